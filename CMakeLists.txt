@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.16)
+project(gpulaunch VERSION 0.1.0 LANGUAGES C)
+
+option(BUILD_TESTING "Build the tests, which need Check and NVIDIA's headers" OFF)
+option(GPULAUNCH_WERROR "Make compiler warnings errors" OFF)
+option(GPULAUNCH_STATIC "Prefer the static forms of our libraries, for a binary to copy around" OFF)
+option(GPULAUNCH_SANITIZE "Build with ASan and UBSan" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON) # for libraries from conda
+
+add_compile_definitions(_GNU_SOURCE GPULAUNCH_VERSION="${PROJECT_VERSION}")
+add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wundef -Wvla -Wwrite-strings
+  "$<$<COMPILE_LANGUAGE:C>:-Wstrict-prototypes;-Wmissing-prototypes>")
+if(GPULAUNCH_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(GPULAUNCH_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+include(scripts/dependencies.cmake)
+
+# Each folder is a static library. Its python/*.py become strings that its scripts.h declares.
+function(add_layer name)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.c)
+  file(GLOB scripts CONFIGURE_DEPENDS ${name}/python/*.py)
+  foreach(script IN LISTS scripts)
+    get_filename_component(stem ${script} NAME_WE)
+    add_custom_command(OUTPUT ${stem}_py.c DEPENDS ${script} scripts/embed.cmake VERBATIM
+      COMMAND ${CMAKE_COMMAND} -DINPUT=${script} -DOUTPUT=${stem}_py.c -DNAME=${stem}_py
+        -DHEADER=${name}/scripts.h -P ${PROJECT_SOURCE_DIR}/scripts/embed.cmake)
+    list(APPEND sources ${stem}_py.c)
+  endforeach()
+  add_library(${name} STATIC ${sources})
+  target_include_directories(${name} PUBLIC ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PUBLIC ${ARGN})
+endfunction()
+
+add_layer(base dep::jansson ${CMAKE_DL_LIBS})
+add_layer(health base)
+add_layer(rendezvous base)
+add_layer(launcher health rendezvous dep::uv Threads::Threads)
+
+file(GLOB commands CONFIGURE_DEPENDS launcher/cmd/*.c)
+add_executable(gpulaunch ${commands})
+target_link_libraries(gpulaunch PRIVATE launcher)
+install(TARGETS gpulaunch RUNTIME DESTINATION bin)
+
+add_subdirectory(samples)
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

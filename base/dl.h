@@ -1,0 +1,23 @@
+/* Fills a struct of function pointers from a shared library, by a table. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+struct dl_symbol {
+    const char *name;
+    size_t offset;
+    bool required;
+};
+
+/* A library's functions are listed once, as X(REQUIRED or OPTIONAL, result, name, parameters). */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares, and is no expression */
+#define DL_POINTER(need, result, name, parameters) result(*name) parameters;
+#define DL_REQUIRED(type, name) {#name, offsetof(type, name), true},
+#define DL_OPTIONAL(type, name) {#name, offsetof(type, name), false},
+
+/* The table ends in a NULL name. The library stays loaded. An optional symbol may be NULL. */
+int dl_load(const char *file, const struct dl_symbol *symbols, void *table, struct error *err);
+/* The file that holds the first function of a filled table. */
+const char *dl_path(const void *table);

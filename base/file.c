@@ -1,0 +1,217 @@
+#include "base/file.h"
+
+#include "base/text.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <ftw.h>
+#include <libgen.h>
+#include <limits.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define FORMAT_PATH(path, format)                                                                  \
+    va_list args;                                                                                  \
+    va_start(args, format);                                                                        \
+    AUTO_FREE char *(path) = xvformat(format, args);                                               \
+    va_end(args)
+
+char *file_read(const char *path_format, ...)
+{
+    FORMAT_PATH(path, path_format);
+    /* O_NONBLOCK: a FIFO in the file's place must not hold us. */
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    if (fd < 0)
+        return NULL;
+    AUTO_TEXT struct text content = {0};
+    char bytes[4096];
+    ssize_t length = 0;
+    while (content.length < (1U << 20) && (length = read(fd, bytes, sizeof bytes)) > 0)
+        text_add(&content, bytes, (size_t)length);
+    return length < 0 ? NULL : text_take(&content);
+}
+
+char *file_link(const char *path_format, ...)
+{
+    FORMAT_PATH(path, path_format);
+    char target[PATH_MAX];
+    ssize_t length = readlink(path, target, sizeof target);
+    return length < 0 ? NULL : xstrndup(target, (size_t)length);
+}
+
+struct strv file_list(const char *path_format, ...)
+{
+    FORMAT_PATH(path, path_format);
+    struct strv names = {0};
+    DIR *folder = opendir(path);
+    if (!folder)
+        return names;
+    for (const struct dirent *entry; (entry = readdir(folder));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
+            strv_add(&names, entry->d_name);
+    closedir(folder);
+    return names;
+}
+
+int file_write_all(int fd, const char *bytes, size_t length)
+{
+    while (length) {
+        ssize_t written = write(fd, bytes, length);
+        if (written >= 0) {
+            bytes += written;
+            length -= (size_t)written;
+        } else if (errno == EAGAIN) {
+            poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, -1);
+        } else if (errno != EINTR) {
+            return -1;
+        }
+    }
+    return 0;
+}
+
+static int write_to(const char *path, int flags, const char *content)
+{
+    AUTO_CLOSE int fd = open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY | flags, 0666);
+    if (fd < 0 || file_write_all(fd, content, strlen(content)) < 0)
+        return -1;
+    return close(take_fd(&fd));
+}
+
+/* /dev/stdout may lead to the job's log file, which a rename would throw away. */
+static bool is_stream(const char *path)
+{
+    struct stat info;
+    return starts_with(path, "/dev/std") || starts_with(path, "/dev/fd/") ||
+           starts_with(path, "/proc/") || (stat(path, &info) == 0 && !S_ISREG(info.st_mode));
+}
+
+/* Our own descriptor is used as it is: opened anew, a file would get an offset of its own. */
+static int open_stream(const char *path)
+{
+    if (starts_with(path, "/dev/std"))
+        return fcntl(strcmp(path, "/dev/stderr") == 0 ? STDERR_FILENO : STDOUT_FILENO,
+                     F_DUPFD_CLOEXEC, 0);
+    if (starts_with(path, "/dev/fd/") || starts_with(path, "/proc/self/fd/"))
+        return fcntl((int)strtol(path_name(path), NULL, 10), F_DUPFD_CLOEXEC, 0);
+    return open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY | O_APPEND | O_NONBLOCK);
+}
+
+static int write_stream(const char *path, const char *content)
+{
+    AUTO_CLOSE int fd = open_stream(path);
+    for (size_t piece; fd >= 0 && (piece = strnlen(content, PIPE_BUF)); content += piece) {
+        errno = ETIMEDOUT;
+        if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 5000) < 1 ||
+            file_write_all(fd, content, piece) < 0)
+            return -1;
+    }
+    return fd < 0 ? -1 : 0;
+}
+
+static char *behind_links(const char *path)
+{
+    char *real = realpath(path, NULL);
+    return real ? real : xstrdup(path);
+}
+
+int file_replace(const char *path, const char *content)
+{
+    if (is_stream(path))
+        return write_stream(path, content);
+    AUTO_FREE char *target = behind_links(path);
+    AUTO_FREE char *draft = xformat("%s.%d.tmp", target, getpid());
+    unlink(draft);
+    if (write_to(draft, O_CREAT | O_EXCL, content) == 0 && rename(draft, target) == 0)
+        return 0;
+    int cause = errno;
+    unlink(draft);
+    errno = cause;
+    /* A file mounted into a container, or one in a folder that is not ours, cannot be renamed. */
+    return cause == EBUSY || cause == EACCES || cause == EROFS ? write_to(target, O_TRUNC, content)
+                                                               : -1;
+}
+
+void file_discard(const char *path)
+{
+    struct stat info;
+    if (!is_stream(path) && lstat(path, &info) == 0 && (S_ISLNK(info.st_mode) || unlink(path) < 0))
+        write_to(path, O_TRUNC, "");
+}
+
+int file_check_writable(const char *path)
+{
+    struct stat info;
+    if (stat(path, &info) == 0) {
+        errno = EISDIR;
+        return S_ISDIR(info.st_mode) ? -1 : access(path, W_OK);
+    }
+    AUTO_FREE char *folder = path_folder(path);
+    return errno == ENOENT && *path_name(path) ? access(folder, W_OK | X_OK) : -1;
+}
+
+int file_make_folders(const char *path)
+{
+    AUTO_FREE char *partial = xformat("%s/", path);
+    for (char *slash = partial; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        if (access(partial, F_OK) < 0 && mkdir(partial, 0777) < 0 && errno != EEXIST)
+            return -1;
+        *slash = '/';
+    }
+    return 0;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk)
+{
+    (void)info, (void)kind, (void)walk;
+    remove(path);
+    return 0;
+}
+
+void file_remove_tree(const char *path)
+{
+    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+}
+
+char *path_folder(const char *path)
+{
+    AUTO_FREE char *copy = xstrdup(path);
+    return xstrdup(dirname(copy));
+}
+
+const char *path_name(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+int path_check_program(const char *path)
+{
+    struct stat info;
+    if (stat(path, &info) < 0)
+        return -1;
+    errno = S_ISDIR(info.st_mode) ? EISDIR : EACCES;
+    return S_ISREG(info.st_mode) ? access(path, X_OK) : -1;
+}
+
+char *path_find_program(const char *name, const char *search)
+{
+    if (strchr(name, '/'))
+        return path_check_program(name) == 0 ? xstrdup(name) : NULL;
+    AUTO_FREE char *folders = xstrdup(search ? search : "/usr/local/bin:/usr/bin:/bin");
+    int cause = ENOENT;
+    for (char *rest = folders, *folder; *name && (folder = strsep(&rest, ":"));) {
+        AUTO_FREE char *path = xformat("%s/%s", *folder ? folder : ".", name);
+        if (path_check_program(path) == 0)
+            return xstrdup(path);
+        if (errno == EACCES && access(path, F_OK) == 0)
+            cause = EACCES;
+    }
+    errno = cause;
+    return NULL;
+}

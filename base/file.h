@@ -1,0 +1,33 @@
+/* Whole files, paths and folders. Failures leave their cause in errno. */
+#pragma once
+
+#include "base/strv.h"
+
+#include <stdbool.h>
+
+/* The file's first MiB as a string, or NULL. */
+char *file_read(const char *path_format, ...) PRINTF_LIKE(1, 2);
+/* A symbolic link's target, or NULL. */
+char *file_link(const char *path_format, ...) PRINTF_LIKE(1, 2);
+/* The names in a folder; none if it cannot be read. */
+struct strv file_list(const char *path_format, ...) PRINTF_LIKE(1, 2);
+
+/* Waits as long as it takes, even on a descriptor that someone made non-blocking. */
+int file_write_all(int fd, const char *bytes, size_t length);
+/* Readers see the old content or the new. A device or a pipe is written in place. */
+int file_replace(const char *path, const char *content);
+/* Removes a file that file_replace would replace. */
+void file_discard(const char *path);
+/* Whether file_replace could write there. */
+int file_check_writable(const char *path);
+/* As mkdir -p. */
+int file_make_folders(const char *path);
+/* Follows no link and stays on one file system. */
+void file_remove_tree(const char *path);
+
+char *path_folder(const char *path);
+const char *path_name(const char *path);
+/* Returns 0 for a regular file that this user may execute. */
+int path_check_program(const char *path);
+/* Finds a program as execvp does; `search` is PATH's value or NULL. */
+char *path_find_program(const char *name, const char *search);

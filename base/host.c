@@ -1,0 +1,42 @@
+#include "base/host.h"
+
+#include "base/clock.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <sys/utsname.h>
+#include <unistd.h>
+
+const char *host_name(void)
+{
+    static struct utsname system;
+    if (!system.nodename[0])
+        uname(&system);
+    return system.nodename;
+}
+
+void random_bytes(void *bytes, size_t length)
+{
+    if (getrandom(bytes, length, GRND_NONBLOCK) == (ssize_t)length)
+        return;
+    AUTO_CLOSE int fd = open("/dev/urandom", O_RDONLY | O_CLOEXEC);
+    if (fd >= 0 && read(fd, bytes, length) == (ssize_t)length)
+        return;
+    /* No longer secret, but still different on every call. */
+    srand48((long)(clock_now() * 1e9) ^ ((long)getpid() << 20));
+    for (size_t i = 0; i < length; i++)
+        ((unsigned char *)bytes)[i] = (unsigned char)(lrand48() >> 8);
+}
+
+struct label random_uuid(void)
+{
+    uint16_t part[8];
+    random_bytes(part, sizeof part);
+    struct label label;
+    snprintf(label.text, sizeof label.text, "%04x%04x-%04x-4%03x-%04x-%04x%04x%04x", part[0],
+             part[1], part[2], part[3] & 0xfffU, (part[4] & 0x3fffU) | 0x8000U, part[5], part[6],
+             part[7]);
+    return label;
+}

@@ -1,0 +1,21 @@
+/* Jansson, with text repaired on the way in and readers that tolerate what is missing. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+/* A string from any bytes; null from NULL. Jansson itself refuses invalid UTF-8. */
+json_t *json_text(const char *bytes);
+/* null for a negative number, which means unknown throughout this project. */
+json_t *json_known(json_int_t number);
+
+/* "" if the field is absent or no string. */
+const char *json_get_text(const json_t *object, const char *key);
+/* -1 if the field is absent or no integer. */
+json_int_t json_get_int(const json_t *object, const char *key);
+double json_get_number(const json_t *object, const char *key);
+bool json_get_bool(const json_t *object, const char *key);
+
+/* The value and a newline: on one line, or indented for people. */
+char *json_line(const json_t *value);
+char *json_document(const json_t *value);

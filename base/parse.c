@@ -1,0 +1,203 @@
+#include "base/parse.h"
+
+#include "base/text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define DIGITS "0123456789"
+#define LONGEST_DURATION 1e9 /* 31 years: anything more is a slip, and overflows timers */
+
+/* Gives the ASCII twin of a character, 0 to drop it, or -1 if it has none. */
+static int ascii_twin(uint32_t c)
+{
+    if (c >= 0xff01 && c <= 0xff5e)
+        return (int)(c - 0xfee0);
+    if (c == 0xa0 || c == 0x3000 || c == 0x202f || (c >= 0x2000 && c <= 0x200a))
+        return ' ';
+    if (c == 0xfeff || (c >= 0x200b && c <= 0x200f))
+        return 0;
+    if ((c >= 0x2010 && c <= 0x2015) || c == 0x2212)
+        return '-';
+    if (c == 0x2018 || c == 0x2019)
+        return '\'';
+    if (c == 0x201c || c == 0x201d)
+        return '"';
+    if (c == 0x3010 || c == 0x3011)
+        return c == 0x3010 ? '[' : ']';
+    return c == 0x3001 ? ',' : -1;
+}
+
+char *parse_clean(const char *typed)
+{
+    AUTO_TEXT struct text clean = {0};
+    while (*typed) {
+        uint32_t character;
+        size_t length = utf8_decode(typed, &character);
+        int twin = length ? ascii_twin(character) : -1;
+        length = length ? length : 1;
+        if (twin < 0)
+            text_add(&clean, typed, length);
+        else if (twin > 0)
+            text_printf(&clean, "%c", twin);
+        typed += length;
+    }
+    const char *start = text_get(&clean);
+    const char *end = start + clean.length;
+    while (start < end) {
+        if (isspace((unsigned char)*start)) {
+            start++;
+        } else if (isspace((unsigned char)end[-1])) {
+            end--;
+        } else if (end - start >= 2 && strchr("'\"", *start) && end[-1] == *start) {
+            start++;
+            end--;
+        } else {
+            break;
+        }
+    }
+    return xstrndup(start, (size_t)(end - start));
+}
+
+bool parse_int(const char *typed, int min, int max, int *value)
+{
+    AUTO_FREE char *clean = parse_clean(typed);
+    char *end;
+    errno = 0;
+    long number = strtol(clean, &end, 10);
+    if (errno || end == clean || *end || number < min || number > max)
+        return false;
+    *value = (int)number;
+    return true;
+}
+
+/* strtod alone would also take signs, hexadecimal, "inf" and "nan". */
+static bool scan_number(const char **at, double *value)
+{
+    if (!strspn(*at, DIGITS ".") || strncasecmp(*at, "0x", 2) == 0)
+        return false;
+    char *end;
+    errno = 0;
+    *value = strtod(*at, &end);
+    bool read = end != *at && !errno && *end != '.';
+    *at = end;
+    return read;
+}
+
+bool parse_number(const char *typed, double *value)
+{
+    AUTO_FREE char *clean = parse_clean(typed);
+    const char *at = clean;
+    return scan_number(&at, value) && !*at;
+}
+
+/* MM:SS is refused: people mean hours and minutes by it as often as minutes and seconds. */
+static bool scan_clock(const char *at, double *seconds)
+{
+    double days = 0;
+    double hours;
+    double minutes;
+    if (strchr(at, '-') && !(scan_number(&at, &days) && *at++ == '-'))
+        return false;
+    if (!(scan_number(&at, &hours) && *at++ == ':' && scan_number(&at, &minutes) && *at++ == ':' &&
+          scan_number(&at, seconds) && !*at && minutes < 60 && *seconds < 60))
+        return false;
+    *seconds += ((((days * 24) + hours) * 60) + minutes) * 60;
+    return true;
+}
+
+static double unit_seconds(const char *word, size_t length)
+{
+    static const struct {
+        const char *name;
+        double seconds;
+    } units[] = {{"seconds", 1}, {"secs", 1},     {"minutes", 60}, {"mins", 60},
+                 {"ms", 0.001},  {"hours", 3600}, {"hrs", 3600},   {"days", 86400}};
+    for (size_t i = 0; length && i < COUNT_OF(units); i++)
+        if (strncasecmp(word, units[i].name, length) == 0)
+            return units[i].seconds;
+    return 0;
+}
+
+static bool scan_units(const char *at, double *seconds)
+{
+    double previous = LONGEST_DURATION;
+    *seconds = 0;
+    do {
+        double count;
+        if (!scan_number(&at, &count))
+            return false;
+        at += strspn(at, " ");
+        size_t length = strcspn(at, DIGITS ". ");
+        double unit = unit_seconds(at, length);
+        if (unit == 0 || unit >= previous)
+            return false;
+        previous = unit;
+        *seconds += count * unit;
+        at += length + strspn(at + length, " ");
+    } while (*at);
+    return true;
+}
+
+bool parse_duration(const char *typed, double *seconds)
+{
+    AUTO_FREE char *clean = parse_clean(typed);
+    double value;
+    if (!parse_number(clean, &value) && !scan_clock(clean, &value) && !scan_units(clean, &value))
+        return false;
+    if (value > LONGEST_DURATION)
+        return false;
+    *seconds = value;
+    return true;
+}
+
+bool parse_bool(const char *typed, bool *value)
+{
+    static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};
+    AUTO_FREE char *clean = parse_clean(typed);
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcasecmp(clean, words[i]) == 0) {
+            *value = i % 2;
+            return true;
+        }
+    }
+    return false;
+}
+
+static size_t edit_distance(const char *a, const char *b)
+{
+    size_t columns = strlen(b) + 1;
+    AUTO_FREE size_t *row = xcalloc(columns, sizeof *row);
+    for (size_t j = 0; j < columns; j++)
+        row[j] = j;
+    for (; *a; a++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j < columns; j++) {
+            size_t replace =
+                diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
+            size_t skip = (row[j] < row[j - 1] ? row[j] : row[j - 1]) + 1;
+            diagonal = row[j];
+            row[j] = replace < skip ? replace : skip;
+        }
+    }
+    return row[columns - 1];
+}
+
+const char *parse_nearest(const char *typed, const char *const *candidates)
+{
+    const char *nearest = NULL;
+    size_t best = (strlen(typed) / 3) + 2;
+    for (; *candidates; candidates++) {
+        size_t distance = edit_distance(typed, *candidates);
+        if (distance > 2 && strlen(typed) >= 3 && strcasestr(*candidates, typed))
+            distance = 2;
+        if (distance < best) {
+            best = distance;
+            nearest = *candidates;
+        }
+    }
+    return nearest;
+}

@@ -1,0 +1,19 @@
+/* Values as people type them. Every parser here goes through parse_clean. */
+#pragma once
+
+#include <stdbool.h>
+
+/* A copy with full-width characters and typographic dashes and quotes as ASCII, invisible
+ * characters dropped, and white space and enclosing quotes trimmed. */
+char *parse_clean(const char *typed);
+
+bool parse_int(const char *typed, int min, int max, int *value);
+/* A finite decimal number, zero or more. */
+bool parse_number(const char *typed, double *value);
+/* 90, 0.5, 90s, 10m, 2h, 1h30m, 2d, HH:MM:SS or D-HH:MM:SS. */
+bool parse_duration(const char *typed, double *seconds);
+/* 1, true, yes, on, and their opposites. */
+bool parse_bool(const char *typed, bool *value);
+
+/* The candidate that `typed` most likely misspells, or NULL. The list ends in NULL. */
+const char *parse_nearest(const char *typed, const char *const *candidates);

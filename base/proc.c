@@ -1,0 +1,273 @@
+#include "base/proc.h"
+
+#include "base/file.h"
+#include "base/parse.h"
+
+#include <fnmatch.h>
+#include <limits.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* The same on x86-64 and aarch64, and absent from old headers. */
+#ifndef SYS_pidfd_open
+#define SYS_pidfd_send_signal 424
+#define SYS_pidfd_open 434
+#endif
+
+void pids_add(struct pids *pids, pid_t pid)
+{
+    *APPEND(pids->items, pids->count) = pid;
+}
+
+bool pids_has(const struct pids *pids, pid_t pid)
+{
+    for (size_t i = 0; i < pids->count; i++)
+        if (pids->items[i] == pid)
+            return true;
+    return false;
+}
+
+void pids_free(struct pids *pids)
+{
+    free(pids->items);
+    *pids = (struct pids){0};
+}
+
+static void add_listed(struct pids *pids, const char *numbers)
+{
+    char *end;
+    for (long pid; numbers && (pid = strtol(numbers, &end, 10)) > 0; numbers = end)
+        pids_add(pids, (pid_t)pid);
+}
+
+/* After `unshare --pid` without a new mount, /proc numbers processes as the outer namespace does.
+ */
+static bool proc_is_foreign(void)
+{
+    static pid_t checked_as;
+    static bool foreign;
+    if (checked_as != getpid()) {
+        checked_as = getpid();
+        AUTO_FREE char *self = file_link("/proc/self");
+        foreign = !self || strtol(self, NULL, 10) != checked_as;
+    }
+    return foreign;
+}
+
+bool proc_parse_stat(const char *line, struct proc *proc)
+{
+    /* The name may hold spaces and brackets, so it ends at the last bracket. */
+    const char *open = strchr(line, '(');
+    const char *close = strrchr(line, ')');
+    if (!open || !close || close < open)
+        return false;
+    AUTO_STRV struct strv fields = strv_split(close + 1, " ");
+    if (fields.count < 31)
+        return false;
+    *proc = (struct proc){
+        .pid = (pid_t)strtol(line, NULL, 10),
+        .state = fields.items[0][0],
+        .parent = (pid_t)strtol(fields.items[1], NULL, 10),
+        .group = (pid_t)strtol(fields.items[2], NULL, 10),
+        .session = (pid_t)strtol(fields.items[3], NULL, 10),
+        .started = strtoull(fields.items[19], NULL, 10),
+        .ignored_signals = strtoull(fields.items[30], NULL, 10),
+    };
+    snprintf(proc->name, sizeof proc->name, "%.*s", (int)(close - open - 1), open + 1);
+    return true;
+}
+
+bool proc_read(pid_t pid, struct proc *proc)
+{
+    AUTO_FREE char *line = proc_is_foreign() ? NULL : file_read("/proc/%d/stat", pid);
+    return line && proc_parse_stat(line, proc);
+}
+
+char *proc_status(pid_t pid, const char *field)
+{
+    AUTO_FREE char *status = file_read("/proc/%d/status", pid);
+    AUTO_FREE char *label = xformat("\n%s:\t", field);
+    const char *line = status ? strstr(status, label) : NULL;
+    if (!line)
+        return NULL;
+    line += strlen(label);
+    return xstrndup(line, strcspn(line, "\n"));
+}
+
+struct pids proc_all(void)
+{
+    struct pids all = {0};
+    AUTO_STRV struct strv names = file_list("/proc");
+    for (size_t i = 0; i < names.count; i++)
+        add_listed(&all, names.items[i]);
+    return all;
+}
+
+/* For kernels built without the `children` files. */
+static void add_children_by_scan(struct pids *children, pid_t parent)
+{
+    AUTO_PIDS struct pids all = proc_all();
+    for (size_t i = 0; i < all.count; i++) {
+        AUTO_FREE char *line = file_read("/proc/%d/stat", all.items[i]);
+        struct proc proc;
+        if (line && proc_parse_stat(line, &proc) && proc.parent == parent)
+            pids_add(children, proc.pid);
+    }
+}
+
+static void add_children(struct pids *children, pid_t parent)
+{
+    if (access("/proc/thread-self/children", R_OK) < 0) {
+        add_children_by_scan(children, parent);
+        return;
+    }
+    /* A child is listed only under the thread that forked it. */
+    AUTO_STRV struct strv threads = file_list("/proc/%d/task", parent);
+    for (size_t i = 0; i < threads.count; i++) {
+        AUTO_FREE char *list = file_read("/proc/%d/task/%s/children", parent, threads.items[i]);
+        add_listed(children, list);
+    }
+}
+
+static void add_if_own_child(struct pids *children, pid_t pid)
+{
+    siginfo_t info;
+    if (waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+        !pids_has(children, pid))
+        pids_add(children, pid);
+}
+
+struct pids proc_own_children(void)
+{
+    AUTO_FREE char *self = file_link("/proc/self");
+    AUTO_PIDS struct pids listed = {0};
+    struct pids children = {0};
+    if (self)
+        add_children(&listed, (pid_t)strtol(self, NULL, 10));
+    for (size_t i = 0; i < listed.count; i++) {
+        AUTO_FREE char *inner = proc_is_foreign() ? proc_status(listed.items[i], "NSpid") : NULL;
+        AUTO_PIDS struct pids names = {0};
+        add_listed(&names, inner);
+        add_if_own_child(&children, names.count ? names.items[names.count - 1] : listed.items[i]);
+    }
+    return children;
+}
+
+struct proc *proc_descendants(size_t *count)
+{
+    struct proc *found = NULL;
+    *count = 0;
+    pid_t parent = getpid();
+    for (size_t next = 0;; parent = found[next++].pid) {
+        AUTO_PIDS struct pids children = {0};
+        add_children(&children, parent);
+        for (size_t i = 0; i < children.count; i++) {
+            struct proc proc;
+            /* The pid may have passed to a stranger since it was listed. */
+            if (proc_read(children.items[i], &proc) && proc.parent == parent)
+                *APPEND(found, *count) = proc;
+        }
+        if (next == *count)
+            return found;
+    }
+}
+
+bool proc_has_open(pid_t pid, const char *pattern)
+{
+    AUTO_STRV struct strv fds = file_list("/proc/%d/fd", pid);
+    for (size_t i = 0; i < fds.count; i++) {
+        AUTO_FREE char *path = file_link("/proc/%d/fd/%s", pid, fds.items[i]);
+        if (path && fnmatch(pattern, path, 0) == 0)
+            return true;
+    }
+    return false;
+}
+
+/* Reading a process's memory takes a lock that one stuck in a driver may hold for ever. */
+static char *read_unless_stuck(const struct proc *proc, const char *file)
+{
+    return proc->state == 'D' ? NULL : file_read("/proc/%d/%s", proc->pid, file);
+}
+
+bool proc_holds_gpu(const struct proc *proc)
+{
+    /* Not /dev/nvidiactl, which anything that only asks the driver a question has open. */
+    static const char *const devices[] = {"/dev/nvidia[0-9]*", "/dev/nvidia-uvm*",
+                                          "/dev/dxg" /* WSL */};
+    AUTO_FREE char *maps = read_unless_stuck(proc, "maps");
+    for (size_t i = 0; i < COUNT_OF(devices); i++) {
+        AUTO_FREE char *mapped = xformat("* %s*", devices[i]);
+        if ((maps && fnmatch(mapped, maps, 0) == 0) || proc_has_open(proc->pid, devices[i]))
+            return true;
+    }
+    return false;
+}
+
+static void add_command(struct text *text, const struct proc *proc)
+{
+    enum { SHOWN = 100 };
+    char words[SHOWN + 1] = "";
+    AUTO_FREE char *path = xformat("/proc/%d/cmdline", proc->pid);
+    FILE *file = proc->state == 'D' ? NULL : fopen(path, "re");
+    size_t length = file ? fread(words, 1, SHOWN, file) : 0;
+    if (file)
+        fclose(file);
+    const char *name = path_name(words);
+    for (size_t i = 0; i + 1 < length; i++)
+        if (!words[i] || words[i] == '\n')
+            words[i] = ' ';
+    text_printf(text, "%s%s", length ? name : proc->name, length == SHOWN ? "..." : "");
+}
+
+/* From the file alone: getpwuid may wait for a directory server. */
+static void add_user(struct text *text, uid_t uid)
+{
+    AUTO_FREE char *passwd = file_read("/etc/passwd");
+    AUTO_STRV struct strv lines = strv_split(passwd ? passwd : "", "\n");
+    for (size_t i = 0; i < lines.count; i++) {
+        AUTO_STRV struct strv fields = strv_split(lines.items[i], ":");
+        int listed;
+        if (fields.count > 2 && parse_int(fields.items[2], 0, INT_MAX, &listed) &&
+            (uid_t)listed == uid) {
+            text_printf(text, "user %s, ", fields.items[0]);
+            return;
+        }
+    }
+    text_printf(text, "uid %u, ", uid);
+}
+
+void proc_describe(struct text *text, pid_t pid, bool with_user)
+{
+    struct proc proc;
+    struct stat info;
+    AUTO_FREE char *folder = xformat("/proc/%d", pid);
+    text_printf(text, "pid %d", pid);
+    if (!proc_read(pid, &proc))
+        return;
+    text_printf(text, " (");
+    if (with_user && stat(folder, &info) == 0)
+        add_user(text, info.st_uid);
+    add_command(text, &proc);
+    text_printf(text, ")");
+}
+
+int proc_signal(const struct proc *proc, int signal)
+{
+    /* Opened before the start time is compared, the descriptor leaves no gap for a new owner. */
+    AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, proc->pid, 0);
+    struct proc now;
+    if (!proc_read(proc->pid, &now) || now.started != proc->started)
+        return -1;
+    if (pidfd >= 0 && syscall(SYS_pidfd_send_signal, pidfd, signal, NULL, 0) == 0)
+        return 0;
+    /* Old kernels and sandboxes refuse either call, with any errno. */
+    if (!proc_read(proc->pid, &now) || now.started != proc->started)
+        return -1;
+    return kill(proc->pid, signal);
+}

@@ -1,0 +1,49 @@
+/* Processes as /proc shows them. A pid names a process only together with its start time. */
+#pragma once
+
+#include "base/text.h"
+
+#include <sys/types.h>
+
+#define AUTO_PIDS __attribute__((cleanup(pids_free)))
+
+struct pids {
+    pid_t *items;
+    size_t count;
+};
+
+void pids_add(struct pids *pids, pid_t pid);
+bool pids_has(const struct pids *pids, pid_t pid);
+void pids_free(struct pids *pids);
+
+struct proc {
+    pid_t pid;
+    pid_t parent;
+    pid_t group;
+    pid_t session;
+    char state;
+    unsigned long long started;
+    unsigned long long ignored_signals; /* bit n-1 for signal n */
+    char name[64];
+};
+
+bool proc_parse_stat(const char *line, struct proc *proc);
+bool proc_read(pid_t pid, struct proc *proc);
+/* The value of a "Name:" line of /proc/PID/status, or NULL. */
+char *proc_status(pid_t pid, const char *field);
+
+struct pids proc_all(void);
+/* This process's unreaped children, each confirmed by the kernel, so safe to signal. */
+struct pids proc_own_children(void);
+/* Everything below this process, at the moment of looking. */
+struct proc *proc_descendants(size_t *count);
+
+/* Whether it has an open file whose path matches a shell pattern. */
+bool proc_has_open(pid_t pid, const char *pattern);
+/* Whether it has a GPU's device file open or mapped. */
+bool proc_holds_gpu(const struct proc *proc);
+/* Adds "pid 12 (python upload.py)". */
+void proc_describe(struct text *text, pid_t pid, bool with_user);
+
+/* Signals that very process, and not a later owner of its pid. */
+int proc_signal(const struct proc *proc, int signal);

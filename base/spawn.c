@@ -1,0 +1,121 @@
+#include "base/spawn.h"
+
+#include "base/clock.h"
+#include "base/signals.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static struct rlimit inherited_files;
+
+void spawn_raise_file_limit(void)
+{
+    if (getrlimit(RLIMIT_NOFILE, &inherited_files) == 0)
+        setrlimit(RLIMIT_NOFILE,
+                  &(struct rlimit){inherited_files.rlim_max, inherited_files.rlim_max});
+}
+
+static int place_descriptors(const int *wanted)
+{
+    /* Move all out of the way first: one source may be another's destination. */
+    int moved[SPAWN_FDS];
+    for (int fd = 0; fd < SPAWN_FDS; fd++) {
+        if (wanted[fd] == SPAWN_INHERIT)
+            continue;
+        int source = wanted[fd] == SPAWN_NULL ? open("/dev/null", O_RDWR | O_CLOEXEC) : wanted[fd];
+        if (source < 0 || (moved[fd] = fcntl(source, F_DUPFD_CLOEXEC, SPAWN_FDS)) < 0)
+            return -1;
+    }
+    for (int fd = 0; fd < SPAWN_FDS; fd++)
+        if (wanted[fd] != SPAWN_INHERIT && dup2(moved[fd], fd) < 0)
+            return -1;
+    return 0;
+}
+
+/* Other threads may hold locks at the fork, so only system calls from here on. */
+static _Noreturn void become(const struct spawn *spawn, const struct tripwire *wire, pid_t parent,
+                             int report)
+{
+    setsid();
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    if (tripwire_aim(wire, getpid(), SIGKILL) == 0)
+        tripwire_arm(wire);
+    if (getppid() != parent)
+        _exit(EXIT_UNFIT); /* it died before we asked to be told */
+    if (report < SPAWN_FDS)
+        report = fcntl(report, F_DUPFD_CLOEXEC, SPAWN_FDS);
+    if (place_descriptors(spawn->fds) == 0) {
+        if (spawn->cpus)
+            sched_setaffinity(0, spawn->cpus_size, spawn->cpus);
+        if (inherited_files.rlim_max)
+            setrlimit(RLIMIT_NOFILE, &inherited_files);
+        /* Other ignored signals stay so, as nohup wants; this one is how we ask a child to stop. */
+        signal(SIGTERM, SIG_DFL);
+        sigset_t none;
+        sigemptyset(&none);
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        execve(spawn->program ? spawn->program : "/proc/self/exe", spawn->argv, spawn->env);
+    }
+    int cause = errno;
+    ssize_t unused = write(report, &cause, sizeof cause);
+    (void)unused;
+    _exit(cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
+}
+
+int spawn_child(const struct spawn *spawn, struct child *child, struct error *err)
+{
+    *child = (struct child){.exec_fd = -1, .wire = TRIPWIRE_NONE};
+    int report[2] = {-1, -1};
+    pid_t parent = getpid();
+    pid_t pid = -1;
+    if (tripwire_open(&child->wire) == 0 && pipe2(report, O_CLOEXEC | O_NONBLOCK) == 0)
+        pid = fork();
+    if (pid == 0)
+        become(spawn, &child->wire, parent, report[1]);
+    close_at(&report[1]);
+    child->exec_fd = report[0];
+    if (pid < 0) {
+        error_set(err, EXIT_UNFIT,
+                  "cannot start %s: %s; see the limits on processes and open files (ulimit -u, "
+                  "ulimit -n)",
+                  spawn->argv[0], strerror(errno));
+        child_release(child);
+        return -1;
+    }
+    child->pid = pid;
+    child->running = true;
+    return 0;
+}
+
+void child_ended(struct child *child, int status)
+{
+    child->running = false;
+    child->status = status;
+    child->ended_at = clock_now();
+    if (read(child->exec_fd, &child->exec_errno, sizeof child->exec_errno) < 0)
+        child->exec_errno = 0;
+    close_at(&child->exec_fd);
+}
+
+void child_release(struct child *child)
+{
+    close_at(&child->exec_fd);
+    tripwire_release(&child->wire);
+}
+
+int status_exit_code(int status)
+{
+    return WIFSIGNALED(status) ? EXIT_SIGNAL_BASE + WTERMSIG(status) : WEXITSTATUS(status);
+}
+
+char *status_describe(int status)
+{
+    if (WIFSIGNALED(status))
+        return xformat("was killed by %s", signal_name(WTERMSIG(status)).text);
+    return xformat("exited with code %d", WEXITSTATUS(status));
+}

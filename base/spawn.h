@@ -1,0 +1,43 @@
+/* The one way in which a program is started: in a session of its own, tied to this process by a
+ * parent-death signal and a tripwire. It does not wait for exec, which a dead disk can block. */
+#pragma once
+
+#include "base/error.h"
+#include "base/tripwire.h"
+
+#include <sched.h>
+
+enum { SPAWN_FDS = 5, SPAWN_INHERIT = 0, SPAWN_NULL = -1 };
+
+struct spawn {
+    const char *program; /* a path; NULL for this executable */
+    char *const *argv;
+    char *const *env;
+    /* What the child gets as descriptors 0 to 4: one of ours above 2, or one of the constants. */
+    int fds[SPAWN_FDS];
+    const cpu_set_t *cpus; /* NULL to inherit */
+    size_t cpus_size;
+};
+
+struct child {
+    pid_t pid;
+    bool running;
+    int status;     /* as from waitpid, once it has ended */
+    int exec_errno; /* not 0 if the program never began */
+    double ended_at;
+    int exec_fd;
+    struct tripwire wire;
+};
+
+/* Raises this process's limit on open files. Children get the original. */
+void spawn_raise_file_limit(void);
+/* Call from the main thread: the parent-death signal is tied to the forking thread. */
+int spawn_child(const struct spawn *spawn, struct child *child, struct error *err);
+/* Records the end of a child that has been reaped. */
+void child_ended(struct child *child, int status);
+void child_release(struct child *child);
+
+/* The shell's reading of a wait status: the exit code, or 128 plus the signal. */
+int status_exit_code(int status);
+/* "exited with code 3", "was killed by SIGSEGV". */
+char *status_describe(int status);

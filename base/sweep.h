@@ -1,0 +1,16 @@
+/* Ending what a subreaper holds, without ever touching a stranger.
+ *
+ * Only unreaped children are signalled, and the groups that they are in. Such a pid cannot be
+ * recycled, and such a group lies in a session that one of our descendants made. Orphans become
+ * children, so repeating this reaches everything; having no child left is the proof. */
+#pragma once
+
+#include "base/proc.h"
+
+/* Signals an unreaped child's whole process group. */
+void sweep_signal_group(pid_t child, int signal);
+bool sweep_has_children(void);
+/* Kills and reaps until no child is left. False if some outlast `seconds`. Blocks meanwhile. */
+bool sweep_all(double seconds);
+/* Adds a line for each: who it is, its state, and why that defies SIGKILL. */
+void sweep_describe_survivors(struct text *text, const struct pids *survivors);

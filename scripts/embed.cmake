@@ -1,0 +1,4 @@
+# Writes the file INPUT into the C file OUTPUT as the string NAME, which HEADER declares.
+file(READ "${INPUT}" bytes HEX)
+string(REGEX REPLACE "(..)" "'\\\\x\\1'," bytes "${bytes}")
+file(WRITE "${OUTPUT}" "#include \"${HEADER}\"\nconst char ${NAME}[] = {${bytes}0};\n")
