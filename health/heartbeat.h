@@ -1,0 +1,49 @@
+/* The verdicts on ranks that are alive: silent, or making no progress. Pure. */
+#pragma once
+
+#include "base/text.h"
+#include "health/witness.h"
+
+#define SILENCE_WARNING 60
+#define SUSPENSION_LIMIT 600
+
+struct heartbeat_limits {
+    double silence;   /* -1: only a suspended rank ends the job; 0: off */
+    double hang_warn; /* 0: off */
+    double hang;      /* 0: off */
+    double stuck;     /* in uninterruptible sleep; 0: off */
+};
+
+struct heartbeat {
+    struct heartbeat_limits limits;
+    double excused_until; /* the last moment at which someone was debugging */
+    bool warned_stalled;
+};
+
+enum pulse {
+    PULSE_NOTHING,
+    PULSE_SILENT,
+    PULSE_BACK,
+    PULSE_DEAD,
+    PULSE_STUCK,
+    PULSE_STALLED,
+    PULSE_RESUMED,
+    PULSE_HUNG
+};
+
+struct pulse_verdict {
+    enum pulse kind;
+    const struct witness *who; /* for the first four */
+    double seconds;
+};
+
+/* Gives each warning once, so call it until it gives nothing, or an end. */
+struct pulse_verdict heartbeat_judge(struct heartbeat *heartbeat, struct witness *ranks,
+                                     size_t count, double now);
+/* How often the hook must beat for these limits. */
+double heartbeat_interval(const struct heartbeat_limits *limits);
+
+/* The rank that the others wait for, or NULL if that cannot be told. */
+const struct witness *heartbeat_straggler(const struct witness *ranks, size_t count);
+/* Adds the ranks, grouped by stack. */
+void heartbeat_describe_stacks(struct text *text, const struct witness *ranks, size_t count);

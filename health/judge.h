@@ -1,0 +1,45 @@
+/* Turns what was read of a node into findings. Nothing here reads or starts anything. */
+#pragma once
+
+#include "health/diagnosis.h"
+#include "health/findings.h"
+#include "health/nccl_settings.h"
+
+#define FABRIC_FIX "sudo systemctl restart nvidia-fabricmanager  # its version must be the driver's"
+#define LOST_FIX "sudo dmesg | grep -i xid  # then reboot the node"
+
+/* Each document is a helper's answer; if the helper failed, it holds only "problem". */
+struct facts {
+    char *const *env;
+    const struct inventory *inventory;
+    const struct gpu_set *gpus; /* those under test */
+    bool whole_node;            /* nothing narrows them down */
+    int expected_gpus;          /* 0 if not stated */
+    const struct nccl_settings *settings;
+    const struct strv *interfaces;
+    const char *predicted_interface; /* by NCCL's rules; NULL for none */
+    const json_t *libraries;         /* find_libraries.py */
+    const json_t *torch;             /* torch_facts.py */
+    const json_t *software;          /* software_helper.c */
+    const json_t *host;              /* host_helper.c */
+    const json_t *name;
+};
+
+void judge_driver(struct findings *findings, const struct facts *facts);
+void judge_gpus(struct findings *findings, const struct facts *facts);
+/* `ranks` holds the results of a probe on `gpus`, with readings taken under load. */
+void judge_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
+                           const json_t *ranks);
+void judge_software(struct findings *findings, const struct facts *facts);
+void judge_host(struct findings *findings, const struct facts *facts);
+void judge_settings(struct findings *findings, const struct facts *facts);
+
+/* `verdict` is the first probe's, on `gpus`. Further probes narrow down what is wrong. */
+void judge_allreduce(struct findings *findings, struct diagnosis *diagnosis,
+                     const struct gpu_set *gpus, const struct probe_verdict *verdict, double floor);
+void judge_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus);
+
+/* The helpers that read what the inventory and the probe do not. */
+int software_helper_main(void);
+int host_helper_main(void);
+int name_helper_main(void);

@@ -1,0 +1,58 @@
+#include "base/channel.h"
+#include "base/clock.h"
+#include "health/monitor.h"
+#include "health/nvml.h"
+
+#include <signal.h>
+#include <unistd.h>
+
+#define LOOK_EVERY_MS 3000
+
+static void wait_for_xids(const struct nvml *nvml, nv_event_set events, const nv_device *devices,
+                          size_t count)
+{
+    double until = clock_now() + (LOOK_EVERY_MS / 1000.0);
+    while (clock_now() < until) {
+        struct nv_event event = {0};
+        int result = events ? NVML_TRY(nvml, nvmlEventSetWait_v2, events, &event, LOOK_EVERY_MS)
+                            : NV_NOT_SUPPORTED;
+        if (result != NV_SUCCESS && result != NV_TIMEOUT)
+            sleep(1);
+        for (size_t i = 0; result == NV_SUCCESS && i < count; i++)
+            if (devices[i] == event.device && event.type == NV_XID_EVENT)
+                channel_send(CHANNEL_FD,
+                             json_pack("{si sI}", "gpu", (int)i, "xid", (json_int_t)event.data));
+    }
+}
+
+int monitor_helper_main(void)
+{
+    signal(SIGTERM, SIG_IGN); /* a scheduler signals every process of a job */
+    signal(SIGUSR1, SIG_IGN);
+    struct channel channel = {.fd = CHANNEL_FD};
+    json_auto_t *request = channel_receive(&channel);
+    text_free(&channel.unread);
+    struct nvml nvml;
+    struct error err;
+    if (nvml_load(&nvml, &err) < 0 || nvml.nvmlInit_v2() != NV_SUCCESS)
+        return 1;
+    const json_t *uuids = json_object_get(request, "uuids");
+    size_t count = json_array_size(uuids);
+    AUTO_FREE nv_device *devices = xcalloc(count, sizeof *devices);
+    nv_event_set events = NULL;
+    NVML_TRY(&nvml, nvmlEventSetCreate, &events);
+    for (size_t i = 0; i < count; i++)
+        if (NVML_TRY(&nvml, nvmlDeviceGetHandleByUUID, json_string_value(json_array_get(uuids, i)),
+                     &devices[i]) == NV_SUCCESS &&
+            events)
+            NVML_TRY(&nvml, nvmlDeviceRegisterEvents, devices[i], NV_XID_EVENT, events);
+    for (;;) {
+        wait_for_xids(&nvml, events, devices, count);
+        for (size_t i = 0; i < count; i++)
+            if (devices[i] &&
+                channel_send(CHANNEL_FD, json_pack("{si so?}", "gpu", (int)i, "processes",
+                                                   nvml_processes(&nvml, devices[i], NV_COMPUTE))) <
+                    0)
+                return 0;
+    }
+}

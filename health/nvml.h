@@ -1,0 +1,138 @@
+/* What we use of NVML, declared here so that the build needs no NVIDIA header.
+ * tests/unit/declarations.cc holds it against the real nvml.h. */
+#pragma once
+
+#include "base/dl.h"
+#include "base/json.h"
+
+enum {
+    NV_SUCCESS = 0,
+    NV_NOT_SUPPORTED = 3,
+    NV_NO_PERMISSION = 4,
+    NV_INSUFFICIENT_SIZE = 7,
+    NV_DRIVER_NOT_LOADED = 9,
+    NV_TIMEOUT = 10,
+    NV_VERSION_MISMATCH = 18,
+    NV_XID_EVENT = 0x8,
+    NV_MEMORY_V2 = 0x02000028,
+    NV_TEXT_SIZE = 96,
+    NV_UNCORRECTED = 1,
+    NV_SINCE_LOAD = 0,
+    NV_RECOVERY_ACTION = 230,
+    NV_MODE_PROHIBITED = 2,
+    NV_P2P_NVLINK = 2,
+    NV_SLOWED_BY_HEAT = 0x20 | 0x40,
+    NV_SLOWED_BY_BRAKE = 0x80, /* not 0x8 alone, which also shows while the clocks change */
+    NV_FABRIC_V2 = 0x02000024,
+    NV_FABRIC_NONE = 0,
+    NV_FABRIC_COMPLETED = 3,
+};
+
+typedef void *nv_device;
+typedef void *nv_event_set;
+
+struct nv_event {
+    nv_device device;
+    unsigned long long type, data;
+    unsigned gpu_instance, compute_instance;
+};
+
+struct nv_pci {
+    char legacy_bus_id[16];
+    unsigned domain, bus, device, device_id, subsystem_id;
+    char bus_id[32];
+};
+
+struct nv_memory {
+    unsigned long long total, free, used;
+};
+
+struct nv_memory_v2 {
+    unsigned version;
+    unsigned long long total, reserved, free, used;
+};
+
+struct nv_field {
+    unsigned id, scope;
+    long long timestamp, latency;
+    int type, result;
+    union {
+        unsigned small;
+        unsigned long long large;
+    } value;
+};
+
+struct nv_fabric {
+    unsigned version;
+    unsigned char cluster[16];
+    int status;
+    unsigned clique;
+    unsigned char state;
+    unsigned health;
+};
+
+struct nv_process {
+    unsigned pid;
+    unsigned long long bytes;
+    unsigned gpu_instance, compute_instance;
+};
+
+/* clang-format off */
+#define NVML_FUNCTIONS(X) \
+    X(REQUIRED, int, nvmlInit_v2, (void)) \
+    X(REQUIRED, int, nvmlShutdown, (void)) \
+    X(REQUIRED, const char *, nvmlErrorString, (int)) \
+    X(REQUIRED, int, nvmlDeviceGetCount_v2, (unsigned *)) \
+    X(REQUIRED, int, nvmlDeviceGetHandleByIndex_v2, (unsigned, nv_device *)) \
+    X(REQUIRED, int, nvmlDeviceGetUUID, (nv_device, char *, unsigned)) \
+    X(OPTIONAL, int, nvmlSystemGetDriverVersion, (char *, unsigned)) \
+    X(OPTIONAL, int, nvmlDeviceGetName, (nv_device, char *, unsigned)) \
+    X(OPTIONAL, int, nvmlDeviceGetPciInfo_v3, (nv_device, struct nv_pci *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMemoryInfo, (nv_device, struct nv_memory *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMemoryInfo_v2, (nv_device, struct nv_memory_v2 *)) \
+    X(OPTIONAL, int, nvmlDeviceGetComputeRunningProcesses_v2, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetComputeRunningProcesses_v3, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetGraphicsRunningProcesses_v2, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetGraphicsRunningProcesses_v3, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetHandleByUUID, (const char *, nv_device *)) \
+    X(OPTIONAL, int, nvmlEventSetCreate, (nv_event_set *)) \
+    X(OPTIONAL, int, nvmlDeviceRegisterEvents, (nv_device, unsigned long long, nv_event_set)) \
+    X(OPTIONAL, int, nvmlEventSetWait_v2, (nv_event_set, struct nv_event *, unsigned)) \
+    X(OPTIONAL, int, nvmlSystemGetCudaDriverVersion_v2, (int *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMinorNumber, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetPersistenceMode, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetComputeMode, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetCudaComputeCapability, (nv_device, int *, int *)) \
+    X(OPTIONAL, int, nvmlDeviceGetTotalEccErrors, (nv_device, int, int, unsigned long long *)) \
+    X(OPTIONAL, int, nvmlDeviceGetRemappedRows, (nv_device, unsigned *, unsigned *, unsigned *, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetFieldValues, (nv_device, int, struct nv_field *)) \
+    X(OPTIONAL, int, nvmlDeviceGetCurrentClocksEventReasons, (nv_device, unsigned long long *)) \
+    X(OPTIONAL, int, nvmlDeviceGetCurrentClocksThrottleReasons, (nv_device, unsigned long long *)) \
+    X(OPTIONAL, int, nvmlDeviceGetCurrPcieLinkWidth, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMaxPcieLinkWidth, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMaxPcieLinkGeneration, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetNvLinkState, (nv_device, unsigned, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetP2PStatus, (nv_device, nv_device, int, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetGpuFabricInfoV, (nv_device, struct nv_fabric *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMigMode, (nv_device, unsigned *, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMaxMigDeviceCount, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMigDeviceHandleByIndex, (nv_device, unsigned, nv_device *))
+/* clang-format on */
+
+struct nvml {
+    NVML_FUNCTIONS(DL_POINTER)
+    unsigned process_stride; /* bytes between entries of a process list */
+};
+
+/* A call that this driver lacks reads as one that the card does not support. */
+#define NVML_TRY(nvml, function, ...)                                                              \
+    ((nvml)->function ? (nvml)->function(__VA_ARGS__) : NV_NOT_SUPPORTED)
+
+int nvml_load(struct nvml *nvml, struct error *err);
+enum nv_client { NV_COMPUTE, NV_GRAPHICS };
+
+/* A GPU's processes as [{"pid", "bytes"}], or NULL if it does not say. */
+json_t *nvml_processes(const struct nvml *nvml, nv_device device, enum nv_client kind);
+/* Each adds readings to a GPU's record: those that change under load, or all. */
+void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record);
+void nvml_read_health(const struct nvml *nvml, nv_device device, json_t *record);

@@ -1,0 +1,187 @@
+#include "health/probe.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+    const char *name;
+    const char *doing;
+} stages[] = {
+    {"start", "starting the probe"},
+    {"load", "loading the libraries"},
+    {"device", "opening the GPU"},
+    {"init", "connecting the ranks"},
+    {"allocate", "allocating GPU memory"},
+    {"verify", "running the first all-reduce"},
+    {"measure", "measuring bandwidth"},
+    {"collectives", "running the other collectives"},
+    {"copies", "copying between host and GPU"},
+    {"sustain", "under sustained load"},
+};
+
+json_t *probe_request(const struct probe_plan *plan, size_t rank)
+{
+    const struct gpu *gpu = plan->gpus.gpus[rank];
+    return json_pack("{si sf so si si si ss ss sI so so}", "depth", plan->depth, "sustain",
+                     plan->timeout < 240 ? plan->timeout / 8 : 30.0, "uuids",
+                     gpu_set_uuids(&plan->gpus), "rank", (int)rank, "ranks", (int)plan->gpus.count,
+                     "device", gpu_set_position(plan->visible, gpu), "bus_id", gpu->bus_id, "host",
+                     "127.0.0.1", "bytes", PROBE_BYTES, "nccl", json_text(plan->nccl), "cudart",
+                     json_text(plan->cudart));
+}
+
+void probe_note(struct probe_progress *progress, json_t *message)
+{
+    for (size_t i = 0; i < COUNT_OF(stages); i++)
+        if (strcmp(stages[i].name, json_get_text(message, "stage")) == 0)
+            progress->stage = (int)i;
+    if (!progress->offer)
+        progress->offer = json_incref(json_object_get(message, "offer"));
+    if (!progress->last_word &&
+        (json_object_get(message, "error") || json_object_get(message, "result")))
+        progress->last_word = json_incref(message);
+}
+
+static json_t *result_of(const struct probe_progress *progress)
+{
+    return json_object_get(progress->last_word, "result");
+}
+
+bool probe_failed(const struct probe_progress *progress)
+{
+    return !result_of(progress) && (progress->last_word || progress->ended);
+}
+
+void probe_progress_free(struct probe_progress *progress)
+{
+    json_decref(progress->offer);
+    json_decref(progress->last_word);
+    free(progress->ended);
+    free(progress->output);
+}
+
+static void add_output(struct text *text, const struct probe_progress *progress)
+{
+    const char *tail = last_lines(progress->output ? progress->output : "", 4);
+    if (*tail && !strstr(text_get(text), tail))
+        text_printf(text, "\nits last output: %s", tail);
+}
+
+static struct probe_verdict judge_failure(const struct gpu *gpu, const struct probe_progress *rank)
+{
+    struct probe_verdict verdict = {.status = PROBE_ERROR};
+    const char *words = json_get_text(rank->last_word, "error");
+    if (json_get_bool(rank->last_word, "missing"))
+        return (struct probe_verdict){.status = PROBE_NO_LIBRARY, .failure = xstrdup(words)};
+    if (json_get_bool(rank->last_word, "wrong"))
+        verdict.status = PROBE_WRONG_SUM;
+    if (json_get_bool(rank->last_word, "misnumbered"))
+        verdict.status = PROBE_MISNUMBERED;
+    struct text text = {0};
+    text_printf(&text, "%s failed while %s (stage %s): ", gpu_label(gpu).text,
+                stages[rank->stage].doing, stages[rank->stage].name);
+    if (rank->last_word)
+        text_printf(&text, "%s", words);
+    else
+        text_printf(&text, "the probe %s", rank->ended);
+    add_output(&text, rank);
+    verdict.failure = text_take(&text);
+    return verdict;
+}
+
+/* A rank that has made an offer, or has finished, only waits for the others. */
+static int advance(const struct probe_progress *rank)
+{
+    return (2 * rank->stage) + (rank->offer || rank->last_word);
+}
+
+static struct probe_verdict judge_hang(const struct probe_plan *plan,
+                                       const struct probe_progress *ranks)
+{
+    const struct probe_progress *last = ranks;
+    for (size_t i = 0; i < plan->gpus.count; i++)
+        if (advance(&ranks[i]) < advance(last))
+            last = &ranks[i];
+    AUTO_GPU_SET struct gpu_set behind = {0};
+    for (size_t i = 0; i < plan->gpus.count; i++)
+        if (advance(&ranks[i]) == advance(last))
+            gpu_set_add(&behind, plan->gpus.gpus[i]);
+    struct text text = {0};
+    gpu_set_describe(&text, &behind);
+    text_printf(&text, " hung while %s (stage %s): no answer within %s (--check-timeout)",
+                stages[last->stage].doing, stages[last->stage].name,
+                show_duration(plan->timeout).text);
+    add_output(&text, last);
+    return (struct probe_verdict){.status = PROBE_HUNG, .failure = text_take(&text)};
+}
+
+struct probe_verdict probe_judge(const struct probe_plan *plan, const struct probe_progress *ranks,
+                                 int first_failed)
+{
+    if (first_failed >= 0)
+        return judge_failure(plan->gpus.gpus[first_failed], &ranks[first_failed]);
+    double count = (double)plan->gpus.count;
+    double seconds = 0;
+    for (size_t i = 0; i < plan->gpus.count; i++) {
+        if (!result_of(&ranks[i]))
+            return judge_hang(plan, ranks);
+        seconds += json_get_number(result_of(&ranks[i]), "seconds") / count;
+    }
+    struct probe_verdict verdict = {.status = PROBE_PASSED, .ranks = json_array()};
+    for (size_t i = 0; i < plan->gpus.count; i++)
+        json_array_append(verdict.ranks, result_of(&ranks[i]));
+    verdict.bytes = json_get_int(result_of(ranks), "bytes");
+    verdict.algbw = seconds > 0 ? (double)verdict.bytes / seconds / 1e9 : 0;
+    verdict.busbw = verdict.algbw * 2 * (count - 1) / count;
+    return verdict;
+}
+
+static json_t *size_row(json_int_t bytes, double seconds, const struct probe_verdict *verdict)
+{
+    double algbw = (double)bytes / seconds / 1e9;
+    return json_pack("{sI sf sf sf}", "bytes", bytes, "seconds", seconds, "algbw_gbps", algbw,
+                     "busbw_gbps", algbw * verdict->busbw / verdict->algbw);
+}
+
+static json_t *size_table(const struct probe_verdict *verdict)
+{
+    json_t *rows = json_array();
+    const json_t *first = json_object_get(json_array_get(verdict->ranks, 0), "sizes");
+    for (size_t size = 0; size < json_array_size(first); size++) {
+        double seconds = 0;
+        for (size_t rank = 0; rank < json_array_size(verdict->ranks); rank++)
+            seconds += json_get_number(
+                json_array_get(json_object_get(json_array_get(verdict->ranks, rank), "sizes"),
+                               size),
+                "seconds");
+        json_array_append_new(rows,
+                              size_row(json_get_int(json_array_get(first, size), "bytes"),
+                                       seconds / (double)json_array_size(verdict->ranks), verdict));
+    }
+    json_array_append_new(
+        rows, size_row(verdict->bytes, (double)verdict->bytes / verdict->algbw / 1e9, verdict));
+    return rows;
+}
+
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_verdict *verdict)
+{
+    /* One rank's all-reduce is a copy inside the card, and says nothing of any link. */
+    bool linked = plan->gpus.count > 1;
+    const json_t *first = json_array_get(verdict->ranks, 0);
+    json_t *summary = json_pack(
+        "{so sI so so ss sO? sO? sb}", "gpus", gpu_set_indices(&plan->gpus), "bytes",
+        (json_int_t)verdict->bytes, "algbw_gbps", linked ? json_real(verdict->algbw) : json_null(),
+        "busbw_gbps", linked ? json_real(verdict->busbw) : json_null(), "nccl_version",
+        json_get_text(first, "nccl_version"), "nccl", json_object_get(first, "nccl"), "cudart",
+        json_object_get(first, "cudart"), "through_pytorch", plan->python != NULL);
+    if (linked && plan->depth == PROBE_TABLE)
+        json_object_set_new(summary, "sizes", size_table(verdict));
+    return summary;
+}
+
+void probe_verdict_free(struct probe_verdict *verdict)
+{
+    free(verdict->failure);
+    json_decref(verdict->ranks);
+    *verdict = (struct probe_verdict){0};
+}

@@ -1,0 +1,73 @@
+/* The all-reduce probe: its plan, and the verdict on what its ranks report.
+ *
+ * Each rank is a fresh process. It reads one request, then sends
+ *     {"stage": NAME}                       before each step;
+ *     {"offer": X}                          and waits for {"offers": [X of every rank]};
+ *     {"error": TEXT} or {"result": {...}}  last.
+ * The supervisor relays the offers and owns the deadline, so the ranks may block. */
+#pragma once
+
+#include "health/inventory.h"
+
+#define PROBE_BYTES (256LL << 20)
+#define AUTO_VERDICT __attribute__((cleanup(probe_verdict_free)))
+
+enum probe_depth {
+    PROBE_PLAIN,
+    PROBE_TABLE, /* also smaller sizes, the transport, and readings under load */
+    PROBE_DEEP,  /* other collectives, copies and a sustained run in place of the smaller sizes */
+};
+
+struct probe_plan {
+    enum probe_depth depth;
+    struct gpu_set gpus;           /* one rank each */
+    const struct gpu_set *visible; /* what the ranks' environment shows, in CUDA's order */
+    const char *nccl;              /* files; NULL or "" for the loader's */
+    const char *cudart;
+    const char *python; /* set to go through PyTorch */
+    char *const *env;
+    double timeout;
+};
+
+/* What one rank has told us. */
+struct probe_progress {
+    int stage;
+    json_t *offer;
+    json_t *last_word; /* its error or result */
+    char *ended;       /* how its process ended, if that came first */
+    char *output;
+};
+
+enum probe_status {
+    PROBE_PASSED,
+    PROBE_NO_LIBRARY,
+    PROBE_ERROR,
+    PROBE_WRONG_SUM,
+    PROBE_MISNUMBERED,
+    PROBE_HUNG,
+    PROBE_INTERRUPTED
+};
+
+struct probe_verdict {
+    enum probe_status status;
+    char *failure; /* the stage, the GPU and the library's words */
+    int64_t bytes;
+    double algbw; /* GB/s, as nccl-tests defines them */
+    double busbw;
+    json_t *ranks; /* their results */
+};
+
+json_t *probe_request(const struct probe_plan *plan, size_t rank);
+void probe_note(struct probe_progress *progress, json_t *message);
+bool probe_failed(const struct probe_progress *progress);
+void probe_progress_free(struct probe_progress *progress);
+
+/* `first_failed` is the rank whose failure came first, or -1. */
+struct probe_verdict probe_judge(const struct probe_plan *plan, const struct probe_progress *ranks,
+                                 int first_failed);
+/* The "allreduce" object of the reports, for a probe that passed. */
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_verdict *verdict);
+void probe_verdict_free(struct probe_verdict *verdict);
+
+/* The helper that is one rank. */
+int probe_helper_main(void);

@@ -1,0 +1,8 @@
+/* The Python files of health/python, embedded at build time. */
+#pragma once
+
+extern const char find_libraries_py[];
+extern const char reporter_py[];
+extern const char sitecustomize_py[];
+extern const char torch_facts_py[];
+extern const char torch_probe_py[];
