@@ -1,0 +1,84 @@
+#include "launcher/allreduce.h"
+
+#include "base/clock.h"
+#include "launcher/loop.h"
+#include "launcher/probe_run.h"
+#include "launcher/survey.h"
+
+/* Less than ten, since ending a probe takes time too. */
+#define TIMEOUTS_IN_ALL 9.5
+
+void allreduce_choose_libraries(struct probe_plan *plan, const struct check_config *config,
+                                const json_t *libraries)
+{
+    plan->nccl = config->nccl_lib ? config->nccl_lib : json_get_text(libraries, "nccl");
+    plan->cudart = config->cudart_lib ? config->cudart_lib : json_get_text(libraries, "cudart");
+}
+
+static void ask_torch(struct probe_plan *plan, const char *python, struct probe_verdict *verdict)
+{
+    say("our own probe did not pass; trying the same all-reduce through PyTorch");
+    plan->python = python;
+    AUTO_VERDICT struct probe_verdict second = probe_run(plan);
+    if (second.status == PROBE_PASSED) {
+        second.failure = xstrdup(verdict->failure);
+        struct probe_verdict first = *verdict;
+        *verdict = second;
+        second = first;
+        return;
+    }
+    char *both = xformat("%s\nthrough PyTorch: %s", verdict->failure, second.failure);
+    free_at(&verdict->failure);
+    verdict->failure = both;
+    if (verdict->status == PROBE_NO_LIBRARY)
+        verdict->status = second.status;
+    else
+        plan->python = NULL;
+}
+
+struct probe_verdict allreduce_run(struct probe_plan *plan, const struct check_config *config,
+                                   const json_t *libraries, const char *python)
+{
+    allreduce_choose_libraries(plan, config, libraries);
+    bool built_in = json_get_bool(libraries, "nccl_built_in");
+    bool torch_has_nccl = python && (built_in || *json_get_text(libraries, "nccl"));
+    plan->python = built_in && !config->nccl_lib ? python : NULL;
+    say_verbose("checking with NCCL '%s' and CUDA runtime '%s' (empty: the loader's)",
+                plan->python ? "built into torch" : plan->nccl, plan->cudart);
+    struct probe_verdict verdict = probe_run(plan);
+    /* PyTorch's probe finds the cards by UUID, and would hide that the ranks get the wrong ones. */
+    if (verdict.status != PROBE_PASSED && verdict.status != PROBE_INTERRUPTED &&
+        verdict.status != PROBE_MISNUMBERED && torch_has_nccl && !plan->python)
+        ask_torch(plan, python, &verdict);
+    return verdict;
+}
+
+bool allreduce_gpus_taken(const struct probe_plan *plan)
+{
+    AUTO_INVENTORY struct inventory now = {0};
+    survey_gpus(&now, plan->env, earlier(plan->timeout / 4, 30), SURVEY_BASICS);
+    for (size_t i = 0; i < plan->gpus.count; i++) {
+        const struct gpu *gpu = inventory_find(&now, plan->gpus.gpus[i]->uuid);
+        if (gpu && gpu_is_busy(gpu))
+            return true;
+    }
+    return false;
+}
+
+static struct probe_verdict probe_if_idle(const struct probe_plan *plan)
+{
+    if (allreduce_gpus_taken(plan))
+        return (struct probe_verdict){.status = PROBE_INTERRUPTED,
+                                      .failure = xstrdup("someone took a GPU")};
+    return probe_run(plan);
+}
+
+struct diagnosis allreduce_diagnosis(const struct probe_plan *plan, const struct strv *interfaces,
+                                     double began)
+{
+    return (struct diagnosis){.plan = *plan,
+                              .run = probe_if_idle,
+                              .now = loop_now,
+                              .deadline = began + (TIMEOUTS_IN_ALL * plan->timeout),
+                              .interfaces = interfaces};
+}

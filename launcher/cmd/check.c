@@ -1,0 +1,13 @@
+#include "launcher/checkup.h"
+#include "launcher/cmd/commands.h"
+#include "launcher/front.h"
+
+int command_check(const struct config *config, struct error *err)
+{
+    if (config->command.count)
+        return FAIL(err, EXIT_USAGE,
+                    "check takes no script, but was given '%s'; to launch a script named check, "
+                    "write ./check",
+                    config->command.items[0]);
+    return front_run(config, checkup_run);
+}

@@ -1,0 +1,13 @@
+/* Where the ranks meet: torchrun's many ways of saying it, reduced to one. */
+#pragma once
+
+#include "launcher/values.h"
+
+struct meeting_config {
+    const char *address;  /* for MASTER_ADDR; NULL if none was given */
+    bool address_is_hint; /* torchrun would drop it, so it may be some other machine's */
+    int port;             /* 0 for any */
+    const char *run_id;   /* NULL for a new UUID */
+};
+
+void config_read_meeting(struct meeting_config *meeting, struct reader *reader);

@@ -1,0 +1,19 @@
+/* The launcher's own lines, on standard error. Each gets "gpulaunch: ", and nothing in it can
+ * control the terminal. Any thread may speak. */
+#pragma once
+
+#include "base/alloc.h"
+
+#include <stdbool.h>
+
+enum verbosity { VERBOSITY_QUIET, VERBOSITY_NORMAL, VERBOSITY_VERBOSE };
+
+void console_set_verbosity(enum verbosity verbosity);
+/* Otherwise say_progress speaks only with --verbose. */
+void console_show_progress(bool shown);
+
+void say(const char *format, ...) PRINTF_LIKE(1, 2); /* not with --quiet */
+void say_always(const char *format, ...) PRINTF_LIKE(1, 2);
+void say_warning(const char *format, ...) PRINTF_LIKE(1, 2);
+void say_verbose(const char *format, ...) PRINTF_LIKE(1, 2);
+void say_progress(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -1,0 +1,61 @@
+#include "launcher/error_file.h"
+
+#include "base/file.h"
+#include "launcher/console.h"
+
+#include <errno.h>
+#include <string.h>
+#include <time.h>
+
+/* NULL for a file that is absent or was cut short. */
+static json_t *load(const struct plan *plan, int local_rank)
+{
+    AUTO_FREE char *path = plan_error_file(plan, local_rank);
+    AUTO_FREE char *content = file_read("%s", path);
+    return content ? json_loads(content, 0, NULL) : NULL;
+}
+
+void error_file_read(struct watch_state *watch)
+{
+    for (size_t i = 0; i < watch->count; i++) {
+        struct witness *rank = &watch->witnesses[i];
+        json_auto_t *record =
+            rank->exception || rank->stopped || !rank->status ? NULL : load(watch->plan, (int)i);
+        const json_t *message = json_object_get(record, "message");
+        const char *text = json_is_string(message) ? json_string_value(message)
+                                                   : json_get_text(message, "message");
+        if (!*text)
+            continue;
+        size_t length = strcspn(text, ": \n");
+        bool typed = starts_with(text + length, ": ");
+        AUTO_FREE char *type = typed ? xstrndup(text, length) : xstrdup("an error");
+        rank->exception = json_pack("{ss ss s[]}", "type", type, "text",
+                                    typed ? text + length + 2 : text, "frames");
+    }
+}
+
+void error_file_pass_up(const struct outcome *outcome, const struct plan *plan)
+{
+    const char *path = env_get(plan->config->env, "TORCHELASTIC_ERROR_FILE");
+    if (!path || !*path || (!outcome->cause.kind && plan->attempt == 0))
+        return;
+    if (!outcome->cause.kind) {
+        file_discard(path);
+        return;
+    }
+    json_auto_t *record = outcome->cause.rank < 0
+                              ? NULL
+                              : load(plan, outcome->cause.rank - plan->membership.first_rank);
+    if (!json_object_get(record, "message")) {
+        AUTO_FREE char *stamp = xformat("%lld", (long long)time(NULL));
+        json_decref(record);
+        record =
+            json_pack("{s{so s{ss ss}}}", "message", "message", json_text(outcome->cause.message),
+                      "extraInfo", "py_callstack", "", "timestamp", stamp);
+    }
+    json_object_set_new(json_object_get(record, "message"), "errorCode",
+                        json_integer(outcome->exit_code));
+    AUTO_FREE char *text = json_line(record);
+    if (file_replace(path, text) < 0)
+        say_warning("cannot write TORCHELASTIC_ERROR_FILE '%s': %s", path, strerror(errno));
+}

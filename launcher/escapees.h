@@ -1,0 +1,6 @@
+/* Keeps a tripwire on each process group that the job makes for itself (a daemon, a nested
+ * launcher), so that it too dies if all of the launcher's processes are killed at once. */
+#pragma once
+
+/* Call often. It looks every 200 ms, or less often where that would take over 0.5 % of a core. */
+void escapees_scan(void);

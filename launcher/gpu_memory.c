@@ -1,0 +1,99 @@
+#include "launcher/gpu_memory.h"
+
+#include "base/clock.h"
+#include "launcher/children.h"
+#include "launcher/console.h"
+#include "launcher/loop.h"
+#include "launcher/supervisor.h"
+#include "launcher/survey.h"
+
+#define SECONDS_TO_RETURN 5
+#define SECONDS_TO_ANSWER 30
+
+static bool was_a_rank(const struct job *job, json_int_t pid)
+{
+    size_t i;
+    const json_t *rank;
+    json_array_foreach (job->outcome.ranks, i, rank)
+        if (json_get_int(rank, "pid") == pid)
+            return true;
+    return false;
+}
+
+/* Memory in use that no process of someone else accounts for; -1 if that cannot be told. */
+static int64_t unexplained(const struct job *job, const struct gpu *gpu, bool after)
+{
+    int64_t rest = gpu->memory_used;
+    size_t i;
+    const json_t *process;
+    json_array_foreach (gpu->processes, i, process) {
+        if (was_a_rank(job, json_get_int(process, "pid")) || (after && children_any_abandoned()))
+            continue;
+        if (json_get_int(process, "bytes") < 0)
+            return -1;
+        rest -= json_get_int(process, "bytes");
+    }
+    return rest < 0 && gpu->memory_used >= 0 ? 0 : rest;
+}
+
+/* Adds a line for each GPU that is not as before. Returns whether waiting may still mend that. */
+static bool compare(const struct job *job, const struct inventory *now, struct text *problems)
+{
+    bool pending = false;
+    for (size_t i = 0; i < job->allocation.used.count; i++) {
+        const struct gpu *before = job->allocation.used.gpus[i];
+        const struct gpu *after = inventory_find(now, before->uuid);
+        int64_t base = unexplained(job, before, false);
+        if (!after) {
+            text_item(
+                problems, "\n",
+                "%s no longer answers, so its memory was not confirmed; see nvidia-smi and dmesg",
+                gpu_label(before).text);
+        } else if (base < 0 || unexplained(job, after, true) < 0) {
+            say_verbose("%s does not say whose its memory is, so that was not confirmed",
+                        gpu_label(before).text);
+        } else if (unexplained(job, after, true) > base + LEAST_CONTEXT) {
+            text_item(problems, "\n",
+                      "%s's memory has not come back: %s in use, %s before the job; see nvidia-smi "
+                      "(in a container, it may be another container's)",
+                      gpu_label(before).text, show_size((uint64_t)after->memory_used).text,
+                      show_size((uint64_t)before->memory_used).text);
+            pending = true;
+        } else if (gpu_is_busy(after) && !gpu_is_busy(before)) {
+            /* With a container's pids, a newcomer cannot be told from a leftover. */
+            text_item(problems, "\n", "%s was idle before the job, and is now in use by ",
+                      gpu_label(before).text);
+            gpu_describe_users(problems, after);
+        } else {
+            say_verbose("%s's memory came back", gpu_label(before).text);
+        }
+    }
+    return pending;
+}
+
+void gpu_memory_confirm(const struct job *job)
+{
+    if (!job->allocation.used.count)
+        return;
+    double deadline = loop_now() + SECONDS_TO_RETURN;
+    int stop_requests = supervisor_stop_requests()->count;
+    for (;;) {
+        AUTO_INVENTORY struct inventory now = {0};
+        AUTO_TEXT struct text problems = {0};
+        survey_gpus(&now, job->env.items, earlier(job->config->check.timeout, SECONDS_TO_ANSWER),
+                    SURVEY_BASICS);
+        if (supervisor_stop_requests()->count != stop_requests)
+            return;
+        if (now.driver != DRIVER_READY) {
+            say_warning("could not confirm that the GPUs' memory came back: %s", now.problem);
+            return;
+        }
+        if (!compare(job, &now, &problems) || loop_now() >= deadline) {
+            if (problems.length)
+                say_warning("%s", problems.data);
+            return;
+        }
+        for (double again = loop_now() + 0.2; loop_now() < again;)
+            supervisor_wait(again);
+    }
+}

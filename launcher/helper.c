@@ -1,0 +1,176 @@
+#include "launcher/helper.h"
+
+#include "base/strv.h"
+#include "launcher/children.h"
+#include "launcher/supervisor.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define OUTPUT_KEPT ((size_t)8192)
+#define SECONDS_TO_DIE 5
+
+/* The source travels in a variable, which keeps `ps` readable. The current folder leaves sys.path,
+ * where the user's own json.py or random.py would replace the standard one. */
+#define BOOTSTRAP                                                                                  \
+    "import os, sys; sys.path[:] = filter(None, sys.path); "                                       \
+    "exec(os.environ.pop('GPULAUNCH_HELPER'))"
+
+static bool read_channel(struct helper *helper)
+{
+    int length = helper->channel_watch ? channel_fill(&helper->channel) : -1;
+    if (length == 0)
+        loop_unwatch(&helper->channel_watch);
+    for (json_t *message; (message = channel_next(&helper->channel));)
+        json_array_append_new(helper->inbox, message);
+    return length > 0;
+}
+
+static bool read_output(struct helper *helper)
+{
+    char bytes[OUTPUT_KEPT];
+    ssize_t length = helper->output_watch ? read(helper->output_fd, bytes, sizeof bytes) : -1;
+    if (length == 0)
+        loop_unwatch(&helper->output_watch);
+    if (length <= 0)
+        return false;
+    text_add(&helper->output, bytes, (size_t)length);
+    if (helper->output.length > OUTPUT_KEPT)
+        text_drop_front(&helper->output, helper->output.length - OUTPUT_KEPT);
+    return true;
+}
+
+static void on_channel(void *helper)
+{
+    read_channel(helper);
+}
+
+static void on_output(void *helper)
+{
+    read_output(helper);
+}
+
+static int spawn_helper(struct helper *helper, const struct helper_spec *spec, int channel,
+                        int output, struct error *err)
+{
+    AUTO_STRV struct strv env = strv_copy(spec->env);
+    AUTO_STRV struct strv argv = {0};
+    strv_add(&argv, spec->python ? spec->python : "gpulaunch");
+    if (spec->python) {
+        strv_add(&argv, "-c");
+        strv_add(&argv, BOOTSTRAP);
+        env_set(&env, "GPULAUNCH_HELPER", "%s", spec->source);
+    }
+    strv_addf(&argv, "--gpulaunch-helper=%s", spec->name);
+    struct spawn spawn = {
+        .program = spec->python,
+        .argv = argv.items,
+        .env = env.items,
+        .fds = {SPAWN_NULL, output, output, channel, spec->socket},
+    };
+    return children_spawn(&spawn, ROLE_HELPER, &helper->child, err);
+}
+
+int helper_start(struct helper *helper, const struct helper_spec *spec, struct error *err)
+{
+    int channel[2] = {-1, -1};
+    int output[2] = {-1, -1};
+    bool connected = socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, channel) == 0 &&
+                     pipe2(output, O_CLOEXEC) == 0;
+    AUTO_CLOSE int their_channel = channel[1];
+    AUTO_CLOSE int their_output = output[1];
+    *helper =
+        (struct helper){.channel.fd = channel[0], .output_fd = output[0], .inbox = json_array()};
+    if (!connected)
+        return FAIL(err, EXIT_UNFIT, "cannot start the %s helper: %s; see ulimit -n", spec->name,
+                    strerror(errno));
+    helper->channel_watch = loop_watch(channel[0], on_channel, helper);
+    helper->output_watch = loop_watch(output[0], on_output, helper);
+    return spawn_helper(helper, spec, their_channel, their_output, err);
+}
+
+json_t *helper_next(struct helper *helper)
+{
+    /* Its end can be seen before its last words are. The bound is for a child that it left. */
+    for (int reads = 0; !helper->child.running && reads < 64; reads++) {
+        bool more = read_channel(helper);
+        if (!read_output(helper) && !more)
+            break;
+    }
+    json_t *message = json_incref(json_array_get(helper->inbox, 0));
+    json_array_remove(helper->inbox, 0);
+    if (message)
+        read_output(helper);
+    return message;
+}
+
+char *helper_describe_end(const struct helper *helper)
+{
+    if (helper->child.exec_errno)
+        return xformat("could not be run: %s", strerror(helper->child.exec_errno));
+    AUTO_FREE char *how = status_describe(helper->child.status);
+    const char *words = last_lines(text_get(&helper->output), 1);
+    return xformat("%s%s%.*s", how, *words ? ": " : "", (int)strcspn(words, "\n"), words);
+}
+
+void helper_close(struct helper *helper)
+{
+    if (!helper->inbox)
+        return;
+    children_forget(&helper->child);
+    loop_unwatch(&helper->channel_watch);
+    loop_unwatch(&helper->output_watch);
+    channel_close(&helper->channel);
+    close_at(&helper->output_fd);
+    text_free(&helper->output);
+    json_decref(helper->inbox);
+    helper->inbox = NULL;
+}
+
+static json_t *await_answer(struct helper *helper, const char *name, double timeout, bool stoppable,
+                            struct error *err)
+{
+    AUTO_FREE char *stage = xstrdup("starting");
+    for (double deadline = loop_now() + timeout;; supervisor_wait(deadline)) {
+        for (json_t *next; (next = helper_next(helper));) {
+            json_auto_t *message = next;
+            if (json_object_get(message, name))
+                return json_incref(json_object_get(message, name));
+            free_at(&stage);
+            stage = xstrdup(json_get_text(message, "stage"));
+        }
+        if (stoppable && supervisor_check_stop(err) < 0)
+            return NULL;
+        if (!helper->child.running) {
+            AUTO_FREE char *how = helper_describe_end(helper);
+            error_set(err, EXIT_UNFIT, "failed while %s: the helper %s", stage, how);
+            return NULL;
+        }
+        if (loop_now() >= deadline) {
+            error_set(err, EXIT_UNFIT, "hung while %s: no answer within %s", stage,
+                      show_duration(timeout).text);
+            return NULL;
+        }
+    }
+}
+
+json_t *helper_ask(const struct helper_spec *spec, json_t *request, double timeout,
+                   struct error *err)
+{
+    struct helper helper;
+    json_auto_t *owned = request;
+    json_t *answer = NULL;
+    /* What is asked after a stop signal is part of the ending. */
+    bool stoppable = !supervisor_stop_requests()->first;
+    if (helper_start(&helper, spec, err) == 0) {
+        if (owned)
+            channel_send(helper.channel.fd, json_incref(owned));
+        answer = await_answer(&helper, spec->name, timeout, stoppable, err);
+    }
+    helper_close(&helper);
+    supervisor_sweep(SECONDS_TO_DIE);
+    return answer;
+}

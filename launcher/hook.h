@@ -1,0 +1,29 @@
+/* The launcher's end of the Python hook: its files, and the socket on which the ranks report. */
+#pragma once
+
+#include "base/text.h"
+#include "health/witness.h"
+#include "launcher/loop.h"
+
+struct hook_connection;
+
+struct hook {
+    char *folder; /* for PYTHONPATH; NULL if the hook is off */
+    struct label address;
+    int listener;
+    struct watch *watch;
+    struct hook_connection **connections;
+    size_t connection_count;
+    struct witness *witnesses;
+    size_t count;
+    bool deaf; /* what ranks say after being told to stop is no evidence */
+};
+
+/* On any failure the hook stays off. `hook` must stay in place until hook_close. */
+void hook_open(struct hook *hook, const char *scratch, struct witness *witnesses, size_t count);
+/* Reads all that the ranks have sent so far. */
+void hook_drain(struct hook *hook);
+/* Each rank that answers becomes `answered`. */
+void hook_ask_stacks(struct hook *hook);
+/* Takes a zeroed hook. */
+void hook_close(struct hook *hook);

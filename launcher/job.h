@@ -1,0 +1,27 @@
+/* One job on this node, from the command line to the exit code. */
+#pragma once
+
+#include "launcher/allocation.h"
+#include "launcher/outcome.h"
+#include "launcher/slips.h"
+
+struct job {
+    const struct config *config;
+    struct label id;
+    char *run_id;
+    char *program;      /* the file that the ranks execute */
+    const char *python; /* the same, or NULL with --no-python */
+    struct inventory inventory;
+    struct allocation allocation;
+    struct strv env;        /* the ranks', less what differs between them */
+    const char *scratch;    /* NULL if there is nowhere to write */
+    char *run_folder;       /* likewise */
+    int port;               /* kept across attempts; 0 for any */
+    bool hopeless;          /* a restart would not help */
+    struct strv workaround; /* the variables of --apply-fix */
+    struct slips slips;
+    struct outcome outcome;
+};
+
+/* Runs in the supervisor. */
+int job_run(const struct config *config);

@@ -1,0 +1,117 @@
+#include "launcher/lifecycle.h"
+
+#include "base/clock.h"
+
+#include <signal.h>
+
+#define QUIET_LINGER 0.5 /* multiprocessing's resource tracker leaves by itself within this */
+#define QUIET_WAIT 1
+#define NOTICE_EVERY 30
+#define STRAY_GRACE 2 /* a dead rank's children have no checkpoint to save */
+#define LEAST_KILL_WAIT 5
+#define MOST_KILL_WAIT 60
+
+static unsigned start_killing(struct lifecycle *life, const struct observation *seen)
+{
+    life->phase = seen->anything ? PHASE_KILLING : PHASE_DONE;
+    /* The driver can take many seconds to free a large process's memory. */
+    life->deadline = seen->now + later(LEAST_KILL_WAIT, earlier(life->grace, MOST_KILL_WAIT));
+    return seen->anything ? ACTION_KILL : 0;
+}
+
+static unsigned start_stopping(struct lifecycle *life, const struct observation *seen,
+                               enum ending ending)
+{
+    life->ending = ending;
+    if (!seen->ranks && !seen->heirs && !seen->strays)
+        return start_killing(life, seen);
+    life->phase = PHASE_STOPPING;
+    life->signal = ending == ENDING_SIGNAL ? seen->signal : SIGTERM;
+    life->deadline = seen->now + life->grace;
+    life->next_notice = seen->now + QUIET_WAIT;
+    life->ctrl_cs = seen->ctrl_cs;
+    return ACTION_STOP_RANKS | ACTION_STOP_STRAYS;
+}
+
+static unsigned while_lingering(struct lifecycle *life, const struct observation *seen)
+{
+    if (!seen->strays)
+        return start_killing(life, seen);
+    if (seen->signal)
+        return start_stopping(life, seen, ENDING_SIGNAL);
+    if (seen->now >= life->deadline)
+        return ACTION_SAY_LINGER_OVER | start_stopping(life, seen, ENDING_SUCCESS);
+    if (seen->now < life->next_notice)
+        return ACTION_KILL_GPU_HOLDERS;
+    life->next_notice = INFINITY;
+    return ACTION_KILL_GPU_HOLDERS | ACTION_SAY_LINGERING;
+}
+
+static unsigned while_running(struct lifecycle *life, const struct observation *seen)
+{
+    /* The signal first: a scheduler sends it to the ranks too, and their deaths are no failure. */
+    if (seen->signal)
+        return start_stopping(life, seen, ENDING_SIGNAL);
+    if (seen->failed)
+        return start_stopping(life, seen, ENDING_FAILURE);
+    if (seen->ranks)
+        return 0;
+    life->phase = PHASE_LINGERING;
+    life->deadline = seen->now + life->linger;
+    life->next_notice = seen->now + QUIET_LINGER;
+    return while_lingering(life, seen);
+}
+
+static unsigned while_stopping(struct lifecycle *life, const struct observation *seen)
+{
+    if (!seen->ranks && !seen->heirs && !seen->strays)
+        return start_killing(life, seen);
+    if (!seen->ranks && !seen->heirs && life->ending != ENDING_SUCCESS)
+        life->deadline = earlier(life->deadline, seen->now + STRAY_GRACE);
+    if (seen->now >= life->deadline || seen->ctrl_cs >= 2)
+        return ACTION_SAY_KILLING | start_killing(life, seen);
+    unsigned actions = ACTION_STOP_STRAYS;
+    if (seen->signal == SIGTERM && life->signal != SIGTERM) {
+        life->signal = SIGTERM; /* the ranks may be ignoring the first one */
+        actions |= ACTION_STOP_RANKS;
+    }
+    if (seen->now >= life->next_notice || seen->ctrl_cs > life->ctrl_cs) {
+        life->next_notice = seen->now + NOTICE_EVERY;
+        life->ctrl_cs = seen->ctrl_cs;
+        actions |= ACTION_SAY_WAITING;
+    }
+    return actions;
+}
+
+static unsigned while_killing(struct lifecycle *life, const struct observation *seen)
+{
+    if (seen->anything && seen->now < life->deadline)
+        return ACTION_KILL;
+    life->phase = PHASE_DONE;
+    return seen->anything ? ACTION_KILL | ACTION_ABANDON : 0;
+}
+
+unsigned lifecycle_step(struct lifecycle *life, const struct observation *seen)
+{
+    switch (life->phase) {
+    case PHASE_RUNNING:
+        return while_running(life, seen);
+    case PHASE_LINGERING:
+        return while_lingering(life, seen);
+    case PHASE_STOPPING:
+        return while_stopping(life, seen);
+    case PHASE_KILLING:
+        return while_killing(life, seen);
+    case PHASE_DONE:
+        break;
+    }
+    return 0;
+}
+
+double lifecycle_wake(const struct lifecycle *life, double now)
+{
+    if (life->phase == PHASE_RUNNING)
+        return INFINITY;
+    /* An adoption comes with no signal, so the later phases poll. */
+    return earlier(life->deadline, now + (life->phase == PHASE_KILLING ? 0.01 : 0.1));
+}

@@ -1,0 +1,54 @@
+/* When the ranks are told to stop, killed, or given up on. Pure: it is shown what is alive, and
+ * answers with what to do.
+ *
+ *     RUNNING -> LINGERING -> STOPPING -> KILLING -> DONE      (any may be skipped)
+ *
+ * Every phase but the first has a deadline. */
+#pragma once
+
+#include <stdbool.h>
+
+enum phase { PHASE_RUNNING, PHASE_LINGERING, PHASE_STOPPING, PHASE_KILLING, PHASE_DONE };
+
+/* Why the attempt ended. */
+enum ending { ENDING_SUCCESS, ENDING_FAILURE, ENDING_SIGNAL };
+
+enum action {
+    ACTION_STOP_RANKS = 1 << 0, /* with lifecycle.signal */
+    ACTION_STOP_STRAYS = 1 << 1,
+    ACTION_KILL_GPU_HOLDERS = 1 << 2,
+    ACTION_KILL = 1 << 3,
+    ACTION_ABANDON = 1 << 4,
+    ACTION_SAY_LINGERING = 1 << 5,
+    ACTION_SAY_LINGER_OVER = 1 << 6,
+    ACTION_SAY_WAITING = 1 << 7,
+    ACTION_SAY_KILLING = 1 << 8,
+};
+
+struct observation {
+    double now;
+    int ranks; /* still running */
+    int heirs; /* see struct census */
+    int strays;
+    bool anything; /* any child at all, helpers too */
+    bool failed;   /* a rank failed, or the job was condemned */
+    int signal;    /* the latest by which the launcher was told to stop, or 0 */
+    int ctrl_cs;
+};
+
+struct lifecycle {
+    double grace;
+    double linger;
+
+    enum phase phase;
+    enum ending ending;
+    int signal;
+    int ctrl_cs;
+    double deadline;
+    double next_notice;
+};
+
+/* Returns a set of actions. */
+unsigned lifecycle_step(struct lifecycle *life, const struct observation *seen);
+/* When to look again if nothing happens. */
+double lifecycle_wake(const struct lifecycle *life, double now);

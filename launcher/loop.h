@@ -1,0 +1,22 @@
+/* The supervisor's one event loop, and the job's clock. */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+struct watch;
+
+int loop_open(struct error *err);
+/* Calls `ready` whenever `fd`, which is made non-blocking, can be read. It must not wait. */
+struct watch *loop_watch(int fd, void (*ready)(void *), void *context);
+/* Call before closing the descriptor. Takes NULL. */
+void loop_unwatch(struct watch **watch);
+/* Serves one batch of events, or returns at the deadline, or after a quarter of a second. */
+void loop_turn(double deadline);
+
+/* Seconds for which the job has been able to run. It stands still while the job is suspended or
+ * the launcher frozen (docker pause, scontrol suspend), so no deadline counts that time. */
+double loop_now(void);
+void loop_pause_clock(bool paused);
+bool loop_is_paused(void);

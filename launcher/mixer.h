@@ -1,0 +1,18 @@
+/* Merges several sources' output into one stream, so that no line holds two sources' text. Pure. */
+#pragma once
+
+#include "base/text.h"
+
+struct source {
+    const char *prefix; /* put at the start of each line, and again after a carriage return */
+    bool mid_line;
+};
+
+struct mixer {
+    const struct source *open; /* whose line is unfinished */
+    bool at_margin;            /* nothing has followed its last carriage return */
+    bool is_bar;
+};
+
+void mixer_add(struct mixer *mixer, struct text *out, struct source *source, const char *bytes,
+               size_t length);

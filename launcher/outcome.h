@@ -1,0 +1,29 @@
+/* How the job ended: the last lines on the terminal, the --report file and the exit code. */
+#pragma once
+
+#include "base/error.h"
+#include "base/json.h"
+
+struct cause {
+    const char *kind; /* NULL if the job succeeded */
+    int rank;         /* -1 if no rank is to blame */
+    int gpu;
+    char *message;
+    json_t *exception;
+};
+
+struct outcome {
+    int exit_code;
+    int attempts;
+    struct cause cause;
+    json_t *ranks;
+    json_t *allreduce;
+};
+
+/* Takes the message over. */
+void outcome_set_cause(struct outcome *outcome, int exit_code, const char *kind, char *message);
+/* For a job that ended before, or without, its ranks. */
+void outcome_from_error(struct outcome *outcome, const struct error *err);
+/* Prints the last lines, and writes the report unless its path is NULL. */
+void outcome_announce(const struct outcome *outcome, const char *report);
+void outcome_free(struct outcome *outcome);

@@ -1,0 +1,262 @@
+#include "launcher/precheck.h"
+
+#include "base/file.h"
+#include "health/visible.h"
+#include "launcher/allreduce.h"
+#include "launcher/supervisor.h"
+#include "launcher/survey.h"
+#include "rendezvous/interface.h"
+
+#include <errno.h>
+#include <string.h>
+#include <unistd.h>
+
+struct precheck {
+    struct job *job;
+    const struct check_config *config;
+    struct probe_plan plan;
+    struct error *err;
+};
+
+/* A warning, which is a failure where the user has asked for certainty. */
+PRINTF_LIKE(3, 4)
+static int concern(const struct precheck *check, bool unmeasured, const char *format, ...)
+{
+    va_list args;
+    va_start(args, format);
+    AUTO_FREE char *text = xvformat(format, args);
+    va_end(args);
+    const struct check_config *config = check->config;
+    if (config->enabled && (config->strict || (unmeasured && config->min_busbw > 0)))
+        return FAIL(check->err, EXIT_UNFIT, "check failed: %s\nno rank was started, because of %s",
+                    text, config->strict ? "--strict" : "--min-busbw");
+    say_warning("%s", text);
+    return 0;
+}
+
+static int without_gpus(const struct precheck *check)
+{
+    const struct inventory *inventory = &check->job->inventory;
+    if (inventory->driver == DRIVER_BROKEN)
+        return concern(check, true, "no check was run: %s", inventory->problem);
+    const char *why = inventory->driver == DRIVER_ABSENT ? inventory->problem : "no GPU is visible";
+    if (check->config->enabled && (check->config->strict || check->config->min_busbw > 0))
+        return concern(check, true, "no all-reduce was run: %s", why);
+    if (check->config->enabled)
+        say("CPU job, so no check was run: %s", why);
+    return 0;
+}
+
+static int review_visibility(const struct precheck *check)
+{
+    const struct job *job = check->job;
+    AUTO_TEXT struct text dropped = {0};
+    AUTO_GPU_SET struct gpu_set visible = visible_gpus(&job->inventory, job->env.items, &dropped);
+    if (job->inventory.count && dropped.length &&
+        concern(check, false, "CUDA_VISIBLE_DEVICES: %s", dropped.data) < 0)
+        return -1;
+    if (visible.count && (size_t)job->allocation.ranks > visible.count)
+        return concern(check, false,
+                       "%d ranks but %zu GPU%s: set_device(LOCAL_RANK) will fail on some, and NCCL "
+                       "refuses two ranks on one GPU",
+                       job->allocation.ranks, visible.count, plural(visible.count));
+    return 0;
+}
+
+static int choose_idle_gpus(struct precheck *check)
+{
+    const struct gpu_set *used = &check->job->allocation.used;
+    const char *left_out = check->config->enabled ? "; the check leaves it alone" : "";
+    for (size_t i = 0; i < used->count; i++) {
+        const struct gpu *gpu = used->gpus[i];
+        AUTO_TEXT struct text users = {0};
+        int result = 0;
+        if (gpu_is_busy(gpu)) {
+            gpu_describe_users(&users, gpu);
+            result = concern(check, true, "%s is in use by %s%s", gpu_label(gpu).text, users.data,
+                             left_out);
+        } else if (gpu->is_slice || gpu->mig_enabled) {
+            result = concern(check, true, "%s is %s, and NCCL does not run between MIG slices%s",
+                             gpu_label(gpu).text, gpu->is_slice ? "a MIG slice" : "in MIG mode",
+                             left_out);
+        } else {
+            gpu_set_add(&check->plan.gpus, gpu);
+        }
+        if (result < 0)
+            return -1;
+    }
+    return 0;
+}
+
+/* The `check` command that tests what this launch tested. */
+static char *check_command(const struct precheck *check)
+{
+    const struct config *config = check->job->config;
+    AUTO_TEXT struct text gpus = {0};
+    for (size_t i = 0; i < check->plan.gpus.count; i++)
+        text_item(&gpus, ",", "%d", check->plan.gpus.gpus[i]->index);
+    AUTO_FREE char *floor =
+        check->config->min_busbw > 0 ? xformat("%g", check->config->min_busbw) : NULL;
+    const char *const options[][2] = {{"--gpus", gpus.data},
+                                      {"--python", check->job->python},
+                                      {"--nccl-ifname", config->nccl_ifname},
+                                      {"--nccl-lib", check->config->nccl_lib},
+                                      {"--cudart-lib", check->config->cudart_lib},
+                                      {"--min-busbw", floor}};
+    AUTO_STRV struct strv words = {0};
+    strv_add(&words, strcmp(path_name(config->invoked_as), "torchrun") == 0 ? "gpulaunch"
+                                                                            : config->invoked_as);
+    strv_add(&words, "check");
+    for (size_t i = 0; i < COUNT_OF(options); i++) {
+        if (options[i][1]) {
+            strv_add(&words, options[i][0]);
+            strv_add(&words, options[i][1]);
+        }
+    }
+    if (!check->job->python)
+        strv_add(&words, "--no-python");
+    return strv_command(&words);
+}
+
+static int refuse(const struct precheck *check, const char *failure)
+{
+    AUTO_FREE char *command = check_command(check);
+    return FAIL(check->err, EXIT_UNFIT,
+                "check failed: %.3000s\nno rank was started; --no-check starts them anyway, and "
+                "this finds the part at fault:\n%s",
+                failure, command);
+}
+
+static int accept_verdict(const struct precheck *check, const struct probe_verdict *verdict)
+{
+    const struct gpu_set *gpus = &check->plan.gpus;
+    AUTO_TEXT struct text which = {0};
+    gpu_set_describe(&which, gpus);
+    json_decref(check->job->outcome.allreduce);
+    check->job->outcome.allreduce = probe_summary(&check->plan, verdict);
+    AUTO_FREE char *method = xformat("%s, NCCL %s%s", show_size((uint64_t)verdict->bytes).text,
+                                     json_get_text(check->job->outcome.allreduce, "nccl_version"),
+                                     check->plan.python ? " through PyTorch" : "");
+    double floor = check->config->min_busbw;
+    if (gpus->count == 1) {
+        say("all-reduce verified on %s (%s); one GPU has no bus bandwidth", which.data, method);
+        return floor > 0 ? concern(check, false, "--min-busbw does not apply to one GPU") : 0;
+    }
+    say("all-reduce verified on %s: bus bandwidth %.2f GB/s, algorithm %.2f GB/s (%s)", which.data,
+        verdict->busbw, verdict->algbw, method);
+    AUTO_FREE char *slow = xformat("%s reached %.2f GB/s (stage measure), below --min-busbw %g",
+                                   which.data, verdict->busbw, floor);
+    return verdict->busbw < floor ? refuse(check, slow) : 0;
+}
+
+static int reject_verdict(const struct precheck *check, const struct probe_verdict *verdict)
+{
+    if (verdict->status == PROBE_NO_LIBRARY)
+        return concern(
+            check, true,
+            "the all-reduce check was skipped: %s; name the files with --nccl-lib and --cudart-lib",
+            verdict->failure);
+    if (verdict->status == PROBE_MISNUMBERED && check->job->allocation.chosen)
+        return FAIL(check->err, EXIT_UNFIT,
+                    "check failed: %s\nno rank was started; leave out --gpus, and give the cards' "
+                    "UUIDs in CUDA_VISIBLE_DEVICES",
+                    verdict->failure);
+    if (!check->job->allocation.chosen)
+        return concern(check, true,
+                       "the all-reduce check did not pass, which matters if this job uses NCCL: %s",
+                       verdict->failure);
+    return refuse(check, verdict->failure);
+}
+
+/* Replaces a failed verdict with the one that a workaround gives, if there is one. */
+static void apply_fix(struct precheck *check, struct probe_verdict *verdict, double began)
+{
+    say_warning("the check failed, so --apply-fix looks for a workaround: %s", verdict->failure);
+    AUTO_STRV struct strv interfaces = interface_list();
+    AUTO_TEXT struct text advice = {0};
+    struct diagnosis diagnosis = allreduce_diagnosis(&check->plan, &interfaces, began);
+    AUTO_FREE char *found =
+        diagnosis_find_workaround(&diagnosis, &check->plan.gpus, verdict, &advice);
+    say_warning("--apply-fix: %s", text_get(&advice));
+    if (!found)
+        return;
+    AUTO_STRV struct strv variables = strv_split(found, " ");
+    env_merge(&check->job->workaround, &variables);
+    env_merge(&check->job->env, &variables);
+    check->plan.env = check->job->env.items;
+    probe_verdict_free(verdict);
+    *verdict = diagnosis.run(&check->plan);
+}
+
+static int probe(struct precheck *check, const json_t *libraries)
+{
+    double began = loop_now();
+    AUTO_VERDICT struct probe_verdict verdict =
+        allreduce_run(&check->plan, check->config, libraries, check->job->python);
+    if (check->config->apply_fix &&
+        (verdict.status == PROBE_ERROR || verdict.status == PROBE_WRONG_SUM ||
+         verdict.status == PROBE_HUNG))
+        apply_fix(check, &verdict, began);
+    if (supervisor_check_stop(check->err) < 0)
+        return -1;
+    if (verdict.status != PROBE_PASSED)
+        return reject_verdict(check, &verdict);
+    if (verdict.failure &&
+        concern(check, false, "the all-reduce passed through PyTorch, but in our own probe %s",
+                verdict.failure) < 0)
+        return -1;
+    return accept_verdict(check, &verdict);
+}
+
+static int run(struct precheck *check)
+{
+    const struct job *job = check->job;
+    if (review_visibility(check) < 0)
+        return -1;
+    if (!job->allocation.used.count)
+        return without_gpus(check);
+    if (choose_idle_gpus(check) < 0)
+        return -1;
+    if (!check->config->enabled)
+        return 0;
+    if (!check->plan.gpus.count) {
+        say("the all-reduce check was skipped: none of the job's GPUs can be loaded");
+        return 0;
+    }
+    json_auto_t *libraries = job->python ? survey_libraries(job->python, job->env.items,
+                                                            check->config->timeout, check->err)
+                                         : NULL;
+    if (supervisor_check_stop(check->err) < 0)
+        return -1;
+    if (job->python && !libraries)
+        return concern(check, true,
+                       "the all-reduce check was skipped: the search for the NCCL of %s %s",
+                       job->python, check->err->text);
+    return probe(check, libraries);
+}
+
+int precheck_library_files(const struct check_config *config, struct error *err)
+{
+    const char *const libraries[][2] = {{"--nccl-lib", config->nccl_lib},
+                                        {"--cudart-lib", config->cudart_lib}};
+    for (size_t i = 0; i < COUNT_OF(libraries); i++)
+        if (libraries[i][1] && strchr(libraries[i][1], '/') && access(libraries[i][1], R_OK) < 0)
+            return FAIL(err, EXIT_USAGE, "%s '%s': %s; give the path of the library's file",
+                        libraries[i][0], libraries[i][1], strerror(errno));
+    return 0;
+}
+
+int precheck_run(struct job *job, struct error *err)
+{
+    struct precheck check = {
+        .job = job,
+        .config = &job->config->check,
+        .plan = {.visible = &job->allocation.visible,
+                 .env = job->env.items,
+                 .timeout = job->config->check.timeout},
+        .err = err,
+    };
+    int result = run(&check);
+    gpu_set_free(&check.plan.gpus);
+    return result;
+}

@@ -1,0 +1,103 @@
+#include "launcher/ranks.h"
+
+#include "launcher/children.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+/* Binding only tunes, so a rank that cannot be bound runs unbound. */
+static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank)
+{
+    static bool warned;
+    struct error err;
+    if (plan->config->numa == NUMA_NONE)
+        return false;
+    *cpus = cpus_allowed();
+    if (numa_narrow(cpus, plan->config->numa, &plan->allocation->visible, (size_t)local_rank,
+                    "/sys", &err) == 0)
+        return true;
+    if (!warned)
+        say_warning("--numa-binding: local rank %d, and any like it, runs unbound: %s", local_rank,
+                    err.text);
+    warned = true;
+    return false;
+}
+
+static int start_rank(struct rank *rank, const struct plan *plan, struct capture *capture,
+                      struct error *err)
+{
+    AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
+    AUTO_STRV struct strv env = strv_copy(plan->config->env);
+    env_merge(&env, &spec.variables);
+    struct cpus cpus;
+    struct spawn spawn = {
+        .program = plan->program,
+        .argv = spec.argv.items,
+        .env = env.items,
+        .cpus = find_cpus(&cpus, plan, rank->local) ? cpus.words : NULL,
+        .cpus_size = sizeof cpus,
+    };
+    int result = capture_connect(capture, rank->local, spawn.fds, err);
+    if (result == 0)
+        result = children_spawn(&spawn, ROLE_RANK, &rank->child, err);
+    for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++)
+        if (spawn.fds[fd] > STDERR_FILENO)
+            close(spawn.fds[fd]);
+    return result;
+}
+
+int ranks_start(struct ranks *ranks, const struct plan *plan, struct capture *capture,
+                struct error *err)
+{
+    ranks->count = plan->membership.local_ranks;
+    ranks->items = xcalloc((size_t)ranks->count, sizeof *ranks->items);
+    for (int i = 0; i < ranks->count; i++)
+        ranks->items[i] = (struct rank){.number = plan->membership.first_rank + i,
+                                        .local = i,
+                                        .gpu = allocation_gpu(plan->allocation, i)};
+    for (int i = 0; i < ranks->count; i++)
+        if (start_rank(&ranks->items[i], plan, capture, err) < 0)
+            return -1;
+    return capture_start(capture, err);
+}
+
+int ranks_running(const struct ranks *ranks)
+{
+    int running = 0;
+    for (int i = 0; i < ranks->count; i++)
+        running += ranks->items[i].child.running;
+    return running;
+}
+
+const struct rank *ranks_first_failed(const struct ranks *ranks)
+{
+    const struct rank *first = NULL;
+    for (int i = 0; i < ranks->count; i++) {
+        const struct rank *rank = &ranks->items[i];
+        if (rank->child.status && !rank->stopped &&
+            (!first || rank->child.ended_at < first->child.ended_at))
+            first = rank;
+    }
+    return first;
+}
+
+void ranks_stop(struct ranks *ranks, int signal)
+{
+    for (int i = 0; i < ranks->count; i++)
+        ranks->items[i].stopped |= ranks->items[i].child.running;
+    children_stop_ranks(signal);
+}
+
+void ranks_free(struct ranks *ranks)
+{
+    for (int i = 0; i < ranks->count; i++)
+        children_forget(&ranks->items[i].child);
+    free(ranks->items);
+    *ranks = (struct ranks){0};
+}
+
+void rank_describe(struct text *text, const struct rank *rank)
+{
+    text_printf(text, "rank %d (pid %d%s%s)", rank->number, rank->child.pid, rank->gpu ? ", " : "",
+                rank->gpu ? gpu_label(rank->gpu).text : "");
+}

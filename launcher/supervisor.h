@@ -1,0 +1,31 @@
+/* The third of the three processes of launcher/front.h.
+ *
+ * Its work is written as plain sequential code that waits only through supervisor_wait, which
+ * meanwhile reaps children, passes signals on and watches the front and the warden. */
+#pragma once
+
+#include "launcher/front.h"
+
+#include <signal.h>
+
+/* How the launcher has been told to stop. */
+struct stop_requests {
+    int first; /* the signal, or 0 */
+    int latest;
+    int count;
+    int ctrl_cs;
+};
+
+/* The signals that the launcher acts on. One that was ignored at the start (nohup) is left out. */
+sigset_t supervisor_signals(const struct config *config);
+bool supervisor_stops_on(const struct config *config, int signal);
+int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline);
+
+/* Returns when something may have happened, and by `deadline` (of loop_now) at the latest. */
+void supervisor_wait(double deadline);
+const struct stop_requests *supervisor_stop_requests(void);
+/* If the launcher has been told to stop, fails with that signal's exit code. After Ctrl-Z it
+ * first waits, so that nothing new is started. */
+int supervisor_check_stop(struct error *err);
+/* Kills every child and waits for them, naming those that outlast `seconds`. */
+void supervisor_sweep(double seconds);

@@ -1,0 +1,46 @@
+/* Watches one attempt's ranks: gathers what is known of them, warns, and says when the attempt
+ * has failed. The judgements themselves are health/heartbeat.h's and health/blame.h's. */
+#pragma once
+
+#include "health/heartbeat.h"
+#include "health/host_memory.h"
+#include "launcher/hook.h"
+#include "launcher/ranks.h"
+
+/* An end that we decided, and no rank's death. */
+struct sentence {
+    const char *kind; /* NULL for none */
+    const struct witness *who;
+    char *message;
+    int exit_code;
+};
+
+struct watch_state {
+    const struct plan *plan;
+    struct ranks *ranks;
+    struct witness *witnesses;
+    size_t count;
+    struct timespec *touched_at;
+    struct hook hook;
+    struct heartbeat heartbeat;
+    struct oom_counters oom;
+    double next_look;
+    struct pulse_verdict pending; /* a verdict that waits for the ranks' stacks */
+    double stacks_due;
+    bool death_seen;
+    double death_seen_at;
+    struct sentence sentence;
+};
+
+/* Before the ranks start. Fills in the plan's hook. `watch` must stay in place. */
+void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *ranks,
+                const char *scratch);
+/* Call while the ranks run. Returns whether they must now be stopped. */
+bool watch_step(struct watch_state *watch);
+/* Ends the attempt if a rank is waiting for a store that will never answer. */
+void watch_store_gone(struct watch_state *watch);
+/* Closes the evidence, just before the ranks are told to stop. */
+void watch_freeze(struct watch_state *watch);
+/* Brings the witnesses up to date with the ranks' processes. */
+void watch_sync(struct watch_state *watch);
+void watch_close(struct watch_state *watch);

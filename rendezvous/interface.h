@@ -1,0 +1,15 @@
+/* This host's network interfaces, and NCCL's rules for choosing among them. */
+#pragma once
+
+#include "base/strv.h"
+
+/* The interfaces that NCCL can use: running, with an address. */
+struct strv interface_list(void);
+/* Whether a value of NCCL_SOCKET_IFNAME admits this interface. */
+bool interface_matches(const char *pattern, const char *name);
+/* How many of `names` it admits. */
+size_t interface_count_matches(const char *pattern, const struct strv *names);
+/* The one that NCCL takes with this value, which may be empty; NULL for none. */
+const char *interface_nccl_choice(const char *pattern, const struct strv *names);
+/* Whether `host` is known, without a name server, to mean this machine. */
+bool interface_is_local(const char *host);

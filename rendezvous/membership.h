@@ -1,0 +1,21 @@
+/* This node's place in a job, for one attempt. One node is the simplest membership. */
+#pragma once
+
+struct membership {
+    int node_rank;
+    int nodes;
+    int first_rank; /* the global rank of local rank 0 */
+    int local_ranks;
+    int world_size;
+    const char *master_addr;
+    int master_port;
+};
+
+static inline struct membership membership_alone(int ranks, const char *address, int port)
+{
+    return (struct membership){.nodes = 1,
+                               .local_ranks = ranks,
+                               .world_size = ranks,
+                               .master_addr = address,
+                               .master_port = port};
+}

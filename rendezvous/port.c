@@ -1,0 +1,117 @@
+#include "rendezvous/port.h"
+
+#include "base/claim.h"
+#include "base/file.h"
+#include "base/proc.h"
+
+#include <errno.h>
+#include <netinet/in.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+
+union address {
+    struct sockaddr any;
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+static int bind_family(struct port *port, int family, int number)
+{
+    AUTO_CLOSE int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    union address address = {
+        .v6 = {.sin6_family = (sa_family_t)family, .sin6_port = htons((uint16_t)number)}};
+    socklen_t size = family == AF_INET6 ? sizeof address.v6 : sizeof address.v4;
+    /* SO_REUSEADDR: the last job's connections may linger in TIME_WAIT. */
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) < 0 ||
+        (family == AF_INET6 &&
+         setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int)) < 0) ||
+        bind(fd, &address.any, size) < 0 || getsockname(fd, &address.any, &size) < 0)
+        return -1;
+    port->number = ntohs(address.v6.sin6_port); /* at the same place in both families */
+    port->socket = take_fd(&fd);
+    return 0;
+}
+
+static int try_reserve(struct port *port, int number, bool listening)
+{
+    if (bind_family(port, AF_INET6, number) < 0 &&
+        (errno == EADDRINUSE || bind_family(port, AF_INET, number) < 0))
+        return -1;
+    /* Two sockets that are bound but not listening do not exclude each other. The claim does. */
+    AUTO_FREE char *name = xformat("port/%d", port->number);
+    port->claim = claim_name(name);
+    if (port->claim < 0 && errno == EADDRINUSE)
+        return -1;
+    return listening ? listen(port->socket, 65535) : 0;
+}
+
+int port_reserve(struct port *port, int number, bool listening, struct error *err)
+{
+    *port = PORT_NONE;
+    for (int tries = number ? 1 : 20; tries > 0; tries--) {
+        if (try_reserve(port, number, listening) == 0)
+            return 0;
+        port_release(port);
+    }
+    int cause = errno;
+    error_set(err, EXIT_UNFIT, "cannot open a TCP port for the ranks to meet on: %s",
+              strerror(cause));
+    errno = cause;
+    return -1;
+}
+
+bool port_has_caller(const struct port *port)
+{
+    return poll(&(struct pollfd){.fd = port->socket, .events = POLLIN}, 1, 0) == 1;
+}
+
+void port_release(struct port *port)
+{
+    close_at(&port->socket);
+    close_at(&port->claim);
+}
+
+static bool describe_socket_owner(struct text *text, const char *inode)
+{
+    AUTO_FREE char *link = xformat("socket:?%s?", inode);
+    AUTO_PIDS struct pids all = proc_all();
+    for (size_t i = 0; i < all.count; i++) {
+        if (proc_has_open(all.items[i], link)) {
+            proc_describe(text, all.items[i], true);
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool describe_from_tcp_table(struct text *text, const char *table, int number)
+{
+    enum { LOCAL = 1, UID = 7, INODE = 9 };
+    AUTO_FREE char *content = file_read("/proc/net/%s", table);
+    AUTO_STRV struct strv lines = strv_split(content ? content : "", "\n");
+    for (size_t i = 1; i < lines.count; i++) {
+        AUTO_STRV struct strv fields = strv_split(lines.items[i], " ");
+        const char *colon = fields.count > INODE ? strchr(fields.items[LOCAL], ':') : NULL;
+        if (!colon || strtol(colon + 1, NULL, 16) != number ||
+            strcmp(fields.items[INODE], "0") == 0)
+            continue;
+        if (!describe_socket_owner(text, fields.items[INODE]))
+            text_printf(text, "a process of uid %s", fields.items[UID]);
+        return true;
+    }
+    return false;
+}
+
+void port_describe_holder(struct text *text, int number)
+{
+    if (describe_from_tcp_table(text, "tcp", number) ||
+        describe_from_tcp_table(text, "tcp6", number))
+        return;
+    /* A socket that is only bound is in neither table. */
+    AUTO_FREE char *name = xformat("port/%d", number);
+    AUTO_CLOSE int claim = claim_name(name);
+    text_printf(text, "%s",
+                claim < 0 ? "another gpulaunch job" : "a process that is not listening yet");
+}

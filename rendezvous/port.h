@@ -1,0 +1,23 @@
+/* Holds the job's TCP port from before the first rank starts until the last has gone, so that two
+ * jobs can never be handed the same one. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+
+struct port {
+    int number;
+    int socket; /* bound on every interface, as torchrun's store is */
+    int claim;
+};
+
+#define PORT_NONE ((struct port){.socket = -1, .claim = -1})
+
+/* Takes `number`, or any free port for 0. Without `listening`, the socket lets a server that sets
+ * SO_REUSEADDR, as PyTorch's does, bind the port beside it. The cause stays in errno. */
+int port_reserve(struct port *port, int number, bool listening, struct error *err);
+/* Whether a connection waits to be accepted. */
+bool port_has_caller(const struct port *port);
+void port_release(struct port *port);
+/* Adds who holds a busy port, as far as this user may see. */
+void port_describe_holder(struct text *text, int number);

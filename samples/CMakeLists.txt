@@ -1,0 +1,15 @@
+# The C worker is built where the CUDA toolkit and NCCL are found. It is not installed.
+set(cuda_roots ENV CUDA_HOME ENV CUDA_PATH ENV CONDA_PREFIX /usr/local/cuda)
+find_path(SAMPLE_CUDA_INCLUDE crt/host_config.h HINTS ${cuda_roots} PATH_SUFFIXES include)
+find_path(SAMPLE_NCCL_INCLUDE nccl.h HINTS ${cuda_roots} PATH_SUFFIXES include)
+find_library(SAMPLE_CUDART cudart HINTS ${cuda_roots} PATH_SUFFIXES lib64 lib)
+find_library(SAMPLE_NCCL nccl HINTS ${cuda_roots} PATH_SUFFIXES lib64 lib)
+
+if(SAMPLE_CUDA_INCLUDE AND SAMPLE_NCCL_INCLUDE AND SAMPLE_CUDART AND SAMPLE_NCCL)
+  add_executable(nccl_worker nccl_worker.c)
+  target_include_directories(nccl_worker SYSTEM PRIVATE ${SAMPLE_CUDA_INCLUDE} ${SAMPLE_NCCL_INCLUDE})
+  target_link_libraries(nccl_worker PRIVATE ${SAMPLE_NCCL} ${SAMPLE_CUDART})
+  target_link_options(nccl_worker PRIVATE LINKER:--allow-shlib-undefined)
+else()
+  message(STATUS "No CUDA toolkit with NCCL: samples/nccl_worker is not built")
+endif()

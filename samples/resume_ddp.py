@@ -1,0 +1,52 @@
+"""Training that survives a killed rank: it resumes from its last checkpoint, and reaches the very
+weights of an undisturbed run.
+
+gpulaunch --nproc-per-node 2 --max-restarts 3 samples/resume_ddp.py --checkpoint run.pt
+"""
+
+import argparse
+import os
+
+import torch
+import torch.distributed as dist
+from train_ddp import Trainer
+
+
+def save(trainer: Trainer, step: int, path: str) -> None:
+    state = {
+        "step": step,
+        "network": trainer.network.state_dict(),
+        "optimizer": trainer.optimizer.state_dict(),
+    }
+    # A kill in the middle of the write must leave the last checkpoint whole.
+    torch.save(state, f"{path}.part")
+    os.replace(f"{path}.part", path)
+
+
+def load(trainer: Trainer, path: str) -> int:
+    """Gives the step to go on from."""
+    if not os.path.exists(path):
+        return 0
+    state = torch.load(path, map_location=trainer.device)
+    trainer.network.load_state_dict(state["network"])
+    trainer.optimizer.load_state_dict(state["optimizer"])
+    return int(state["step"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--checkpoint", required=True)
+    parser.add_argument("--steps", type=int, default=400)
+    args = parser.parse_args()
+
+    trainer = Trainer()
+    for step in range(load(trainer, args.checkpoint) + 1, args.steps + 1):
+        loss = trainer.step(step)
+        if dist.get_rank() == 0 and (step % 20 == 0 or step == args.steps):
+            save(trainer, step, args.checkpoint)
+            print(f"step {step}: loss {loss:.4f}, saved")
+    trainer.finish()
+
+
+if __name__ == "__main__":
+    main()
