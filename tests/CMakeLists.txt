@@ -1,0 +1,21 @@
+enable_language(CXX)
+set(NVIDIA_WHEELS "" CACHE PATH "The nvidia folder of site-packages, for NVIDIA's headers")
+foreach(header nvml nccl cuda_runtime_api)
+  find_path(${header}_DIR ${header}.h HINTS ${NVIDIA_WHEELS}/cu13 ${NVIDIA_WHEELS}/nccl
+    ENV CUDA_HOME PATH_SUFFIXES include NO_CMAKE_PATH)
+  if(NOT ${header}_DIR)
+    message(FATAL_ERROR "${header}.h was not found. tests/run installs it.")
+  endif()
+  include_directories(SYSTEM ${${header}_DIR})
+endforeach()
+
+find_library(check_LIBRARY NAMES check_pic check)
+find_library(subunit_LIBRARY subunit) # Debian's Check needs it
+find_dependency_library(check check.h check check)
+file(GLOB suites CONFIGURE_DEPENDS unit/*.c)
+add_executable(unit_tests ${suites} unit/declarations.cc)
+target_compile_features(unit_tests PRIVATE cxx_std_17)
+target_link_libraries(unit_tests PRIVATE launcher dep::check $<$<BOOL:${subunit_LIBRARY}>:${subunit_LIBRARY}>)
+add_test(NAME unit COMMAND unit_tests)
+
+add_subdirectory(fakes)

@@ -1,0 +1,153 @@
+"""Output, restarts, the hook's cost, and blame."""
+
+import json
+import re
+import subprocess
+import sys
+from functools import partial
+
+from measure import (
+    GPULAUNCH,
+    QUIET,
+    ROOT,
+    TORCHRUN,
+    benchmark,
+    compare,
+    duration,
+    medians,
+    row,
+    script,
+    seconds,
+)
+
+sys.path.insert(0, str(ROOT / "tests/system/ranks"))
+import culprit
+
+TEE = ["--tee=3", "--log-dir=logs", "--no-python"]
+
+
+@benchmark
+def tee():
+    job = ["--nproc-per-node=2", *TEE, "seq", "-f", "step %07g: loss 0.1234, lr 0.0003", "500000"]
+    subprocess.run(f"{' '.join(map(repr, job[-4:]))} >lines", shell=True, check=True)
+    job[-4:] = ["cat", "lines"]
+    ours, theirs = medians(3, lambda: seconds(GPULAUNCH + job), lambda: seconds(TORCHRUN + job))
+    compare("1 million teed lines", ours, "torchrun", theirs)
+
+    def peak(millions):
+        line = f"yes 'step 1: loss 0.1234' | head -{millions}000000; grep VmHWM /proc/$PPID/status >peak"
+        seconds([*GPULAUNCH, *TEE, "sh", "-c", line])
+        with open("peak") as file:
+            return int(file.read().split()[1]) / 1000
+
+    one, ten = peak(1), peak(10)
+    row(
+        "The supervisor's peak RSS at 10 million lines",
+        f"{ten:.1f} MB",
+        f"at 1 million: {one:.1f} MB",
+        f"{ten / one:.2f}",
+    )
+
+
+@benchmark
+def restart():
+    """The last rank fails; the time runs until the last rank of the next attempt has begun."""
+    line = "[ $RANK = 7 ] || exec sleep 100; echo start $EPOCHREALTIME; sleep 0.3$RANDOM; echo end $EPOCHREALTIME; exit 1"
+
+    def gap(launcher):
+        job = [
+            *launcher,
+            "--nproc-per-node=8",
+            "--max-restarts=9",
+            "--no-python",
+            "bash",
+            "-c",
+            line,
+        ]
+        out = subprocess.run(
+            job, check=False, text=True, **QUIET | {"stdout": subprocess.PIPE}
+        ).stdout
+        return sorted(float(b) - float(a) for a, b in re.findall(r"end (\S+)\nstart (\S+)", out))[4]
+
+    compare("From a failure to 8 new ranks running", gap(GPULAUNCH), "torchrun", gap(TORCHRUN))
+
+
+STEPS = """
+    import os, sys, time, torch, torch.distributed as dist
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
+    data = torch.ones(64, 256)
+    def hook_seconds():
+        (thread,) = [tid for tid in os.listdir("/proc/self/task") if "SigBlk:\\tfffffff" in open(f"/proc/self/task/{tid}/status").read()]
+        return int(open(f"/proc/self/task/{thread}/schedstat").read().split()[0]) / 1e9
+    began, before = time.perf_counter(), hook_seconds()
+    while time.perf_counter() < began + 10:
+        model(data).sum().backward()
+    print((hook_seconds() - before) / (time.perf_counter() - began))
+    dist.destroy_process_group()
+"""
+
+
+@benchmark
+def hook():
+    # Compiling any source makes Python build its syntax tree's types, as importing torch does too.
+    for code, which in (
+        ("import ast", "that imports `ast`, as torch does"),
+        ("pass", "that imports nothing"),
+    ):
+        job = ["--no-python", sys.executable, "-c", code]
+        on, off = medians(
+            200,
+            partial(seconds, GPULAUNCH + job),
+            partial(seconds, [*GPULAUNCH, "--no-hook", *job]),
+        )
+        row(
+            f"What the hook adds to the start of a rank {which}",
+            duration(on - off),
+            f"the start without it: {duration(off)}",
+            f"{on / off:.2f}",
+        )
+    # The hook's thread is its only cost in a step, and is far below the noise of timing steps.
+    out = subprocess.run(
+        [*GPULAUNCH, "--quiet", script(STEPS)], check=True, stdout=subprocess.PIPE
+    ).stdout
+    row("The hook thread's CPU time, as a share of DDP training time", f"{100 * float(out):.3f} %")
+
+
+def blamed_by_us(job):
+    subprocess.run([*GPULAUNCH, "--report=report.json", *job], check=False, **QUIET)
+    with open("report.json") as report:
+        return json.load(report)["cause"]["rank"]
+
+
+def blamed_by_torchrun(job):
+    err = subprocess.run(TORCHRUN + job, check=False, text=True, capture_output=True).stderr
+    return int(re.search(r"Root Cause.*?rank\s*: (\d+)", err, re.DOTALL)[1])
+
+
+def score(blamed, ranks, runs):
+    right = dict.fromkeys(culprit.KINDS, 0)
+    for seed in range(runs):
+        kind = culprit.KINDS[seed % len(culprit.KINDS)]
+        hit = blamed(
+            [f"--nproc-per-node={ranks}", culprit.__file__, kind, str(seed)]
+        ) == culprit.guilty_rank(seed, ranks)
+        right[kind] += hit
+        print(
+            f"{blamed.__name__}, seed {seed}, {kind}: {'right' if hit else 'wrong'}",
+            file=sys.stderr,
+        )
+    return right
+
+
+@benchmark
+def blame():
+    ranks, runs = 3, 100
+    ours, theirs = (score(blamed, ranks, runs) for blamed in (blamed_by_us, blamed_by_torchrun))
+    row(
+        f"Right rank blamed, of {runs} seeded failures on {ranks} ranks",
+        sum(ours.values()),
+        f"torchrun: {sum(theirs.values())}",
+    )
+    for kind in culprit.KINDS:
+        row(f"of {runs // len(culprit.KINDS)} by {kind}", ours[kind], f"torchrun: {theirs[kind]}")

@@ -1,0 +1,28 @@
+# Python loads these too, and it has no sanitizer runtime.
+foreach(property COMPILE_OPTIONS LINK_OPTIONS)
+  get_directory_property(options ${property})
+  list(FILTER options EXCLUDE REGEX "sanitize")
+  set_directory_properties(PROPERTIES ${property} "${options}")
+endforeach()
+add_compile_options(-O2)
+
+function(add_fake name file soversion)
+  file(GLOB sources CONFIGURE_DEPENDS ${name}*.c)
+  add_library(fake_${name} SHARED ${sources})
+  set_target_properties(fake_${name} PROPERTIES OUTPUT_NAME ${file} SOVERSION ${soversion})
+  target_link_libraries(fake_${name} PUBLIC ${ARGN})
+endfunction()
+
+add_fake(node fakenode 1 dep::jansson)
+add_fake(clock fakeclock 1)
+add_fake(nvml nvidia-ml 1 fake_node)
+add_fake(driver cuda 1 fake_node)
+add_fake(cudart cudart 13 fake_node)
+add_fake(nccl nccl 2 fake_cudart)
+
+add_executable(nccl_worker_on_fakes ${PROJECT_SOURCE_DIR}/samples/nccl_worker.c)
+target_link_libraries(nccl_worker_on_fakes PRIVATE fake_nccl)
+
+# A folder with the stand-in NVML alone, for tests of the real NCCL and CUDA runtime.
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/nvml-only)
+file(CREATE_LINK ../libnvidia-ml.so.1 ${CMAKE_CURRENT_BINARY_DIR}/nvml-only/libnvidia-ml.so.1 SYMBOLIC)

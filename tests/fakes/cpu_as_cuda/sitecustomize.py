@@ -1,0 +1,43 @@
+"""On PYTHONPATH, this makes the real torch take the CPU for a GPU and gloo for NCCL, so that code
+written for a GPU runs through the real torch.distributed."""
+
+import importlib.machinery
+import os
+import sys
+
+
+def disguise(torch):
+    import torch.distributed as dist
+
+    torch.cuda.set_device = log_device
+    torch.cuda.synchronize = lambda device=None: None
+    torch.cuda.mem_get_info = lambda device=None: (16 << 20, 16 << 20)
+    torch.cuda.nccl.version = lambda: (2, 0, 0)
+    real_init = dist.init_process_group
+    dist.init_process_group = lambda backend, **options: real_init("gloo", **options)
+    dist.is_nccl_available = lambda: True
+    for name in ("arange", "zeros", "ones", "empty"):
+        setattr(torch, name, on_cpu(getattr(torch, name)))
+
+
+def log_device(device):
+    """Notes the GPUs that torch could open: the one it was given, and LOCAL_RANK's."""
+    visible = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    with open(os.path.join(os.environ["FAKE_GPU_NODE"], "torch-devices"), "a") as log:
+        print(visible[device], visible[int(os.environ["LOCAL_RANK"]) % len(visible)], file=log)
+
+
+def on_cpu(factory):
+    return lambda *sizes, **options: factory(*sizes, **{**options, "device": "cpu"})
+
+
+class Finder:
+    def find_spec(self, name, path, target=None):
+        spec = importlib.machinery.PathFinder.find_spec(name, path) if name == "torch" else None
+        if spec:
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), disguise(module))
+        return spec
+
+
+sys.meta_path.insert(0, Finder())

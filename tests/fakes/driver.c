@@ -1,0 +1,31 @@
+/* A stand-in for libcuda, as far as its device order goes. */
+#include "node.h"
+
+#include <cuda.h>
+
+static int gpus[MOST_GPUS];
+static int count = -1;
+
+CUresult cuInit(unsigned flags)
+{
+    count = node_visible(gpus);
+    return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *devices)
+{
+    *devices = count;
+    return count < 0 ? CUDA_ERROR_NOT_INITIALIZED : CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal)
+{
+    *device = ordinal;
+    return ordinal < count ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetPCIBusId(char *text, int size, CUdevice device)
+{
+    node_bus_id(gpus[device], 4, text, (size_t)size);
+    return CUDA_SUCCESS;
+}

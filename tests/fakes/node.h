@@ -1,0 +1,41 @@
+/* The imaginary node behind the stand-in libraries: the folder $FAKE_GPU_NODE.
+ *
+ *   node.json   {"gpus": [{"name", "uuid", "memory", "used", "processes", "slices", ...}],
+ *                "busbw": GB/s, "faults": [FAULT]}
+ *   held/       a locked file for each process with a context; a forked child keeps it, as it
+ *               keeps a real GPU's memory
+ *   contexts    a line "GPU PID" for every context that was ever made
+ *
+ * A FAULT is {"call": NAME, "do": "hang", "crash" or a result code}, and applies only with all of
+ * "gpus": [...] involved, "without": a GPU not involved, "on": one GPU's rank, and
+ * "unless": "VARIABLE=value" not set. */
+#pragma once
+
+#include <jansson.h>
+#include <stdbool.h>
+
+enum { MOST_GPUS = 16 };
+
+const json_t *node_config(void);
+const json_t *node_gpu(int gpu);
+int node_gpu_count(void);
+long long node_number(const json_t *object, const char *key, long long otherwise);
+/* Good until the next call on this thread. */
+const char *node_path(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void node_bus_id(int gpu, int domain_digits, char *text, size_t size);
+
+/* Plays the fault planted on this call, and gives its result code, or 0. `involved` has a bit for
+ * each GPU of the communicator. */
+int node_fault(const char *call, int gpu, unsigned involved);
+
+/* The GPUs that CUDA shows this process. Gives their number. */
+int node_visible(int *gpus);
+
+struct holder {
+    unsigned pid;
+    long long bytes;
+};
+
+void node_hold(int gpu, long long bytes);
+int node_holders(int gpu, struct holder *holders, int most);
+long long node_used(int gpu);

@@ -1,0 +1,1 @@
+"""A job that is only there to be checked for."""

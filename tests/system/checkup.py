@@ -1,0 +1,48 @@
+"""Runs `gpulaunch check --json` for the tests."""
+
+import json
+import re
+from types import SimpleNamespace
+
+from lab import FAKES, GPULAUNCH
+
+FAKE_CLOCK = {"LD_PRELOAD": FAKES / "libfakeclock.so"}
+
+# It idles on a narrow link, under a power cap, and has had corrected errors: none is a fault.
+HEALTHY_CARD = {
+    "persistence": 1, "compute_mode": 0, "slowdown": 0x5, "capability": 90, "ecc": 0, "other_ecc": 7,
+    "remap_pending": 0, "recovery": 0, "fabric": 3, "nvlinks_up": 18,
+    "generation": 5, "max_width": 16, "width": 16, "idle_width": 2,
+}  # fmt: skip
+
+# These depend on the machine that runs the tests.
+AMBIENT = ("host.", "settings.interface")
+
+
+def in_namespace(unshare, setup, *more):
+    return [*unshare, *more, "bash", "-c", f'{setup} && exec "$@"', "bash"]
+
+
+def check(lab, *args, code, prefix=(), env=None):
+    job = lab.spawn(*prefix, GPULAUNCH, "check", "--json", *args, env=FAKE_CLOCK | (env or {}))
+    job.wait()
+    assert job.process.returncode == code, (job.err, re.findall(r'"fail",\n(.*)', job.out))
+    document = json.loads(job.ends(code).out)
+    assert (document["schema"], document["ok"]) == (1, code == 0)
+    findings = {finding["id"]: finding for finding in document["findings"]}
+    assert all(
+        finding["summary"] and (finding["fix"] or finding["status"] in ("pass", "skip"))
+        for finding in findings.values()
+    )
+    return SimpleNamespace(findings=findings, allreduce=document["allreduce"])
+
+
+def only_trouble(result, id, status):
+    trouble = {
+        name: finding["status"]
+        for name, finding in result.findings.items()
+        if finding["status"] == "fail"
+        or (finding["status"] == "warn" and not name.startswith(AMBIENT))
+    }
+    assert trouble == {id: status}, [result.findings[name] for name in trouble]
+    return result.findings[id]

@@ -1,0 +1,47 @@
+import subprocess
+import venv
+
+import pytest
+from checkup import HEALTHY_CARD
+from fake_node import FakeNode
+from lab import FAKES, Lab
+
+
+@pytest.fixture(scope="session")
+def plain_python(tmp_path_factory):
+    """An interpreter without torch, which starts in milliseconds."""
+    folder = tmp_path_factory.mktemp("python")
+    venv.create(folder, symlinks=True)
+    return folder / "bin/python3"
+
+
+@pytest.fixture
+def lab(tmp_path, plain_python):
+    lab = Lab(tmp_path, plain_python)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def node(lab):
+    """Four idle stand-in GPUs."""
+    node = FakeNode(lab.path / "node", FAKES)
+    lab.env |= node.env
+    return node
+
+
+@pytest.fixture
+def healthy(node):
+    """The same, with every health reading."""
+    for gpu in range(4):
+        node.gpu(gpu, minor=gpu, **HEALTHY_CARD)
+    return node
+
+
+@pytest.fixture(scope="session")
+def unshare():
+    """The start of a command that runs as root in a mount namespace of its own."""
+    for command in (["unshare", "--mount"], ["unshare", "--mount", "--map-root-user"]):
+        if subprocess.run([*command, "true"], capture_output=True, check=False).returncode == 0:
+            return command
+    pytest.skip("this system lets us make no namespace")

@@ -1,0 +1,49 @@
+"""What the tests' rank scripts have at hand. They run in the test's own folder."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+def note(name, value=None):
+    """Leaves a value for the test; by default this process's pid."""
+    draft = Path(f".{name}.{os.getpid()}")
+    draft.write_text(json.dumps(os.getpid() if value is None else value))
+    draft.rename(name)
+
+
+def wait_for(*names):
+    while not all(os.path.exists(name) for name in names):
+        time.sleep(0.005)
+
+
+def forever():
+    while True:
+        time.sleep(60)
+
+
+def idle():
+    note(f"rank{RANK}")
+    forever()
+
+
+def ignore(*signals):
+    for number in signals:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def fork(name, work=forever, daemon=False):
+    """Starts a child, or a daemon with a session of its own, and waits until it runs."""
+    if os.fork() == 0:
+        if daemon:
+            os.setsid()
+            if os.fork():
+                os._exit(0)
+        note(name)
+        work()
+        os._exit(0)
+    wait_for(name)

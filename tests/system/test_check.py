@@ -1,0 +1,388 @@
+"""`gpulaunch check`: each finding with its fault planted, and quiet on a healthy node."""
+
+import json
+import os
+import re
+import shutil
+import struct
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from checkup import HEALTHY_CARD, check, in_namespace, only_trouble
+from fake_node import GIB
+from lab import FAKE_LIBRARIES, FAKES, GPULAUNCH, OLD_TORCH, REAL_NCCL, ROOT
+
+NETWORK = "ip link add eth0 type veth peer name veth9 && ip addr add 192.0.2.1/24 dev eth0 && for i in lo eth0 veth9; do ip link set $i up; done"
+NETWORK += " && until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done"
+
+
+@pytest.fixture
+def needs_ip():
+    if not shutil.which("ip", path="/usr/bin:/bin:/usr/sbin"):
+        pytest.skip("making interfaces needs iproute2")
+
+
+def plant_sysfs(lab, iommu="identity", acs=0, port="4: ACTIVE"):
+    switch = "sys/devices/pci0000:00/0000:00:01.0/0000:01:00.0"
+    config = lab.write(f"{switch}/config", "")
+    config.write_bytes(bytes(256) + struct.pack("<I60xIHH", 0x14010001, 0x1000D, 0x1F, acs))
+    (lab.path / "sys/bus/pci/devices").mkdir(parents=True)
+    for bus in ("1a", "1b", "1c", "1d"):
+        lab.write(f"{switch}/0000:{bus}:00.0/iommu_group/type", f"{iommu}\n")
+        (lab.path / f"sys/bus/pci/devices/0000:{bus}:00.0").symlink_to(f"/{switch}/0000:{bus}:00.0")
+    lab.write("sys/class/infiniband/mlx5_0/ports/1/state", f"{port}\n")
+    return "mount --bind sys /sys"
+
+
+PRIVATE_DEV = 'mkdir -p dev && mount --rbind /dev dev && mount -t tmpfs none /dev && ln -s "$PWD"/dev/null "$PWD"/dev/urandom "$PWD"/dev/shm /dev && touch /dev/nvidiactl /dev/nvidia0'
+
+
+def test_every_finding_is_quiet_on_a_healthy_node(lab, healthy, unshare, needs_ip):
+    lab.write("hosts", "192.0.2.1 gpu1\n")
+    setup = f"{NETWORK} && hostname gpu1 && mount --bind hosts /etc/hosts && mount -t tmpfs -o size=2g none /dev/shm && {PRIVATE_DEV} && {plant_sysfs(lab)}"
+    healthy.set(busbw=0.02)
+    result = check(
+        lab,
+        "--deep",
+        "--check-timeout",
+        40,
+        "--expect-gpus",
+        4,
+        "--python",
+        sys.executable,
+        *FAKE_LIBRARIES,
+        prefix=in_namespace(unshare, setup, "--net", "--uts"),
+        code=0,
+    )
+    documented = re.findall(
+        r"^\| `(\w+\.[\w-]+)` \|", (ROOT / "docs/checking-a-node.md").read_text(), re.MULTILINE
+    )
+    assert list(result.findings) == documented
+    # The first needs the real NCCL. The second depends on a hard limit that a test cannot raise.
+    assert {id for id, finding in result.findings.items() if finding["status"] != "pass"} <= {
+        "software.nccl-shadow",
+        "host.memlock",
+    }
+
+
+@pytest.mark.parametrize(
+    ("id", "status", "reading", "words"),
+    [
+        ("driver.fabric", "fail", {"fabric": 1}, "nvidia-fabricmanager"),
+        ("driver.persistence", "warn", {"persistence": 0}, "nvidia-smi -pm 1"),
+        ("gpu.ecc", "fail", {"ecc": 2, "remap_failed": 1, "recovery": 1}, "--gpu-reset -i 2"),
+        ("gpu.remap", "fail", {"remap_failed": 1}, "replaced"),
+        ("gpu.remap", "warn", {"remap_pending": 1}, "--gpu-reset -i 2"),
+        ("gpu.recovery", "fail", {"recovery": 2}, "sudo reboot"),
+        ("gpu.recovery", "fail", {"recovery": 4}, "--gpu-reset"),
+        ("gpu.slowdown", "warn", {"slowdown": 0x40}, "heat"),
+        ("gpu.slowdown", "warn", {"slowdown": 0x80}, "power brake"),
+        ("gpu.pcie", "warn", {"width": 4}, "x4 under load"),
+        ("gpu.nvlink", "warn", {"nvlinks_up": 12}, "12 of 18"),
+        ("gpu.nvlink", "warn", {"nvlinks_up": 0}, "0 of 18"),
+        ("gpu.compute-mode", "fail", {"compute_mode": 2}, "prohibited"),
+        ("gpu.compute-mode", "warn", {"compute_mode": 3}, "exclusive"),
+        ("gpu.mig", "warn", {"slices": [{"uuid": "MIG-1"}]}, "MIG mode"),
+        ("gpu.users", "warn", {"processes": [{"pid": 4000000, "bytes": GIB}]}, "pid 4000000"),
+    ],
+)
+def test_a_fault_of_one_gpu(lab, healthy, id, status, reading, words):
+    healthy.gpu(2, **reading)
+    finding = only_trouble(check(lab, "--no-python", code=int(status == "fail")), id, status)
+    assert finding["gpus"] == [2] and words in finding["summary"] + finding["fix"]
+    assert (2 in healthy.touched) == (status == "warn" and id not in ("gpu.mig", "gpu.users"))
+
+
+def test_what_a_card_does_not_report_is_skipped(lab, node):
+    result = check(lab, "--no-python", code=0)
+    assert {
+        result.findings[f"gpu.{name}"]["status"]
+        for name in ("ecc", "remap", "recovery", "slowdown", "pcie", "nvlink")
+    } == {"skip"}
+
+
+def test_with_no_driver_the_rest_is_still_reported(lab):
+    result = check(lab, "--gpus", "0", "--strict", "--quiet", code=1)
+    assert result.findings["driver.present"]["status"] == "fail" and result.allreduce is None
+    assert (
+        result.findings["allreduce.sums"]["status"]
+        == result.findings["gpu.ecc"]["status"]
+        == "skip"
+    )
+    assert "skip" not in {
+        result.findings[id]["status"] for id in ("software.python", "host.shm", "settings.nccl")
+    }
+
+
+@pytest.mark.parametrize(
+    ("id", "plant", "words"),
+    [
+        ("driver.match", lambda node: node.fault("nvmlInit_v2", 18), "libnvidia-ml.so.1"),
+        (
+            "driver.present",
+            lambda node: node.fault("nvmlInit_v2", "hang"),
+            "hung while starting NVML",
+        ),
+        ("driver.runtime", lambda node: node.set(cuda=12040), "serves CUDA 12.4"),
+        ("driver.fabric", lambda node: node.fault("cudaGetDeviceCount", 802), "error 802"),
+        ("gpu.count", lambda node: node.set(gpus=node.config["gpus"][:3]), "--expect-gpus is 4"),
+        (
+            "gpu.lost",
+            lambda node: node.fault("nvmlDeviceGetHandleByIndex_v2", 15, on=3),
+            "GPU 3: GPU is lost",
+        ),
+    ],
+)
+def test_one_root_cause_gives_one_failure(lab, healthy, id, plant, words):
+    plant(healthy)
+    result = check(
+        lab, "--no-python", "--expect-gpus", 4, "--check-timeout", 6, *FAKE_LIBRARIES, code=1
+    )
+    assert words in only_trouble(result, id, "fail")["summary"]
+
+
+def test_device_files_that_this_user_cannot_open(lab, healthy, unshare):
+    prefix = [
+        *in_namespace(unshare, f"{PRIVATE_DEV} && chmod 0 /dev/nvidia0"),
+        "setpriv",
+        "--bounding-set=-all",
+        "--inh-caps=-all",
+    ]
+    assert (
+        "/dev/nvidia0"
+        in only_trouble(check(lab, "--no-python", prefix=prefix, code=1), "driver.devices", "fail")[
+            "summary"
+        ]
+    )
+
+
+@pytest.mark.parametrize("name", ["nccl", "cudart"])
+def test_a_library_that_cannot_be_loaded(lab, healthy, name):
+    broken = lab.write("broken.so", "no library")
+    only_trouble(
+        check(lab, "--no-python", f"--{name}-lib", broken, code=1), f"software.{name}", "fail"
+    )
+
+
+def test_no_python_no_torch_and_a_torch_that_cannot_be_imported(lab, healthy):
+    only_trouble(check(lab, code=0, env={"PATH": "/nonexistent"}), "software.python", "warn")
+    only_trouble(check(lab, code=0), "software.torch", "warn")
+    lab.write("site/torch/version.py", "__version__ = '2.9.0'\ncuda = '13.0'\n")
+    lab.write("site/torch/__init__.py", "raise OSError('libcudnn.so.9 is missing')")
+    result = check(lab, *FAKE_LIBRARIES, code=1, env={"PYTHONPATH": lab.path / "site"})
+    assert "libcudnn.so.9" in only_trouble(result, "software.import", "fail")["summary"]
+
+
+def test_a_real_cpu_only_torch_warns_and_the_all_reduce_still_runs(lab, healthy):
+    if not (OLD_TORCH / "conda-meta").exists():
+        pytest.skip("a CPU-only torch comes from conda-forge, and there is no conda here")
+    result = check(lab, "--python", OLD_TORCH / "bin/python", code=0)
+    assert (
+        "without CUDA" in only_trouble(result, "software.torch", "warn")["summary"]
+        and result.allreduce
+    )
+
+
+def test_a_real_older_nccl_beside_a_real_cuda_torch(lab, healthy):
+    (site,) = (ROOT / "build/deps/old-nccl").glob("lib/python3*/site-packages")
+    result = check(
+        lab,
+        "--python",
+        sys.executable,
+        "--cudart-lib",
+        FAKES / "libcudart.so.13",
+        code=1,
+        env={"PYTHONPATH": site},
+    )
+    finding = only_trouble(result, "software.nccl-shadow", "fail")
+    assert (
+        f"NCCL 2.18.1 from {site}" in finding["summary"] and "nvidia-nccl-cu13==" in finding["fix"]
+    )
+    assert (
+        result.findings["software.import"]["status"]
+        == result.findings["allreduce.sums"]["status"]
+        == "skip"
+    )
+
+
+def test_a_gpu_too_new_for_a_real_torch_whose_own_nccl_is_sound(lab, healthy):
+    for gpu in range(4):
+        healthy.gpu(gpu, capability=200)
+    result = check(
+        lab, "--python", sys.executable, "--cudart-lib", FAKES / "libcudart.so.13", code=1
+    )
+    assert only_trouble(result, "software.arch", "fail")["gpus"] == [0, 1, 2, 3]
+    assert result.findings["software.nccl-shadow"]["status"] == "pass"
+    assert str(REAL_NCCL) in result.findings["software.nccl"]["summary"]
+
+
+@pytest.mark.parametrize(
+    ("id", "setup"),
+    [
+        ("host.shm", "mount -t tmpfs -o size=64m none /dev/shm"),
+        ("host.memlock", "ulimit -S -l 64"),
+        ("host.files", "ulimit -S -n 256"),
+        ("host.stack", "ulimit -S -s 2048"),
+        (
+            "host.name",
+            "hostname gpu1 && echo '127.0.1.1 gpu1' >hosts && mount --bind hosts /etc/hosts",
+        ),
+        (
+            "host.name",
+            "hostname unknown.invalid && echo 'hosts: files' >nss && mount --bind nss /etc/nsswitch.conf",
+        ),
+        ("host.iommu", {"iommu": "DMA-FQ"}),
+        ("host.acs", {"acs": 0x1D}),
+        ("host.infiniband", {"port": "1: DOWN"}),
+    ],
+)
+def test_a_fault_of_the_host_warns_and_the_all_reduce_still_runs(lab, healthy, unshare, id, setup):
+    setup = setup if isinstance(setup, str) else plant_sysfs(lab, **setup)
+    result = check(lab, "--no-python", prefix=in_namespace(unshare, setup, "--uts"), code=0)
+    assert (
+        result.findings[id]["status"] == "warn" and result.findings[id]["fix"] and result.allreduce
+    )
+
+
+def test_settings_with_their_sources_and_misspelt_names(lab, healthy):
+    conf = lab.write(".nccl.conf", "NCCL_ALGO=Ring\r\nNCCL_DEBUG=WARN\nNCCL_PROTO = LL\n")
+    env = {"NCCL_DEBUG": "VERSION", "NCCL_P2P_DISABLED": 1, "NCCL_TIMEOUT": 9, "NCCL_VERSION": "2"}
+    result = check(lab, "--no-python", code=0, env=env)
+    listed = result.findings["settings.nccl"]["summary"]
+    assert (
+        f"NCCL_ALGO=Ring, from {conf}" in listed
+        and "NCCL_DEBUG=VERSION, from the environment" in listed
+        and "WARN" not in listed
+    )
+    fix = only_trouble(result, "settings.names", "warn")["fix"]
+    assert (
+        "write NCCL_P2P_DISABLE=1" in fix
+        and "write NCCL_PROTO=LL" in fix
+        and "--nccl-timeout" in fix
+        and "VERSION" not in fix
+    )
+
+
+def test_a_list_of_gpus_that_cuda_cuts_short(lab, healthy):
+    result = check(lab, "--no-python", code=0, env={"CUDA_VISIBLE_DEVICES": "1,2,9,3"})
+    assert "'9' names no GPU" in only_trouble(result, "settings.visible", "warn")[
+        "summary"
+    ] and result.allreduce["gpus"] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("value", "status", "chosen"),
+    [
+        (None, "pass", "eth0"),
+        ("^docker0", "warn", "lo"),
+        ("=eth", "fail", None),
+        ("ib,eth", "pass", "eth0"),
+    ],
+)
+def test_our_reading_of_an_interface_list_is_the_real_nccls(
+    lab, unshare, needs_ip, value, status, chosen
+):
+    for library in (REAL_NCCL, FAKES / "libnccl.so.2"):
+        env = {
+            "NCCL_SOCKET_IFNAME": value,
+            "NCCL_SOCKET_FAMILY": "AF_INET",
+            "NCCL_DEBUG_LEVELS": "INFO",
+        }
+        result = check(
+            lab,
+            "--no-python",
+            "--nccl-lib",
+            library,
+            prefix=in_namespace(unshare, NETWORK, "--net"),
+            code=1,
+            env=env,
+        )
+        finding = result.findings["settings.interface"]
+        assert finding["status"] == status and finding["summary"].startswith(
+            chosen or "NCCL finds no"
+        )
+        assert ("confirmed by the library" in finding["summary"]) == (
+            library == REAL_NCCL and status == "pass"
+        )
+
+
+def test_a_ci_run_does_not_pass_untested(lab, healthy):
+    healthy.gpu(0, used=9 * GIB)
+    assert (
+        check(lab, "--no-python", "--gpus", 0, code=0).findings["allreduce.sums"]["status"]
+        == "skip"
+    )
+    assert (
+        check(lab, "--no-python", "--gpus", 0, "--strict", code=1).findings["gpu.users"]["status"]
+        == "fail"
+    )
+    only_trouble(
+        check(lab, "--no-python", "--gpus", 1, "--min-busbw", 1, code=1),
+        "allreduce.bandwidth",
+        "fail",
+    )
+    assert (
+        "not tested"
+        in check(lab, "--no-python", "--gpus", 0, "--min-busbw", 1, code=1).findings[
+            "allreduce.sums"
+        ]["summary"]
+    )
+
+
+def test_the_three_reports_keep_users_text_as_text(lab, healthy):
+    healthy.gpu(1, ecc=1)
+    value = os.fsdecode(b'<a b="&">\x1b[2J\xff\xef\xbf\xbe')
+    job = lab.launch("check", "--no-python", "--junit", "junit.xml", env={"NCCL_ALGO": value}).ends(
+        1
+    )
+    assert "\x1b" not in job.out and job.err == ""
+    assert re.search(r"\nfail  gpu.ecc .*\n +fix: .*\n\nNOT OK: 1 failure", job.out)
+    suite = ElementTree.parse(lab.path / "junit.xml").find("testsuite")
+    assert [case.get("name") for case in suite if case.find("failure") is not None] == ["gpu.ecc"]
+    assert suite.get("failures") == "1" and int(suite.get("tests")) == len(suite)
+    assert '<a b="&">' in suite.find("*[@name='settings.nccl']/system-out").text
+    assert "\x1b[2J" in json.dumps(
+        check(lab, "--no-python", code=1, env={"NCCL_ALGO": value}).findings
+    ).encode().decode("unicode_escape")
+
+
+@pytest.mark.parametrize("plain", [None, "1"])
+def test_colour_and_progress_on_a_terminal(lab, healthy, plain):
+    ours, theirs = os.openpty()
+    job = lab.launch(
+        "check", "--no-python", "--gpus", "0", stdout=theirs, stderr=theirs, env={"NO_COLOR": plain}
+    )
+    os.close(theirs)
+    screen = b""
+    with pytest.raises(OSError):  # how a pseudo-terminal ends
+        while True:
+            screen += os.read(ours, 65536)
+    os.close(ours)
+    job.ends(0)
+    assert b"gpulaunch: all-reduce on GPU 0" in screen and (b"\x1b[32mpass" in screen) == (
+        not plain
+    )
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--gpus", "9"],
+        ["--tee", "3"],
+        ["train.py"],
+        ["--junit", "no/where.xml"],
+        ["--expect-gpus", "0"],
+        ["--python", "./absent"],
+    ],
+)
+def test_bad_usage(lab, healthy, words):
+    assert lab.launch("check", *words).ends(2).out == ""
+
+
+def test_the_slurm_prolog_sample(lab, healthy):
+    env = {"GPULAUNCH": GPULAUNCH, "SLURM_JOB_GPUS": "1,2"}
+    lab.spawn(ROOT / "samples/check/slurm-prolog", env=env).ends(0)
+    assert healthy.touched == [1, 2]
+    healthy.gpu(2, **HEALTHY_CARD | {"ecc": 1})
+    lab.spawn(ROOT / "samples/check/slurm-prolog", env=env).ends(1)

@@ -1,0 +1,139 @@
+"""The all-reduce of `gpulaunch check`: its figures, the part at fault, and the workaround."""
+
+import signal
+
+import pytest
+from checkup import check, only_trouble
+from fake_node import MIB
+from lab import wait_until
+
+
+def test_the_table_and_the_transport(lab, healthy):
+    healthy.set(busbw=80)
+    result = check(lab, "--no-python", code=0)
+    assert [row["bytes"] for row in result.allreduce["sizes"]] == [4096, 65536, MIB]
+    assert [row["busbw_gbps"] for row in result.allreduce["sizes"]] == pytest.approx(
+        [80] * 3, rel=0.05
+    )
+    assert result.allreduce["algbw_gbps"] == pytest.approx(80 / 1.5, rel=0.001)
+    assert result.findings["allreduce.transport"]["summary"] == "P2P/CUMEM"
+    over_tcp = {"NCCL_P2P_DISABLE": 1, "NCCL_SHM_DISABLE": 1}
+    only_trouble(check(lab, "--no-python", code=0, env=over_tcp), "allreduce.transport", "warn")
+
+
+@pytest.mark.parametrize(("nvlinks", "status"), [(18, "warn"), (0, "pass")])
+def test_what_is_slow_for_nvlink_is_fine_for_pcie(lab, healthy, nvlinks, status):
+    healthy.set(busbw=20)
+    for gpu in range(4):
+        healthy.gpu(gpu, cuda_free=256 * MIB, nvlinks_up=nvlinks)
+    assert (
+        check(lab, "--no-python", "--gpus", "0,1", code=0).findings["allreduce.bandwidth"]["status"]
+        == status
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "do", "conditions", "guilty"),
+    [
+        ("sum", 1, {"on": 2}, [2]),
+        ("ncclCommInitRank", 2, {"gpus": [1, 3]}, [1, 3]),
+        ("transfer", "hang", {"gpus": [0, 2]}, [0, 2]),
+    ],
+)
+def test_a_failure_is_narrowed_down_and_its_workaround_verified(
+    lab, healthy, call, do, conditions, guilty
+):
+    healthy.set(busbw=50)
+    healthy.fault(call, do, unless="NCCL_P2P_DISABLE=1", **conditions)
+    result = check(lab, "--no-python", "--check-timeout", 5, code=1)
+    finding = only_trouble(result, "allreduce.sums", "fail")
+    assert finding["gpus"] == guilty and result.allreduce is None
+    assert (
+        finding["fix"].startswith("export NCCL_P2P_DISABLE=1\nverified")
+        and "GB/s without it" in finding["fix"]
+        and "ACS" in finding["fix"]
+    )
+
+
+@pytest.mark.parametrize("cure", ["NCCL_NVLS_ENABLE=0", "NCCL_SHM_DISABLE=1", None])
+def test_only_the_workaround_that_works_is_reported(lab, healthy, cure):
+    healthy.fault("ncclAllReduce", 3, gpus=[0, 1], **{"unless": cure} if cure else {})
+    fix = check(lab, "--no-python", "--gpus", "0,1", code=1).findings["allreduce.sums"]["fix"]
+    assert fix.splitlines()[0] == (f"export {cure}" if cure else "no known workaround helped")
+
+
+def test_a_fault_of_the_whole_node_is_not_blamed_on_the_first_gpu(lab, healthy):
+    healthy.fault("cudaMalloc", 2)
+    finding = check(lab, "--no-python", code=1).findings["allreduce.sums"]
+    assert finding["gpus"] == [0, 1, 2, 3] and "no one GPU" in finding["summary"]
+
+
+def test_a_gpu_that_is_taken_during_the_diagnosis_is_left_alone(lab, healthy):
+    healthy.fault("transfer", "hang")
+    job = lab.launch("check", "--no-python", "--gpus", "0,1", "--check-timeout", "1h")
+    wait_until(lambda: healthy.fault_played)
+    for gpu in (0, 1):
+        healthy.gpu(gpu, used=1000 * MIB)
+    lab.kill(healthy.contexts[0][1])
+    assert "someone took a GPU" in job.ends(1).out and len(healthy.contexts) == 2
+
+
+def test_a_slow_gpu_is_narrowed_down(lab, healthy):
+    healthy.set(busbw=100)
+    healthy.fault("speed", 10, gpus=[3])
+    assert only_trouble(
+        check(lab, "--no-python", "--min-busbw", 60, code=1), "allreduce.bandwidth", "fail"
+    )["gpus"] == [3]
+
+
+def test_deep(lab, healthy):
+    healthy.set(busbw=0.01, tires_after=40)
+    healthy.gpu(1, copy_gbps=2)
+    healthy.fault("speed", 2, gpus=[0, 2])
+    result = check(lab, "--no-python", "--gpus", "0-2", "--deep", code=0)
+    assert [(pair["gpus"], round(pair["busbw_gbps"], 4)) for pair in result.allreduce["pairs"]] == [
+        ([0, 1], 0.01),
+        ([0, 2], 0.005),
+        ([1, 2], 0.01),
+    ]
+    assert (result.findings["deep.copies"]["status"], result.findings["deep.copies"]["gpus"]) == (
+        "warn",
+        [1],
+    )
+    assert (
+        result.findings["deep.sustained"]["status"] == "warn"
+        and "50 %" in result.findings["deep.sustained"]["summary"]
+    )
+
+
+def test_deep_finds_a_broken_collective_and_a_broken_pair(lab, healthy):
+    healthy.fault("ncclAllGather", 3)
+    healthy.fault("ncclCommInitRank", 2, gpus=[1, 2], without=0)
+    result = check(lab, "--no-python", "--gpus", "0-2", "--deep", code=1)
+    assert "ncclAllGather" in result.findings["deep.collectives"]["summary"]
+    assert (result.findings["deep.pairs"]["status"], result.findings["deep.pairs"]["gpus"]) == (
+        "fail",
+        [1, 2],
+    )
+
+
+def test_ctrl_c_ends_a_check_and_leaves_nothing(lab, healthy):
+    healthy.fault("transfer", "hang")
+    job = lab.launch("check", "--no-python", "--check-timeout", "1h")
+    wait_until(lambda: healthy.fault_played)
+    job.signal(signal.SIGINT)
+    assert job.ends(130).out == ""
+
+
+def test_a_launch_names_the_check_command_and_apply_fix_goes_on(lab, healthy):
+    healthy.fault("ncclCommInitRank", 2, gpus=[1, 2], unless="NCCL_P2P_DISABLE=1")
+    script = lab.script("print(os.environ['NCCL_P2P_DISABLE'])")
+    command = (
+        lab.launch("--gpus", "1,2", script)
+        .ends(125)
+        .err.splitlines()[-1]
+        .removeprefix("gpulaunch:")
+    )
+    assert "export NCCL_P2P_DISABLE=1" in lab.spawn("sh", "-c", command).ends(1).out
+    job = lab.launch("--gpus", "1,2", "--apply-fix", script).ends(0)
+    assert job.out.split() == ["1", "1"] and "the lasting cure" in job.err

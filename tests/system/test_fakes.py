@@ -1,0 +1,41 @@
+"""The stand-ins prove something only if they refuse what the real libraries refuse."""
+
+import sys
+
+from lab import FAKES, ROOT
+
+SLIPS = """
+    from ctypes import *
+    cuda, nccl = CDLL("libcudart.so.13"), CDLL("libnccl.so.2")
+    class Id(Structure):
+        _fields_ = [("bytes", c_char * 128)]
+    device, stream, comm, id, host = c_void_p(), c_void_p(), c_void_p(), Id(), (c_float * 4)()
+    size, count = c_size_t(16), c_size_t(4)
+    assert nccl.ncclGetUniqueId(byref(id)) == 0
+    assert cuda.cudaMalloc(byref(device), size), "no cudaSetDevice"
+    assert nccl.ncclCommInitRank(byref(comm), 1, id, 0), "no cudaSetDevice"
+    assert cuda.cudaSetDevice(4), "no such device"
+    assert cuda.cudaSetDevice(0) == cuda.cudaMalloc(byref(device), size) == 0
+    assert cuda.cudaStreamCreateWithFlags(byref(stream), 0) == 0
+    assert nccl.ncclCommInitRank(byref(comm), 1, Id(), 0), "an id that was not relayed"
+    assert nccl.ncclCommInitRank(byref(comm), 1, id, 0) == 0
+    assert nccl.ncclAllReduce(host, device, count, 7, 0, comm, stream), "a host pointer"
+    assert nccl.ncclAllReduce(device, device, c_size_t(5), 7, 0, comm, stream), "an overrun"
+    assert cuda.cudaMemcpy(host, device, size, 2) == 0
+    assert nccl.ncclAllReduce(device, device, count, 7, 0, comm, stream) == 0
+    assert cuda.cudaMemcpy(host, device, size, 2), "read before the stream is done"
+    os._exit(0)
+"""
+
+
+def test_slips_are_refused(lab, node):
+    node.fault("transfer", "hang")
+    lab.spawn(lab.python, lab.script(SLIPS)).ends(0)
+
+
+def test_the_hardware_suite_on_stand_ins(lab, node):
+    job = lab.spawn(
+        sys.executable, ROOT / "tests/gpu/run", "--stand-ins", FAKES, FAKES.parents[1] / "gpulaunch"
+    )
+    assert job.wait() == 0, job.out + job.err
+    assert job.out.splitlines()[-1] == "8 passed, 0 failed, 1 skipped"

@@ -1,0 +1,197 @@
+"""Logs, --tee and the console."""
+
+import os
+import re
+import socket
+import subprocess
+
+import pytest
+from lab import GPULAUNCH, proc_file, wait_until
+
+BOTH = "print(f'out{RANK}'); print(f'err{RANK}', file=sys.stderr)"
+
+
+def logs(lab, root="logs/latest/attempt_0"):
+    folder = lab.path / root
+    return {str(file.relative_to(folder)): file.read_text() for file in folder.rglob("*.log")}
+
+
+def lines(text):
+    return sorted(line for line in text.splitlines() if not line.startswith("gpulaunch:"))
+
+
+def test_tee_and_redirects_in_torchruns_layout(lab):
+    job = lab.ranks(
+        2,
+        BOTH,
+        "--log-dir",
+        "logs",
+        "--rdzv-id",
+        "a/b",
+        "--master-port",
+        0,
+        "-t",
+        "0:1",
+        "-r",
+        "1:3",
+    ).ends(0)
+    assert logs(lab) == {
+        "0/stdout.log": "out0\n",
+        "1/stdout.log": "out1\n",
+        "1/stderr.log": "err1\n",
+    }
+    assert (job.out, lines(job.err)) == ("[default0]:out0\n", ["err0"])
+    first = os.readlink(lab.path / "logs/latest")
+    lab.ranks(1, BOTH, "--log-dir", "logs").ends(0)
+    assert (
+        re.fullmatch(r"a_b_\w{8}", first)
+        and logs(lab) == {}
+        and len(logs(lab, f"logs/{first}")) == 3
+    )
+
+
+def test_ranks_above_nine_and_the_filter(lab):
+    job = lab.ranks(
+        12, BOTH, "--log-dir", "logs", "--tee", "10:1,2:1", "--local-ranks-filter", "10"
+    ).ends(0)
+    assert (job.out, lines(job.err)) == ("[default10]:out10\n", ["err10"])
+    assert logs(lab) == {"10/stdout.log": "out10\n", "2/stdout.log": "out2\n"}
+
+
+def test_prefix_templates(lab):
+    variable = {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "$role_name/${rank}/$x%s "}
+    assert lab.ranks(1, BOTH, "-t1", "--role", "r", env=variable).ends(0).out == "r/0/$x%s out0\n"
+    job = lab.ranks(
+        1, BOTH, "-t1", "--log-line-prefix-template", "${hostname}:", env=variable
+    ).ends(0)
+    assert job.out == f"{socket.gethostname()}:out0\n"
+
+
+def test_duplicate_filters(lab):
+    body = "print('loss, low'); print('other'); print('an apple', end='')"
+    lab.ranks(
+        2,
+        body,
+        "--log-dir",
+        "logs",
+        "-t3",
+        "--local-ranks-filter",
+        1,
+        "--duplicate-stdout-filters",
+        "s,, l,apple",
+    ).ends(0)
+    assert logs(lab)["filtered_stdout.log"] == "[default1]:loss, low\n[default1]:an apple\n"
+
+
+def test_redirected_output_without_a_log_dir_is_not_lost(lab):
+    job = lab.ranks(1, BOTH, "-r", "1").ends(0)
+    assert logs(lab, ".local/state/gpulaunch/logs/latest/attempt_0") == {"0/stdout.log": "out0\n"}
+    assert f"logs: {lab.path}/.local/state/gpulaunch/logs/" in job.err
+    assert lab.ranks(1, BOTH, "-r", "1", "--log-dir", "/dev/null").ends(0).out == "out0\n"
+
+
+def test_lines_of_different_ranks_never_mix(lab):
+    body = """
+        for i in range(2000):
+            stream = i % 2 + 1
+            os.write(stream, str(RANK).encode() * 50)
+            os.write(stream, str(RANK).encode() * (i * 7) + b"\\n")
+    """
+    job = lab.ranks(4, body, "--tee", 3, "--quiet", stderr=subprocess.STDOUT).ends(0)
+    counts = [0] * 4
+    for line in job.out.splitlines():
+        rank = line[8]
+        assert line.startswith(f"[default{rank}]:") and not line[11:].strip(rank)
+        counts[int(rank)] += len(line) - 11
+    assert counts == [sum(50 + i * 7 for i in range(2000))] * 4
+
+
+def test_a_prompt_shows_and_a_bar_stays_one_line(lab):
+    body = """
+        print("name? ", end="")
+        wait_for("go")
+        print()
+        for i in range(3):
+            print(f"\\r{i}%", end="")
+        print()
+    """
+    job = lab.ranks(1, body, "--tee", 1, "--role", "r")
+    wait_until(lambda: job.out == "[r0]:name? ")
+    lab.tell("go")
+    assert job.ends(0).out == "[r0]:name? \n\r[r0]:0%\r[r0]:1%\r[r0]:2%\n"
+
+
+def test_files_get_every_byte_of_a_killed_rank(lab):
+    body = "os.write(1, bytes(range(256)) * 1000 + b'last words'); os.kill(os.getpid(), 9)"
+    job = lab.ranks(1, body, "--tee", 3, "--log-dir", "logs").ends(137)
+    assert (lab.path / "logs/latest/attempt_0/0/stdout.log").read_bytes() == bytes(
+        range(256)
+    ) * 1000 + b"last words"
+    assert job.out.endswith("last words\n")
+
+
+def test_a_line_of_a_gigabyte_passes_in_bounded_memory(lab):
+    body = "for _ in range(1024): os.write(1, bytes(1 << 20))\nnote('rank0'); wait_for('go')"
+    small_quarantine = {"ASAN_OPTIONS": lab.env["ASAN_OPTIONS"] + ":quarantine_size_mb=1"}
+    job = lab.ranks(1, body, "--tee", 1, stdout=subprocess.PIPE, env=small_quarantine)
+    counter = subprocess.Popen(["wc", "-c"], stdin=job.process.stdout, stdout=subprocess.PIPE)
+    job.process.stdout.close()
+    lab.rank_pids(1)
+    peak = int(re.search(r"VmHWM:\s*(\d+)", proc_file(lab.named("gl-supervisor"), "status"))[1])
+    lab.tell("go")
+    job.ends(0)
+    assert peak < 64_000 and int(counter.communicate()[0]) == len("[default0]:\n") + (1 << 30)
+
+
+def test_a_blocked_console_holds_up_neither_the_ranks_nor_the_end(lab):
+    body = "os.write(1, b'line\\n' * 4_000_000) if RANK == 0 else None\nidle()"
+    job = lab.ranks(2, body, "--tee", 3, "--log-dir", "logs", stdout=subprocess.PIPE)
+    lab.kill(lab.rank_pids(2)[1])
+    assert "left out of the console" in job.ends(137).err and "rank 1 (pid" in job.err
+    assert (lab.path / "logs/latest/attempt_0/0/stdout.log").stat().st_size == 20_000_000
+    job.process.stdout.close()
+
+
+def test_with_no_files_a_console_that_pauses_loses_nothing(lab):
+    job = lab.launch("--tee", 1, "--no-python", "seq", 2_000_000, stdout=subprocess.PIPE)
+    supervisor = wait_until(
+        lambda: [pid for pid, name in lab.processes().items() if name == "gl-supervisor"]
+    )[0]
+    wait_until(lambda: int(re.search(r"rchar: (\d+)", proc_file(supervisor, "io"))[1]) > 3_000_000)
+    assert job.process.communicate()[0].count(b"\n") == 2_000_000
+    job.ends(0)
+
+
+def test_a_closed_console_does_not_end_a_teed_job(lab):
+    job = lab.ranks(
+        1, "wait_for('go'); print('kept')", "--tee", 1, "--log-dir", "logs", stdout=subprocess.PIPE
+    )
+    job.process.stdout.close()
+    lab.tell("go")
+    job.ends(0)
+    assert logs(lab) == {"0/stdout.log": "kept\n"}
+
+
+def test_a_full_disk_gives_one_warning(lab, unshare):
+    script = lab.script("for i in range(2000): print('x' * 99)")
+    line = 'mkdir logs && mount -t tmpfs -o size=16k none logs && exec "$@"'
+    job = lab.spawn(
+        *unshare,
+        "sh",
+        "-c",
+        line,
+        "sh",
+        GPULAUNCH,
+        "--nproc-per-node=2",
+        "-t3",
+        "--log-dir=logs",
+        script,
+    ).ends(0)
+    assert job.err.count("No space left on device") == 1 and job.out.count("x") == 2 * 2000 * 99
+
+
+@pytest.mark.parametrize("stream", [1, 2])
+def test_what_native_code_printed_is_explained(lab, stream):
+    body = f"os.write({stream}, b'NCCL WARN Duplicate GPU detected : rank 0 and rank 1\\n'); os.abort()"
+    job = lab.ranks(1, body, "--redirects", 3, "--log-dir", "logs").ends(134)
+    assert "cause: two ranks chose one GPU" in job.err and "its last output:" in job.err

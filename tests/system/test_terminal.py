@@ -1,0 +1,138 @@
+"""A job under an interactive shell, on a pseudo-terminal."""
+
+import fcntl
+import os
+import re
+import select
+import signal
+import struct
+import termios
+
+import pytest
+from lab import GPULAUNCH, default_signals, state, wait_until
+
+
+class Terminal:
+    def __init__(self, lab):
+        self.fd, theirs = os.openpty()
+        self.unread = ""
+
+        def take_terminal():
+            default_signals()
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+
+        env = {"PS1": "ready> ", "TERM": "dumb", "GL": GPULAUNCH}
+        lab.spawn(
+            "bash",
+            "--norc",
+            "--noediting",
+            "-i",
+            env=env,
+            stdin=theirs,
+            stdout=theirs,
+            stderr=theirs,
+            preexec_fn=take_terminal,
+        )
+        os.close(theirs)
+        self.shows("ready> ")
+
+    def type(self, keys):
+        os.write(self.fd, keys.encode())
+
+    def shows(self, pattern):
+        def found():
+            if select.select([self.fd], [], [], 0)[0]:
+                self.unread += os.read(self.fd, 65536).decode(errors="replace")
+            return re.search(pattern, self.unread)
+
+        match = wait_until(found, pattern)
+        self.unread = self.unread[match.end() :]
+
+    def exit_code_is(self, code):
+        self.shows("ready> ")
+        self.type("echo code=$?\n")
+        self.shows(f"code={code}\r")
+
+
+@pytest.fixture
+def terminal(lab):
+    terminal = Terminal(lab)
+    yield terminal
+    if terminal.fd >= 0:
+        os.close(terminal.fd)
+
+
+@pytest.mark.parametrize("options", ["", "--tee 3"])
+def test_breakpoint_on_the_rank_that_has_stdin(lab, terminal, options):
+    lab.script("breakpoint() if RANK else note('other', sys.stdin.read() or 'nothing')\npass")
+    terminal.type(f"$GL --nproc-per-node 2 --stdin-rank 1 {options} train.py\n")
+    terminal.shows(r"\(Pdb\) ")
+    terminal.type("p RANK + 41\n")
+    terminal.shows(r"42\r")
+    terminal.type("continue\n")
+    terminal.exit_code_is(0)
+    assert lab.read("other") == "nothing"
+
+
+def test_ctrl_c_reaches_each_rank_once(lab, terminal):
+    lab.script(
+        "got = []\nsignal.signal(2, lambda *_: got.append(1))\nnote(f'rank{RANK}'); wait_for('go'); note(f'got{RANK}', got)"
+    )
+    terminal.type("$GL --nproc-per-node 2 train.py\n")
+    lab.rank_pids(2)
+    terminal.type("\x03")
+    terminal.shows("waiting up to")
+    lab.tell("go")
+    terminal.exit_code_is(130)
+    assert lab.read("got0") == lab.read("got1") == [1]
+
+
+def test_ctrl_z_inside_pdb_gives_the_shell_its_input_and_fg_resumes(lab, terminal):
+    lab.script("fork('daemon', daemon=True); note('rank0'); breakpoint()\npass")
+    terminal.type("$GL --linger 0 train.py\n")
+    terminal.shows(r"\(Pdb\) ")
+    pids = [lab.read("rank0"), lab.read("daemon")]
+    terminal.type("\x1a")
+    terminal.shows("Stopped")
+    wait_until(lambda: [state(pid) for pid in pids] == ["T", "T"])
+    terminal.type("echo $((6 * 7))\n")
+    terminal.shows("42\r\nready> ")
+    terminal.type("fg\n")
+    wait_until(lambda: "T" not in [state(pid) for pid in pids])
+    terminal.type("continue\n")
+    terminal.exit_code_is(0)
+
+
+def test_killing_a_suspended_job(lab, terminal):
+    lab.script("idle()")
+    terminal.type("$GL train.py\n")
+    (rank,) = lab.rank_pids(1)
+    terminal.type("\x1a")
+    terminal.shows("Stopped")
+    terminal.type("kill -9 %+\n")
+    wait_until(lambda: not state(rank) and len(lab.processes()) == 1)
+
+
+def test_colours_and_window_size(lab, terminal):
+    lab.script("""
+        signal.signal(signal.SIGWINCH, lambda *_: sys.exit(print("columns", os.get_terminal_size().columns)))
+        print("\\x1b[31mred" if all(map(os.isatty, (0, 1, 2))) else "plain")
+        forever()
+    """)
+    terminal.type("$GL train.py\n")
+    terminal.shows(r"\x1b\[31mred")
+    fcntl.ioctl(terminal.fd, termios.TIOCSWINSZ, struct.pack("4H", 40, 123, 0, 0))
+    terminal.shows("columns 123")
+    terminal.exit_code_is(0)
+
+
+def test_closing_the_terminal_ends_the_job(lab, terminal):
+    lab.script(
+        "signal.signal(signal.SIGHUP, lambda number, _: sys.exit(note('got', number))); idle()"
+    )
+    terminal.type("$GL train.py\n")
+    lab.rank_pids(1)
+    os.close(terminal.fd)
+    terminal.fd = -1
+    wait_until(lambda: not lab.processes())
+    assert lab.read("got") == signal.SIGHUP

@@ -1,0 +1,112 @@
+// Holds our own declarations of NVML, CUDA and NCCL against NVIDIA's headers. If this compiles,
+// every function agrees in its arguments' number, kind and size, and in the size of what they
+// point to; and every struct and constant agrees too.
+#define NVML_NO_UNVERSIONED_FUNC_DEFS
+// NOLINTBEGIN(bugprone-macro-parentheses,bugprone-reserved-identifier,cert-dcl*)
+#define __CUDA_RUNTIME_H__ // keeps out the C++ overloads, so that each name is one function
+#include <cstddef>
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+#include <jansson.h>
+#include <nccl.h>
+#include <nvml.h>
+#include <type_traits>
+
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+
+extern "C" {
+#include "health/nccl.h"
+#include "health/nvml.h"
+}
+
+namespace
+{
+template <class Ours, class Theirs> constexpr bool same_value()
+{
+    if constexpr (std::is_same_v<Ours, nv_fabric>)
+        return std::is_same_v<Theirs, nvmlGpuFabricInfoV_t>; // versioned; we ask for version 2
+    else if constexpr (std::is_pointer_v<Ours> != std::is_pointer_v<Theirs>)
+        return false;
+    else if constexpr (std::is_void_v<std::remove_pointer_t<Ours>>)
+        return true; // an opaque handle
+    else if constexpr (std::is_pointer_v<Ours>)
+        return same_value<std::remove_pointer_t<Ours>, std::remove_pointer_t<Theirs>>();
+    else
+        return sizeof(Ours) == sizeof(Theirs) && std::is_class_v<Ours> == std::is_class_v<Theirs> &&
+               std::is_floating_point_v<Ours> == std::is_floating_point_v<Theirs>;
+}
+
+template <class R, class... A, class S, class... B>
+constexpr bool same_call(R (*)(A...), S (*)(B...))
+{
+    return same_value<R, S>() && (same_value<A, B>() && ...);
+}
+
+static_assert(!same_value<int *, long *>() && !same_value<nc_id *, ncclUniqueId>());
+} // namespace
+
+#define SAME_CALL(need, result, name, parameters)                                                  \
+    static_assert(same_call(static_cast<result(*) parameters>(nullptr), &name), #name);
+// NOLINTEND(bugprone-macro-parentheses,bugprone-reserved-identifier,cert-dcl*)
+NVML_FUNCTIONS(SAME_CALL)
+CUDART_FUNCTIONS(SAME_CALL)
+CUDA_DRIVER_FUNCTIONS(SAME_CALL)
+NCCL_FUNCTIONS(SAME_CALL)
+
+#define SAME_FIELD(ours, field, theirs, their_field)                                               \
+    static_assert(offsetof(ours, field) == offsetof(theirs, their_field) &&                        \
+                  sizeof(ours::field) == sizeof(theirs::their_field))
+SAME_FIELD(nv_pci, bus_id, nvmlPciInfo_t, busId);
+SAME_FIELD(nv_memory, total, nvmlMemory_t, total);
+SAME_FIELD(nv_memory, free, nvmlMemory_t, free);
+SAME_FIELD(nv_memory, used, nvmlMemory_t, used);
+SAME_FIELD(nv_memory_v2, version, nvmlMemory_v2_t, version);
+SAME_FIELD(nv_memory_v2, total, nvmlMemory_v2_t, total);
+SAME_FIELD(nv_memory_v2, free, nvmlMemory_v2_t, free);
+SAME_FIELD(nv_memory_v2, used, nvmlMemory_v2_t, used);
+static_assert(offsetof(nv_event, device) == offsetof(nvmlEventData_t, device));
+SAME_FIELD(nv_event, type, nvmlEventData_t, eventType);
+SAME_FIELD(nv_event, data, nvmlEventData_t, eventData);
+SAME_FIELD(nv_field, id, nvmlFieldValue_t, fieldId);
+SAME_FIELD(nv_field, result, nvmlFieldValue_t, nvmlReturn);
+SAME_FIELD(nv_field, value, nvmlFieldValue_t, value);
+SAME_FIELD(nv_fabric, status, nvmlGpuFabricInfo_v2_t, status);
+SAME_FIELD(nv_fabric, state, nvmlGpuFabricInfo_v2_t, state);
+SAME_FIELD(nv_process, pid, nvmlProcessInfo_t, pid);
+SAME_FIELD(nv_process, bytes, nvmlProcessInfo_t, usedGpuMemory);
+
+#define SAME(ours, theirs)                                                                         \
+    static_assert(static_cast<long long>(ours) == static_cast<long long>(theirs))
+SAME(NV_SUCCESS, NVML_SUCCESS);
+SAME(NV_NOT_SUPPORTED, NVML_ERROR_NOT_SUPPORTED);
+SAME(NV_NO_PERMISSION, NVML_ERROR_NO_PERMISSION);
+SAME(NV_INSUFFICIENT_SIZE, NVML_ERROR_INSUFFICIENT_SIZE);
+SAME(NV_DRIVER_NOT_LOADED, NVML_ERROR_DRIVER_NOT_LOADED);
+SAME(NV_VERSION_MISMATCH, NVML_ERROR_LIB_RM_VERSION_MISMATCH);
+SAME(NV_TIMEOUT, NVML_ERROR_TIMEOUT);
+SAME(NV_XID_EVENT, nvmlEventTypeXidCriticalError);
+SAME(NV_UNCORRECTED, NVML_MEMORY_ERROR_TYPE_UNCORRECTED);
+SAME(NV_SINCE_LOAD, NVML_VOLATILE_ECC);
+SAME(NV_RECOVERY_ACTION, NVML_FI_DEV_GET_GPU_RECOVERY_ACTION);
+SAME(NV_MODE_PROHIBITED, NVML_COMPUTEMODE_PROHIBITED);
+SAME(NV_P2P_NVLINK, NVML_P2P_CAPS_INDEX_NVLINK);
+SAME(NV_SLOWED_BY_HEAT,
+     nvmlClocksEventReasonSwThermalSlowdown | nvmlClocksThrottleReasonHwThermalSlowdown);
+SAME(NV_SLOWED_BY_BRAKE, nvmlClocksThrottleReasonHwPowerBrakeSlowdown);
+SAME(NV_FABRIC_V2, nvmlGpuFabricInfo_v2);
+SAME(sizeof(nv_fabric), sizeof(nvmlGpuFabricInfo_v2_t));
+SAME(NV_FABRIC_NONE, NVML_GPU_FABRIC_STATE_NOT_SUPPORTED);
+SAME(NV_FABRIC_COMPLETED, NVML_GPU_FABRIC_STATE_COMPLETED);
+SAME(NV_MEMORY_V2, nvmlMemory_v2);
+SAME(NV_TEXT_SIZE, NVML_DEVICE_UUID_V2_BUFFER_SIZE);
+SAME(NV_TEXT_SIZE, NVML_DEVICE_NAME_V2_BUFFER_SIZE);
+SAME(CU_SUCCESS, cudaSuccess);
+SAME(CU_DRIVER_TOO_OLD, cudaErrorInsufficientDriver);
+SAME(CU_NOT_READY, cudaErrorNotReady);
+SAME(CU_HOST_TO_DEVICE, cudaMemcpyHostToDevice);
+SAME(CU_DEVICE_TO_HOST, cudaMemcpyDeviceToHost);
+SAME(CU_BLOCKING_STREAM, cudaStreamDefault);
+SAME(NC_SUCCESS, ncclSuccess);
+SAME(NC_IN_PROGRESS, ncclInProgress);
+SAME(NC_SUM, ncclSum);
+SAME(NC_FLOAT32, ncclFloat32);

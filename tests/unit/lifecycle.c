@@ -1,0 +1,89 @@
+#include "launcher/lifecycle.h"
+#include "tests/unit/unit.h"
+
+#include <signal.h>
+
+enum { HARM = ACTION_STOP_RANKS | ACTION_STOP_STRAYS | ACTION_KILL | ACTION_KILL_GPU_HOLDERS };
+
+static void happen(struct observation *world, bool killed, bool unkillable)
+{
+    world->now += random_below(4000) / 1000.0;
+    unsigned event = random_below(40);
+    if (killed && !unkillable)
+        world->ranks = world->heirs = world->strays = 0;
+    if (event < 6 && world->ranks) {
+        world->ranks--;
+        world->failed |= event == 0;
+    } else if (event == 6 && world->strays) {
+        world->strays--;
+    } else if (event == 7 && world->ranks) {
+        world->strays++;
+    } else if (event == 8) {
+        world->signal = SIGINT;
+        world->ctrl_cs++;
+    } else if (event == 9) {
+        world->signal = SIGTERM;
+    }
+    world->anything = world->ranks || world->strays;
+}
+
+TEST(every_history_ends_and_none_is_cut_short)
+{
+    FOR_SEEDS (5000) {
+        struct lifecycle life = {.grace = random_below(40), .linger = random_below(40)};
+        struct observation world = {.ranks = 1 + (int)random_below(8)};
+        bool unkillable = random_below(5) == 0;
+        double told_at = -1;
+        double ended_at = -1;
+        unsigned all = 0;
+        while (life.phase != PHASE_DONE) {
+            happen(&world, all & ACTION_KILL, unkillable);
+            enum phase before = life.phase;
+            unsigned actions = lifecycle_step(&life, &world);
+            all |= actions;
+            bool healthy = world.ranks && !world.failed && !world.signal;
+            ck_assert_msg(life.phase >= before &&
+                              (healthy ? !actions : life.phase != PHASE_RUNNING),
+                          "seed %u", seed);
+            if (told_at < 0 && (actions & ACTION_STOP_RANKS))
+                told_at = world.now;
+            if (ended_at < 0 && !healthy)
+                ended_at = world.now;
+            if ((actions & ACTION_KILL) && world.ranks)
+                ck_assert_msg(told_at >= 0 &&
+                                  (world.now >= told_at + life.grace || world.ctrl_cs >= 2),
+                              "seed %u", seed);
+            ck_assert_msg(healthy || world.now <= ended_at + life.linger + (2 * life.grace) + 20,
+                          "seed %u", seed);
+        }
+        ck_assert_msg(!world.anything || (all & ACTION_ABANDON), "seed %u", seed);
+    }
+}
+
+TEST(a_wrappers_child_gets_the_whole_grace_and_a_dead_ranks_child_does_not)
+{
+    struct lifecycle life = {.grace = 30};
+    struct observation seen = {.ranks = 1, .failed = true, .anything = true};
+    ck_assert(lifecycle_step(&life, &seen) & ACTION_STOP_RANKS);
+    ck_assert_int_eq(life.signal, SIGTERM);
+    seen =
+        (struct observation){.now = 20, .heirs = 1, .strays = 1, .failed = true, .anything = true};
+    ck_assert(!(lifecycle_step(&life, &seen) & ACTION_KILL));
+    seen.heirs = 0;
+    ck_assert(!(lifecycle_step(&life, &seen) & ACTION_KILL));
+    seen.now = 22;
+    ck_assert(lifecycle_step(&life, &seen) & ACTION_KILL);
+}
+
+TEST(the_first_ctrl_c_does_not_disturb_a_checkpoint)
+{
+    struct lifecycle life = {.grace = 30};
+    struct observation seen = {.ranks = 1, .failed = true, .anything = true};
+    lifecycle_step(&life, &seen);
+    seen.signal = SIGINT;
+    seen.ctrl_cs = 1;
+    ck_assert_uint_eq(lifecycle_step(&life, &seen) & HARM, ACTION_STOP_STRAYS);
+    seen.ctrl_cs = 2;
+    ck_assert(lifecycle_step(&life, &seen) & ACTION_KILL);
+    ck_assert_int_eq(life.ending, ENDING_FAILURE);
+}
