@@ -45,7 +45,7 @@ endfunction()
 
 add_layer(base dep::jansson ${CMAKE_DL_LIBS})
 add_layer(health base)
-add_layer(rendezvous base)
+add_layer(rendezvous base dep::nettle)
 add_layer(launcher health rendezvous dep::uv Threads::Threads)
 
 file(GLOB commands CONFIGURE_DEPENDS launcher/cmd/*.c)

@@ -157,6 +157,7 @@ static void act(struct attempt *attempt, unsigned actions)
 
 static void look_after_ranks(struct attempt *attempt)
 {
+    job_step(attempt->job, &attempt->watch);
     file_timer_step(&attempt->timer, &attempt->watch);
     /* With no rank left there is nobody to hear, and an undecided failure is still one. */
     attempt->failed = watch_step(&attempt->watch) ||
@@ -167,7 +168,7 @@ static void look_after_ranks(struct attempt *attempt)
     if (attempt->store.gone && port_has_caller(&attempt->port))
         watch_store_gone(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
-    slips_review_ranks(&attempt->job->slips, &attempt->watch, false);
+    
 }
 
 static void supervise(struct attempt *attempt)

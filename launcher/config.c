@@ -232,7 +232,7 @@ int config_read(struct config *config, const struct options *options, const char
     read_program(config, &reader);
     read_local_rank_option(config, &reader);
     read_placement(config, &reader);
-    config_read_meeting(&config->meeting, &reader);
+    config_read_meeting(config, &reader);
     config_read_output(&config->output, &reader);
     read_signals(config, &reader);
     read_needless(&reader);

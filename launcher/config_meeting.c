@@ -1,6 +1,7 @@
 #include "launcher/config_meeting.h"
 
 #include "base/parse.h"
+#include "launcher/config.h"
 #include "rendezvous/endpoint.h"
 
 #include <limits.h>
@@ -63,8 +64,9 @@ static bool read_backend(struct reader *reader)
     return strcmp(backend, "static") == 0;
 }
 
-void config_read_meeting(struct meeting_config *meeting, struct reader *reader)
+void config_read_meeting(struct config *config, struct reader *reader)
 {
+    struct meeting_config *meeting = &config->meeting;
     bool is_static = read_backend(reader);
     read_nodes(reader, is_static);
     read_settings(reader);

@@ -10,4 +10,5 @@ struct meeting_config {
     const char *run_id;   /* NULL for a new UUID */
 };
 
-void config_read_meeting(struct meeting_config *meeting, struct reader *reader);
+struct config;
+void config_read_meeting(struct config *config, struct reader *reader);

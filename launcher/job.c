@@ -5,12 +5,12 @@
 #include "base/host.h"
 #include "launcher/attempt.h"
 #include "launcher/console.h"
-#include "launcher/gpu_memory.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
 #include "launcher/plan.h"
 #include "launcher/precheck.h"
 #include "launcher/program.h"
+#include "launcher/restarts.h"
 #include "launcher/scratch.h"
 #include "launcher/supervisor.h"
 #include "launcher/survey.h"
@@ -76,22 +76,9 @@ static void release_gpus(struct job *job)
     inventory_free(&job->inventory);
 }
 
-static bool may_restart(const struct job *job)
-{
-    if (!job->outcome.cause.kind || job->outcome.attempts > job->config->max_restarts ||
-        supervisor_stop_requests()->first)
-        return false;
-    if (job->hopeless)
-        say_always("not restarting, since a new attempt would meet the same obstacle");
-    return !job->hopeless;
-}
-
 /* The failure may have been a GPU's, and someone else may have taken one since. */
-static int prepare_restart(struct job *job, struct error *err)
+int job_renew_gpus(struct job *job, struct error *err)
 {
-    say_always("%s", job->outcome.cause.message);
-    say_always("restarting the ranks (restart %d of %d)", job->outcome.attempts,
-               job->config->max_restarts);
     if (!job->allocation.used.count)
         return 0;
     int ranks = job->allocation.ranks;
@@ -104,7 +91,12 @@ static int prepare_restart(struct job *job, struct error *err)
             err, EXIT_UNFIT,
             "cannot restart: the job had %d GPUs, and now %d answer; see nvidia-smi and dmesg",
             ranks, job->allocation.ranks);
-    return precheck_run(job, err);
+    return 0;
+}
+
+void job_step(struct job *job, struct watch_state *watch)
+{
+    slips_review_ranks(&job->slips, watch, false);
 }
 
 static int launch(struct job *job, struct error *err)
@@ -114,18 +106,9 @@ static int launch(struct job *job, struct error *err)
     scratch_prune(config->env);
     job->scratch = scratch_make(job->id.text, config->env);
     if (logs_make_run_folder(&job->run_folder, config, job->allocation.ranks, job->run_id,
-                             job->scratch, err) < 0 ||
-        precheck_run(job, err) < 0)
+                             job->scratch, err) < 0)
         return -1;
-    for (;;) {
-        if (supervisor_check_stop(err) < 0 || attempt_run(job, err) < 0)
-            return -1;
-        gpu_memory_confirm(job);
-        if (!may_restart(job))
-            return 0;
-        if (prepare_restart(job, err) < 0)
-            return -1;
-    }
+    return restarts_run(job, err);
 }
 
 int job_run(const struct config *config)

@@ -19,9 +19,14 @@ struct job {
     int port;               /* kept across attempts; 0 for any */
     bool hopeless;          /* a restart would not help */
     struct strv workaround; /* the variables of --apply-fix */
+    struct cluster *cluster; /* the other nodes; NULL on one node */
     struct slips slips;
     struct outcome outcome;
 };
 
 /* Runs in the supervisor. */
 int job_run(const struct config *config);
+/* Between attempts: reads the GPUs again. */
+int job_renew_gpus(struct job *job, struct error *err);
+/* Called on every turn of the loop while the ranks run. A sentence in `watch` ends them. */
+void job_step(struct job *job, struct watch_state *watch);

@@ -17,3 +17,4 @@ endfunction()
 
 find_dependency_library(uv uv.h libuv1-dev libuv)
 find_dependency_library(jansson jansson.h libjansson-dev jansson)
+find_dependency_library(nettle nettle/hmac.h nettle-dev nettle)

@@ -18,7 +18,7 @@ has_python() {
 
 has_system_packages() {
     have cmake && have make && have "${CXX:-c++}" && has_python &&
-        has_headers uv.h jansson.h check.h
+        has_headers uv.h jansson.h nettle/hmac.h check.h
 }
 
 install_with_apt() {
@@ -26,13 +26,13 @@ install_with_apt() {
     "$@" apt-get update -qq
     "$@" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
         build-essential ca-certificates check cmake iproute2 libjansson-dev libuv1-dev \
-        python3 python3-venv >/dev/null
+        nettle-dev python3 python3-venv >/dev/null
 }
 
 install_with_conda() {
     say "installing a compiler, CMake and libraries into $deps/conda"
     "$1" create -q -y -p "$deps/conda" --override-channels -c conda-forge \
-        c-compiler cxx-compiler cmake make libuv jansson check python=3.12 pip >/dev/null
+        c-compiler cxx-compiler cmake make libuv jansson nettle check python=3.12 pip >/dev/null
     touch "$deps/conda/complete"
 }
 
@@ -53,7 +53,7 @@ need_system_packages() {
     elif have sudo && have apt-get; then
         install_with_apt sudo
     else
-        say "a C compiler, CMake, Python 3.10, libuv, Jansson or Check is missing."
+        say "a C compiler, CMake, Python 3.10, libuv, Jansson, Nettle or Check is missing."
         say "Install them, or put conda or micromamba on PATH and run this again."
         exit 1
     fi
