@@ -111,19 +111,37 @@ struct blame blame_find(const struct witness *ranks, size_t count)
                      : (struct blame){suspects.echo, GUILT_FAILED};
 }
 
-double blame_patience(const struct witness *ranks, size_t count)
+static double patience_for(const struct witness *ranks, size_t count, bool echo_elsewhere)
 {
     struct suspects suspects = line_up(ranks, count);
     const struct witness *first = suspects.own ? suspects.own : suspects.echo;
     double patience = 0;
-    for (const struct witness *rank = ranks; first && rank < ranks + count; rank++) {
+    for (const struct witness *rank = ranks; (first || echo_elsewhere) && rank < ranks + count;
+         rank++) {
         if (!rank->running || has_failed(rank))
             continue;
         /* Its exit code will tell whether it failed or finished. */
-        if (rank->left_at > 0 && rank->left_at < began(first) && (rank->exiting || !suspects.own))
+        if (rank->left_at > 0 && (!first || rank->left_at < began(first)) &&
+            (rank->exiting || !suspects.own))
             return SECONDS_TO_EXIT;
         if (!suspects.own && rank->beating && !rank->answered)
             patience = SECONDS_FOR_STACKS;
     }
     return patience;
+}
+
+double blame_patience(const struct witness *ranks, size_t count)
+{
+    return patience_for(ranks, count, false);
+}
+
+double blame_patience_for_echo(const struct witness *ranks, size_t count)
+{
+    return patience_for(ranks, count, true);
+}
+
+bool blame_lies_elsewhere(const struct witness *ranks, size_t count)
+{
+    const struct witness *own = line_up(ranks, count).own;
+    return !own || exception_echo(own->exception) == ECHO_TIMEOUT;
 }

@@ -21,4 +21,8 @@ struct blame {
 struct blame blame_find(const struct witness *ranks, size_t count);
 /* For how many seconds after the first death it is worth holding the stop back, to hear more. */
 double blame_patience(const struct witness *ranks, size_t count);
+/* Whether all failures among these ranks are echoes, so that the cause may be on another node. */
+bool blame_lies_elsewhere(const struct witness *ranks, size_t count);
+/* As blame_patience, when the first death was such an echo on another node. */
+double blame_patience_for_echo(const struct witness *ranks, size_t count);
 enum echo blame_echo(const struct witness *rank, const struct witness *ranks, size_t count);

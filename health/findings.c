@@ -64,4 +64,5 @@ void findings_free(struct findings *findings)
     for (int id = 0; id < FINDING_COUNT; id++)
         clear(&findings->items[id]);
     json_decref(findings->allreduce);
+    json_decref(findings->cluster);
 }

@@ -25,6 +25,7 @@ struct finding {
 struct findings {
     struct finding items[FINDING_COUNT];
     json_t *allreduce;
+    json_t *cluster; /* the all-reduce across the nodes */
 };
 
 extern const char *const finding_ids[FINDING_COUNT];

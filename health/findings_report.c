@@ -86,9 +86,10 @@ char *findings_as_json(const struct findings *findings)
                                                   "fix", json_text(text_get(&finding->fix)), "gpus",
                                                   gpu_set_indices(&finding->gpus)));
     }
-    json_auto_t *document = json_pack(
-        "{si sb so so sO?}", "schema", 1, "ok", !findings_count(findings, STATUS_FAIL), "host",
-        json_text(host_name()), "findings", list, "allreduce", findings->allreduce);
+    json_auto_t *document =
+        json_pack("{si sb so so sO? sO?}", "schema", 1, "ok",
+                  !findings_count(findings, STATUS_FAIL), "host", json_text(host_name()),
+                  "findings", list, "allreduce", findings->allreduce, "cluster", findings->cluster);
     return json_document(document);
 }
 

@@ -40,19 +40,33 @@ static struct pulse_verdict judge_silence(const struct heartbeat *heartbeat, str
     return (struct pulse_verdict){rank->warned_silent ? PULSE_SILENT : PULSE_BACK, rank, silent};
 }
 
+bool heartbeat_is_armed(const struct witness *ranks, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        const struct witness *rank = &ranks[i];
+        if (rank->running &&
+            (rank->touched || (rank->beating && (rank->collectives >= 0 || rank->joining))))
+            return true;
+    }
+    return false;
+}
+
+double heartbeat_last_move(const struct heartbeat *heartbeat, const struct witness *ranks,
+                           size_t count)
+{
+    double moved_at = heartbeat->excused_until;
+    for (size_t i = 0; i < count; i++)
+        moved_at = later(moved_at, ranks[i].moved_at);
+    return moved_at;
+}
+
 static struct pulse_verdict judge_progress(struct heartbeat *heartbeat, const struct witness *ranks,
                                            size_t count, double now)
 {
     const struct heartbeat_limits *limits = &heartbeat->limits;
-    bool armed = false;
-    double moved_at = heartbeat->excused_until;
-    for (size_t i = 0; i < count; i++) {
-        const struct witness *rank = &ranks[i];
-        armed |= rank->running &&
-                 (rank->touched || (rank->beating && (rank->collectives >= 0 || rank->joining)));
-        moved_at = later(moved_at, rank->moved_at);
-    }
-    double stalled = armed ? now - moved_at : 0;
+    double moved_at =
+        later(heartbeat->moved_elsewhere, heartbeat_last_move(heartbeat, ranks, count));
+    double stalled = heartbeat_is_armed(ranks, count) ? now - moved_at : 0;
     if (limits->hang > 0 && stalled >= limits->hang)
         return (struct pulse_verdict){PULSE_HUNG, NULL, stalled};
     if (limits->hang_warn == 0 || heartbeat->warned_stalled == (stalled >= limits->hang_warn))

@@ -16,7 +16,8 @@ struct heartbeat_limits {
 
 struct heartbeat {
     struct heartbeat_limits limits;
-    double excused_until; /* the last moment at which someone was debugging */
+    double excused_until;   /* the last moment at which someone was debugging */
+    double moved_elsewhere; /* the last progress that we know of on another node */
     bool warned_stalled;
 };
 
@@ -40,6 +41,11 @@ struct pulse_verdict {
 /* Gives each warning once, so call it until it gives nothing, or an end. */
 struct pulse_verdict heartbeat_judge(struct heartbeat *heartbeat, struct witness *ranks,
                                      size_t count, double now);
+/* Whether progress would show: some rank is in a process group, or has touched its file. */
+bool heartbeat_is_armed(const struct witness *ranks, size_t count);
+/* When a rank last made progress, or was excused. */
+double heartbeat_last_move(const struct heartbeat *heartbeat, const struct witness *ranks,
+                           size_t count);
 /* How often the hook must beat for these limits. */
 double heartbeat_interval(const struct heartbeat_limits *limits);
 

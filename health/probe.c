@@ -22,12 +22,34 @@ static const struct {
 json_t *probe_request(const struct probe_plan *plan, size_t rank)
 {
     const struct gpu *gpu = plan->gpus.gpus[rank];
-    return json_pack("{si sf so si si si ss ss sI so so}", "depth", plan->depth, "sustain",
+    struct probe_span alone = {.ranks = (int)plan->gpus.count, .host = "127.0.0.1"};
+    const struct probe_span *span = plan->span ? plan->span : &alone;
+    return json_pack("{si sf so si si si si ss so sI so so}", "depth", plan->depth, "sustain",
                      plan->timeout < 240 ? plan->timeout / 8 : 30.0, "uuids",
-                     gpu_set_uuids(&plan->gpus), "rank", (int)rank, "ranks", (int)plan->gpus.count,
-                     "device", gpu_set_position(plan->visible, gpu), "bus_id", gpu->bus_id, "host",
-                     "127.0.0.1", "bytes", PROBE_BYTES, "nccl", json_text(plan->nccl), "cudart",
-                     json_text(plan->cudart));
+                     gpu_set_uuids(&plan->gpus), "local_rank", (int)rank, "rank",
+                     span->first_rank + (int)rank, "ranks", span->ranks, "device",
+                     gpu_set_position(plan->visible, gpu), "bus_id", gpu->bus_id, "host",
+                     json_text(span->host), "bytes", PROBE_BYTES, "nccl", json_text(plan->nccl),
+                     "cudart", json_text(plan->cudart));
+}
+
+json_t *probe_digest(const json_t *offers)
+{
+    json_t *least = json_array_get(offers, 0);
+    json_t *greatest = least;
+    size_t i;
+    json_t *offer;
+    json_array_foreach (offers, i, offer) {
+        least = json_number_value(offer) < json_number_value(least) ? offer : least;
+        greatest = json_number_value(offer) > json_number_value(greatest) ? offer : greatest;
+    }
+    return json_pack("[O? O? O?]", json_array_get(offers, 0), least, greatest);
+}
+
+void probe_rate(struct probe_verdict *verdict, double seconds, double ranks)
+{
+    verdict->algbw = seconds > 1e-12 ? (double)verdict->bytes / seconds / 1e9 : 0;
+    verdict->busbw = ranks >= 1 ? verdict->algbw * 2 * (ranks - 1) / ranks : 0;
 }
 
 void probe_note(struct probe_progress *progress, json_t *message)
@@ -131,8 +153,7 @@ struct probe_verdict probe_judge(const struct probe_plan *plan, const struct pro
     for (size_t i = 0; i < plan->gpus.count; i++)
         json_array_append(verdict.ranks, result_of(&ranks[i]));
     verdict.bytes = json_get_int(result_of(ranks), "bytes");
-    verdict.algbw = seconds > 0 ? (double)verdict.bytes / seconds / 1e9 : 0;
-    verdict.busbw = verdict.algbw * 2 * (count - 1) / count;
+    probe_rate(&verdict, seconds, count);
     return verdict;
 }
 

@@ -2,7 +2,7 @@
  *
  * Each rank is a fresh process. It reads one request, then sends
  *     {"stage": NAME}                       before each step;
- *     {"offer": X}                          and waits for {"offers": [X of every rank]};
+ *     {"offer": X}                          and waits for {"offers": probe_digest of all X};
  *     {"error": TEXT} or {"result": {...}}  last.
  * The supervisor relays the offers and owns the deadline, so the ranks may block. */
 #pragma once
@@ -18,7 +18,19 @@ enum probe_depth {
     PROBE_DEEP,  /* other collectives, copies and a sustained run in place of the smaller sizes */
 };
 
+/* This node's part in a probe on several. */
+struct probe_span {
+    int first_rank;
+    int ranks;
+    const char *host; /* this node's address */
+    /* One takes over this node's offers; the other gives those of all nodes, or NULL until then. */
+    void (*post)(struct probe_span *span, json_t *offers);
+    json_t *(*take)(struct probe_span *span);
+    bool (*is_called_off)(struct probe_span *span);
+};
+
 struct probe_plan {
+    struct probe_span *span; /* NULL on one node */
     enum probe_depth depth;
     struct gpu_set gpus;           /* one rank each */
     const struct gpu_set *visible; /* what the ranks' environment shows, in CUDA's order */
@@ -58,6 +70,10 @@ struct probe_verdict {
 };
 
 json_t *probe_request(const struct probe_plan *plan, size_t rank);
+/* All that the ranks read of each other's offers: the first, the least and the greatest. */
+json_t *probe_digest(const json_t *offers);
+/* Fills in the bandwidths, from `bytes` and the ranks' mean time. */
+void probe_rate(struct probe_verdict *verdict, double seconds, double ranks);
 void probe_note(struct probe_progress *progress, json_t *message);
 bool probe_failed(const struct probe_progress *progress);
 void probe_progress_free(struct probe_progress *progress);

@@ -70,6 +70,10 @@ void witness_touch(struct witness *witness, double now);
 /* For an end that turns out not to have been the rank's. */
 void witness_forget_end(struct witness *witness);
 void witness_free(struct witness *witness);
+/* What blame and a hang report need. The shifts are added to its times of either clock. */
+json_t *witness_to_json(const struct witness *witness, double job_shift, double shift);
+/* Its `output` points into the record. */
+void witness_from_json(struct witness *witness, const json_t *record);
 
 enum echo exception_echo(const json_t *exception);
 /* Whether it has an exception that nothing handled. */

@@ -15,11 +15,24 @@ void allreduce_choose_libraries(struct probe_plan *plan, const struct check_conf
     plan->cudart = config->cudart_lib ? config->cudart_lib : json_get_text(libraries, "cudart");
 }
 
+static struct probe_verdict probe_if_idle(const struct probe_plan *plan)
+{
+    if (allreduce_gpus_taken(plan))
+        return (struct probe_verdict){.status = PROBE_INTERRUPTED,
+                                      .failure = xstrdup("someone took a GPU")};
+    return probe_run(plan);
+}
+
+bool allreduce_torch_has_nccl(const json_t *libraries)
+{
+    return json_get_bool(libraries, "nccl_built_in") || *json_get_text(libraries, "nccl");
+}
+
 static void ask_torch(struct probe_plan *plan, const char *python, struct probe_verdict *verdict)
 {
     say("our own probe did not pass; trying the same all-reduce through PyTorch");
     plan->python = python;
-    AUTO_VERDICT struct probe_verdict second = probe_run(plan);
+    AUTO_VERDICT struct probe_verdict second = probe_if_idle(plan);
     if (second.status == PROBE_PASSED) {
         second.failure = xstrdup(verdict->failure);
         struct probe_verdict first = *verdict;
@@ -30,7 +43,7 @@ static void ask_torch(struct probe_plan *plan, const char *python, struct probe_
     char *both = xformat("%s\nthrough PyTorch: %s", verdict->failure, second.failure);
     free_at(&verdict->failure);
     verdict->failure = both;
-    if (verdict->status == PROBE_NO_LIBRARY)
+    if (verdict->status == PROBE_NO_LIBRARY && second.status != PROBE_INTERRUPTED)
         verdict->status = second.status;
     else
         plan->python = NULL;
@@ -41,7 +54,7 @@ struct probe_verdict allreduce_run(struct probe_plan *plan, const struct check_c
 {
     allreduce_choose_libraries(plan, config, libraries);
     bool built_in = json_get_bool(libraries, "nccl_built_in");
-    bool torch_has_nccl = python && (built_in || *json_get_text(libraries, "nccl"));
+    bool torch_has_nccl = python && allreduce_torch_has_nccl(libraries);
     plan->python = built_in && !config->nccl_lib ? python : NULL;
     say_verbose("checking with NCCL '%s' and CUDA runtime '%s' (empty: the loader's)",
                 plan->python ? "built into torch" : plan->nccl, plan->cudart);
@@ -63,14 +76,6 @@ bool allreduce_gpus_taken(const struct probe_plan *plan)
             return true;
     }
     return false;
-}
-
-static struct probe_verdict probe_if_idle(const struct probe_plan *plan)
-{
-    if (allreduce_gpus_taken(plan))
-        return (struct probe_verdict){.status = PROBE_INTERRUPTED,
-                                      .failure = xstrdup("someone took a GPU")};
-    return probe_run(plan);
 }
 
 struct diagnosis allreduce_diagnosis(const struct probe_plan *plan, const struct strv *interfaces,

@@ -11,6 +11,7 @@ void allreduce_choose_libraries(struct probe_plan *plan, const struct check_conf
  * that keeps our probe's `failure`, and the plan goes through PyTorch from then on. */
 struct probe_verdict allreduce_run(struct probe_plan *plan, const struct check_config *config,
                                    const json_t *libraries, const char *python);
+bool allreduce_torch_has_nccl(const json_t *libraries);
 /* Looks again: someone may have started work on one of the plan's GPUs since it was made. */
 bool allreduce_gpus_taken(const struct probe_plan *plan);
 /* For further probes like the plan's, which all end within ten timeouts of `began`. */

@@ -1,11 +1,14 @@
 #include "launcher/attempt.h"
 
+#include "base/host.h"
 #include "base/signals.h"
 #include "launcher/children.h"
+#include "launcher/cluster_launch.h"
 #include "launcher/console.h"
 #include "launcher/error_file.h"
 #include "launcher/file_timer.h"
 #include "launcher/gpu_monitor.h"
+#include "launcher/hearing.h"
 #include "launcher/lifecycle.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
@@ -13,6 +16,7 @@
 #include "launcher/post_mortem.h"
 #include "launcher/store.h"
 #include "launcher/supervisor.h"
+#include "launcher/testimony.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -28,33 +32,59 @@ struct attempt {
     struct file_timer timer;
     struct watch_state watch;
     struct gpu_monitor monitor;
+    struct hearing hearing;
     struct lifecycle life;
+    double finished_at; /* when this node's ranks had, while others' still ran */
     bool failed;
     bool failed_before_signal;
 };
 
-static int make_plan(struct attempt *attempt, struct job *job, struct error *err)
+static int take_seat(struct attempt *attempt, struct membership *membership, struct error *err)
 {
-    const struct config *config = job->config;
-    *attempt = (struct attempt){
-        .job = job, .life = {.grace = config->shutdown_timeout, .linger = config->linger}};
+    struct job *job = attempt->job;
+    const struct terms *terms = &job->config->meeting.terms;
+    if (job->cluster) {
+        job->outcome.attempts = (int)json_get_int(job->cluster->client.start, "round") - 1;
+        return cluster_take_seat(job->cluster, membership, &attempt->port, job->python != NULL,
+                                 err);
+    }
+    if (terms->most > 1) {
+        say("a dry run meets no other node, and takes each to have as many ranks as this one");
+        *membership = membership_foreseen(terms, job->allocation.ranks);
+        return 0;
+    }
     if (network_reserve_port(&attempt->port, job->port, job->python != NULL, err) < 0)
         return -1;
     job->port = attempt->port.number;
+    *membership =
+        membership_alone(job->allocation.ranks, network_master_addr(job->config), job->port);
+    return 0;
+}
+
+static int make_plan(struct attempt *attempt, struct job *job, struct error *err)
+{
+    const struct config *config = job->config;
+    *attempt =
+        (struct attempt){.job = job,
+                         .port = PORT_NONE,
+                         .life = {.grace = config->shutdown_timeout, .linger = config->linger}};
+    struct membership membership;
+    if (take_seat(attempt, &membership, err) < 0)
+        return -1;
     attempt->plan = (struct plan){
         .config = config,
         .allocation = &job->allocation,
         .program = job->program,
         .job_id = job->id.text,
         .run_id = job->run_id,
-        .membership = membership_alone(job->allocation.ranks, network_master_addr(config),
-                                       attempt->port.number),
-        .attempt = job->outcome.attempts,
+        .membership = membership,
+        .attempt = job->cluster ? (int)json_get_int(job->cluster->client.start, "restarts")
+                                : job->outcome.attempts,
         .scratch = job->scratch,
         .workaround = &job->workaround,
     };
     attempt->folder =
-        logs_make_attempt_folder(job->run_folder, attempt->plan.attempt, job->allocation.ranks);
+        logs_make_attempt_folder(job->run_folder, job->outcome.attempts, job->allocation.ranks);
     attempt->plan.attempt_dir = attempt->folder;
     return 0;
 }
@@ -65,11 +95,13 @@ static int start(struct attempt *attempt, struct error *err)
     const struct membership *member = &attempt->plan.membership;
     AUTO_RANK_SPEC struct rank_spec first = plan_rank(&attempt->plan, 0);
     AUTO_FREE char *command = strv_command(&first.argv);
-    say("starting %d rank%s at %s:%d: %.300s%s", member->local_ranks,
-        plural((size_t)member->local_ranks), member->master_addr, member->master_port, command,
-        strlen(command) > 300 ? "..." : "");
+    AUTO_FREE char *share =
+        xformat(" of %d, as node %d of %d,", member->world_size, member->node_rank, member->nodes);
+    say("starting %d rank%s%s at %s:%d: %.300s%s", member->local_ranks,
+        plural((size_t)member->local_ranks), job->cluster ? share : "", member->master_addr,
+        member->master_port, command, strlen(command) > 300 ? "..." : "");
     outlet_flush(0.02); /* so that our lines come before the ranks' */
-    if (job->python &&
+    if (job->python && member->node_rank == 0 &&
         store_start(&attempt->store, job->python, job->env.items, &attempt->port, err) < 0)
         return -1;
     watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, job->scratch);
@@ -80,7 +112,29 @@ static int start(struct attempt *attempt, struct error *err)
     return ranks_start(&attempt->ranks, &attempt->plan, attempt->capture, err);
 }
 
-static struct observation observe(const struct attempt *attempt)
+static void observe_cluster(struct attempt *attempt, struct observation *seen)
+{
+    struct cluster *cluster = attempt->job->cluster;
+    const struct client *client = &cluster->client;
+    bool running = attempt->life.phase == PHASE_RUNNING;
+    if (!seen->ranks && !seen->heirs && !cluster->idle) {
+        bool finished = running && !ranks_first_failed(&attempt->ranks);
+        cluster_idle(cluster, finished);
+        attempt->finished_at = finished ? seen->now : 0;
+    }
+    seen->elsewhere =
+        client->link && !client->quiet &&
+        (attempt->store.helper.child.running || (running && !seen->failed && !seen->signal));
+    if (running && seen->elsewhere && attempt->finished_at > 0 &&
+        seen->now > attempt->finished_at + 2) {
+        say("this node's ranks have finished; waiting for the other nodes");
+        attempt->finished_at = 0;
+    }
+    if (client->cut_off)
+        seen->ctrl_cs = 2;
+}
+
+static struct observation observe(struct attempt *attempt)
 {
     const struct stop_requests *stop = supervisor_stop_requests();
     struct observation seen = {
@@ -96,6 +150,8 @@ static struct observation observe(const struct attempt *attempt)
         seen.heirs = census.heirs;
         seen.strays = census.strays;
     }
+    if (attempt->job->cluster)
+        observe_cluster(attempt, &seen);
     return seen;
 }
 
@@ -123,6 +179,8 @@ static void narrate(const struct attempt *attempt, unsigned actions)
     AUTO_TEXT struct text who = {0};
     describe_remaining(&who, &attempt->ranks);
     struct label left = show_duration(life->deadline - loop_now());
+    if (!who.length && attempt->job->cluster && actions & ACTION_SAY_WAITING)
+        text_printf(&who, "the other nodes' ranks, which use this node's store,");
     if (!who.length)
         return;
     if (actions & ACTION_SAY_LINGERING)
@@ -164,11 +222,15 @@ static void look_after_ranks(struct attempt *attempt)
                       (!ranks_running(&attempt->ranks) && ranks_first_failed(&attempt->ranks));
     attempt->failed_before_signal |=
         attempt->watch.death_seen && !supervisor_stop_requests()->first;
+    if (!attempt->watch.death_seen)
+        hearing_step(&attempt->hearing, &attempt->watch, attempt->job->cluster);
+    attempt->failed |= attempt->watch.sentence.kind != NULL;
+    if (attempt->job->cluster && !supervisor_stop_requests()->first)
+        attempt->failed |= cluster_share_fate(attempt->job->cluster, &attempt->watch);
     store_watch(&attempt->store);
     if (attempt->store.gone && port_has_caller(&attempt->port))
         watch_store_gone(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
-    
 }
 
 static void supervise(struct attempt *attempt)
@@ -194,6 +256,46 @@ static bool is_hopeless(const struct attempt *attempt)
            (sentence->who && sentence->who->in_kernel && attempt->job->config->limits.stuck > 0);
 }
 
+static json_t *testify(const struct attempt *attempt)
+{
+    const struct job *job = attempt->job;
+    json_t *testimony = testimony_give(&attempt->watch, cluster_clock_shift(job->cluster));
+    AUTO_TEXT struct text xids = {0};
+    for (size_t i = 0; i < attempt->monitor.xids.count; i++)
+        text_printf(&xids, "\n%s%s%s", job->cluster ? host_name() : "", job->cluster ? ": " : "",
+                    attempt->monitor.xids.items[i]);
+    json_object_set_new(testimony, "xids", json_text(text_get(&xids)));
+    /* An elastic job can do without a hopeless node, but not go on past its time limit. */
+    const char *kind = attempt->watch.sentence.kind;
+    bool final = (kind && strcmp(kind, "time-limit") == 0) ||
+                 (job->hopeless && !terms_elastic(&job->config->meeting.terms));
+    json_object_set_new(testimony, "final", json_boolean(final));
+    return testimony;
+}
+
+static void judge(struct attempt *attempt)
+{
+    struct job *job = attempt->job;
+    json_auto_t *alone = json_pack("[o]", testify(attempt));
+    json_t *testimony = json_array_get(alone, 0);
+    const json_t *shared =
+        job->cluster ? cluster_verdict(job->cluster, json_incref(testimony)) : NULL;
+    /* A signal that cuts the inquest short does not undo the failure before it. */
+    int signal = supervisor_stop_requests()->first;
+    bool interrupted =
+        signal && !attempt->failed_before_signal &&
+        (attempt->life.ending == ENDING_SIGNAL || (job->cluster && !job->cluster->client.verdict));
+    if (interrupted)
+        json_object_set_new(testimony, "signal", json_integer(signal));
+    json_decref(job->outcome.ranks);
+    job->outcome.ranks = ranks_as_json(&attempt->ranks);
+    json_auto_t *own = post_mortem(alone);
+    json_object_set(own, "own", json_array_get(json_object_get(own, "each"), 0));
+    outcome_from_verdict(&job->outcome, own);
+    if (shared && (!signal || job->cluster->client.verdict))
+        outcome_from_verdict(&job->outcome, shared);
+}
+
 static void conclude(struct attempt *attempt)
 {
     struct job *job = attempt->job;
@@ -205,12 +307,9 @@ static void conclude(struct attempt *attempt)
     error_file_read(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
     slips_review_ranks(&job->slips, &attempt->watch, attempt->life.ending == ENDING_SUCCESS);
-    /* A signal that cuts the inquest short does not undo the failure before it. */
-    bool interrupted = attempt->life.ending == ENDING_SIGNAL && !attempt->failed_before_signal;
-    post_mortem(&job->outcome, &attempt->watch, &attempt->monitor.xids,
-                interrupted ? supervisor_stop_requests()->first : 0);
+    job->hopeless |= is_hopeless(attempt);
+    judge(attempt);
     error_file_pass_up(&job->outcome, &attempt->plan);
-    job->hopeless = is_hopeless(attempt);
 }
 
 static void release(struct attempt *attempt)
@@ -218,6 +317,7 @@ static void release(struct attempt *attempt)
     gpu_monitor_close(&attempt->monitor);
     file_timer_close(&attempt->timer);
     capture_free(attempt->capture);
+    hearing_close(&attempt->hearing);
     watch_close(&attempt->watch);
     ranks_free(&attempt->ranks);
     store_close(&attempt->store);

@@ -6,6 +6,7 @@
 #include "health/scripts.h"
 #include "health/visible.h"
 #include "launcher/allreduce.h"
+#include "launcher/cluster_check.h"
 #include "launcher/helper.h"
 #include "launcher/outlet.h"
 #include "launcher/plan.h"
@@ -35,6 +36,7 @@ struct checkup {
     json_t *answers; /* by helper */
     struct facts facts;
     struct findings findings;
+    struct cluster *cluster; /* NULL on one node */
 };
 
 static const json_t *keep(struct checkup *checkup, const char *name, json_t *answer,
@@ -138,6 +140,9 @@ static int gather(struct checkup *checkup, struct error *err)
         file_discard(config->check.junit);
     if (precheck_library_files(&config->check, err) < 0 || choose_gpus(checkup, err) < 0)
         return -1;
+    if (config->meeting.terms.most > 1 &&
+        !(checkup->cluster = cluster_open(config, "check", 1, err)))
+        return -1;
     checkup->interfaces = interface_list();
     checkup->settings = nccl_settings_read(checkup->env.items);
     const struct nccl_setting *pattern =
@@ -208,12 +213,36 @@ static char *run_allreduce(struct checkup *checkup)
     return NULL;
 }
 
+static void check_cluster(struct checkup *checkup)
+{
+    struct findings *findings = &checkup->findings;
+    AUTO_TEXT struct text faults = {0};
+    for (int id = 0; id < FINDING_COUNT; id++)
+        if (findings->items[id].status == STATUS_FAIL)
+            text_item(&faults, ", ", "%s", finding_ids[id]);
+    struct site site = {
+        .plan = checkup->plan,
+        .env = checkup->env.items,
+        .driver = json_get_text(checkup->inventory.document, "driver_version"),
+        .allreduce = findings->allreduce,
+        .python = allreduce_torch_has_nccl(checkup->facts.libraries) ? checkup->python : NULL,
+        .insists = true,
+        .thorough = true,
+        .faults = text_get(&faults),
+    };
+    site.plan.gpus.count = findings->allreduce ? site.plan.gpus.count : 0;
+    cluster_diagnose(checkup->cluster, &site, findings);
+}
+
 /* A CI run must not pass untested. */
 static void apply_strictness(struct findings *findings, const struct check_config *config)
 {
     struct finding *needed[] = {
         config->strict || config->min_busbw > 0 ? &findings->items[FIND_ALLREDUCE_SUMS] : NULL,
-        config->min_busbw > 0 ? &findings->items[FIND_ALLREDUCE_BANDWIDTH] : NULL};
+        config->strict || config->min_busbw > 0 ? &findings->items[FIND_CLUSTER_SUMS] : NULL,
+        config->min_busbw > 0 && findings->items[FIND_CLUSTER_SUMS].status == STATUS_NONE
+            ? &findings->items[FIND_ALLREDUCE_BANDWIDTH]
+            : NULL};
     for (int id = 0; config->strict && id < FINDING_COUNT; id++)
         if (findings->items[id].status == STATUS_WARN)
             findings->items[id].status = STATUS_FAIL;
@@ -222,7 +251,7 @@ static void apply_strictness(struct findings *findings, const struct check_confi
             !findings_count(findings, STATUS_FAIL)) {
             needed[i]->status = STATUS_FAIL;
             text_printf(&needed[i]->summary, "\nso it was not tested, which %s does not allow",
-                        config->strict && i == 0 ? "--strict" : "--min-busbw");
+                        config->strict && i < 2 ? "--strict" : "--min-busbw");
             text_printf(&needed[i]->fix,
                         "run the check on idle GPUs, in an environment that has NCCL");
         }
@@ -246,6 +275,8 @@ static void judge(struct checkup *checkup)
                       "needs two GPUs on which our own probe passes");
     findings_skip(findings, FIND_GPU_PCIE, FIND_GPU_PCIE, "could not be read under load");
     findings_skip(findings, FIND_DRIVER_PRESENT, FIND_GPU_USERS, "these GPUs do not report it");
+    if (checkup->cluster)
+        check_cluster(checkup);
     apply_strictness(findings, config);
 }
 
@@ -278,6 +309,7 @@ int checkup_run(const struct config *config)
     }
     if (exit_code < 0)
         say_always("%s", err.text);
+    cluster_close(&checkup.cluster);
     findings_free(&checkup.findings);
     json_decref(checkup.answers);
     gpu_set_free(&checkup.plan.gpus);

@@ -43,9 +43,10 @@ void error_file_pass_up(const struct outcome *outcome, const struct plan *plan)
         file_discard(path);
         return;
     }
-    json_auto_t *record = outcome->cause.rank < 0
+    int local_rank = outcome->cause.rank - plan->membership.first_rank;
+    json_auto_t *record = local_rank < 0 || local_rank >= plan->membership.local_ranks
                               ? NULL
-                              : load(plan, outcome->cause.rank - plan->membership.first_rank);
+                              : load(plan, local_rank);
     if (!json_object_get(record, "message")) {
         AUTO_FREE char *stamp = xformat("%lld", (long long)time(NULL));
         json_decref(record);

@@ -13,12 +13,12 @@ struct job {
     const char *python; /* the same, or NULL with --no-python */
     struct inventory inventory;
     struct allocation allocation;
-    struct strv env;        /* the ranks', less what differs between them */
-    const char *scratch;    /* NULL if there is nowhere to write */
-    char *run_folder;       /* likewise */
-    int port;               /* kept across attempts; 0 for any */
-    bool hopeless;          /* a restart would not help */
-    struct strv workaround; /* the variables of --apply-fix */
+    struct strv env;         /* the ranks', less what differs between them */
+    const char *scratch;     /* NULL if there is nowhere to write */
+    char *run_folder;        /* likewise */
+    int port;                /* kept across attempts; 0 for any */
+    bool hopeless;           /* a restart would not help */
+    struct strv workaround;  /* the variables of --apply-fix */
     struct cluster *cluster; /* the other nodes; NULL on one node */
     struct slips slips;
     struct outcome outcome;

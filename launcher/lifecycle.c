@@ -11,6 +11,11 @@
 #define LEAST_KILL_WAIT 5
 #define MOST_KILL_WAIT 60
 
+static bool nobody_is_left(const struct observation *seen)
+{
+    return !seen->ranks && !seen->heirs && !seen->strays && !seen->elsewhere;
+}
+
 static unsigned start_killing(struct lifecycle *life, const struct observation *seen)
 {
     life->phase = seen->anything ? PHASE_KILLING : PHASE_DONE;
@@ -23,7 +28,7 @@ static unsigned start_stopping(struct lifecycle *life, const struct observation 
                                enum ending ending)
 {
     life->ending = ending;
-    if (!seen->ranks && !seen->heirs && !seen->strays)
+    if (nobody_is_left(seen))
         return start_killing(life, seen);
     life->phase = PHASE_STOPPING;
     life->signal = ending == ENDING_SIGNAL ? seen->signal : SIGTERM;
@@ -54,7 +59,7 @@ static unsigned while_running(struct lifecycle *life, const struct observation *
         return start_stopping(life, seen, ENDING_SIGNAL);
     if (seen->failed)
         return start_stopping(life, seen, ENDING_FAILURE);
-    if (seen->ranks)
+    if (seen->ranks || seen->elsewhere)
         return 0;
     life->phase = PHASE_LINGERING;
     life->deadline = seen->now + life->linger;
@@ -64,9 +69,9 @@ static unsigned while_running(struct lifecycle *life, const struct observation *
 
 static unsigned while_stopping(struct lifecycle *life, const struct observation *seen)
 {
-    if (!seen->ranks && !seen->heirs && !seen->strays)
+    if (nobody_is_left(seen))
         return start_killing(life, seen);
-    if (!seen->ranks && !seen->heirs && life->ending != ENDING_SUCCESS)
+    if (!seen->ranks && !seen->heirs && !seen->elsewhere && life->ending != ENDING_SUCCESS)
         life->deadline = earlier(life->deadline, seen->now + STRAY_GRACE);
     if (seen->now >= life->deadline || seen->ctrl_cs >= 2)
         return ACTION_SAY_KILLING | start_killing(life, seen);

@@ -30,9 +30,10 @@ struct observation {
     int ranks; /* still running */
     int heirs; /* see struct census */
     int strays;
-    bool anything; /* any child at all, helpers too */
-    bool failed;   /* a rank failed, or the job was condemned */
-    int signal;    /* the latest by which the launcher was told to stop, or 0 */
+    bool elsewhere; /* other nodes' ranks run, and may need this node's store */
+    bool anything;  /* any child at all, helpers too */
+    bool failed;    /* a rank failed, or the job was condemned */
+    int signal;     /* the latest by which the launcher was told to stop, or 0 */
     int ctrl_cs;
 };
 

@@ -17,7 +17,11 @@ struct watch {
 static struct {
     uv_loop_t uv;
     uv_timer_t timer;
+    double (*step)(void *);
+    void *context;
+    double rest;
     double now;
+    double awake;
     double woke;
     double worked;
     bool paused;
@@ -76,6 +80,7 @@ void loop_turn(double deadline)
 {
     double planned =
         loop.paused ? LONGEST_TURN : later(0, earlier(LONGEST_TURN, deadline - loop.now));
+    planned = loop.step ? earlier(planned, loop.rest) : planned;
     uv_update_time(&loop.uv);
     uv_timer_start(&loop.timer, on_timer, (uint64_t)((planned * 1000) + 0.999), 0);
     bool was_paused = loop.paused;
@@ -86,8 +91,23 @@ void loop_turn(double deadline)
     double worked = clock_worked();
     double explained = planned + (worked - loop.worked);
     loop.worked = worked;
-    if (!was_paused)
-        loop.now += elapsed > explained + FROZEN_AFTER ? explained : elapsed;
+    elapsed = elapsed > explained + FROZEN_AFTER ? explained : elapsed;
+    loop.awake += elapsed;
+    loop.now += was_paused ? 0 : elapsed;
+    if (loop.step)
+        loop.rest = loop.step(loop.context);
+}
+
+void loop_after_each_turn(double (*step)(void *), void *context)
+{
+    loop.step = step;
+    loop.context = context;
+    loop.rest = 0;
+}
+
+double loop_awake(void)
+{
+    return loop.awake;
 }
 
 double loop_now(void)

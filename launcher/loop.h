@@ -15,6 +15,11 @@ void loop_unwatch(struct watch **watch);
 /* Serves one batch of events, or returns at the deadline, or after a quarter of a second. */
 void loop_turn(double deadline);
 
+/* `step` runs at the end of every turn, and gives the seconds until it next wants to. */
+void loop_after_each_turn(double (*step)(void *), void *context);
+
+/* As loop_now, but it runs on after Ctrl-Z, as the links to other nodes do. */
+double loop_awake(void);
 /* Seconds for which the job has been able to run. It stands still while the job is suspended or
  * the launcher frozen (docker pause, scontrol suspend), so no deadline counts that time. */
 double loop_now(void);

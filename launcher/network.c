@@ -43,9 +43,8 @@ int network_check_interfaces(const struct config *config, struct error *err)
             config->nccl_ifname, existing);
     if (config->nccl_ifname)
         warn_of_absent_entries(config->nccl_ifname, &names);
-    /* Only a warning: the job may not use NCCL. NCCL ignores a value of one character. */
-    else if (inherited && strlen(inherited->value) > 1 &&
-             !interface_count_matches(inherited->value, &names))
+    /* Only a warning: the job may not use NCCL. */
+    else if (inherited && !interface_nccl_choice(inherited->value, &names))
         say_warning("NCCL_SOCKET_IFNAME='%s', from %s, matches no interface, so NCCL will not "
                     "start; choose from %s",
                     inherited->value, inherited->source, existing);

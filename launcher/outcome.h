@@ -9,7 +9,9 @@ struct cause {
     int rank;         /* -1 if no rank is to blame */
     int gpu;
     char *message;
+    char *host; /* NULL for this one */
     json_t *exception;
+    bool is_deadline; /* the time limit, which no restart may get round */
 };
 
 struct outcome {
@@ -18,10 +20,13 @@ struct outcome {
     struct cause cause;
     json_t *ranks;
     json_t *allreduce;
+    json_t *cluster; /* the all-reduce across the nodes */
 };
 
 /* Takes the message over. */
 void outcome_set_cause(struct outcome *outcome, int exit_code, const char *kind, char *message);
+/* From a verdict of launcher/post_mortem.h, with this node's roles as "own", if it has any. */
+void outcome_from_verdict(struct outcome *outcome, const json_t *verdict);
 /* For a job that ended before, or without, its ranks. */
 void outcome_from_error(struct outcome *outcome, const struct error *err);
 /* Prints the last lines, and writes the report unless its path is NULL. */

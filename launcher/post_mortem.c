@@ -1,19 +1,14 @@
 #include "launcher/post_mortem.h"
 
-#include "base/host.h"
 #include "base/signals.h"
 #include "health/blame.h"
 #include "health/stack.h"
-#include "launcher/advice.h"
-#include "launcher/program.h"
+#include "launcher/testimony.h"
 
 #include <string.h>
 #include <sys/wait.h>
 
-static const struct rank *rank_of(const struct watch_state *watch, const struct witness *witness)
-{
-    return &watch->ranks->items[witness - watch->witnesses];
-}
+#define LONGEST_MESSAGE 16384
 
 static char *how_it_ended(const struct witness *rank)
 {
@@ -48,11 +43,11 @@ static int own_exit_code(const struct witness *rank)
     return status_exit_code(rank->status);
 }
 
-static const char *describe_failure(struct text *text, const struct watch_state *watch,
+static const char *describe_failure(struct text *text, const struct evidence *evidence,
                                     const struct witness *guilty)
 {
     const json_t *exception = witness_exception(guilty);
-    int exec_errno = rank_of(watch, guilty)->child.exec_errno;
+    const char *unrun = json_get_text(evidence_record(evidence, guilty), "exec_failure");
     text_printf(text, "failed first: ");
     if (exception) {
         text_printf(text, "it raised ");
@@ -64,9 +59,8 @@ static const char *describe_failure(struct text *text, const struct watch_state 
         text_printf(text, "it was exiting with code %d", guilty->exit_code);
         return "exit";
     }
-    AUTO_FREE char *how =
-        exec_errno ? program_explain(watch->plan->program, exec_errno) : how_it_ended(guilty);
-    text_printf(text, "%s%s", exec_errno ? "" : "it ", how);
+    AUTO_FREE char *how = how_it_ended(guilty);
+    text_printf(text, "%s%s", *unrun ? "" : "it ", *unrun ? unrun : how);
     if (guilty->usage_error && status_exit_code(guilty->status) == EXIT_USAGE) {
         text_printf(text, "\nits arguments were refused: %.300s", guilty->usage_error);
     } else if (guilty->output && *guilty->output) {
@@ -76,47 +70,64 @@ static const char *describe_failure(struct text *text, const struct watch_state 
     return WIFSIGNALED(guilty->status) ? "signal" : "exit";
 }
 
-/* For a guilty rank with no failure of its own, the advice and the exit code are its victim's. */
-static const struct witness *first_victim(const struct watch_state *watch)
+/* The one that failed first without being told to stop, or NULL. */
+static const struct witness *first_to_die(const struct evidence *evidence)
 {
-    return &watch->witnesses[ranks_first_failed(watch->ranks)->local];
+    const struct witness *first = NULL;
+    for (size_t i = 0; i < evidence->count; i++) {
+        const struct witness *rank = &evidence->witnesses[i];
+        if (rank->status && !rank->stopped && (!first || rank->ended_at < first->ended_at))
+            first = rank;
+    }
+    return first;
 }
 
-static void accuse(struct outcome *outcome, const struct watch_state *watch, struct blame blame)
+struct ruling {
+    const char *kind;
+    int exit_code;
+    const struct witness *who;
+    const json_t *exception;
+    const char *host;
+    struct text text;
+};
+
+static void accuse(struct ruling *found, const struct evidence *evidence, struct blame blame)
 {
-    struct text text = {0};
-    const struct witness *speaker = blame.guilt == GUILT_FAILED ? blame.who : first_victim(watch);
-    const char *kind = "exit";
-    int exit_code = own_exit_code(speaker);
-    rank_describe(&text, rank_of(watch, blame.who));
-    text_printf(&text, " on %s ", host_name());
+    struct text *text = &found->text;
+    /* For a guilty rank with no failure of its own, the advice and the exit code are its victim's.
+     */
+    const struct witness *speaker =
+        blame.guilt == GUILT_FAILED ? blame.who : first_to_die(evidence);
+    const json_t *record = evidence_record(evidence, blame.who);
+    found->who = blame.who;
+    found->kind = "exit";
+    found->exit_code = own_exit_code(speaker);
+    text_printf(text, "%s on %s ", json_get_text(record, "name"), json_get_text(record, "host"));
     if (blame.guilt == GUILT_FAILED) {
-        kind = describe_failure(&text, watch, blame.who);
+        found->kind = describe_failure(text, evidence, blame.who);
+        found->exception = witness_exception(blame.who);
     } else if (blame.guilt == GUILT_LEFT) {
-        text_printf(&text,
+        text_printf(text,
                     "%s while the others still needed it\nnext: make every rank run the same "
                     "collectives, and the same number of batches",
                     blame.who->stopped ? "left the process group" : "exited with code 0");
     } else {
-        kind = "hang";
-        exit_code = EXIT_TIMEOUT;
-        text_printf(&text, "is the one that the others timed out waiting for%s",
+        found->kind = "hang";
+        found->exit_code = EXIT_TIMEOUT;
+        text_printf(text, "is the one that the others timed out waiting for%s",
                     blame.who->suspended ? "; it was stopped by a signal" : "");
-        stack_describe(&text, blame.who->stack, 6);
+        stack_describe(text, blame.who->stack, 6);
     }
     if (blame.guilt != GUILT_LEFT)
-        advice_add(&text, watch, speaker);
-    outcome_set_cause(outcome, exit_code, kind, text_take(&text));
-    if (blame.guilt == GUILT_FAILED)
-        outcome->cause.exception = json_deep_copy(witness_exception(blame.who));
+        text_printf(text, "%s", json_get_text(evidence_record(evidence, speaker), "advice"));
 }
 
-static const char *role_of(const struct watch_state *watch, const struct witness *rank,
+static const char *role_of(const struct evidence *evidence, const struct witness *rank,
                            const struct witness *guilty)
 {
     if (rank == guilty)
         return "cause";
-    if (blame_echo(rank, watch->witnesses, watch->count))
+    if (blame_echo(rank, evidence->witnesses, evidence->count))
         return "victim";
     if (rank->stopped && !witness_raised(rank))
         return "stopped";
@@ -148,18 +159,18 @@ static char *describe_other(const struct witness *rank, const char *role)
 }
 
 /* One line for each way in which the other ranks ended, the victims first. */
-static void describe_others(struct text *text, const struct watch_state *watch,
+static void describe_others(struct text *text, const struct evidence *evidence,
                             const struct witness *guilty)
 {
     static const char *const order[] = {"victim", "failed", "stopped", "finished"};
     enum { LINES_PER_ROLE = 4 };
-    AUTO_FREE int *numbers = xcalloc(watch->count, sizeof *numbers);
+    AUTO_FREE int *numbers = xcalloc(evidence->count, sizeof *numbers);
     for (size_t role = 0; role < COUNT_OF(order); role++) {
         AUTO_STRV struct strv ends = {0};
         AUTO_STRV struct strv told = {0};
-        for (const struct witness *rank = watch->witnesses; rank < watch->witnesses + watch->count;
-             rank++) {
-            AUTO_FREE char *end = strcmp(role_of(watch, rank, guilty), order[role]) == 0
+        for (const struct witness *rank = evidence->witnesses;
+             rank < evidence->witnesses + evidence->count; rank++) {
+            AUTO_FREE char *end = strcmp(role_of(evidence, rank, guilty), order[role]) == 0
                                       ? describe_other(rank, order[role])
                                       : NULL;
             strv_add(&ends, end ? end : "");
@@ -171,7 +182,7 @@ static void describe_others(struct text *text, const struct watch_state *watch,
             size_t count = 0;
             for (size_t j = i; j < ends.count; j++)
                 if (strcmp(ends.items[i], ends.items[j]) == 0)
-                    numbers[count++] = watch->witnesses[j].rank;
+                    numbers[count++] = evidence->witnesses[j].rank;
             text_printf(text, "\nrank%s ", plural(count));
             text_add_numbers(text, numbers, count);
             text_printf(text, ": %s", ends.items[i]);
@@ -179,60 +190,69 @@ static void describe_others(struct text *text, const struct watch_state *watch,
     }
 }
 
-static json_t *rank_record(const struct rank *rank, const char *role)
+/* Of several nodes' sentences, one that names a rank. */
+static void adopt_sentence(struct ruling *found, const struct evidence *evidence,
+                           const json_t *testimony)
 {
-    const struct child *child = &rank->child;
-    bool signalled = !child->running && WIFSIGNALED(child->status);
-    return json_pack("{si si so si so so so sb ss}", "rank", rank->number, "local_rank",
-                     rank->local, "host", json_text(host_name()), "pid", child->pid, "gpu",
-                     json_known(rank->gpu ? rank->gpu->index : -1), "exit_code",
-                     json_known(child->running ? -1 : status_exit_code(child->status)), "signal",
-                     json_text(signalled ? signal_name(WTERMSIG(child->status)).text : NULL),
-                     "stopped", rank->stopped, "role", role);
+    const json_t *sentence = json_object_get(testimony, "sentence");
+    if (!sentence || found->who || (found->kind && json_get_int(sentence, "rank") < 0))
+        return;
+    found->kind = json_get_text(sentence, "kind");
+    found->exit_code = (int)json_get_int(sentence, "exit_code");
+    found->host = json_get_text(testimony, "host");
+    text_free(&found->text);
+    text_printf(&found->text, "%s", json_get_text(sentence, "message"));
+    for (size_t i = 0; i < evidence->count; i++)
+        if (evidence->witnesses[i].rank == json_get_int(sentence, "rank"))
+            found->who = &evidence->witnesses[i];
 }
 
-static const struct witness *find_cause(struct outcome *outcome, const struct watch_state *watch,
-                                        int signal)
+static void find_cause(struct ruling *found, const struct evidence *evidence,
+                       const json_t *testimonies)
 {
-    if (signal) {
-        outcome_set_cause(outcome, EXIT_SIGNAL_BASE + signal, "interrupted",
-                          xformat("stopped by %s", signal_name(signal).text));
-        return NULL;
+    int signal = (int)json_get_int(json_array_get(testimonies, 0), "signal");
+    if (signal > 0) {
+        *found = (struct ruling){.kind = "interrupted", .exit_code = EXIT_SIGNAL_BASE + signal};
+        text_printf(&found->text, "stopped by %s", signal_name(signal).text);
+        return;
     }
-    if (watch->sentence.kind) {
-        outcome_set_cause(outcome, watch->sentence.exit_code, watch->sentence.kind,
-                          xstrdup(watch->sentence.message));
-        return watch->sentence.who;
-    }
-    if (!ranks_first_failed(watch->ranks)) {
-        outcome_set_cause(outcome, 0, NULL, NULL);
-        return NULL;
-    }
-    struct blame blame = blame_find(watch->witnesses, watch->count);
-    accuse(outcome, watch, blame);
-    return blame.who;
+    for (size_t node = 0; node < json_array_size(testimonies); node++)
+        adopt_sentence(found, evidence, json_array_get(testimonies, node));
+    struct blame blame = {0};
+    if (!found->kind && first_to_die(evidence))
+        blame = blame_find(evidence->witnesses, evidence->count);
+    if (blame.who)
+        accuse(found, evidence, blame);
 }
 
-void post_mortem(struct outcome *outcome, const struct watch_state *watch, const struct strv *xids,
-                 int signal)
+json_t *post_mortem(const json_t *testimonies)
 {
-    const struct witness *guilty = find_cause(outcome, watch, signal);
-    const struct rank *rank = guilty ? rank_of(watch, guilty) : NULL;
-    outcome->cause.rank = rank ? rank->number : -1;
-    outcome->cause.gpu = rank && rank->gpu ? rank->gpu->index : -1;
-    if (outcome->cause.kind) {
-        struct text text = {0};
-        text_printf(&text, "%s", outcome->cause.message);
-        for (size_t i = 0; i < xids->count; i++)
-            text_printf(&text, "\n%s", xids->items[i]);
-        describe_others(&text, watch, guilty);
-        free_at(&outcome->cause.message);
-        outcome->cause.message = text_take(&text);
+    AUTO_EVIDENCE struct evidence evidence = evidence_gather(testimonies);
+    struct ruling found = {0};
+    find_cause(&found, &evidence, testimonies);
+    json_t *each = json_array();
+    bool final = false;
+    for (size_t node = 0, at = 0; node < json_array_size(testimonies); node++) {
+        const json_t *testimony = json_array_get(testimonies, node);
+        json_t *roles = json_array();
+        while (json_array_size(roles) < json_array_size(json_object_get(testimony, "ranks")))
+            json_array_append_new(
+                roles, json_string(role_of(&evidence, &evidence.witnesses[at++], found.who)));
+        json_array_append_new(each, roles);
+        final |= json_get_bool(testimony, "final");
+        if (found.text.length < LONGEST_MESSAGE)
+            text_printf(&found.text, "%s", json_get_text(testimony, "xids"));
     }
-    json_decref(outcome->ranks);
-    outcome->ranks = json_array();
-    for (size_t i = 0; i < watch->count; i++)
-        json_array_append_new(
-            outcome->ranks,
-            rank_record(&watch->ranks->items[i], role_of(watch, &watch->witnesses[i], guilty)));
+    if (found.kind)
+        describe_others(&found.text, &evidence, found.who);
+    AUTO_FREE char *message = text_take(&found.text);
+    if (!found.kind)
+        return json_pack("{si so}", "exit_code", 0, "each", each);
+    const json_t *record = evidence_record(&evidence, found.who);
+    return json_pack("{si so so so so so sO? so? sb}", "exit_code", found.exit_code, "each", each,
+                     "kind", json_text(found.kind), "message", json_text(message), "rank",
+                     json_known(found.who ? found.who->rank : -1), "host",
+                     json_text(record ? json_get_text(record, "host") : found.host), "gpu",
+                     json_object_get(record, "gpu"), "exception", json_deep_copy(found.exception),
+                     "final", final);
 }

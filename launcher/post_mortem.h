@@ -1,10 +1,11 @@
-/* Turns what is known of an ended attempt into its outcome: who caused the failure, how, what to
- * do about it, and what became of the other ranks. */
+/* Turns what is known of an ended attempt into its verdict: who caused the failure, how, what to
+ * do about it, and what became of the other ranks. Pure. */
 #pragma once
 
-#include "launcher/outcome.h"
-#include "launcher/watch.h"
+#include "base/json.h"
 
-/* `signal` is the one that told the launcher to stop, if that is why the ranks ended. */
-void post_mortem(struct outcome *outcome, const struct watch_state *watch, const struct strv *xids,
-                 int signal);
+/* Takes an array of launcher/testimony.h's documents, which may also have "xids", "final", and
+ * the "signal" that told the launcher to stop. Gives {"exit_code"}, and after a failure "kind",
+ * "message", "rank", "host", "gpu", "exception" and "final". "each" has every node's ranks' roles.
+ */
+json_t *post_mortem(const json_t *testimonies);

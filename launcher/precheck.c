@@ -15,6 +15,8 @@ struct precheck {
     struct job *job;
     const struct check_config *config;
     struct probe_plan plan;
+    json_t *libraries;
+    bool passed;
     struct error *err;
 };
 
@@ -127,8 +129,9 @@ static int refuse(const struct precheck *check, const char *failure)
                 failure, command);
 }
 
-static int accept_verdict(const struct precheck *check, const struct probe_verdict *verdict)
+static int accept_verdict(struct precheck *check, const struct probe_verdict *verdict)
 {
+    check->passed = true;
     const struct gpu_set *gpus = &check->plan.gpus;
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, gpus);
@@ -140,7 +143,9 @@ static int accept_verdict(const struct precheck *check, const struct probe_verdi
     double floor = check->config->min_busbw;
     if (gpus->count == 1) {
         say("all-reduce verified on %s (%s); one GPU has no bus bandwidth", which.data, method);
-        return floor > 0 ? concern(check, false, "--min-busbw does not apply to one GPU") : 0;
+        return floor > 0 && !check->job->cluster
+                   ? concern(check, false, "--min-busbw does not apply to one GPU")
+                   : 0;
     }
     say("all-reduce verified on %s: bus bandwidth %.2f GB/s, algorithm %.2f GB/s (%s)", which.data,
         verdict->busbw, verdict->algbw, method);
@@ -178,6 +183,11 @@ static void apply_fix(struct precheck *check, struct probe_verdict *verdict, dou
     AUTO_FREE char *found =
         diagnosis_find_workaround(&diagnosis, &check->plan.gpus, verdict, &advice);
     say_warning("--apply-fix: %s", text_get(&advice));
+    /* Such a cure for one node would cut it off from the others, or slow them all. */
+    if (found && check->job->cluster && (strstr(found, "_IB_") || strstr(found, "IFNAME"))) {
+        say_warning("--apply-fix does not change the network of a job on several nodes");
+        return;
+    }
     if (!found)
         return;
     AUTO_STRV struct strv variables = strv_split(found, " ");
@@ -223,9 +233,10 @@ static int run(struct precheck *check)
         say("the all-reduce check was skipped: none of the job's GPUs can be loaded");
         return 0;
     }
-    json_auto_t *libraries = job->python ? survey_libraries(job->python, job->env.items,
-                                                            check->config->timeout, check->err)
-                                         : NULL;
+    const json_t *libraries = check->libraries =
+        job->python
+            ? survey_libraries(job->python, job->env.items, check->config->timeout, check->err)
+            : NULL;
     if (supervisor_check_stop(check->err) < 0)
         return -1;
     if (job->python && !libraries)
@@ -246,7 +257,7 @@ int precheck_library_files(const struct check_config *config, struct error *err)
     return 0;
 }
 
-int precheck_run(struct job *job, struct error *err)
+int precheck_run(struct job *job, struct precheck_result *result, struct error *err)
 {
     struct precheck check = {
         .job = job,
@@ -256,7 +267,27 @@ int precheck_run(struct job *job, struct error *err)
                  .timeout = job->config->check.timeout},
         .err = err,
     };
-    int result = run(&check);
-    gpu_set_free(&check.plan.gpus);
-    return result;
+    int status = run(&check);
+    if (!check.passed)
+        gpu_set_free(&check.plan.gpus);
+    *result = (struct precheck_result){.site.plan = check.plan, .libraries = check.libraries};
+    return status;
+}
+
+const struct site *precheck_site(const struct job *job, struct precheck_result *result)
+{
+    const struct check_config *config = &job->config->check;
+    struct site *site = &result->site;
+    site->env = job->env.items;
+    site->driver = json_get_text(job->inventory.document, "driver_version");
+    site->allreduce = site->plan.gpus.count ? job->outcome.allreduce : NULL;
+    site->python = allreduce_torch_has_nccl(result->libraries) ? job->python : NULL;
+    site->insists = job->allocation.chosen || config->strict || config->min_busbw > 0;
+    return site;
+}
+
+void precheck_result_free(struct precheck_result *result)
+{
+    gpu_set_free(&result->site.plan.gpus);
+    json_decref(result->libraries);
 }

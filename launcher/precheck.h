@@ -2,8 +2,19 @@
  * if NCCL cannot work on GPUs that the user chose, or a limit that the user stated is missed. */
 #pragma once
 
+#include "launcher/cluster_check.h"
 #include "launcher/job.h"
 
 /* Refuses an --nccl-lib or --cudart-lib that is not there. */
 int precheck_library_files(const struct check_config *config, struct error *err);
-int precheck_run(struct job *job, struct error *err);
+/* What the check between nodes builds on. */
+struct precheck_result {
+    struct site site;
+    json_t *libraries;
+};
+
+#define AUTO_PRECHECK __attribute__((cleanup(precheck_result_free)))
+int precheck_run(struct job *job, struct precheck_result *result, struct error *err);
+/* Also for a zeroed result, where no check was run. */
+const struct site *precheck_site(const struct job *job, struct precheck_result *result);
+void precheck_result_free(struct precheck_result *result);

@@ -14,6 +14,7 @@ struct run {
     struct helper *helpers;
     struct probe_progress *ranks;
     int first_failed;
+    bool posted; /* this node's offers wait for the others' */
 };
 
 static int start(struct run *run, struct error *err)
@@ -52,12 +53,17 @@ static void collect(struct run *run)
 
 static void relay_offers(struct run *run)
 {
+    struct probe_span *span = run->plan->span;
     json_auto_t *offers = json_array();
     for (size_t i = 0; i < run->count; i++)
         if (json_array_append(offers, run->ranks[i].offer) < 0)
             return;
-    for (size_t i = 0; i < run->count; i++) {
-        channel_send(run->helpers[i].channel.fd, json_pack("{sO}", "offers", offers));
+    if (span && !run->posted)
+        span->post(span, probe_digest(offers));
+    json_auto_t *all = span ? span->take(span) : probe_digest(offers);
+    run->posted = !all;
+    for (size_t i = 0; all && i < run->count; i++) {
+        channel_send(run->helpers[i].channel.fd, json_pack("{sO}", "offers", all));
         json_decref(run->ranks[i].offer);
         run->ranks[i].offer = NULL;
     }
@@ -78,6 +84,7 @@ static void supervise(struct run *run)
         if (answered == run->count)
             deadline = earlier(deadline, loop_now() + ORDERLY_END);
         if (run->first_failed >= 0 || ended == run->count || loop_now() >= deadline ||
+            (run->plan->span && run->plan->span->is_called_off(run->plan->span)) ||
             supervisor_stop_requests()->first)
             return;
     }
@@ -94,7 +101,7 @@ struct probe_verdict probe_run(const struct probe_plan *plan)
     size_t count = plan->gpus.count;
     AUTO_FREE struct helper *helpers = xcalloc(count, sizeof *helpers);
     AUTO_FREE struct probe_progress *ranks = xcalloc(count, sizeof *ranks);
-    struct run run = {plan, count, helpers, ranks, -1};
+    struct run run = {plan, count, helpers, ranks, -1, false};
     struct probe_verdict verdict = {.status = PROBE_ERROR};
     if (start(&run, &err) < 0) {
         verdict.failure = xstrdup(err.text);

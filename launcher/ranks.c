@@ -1,8 +1,12 @@
 #include "launcher/ranks.h"
 
+#include "base/host.h"
+#include "base/signals.h"
 #include "launcher/children.h"
+#include "launcher/config_terms.h"
 
 #include <stdlib.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 /* Binding only tunes, so a rank that cannot be bound runs unbound. */
@@ -29,6 +33,7 @@ static int start_rank(struct rank *rank, const struct plan *plan, struct capture
     AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
     AUTO_STRV struct strv env = strv_copy(plan->config->env);
     env_merge(&env, &spec.variables);
+    env_unset(&env, SECRET_VARIABLE); /* scripts print their environment into their logs */
     struct cpus cpus;
     struct spawn spawn = {
         .program = plan->program,
@@ -86,6 +91,25 @@ void ranks_stop(struct ranks *ranks, int signal)
     for (int i = 0; i < ranks->count; i++)
         ranks->items[i].stopped |= ranks->items[i].child.running;
     children_stop_ranks(signal);
+}
+
+json_t *ranks_as_json(const struct ranks *ranks)
+{
+    json_t *records = json_array();
+    for (int i = 0; i < ranks->count; i++) {
+        const struct rank *rank = &ranks->items[i];
+        const struct child *child = &rank->child;
+        bool signalled = !child->running && WIFSIGNALED(child->status);
+        json_array_append_new(
+            records,
+            json_pack("{si si so si so so so sb}", "rank", rank->number, "local_rank", rank->local,
+                      "host", json_text(host_name()), "pid", child->pid, "gpu",
+                      json_known(rank->gpu ? rank->gpu->index : -1), "exit_code",
+                      json_known(child->running ? -1 : status_exit_code(child->status)), "signal",
+                      json_text(signalled ? signal_name(WTERMSIG(child->status)).text : NULL),
+                      "stopped", rank->stopped));
+    }
+    return records;
 }
 
 void ranks_free(struct ranks *ranks)

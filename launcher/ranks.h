@@ -24,6 +24,8 @@ int ranks_running(const struct ranks *ranks);
 /* The one that failed first without being told to stop, or NULL. */
 const struct rank *ranks_first_failed(const struct ranks *ranks);
 void ranks_stop(struct ranks *ranks, int signal);
+/* For the report. */
+json_t *ranks_as_json(const struct ranks *ranks);
 void ranks_free(struct ranks *ranks);
 
 /* Adds "rank 1 (pid 12, GPU 2)". */

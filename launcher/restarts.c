@@ -1,36 +1,85 @@
 #include "launcher/restarts.h"
 
 #include "launcher/attempt.h"
+#include "launcher/cluster_launch.h"
 #include "launcher/console.h"
 #include "launcher/gpu_memory.h"
 #include "launcher/precheck.h"
 #include "launcher/supervisor.h"
 
-static bool may_restart(const struct job *job)
+static enum sequel choose_sequel(const struct job *job)
 {
+    if (supervisor_stop_requests()->first)
+        return SEQUEL_NONE;
+    if (job->cluster)
+        return cluster_sequel(job->cluster);
     if (!job->outcome.cause.kind || job->outcome.attempts > job->config->max_restarts ||
-        supervisor_stop_requests()->first)
-        return false;
+        job->outcome.cause.is_deadline)
+        return SEQUEL_NONE;
     if (job->hopeless)
         say_always("not restarting, since a new attempt would meet the same obstacle");
-    return !job->hopeless;
+    return job->hopeless ? SEQUEL_NONE : SEQUEL_RESTART;
+}
+
+static void announce(const struct job *job, enum sequel sequel)
+{
+    const struct client *client = job->cluster ? &job->cluster->client : NULL;
+    if (sequel == SEQUEL_REFORM) {
+        say_always("forming the job anew");
+        return;
+    }
+    say_always("%s", job->outcome.cause.message);
+    say_always("restarting the ranks (restart %d of %d)",
+               client ? (int)json_get_int(client->verdict, "restarts") : job->outcome.attempts,
+               client ? client->terms.max_restarts : job->config->max_restarts);
+}
+
+static int run_attempt(struct job *job, const struct site *site, struct error *err)
+{
+    if (supervisor_check_stop(err) < 0)
+        return -1;
+    if ((!job->cluster || cluster_prepare_attempt(job, site, err) == 0) &&
+        attempt_run(job, err) == 0) {
+        gpu_memory_confirm(job);
+        return 0;
+    }
+    if (!job->cluster || !job->cluster->called_off)
+        return -1;
+    /* Another node's news came before the ranks had started. */
+    const json_t *verdict = cluster_verdict(job->cluster, json_object());
+    if (supervisor_check_stop(err) < 0)
+        return -1;
+    outcome_from_verdict(&job->outcome, verdict);
+    return 0;
+}
+
+static int run_attempts(struct job *job, struct error *err)
+{
+    for (bool first = true;; first = false) {
+        AUTO_PRECHECK struct precheck_result checked = {0};
+        if (((first || job->allocation.used.count) && precheck_run(job, &checked, err) < 0) ||
+            run_attempt(job, precheck_site(job, &checked), err) < 0)
+            return -1;
+        enum sequel sequel = choose_sequel(job);
+        if (sequel == SEQUEL_NONE)
+            return 0;
+        if (job->hopeless && !job->outcome.cause.is_deadline)
+            return FAIL(err, EXIT_UNFIT, "a new attempt would meet the same obstacle on this node");
+        announce(job, sequel);
+        if (job_renew_gpus(job, err) < 0)
+            return -1;
+    }
 }
 
 int restarts_run(struct job *job, struct error *err)
 {
-    if (precheck_run(job, err) < 0)
+    const struct config *config = job->config;
+    if (config->meeting.terms.most > 1 &&
+        !(job->cluster = cluster_open(config, "launch", job->allocation.ranks, err)))
         return -1;
-    for (;;) {
-        if (supervisor_check_stop(err) < 0 || attempt_run(job, err) < 0)
-            return -1;
-        gpu_memory_confirm(job);
-        if (!may_restart(job))
-            return 0;
-        say_always("%s", job->outcome.cause.message);
-        say_always("restarting the ranks (restart %d of %d)", job->outcome.attempts,
-                   job->config->max_restarts);
-        if (job_renew_gpus(job, err) < 0 ||
-            (job->allocation.used.count && precheck_run(job, err) < 0))
-            return -1;
-    }
+    int result = run_attempts(job, err);
+    if (result < 0 && job->cluster)
+        cluster_resign(job->cluster, err);
+    cluster_close(&job->cluster);
+    return result;
 }

@@ -114,45 +114,18 @@ static char *describe_silence(const struct watch_state *watch, const struct puls
     return text_take(&text);
 }
 
-static char *describe_stall(const struct watch_state *watch, const struct witness *straggler,
-                            double seconds)
-{
-    struct text text = {0};
-    text_printf(&text, "no rank has made progress for %s", show_duration(seconds).text);
-    if (straggler && watch->count > 1) {
-        text_printf(&text, "; the one that is not waiting is ");
-        rank_describe(&text, &watch->ranks->items[straggler - watch->witnesses]);
-    }
-    return text_take(&text);
-}
-
 static void pronounce(struct watch_state *watch, const struct pulse_verdict *verdict)
 {
-    const struct witness *who =
-        verdict->who ? verdict->who : heartbeat_straggler(watch->witnesses, watch->count);
-    AUTO_FREE char *head = verdict->who ? describe_silence(watch, verdict)
-                                        : describe_stall(watch, who, verdict->seconds);
+    AUTO_FREE char *head = describe_silence(watch, verdict);
     AUTO_TEXT struct text stacks = {0};
     heartbeat_describe_stacks(&stacks, watch->witnesses, watch->count);
-    if (!who && json_object_size(watch->witnesses[0].nccl))
-        text_printf(&stacks, "\nif all wait in their first collective, GPU-to-GPU transfers may be "
-                             "broken (ACS, IOMMU): try NCCL_P2P_DISABLE=1");
-    if (verdict->kind == PULSE_STALLED)
-        say_warning("%s%s\nthe job goes on, since a long checkpoint looks the same%s", head,
-                    text_get(&stacks),
-                    watch->heartbeat.limits.hang > 0 ? "" : "; --hang-timeout would end it");
-    else if (verdict->kind == PULSE_HUNG)
-        watch->sentence = (struct sentence){
-            "hang", who, xformat("--hang-timeout ended the job: %s%s", head, text_get(&stacks)),
-            EXIT_TIMEOUT};
-    else
-        watch->sentence = (struct sentence){
-            "heartbeat", who,
-            xformat("%s ended the job: %s%s",
-                    verdict->kind == PULSE_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
-                                                 : "--heartbeat-timeout",
-                    head, text_get(&stacks)),
-            EXIT_TIMEOUT};
+    watch->sentence = (struct sentence){"heartbeat", verdict->who,
+                                        xformat("%s ended the job: %s%s",
+                                                verdict->kind == PULSE_STUCK
+                                                    ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+                                                    : "--heartbeat-timeout",
+                                                head, text_get(&stacks)),
+                                        EXIT_TIMEOUT};
 }
 
 static void judge(struct watch_state *watch)
@@ -169,16 +142,18 @@ static void judge(struct watch_state *watch)
             say_always("rank %d is no longer silent", verdict.who->rank);
         } else if (verdict.kind == PULSE_RESUMED) {
             say_always("progress has resumed");
+        } else if (verdict.kind == PULSE_STALLED || verdict.kind == PULSE_HUNG) {
+            watch->suspicion = verdict.kind;
+            return;
         } else {
             watch->pending = verdict;
-            watch->stacks_due = loop_now() + SECONDS_FOR_STACKS;
-            hook_ask_stacks(&watch->hook);
+            watch_ask_stacks(watch);
             return;
         }
     }
 }
 
-static void look(struct watch_state *watch)
+void watch_look(struct watch_state *watch)
 {
     hook_drain(&watch->hook);
     for (size_t i = 0; i < watch->count; i++) {
@@ -189,7 +164,21 @@ static void look(struct watch_state *watch)
     }
 }
 
-static bool stacks_are_in(const struct watch_state *watch)
+void watch_ask_stacks(struct watch_state *watch)
+{
+    watch_look(watch);
+    watch->stacks_due = loop_now() + SECONDS_FOR_STACKS;
+    hook_ask_stacks(&watch->hook);
+}
+
+double watch_stillness(const struct watch_state *watch)
+{
+    return loop_is_paused() ? 0
+                            : loop_now() - heartbeat_last_move(&watch->heartbeat, watch->witnesses,
+                                                               watch->count);
+}
+
+bool watch_stacks_are_in(const struct watch_state *watch)
 {
     for (const struct witness *rank = watch->witnesses; rank < watch->witnesses + watch->count;
          rank++)
@@ -202,40 +191,43 @@ static void conclude(struct watch_state *watch)
 {
     struct pulse_verdict verdict = watch->pending;
     watch->pending.kind = PULSE_NOTHING;
-    look(watch);
-    if (verdict.kind != PULSE_STALLED) {
-        /* The job may have come back to life while the stacks were taken. */
-        struct heartbeat copy = watch->heartbeat;
-        if (heartbeat_judge(&copy, watch->witnesses, watch->count, loop_now()).kind != verdict.kind)
-            return;
-    }
-    pronounce(watch, &verdict);
+    watch_look(watch);
+    /* The rank may have come back to life while the stacks were taken. */
+    struct heartbeat copy = watch->heartbeat;
+    if (heartbeat_judge(&copy, watch->witnesses, watch->count, loop_now()).kind == verdict.kind)
+        pronounce(watch, &verdict);
 }
 
 /* A rank has died. Where it seems to be a victim, the others get a moment to tell their side. */
-static bool inquest_is_over(struct watch_state *watch)
+static bool inquest_is_over(struct watch_state *watch,
+                            double (*patience)(const struct witness *, size_t))
 {
-    if (!watch->death_seen) {
-        watch->death_seen = true;
-        watch->death_seen_at = loop_now();
-        look(watch);
-        hook_ask_stacks(&watch->hook);
+    if (!watch->in_inquest) {
+        watch->in_inquest = true;
+        watch->inquest_began = loop_now();
+        watch_ask_stacks(watch);
     }
     hook_drain(&watch->hook);
-    return loop_now() >= watch->death_seen_at + blame_patience(watch->witnesses, watch->count);
+    return loop_now() >= watch->inquest_began + patience(watch->witnesses, watch->count);
+}
+
+bool watch_hear_out(struct watch_state *watch)
+{
+    return inquest_is_over(watch, blame_patience_for_echo);
 }
 
 bool watch_step(struct watch_state *watch)
 {
     watch_sync(watch);
-    if (ranks_first_failed(watch->ranks))
-        return inquest_is_over(watch);
-    if (watch->pending.kind == PULSE_NOTHING && loop_now() >= watch->next_look) {
+    watch->death_seen = ranks_first_failed(watch->ranks) != NULL;
+    if (watch->death_seen)
+        return inquest_is_over(watch, blame_patience);
+    if (!watch->pending.kind && loop_now() >= watch->next_look) {
         watch->next_look = loop_now() + heartbeat_interval(&watch->heartbeat.limits);
-        look(watch);
+        watch_look(watch);
         judge(watch);
     }
-    if (watch->pending.kind != PULSE_NOTHING && stacks_are_in(watch))
+    if (watch->pending.kind && watch_stacks_are_in(watch))
         conclude(watch);
     return watch->sentence.kind != NULL;
 }

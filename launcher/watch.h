@@ -25,10 +25,12 @@ struct watch_state {
     struct heartbeat heartbeat;
     struct oom_counters oom;
     double next_look;
-    struct pulse_verdict pending; /* a verdict that waits for the ranks' stacks */
+    struct pulse_verdict pending; /* on a silent rank; it waits for the ranks' stacks */
+    enum pulse suspicion;         /* of a stall or a hang, for launcher/hearing.h */
     double stacks_due;
-    bool death_seen;
-    double death_seen_at;
+    bool death_seen; /* on this node */
+    bool in_inquest;
+    double inquest_began;
     struct sentence sentence;
 };
 
@@ -37,6 +39,15 @@ void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *rank
                 const char *scratch);
 /* Call while the ranks run. Returns whether they must now be stopped. */
 bool watch_step(struct watch_state *watch);
+/* After a victim's death on another node: returns whether the ranks have had their say. */
+bool watch_hear_out(struct watch_state *watch);
+/* Brings the witnesses up to date with the hook, the heartbeat files and /proc. */
+void watch_look(struct watch_state *watch);
+void watch_ask_stacks(struct watch_state *watch);
+/* Whether all that will answer have, or their time is up. */
+bool watch_stacks_are_in(const struct watch_state *watch);
+/* Seconds since this node's ranks last made progress; 0 after Ctrl-Z. */
+double watch_stillness(const struct watch_state *watch);
 /* Ends the attempt if a rank is waiting for a store that will never answer. */
 void watch_store_gone(struct watch_state *watch);
 /* Closes the evidence, just before the ranks are told to stop. */

@@ -5,8 +5,8 @@
 #include <ifaddrs.h>
 #include <limits.h>
 #include <net/if.h>
-#include <netdb.h>
 #include <netinet/in.h>
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
@@ -74,11 +74,50 @@ bool interface_is_local(const char *host)
     gethostname(own, sizeof own - 1);
     if (strcasecmp(host, "localhost") == 0 || strcasecmp(host, own) == 0)
         return true;
-    struct addrinfo *address;
-    if (getaddrinfo(host, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST}, &address) != 0)
-        return false;
-    AUTO_CLOSE int fd = socket(address->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool local = fd >= 0 && bind(fd, address->ai_addr, address->ai_addrlen) == 0;
-    freeaddrinfo(address);
-    return local;
+    union address address = address_parse(host);
+    return address.any.sa_family && (!address_is_public(&address) || *interface_of(&address).text);
+}
+
+/* Fills in whichever of the two is empty. */
+static void pair_up(struct label *name, union address *address)
+{
+    struct ifaddrs *all;
+    if (getifaddrs(&all) < 0)
+        return;
+    for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next) {
+        union address own = address_from(entry->ifa_addr);
+        if (own.any.sa_family &&
+            (address_equal(&own, address) || strcmp(entry->ifa_name, name->text) == 0)) {
+            snprintf(name->text, sizeof name->text, "%s", entry->ifa_name);
+            *address = own;
+            break;
+        }
+    }
+    freeifaddrs(all);
+}
+
+struct label interface_of(const union address *address)
+{
+    struct label name = {""};
+    union address copy = *address;
+    pair_up(&name, &copy);
+    return name;
+}
+
+union address interface_address(const char *name)
+{
+    struct label copy;
+    union address address = address_from(NULL);
+    snprintf(copy.text, sizeof copy.text, "%s", name);
+    pair_up(&copy, &address);
+    return address;
+}
+
+/* By name: sysfs also calls a bond, a VLAN and a pod's own eth0 virtual. */
+bool interface_is_virtual(const char *name)
+{
+    return strcmp(name, "lo") == 0 ||
+           interface_matches("docker,veth,br-,virbr,cni,flannel,cali,cilium,lxc,lxd,podman,kube-,"
+                             "nodelocaldns,tun,tap,dummy,vmnet,vboxnet",
+                             name);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/strv.h"
+#include "rendezvous/address.h"
 
 /* The interfaces that NCCL can use: running, with an address. */
 struct strv interface_list(void);
@@ -13,3 +14,9 @@ size_t interface_count_matches(const char *pattern, const struct strv *names);
 const char *interface_nccl_choice(const char *pattern, const struct strv *names);
 /* Whether `host` is known, without a name server, to mean this machine. */
 bool interface_is_local(const char *host);
+/* The interface that has this address; "" for none. */
+struct label interface_of(const union address *address);
+/* Its first address, which is the one that NCCL and gloo take. */
+union address interface_address(const char *name);
+/* Whether its name is that of loopback, or of a bridge or tunnel for containers. */
+bool interface_is_virtual(const char *name);

@@ -1,6 +1,8 @@
 /* This node's place in a job, for one attempt. One node is the simplest membership. */
 #pragma once
 
+#include "rendezvous/terms.h"
+
 struct membership {
     int node_rank;
     int nodes;
@@ -18,4 +20,15 @@ static inline struct membership membership_alone(int ranks, const char *address,
                                .world_size = ranks,
                                .master_addr = address,
                                .master_port = port};
+}
+
+/* What it will be if all nodes come, and are alike. */
+static inline struct membership membership_foreseen(const struct terms *terms, int ranks)
+{
+    struct membership membership = membership_alone(ranks, terms->host, terms->port);
+    membership.node_rank = terms->node_rank < 0 ? 0 : terms->node_rank;
+    membership.nodes = terms->most;
+    membership.first_rank = membership.node_rank * ranks;
+    membership.world_size = terms->most * ranks;
+    return membership;
 }

@@ -3,6 +3,7 @@
 #include "base/claim.h"
 #include "base/file.h"
 #include "base/proc.h"
+#include "rendezvous/address.h"
 
 #include <errno.h>
 #include <netinet/in.h>
@@ -10,12 +11,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
-
-union address {
-    struct sockaddr any;
-    struct sockaddr_in v4;
-    struct sockaddr_in6 v6;
-};
 
 static int bind_family(struct port *port, int family, int number)
 {

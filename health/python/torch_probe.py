@@ -35,9 +35,10 @@ def join(channel: Channel, request: dict[str, Any]) -> None:
     patience = timedelta(days=1)  # the supervisor owns the deadline
     if rank == 0:
         store = dist.TCPStore(host, 0, ranks, True, patience, wait_for_workers=False)
-        channel.gather(store.port)
+        channel.gather([host, store.port])
     else:
-        store = dist.TCPStore(host, channel.gather(None)[0], ranks, False, patience)
+        host, port = channel.gather(None)[0]
+        store = dist.TCPStore(host, port, ranks, False, patience)
     channel.send(stage="init")
     dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, timeout=patience)
 
@@ -50,8 +51,8 @@ def probe(channel: Channel, request: dict[str, Any]) -> None:
         channel.send(error=f"torch {torch.__version__} was built without NCCL", missing=True)
         return
     channel.send(stage="device")
-    torch.cuda.set_device(request["rank"])
-    device = torch.device("cuda", request["rank"])
+    torch.cuda.set_device(request["local_rank"])
+    device = torch.device("cuda", request["local_rank"])
     join(channel, request)
 
     channel.send(stage="allocate")
@@ -95,7 +96,7 @@ def main() -> None:
     # Torch's NCCL back end chooses its device from LOCAL_RANK, whatever set_device said, so it is
     # shown no GPU that it must not touch.
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(request["uuids"])
-    os.environ["LOCAL_RANK"] = str(request["rank"])
+    os.environ["LOCAL_RANK"] = str(request["local_rank"])
     channel.send(stage="load")
     try:
         probe(channel, request)

@@ -4,11 +4,12 @@ import sys
 import tempfile
 from importlib.metadata import version
 
+import joining
 import launching
 import running
 from measure import BENCHMARKS
 
-GROUPS = [launching, running]
+GROUPS = [launching, running, joining]
 
 names = sys.argv[1:] or list(BENCHMARKS)
 if unknown := set(names) - set(BENCHMARKS):

@@ -20,7 +20,7 @@ enum { CHUNK = 1 << 18 };
 struct shared {
     atomic_uint arrived;
     int gpus[MOST_GPUS];
-    char hosts[MOST_GPUS][64];
+    char hosts[MOST_GPUS][512];
     float chunks[MOST_GPUS][CHUNK];
 };
 
@@ -100,7 +100,10 @@ static struct shared *attach(const ncclUniqueId *id)
             return NULL;
     if (kill(maker, 0) < 0 && errno == ESRCH)
         return NULL; /* the real id is a socket in the process that made it */
-    int fd = open(node_path("comm.%d", maker), O_CREAT | O_RDWR | O_CLOEXEC, 0666);
+    char path[4096];
+    const char *fabric = getenv("FAKE_GPU_FABRIC");
+    snprintf(path, sizeof path, "%s/comm.%d", fabric ? fabric : node_path("."), maker);
+    int fd = open(path, O_CREAT | O_RDWR | O_CLOEXEC, 0666);
     if (fd < 0)
         return NULL;
     void *shared =
@@ -138,12 +141,12 @@ ncclResult_t ncclCommInitRank(ncclComm_t *made, int ranks, ncclUniqueId id, int 
     *comm = (struct ncclComm){.shared = shared, .rank = rank, .ranks = ranks};
     const char *host = getenv("NCCL_HOSTID");
     shared->gpus[rank] = gpu;
-    snprintf(shared->hosts[rank], sizeof shared->hosts[rank], "%s", host ? host : "");
+    snprintf(shared->hosts[rank], sizeof shared->hosts[rank], "%s", host ? host : node_path("."));
     barrier(comm);
     for (int peer = 0; peer < ranks; peer++) {
-        comm->involved |= 1U << shared->gpus[peer];
-        if (peer != rank && shared->gpus[peer] == gpu &&
-            strcmp(shared->hosts[peer], shared->hosts[rank]) == 0)
+        bool here = strcmp(shared->hosts[peer], shared->hosts[rank]) == 0;
+        comm->involved |= 1U << (here ? shared->gpus[peer] : ANOTHER_NODE);
+        if (peer != rank && shared->gpus[peer] == gpu && here)
             return refuse(ncclInvalidUsage, "Duplicate GPU detected");
     }
     int fault = node_fault(__func__, gpu, comm->involved);

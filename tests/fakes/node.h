@@ -8,13 +8,14 @@
  *
  * A FAULT is {"call": NAME, "do": "hang", "crash" or a result code}, and applies only with all of
  * "gpus": [...] involved, "without": a GPU not involved, "on": one GPU's rank, and
- * "unless": "VARIABLE=value" not set. */
+ * "unless": "VARIABLE=value" not set. Among the "gpus", ANOTHER_NODE stands for any of another
+ * node's. Nodes that are to reach each other share the folder $FAKE_GPU_FABRIC. */
 #pragma once
 
 #include <jansson.h>
 #include <stdbool.h>
 
-enum { MOST_GPUS = 16 };
+enum { MOST_GPUS = 16, ANOTHER_NODE = 30 };
 
 const json_t *node_config(void);
 const json_t *node_gpu(int gpu);

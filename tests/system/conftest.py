@@ -5,6 +5,7 @@ import pytest
 from checkup import HEALTHY_CARD
 from fake_node import FakeNode
 from lab import FAKES, Lab
+from network import Network
 
 
 @pytest.fixture(scope="session")
@@ -45,3 +46,10 @@ def unshare():
         if subprocess.run([*command, "true"], capture_output=True, check=False).returncode == 0:
             return command
     pytest.skip("this system lets us make no namespace")
+
+
+@pytest.fixture
+def network(lab):
+    network = Network(lab.path)
+    yield network
+    network.close()

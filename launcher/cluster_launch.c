@@ -1,0 +1,117 @@
+#include "launcher/cluster_launch.h"
+
+#include "base/clock.h"
+#include "health/blame.h"
+#include "launcher/console.h"
+#include "launcher/supervisor.h"
+
+#include <math.h>
+#include <string.h>
+
+/* In an elastic job only the node at fault leaves: the one named, or else the newcomers. */
+static int bear_failure(struct cluster *cluster, int guilty, struct error *err)
+{
+    const json_t *start = cluster->client.start;
+    bool someone_goes = guilty >= 0 || json_get_bool(start, "grown");
+    bool we_go =
+        guilty >= 0 ? guilty == cluster->membership.node_rank : json_get_bool(start, "newcomer");
+    if (!terms_elastic(&cluster->client.terms) || !someone_goes || we_go)
+        return -1;
+    while (!cluster_is_stopping(cluster))
+        supervisor_wait(INFINITY);
+    return cluster_call_off(cluster, err);
+}
+
+/* By the rules of launcher/precheck.h. */
+static int review(struct job *job, const struct findings *findings,
+                  const struct cluster_result *result, struct error *err)
+{
+    const struct check_config *config = &job->config->check;
+    bool on_gpus =
+        config->enabled && job->allocation.used.count && job->cluster->membership.nodes > 1;
+    for (int id = FIND_CLUSTER_MATCH; id <= FIND_CLUSTER_BANDWIDTH; id++) {
+        const struct finding *finding = &findings->items[id];
+        bool skipped = id == FIND_CLUSTER_SUMS && finding->status == STATUS_SKIP && on_gpus;
+        if (finding->status < STATUS_WARN && !skipped)
+            continue;
+        AUTO_FREE char *text =
+            skipped ? xformat("no all-reduce was run across the nodes: %s", finding->summary.data)
+                    : xformat("%s\nnext: %s", finding->summary.data, finding->fix.data);
+        if ((finding->status == STATUS_FAIL && result->insists) ||
+            (config->enabled && (config->strict || (skipped && config->min_busbw > 0)))) {
+            error_set(err, EXIT_UNFIT,
+                      "check failed: %.3500s\nno rank was started; --no-check starts them anyway",
+                      text);
+            return finding->status == STATUS_FAIL ? bear_failure(job->cluster, result->guilty, err)
+                                                  : -1;
+        }
+        say_warning("%s", text);
+    }
+    if (findings->items[FIND_CLUSTER_BANDWIDTH].status == STATUS_PASS)
+        say("all-reduce verified: %s", findings->items[FIND_CLUSTER_BANDWIDTH].summary.data);
+    return 0;
+}
+
+int cluster_prepare_attempt(struct job *job, const struct site *site, struct error *err)
+{
+    struct cluster *cluster = job->cluster;
+    struct findings findings = {0};
+    struct cluster_result result;
+    /* So that the interfaces of an earlier round do not pass for the user's choice. */
+    AUTO_STRV struct strv env = strv_copy(site->env);
+    for (size_t i = 0; i < cluster->variables.count; i++) {
+        AUTO_FREE char *name =
+            xstrndup(cluster->variables.items[i], strcspn(cluster->variables.items[i], "="));
+        env_unset(&env, name);
+    }
+    struct site own = *site;
+    own.env = env.items;
+    int status =
+        cluster_join(cluster, err) < 0 || cluster_check(cluster, &own, &findings, &result, err) < 0
+            ? -1
+            : review(job, &findings, &result, err);
+    json_decref(job->outcome.cluster);
+    job->outcome.cluster = json_incref(findings.cluster);
+    findings_free(&findings);
+    env_merge(&job->workaround, &cluster->variables);
+    env_merge(&job->env, &cluster->variables);
+    return status;
+}
+
+int cluster_take_seat(struct cluster *cluster, struct membership *membership, struct port *port,
+                      bool listening, struct error *err)
+{
+    const struct terms *terms = &cluster->client.terms;
+    *membership = cluster->membership;
+    if (membership->node_rank == 0) {
+        if (terms->is_static)
+            server_stop_listening(cluster->client.server);
+        if (port_reserve(port, terms->is_static ? terms->port : 0, listening, err) < 0) {
+            AUTO_TEXT struct text holder = {0};
+            port_describe_holder(&holder, terms->port);
+            return terms->is_static ? FAIL(err, EXIT_UNFIT, "%s; port %d was taken by %s",
+                                           err->text, terms->port, holder.data)
+                                    : -1;
+        }
+    }
+    json_auto_t *answer =
+        cluster_agree(cluster, "port", json_pack("{si}", "port", port->number), err);
+    membership->master_port = terms->is_static ? terms->port : (int)json_get_int(answer, "port");
+    return answer ? 0 : -1;
+}
+
+bool cluster_share_fate(struct cluster *cluster, struct watch_state *watch)
+{
+    struct client *client = &cluster->client;
+    /* Of ranks that have never reported, we cannot say that they make no progress. */
+    if (!cluster->idle)
+        client->still =
+            heartbeat_is_armed(watch->witnesses, watch->count) ? watch_stillness(watch) : 0;
+    if (watch->sentence.kind || watch->death_seen)
+        cluster_alarm(cluster, json_pack("{sb sb}", "death", !watch->sentence.kind, "echo",
+                                         !watch->sentence.kind &&
+                                             blame_lies_elsewhere(watch->witnesses, watch->count)));
+    if (client->ending)
+        return true;
+    return client->alarm && (!json_get_bool(client->alarm, "echo") || watch_hear_out(watch));
+}

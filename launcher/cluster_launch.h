@@ -1,0 +1,15 @@
+/* What the other nodes mean for one attempt of a launch. */
+#pragma once
+
+#include "launcher/cluster_check.h"
+#include "launcher/job.h"
+#include "launcher/watch.h"
+
+/* Joins the next round, runs the check between the nodes, and gives the job its interfaces. */
+int cluster_prepare_attempt(struct job *job, const struct site *site, struct error *err);
+/* Node 0 takes the store's port, and all nodes learn it. */
+int cluster_take_seat(struct cluster *cluster, struct membership *membership, struct port *port,
+                      bool listening, struct error *err);
+/* Call while the ranks run. It tells the others of a failure here, and returns whether one
+ * elsewhere means that the ranks must now be stopped. */
+bool cluster_share_fate(struct cluster *cluster, struct watch_state *watch);

@@ -1,0 +1,81 @@
+#include "rendezvous/address.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <string.h>
+
+static socklen_t size_of(const union address *address)
+{
+    return address->any.sa_family == AF_INET6 ? sizeof address->v6 : sizeof address->v4;
+}
+
+union address address_from(const struct sockaddr *raw)
+{
+    union address address = {.v6 = {0}};
+    if (raw && (raw->sa_family == AF_INET || raw->sa_family == AF_INET6))
+        memcpy(&address, raw, raw->sa_family == AF_INET ? sizeof address.v4 : sizeof address.v6);
+    if (address.any.sa_family != AF_INET6 || !IN6_IS_ADDR_V4MAPPED(&address.v6.sin6_addr))
+        return address;
+    union address plain = {.v4 = {.sin_family = AF_INET, .sin_port = address.v6.sin6_port}};
+    memcpy(&plain.v4.sin_addr, &address.v6.sin6_addr.s6_addr[12], sizeof plain.v4.sin_addr);
+    return plain;
+}
+
+union address address_parse(const char *numeric)
+{
+    struct addrinfo *found;
+    if (getaddrinfo(numeric, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST}, &found) != 0)
+        return address_from(NULL);
+    union address address = address_from(found->ai_addr);
+    freeaddrinfo(found);
+    return address;
+}
+
+union address address_near(int socket)
+{
+    union address raw = {.v6 = {0}};
+    return address_from(getsockname(socket, &raw.any, &(socklen_t){sizeof raw}) ? NULL : &raw.any);
+}
+
+union address address_far(int socket)
+{
+    union address raw = {.v6 = {0}};
+    return address_from(getpeername(socket, &raw.any, &(socklen_t){sizeof raw}) ? NULL : &raw.any);
+}
+
+struct label address_text(const union address *address)
+{
+    struct label label;
+    if (!address->any.sa_family || getnameinfo(&address->any, size_of(address), label.text,
+                                               sizeof label.text, NULL, 0, NI_NUMERICHOST) != 0)
+        label.text[0] = '\0';
+    return label;
+}
+
+bool address_equal(const union address *a, const union address *b)
+{
+    if (a->any.sa_family != b->any.sa_family || !a->any.sa_family)
+        return false;
+    return a->any.sa_family == AF_INET ? a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr
+                                       : IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
+}
+
+bool address_is_public(const union address *address)
+{
+    if (address->any.sa_family == AF_INET)
+        return address->v4.sin_addr.s_addr && ntohl(address->v4.sin_addr.s_addr) >> 24 != 127;
+    return address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr) &&
+           !IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+}
+
+int address_dial(union address address, int port)
+{
+    address.v6.sin6_port = htons((uint16_t)port); /* at the same place in both families */
+    AUTO_CLOSE int fd =
+        socket(address.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    /* The kernel may give this socket the very port that a launcher here is about to listen on. */
+    if (fd < 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) < 0 ||
+        (connect(fd, &address.any, size_of(&address)) < 0 && errno != EINPROGRESS))
+        return -1;
+    return take_fd(&fd);
+}

@@ -1,0 +1,25 @@
+/* IP addresses of either family. None is ever turned into a name. */
+#pragma once
+
+#include "base/text.h"
+
+#include <netinet/in.h>
+
+union address {
+    struct sockaddr any; /* AF_UNSPEC for none */
+    struct sockaddr_in v4;
+    struct sockaddr_in6 v6;
+};
+
+/* An IPv4 address that arrived on an IPv6 socket becomes IPv4 again. */
+union address address_from(const struct sockaddr *raw);
+union address address_parse(const char *numeric);
+union address address_near(int socket);
+union address address_far(int socket);
+/* "" for none. */
+struct label address_text(const union address *address);
+bool address_equal(const union address *a, const union address *b);
+/* Whether it can mean the same thing to another machine. */
+bool address_is_public(const union address *address);
+/* Begins a connection, on a non-blocking socket. */
+int address_dial(union address address, int port);

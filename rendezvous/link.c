@@ -1,0 +1,107 @@
+#include "rendezvous/link.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <netinet/tcp.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+
+#define MOST_UNSENT (4 * WIRE_MESSAGE_MAX)
+
+static void end(struct link *link, int error)
+{
+    if (!link->ended)
+        link->error = error;
+    link->ended = true;
+}
+
+static void flush(struct link *link)
+{
+    struct text *out = &link->wire.out;
+    ssize_t sent = out->length ? send(link->fd, out->data, out->length, MSG_NOSIGNAL) : 0;
+    if (sent >= 0) {
+        text_drop_front(out, (size_t)sent);
+    } else if (errno != EAGAIN && errno != EINTR) {
+        /* Reading ends it, after the other end's last words. EPIPE follows an orderly close. */
+        link->error = link->error || errno == EPIPE ? link->error : errno;
+        text_free(out);
+    }
+    if (out->length > MOST_UNSENT)
+        end(link, ENOBUFS);
+    if (link->wants_room != (out->length > 0)) {
+        link->wants_room = out->length > 0;
+        epoll_ctl(link->epoll, EPOLL_CTL_MOD, link->fd,
+                  &(struct epoll_event){EPOLLIN | (out->length ? EPOLLOUT : 0), {link->tag}});
+    }
+}
+
+struct link *link_open(int fd, int epoll, void *tag, bool is_endpoint, const char *secret)
+{
+    struct link *link = xcalloc(1, sizeof *link);
+    *link = (struct link){.fd = fd, .epoll = epoll, .tag = tag};
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    /* TCP would give up after a quarter of an hour, even while the ranks train on. */
+    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){INT_MAX}, sizeof(int));
+    if (epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {tag}}) < 0)
+        end(link, errno);
+    wire_open(&link->wire, is_endpoint, secret);
+    flush(link);
+    return link;
+}
+
+void link_pump(struct link *link)
+{
+    char bytes[65536];
+    ssize_t length = link_is_broken(link) ? 0 : recv(link->fd, bytes, sizeof bytes, 0);
+    if (length > 0)
+        text_add(&link->wire.in, bytes, (size_t)length);
+    else if (length == 0 || (errno != EAGAIN && errno != EINTR))
+        end(link, length ? errno : link->error);
+    flush(link);
+}
+
+json_t *link_next(struct link *link)
+{
+    bool shaking_hands = link->wire.state < WIRE_OPEN;
+    json_t *message = wire_next(&link->wire);
+    if (shaking_hands)
+        flush(link);
+    return message;
+}
+
+void link_send(struct link *link, const char *kind, json_t *fields)
+{
+    json_auto_t *message = fields ? fields : json_object();
+    json_object_set_new(message, "is", json_string(kind));
+    if (!link || link_is_broken(link))
+        return;
+    if (!wire_send(&link->wire, message))
+        end(link, EMSGSIZE);
+    flush(link);
+}
+
+bool link_is_broken(const struct link *link)
+{
+    return link->ended || wire_fault(&link->wire);
+}
+
+char *link_describe_break(const struct link *link)
+{
+    if (wire_fault(&link->wire))
+        return xstrdup(wire_fault(&link->wire));
+    return link->error ? xformat("lost its connection (%s)", strerror(link->error))
+                       : xstrdup("closed its connection: its launcher was killed, or gave up");
+}
+
+void link_close(struct link **link)
+{
+    if (!*link)
+        return;
+    /* A child between fork and exec would keep it in the set, and open. */
+    epoll_ctl((*link)->epoll, EPOLL_CTL_DEL, (*link)->fd, NULL);
+    shutdown((*link)->fd, SHUT_WR);
+    close_at(&(*link)->fd);
+    wire_close(&(*link)->wire);
+    free_at(link);
+}

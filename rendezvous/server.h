@@ -1,0 +1,37 @@
+/* The endpoint's side: it admits the nodes, keeps the round, and answers what they all post. The
+ * endpoint's own node is a client like any other, on a socket pair.
+ *
+ *     node -> endpoint                         endpoint -> node
+ *     join, ready                              refuse or welcome; notice; start
+ *     ping                                     pong
+ *     post {key, value}                        answer {key, value}
+ *     alarm                                    stop
+ *     idle                                     quiet, once no node runs a rank
+ *     swept {value}                            verdict {value, sequel}
+ *     quit                                     stop, or end {value}
+ *
+ * A message about a round carries its number, and is ignored in any other. */
+#pragma once
+
+#include "base/error.h"
+#include "base/json.h"
+#include "rendezvous/port.h"
+#include "rendezvous/terms.h"
+
+/* Turns the members' posts, by node rank and null where there is none, into the answer to all. Its
+ * field "each", if any, is an array of which each node gets its own entry, as "own". The posts of
+ * the key "swept" give the verdict: {"exit_code", "kind", "message", "final", ...}. */
+typedef json_t *server_judge(const char *key, const json_t *posts);
+
+/* Takes over the port, which listens. `own` becomes the other end of its own node's link. */
+struct server *server_open(const struct terms *terms, struct port port, server_judge *judge,
+                           int *own, double now);
+/* Readable when server_step has work. It also needs a step a few times a second. */
+int server_fd(const struct server *server);
+void server_step(struct server *server, double now);
+/* Frees the port. The links stay. */
+void server_stop_listening(struct server *server);
+/* How many other nodes are linked. */
+size_t server_guests(const struct server *server);
+/* Takes NULL, and leaves it. */
+void server_close(struct server **server);

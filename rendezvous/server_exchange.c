@@ -1,0 +1,60 @@
+/* An exchange is answered when all members have posted, or as many as a post's "among" says. */
+#include "rendezvous/server_state.h"
+
+#include <string.h>
+
+static json_t *exchange_of(struct server *server, const char *key)
+{
+    if (!json_object_get(server->exchanges, key)) {
+        json_t *posts = json_array();
+        for (int i = 0; i < server->round.nodes; i++)
+            json_array_append_new(posts, json_null());
+        json_object_set_new(server->exchanges, key,
+                            json_pack("{so si}", "posts", posts, "count", 0));
+    }
+    return json_object_get(server->exchanges, key);
+}
+
+json_t *exchange_judge(struct server *server, const char *key)
+{
+    json_t *answer = server->judge(key, json_object_get(exchange_of(server, key), "posts"));
+    json_object_set_new(server->exchanges, key, json_true());
+    return answer ? answer : json_object();
+}
+
+void exchange_answer(struct server *server, const char *kind, json_t *fields, json_t *answer)
+{
+    json_auto_t *message = fields;
+    json_auto_t *each = json_incref(json_object_get(answer, "each"));
+    json_object_del(answer, "each");
+    json_object_set(message, "value", answer);
+    json_object_set_new(message, "round", json_integer(server->round.number));
+    for (size_t i = 0; i < server->count; i++) {
+        const struct seat *seat = guest_seat(server, server->guests[i]);
+        if (!seat || seat->rank < 0)
+            continue;
+        json_object_del(answer, "own");
+        json_object_set(answer, "own", json_array_get(each, (size_t)seat->rank));
+        link_send(server->guests[i]->link, kind, json_incref(message));
+    }
+    json_object_del(answer, "own");
+}
+
+void exchange_post(struct server *server, const struct seat *seat, const char *key,
+                   const json_t *message)
+{
+    json_t *exchange = exchange_of(server, key);
+    json_t *posts = json_object_get(exchange, "posts");
+    json_t *value = json_object_get(message, "value");
+    if (!json_is_null(json_array_get(posts, (size_t)seat->rank)) || !json_is_object(value))
+        return;
+    json_int_t count = json_get_int(exchange, "count") + 1;
+    json_int_t among = json_get_int(message, "among");
+    json_array_set(posts, (size_t)seat->rank, value);
+    json_object_set_new(exchange, "count", json_integer(count));
+    /* The round says when all are swept, since some may have left. */
+    if (count < (among > 0 ? among : server->round.nodes) || strcmp(key, "swept") == 0)
+        return;
+    json_auto_t *answer = exchange_judge(server, key);
+    exchange_answer(server, "answer", json_pack("{ss}", "key", key), answer);
+}

@@ -1,0 +1,70 @@
+/* What the server's files share. */
+#pragma once
+
+#include "base/strv.h"
+#include "rendezvous/link.h"
+#include "rendezvous/round.h"
+#include "rendezvous/server.h"
+
+struct guest {
+    struct link *link; /* NULL once it is to be forgotten */
+    bool is_host;
+    long seat; /* -1 for a stranger */
+    char *name;
+    char *local_addr;
+    union address near; /* the address by which it reached us */
+    union address far;
+    double heard;
+    double moved; /* when its ranks last made progress */
+    bool warned;
+    bool idle;
+};
+
+struct server {
+    const struct terms *terms;
+    server_judge *judge;
+    int epoll;
+    struct port port;
+    bool door_shut; /* for a moment, for want of descriptors */
+    double now;
+    double next_review;
+    struct round round;
+    struct guest **guests;
+    size_t count;
+    json_t *exchanges; /* by key: {"posts", "count"}, or true once it is answered */
+    bool quiet;
+    struct strv complaints;
+    char *roster;
+    double roster_at;
+};
+
+static inline struct seat *guest_seat(const struct server *server, const struct guest *guest)
+{
+    return guest->link && guest->seat >= 0 ? &server->round.seats[guest->seat] : NULL;
+}
+
+enum audience { TO_ALL, TO_MEMBERS };
+/* Takes `fields` over, and adds the round's number. */
+void server_tell(struct server *server, enum audience audience, const char *kind, json_t *fields);
+void server_notice(struct guest *guest, bool warning, const char *text);
+
+/* server_door.c: strangers, until they are admitted. */
+struct guest *door_add(struct server *server, int fd);
+void door_accept(struct server *server);
+void door_admit(struct server *server, struct guest *guest, const json_t *join);
+void door_turn_away(struct server *server, struct guest *guest);
+
+/* server_exchange.c: posts and their answers. */
+void exchange_post(struct server *server, const struct seat *seat, const char *key,
+                   const json_t *message);
+/* Closes the exchange, and gives the judge's answer. */
+json_t *exchange_judge(struct server *server, const char *key);
+/* Sends each member `fields`, and its share of `answer` as "value". Takes `fields` over. */
+void exchange_answer(struct server *server, const char *kind, json_t *fields, json_t *answer);
+
+/* server_roster.c: who is here, in words, and where. */
+char *roster_name(const struct server *server, const struct guest *guest);
+char *roster_describe(const struct server *server);
+/* Tells the nodes what they wait for, when that has changed or was long ago. */
+void roster_announce(struct server *server);
+void roster_send_start(struct server *server);

@@ -1,0 +1,29 @@
+/* What srun's variables say of the job. Pure. */
+#pragma once
+
+#include "base/error.h"
+#include "base/text.h"
+
+#include <sys/types.h>
+
+enum slurm_role {
+    SLURM_NONE,     /* no step, or an interactive one */
+    SLURM_WRAPPED,  /* below one of srun's tasks, which may be running a sweep */
+    SLURM_LAUNCHER, /* a task that starts ranks */
+    SLURM_STANDBY,  /* a further task on a node whose GPUs the first task takes */
+};
+
+/* Another job on the node may have the first. */
+#define SLURM_PORT_CHOICES 4
+
+struct slurm_step {
+    enum slurm_role role;
+    struct label id;
+    int launchers;
+    int rank;
+    char host[256];
+    int port;
+    bool crowded; /* it shares the node's CPUs with tasks that stand by */
+};
+
+int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct error *err);
