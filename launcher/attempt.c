@@ -1,7 +1,5 @@
 #include "launcher/attempt.h"
 
-#include "base/host.h"
-#include "base/signals.h"
 #include "launcher/children.h"
 #include "launcher/cluster_launch.h"
 #include "launcher/console.h"
@@ -11,12 +9,12 @@
 #include "launcher/hearing.h"
 #include "launcher/lifecycle.h"
 #include "launcher/logs.h"
+#include "launcher/narration.h"
 #include "launcher/network.h"
 #include "launcher/outlet.h"
-#include "launcher/post_mortem.h"
 #include "launcher/store.h"
 #include "launcher/supervisor.h"
-#include "launcher/testimony.h"
+#include "launcher/verdict.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -155,50 +153,9 @@ static struct observation observe(struct attempt *attempt)
     return seen;
 }
 
-static void describe_remaining(struct text *text, const struct ranks *ranks)
-{
-    enum { SHOWN = 8 };
-    int count = 0;
-    for (int i = 0; i < ranks->count; i++) {
-        if (ranks->items[i].child.running && count++ < SHOWN) {
-            text_item(text, ", ", "%s", "");
-            rank_describe(text, &ranks->items[i]);
-        }
-    }
-    if (count > SHOWN)
-        text_printf(text, " and %d more ranks", count - SHOWN);
-    children_describe_strays(text);
-}
-
-static void narrate(const struct attempt *attempt, unsigned actions)
-{
-    if (!(actions & (ACTION_SAY_LINGERING | ACTION_SAY_LINGER_OVER | ACTION_SAY_WAITING |
-                     ACTION_SAY_KILLING)))
-        return;
-    const struct lifecycle *life = &attempt->life;
-    AUTO_TEXT struct text who = {0};
-    describe_remaining(&who, &attempt->ranks);
-    struct label left = show_duration(life->deadline - loop_now());
-    if (!who.length && attempt->job->cluster && actions & ACTION_SAY_WAITING)
-        text_printf(&who, "the other nodes' ranks, which use this node's store,");
-    if (!who.length)
-        return;
-    if (actions & ACTION_SAY_LINGERING)
-        say("the ranks are done; waiting up to %s (--linger) for %s", left.text, who.data);
-    if (actions & ACTION_SAY_LINGER_OVER)
-        say_warning("stopping what the ranks left running, after --linger %s: %s",
-                    show_duration(life->linger).text, who.data);
-    if (actions & ACTION_SAY_WAITING)
-        say_always("waiting up to %s for %s to exit after %s; press Ctrl-C %s to kill now",
-                   left.text, who.data, signal_name(life->signal).text,
-                   life->ctrl_cs ? "again" : "twice");
-    if (actions & ACTION_SAY_KILLING)
-        say_always("killing %s", who.data);
-}
-
 static void act(struct attempt *attempt, unsigned actions)
 {
-    narrate(attempt, actions);
+    narrate(&attempt->life, &attempt->ranks, attempt->job->cluster != NULL, actions);
     if (actions & ACTION_STOP_RANKS) {
         watch_freeze(&attempt->watch);
         ranks_stop(&attempt->ranks, attempt->life.signal);
@@ -256,46 +213,6 @@ static bool is_hopeless(const struct attempt *attempt)
            (sentence->who && sentence->who->in_kernel && attempt->job->config->limits.stuck > 0);
 }
 
-static json_t *testify(const struct attempt *attempt)
-{
-    const struct job *job = attempt->job;
-    json_t *testimony = testimony_give(&attempt->watch, cluster_clock_shift(job->cluster));
-    AUTO_TEXT struct text xids = {0};
-    for (size_t i = 0; i < attempt->monitor.xids.count; i++)
-        text_printf(&xids, "\n%s%s%s", job->cluster ? host_name() : "", job->cluster ? ": " : "",
-                    attempt->monitor.xids.items[i]);
-    json_object_set_new(testimony, "xids", json_text(text_get(&xids)));
-    /* An elastic job can do without a hopeless node, but not go on past its time limit. */
-    const char *kind = attempt->watch.sentence.kind;
-    bool final = (kind && strcmp(kind, "time-limit") == 0) ||
-                 (job->hopeless && !terms_elastic(&job->config->meeting.terms));
-    json_object_set_new(testimony, "final", json_boolean(final));
-    return testimony;
-}
-
-static void judge(struct attempt *attempt)
-{
-    struct job *job = attempt->job;
-    json_auto_t *alone = json_pack("[o]", testify(attempt));
-    json_t *testimony = json_array_get(alone, 0);
-    const json_t *shared =
-        job->cluster ? cluster_verdict(job->cluster, json_incref(testimony)) : NULL;
-    /* A signal that cuts the inquest short does not undo the failure before it. */
-    int signal = supervisor_stop_requests()->first;
-    bool interrupted =
-        signal && !attempt->failed_before_signal &&
-        (attempt->life.ending == ENDING_SIGNAL || (job->cluster && !job->cluster->client.verdict));
-    if (interrupted)
-        json_object_set_new(testimony, "signal", json_integer(signal));
-    json_decref(job->outcome.ranks);
-    job->outcome.ranks = ranks_as_json(&attempt->ranks);
-    json_auto_t *own = post_mortem(alone);
-    json_object_set(own, "own", json_array_get(json_object_get(own, "each"), 0));
-    outcome_from_verdict(&job->outcome, own);
-    if (shared && (!signal || job->cluster->client.verdict))
-        outcome_from_verdict(&job->outcome, shared);
-}
-
 static void conclude(struct attempt *attempt)
 {
     struct job *job = attempt->job;
@@ -308,7 +225,9 @@ static void conclude(struct attempt *attempt)
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
     slips_review_ranks(&job->slips, &attempt->watch, attempt->life.ending == ENDING_SUCCESS);
     job->hopeless |= is_hopeless(attempt);
-    judge(attempt);
+    /* A signal that cuts the inquest short does not undo the failure before it. */
+    verdict_reach(job, &attempt->watch, &attempt->monitor.xids,
+                  attempt->life.ending == ENDING_SIGNAL && !attempt->failed_before_signal);
     error_file_pass_up(&job->outcome, &attempt->plan);
 }
 

@@ -57,7 +57,7 @@ json_t *testimony_give(const struct watch_state *watch, double shift)
 
 struct evidence evidence_gather(const json_t *testimonies)
 {
-    struct evidence evidence = {0};
+    struct evidence evidence = {.witnesses = xcalloc(1, sizeof(struct witness))}; /* never NULL */
     for (size_t node = 0; node < json_array_size(testimonies); node++) {
         size_t i;
         const json_t *record;

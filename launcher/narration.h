@@ -1,0 +1,9 @@
+/* Tells the user what the end of an attempt waits for, and what is being killed. */
+#pragma once
+
+#include "launcher/lifecycle.h"
+#include "launcher/ranks.h"
+
+/* `actions` are lifecycle_step's. */
+void narrate(const struct lifecycle *life, const struct ranks *ranks, bool has_peers,
+             unsigned actions);
