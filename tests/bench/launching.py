@@ -1,131 +1,190 @@
-"""Start-up, teardown and memory."""
+"""One node: gpulaunch beside torchrun, mpirun and a shell loop, at 8 and at 80 ranks."""
 
-import json
+import contextlib
 import os
 import random
+import re
 import select
 import signal
+import statistics
 import subprocess
+import sys
 import time
+import uuid
 from pathlib import Path
 
-from measure import (
-    FAKES,
-    GPULAUNCH,
-    QUIET,
-    TORCHRUN,
-    benchmark,
-    command_of,
-    compare,
-    descendants,
-    medians,
-    megabytes,
-    row,
-    script,
-    seconds,
-)
+from launchers import LAUNCHERS, OLD_PYTHON
+from measure import QUIET, benchmark, descendants, duration, megabytes, script, seconds
+
+SIZES = (8, 80)
+PATIENCE = 3  # seconds after which we say that a process stays
+
+
+def table_row(title, rounds, measure, show=duration):
+    """`measure` gives a number, a text, or None where the launcher cannot do it. The launchers take
+    turns, so that a change in the machine's load falls on all alike."""
+    columns = zip(*([measure(each) for each in LAUNCHERS] for _ in range(rounds)), strict=True)
+    cells = [
+        show(statistics.median(column))
+        if all(isinstance(sample, int | float) for sample in column)
+        else column[0] or "cannot"
+        for column in columns
+    ]
+    print(f"| {title} | {' | '.join(cells)} |", flush=True)
+
+
+def marked(mark):
+    """Descriptors of the live processes that carry this job's mark."""
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            pidfd = os.pidfd_open(int(pid))
+            with open(pidfd, "rb") as handle:
+                if mark.encode() in Path(f"/proc/{pid}/environ").read_bytes():
+                    yield handle.fileno()
+
+
+@contextlib.contextmanager
+def running(command):
+    """A job whose every process is killed afterwards."""
+    mark = str(uuid.uuid4())
+    pipes = QUIET | {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | {"MARK": mark}, **pipes) as job:
+        job.mark = mark
+        try:
+            yield job
+        finally:
+            for pidfd in marked(mark):
+                with contextlib.suppress(ProcessLookupError):
+                    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+
+
+def timed(command):
+    return command and seconds(command)
 
 
 @benchmark
 def start():
-    job = ["--nproc-per-node=8", "--no-python", "/bin/true"]
-    loop = ["bash", "-c", "for i in {1..8}; do /bin/true & done; wait"]
-    ours, shell = medians(200, lambda: seconds(GPULAUNCH + job), lambda: seconds(loop))
-    (theirs,) = medians(5, lambda: seconds(TORCHRUN + job))
-    compare("Start and reap 8 ranks of `/bin/true`", ours, "torchrun", theirs)
-    compare("The same", ours, "a shell loop", shell)
+    for ranks in SIZES:
+        title = f"Start and reap {ranks} ranks of `/bin/true`"
+        table_row(title, 9, lambda launcher, n=ranks: timed(launcher(n, ["/bin/true"])))
 
 
 FIRST_STEP = """
-    import sys, time, torch, torch.distributed as dist
+    import os, time, torch, torch.distributed as dist
+    os.environ.setdefault("RANK", os.environ.get("OMPI_COMM_WORLD_RANK"))
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1))
     model(torch.ones(8)).sum().backward()
     if dist.get_rank() == 0:
         print(time.monotonic(), flush=True)
-        sys.stdin.read()
-    dist.barrier()
-    dist.destroy_process_group()
+    time.sleep(1000)
 """
 
 
-def at_first_step(launcher, look):
-    """Gives look(the launcher's pid, seconds until the first step)."""
-    began = time.monotonic()
-    pipes = QUIET | {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([*launcher, "--nproc-per-node=2", script(FIRST_STEP)], **pipes) as job:
-        return look(job.pid, float(job.stdout.readline()) - began)
+def launchers_megabytes(job):
+    family = [job.pid, *descendants(job.pid)]
+    commands = {pid: Path(f"/proc/{pid}/cmdline").read_text().split("\0") for pid in family}
+    return sum(megabytes(pid) for pid, words in commands.items() if "job.py" not in words[1:3])
 
 
 @benchmark
 def first_step():
-    def time_of(launcher):
-        return lambda: at_first_step(launcher, lambda pid, elapsed: elapsed)
+    # 80 processes of the CUDA build need more memory than a small machine has.
+    for ranks, python, rounds in ((8, sys.executable, 3), (80, str(OLD_PYTHON), 1)):
+        sizes = {}
 
-    ours, theirs = medians(5, time_of(GPULAUNCH), time_of(TORCHRUN))
-    compare("First step of a two-rank gloo job", ours, "torchrun", theirs)
+        def measure(launcher, ranks=ranks, python=python, sizes=sizes):
+            if not (command := launcher(ranks, [script(FIRST_STEP)], python)):
+                return None
+            began = time.monotonic()
+            with running(command) as job:
+                elapsed = float(job.stdout.readline()) - began
+                sizes[launcher] = launchers_megabytes(job)
+            return elapsed
 
-
-def nvml_helper_megabytes():
-    node = {"driver": "0", "gpus": [], "faults": [{"call": "nvmlShutdown", "do": "hang"}]}
-    Path("node.json").write_text(json.dumps(node))
-    env = os.environ | {"FAKE_GPU_NODE": os.getcwd(), "LD_LIBRARY_PATH": str(FAKES)}
-    with subprocess.Popen([*GPULAUNCH, "--no-python", "true"], env=env, **QUIET) as job:
-        while not os.path.exists("fault-played"):
-            time.sleep(0.01)
-        size = megabytes(descendants(job.pid)[-1])
-        job.terminate()
-    return size
-
-
-@benchmark
-def memory():
-    def sizes(pid, _):
-        family = {child: command_of(child) for child in [pid, *descendants(pid)]}
-        own = sum(megabytes(p) for p, command in family.items() if command.startswith(GPULAUNCH[0]))
-        return own, sum(megabytes(p) for p, command in family.items() if "helper=store" in command)
-
-    own, store = at_first_step(GPULAUNCH, sizes)
-    theirs = at_first_step(TORCHRUN, lambda pid, _: megabytes(pid))
-    row(
-        "Memory (PSS) of the launcher's own processes",
-        f"{own:.1f} MB",
-        f"torchrun: {theirs:.0f} MB",
-        f"{theirs / own:.0f}x less",
-    )
-    row("and of the store's child", f"{store:.0f} MB")
-    row("and of the NVML child, while it runs (stand-in NVML)", f"{nvml_helper_megabytes():.1f} MB")
+        if Path(python).exists():
+            table_row(f"First DDP step of {ranks} ranks on gloo", rounds, measure)
+            table_row("The launcher's memory then", 1, sizes.get, "{:.1f} MB".format)
 
 
-def time_teardown(launcher, whole):
-    command = [
-        *launcher,
-        "--nproc-per-node=8",
-        "--no-python",
-        "sh",
-        "-c",
-        "echo $$$$; exec sleep 100",
-    ]
-    with subprocess.Popen(command, **QUIET | {"stdout": subprocess.PIPE}) as job:
-        ranks = [os.pidfd_open(int(job.stdout.readline())) for _ in range(8)]
+def time_teardown(launcher, ranks):
+    if not (command := launcher(ranks, ["sh", "-c", "echo $$; exec sleep 100"])):
+        return None
+    with running(command) as job, contextlib.ExitStack() as stack:
+        pidfds = [os.pidfd_open(int(job.stdout.readline())) for _ in range(ranks)]
+        for pidfd in pidfds:
+            stack.callback(os.close, pidfd)
         time.sleep(random.uniform(0.3, 0.4))  # at any point of torchrun's polling cycle
         began = time.perf_counter()
-        signal.pidfd_send_signal(ranks[0], signal.SIGKILL)
-        for rank in ranks:
-            select.select([rank], [], [])
-            os.close(rank)
-        if whole:
-            job.wait()
-        return time.perf_counter() - began
+        signal.pidfd_send_signal(pidfds[0], signal.SIGKILL)
+        gone = all(select.select([pidfd], [], [], PATIENCE)[0] for pidfd in pidfds)
+        return time.perf_counter() - began if gone else "never"
 
 
 @benchmark
 def teardown():
-    (ours,) = medians(20, lambda: time_teardown(GPULAUNCH, whole=True))
-    (theirs,) = medians(5, lambda: time_teardown(TORCHRUN, whole=False))
-    compare(
-        "From a rank's death until all 8, and the launcher, are gone",
-        ours,
-        "torchrun, its ranks only",
-        theirs,
-    )
+    for ranks in SIZES:
+        title = f"From a rank's death until all {ranks} are gone"
+        table_row(title, 5, lambda launcher, n=ranks: time_teardown(launcher, n))
+
+
+def time_restart(launcher, ranks):
+    line = f"""[ $RANK = {ranks - 1} ] || exec sleep 100
+        echo start $EPOCHREALTIME; sleep 0.3$RANDOM; echo end $EPOCHREALTIME; exit 1"""
+    if not (command := launcher(ranks, ["bash", "-c", line], restarts=9)):
+        return None
+    with running(command) as job:
+        gaps = re.findall(r"end (\S+)\nstart (\S+)", job.stdout.read().decode())
+    return statistics.median(float(start) - float(end) for end, start in gaps)
+
+
+@benchmark
+def restart():
+    for ranks in SIZES:
+        title = f"From a failure until {ranks} new ranks run"
+        table_row(title, 1, lambda launcher, n=ranks: time_restart(launcher, n))
+
+
+@benchmark
+def tee():
+    for ranks in SIZES:
+        lines = (f"step {n:07}: loss 0.1234, lr 0.0003\n" for n in range(1_000_000 // ranks))
+        Path("lines").write_text("".join(lines))
+        title = f"1 million prefixed lines from {ranks} ranks, to files and the console"
+        table_row(title, 3, lambda each, n=ranks: timed(each(n, ["cat", "lines"], logs=True)))
+
+
+FAULTS = {
+    "every rank succeeds": lambda job, rank: Path("done").touch(),
+    "a rank is killed": lambda job, rank: signal.pidfd_send_signal(rank, signal.SIGKILL),
+    "the launcher gets SIGTERM": lambda job, rank: job.terminate(),
+    "the launcher gets SIGKILL": lambda job, rank: job.kill(),
+}
+
+
+def count_left(launcher, ranks, fault):
+    """Each rank has a child, and a daemon in a session of its own."""
+    line = """sleep 1000 >/dev/null 2>&1 & setsid sleep 1000 >/dev/null 2>&1 &
+        echo $$; exec sh -c 'until [ -e done ]; do sleep 0.5; done'"""
+    Path("done").unlink(missing_ok=True)
+    if not (command := launcher(ranks, ["sh", "-c", line])):
+        return None
+    with running(command) as job:
+        pids = [int(job.stdout.readline()) for _ in range(ranks)]
+        with open(os.pidfd_open(pids[0]), "rb") as rank:
+            time.sleep(0.5)
+            fault(job, rank.fileno())
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            job.wait(2 * PATIENCE)
+        time.sleep(1)
+        return sum(1 for _ in marked(job.mark))
+
+
+@benchmark
+def leftovers():
+    os.environ["GPULAUNCH_LINGER"] = "1"  # the default would only make this take longer
+    for ranks in SIZES:
+        for name, fault in FAULTS.items():
+            title = f"Processes left of {ranks} ranks after {name}"
+            table_row(title, 1, lambda each, n=ranks, f=fault: count_left(each, n, f), str)
+    del os.environ["GPULAUNCH_LINGER"]

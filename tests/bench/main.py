@@ -9,16 +9,24 @@ import launching
 import running
 from measure import BENCHMARKS
 
-GROUPS = [launching, running, joining]
+PAIRS = ["Measure", "gpulaunch", "Beside it", "Ratio"]
+HEADS = {
+    launching.__name__: ["Measure", "gpulaunch", "torchrun", "mpirun", "Shell loop"],
+    running.__name__: PAIRS,
+    joining.__name__: PAIRS,
+}
 
 names = sys.argv[1:] or list(BENCHMARKS)
 if unknown := set(names) - set(BENCHMARKS):
     sys.exit(f"no benchmark {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
-print(f"{os.cpu_count()} cores, Linux {platform.release()}, torch {version('torch')}\n")
-print("| Measure | gpulaunch | Beside it | Ratio |\n|---|---|---|---|")
-for name in names:
+print(f"{os.cpu_count()} cores, Linux {platform.release()}, torch {version('torch')}")
+shown = None
+for name in sorted(names, key=lambda name: list(HEADS).index(BENCHMARKS[name].__module__)):
+    if (head := HEADS[BENCHMARKS[name].__module__]) != shown:
+        print(f"\n| {' | '.join(shown := head)} |\n{'|---' * len(head)}|")
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        os.environ["TMPDIR"] = folder  # torchrun leaves its folders there
+        # torchrun leaves its folders there, and gpulaunch its records.
+        os.environ["TMPDIR"] = os.environ["GPULAUNCH_STATE_DIR"] = folder
         BENCHMARKS[name]()
         os.chdir("/")

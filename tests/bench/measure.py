@@ -58,10 +58,6 @@ def descendants(pid):
     return found
 
 
-def command_of(pid):
-    return Path(f"/proc/{pid}/cmdline").read_text().replace("\0", " ")
-
-
 def megabytes(pid):
     rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
     return int(rollup.split("\nPss:")[1].split()[0]) / 1000

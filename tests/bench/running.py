@@ -1,4 +1,4 @@
-"""Output, restarts, the hook's cost, and blame."""
+"""Memory under output, the hook's cost, and blame."""
 
 import json
 import re
@@ -12,7 +12,6 @@ from measure import (
     ROOT,
     TORCHRUN,
     benchmark,
-    compare,
     duration,
     medians,
     row,
@@ -27,13 +26,7 @@ TEE = ["--tee=3", "--log-dir=logs", "--no-python"]
 
 
 @benchmark
-def tee():
-    job = ["--nproc-per-node=2", *TEE, "seq", "-f", "step %07g: loss 0.1234, lr 0.0003", "500000"]
-    subprocess.run(f"{' '.join(map(repr, job[-4:]))} >lines", shell=True, check=True)
-    job[-4:] = ["cat", "lines"]
-    ours, theirs = medians(3, lambda: seconds(GPULAUNCH + job), lambda: seconds(TORCHRUN + job))
-    compare("1 million teed lines", ours, "torchrun", theirs)
-
+def memory():
     def peak(millions):
         line = f"yes 'step 1: loss 0.1234' | head -{millions}000000; grep VmHWM /proc/$PPID/status >peak"
         seconds([*GPULAUNCH, *TEE, "sh", "-c", line])
@@ -47,29 +40,6 @@ def tee():
         f"at 1 million: {one:.1f} MB",
         f"{ten / one:.2f}",
     )
-
-
-@benchmark
-def restart():
-    """The last rank fails; the time runs until the last rank of the next attempt has begun."""
-    line = "[ $RANK = 7 ] || exec sleep 100; echo start $EPOCHREALTIME; sleep 0.3$RANDOM; echo end $EPOCHREALTIME; exit 1"
-
-    def gap(launcher):
-        job = [
-            *launcher,
-            "--nproc-per-node=8",
-            "--max-restarts=9",
-            "--no-python",
-            "bash",
-            "-c",
-            line,
-        ]
-        out = subprocess.run(
-            job, check=False, text=True, **QUIET | {"stdout": subprocess.PIPE}
-        ).stdout
-        return sorted(float(b) - float(a) for a, b in re.findall(r"end (\S+)\nstart (\S+)", out))[4]
-
-    compare("From a failure to 8 new ranks running", gap(GPULAUNCH), "torchrun", gap(TORCHRUN))
 
 
 STEPS = """
