@@ -1,10 +1,12 @@
 #include "base/host.h"
 
 #include "base/clock.h"
+#include "base/file.h"
 
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/random.h>
 #include <sys/utsname.h>
 #include <unistd.h>
@@ -15,6 +17,28 @@ const char *host_name(void)
     if (!system.nodename[0])
         uname(&system);
     return system.nodename;
+}
+
+struct label host_place(pid_t pid)
+{
+    static struct label own;
+    if (!pid && own.text[0])
+        return own;
+    AUTO_FREE char *boot = file_read("/proc/sys/kernel/random/boot_id");
+    AUTO_FREE char *link = pid ? file_link("/proc/%d/ns/net", pid) : file_link("/proc/self/ns/net");
+    const char *number = link ? link + strcspn(link, "0123456789") : "";
+    struct label place;
+    snprintf(place.text, sizeof place.text, "%.36s/%.*s", boot ? boot : "",
+             (int)strcspn(number, "]"), number);
+    if (!pid)
+        own = place;
+    return place;
+}
+
+bool host_same_boot(const char *place)
+{
+    struct label here = host_place(0);
+    return strncmp(place, here.text, strcspn(here.text, "/") + 1) == 0;
 }
 
 void random_bytes(void *bytes, size_t length)

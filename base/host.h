@@ -3,7 +3,13 @@
 
 #include "base/text.h"
 
+#include <sys/types.h>
+
 const char *host_name(void);
+/* "BOOT/NETWORK": this run of this kernel, and the network namespace of `pid`, or ours for 0. That
+ * is as far as a name of base/claim.h reaches. A part that cannot be read is empty. */
+struct label host_place(pid_t pid);
+bool host_same_boot(const char *place);
 void random_bytes(void *bytes, size_t length);
 /* A version 4 UUID. */
 struct label random_uuid(void);

@@ -154,6 +154,26 @@ bool parse_duration(const char *typed, double *seconds)
     return true;
 }
 
+bool parse_size(const char *typed, int64_t *bytes)
+{
+    static const char units[] = "KMGT";
+    AUTO_FREE char *clean = parse_clean(typed);
+    const char *at = clean;
+    double value;
+    if (!scan_number(&at, &value))
+        return false;
+    at += strspn(at, " ");
+    const char *unit = *at ? strchr(units, toupper((unsigned char)*at++)) : NULL;
+    if (!unit ||
+        (*at && strcasecmp(at, "B") != 0 && strcasecmp(at, "i") != 0 && strcasecmp(at, "iB") != 0))
+        return false;
+    value *= (double)(1LL << (10 * (unit - units + 1)));
+    if (value > 1e18)
+        return false;
+    *bytes = (int64_t)value;
+    return true;
+}
+
 bool parse_bool(const char *typed, bool *value)
 {
     static const char *const words[] = {"0", "1", "false", "true", "no", "yes", "off", "on"};

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 /* A copy with full-width characters and typographic dashes and quotes as ASCII, invisible
  * characters dropped, and white space and enclosing quotes trimmed. */
@@ -12,6 +13,8 @@ bool parse_int(const char *typed, int min, int max, int *value);
 bool parse_number(const char *typed, double *value);
 /* 90, 0.5, 90s, 10m, 2h, 1h30m, 2d, HH:MM:SS or D-HH:MM:SS. */
 bool parse_duration(const char *typed, double *seconds);
+/* 20G, 20 GB, 1.5GiB or 8000M, all in powers of 1,024 as nvidia-smi counts. It needs a unit. */
+bool parse_size(const char *typed, int64_t *bytes);
 /* 1, true, yes, on, and their opposites. */
 bool parse_bool(const char *typed, bool *value);
 

@@ -1,10 +1,10 @@
 #include "base/proc.h"
 
+#include "base/clock.h"
 #include "base/file.h"
-#include "base/parse.h"
 
+#include <fcntl.h>
 #include <fnmatch.h>
-#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,17 +67,25 @@ bool proc_parse_stat(const char *line, struct proc *proc)
     const char *close = strrchr(line, ')');
     if (!open || !close || close < open)
         return false;
-    AUTO_STRV struct strv fields = strv_split(close + 1, " ");
-    if (fields.count < 31)
-        return false;
+    /* Numbered as in proc(5). */
+    unsigned long long fields[34];
+    const char *at = close + 1;
+    for (size_t i = 3; i < COUNT_OF(fields); i++) {
+        if (*at != ' ' || !at[1])
+            return false;
+        fields[i] = strtoull(++at, NULL, 10);
+        at = strchrnul(at, ' ');
+    }
     *proc = (struct proc){
         .pid = (pid_t)strtol(line, NULL, 10),
-        .state = fields.items[0][0],
-        .parent = (pid_t)strtol(fields.items[1], NULL, 10),
-        .group = (pid_t)strtol(fields.items[2], NULL, 10),
-        .session = (pid_t)strtol(fields.items[3], NULL, 10),
-        .started = strtoull(fields.items[19], NULL, 10),
-        .ignored_signals = strtoull(fields.items[30], NULL, 10),
+        .state = close[2],
+        .parent = (pid_t)fields[4],
+        .group = (pid_t)fields[5],
+        .session = (pid_t)fields[6],
+        .worked = fields[14] + fields[15] + fields[16] + fields[17],
+        .threads = (int)fields[20],
+        .started = fields[22],
+        .ignored_signals = fields[33],
     };
     snprintf(proc->name, sizeof proc->name, "%.*s", (int)(close - open - 1), open + 1);
     return true;
@@ -225,21 +233,47 @@ static void add_command(struct text *text, const struct proc *proc)
     text_printf(text, "%s%s", length ? name : proc->name, length == SHOWN ? "..." : "");
 }
 
-/* From the file alone: getpwuid may wait for a directory server. */
-static void add_user(struct text *text, uid_t uid)
+bool proc_is_alive(const struct proc *proc)
 {
+    struct proc now;
+    return proc_read(proc->pid, &now) && now.started == proc->started &&
+           (now.state != 'Z' || now.threads > 1);
+}
+
+double proc_age(const struct proc *proc)
+{
+    return later(0, clock_read(CLOCK_BOOTTIME) -
+                        ((double)proc->started / (double)sysconf(_SC_CLK_TCK)));
+}
+
+bool proc_read_list(const struct proc *proc, const char *file, struct strv *items)
+{
+    AUTO_FREE char *path = xformat("/proc/%d/%s", proc->pid, file);
+    AUTO_CLOSE int fd = proc->state == 'D' ? -1 : open(path, O_RDONLY | O_CLOEXEC);
+    AUTO_TEXT struct text all = {0};
+    char bytes[16384];
+    ssize_t length = -1;
+    while (fd >= 0 && (length = read(fd, bytes, sizeof bytes)) > 0)
+        text_add(&all, bytes, (size_t)length);
+    for (size_t at = 0; at < all.length; at += strlen(all.data + at) + 1)
+        strv_add(items, all.data + at);
+    return length == 0;
+}
+
+struct label user_name(uid_t uid)
+{
+    struct label name;
+    snprintf(name.text, sizeof name.text, "%u", uid);
     AUTO_FREE char *passwd = file_read("/etc/passwd");
     AUTO_STRV struct strv lines = strv_split(passwd ? passwd : "", "\n");
     for (size_t i = 0; i < lines.count; i++) {
         AUTO_STRV struct strv fields = strv_split(lines.items[i], ":");
-        int listed;
-        if (fields.count > 2 && parse_int(fields.items[2], 0, INT_MAX, &listed) &&
-            (uid_t)listed == uid) {
-            text_printf(text, "user %s, ", fields.items[0]);
-            return;
+        if (fields.count > 2 && strcmp(fields.items[2], name.text) == 0) {
+            snprintf(name.text, sizeof name.text, "%s", fields.items[0]);
+            break;
         }
     }
-    text_printf(text, "uid %u, ", uid);
+    return name;
 }
 
 void proc_describe(struct text *text, pid_t pid, bool with_user)
@@ -252,7 +286,7 @@ void proc_describe(struct text *text, pid_t pid, bool with_user)
         return;
     text_printf(text, " (");
     if (with_user && stat(folder, &info) == 0)
-        add_user(text, info.st_uid);
+        text_printf(text, "user %s, ", user_name(info.st_uid).text);
     add_command(text, &proc);
     text_printf(text, ")");
 }

@@ -1,6 +1,7 @@
 /* Processes as /proc shows them. A pid names a process only together with its start time. */
 #pragma once
 
+#include "base/strv.h"
 #include "base/text.h"
 
 #include <sys/types.h>
@@ -22,7 +23,9 @@ struct proc {
     pid_t group;
     pid_t session;
     char state;
-    unsigned long long started;
+    int threads;
+    unsigned long long started;         /* in ticks since the boot */
+    unsigned long long worked;          /* ticks on a CPU, with those of its reaped children */
     unsigned long long ignored_signals; /* bit n-1 for signal n */
     char name[64];
 };
@@ -42,6 +45,15 @@ struct proc *proc_descendants(size_t *count);
 bool proc_has_open(pid_t pid, const char *pattern);
 /* Whether it has a GPU's device file open or mapped. */
 bool proc_holds_gpu(const struct proc *proc);
+/* Whether that very process still has a thread, and with it its files and memory. */
+bool proc_is_alive(const struct proc *proc);
+/* Seconds since it started. */
+double proc_age(const struct proc *proc);
+/* The items of "cmdline" or "environ". False if they cannot be read, or not without the risk of
+ * waiting for a process that is stuck in the kernel. */
+bool proc_read_list(const struct proc *proc, const char *file, struct strv *items);
+/* A name from /etc/passwd alone, since getpwuid may wait for a directory server; or the number. */
+struct label user_name(uid_t uid);
 /* Adds "pid 12 (python upload.py)". */
 void proc_describe(struct text *text, pid_t pid, bool with_user);
 

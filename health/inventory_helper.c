@@ -63,7 +63,7 @@ static void read_slices(const struct nvml *nvml, nv_device card, unsigned index,
     }
 }
 
-static void read_card(const struct nvml *nvml, unsigned index, int *ordinal, bool health,
+static void read_card(const struct nvml *nvml, unsigned index, int *ordinal, const json_t *request,
                       json_t *gpus)
 {
     AUTO_FREE char *stage = xformat("reading GPU %u", index);
@@ -85,8 +85,10 @@ static void read_card(const struct nvml *nvml, unsigned index, int *ordinal, boo
     struct nv_pci pci;
     if (NVML_TRY(nvml, nvmlDeviceGetPciInfo_v3, card, &pci) == NV_SUCCESS)
         put(record, "bus_id", json_text(pci.bus_id));
-    if (health)
+    if (json_get_bool(request, "health"))
         nvml_read_health(nvml, card, record);
+    else if (json_get_bool(request, "use"))
+        nvml_read_use(nvml, card, record);
     unsigned mig = 0;
     unsigned pending;
     if (NVML_TRY(nvml, nvmlDeviceGetMigMode, card, &mig, &pending) == NV_SUCCESS && mig) {
@@ -179,7 +181,7 @@ static json_t *read_inventory(const json_t *request)
         put(inventory, "cuda_version", json_integer(cuda));
     int ordinal = 0;
     for (unsigned index = 0; index < count; index++)
-        read_card(&nvml, index, &ordinal, json_get_bool(request, "health"), gpus);
+        read_card(&nvml, index, &ordinal, request, gpus);
     if (json_get_bool(request, "default_order") && has_mixed_cards(gpus))
         read_default_order(gpus);
     nvml.nvmlShutdown();

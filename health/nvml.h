@@ -21,6 +21,7 @@ enum {
     NV_RECOVERY_ACTION = 230,
     NV_MODE_PROHIBITED = 2,
     NV_P2P_NVLINK = 2,
+    NV_ACROSS_SOCKETS = 50, /* the farthest of the PCIe distances */
     NV_SLOWED_BY_HEAT = 0x20 | 0x40,
     NV_SLOWED_BY_BRAKE = 0x80, /* not 0x8 alone, which also shows while the clocks change */
     NV_FABRIC_V2 = 0x02000024,
@@ -71,6 +72,10 @@ struct nv_fabric {
     unsigned health;
 };
 
+struct nv_load {
+    unsigned gpu, memory;
+};
+
 struct nv_process {
     unsigned pid;
     unsigned long long bytes;
@@ -114,6 +119,8 @@ struct nv_process {
     X(OPTIONAL, int, nvmlDeviceGetNvLinkState, (nv_device, unsigned, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetP2PStatus, (nv_device, nv_device, int, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetGpuFabricInfoV, (nv_device, struct nv_fabric *)) \
+    X(OPTIONAL, int, nvmlDeviceGetUtilizationRates, (nv_device, struct nv_load *)) \
+    X(OPTIONAL, int, nvmlDeviceGetTopologyCommonAncestor, (nv_device, nv_device, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetMigMode, (nv_device, unsigned *, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetMaxMigDeviceCount, (nv_device, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetMigDeviceHandleByIndex, (nv_device, unsigned, nv_device *))
@@ -133,6 +140,8 @@ enum nv_client { NV_COMPUTE, NV_GRAPHICS };
 
 /* A GPU's processes as [{"pid", "bytes"}], or NULL if it does not say. */
 json_t *nvml_processes(const struct nvml *nvml, nv_device device, enum nv_client kind);
-/* Each adds readings to a GPU's record: those that change under load, or all. */
+/* Each adds readings to a GPU's record: its device file and how busy it is, those that change
+ * under load, or all. */
+void nvml_read_use(const struct nvml *nvml, nv_device device, json_t *record);
 void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record);
 void nvml_read_health(const struct nvml *nvml, nv_device device, json_t *record);

@@ -44,6 +44,37 @@ static void read_links(const struct nvml *nvml, nv_device device, json_t *record
             json_integer(fabric.state != NV_FABRIC_COMPLETED || fabric.status != NV_SUCCESS));
 }
 
+static void read_peers(const struct nvml *nvml, nv_device device, json_t *record)
+{
+    json_int_t linked = 0;
+    json_t *distances = json_array();
+    unsigned count = 0;
+    nvml->nvmlDeviceGetCount_v2(&count);
+    for (unsigned index = 0; index < count && index < 62; index++) {
+        nv_device peer;
+        unsigned status = 1;
+        unsigned distance = NV_ACROSS_SOCKETS;
+        if (nvml->nvmlDeviceGetHandleByIndex_v2(index, &peer) == NV_SUCCESS) {
+            if (NVML_TRY(nvml, nvmlDeviceGetP2PStatus, device, peer, NV_P2P_NVLINK, &status) ==
+                    NV_SUCCESS &&
+                status == 0)
+                linked |= 1LL << index;
+            NVML_TRY(nvml, nvmlDeviceGetTopologyCommonAncestor, device, peer, &distance);
+        }
+        json_array_append_new(distances, json_integer(distance));
+    }
+    json_object_set_new(record, "nvlink_peers", json_integer(linked));
+    json_object_set_new(record, "pcie_distances", distances);
+}
+
+void nvml_read_use(const struct nvml *nvml, nv_device device, json_t *record)
+{
+    unsigned minor = 0;
+    struct nv_load load = {0};
+    put_if(record, "minor", NVML_TRY(nvml, nvmlDeviceGetMinorNumber, device, &minor), &minor);
+    put_if(record, "load", NVML_TRY(nvml, nvmlDeviceGetUtilizationRates, device, &load), &load.gpu);
+}
+
 void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record)
 {
     unsigned value = 0;
@@ -60,7 +91,7 @@ void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record)
 void nvml_read_health(const struct nvml *nvml, nv_device device, json_t *record)
 {
     unsigned value = 0;
-    put_if(record, "minor", NVML_TRY(nvml, nvmlDeviceGetMinorNumber, device, &value), &value);
+    nvml_read_use(nvml, device, record);
     put_if(record, "persistence", NVML_TRY(nvml, nvmlDeviceGetPersistenceMode, device, &value),
            &value);
     put_if(record, "compute_mode", NVML_TRY(nvml, nvmlDeviceGetComputeMode, device, &value),
@@ -74,14 +105,5 @@ void nvml_read_health(const struct nvml *nvml, nv_device device, json_t *record)
     nvml_read_load(nvml, device, record);
     read_memory_health(nvml, device, record);
     read_links(nvml, device, record);
-    json_int_t peers = 0;
-    nv_device peer;
-    for (unsigned index = 0, count = 0;
-         nvml->nvmlDeviceGetCount_v2(&count) == NV_SUCCESS && index < count && index < 62; index++)
-        if (nvml->nvmlDeviceGetHandleByIndex_v2(index, &peer) == NV_SUCCESS &&
-            NVML_TRY(nvml, nvmlDeviceGetP2PStatus, device, peer, NV_P2P_NVLINK, &value) ==
-                NV_SUCCESS &&
-            value == 0)
-            peers |= 1LL << index;
-    json_object_set_new(record, "nvlink_peers", json_integer(peers));
+    read_peers(nvml, device, record);
 }

@@ -2,15 +2,22 @@
 
 #include "health/visible.h"
 #include "launcher/gpu_list.h"
+#include "launcher/gpu_pick.h"
 
 #include <string.h>
 
-static int choose(struct allocation *allocation, const struct config *config,
+static int choose(struct allocation *allocation, const struct config *config, const char *list,
                   const struct inventory *inventory, struct error *err)
 {
     if (inventory->driver == DRIVER_BROKEN)
         return FAIL(err, EXIT_UNFIT, "%s", inventory->problem);
-    if (gpu_list_select(config->gpus, inventory, config->env, &allocation->visible, err) == 0)
+    if (!list) {
+        AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
+        return gpu_pick(&allocation->visible, config, inventory, NULL, &reserved, err) == PICKED
+                   ? 0
+                   : -1;
+    }
+    if (gpu_list_select(list, inventory, config->env, &allocation->visible, err) == 0)
         return 0;
     AUTO_TEXT struct text existing = {0};
     if (inventory->count)
@@ -39,16 +46,23 @@ static int count_ranks(const struct config *config, int gpus)
     case COUNT_DEFAULT:
         break;
     }
-    return config->gpus ? gpus : 1;
+    return config->gpus && !config->exec ? gpus : 1;
 }
 
 int allocation_make(struct allocation *allocation, const struct config *config,
                     const struct inventory *inventory, struct error *err)
 {
-    *allocation = (struct allocation){.chosen = config->gpus != NULL};
+    return allocation_make_from(allocation, config,
+                                config->sharing.auto_count ? NULL : config->gpus, inventory, err);
+}
+
+int allocation_make_from(struct allocation *allocation, const struct config *config,
+                         const char *list, const struct inventory *inventory, struct error *err)
+{
+    *allocation = (struct allocation){.chosen = config->gpus != NULL, .pooled = config->exec};
     if (!allocation->chosen)
         allocation->visible = visible_gpus(inventory, config->env, NULL);
-    else if (choose(allocation, config, inventory, err) < 0)
+    else if (choose(allocation, config, list, inventory, err) < 0)
         return -1;
     bool counts_gpus = config->count == COUNT_GPUS || config->count == COUNT_AUTO;
     if (counts_gpus && inventory->driver == DRIVER_BROKEN)
@@ -61,8 +75,8 @@ int allocation_make(struct allocation *allocation, const struct config *config,
     if (config->output.stdin_rank >= allocation->ranks)
         return FAIL(err, EXIT_USAGE, "--stdin-rank '%d': the local ranks are 0 to %d",
                     config->output.stdin_rank, allocation->ranks - 1);
-    for (size_t i = 0;
-         i < allocation->visible.count && (allocation->chosen || i < (size_t)allocation->ranks);
+    for (size_t i = 0; i < allocation->visible.count &&
+                       (allocation->chosen || allocation->pooled || i < (size_t)allocation->ranks);
          i++)
         gpu_set_add(&allocation->used, allocation->visible.gpus[i]);
     return 0;
@@ -70,7 +84,9 @@ int allocation_make(struct allocation *allocation, const struct config *config,
 
 const struct gpu *allocation_gpu(const struct allocation *allocation, int local_rank)
 {
-    return (size_t)local_rank < allocation->used.count ? allocation->used.gpus[local_rank] : NULL;
+    return !allocation->pooled && (size_t)local_rank < allocation->used.count
+               ? allocation->used.gpus[local_rank]
+               : NULL;
 }
 
 void allocation_describe(struct text *text, const struct allocation *allocation)
@@ -81,7 +97,7 @@ void allocation_describe(struct text *text, const struct allocation *allocation)
         same_model &= strcmp(used->gpus[i]->name, used->gpus[0]->name) == 0;
     for (size_t i = 0; i < used->count; i++) {
         text_printf(text, "%s", i ? ", " : "");
-        if (i < (size_t)allocation->ranks)
+        if (i < (size_t)allocation->ranks && !allocation->pooled)
             text_printf(text, "local rank %zu on ", i);
         text_printf(text, "%s = cuda:%zu", gpu_label(used->gpus[i]).text, i);
         if (!same_model || i + 1 == used->count)

@@ -45,10 +45,13 @@ static struct strv without_separator(char *const *operands)
 
 static void read_program(struct config *config, struct reader *reader)
 {
-    config->command = without_separator(reader->options->operands);
+    char *const *operands = reader->options->operands.items;
+    config->exec = reader->options->command == COMMAND_EXEC;
+    config->no_python = value_given(reader, OPT_NO_PYTHON);
+    config->command = config->exec ? strv_copy(operands) : without_separator(operands);
     if (value_given(reader, OPT_MODULE))
         config->program = PROGRAM_MODULE;
-    if (value_given(reader, OPT_NO_PYTHON)) {
+    if (config->no_python || config->exec) {
         if (config->program == PROGRAM_MODULE)
             value_reject(reader, OPT_NO_PYTHON,
                          "a module (-m) needs Python; leave out one of the two");
@@ -191,7 +194,8 @@ static void read_hangs(struct config *config, struct reader *reader)
 static void read_ending(struct config *config, struct reader *reader)
 {
     const char *inherited = env_get(config->env, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
-    if (inherited && *inherited && !value_given(reader, OPT_SHUTDOWN_TIMEOUT) && !reader->failed &&
+    if (inherited && reader->options->command < COMMAND_PS && *inherited &&
+        !value_given(reader, OPT_SHUTDOWN_TIMEOUT) && !reader->failed &&
         !parse_duration(inherited, &config->shutdown_timeout)) {
         error_set(reader->err, EXIT_USAGE,
                   "TORCH_ELASTIC_SHUTDOWN_TIMEOUT='%s': give a number of seconds", inherited);
@@ -220,7 +224,7 @@ int config_read(struct config *config, const struct options *options, const char
         .env = env,
         .role = "default",
         .signal_list = "SIGTERM,SIGINT,SIGHUP,SIGQUIT",
-        .check.timeout = 120,
+        .check.timeout = options->command < COMMAND_PS ? 120 : 30,
         .limits = {.silence = -1, .hang_warn = 300},
         .shutdown_timeout = 30,
         .linger = 30,
@@ -232,7 +236,9 @@ int config_read(struct config *config, const struct options *options, const char
     read_program(config, &reader);
     read_local_rank_option(config, &reader);
     read_placement(config, &reader);
-    config_read_meeting(config, &reader);
+    if (options->command < COMMAND_EXEC)
+        config_read_meeting(config, &reader);
+    config_read_sharing(config, &reader);
     config_read_output(&config->output, &reader);
     read_signals(config, &reader);
     read_needless(&reader);

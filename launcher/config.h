@@ -5,6 +5,7 @@
 #include "health/heartbeat.h"
 #include "launcher/config_meeting.h"
 #include "launcher/config_output.h"
+#include "launcher/config_sharing.h"
 #include "launcher/console.h"
 #include "launcher/numa.h"
 
@@ -42,13 +43,16 @@ struct config {
     enum numa_mode numa;
     const char *role;
 
+    bool exec; /* one process, which starts its own ranks or has none */
     enum program_kind program;
     struct strv command; /* the script and its arguments */
     const char *python;
+    bool no_python;
     const char *local_rank_option; /* to put before the script's arguments, or NULL */
 
     struct meeting_config meeting;
     struct output_config output;
+    struct sharing_config sharing;
 
     double nccl_timeout; /* 0 for PyTorch's */
     const char *nccl_ifname;

@@ -16,8 +16,7 @@
 
 #define SECONDS_AFTER_GRACE 120 /* more than all of the supervisor's own waits after the grace */
 
-/* Otherwise a pipe of ours would take a closed stream's number, and get the ranks' output. */
-static void fill_closed_streams(void)
+void front_fill_closed_streams(void)
 {
     int fd;
     while ((fd = open("/dev/null", O_RDWR)) >= 0 && fd <= STDERR_FILENO)
@@ -74,7 +73,7 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
 
 int front_run(const struct config *config, supervised_work *work)
 {
-    fill_closed_streams();
+    front_fill_closed_streams();
     sigset_t relayed = supervisor_signals(config);
     signals_take_over();
     int commands[2];

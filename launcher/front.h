@@ -14,3 +14,5 @@ typedef int supervised_work(const struct config *config);
 
 /* Runs `work` in a supervisor, and returns its exit code once nothing of the job is left. */
 int front_run(const struct config *config, supervised_work *work);
+/* Otherwise a file of ours would take a closed stream's number, and get the ranks' output. */
+void front_fill_closed_streams(void);

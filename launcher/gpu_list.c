@@ -168,8 +168,10 @@ static int choose_item(const struct selection *selection, const char *item)
     if (is_uuid(item))
         return choose_uuid(selection, item);
     if (!scan_range(item, &first, &last))
-        return FAIL(selection->err, EXIT_USAGE,
-                    "'%.100s' is no GPU number, range or UUID; write 1,2,3 or 0-3 or all", item);
+        return FAIL(
+            selection->err, EXIT_USAGE,
+            "'%.100s' is no GPU number, range or UUID; write 1,2,3 or 0-3, or all or auto:N alone",
+            item);
     if (last < first)
         return FAIL(selection->err, EXIT_USAGE,
                     "the range %s runs backwards; write %ld-%ld, or list the GPUs", item, last,

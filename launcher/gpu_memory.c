@@ -53,11 +53,12 @@ static bool compare(const struct job *job, const struct inventory *now, struct t
             say_verbose("%s does not say whose its memory is, so that was not confirmed",
                         gpu_label(before).text);
         } else if (unexplained(job, after, true) > base + LEAST_CONTEXT) {
-            text_item(problems, "\n",
-                      "%s's memory has not come back: %s in use, %s before the job; see nvidia-smi "
-                      "(in a container, it may be another container's)",
-                      gpu_label(before).text, show_size((uint64_t)after->memory_used).text,
-                      show_size((uint64_t)before->memory_used).text);
+            text_item(
+                problems, "\n",
+                "%s's memory has not come back: %s in use, %s before the job; see gpulaunch clean "
+                "(in a container, it may be another container's)",
+                gpu_label(before).text, show_size((uint64_t)after->memory_used).text,
+                show_size((uint64_t)before->memory_used).text);
             pending = true;
         } else if (gpu_is_busy(after) && !gpu_is_busy(before)) {
             /* With a container's pids, a newcomer cannot be told from a leftover. */
@@ -93,7 +94,6 @@ void gpu_memory_confirm(const struct job *job)
                 say_warning("%s", problems.data);
             return;
         }
-        for (double again = loop_now() + 0.2; loop_now() < again;)
-            supervisor_wait(again);
+        supervisor_pause(0.2);
     }
 }

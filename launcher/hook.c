@@ -77,10 +77,9 @@ static void on_connection(void *context)
             return;
         }
         /* Anyone on the machine can reach an abstract socket. */
-        struct ucred peer;
+        struct ucred peer = claim_peer(fd);
         struct hook_connection *connection;
-        if (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer}) < 0 ||
-            peer.uid != geteuid() || !(connection = free_slot(hook)))
+        if (peer.uid != geteuid() || !(connection = free_slot(hook)))
             continue;
         *connection = (struct hook_connection){
             hook, {.fd = fd}, loop_watch(fd, on_message, connection), peer.pid};

@@ -1,26 +1,27 @@
 #include "launcher/job.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "launcher/attempt.h"
 #include "launcher/console.h"
+#include "launcher/detach.h"
+#include "launcher/gpu_memory.h"
+#include "launcher/gpu_queue.h"
+#include "launcher/journal.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
 #include "launcher/plan.h"
 #include "launcher/precheck.h"
 #include "launcher/program.h"
+#include "launcher/reservation.h"
 #include "launcher/restarts.h"
 #include "launcher/scratch.h"
 #include "launcher/supervisor.h"
-#include "launcher/survey.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define OPTIONAL_SURVEY_SECONDS 10
 
 static int check_files(const struct config *config, struct error *err)
 {
@@ -34,20 +35,11 @@ static int check_files(const struct config *config, struct error *err)
     return precheck_library_files(&config->check, err);
 }
 
-static int allocate(struct job *job, struct error *err)
+static void adopt_gpus(struct job *job)
 {
     const struct config *config = job->config;
-    bool needed = config->gpus || config->check.enabled || config->count == COUNT_GPUS ||
-                  config->count == COUNT_AUTO;
-    survey_gpus(&job->inventory, config->env,
-                needed ? config->check.timeout
-                       : earlier(config->check.timeout, OPTIONAL_SURVEY_SECONDS),
-                SURVEY_BASICS);
-    if (supervisor_check_stop(err) < 0 ||
-        allocation_make(&job->allocation, config, &job->inventory, err) < 0 ||
-        plan_check(config, &job->allocation, err) < 0)
-        return -1;
     AUTO_STRV struct strv variables = plan_job_variables(config, &job->allocation, job->id.text);
+    strv_free(&job->env);
     job->env = strv_copy(config->env);
     env_merge(&job->env, &variables);
     env_merge(&job->env, &job->workaround);
@@ -55,18 +47,38 @@ static int allocate(struct job *job, struct error *err)
     allocation_describe(&places, &job->allocation);
     if (places.length && !job->outcome.attempts)
         say("%s", places.data);
-    return 0;
+}
+
+static int find_program(struct job *job, struct error *err)
+{
+    if (!job->program)
+        job->program = program_find(job->config, err);
+    job->python = job->config->program == PROGRAM_NATIVE ? NULL : job->program;
+    return job->program ? 0 : -1;
 }
 
 static int prepare(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
+    /* A misspelt script is named now, and not after a night in the queue. */
     if (check_files(config, err) < 0 || network_check_interfaces(config, err) < 0 ||
-        allocate(job, err) < 0)
+        (config->sharing.wait >= 0 && find_program(job, err) < 0) ||
+        gpu_queue_take(job, journal_queued, err) < 0)
         return -1;
-    job->program = program_find(config, err);
-    job->python = config->program == PROGRAM_NATIVE ? NULL : job->program;
-    return job->program ? 0 : -1;
+    adopt_gpus(job);
+    return find_program(job, err);
+}
+
+static bool is_out_of_time(const struct job *job)
+{
+    double limit = job->config->sharing.time_limit;
+    return limit > 0 && job->outcome.attempts && loop_now() >= job->began + limit;
+}
+
+static char *describe_time_limit(const struct job *job)
+{
+    return xformat("--time-limit ended the job after %s",
+                   show_duration(job->config->sharing.time_limit).text);
 }
 
 static void release_gpus(struct job *job)
@@ -79,13 +91,15 @@ static void release_gpus(struct job *job)
 /* The failure may have been a GPU's, and someone else may have taken one since. */
 int job_renew_gpus(struct job *job, struct error *err)
 {
+    if (is_out_of_time(job))
+        return FAIL(err, EXIT_TIMEOUT, "cannot restart: --time-limit has run out");
     if (!job->allocation.used.count)
         return 0;
     int ranks = job->allocation.ranks;
-    release_gpus(job);
-    if (allocate(job, err) < 0)
+    if (gpu_queue_renew(job, err) < 0)
         return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_UNFIT : err->exit_code,
                     "cannot restart: %s", err->text);
+    adopt_gpus(job);
     if (job->allocation.ranks != ranks)
         return FAIL(
             err, EXIT_UNFIT,
@@ -96,7 +110,35 @@ int job_renew_gpus(struct job *job, struct error *err)
 
 void job_step(struct job *job, struct watch_state *watch)
 {
+    if (job->began < 0)
+        job->began = loop_now();
     slips_review_ranks(&job->slips, watch, false);
+    journal_step(job, watch);
+    /* Without --gpus the job may never touch a GPU, and if it has, NVML shows that by now. */
+    if (!job->allocation.chosen && loop_now() > job->began + SECONDS_TO_SETTLE)
+        reservation_release();
+    if (is_out_of_time(job) && !watch->sentence.kind && ranks_running(watch->ranks) &&
+        !ranks_first_failed(watch->ranks)) {
+        watch->sentence =
+            (struct sentence){"time-limit", NULL, describe_time_limit(job), EXIT_TIMEOUT};
+        job->hopeless = true;
+    }
+}
+
+/* The check tests the NCCL of Python's torch, but the command brings its own store. */
+static int run_command(struct job *job, struct error *err)
+{
+    const struct config *config = job->config;
+    AUTO_FREE char *python = config->no_python ? NULL : program_find_python(config, err);
+    if (!python && !config->no_python && config->python)
+        return -1;
+    job->python = python;
+    int checked = precheck_run(job, err);
+    job->python = NULL;
+    if (checked < 0 || supervisor_check_stop(err) < 0 || attempt_run(job, err) < 0)
+        return -1;
+    gpu_memory_confirm(job);
+    return 0;
 }
 
 static int launch(struct job *job, struct error *err)
@@ -108,21 +150,29 @@ static int launch(struct job *job, struct error *err)
     if (logs_make_run_folder(&job->run_folder, config, job->allocation.ranks, job->run_id,
                              job->scratch, err) < 0)
         return -1;
-    return restarts_run(job, err);
+    journal_starting(job);
+    return (config->exec ? run_command : restarts_run)(job, err);
 }
 
 int job_run(const struct config *config)
 {
-    struct job job = {.config = config, .id = random_uuid(), .port = config->meeting.port};
-    job.id.text[8] = '\0';
+    struct job job = {
+        .config = config, .id = detach_job_id(), .port = config->meeting.port, .began = -1};
     job.run_id =
         config->meeting.run_id ? xstrdup(config->meeting.run_id) : xstrdup(random_uuid().text);
     struct error err;
-    if (prepare(&job, &err) < 0 || (config->dry_run ? attempt_print_plan : launch)(&job, &err) < 0)
-        outcome_from_error(&job.outcome, &err);
+    if (prepare(&job, &err) < 0 ||
+        (config->dry_run ? attempt_print_plan : launch)(&job, &err) < 0) {
+        if (err.exit_code == EXIT_TIMEOUT && is_out_of_time(&job))
+            outcome_set_cause(&job.outcome, EXIT_TIMEOUT, "time-limit", describe_time_limit(&job));
+        else
+            outcome_from_error(&job.outcome, &err);
+    }
     supervisor_sweep(5);
+    reservation_release();
     scratch_remove();
     outcome_announce(&job.outcome, config->dry_run ? NULL : config->report);
+    journal_ended(&job);
     int exit_code = job.outcome.exit_code;
     outcome_free(&job.outcome);
     release_gpus(&job);

@@ -17,6 +17,7 @@ struct job {
     const char *scratch;     /* NULL if there is nowhere to write */
     char *run_folder;        /* likewise */
     int port;                /* kept across attempts; 0 for any */
+    double began;            /* when the ranks first ran, by loop_now; -1 until then */
     bool hopeless;           /* a restart would not help */
     struct strv workaround;  /* the variables of --apply-fix */
     struct cluster *cluster; /* the other nodes; NULL on one node */

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "launcher/console.h"
+#include "launcher/record.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -11,8 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Whether some output will be nowhere but in the files. */
-static bool files_matter(const struct output_config *output, int ranks)
+bool logs_matter(const struct output_config *output, int ranks)
 {
     for (int rank = 0; rank < ranks; rank++)
         if ((output->redirects[rank] & ~output->tee[rank]) ||
@@ -23,15 +23,8 @@ static bool files_matter(const struct output_config *output, int ranks)
 
 static char *default_log_dir(char *const *env)
 {
-    static const char *const places[][2] = {{"GPULAUNCH_STATE_DIR", ""},
-                                            {"XDG_STATE_HOME", "/gpulaunch"},
-                                            {"HOME", "/.local/state/gpulaunch"}};
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        const char *root = env_get(env, places[i][0]);
-        if (root && *root)
-            return xformat("%s%s/logs", root, places[i][1]);
-    }
-    return xstrdup("gpulaunch-logs");
+    AUTO_FREE char *state = record_state_folder(env);
+    return state ? xformat("%s/logs", state) : xstrdup("gpulaunch-logs");
 }
 
 static void point_latest_at(const char *log_dir, const char *name)
@@ -64,7 +57,7 @@ int logs_make_run_folder(char **folder, const struct config *config, int ranks, 
     *folder = NULL;
     if (chosen && strcmp(chosen, "/dev/null") == 0)
         return 0;
-    if (chosen || files_matter(&config->output, ranks)) {
+    if (chosen || logs_matter(&config->output, ranks)) {
         AUTO_FREE char *log_dir = chosen ? xstrdup(chosen) : default_log_dir(config->env);
         if ((*folder = make_in(log_dir, run_id))) {
             say("logs: %s", *folder);

@@ -6,6 +6,8 @@
 
 #include "launcher/config.h"
 
+/* Whether some output will be nowhere but in the files. */
+bool logs_matter(const struct output_config *output, int ranks);
 /* `folder` becomes NULL if no files are wanted or possible. */
 int logs_make_run_folder(char **folder, const struct config *config, int ranks, const char *run_id,
                          const char *scratch, struct error *err);

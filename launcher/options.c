@@ -1,7 +1,6 @@
 #include "launcher/options.h"
 
 #include "base/parse.h"
-#include "base/strv.h"
 #include "base/text.h"
 #include "launcher/gpu_list.h"
 
@@ -15,10 +14,13 @@ const struct option_spec option_specs[OPTION_COUNT] = {
 #include "launcher/options.def"
 };
 
+const char *const command_names[COMMAND_COUNT] = {"run",  "check",  "exec", "ps",
+                                                  "logs", "stacks", "stop", "clean"};
+
 bool option_applies(const struct option_spec *spec, enum command command)
 {
-    return command == COMMAND_CHECK ? spec->flags & (CHECK_TOO | CHECK_ONLY)
-                                    : !(spec->flags & CHECK_ONLY);
+    return command == COMMAND_RUN ? !(spec->flags & NOT_RUN)
+                                  : spec->flags & (unsigned)CHECK_TOO << (command - COMMAND_CHECK);
 }
 
 static void set(struct options *options, int id, const char *value, const char *source)
@@ -78,12 +80,21 @@ static bool is_option(const char *word)
     return word[0] == '-' && word[1] && !isdigit((unsigned char)word[1]) && word[1] != '.';
 }
 
+/* After `clean --gpus 0,1` a bare number is a pid. */
+static bool is_pid(const struct options *options, const char *word)
+{
+    const char *list = options->values[OPT_GPUS];
+    return options->command == COMMAND_CLEAN && isdigit((unsigned char)*word) &&
+           !word[strspn(word, "0123456789\r")] && *list && !strchr(",-", list[strlen(list) - 1]);
+}
+
 /* The shell splits an unquoted `--gpus 1, 2, 3` into three words. */
 static void take_rest_of_list(struct options *options, char *const **args)
 {
     /* A launch's last word is its script. */
-    while (**args && ((*args)[1] || options->command != COMMAND_RUN) &&
-           gpu_list_continues(**args)) {
+    bool launches = options->command == COMMAND_RUN || options->command == COMMAND_EXEC;
+    while (**args && ((*args)[1] || !launches) && gpu_list_continues(**args) &&
+           !is_pid(options, **args)) {
         AUTO_FREE char *joined = xformat("%s %s", options->values[OPT_GPUS], *(*args)++);
         set(options, OPT_GPUS, joined, NULL);
     }
@@ -161,24 +172,51 @@ static int take_variable(struct options *options, int id, char *const *env, stru
     return 0;
 }
 
+static int refuse_option(const struct option_spec *spec, enum command command, struct error *err)
+{
+    AUTO_TEXT struct text takers = {0};
+    if (option_applies(spec, COMMAND_RUN))
+        return FAIL(err, EXIT_USAGE, "--%s is an option of a launch; see gpulaunch %s --help",
+                    spec->name, command_names[command]);
+    for (enum command other = COMMAND_CHECK; other < COMMAND_COUNT; other++)
+        if (option_applies(spec, other))
+            text_item(&takers, " and ", "gpulaunch %s", command_names[other]);
+    if (command == COMMAND_RUN)
+        return FAIL(err, EXIT_USAGE,
+                    "--%s is an option of %s; the script's own options go after the script",
+                    spec->name, text_get(&takers));
+    return FAIL(err, EXIT_USAGE, "--%s is an option of %s; see gpulaunch %s --help", spec->name,
+                text_get(&takers), command_names[command]);
+}
+
+static bool reads_variable(const struct option_spec *spec, enum command command)
+{
+    /* Under exec, PET_ variables are meant for the launcher that the command starts. */
+    return option_applies(spec, command) && !(spec->flags & NO_VARIABLE) &&
+           !(command == COMMAND_EXEC && (spec->flags & TORCHRUN));
+}
+
 int options_parse(struct options *options, enum command command, char *const *args,
                   char *const *env, struct error *err)
 {
-    *options = (struct options){.command = command};
-    while (*args && is_option(*args) && strcmp(*args, "--") != 0) {
+    *options = (struct options){.command = command, .operands = strv_copy(NULL)};
+    for (bool ended = false; *args;) {
         const char *word = *args++;
-        if ((word[1] == '-' ? take_long : take_letters)(options, word, &args, err) < 0)
-            return -1;
+        bool separator = !ended && strcmp(word, "--") == 0;
+        if (!ended && !separator && is_option(word)) {
+            if ((word[1] == '-' ? take_long : take_letters)(options, word, &args, err) < 0)
+                return -1;
+            continue;
+        }
+        if (!separator || command < COMMAND_EXEC)
+            strv_add(&options->operands, word);
+        ended |= separator || command < COMMAND_PS;
     }
-    options->operands = args;
     for (int id = 0; id < OPTION_COUNT; id++) {
         const struct option_spec *spec = &option_specs[id];
         if (options->values[id] && !option_applies(spec, command))
-            return FAIL(err, EXIT_USAGE, "--%s is an option of %s", spec->name,
-                        command == COMMAND_RUN
-                            ? "gpulaunch check; the script's own options go after the script"
-                            : "a launch; see gpulaunch check --help");
-        if (!options->values[id] && option_applies(spec, command) && !(spec->flags & NO_VARIABLE) &&
+            return refuse_option(spec, command, err);
+        if (!options->values[id] && reads_variable(spec, command) &&
             take_variable(options, id, env, err) < 0)
             return -1;
     }
@@ -187,6 +225,7 @@ int options_parse(struct options *options, enum command command, char *const *ar
 
 void options_free(struct options *options)
 {
+    strv_free(&options->operands);
     for (int id = 0; id < OPTION_COUNT; id++) {
         free(options->values[id]);
         free(options->sources[id]);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "base/strv.h"
 
 #include <stdbool.h>
 
@@ -20,11 +21,32 @@ enum option_flag {
     NO_VARIABLE = 1 << 1,    /* reads neither */
     COMMON = 1 << 2,         /* on the first screen of --help */
     OPTIONAL_VALUE = 1 << 3, /* which can only follow "=" */
-    CHECK_TOO = 1 << 4,
-    CHECK_ONLY = 1 << 5,
+    NOT_RUN = 1 << 4,        /* a launch takes every other option */
+    CHECK_TOO = 1 << 5,
+    EXEC_TOO = 1 << 6,
+    PS_TOO = 1 << 7,
+    LOGS_TOO = 1 << 8,
+    STACKS_TOO = 1 << 9,
+    STOP_TOO = 1 << 10,
+    CLEAN_TOO = 1 << 11,
+    ALL_TOO = CHECK_TOO | EXEC_TOO | PS_TOO | LOGS_TOO | STACKS_TOO | STOP_TOO | CLEAN_TOO,
 };
 
-enum command { COMMAND_RUN, COMMAND_CHECK };
+/* In the order of the flags above. From COMMAND_PS on they start no job, and their options may
+ * also follow their operands. */
+enum command {
+    COMMAND_RUN,
+    COMMAND_CHECK,
+    COMMAND_EXEC,
+    COMMAND_PS,
+    COMMAND_LOGS,
+    COMMAND_STACKS,
+    COMMAND_STOP,
+    COMMAND_CLEAN,
+    COMMAND_COUNT
+};
+
+extern const char *const command_names[COMMAND_COUNT];
 
 struct option_spec {
     const char *name;
@@ -44,7 +66,7 @@ struct options {
     enum command command;
     char *values[OPTION_COUNT];  /* NULL if not given; "" for a switch that is on */
     char *sources[OPTION_COUNT]; /* "--gpus" or "GPULAUNCH_GPUS", for messages */
-    char *const *operands;       /* the script and its arguments */
+    struct strv operands;        /* the script and its arguments; a job; pids */
 };
 
 /* `args` holds what follows the command's name, and ends in NULL. */

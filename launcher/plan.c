@@ -49,7 +49,10 @@ struct strv plan_job_variables(const struct config *config, const struct allocat
         env_set(&variables, "NCCL_SOCKET_IFNAME", "%s", config->nccl_ifname);
     if (config->nccl_debug)
         env_set(&variables, "NCCL_DEBUG", "%s", config->nccl_debug);
-    set_default(&variables, config, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+    if (!config->exec)
+        set_default(&variables, config, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
+    else if (config->sharing.detach) /* or `logs -f` would lag behind by a buffer */
+        set_default(&variables, config, "PYTHONUNBUFFERED", "1");
     if (allocation->ranks > 1)
         set_default(&variables, config, "OMP_NUM_THREADS", "1");
     if (config->nccl_timeout > 0) {
@@ -57,6 +60,7 @@ struct strv plan_job_variables(const struct config *config, const struct allocat
         set_default(&variables, config, "DEEPSPEED_TIMEOUT", minutes);
     }
     env_set(&variables, "GPULAUNCH_JOB_ID", "%s", job_id);
+    env_set(&variables, "GPULAUNCH_JOB_PLACE", "%s", host_place(0).text);
     return variables;
 }
 
@@ -158,6 +162,8 @@ static void add_watching(struct strv *variables, const struct plan *plan, int lo
 static struct strv command(const struct plan *plan, int local_rank)
 {
     const struct config *config = plan->config;
+    if (config->exec)
+        return strv_copy(config->command.items);
     struct strv argv = {0};
     if (config->program == PROGRAM_NATIVE) {
         strv_add(&argv, config->command.items[0]);
@@ -184,10 +190,12 @@ struct rank_spec plan_rank(const struct plan *plan, int local_rank)
 {
     struct rank_spec spec = {.argv = command(plan, local_rank)};
     AUTO_STRV struct strv shared = plan_job_variables(plan->config, plan->allocation, plan->job_id);
-    add_ranks(&spec.variables, &plan->membership, local_rank);
+    if (!plan->config->exec)
+        add_ranks(&spec.variables, &plan->membership, local_rank);
     env_merge(&spec.variables, &shared);
     env_merge(&spec.variables, plan->workaround);
-    add_elastic(&spec.variables, plan, local_rank);
+    if (!plan->config->exec)
+        add_elastic(&spec.variables, plan, local_rank);
     add_watching(&spec.variables, plan, local_rank);
     if (plan->config->virtual_local_rank)
         add_virtual_rank(&spec.variables, plan, local_rank);

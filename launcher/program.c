@@ -1,6 +1,7 @@
 #include "launcher/program.h"
 
 #include "base/file.h"
+#include "base/parse.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -101,6 +102,11 @@ static const char *script_advice(const struct config *config, const char *script
         return "the name holds a carriage return: save the shell script with Unix line endings";
     if (starts_with(script, "\xe2\x80\x93") || starts_with(script, "\xe2\x80\x94"))
         return "it begins with a typographic dash: an option begins with two hyphens";
+    if (config->sharing.wait > 0 && parse_duration(script, &(double){0}))
+        return "a limit on the wait follows an equals sign, as in --wait=10m";
+    for (int command = COMMAND_CHECK; command < COMMAND_COUNT; command++)
+        if (strcmp(script, command_names[command]) == 0)
+            return "a command of gpulaunch is the first word, before any option";
     AUTO_FREE char *on_path = path_find_program(script, env_get(config->env, "PATH"));
     if (on_path && starts_with(path_name(script), "python"))
         return "leave it out: gpulaunch starts Python itself";
@@ -146,7 +152,10 @@ char *program_find(const struct config *config, struct error *err)
     char *path = path_find_program(name, env_get(config->env, "PATH"));
     if (!path) {
         int cause = errno;
-        AUTO_FREE char *why = program_explain(name, cause);
+        AUTO_FREE char *why =
+            config->sharing.wait > 0 && parse_duration(name, &(double){0})
+                ? xformat("cannot run '%s'; %s", name, script_advice(config, name))
+                : program_explain(name, cause);
         error_set(err, exit_code_for(cause), "%s", why);
     }
     return path;

@@ -52,6 +52,11 @@ static void request_stop(int signal)
     loop_pause_clock(false);
 }
 
+void supervisor_request_stop(void)
+{
+    request_stop(SIGTERM);
+}
+
 static void obey(int signal)
 {
     if (signal == SIGINT && (!self.stop.ctrl_cs || clock_now() - self.last_ctrl_c > SAME_CTRL_C)) {
@@ -162,6 +167,13 @@ void supervisor_wait(double deadline)
 {
     loop_turn(deadline);
     escapees_scan();
+}
+
+void supervisor_pause(double seconds)
+{
+    int requests = self.stop.count;
+    for (double until = loop_now() + seconds; loop_now() < until && self.stop.count == requests;)
+        supervisor_wait(until);
 }
 
 const struct stop_requests *supervisor_stop_requests(void)

@@ -23,6 +23,10 @@ int supervisor_main(const struct config *config, supervised_work *work, int comm
 
 /* Returns when something may have happened, and by `deadline` (of loop_now) at the latest. */
 void supervisor_wait(double deadline);
+/* Waits for all of `seconds`, unless a stop signal comes. */
+void supervisor_pause(double seconds);
+/* As if SIGTERM had come. */
+void supervisor_request_stop(void);
 const struct stop_requests *supervisor_stop_requests(void);
 /* If the launcher has been told to stop, fails with that signal's exit code. After Ctrl-Z it
  * first waits, so that nothing new is started. */

@@ -8,8 +8,8 @@ void survey_gpus(struct inventory *inventory, char *const *env, double timeout,
                  enum survey_depth depth)
 {
     struct error err;
-    json_t *request = json_pack("{sb sb}", "health", depth == SURVEY_HEALTH, "default_order",
-                                !visible_in_pci_order(env));
+    json_t *request = json_pack("{sb sb sb}", "health", depth == SURVEY_HEALTH, "use",
+                                depth == SURVEY_USE, "default_order", !visible_in_pci_order(env));
     json_t *answer =
         helper_ask(&(struct helper_spec){.name = "inventory", .env = env}, request, timeout, &err);
     if (answer) {

@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "health/inventory.h"
 
-enum survey_depth { SURVEY_BASICS, SURVEY_HEALTH };
+enum survey_depth { SURVEY_BASICS, SURVEY_USE, SURVEY_HEALTH };
 
 /* A driver that hangs or crashes gives an inventory that says so. */
 void survey_gpus(struct inventory *inventory, char *const *env, double timeout,

@@ -21,12 +21,11 @@ static const struct {
     {"host", host_helper_main},           {"name", name_helper_main},
 };
 
-static const struct {
-    const char *name;
-    int (*main)(const struct config *config, struct error *err);
-} commands[] = {
-    [COMMAND_RUN] = {"run", command_run},
-    [COMMAND_CHECK] = {"check", command_check},
+static int (*const commands[COMMAND_COUNT])(const struct config *config, struct error *err) = {
+    [COMMAND_RUN] = command_run,   [COMMAND_CHECK] = command_check,
+    [COMMAND_EXEC] = command_run,  [COMMAND_PS] = command_ps,
+    [COMMAND_LOGS] = command_logs, [COMMAND_STACKS] = command_stacks,
+    [COMMAND_STOP] = command_stop, [COMMAND_CLEAN] = command_clean,
 };
 
 static int dispatch(enum command command, const char *invoked_as, char *const *args,
@@ -48,7 +47,7 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
         return completion_print(options.values[OPT_PRINT_COMPLETION], err);
     return config_read(&config, &options, invoked_as, environ, err) < 0
                ? -1
-               : commands[command].main(&config, err);
+               : commands[command](&config, err);
 }
 
 int main(int argc, char **argv)
@@ -66,7 +65,7 @@ int main(int argc, char **argv)
     /* torchrun has no commands, so under its name every such word is a script. */
     for (size_t i = 0;
          argc > 1 && strcmp(path_name(argv[0]), "torchrun") != 0 && i < COUNT_OF(commands); i++) {
-        if (strcmp(word, commands[i].name) == 0) {
+        if (strcmp(word, command_names[i]) == 0) {
             command = (enum command)i;
             args++;
         }

@@ -3,6 +3,7 @@
 #include "nvml_device.h"
 
 #include <string.h>
+#include <unistd.h>
 
 static struct nvmlDevice_st devices[MOST_GPUS][8];
 static bool started;
@@ -125,7 +126,11 @@ nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsign
     ENTER(device);
     struct holder holders[64];
     unsigned room = *count;
-    *count = (unsigned)node_holders(device->gpu, holders, 64);
+    *count = 0;
+    /* With "hide_dead", memory that a dead process's children keep is listed under no pid. */
+    for (int i = 0, all = node_holders(device->gpu, holders, 64); i < all; i++)
+        if (!node_number(node_config(), "hide_dead", 0) || getpgid((pid_t)holders[i].pid) >= 0)
+            holders[(*count)++] = holders[i];
     if (*count > room)
         return NVML_ERROR_INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < *count; i++)

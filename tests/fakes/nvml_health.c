@@ -100,3 +100,20 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     second->status = NVML_SUCCESS;
     return NVML_SUCCESS;
 }
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *load)
+{
+    READ("load", &load->gpu);
+    load->memory = 0;
+    return NVML_SUCCESS;
+}
+
+nvmlReturn_t nvmlDeviceGetTopologyCommonAncestor(nvmlDevice_t device, nvmlDevice_t peer,
+                                                 nvmlGpuTopologyLevel_t *level)
+{
+    long long own;
+    READ("switch", &own);
+    *level =
+        own == node_number(peer->config, "switch", -1) ? NVML_TOPOLOGY_SINGLE : NVML_TOPOLOGY_NODE;
+    return NVML_SUCCESS;
+}

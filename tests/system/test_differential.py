@@ -152,7 +152,8 @@ def comparable(name, value, theirs, words):
         return value if int(theirs["MASTER_PORT"]) < 32768 else "this host"
     if name == "TORCHELASTIC_USE_AGENT_STORE":
         return "--no-python" in words or value
-    return None if name in ("GPULAUNCH_JOB_ID", "GPULAUNCH_HEARTBEAT_FILE") else value
+    ours = ("GPULAUNCH_JOB_ID", "GPULAUNCH_JOB_PLACE", "GPULAUNCH_HEARTBEAT_FILE")
+    return None if name in ours else value
 
 
 @pytest.mark.parametrize(

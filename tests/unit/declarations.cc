@@ -57,6 +57,7 @@ NCCL_FUNCTIONS(SAME_CALL)
     static_assert(offsetof(ours, field) == offsetof(theirs, their_field) &&                        \
                   sizeof(ours::field) == sizeof(theirs::their_field))
 SAME_FIELD(nv_pci, bus_id, nvmlPciInfo_t, busId);
+SAME_FIELD(nv_load, gpu, nvmlUtilization_t, gpu);
 SAME_FIELD(nv_memory, total, nvmlMemory_t, total);
 SAME_FIELD(nv_memory, free, nvmlMemory_t, free);
 SAME_FIELD(nv_memory, used, nvmlMemory_t, used);
@@ -110,3 +111,4 @@ SAME(NC_SUCCESS, ncclSuccess);
 SAME(NC_IN_PROGRESS, ncclInProgress);
 SAME(NC_SUM, ncclSum);
 SAME(NC_FLOAT32, ncclFloat32);
+SAME(NV_ACROSS_SOCKETS, NVML_TOPOLOGY_SYSTEM);
