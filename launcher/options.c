@@ -80,12 +80,12 @@ static bool is_option(const char *word)
     return word[0] == '-' && word[1] && !isdigit((unsigned char)word[1]) && word[1] != '.';
 }
 
-/* After `clean --gpus 0,1` a bare number is a pid. */
+/* After `clean --gpus 0,1` a number is a pid. */
 static bool is_pid(const struct options *options, const char *word)
 {
     const char *list = options->values[OPT_GPUS];
-    return options->command == COMMAND_CLEAN && isdigit((unsigned char)*word) &&
-           !word[strspn(word, "0123456789\r")] && *list && !strchr(",-", list[strlen(list) - 1]);
+    return options->command == COMMAND_CLEAN && isdigit((unsigned char)*word) && *list &&
+           !strchr(",-", list[strlen(list) - 1]);
 }
 
 /* The shell splits an unquoted `--gpus 1, 2, 3` into three words. */
