@@ -85,16 +85,35 @@ bool proc_parse_stat(const char *line, struct proc *proc)
         .worked = fields[14] + fields[15] + fields[16] + fields[17],
         .threads = (int)fields[20],
         .started = fields[22],
+        .address_space = fields[23],
         .ignored_signals = fields[33],
     };
     snprintf(proc->name, sizeof proc->name, "%.*s", (int)(close - open - 1), open + 1);
     return true;
 }
 
+/* /proc fills the whole buffer if it can, so a short read is the last. That saves `ps` a system
+ * call on each of thousands of files. */
+static bool read_whole(pid_t pid, const char *file, struct text *content)
+{
+    char path[64];
+    char bytes[16384];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, file);
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = -1;
+    while (fd >= 0 && (length = read(fd, bytes, sizeof bytes)) > 0) {
+        text_add(content, bytes, (size_t)length);
+        if ((size_t)length < sizeof bytes)
+            break;
+    }
+    return length >= 0;
+}
+
 bool proc_read(pid_t pid, struct proc *proc)
 {
-    AUTO_FREE char *line = proc_is_foreign() ? NULL : file_read("/proc/%d/stat", pid);
-    return line && proc_parse_stat(line, proc);
+    AUTO_TEXT struct text line = {0};
+    return !proc_is_foreign() && read_whole(pid, "stat", &line) &&
+           proc_parse_stat(text_get(&line), proc);
 }
 
 char *proc_status(pid_t pid, const char *field)
@@ -246,18 +265,24 @@ double proc_age(const struct proc *proc)
                         ((double)proc->started / (double)sysconf(_SC_CLK_TCK)));
 }
 
-bool proc_read_list(const struct proc *proc, const char *file, struct strv *items)
+bool proc_read_memory(const struct proc *proc, const char *file, struct text *content)
 {
-    AUTO_FREE char *path = xformat("/proc/%d/%s", proc->pid, file);
-    AUTO_CLOSE int fd = proc->state == 'D' ? -1 : open(path, O_RDONLY | O_CLOEXEC);
-    AUTO_TEXT struct text all = {0};
-    char bytes[16384];
-    ssize_t length = -1;
-    while (fd >= 0 && (length = read(fd, bytes, sizeof bytes)) > 0)
-        text_add(&all, bytes, (size_t)length);
-    for (size_t at = 0; at < all.length; at += strlen(all.data + at) + 1)
-        strv_add(items, all.data + at);
-    return length == 0;
+    return proc->state != 'D' && read_whole(proc->pid, file, content) && content->length;
+}
+
+struct strv proc_split(const struct text *content)
+{
+    struct strv items = {0};
+    for (size_t at = 0; at < content->length; at += strlen(content->data + at) + 1)
+        strv_add(&items, content->data + at);
+    return items;
+}
+
+struct strv proc_words(const struct proc *proc)
+{
+    AUTO_TEXT struct text content = {0};
+    proc_read_memory(proc, "cmdline", &content);
+    return proc_split(&content);
 }
 
 struct label user_name(uid_t uid)

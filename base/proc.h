@@ -26,6 +26,7 @@ struct proc {
     int threads;
     unsigned long long started;         /* in ticks since the boot */
     unsigned long long worked;          /* ticks on a CPU, with those of its reaped children */
+    unsigned long long address_space;   /* in bytes */
     unsigned long long ignored_signals; /* bit n-1 for signal n */
     char name[64];
 };
@@ -49,9 +50,12 @@ bool proc_holds_gpu(const struct proc *proc);
 bool proc_is_alive(const struct proc *proc);
 /* Seconds since it started. */
 double proc_age(const struct proc *proc);
-/* The items of "cmdline" or "environ". False if they cannot be read, or not without the risk of
- * waiting for a process that is stuck in the kernel. */
-bool proc_read_list(const struct proc *proc, const char *file, struct strv *items);
+/* Reads "cmdline" or "environ". False if it is empty, as in the middle of an exec, or cannot be
+ * read without the risk of waiting for a process that is stuck in the kernel. */
+bool proc_read_memory(const struct proc *proc, const char *file, struct text *content);
+struct strv proc_split(const struct text *content);
+/* Its command line; empty if that cannot be read. */
+struct strv proc_words(const struct proc *proc);
 /* A name from /etc/passwd alone, since getpwuid may wait for a directory server; or the number. */
 struct label user_name(uid_t uid);
 /* Adds "pid 12 (python upload.py)". */
