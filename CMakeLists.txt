@@ -1,9 +1,11 @@
 cmake_minimum_required(VERSION 3.16)
+# The one version number: the binary, the man page and every package take it from here.
 project(gpulaunch VERSION 0.1.0 LANGUAGES C)
 
 option(BUILD_TESTING "Build the tests, which need Check and NVIDIA's headers" OFF)
 option(GPULAUNCH_WERROR "Make compiler warnings errors" OFF)
 option(GPULAUNCH_STATIC "Prefer the static forms of our libraries, for a binary to copy around" OFF)
+option(GPULAUNCH_PINNED "Build our libraries from pinned sources, even if the system has them" OFF)
 option(GPULAUNCH_SANITIZE "Build with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -12,6 +14,9 @@ endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON) # for libraries from conda
+
+find_package(Threads REQUIRED)
+include(scripts/dependencies.cmake) # before our warnings, which are not for others' code
 
 add_compile_definitions(_GNU_SOURCE GPULAUNCH_VERSION="${PROJECT_VERSION}")
 add_compile_options(-Wall -Wextra -Wshadow -Wconversion -Wformat=2 -Wundef -Wvla -Wwrite-strings
@@ -23,9 +28,6 @@ if(GPULAUNCH_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
-
-find_package(Threads REQUIRED)
-include(scripts/dependencies.cmake)
 
 # Each folder is a static library. Its python/*.py become strings that its scripts.h declares.
 function(add_layer name)
@@ -51,9 +53,11 @@ add_layer(launcher health rendezvous dep::uv Threads::Threads)
 file(GLOB commands CONFIGURE_DEPENDS launcher/cmd/*.c)
 add_executable(gpulaunch ${commands})
 target_link_libraries(gpulaunch PRIVATE launcher)
-install(TARGETS gpulaunch RUNTIME DESTINATION bin)
 
-add_subdirectory(samples)
+include(packaging/install.cmake)
+if(NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(samples)
+endif()
 if(BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)

@@ -99,6 +99,72 @@ need_old_torch() {
     fi
 }
 
+# need_conda_env NAME PACKAGES...: makes build/deps/NAME, again whenever the packages change.
+need_conda_env() {
+    local prefix=$deps/$1 conda
+    shift
+    [[ $(cat "$prefix/installed.txt" 2>/dev/null) == "$*" ]] && return
+    conda=$(find_conda)
+    if [[ -z $conda ]]; then
+        say "this needs conda or micromamba on PATH, to install $*"
+        exit 1
+    fi
+    say "installing $* into $prefix"
+    rm -rf "$prefix"
+    "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$@" >/dev/null
+    echo "$*" >"$prefix/installed.txt"
+}
+
+# need_program NAME PACKAGE: installs Debian's PACKAGE if NAME is missing. Fails if it cannot.
+need_program() {
+    have "$1" && return
+    [[ $EUID == 0 ]] && have apt-get || return
+    say "installing $2 with apt"
+    apt-get update -qq &&
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$2" >/dev/null
+}
+
+# unpack_debs NAME ARCH PACKAGES...: unpacks Debian's packages into build/deps/NAME, and leaves the
+# system as it is. Fails if they cannot be had.
+unpack_debs() {
+    local folder=$deps/$1 deb
+    local apt=(apt-get -qq -o "APT::Architecture=$2" -o "APT::Architectures=$2"
+        -o "Dir::State::lists=$folder/lists" -o "Dir::Cache=$folder/lists" -o APT::Sandbox::User=root)
+    shift 2
+    [[ -e $folder/installed.txt ]] && return
+    have apt-get || return
+    say "unpacking $* into $folder"
+    mkdir -p "$folder/lists/partial"
+    "${apt[@]}" update 2>/dev/null || true # a third party's list may lack the architecture
+    (cd "$folder" && "${apt[@]}" download "$@") || return
+    for deb in "$folder"/*.deb; do dpkg -x "$deb" "$folder" || return; done
+    rm -r "$folder/lists" "$folder"/*.deb
+    echo "$*" >"$folder/installed.txt"
+}
+
+# Makes build/deps/wheelhouse, with what pip needs to build us where there is no network.
+need_wheelhouse() {
+    local wanted=(scikit-build-core cmake ninja)
+    need_venv packaging "$root/packaging/requirements.txt"
+    [[ $(cat "$deps/wheelhouse/installed.txt" 2>/dev/null) == "${wanted[*]}" ]] && return
+    "$deps/packaging/bin/python" -m pip download -q -d "$deps/wheelhouse" "${wanted[@]}"
+    echo "${wanted[*]}" >"$deps/wheelhouse/installed.txt"
+}
+
+# use_portable_toolchain ARCH: readies packaging/portable.cmake for x86_64 or aarch64.
+use_portable_toolchain() {
+    local platform=linux-${1/x86_64/64}
+    need_conda_env "toolchain-$1" "gxx_impl_$platform=14" "sysroot_$platform=2.28"
+    # Or this compiler writes its own folder into every binary's library path.
+    sed -i 's/%{!static:-rpath [^}]*}//' "$deps/toolchain-$1"/lib/gcc/*/*/specs
+    if [[ $1 != "$(uname -m)" ]] && ! need_program "qemu-$1" qemu-user; then
+        say "a cross-build needs qemu-$1 (Debian's qemu-user)"
+        exit 1
+    fi
+    export PORTABLE_ARCH=$1 PORTABLE_TOOLCHAIN=$deps/toolchain-$1
+    export GPULAUNCH_SOURCES=${GPULAUNCH_SOURCES:-$deps/sources}
+}
+
 # build NAME CMAKE_OPTIONS...: builds in build/NAME.
 build() {
     local folder=$root/build/$1
@@ -114,9 +180,11 @@ build() {
 
 build_release() { build release -DBUILD_TESTING=OFF -DGPULAUNCH_STATIC=ON; }
 
+nvidia_wheels() { echo "$deps"/tests/lib/python3*/site-packages/nvidia; }
+
 build_tests() {
     need_venv tests "$root/tests/requirements.txt"
     need_venv old-nccl "$root/tests/requirements-old-nccl.txt"
     build sanitized -DBUILD_TESTING=ON -DGPULAUNCH_SANITIZE=ON -DGPULAUNCH_WERROR=ON \
-        -DCMAKE_BUILD_TYPE=Debug -DNVIDIA_WHEELS="$(echo "$deps"/tests/lib/python3*/site-packages/nvidia)"
+        -DCMAKE_BUILD_TYPE=Debug -DNVIDIA_WHEELS="$(nvidia_wheels)"
 }
