@@ -1,0 +1,65 @@
+"""What a seed means: a job, and the faults that strike it."""
+
+import random
+from dataclasses import dataclass
+from signal import SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
+
+PHASES = ("start", "check", "spawn", "run", "restart", "teardown", "finish")
+LAUNCHER = ("gpulaunch", "gl-warden", "gl-supervisor")
+TARGETS = ("rank", "rank", "child", "helper", *LAUNCHER, "launcher")  # the last is all three
+TRAITS = ("child", "daemon", "stubborn", "flood", "flooding child")
+
+
+@dataclass
+class Fault:
+    delay: float  # after the phase began, or after the last fault
+    target: str
+    signal: Signals
+    choice: int  # among several such processes
+
+
+@dataclass
+class Plan:
+    seed: int
+    phase: str
+    ranks: int
+    gpus: bool
+    restarts: int
+    traits: list[str]
+    options: list[str]
+    console: str
+    faults: list[Fault]
+
+    def kills(self, name):
+        return any(f.signal == SIGKILL and f.target in (name, "launcher") for f in self.faults)
+
+    @property
+    def total_kill(self):
+        """The warden itself kills the supervisor when the front dies."""
+        return self.kills("gl-warden") and (self.kills("gl-supervisor") or self.kills("gpulaunch"))
+
+
+def make_plan(seed):
+    dice = random.Random(seed)
+    phase = PHASES[seed % len(PHASES)]
+    signals = (SIGKILL, SIGKILL, SIGKILL, SIGSTOP, SIGSTOP, SIGTERM, SIGINT, SIGHUP)
+    targets = TARGETS[3:] if phase in ("start", "check") else TARGETS
+    plan = Plan(
+        seed=seed,
+        phase=phase,
+        ranks=dice.randint(1, 4),
+        gpus=phase == "check" or dice.random() < 0.3,
+        restarts=int(phase == "restart" or dice.random() < 0.2),
+        traits=[trait for trait in TRAITS if dice.random() < 0.4],
+        options=dice.choice(([], ["--no-hook"], ["--tee=3"], ["--tee=3", "--log-dir=logs"])),
+        console=dice.choices(("file", "closed", "blocked"), (88, 10, 2))[0],
+        faults=[
+            Fault(dice.random() ** 3 / 20, dice.choice(targets), dice.choice(signals), choice)
+            for choice in dice.sample(range(100), dice.randint(1, 3))
+        ],
+    )
+    if plan.total_kill and "daemon" in plan.traits:
+        plan.traits.remove("daemon")  # too new for a tripwire: see docs/containment.md
+    if plan.console == "blocked" and plan.options == ["--tee=3"]:
+        plan.options.append("--log-dir=logs")  # or the launcher waits 30 s for a reader
+    return plan

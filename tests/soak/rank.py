@@ -1,0 +1,48 @@
+"""A rank of a soak job. Its arguments are the traits of plan.py that it has."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+from stage import RANK, forever, fork, ignore, note, wait_for
+
+traits = sys.argv[1:]
+me = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}-{RANK}"
+
+
+def flood():
+    with contextlib.suppress(BrokenPipeError):
+        for i in range(2000):
+            os.write(1 + i % 2, b"flood " * (i % 700) + b"\n" * (i % 3))
+
+
+def child():
+    if "flooding child" in traits:
+        flood()
+    forever()
+
+
+def save_and_exit(number, _):
+    note("stopping")
+    time.sleep(0.1)
+    os._exit(128 + number)
+
+
+note(f"rank{me}")
+if "stubborn" in traits:
+    ignore(signal.SIGTERM, signal.SIGINT)
+if "child" in traits or "flooding child" in traits:
+    fork(f"child{me}", child)
+if "daemon" in traits:
+    fork(f"child{me}-daemon", daemon=True)
+if "stubborn" in traits:
+    signal.signal(signal.SIGTERM, lambda *_: note("stopping"))
+else:
+    signal.signal(signal.SIGTERM, save_and_exit)
+note(f"ready{me}")
+if "flood" in traits:
+    flood()
+wait_for("finish")
+note("finishing")
