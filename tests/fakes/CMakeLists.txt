@@ -15,11 +15,13 @@ endfunction()
 
 add_fake(node fakenode 1 dep::jansson)
 add_fake(clock fakeclock 1)
+add_fake(wall_clock fakewallclock 1)
 add_fake(nvml nvidia-ml 1 fake_node)
 add_fake(driver cuda 1 fake_node)
-add_fake(cudart cudart 13 fake_node)
+add_fake(cudart cudart 13 fake_node Threads::Threads ${CMAKE_DL_LIBS})
 add_fake(nccl nccl 2 fake_cudart)
 
+add_executable(old_kernel old_kernel.c)
 add_executable(nccl_worker_on_fakes ${PROJECT_SOURCE_DIR}/samples/nccl_worker.c)
 target_link_libraries(nccl_worker_on_fakes PRIVATE fake_nccl)
 
