@@ -175,7 +175,8 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 
 void file_remove_tree(const char *path)
 {
-    nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    /* With one descriptor, since the lack of them may be why the job is ending. */
+    nftw(path, remove_entry, 1, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 
 char *path_folder(const char *path)

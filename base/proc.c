@@ -15,8 +15,10 @@
 #include <unistd.h>
 
 /* The same on x86-64 and aarch64, and absent from old headers. */
-#ifndef SYS_pidfd_open
+#ifndef SYS_pidfd_send_signal
 #define SYS_pidfd_send_signal 424
+#endif
+#ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434
 #endif
 

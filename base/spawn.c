@@ -43,7 +43,7 @@ static _Noreturn void become(const struct spawn *spawn, const struct tripwire *w
 {
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (tripwire_aim(wire, getpid(), SIGKILL) == 0)
+    if (tripwire_aim(wire, getpid()) == 0)
         tripwire_arm(wire);
     if (getppid() != parent)
         _exit(EXIT_UNFIT); /* it died before we asked to be told */
@@ -64,6 +64,8 @@ static _Noreturn void become(const struct spawn *spawn, const struct tripwire *w
     int cause = errno;
     ssize_t unused = write(report, &cause, sizeof cause);
     (void)unused;
+    if (cause == EMFILE)
+        _exit(EXIT_UNFIT);
     _exit(cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }
 

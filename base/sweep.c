@@ -4,6 +4,7 @@
 
 #include <errno.h>
 #include <signal.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -13,6 +14,12 @@ void sweep_signal_group(pid_t child, int signal)
     pid_t group = getpgid(child);
     if (group <= 1 || group == getpgrp() || kill(-group, signal) < 0 || signal == SIGKILL)
         kill(child, signal);
+}
+
+bool sweep_adopts_orphans(void)
+{
+    int subreaper = 0;
+    return prctl(PR_GET_CHILD_SUBREAPER, &subreaper) == 0 && subreaper;
 }
 
 bool sweep_has_children(void)

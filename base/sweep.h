@@ -9,6 +9,8 @@
 
 /* Signals an unreaped child's whole process group. */
 void sweep_signal_group(pid_t child, int signal);
+/* False where the kernel has no subreapers, as in older releases of gVisor. */
+bool sweep_adopts_orphans(void);
 bool sweep_has_children(void);
 /* Kills and reaps until no child is left. False if some outlast `seconds`. Blocks meanwhile. */
 bool sweep_all(double seconds);

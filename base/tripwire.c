@@ -19,15 +19,19 @@ static int set_on_both_ends(const struct tripwire *wire, int command, int value)
     return first < 0 || second < 0 ? -1 : 0;
 }
 
-int tripwire_aim(const struct tripwire *wire, pid_t group, int signal)
+/* gVisor fires as soon as O_ASYNC is set on a writable end, so that comes before there is an owner.
+ * Until it is armed, the wire carries a signal that does nothing. */
+int tripwire_aim(const struct tripwire *wire, pid_t group)
 {
-    return set_on_both_ends(wire, F_SETOWN, -group) < 0 ? -1
-                                                        : set_on_both_ends(wire, F_SETSIG, signal);
+    if (set_on_both_ends(wire, F_SETSIG, SIGURG) < 0 ||
+        set_on_both_ends(wire, F_SETFL, O_ASYNC) < 0)
+        return -1;
+    return set_on_both_ends(wire, F_SETOWN, -group);
 }
 
 int tripwire_arm(const struct tripwire *wire)
 {
-    return set_on_both_ends(wire, F_SETFL, O_ASYNC);
+    return set_on_both_ends(wire, F_SETSIG, SIGKILL);
 }
 
 void tripwire_release(struct tripwire *wire)
@@ -46,7 +50,7 @@ static bool fires_when_closing(int end)
     struct tripwire wire;
     if (tripwire_open(&wire) < 0)
         return false;
-    if (tripwire_aim(&wire, getpid(), SIGURG) == 0 && tripwire_arm(&wire) == 0)
+    if (tripwire_aim(&wire, getpid()) == 0)
         close_at(&wire.ends[end]);
     bool fired = sigtimedwait(&harmless, NULL, &(struct timespec){0}) == SIGURG;
     tripwire_release(&wire);

@@ -17,7 +17,7 @@ struct tripwire {
 int tripwire_open(struct tripwire *wire);
 /* Aiming and arming are apart so that the caller can confirm the target in between.
  * Both may be called between fork and exec. */
-int tripwire_aim(const struct tripwire *wire, pid_t group, int signal);
+int tripwire_aim(const struct tripwire *wire, pid_t group);
 int tripwire_arm(const struct tripwire *wire);
 /* Closes it without firing. */
 void tripwire_release(struct tripwire *wire);

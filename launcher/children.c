@@ -59,8 +59,21 @@ bool children_leads(pid_t group)
     return find_running(group) != NULL;
 }
 
+/* Gives the next child that has ended, unreaped, or 0. Where its orphans do not come to us, this is
+ * the last moment at which its group's number is sure to be ours. */
+static pid_t end_failed_group(pid_t wanted)
+{
+    siginfo_t info = {0};
+    waitid(wanted > 0 ? P_PID : P_ALL, (id_t)wanted, &info, WEXITED | WNOHANG | WNOWAIT);
+    if (info.si_pid && info.si_status && find_running(info.si_pid))
+        kill(-info.si_pid, SIGKILL);
+    return info.si_pid;
+}
+
 static bool reap(pid_t wanted)
 {
+    if (!sweep_adopts_orphans() && !(wanted = end_failed_group(wanted)))
+        return false;
     int status;
     pid_t pid = waitpid(wanted, &status, WNOHANG);
     const struct started *started = pid > 0 ? find_running(pid) : NULL;

@@ -41,7 +41,7 @@ static void watch_group(const struct proc *member)
     if (escapees.count >= MOST_WIRES || tripwire_open(&escapee.wire) < 0)
         return;
     /* The number may have passed to a stranger's group between the scan and the aim. */
-    if (tripwire_aim(&escapee.wire, member->group, SIGKILL) == 0 && still_in_group(member) &&
+    if (tripwire_aim(&escapee.wire, member->group) == 0 && still_in_group(member) &&
         tripwire_arm(&escapee.wire) == 0)
         *APPEND(escapees.items, escapees.count) = escapee;
     else

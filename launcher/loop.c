@@ -1,8 +1,10 @@
 #include "launcher/loop.h"
 
+#include "base/alloc.h"
 #include "base/clock.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 #include <uv.h>
 
 #define LONGEST_TURN 0.25
@@ -27,9 +29,19 @@ static struct {
     bool paused;
 } loop;
 
+/* libuv aborts if, after its epoll and io_uring descriptors, it cannot open a pipe. */
+static bool has_descriptors(void)
+{
+    AUTO_CLOSE int first = dup(STDERR_FILENO);
+    AUTO_CLOSE int second = dup(STDERR_FILENO);
+    AUTO_CLOSE int third = dup(STDERR_FILENO);
+    AUTO_CLOSE int fourth = dup(STDERR_FILENO);
+    return fourth >= 0;
+}
+
 int loop_open(struct error *err)
 {
-    int result = uv_loop_init(&loop.uv);
+    int result = has_descriptors() ? uv_loop_init(&loop.uv) : UV_EMFILE;
     if (result < 0)
         return FAIL(err, EXIT_UNFIT, "cannot make an event loop: %s; see ulimit -n",
                     uv_strerror(result));

@@ -133,6 +133,8 @@ char *program_explain(const char *path, int cause)
     bool exists = access(path, F_OK) == 0;
     if (cause == EACCES)
         advice = "make it executable with chmod +x";
+    else if (cause == EMFILE)
+        advice = "see ulimit -n";
     else if (cause == ENOEXEC)
         advice = "a script needs a #! line, and a program must be built for this machine";
     else if (cause == ENOENT && exists && strchr(path, '/'))

@@ -75,8 +75,9 @@ void scratch_remove(void)
         return;
     AUTO_FREE char *home = path_folder(scratch.path);
     file_remove_tree(scratch.path);
-    rmdir(home);
     close_at(&scratch.lock);
+    file_remove_tree(scratch.path); /* in case the lock had the last descriptor */
+    rmdir(home);
     free_at(&scratch.path);
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/signals.h"
+#include "base/sweep.h"
 #include "launcher/children.h"
 #include "launcher/console.h"
 #include "launcher/escapees.h"
@@ -158,6 +159,9 @@ int supervisor_main(const struct config *config, supervised_work *work, int comm
         say_warning(
             "this kernel does not signal a process group when a pipe closes: if all three of "
             "gpulaunch's processes are killed at once, the ranks' children will outlive them");
+    if (!sweep_adopts_orphans())
+        say_warning("this kernel does not hand orphans to gpulaunch: a daemon, or the child of "
+                    "a rank that succeeded, may outlive the job");
     int exit_code = work(config);
     flush_output(config);
     return exit_code;
