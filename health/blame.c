@@ -1,7 +1,7 @@
 #include "health/blame.h"
 
 #include "base/clock.h"
-#include "health/heartbeat.h"
+#include "health/straggler.h"
 
 #include <signal.h>
 #include <sys/wait.h>
@@ -25,7 +25,7 @@ static bool has_failed(const struct witness *rank)
     return died_unasked(rank) || (was_alive(rank) && (witness_raised(rank) || rank->exit_code > 0));
 }
 
-enum echo blame_echo(const struct witness *rank, const struct witness *ranks, size_t count)
+enum echo blame_echo(const struct witness *rank, const json_t *fewest)
 {
     if (rank->exception) {
         const json_t *origin = json_object_get(rank->exception, "origin");
@@ -39,9 +39,8 @@ enum echo blame_echo(const struct witness *rank, const struct witness *ranks, si
         return printed->echo;
     /* NCCL's watchdog aborts the process, in words that we may not have, or not know. */
     bool stalled = rank->heard_at - rank->moved_at >= LONG_STALL;
-    return WIFSIGNALED(rank->status) && stalled && witness_waits_in(rank, ranks, count)
-               ? ECHO_TIMEOUT
-               : ECHO_NONE;
+    return WIFSIGNALED(rank->status) && stalled && witness_waits_in(rank, fewest) ? ECHO_TIMEOUT
+                                                                                  : ECHO_NONE;
 }
 
 static double began(const struct witness *rank)
@@ -68,8 +67,9 @@ struct suspects {
 static struct suspects line_up(const struct witness *ranks, size_t count)
 {
     struct suspects suspects = {0};
+    json_auto_t *fewest = witness_fewest_launched(ranks, count);
     for (const struct witness *rank = ranks; rank < ranks + count; rank++) {
-        if (has_failed(rank) && blame_echo(rank, ranks, count))
+        if (has_failed(rank) && blame_echo(rank, fewest))
             suspects.echo = first_of(suspects.echo, rank);
         else if (has_failed(rank))
             suspects.own = first_of(suspects.own, rank);
@@ -86,7 +86,7 @@ static const struct witness *awaited(const struct witness *ranks, size_t count)
         then[i] = ranks[i];
         then[i].running = was_alive(&ranks[i]);
     }
-    const struct witness *straggler = heartbeat_straggler(then, count);
+    const struct witness *straggler = straggler_find(then, count);
     return straggler && straggler->running && !straggler->exception ? &ranks[straggler - then]
                                                                     : NULL;
 }
@@ -100,7 +100,8 @@ struct blame blame_find(const struct witness *ranks, size_t count)
         return (struct blame){awaited(ranks, count), GUILT_AWAITED};
     if (suspects.own || !suspects.echo)
         return (struct blame){suspects.own, GUILT_FAILED};
-    bool timed_out = blame_echo(suspects.echo, ranks, count) == ECHO_TIMEOUT;
+    json_auto_t *fewest = witness_fewest_launched(ranks, count);
+    bool timed_out = blame_echo(suspects.echo, fewest) == ECHO_TIMEOUT;
     const struct witness *straggler = timed_out ? awaited(ranks, count) : NULL;
     /* A process that gave no notice is seen to end only after its peers have felt it. */
     bool unannounced = suspects.leaver && suspects.leaver->left_at == 0 && !timed_out;

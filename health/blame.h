@@ -25,4 +25,5 @@ double blame_patience(const struct witness *ranks, size_t count);
 bool blame_lies_elsewhere(const struct witness *ranks, size_t count);
 /* As blame_patience, when the first death was such an echo on another node. */
 double blame_patience_for_echo(const struct witness *ranks, size_t count);
-enum echo blame_echo(const struct witness *rank, const struct witness *ranks, size_t count);
+/* `fewest` is witness_fewest_launched's. */
+enum echo blame_echo(const struct witness *rank, const json_t *fewest);

@@ -1,7 +1,6 @@
 /* The verdicts on ranks that are alive: silent, or making no progress. Pure. */
 #pragma once
 
-#include "base/text.h"
 #include "health/witness.h"
 
 #define SILENCE_WARNING 60
@@ -48,8 +47,3 @@ double heartbeat_last_move(const struct heartbeat *heartbeat, const struct witne
                            size_t count);
 /* How often the hook must beat for these limits. */
 double heartbeat_interval(const struct heartbeat_limits *limits);
-
-/* The rank that the others wait for, or NULL if that cannot be told. */
-const struct witness *heartbeat_straggler(const struct witness *ranks, size_t count);
-/* Adds the ranks, grouped by stack. */
-void heartbeat_describe_stacks(struct text *text, const struct witness *ranks, size_t count);

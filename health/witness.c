@@ -135,7 +135,23 @@ const json_t *witness_exception(const struct witness *witness)
     return origin && exception_echo(witness->exception) ? origin : witness->exception;
 }
 
-const char *witness_waits_in(const struct witness *witness, const struct witness *all, size_t count)
+json_t *witness_fewest_launched(const struct witness *all, size_t count)
+{
+    json_t *fewest = json_object();
+    for (size_t i = 0; i < count; i++) {
+        const char *group;
+        json_t *launched;
+        json_object_foreach (all[i].nccl, group, launched) {
+            json_int_t own = json_get_int(all[i].nccl, group);
+            json_int_t known = json_get_int(fewest, group);
+            if (own >= 0 && (known < 0 || own < known))
+                json_object_set(fewest, group, launched);
+        }
+    }
+    return fewest;
+}
+
+const char *witness_waits_in(const struct witness *witness, const json_t *fewest)
 {
     const char *collective = stack_collective(witness->stack);
     if (collective || !witness->stack)
@@ -145,9 +161,8 @@ const char *witness_waits_in(const struct witness *witness, const struct witness
     const char *group;
     const json_t *launched;
     json_object_foreach (witness->nccl, group, launched)
-        for (size_t i = 0; i < count; i++)
-            if (json_get_int(all[i].nccl, group) >= 0 &&
-                json_get_int(all[i].nccl, group) < json_integer_value(launched))
-                return "a collective that it launched earlier";
+        if (json_get_int(fewest, group) >= 0 &&
+            json_get_int(fewest, group) < json_integer_value(launched))
+            return "a collective that it launched earlier";
     return NULL;
 }

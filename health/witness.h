@@ -80,6 +80,7 @@ enum echo exception_echo(const json_t *exception);
 bool witness_raised(const struct witness *witness);
 /* The exception to show: the last, unless that only echoes while an earlier one does not. */
 const json_t *witness_exception(const struct witness *witness);
+/* By NCCL group, the fewest collectives that any of its ranks has launched. */
+json_t *witness_fewest_launched(const struct witness *all, size_t count);
 /* What it waits in, or NULL if it is elsewhere or its stack is unknown. */
-const char *witness_waits_in(const struct witness *witness, const struct witness *all,
-                             size_t count);
+const char *witness_waits_in(const struct witness *witness, const json_t *fewest);

@@ -1,6 +1,7 @@
 /* A witness as it travels to the launcher that judges all nodes' ranks together. */
 #include "health/witness.h"
 
+#include <limits.h>
 #include <string.h>
 
 enum form { FLAG, NUMBER, MOMENT, JOB_TIME, DOCUMENT };
@@ -60,6 +61,8 @@ void witness_from_json(struct witness *witness, const json_t *record)
         else
             *(double *)value = json_get_number(record, field->name);
     }
+    if (witness->rank < 0 || witness->rank == INT_MAX) /* reports count on from it */
+        witness->rank = 0;
     if (*json_get_text(record, "usage_error"))
         witness->usage_error = xstrdup(json_get_text(record, "usage_error"));
     witness->output = json_string_value(json_object_get(record, "output"));

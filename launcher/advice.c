@@ -7,6 +7,12 @@
 #include <string.h>
 #include <sys/wait.h>
 
+static bool is_echo(const struct watch_state *watch, const struct witness *rank)
+{
+    json_auto_t *fewest = witness_fewest_launched(watch->witnesses, watch->count);
+    return blame_echo(rank, fewest);
+}
+
 static void advise_on_capture(struct text *text, const struct watch_state *watch,
                               const struct witness *rank)
 {
@@ -59,7 +65,7 @@ static void advise_on_signal(struct text *text, const struct watch_state *watch,
                     "\nnext: if that is little, start the container with --shm-size=1g or more");
         break;
     case SIGABRT:
-        if (blame_echo(rank, watch->witnesses, watch->count))
+        if (is_echo(watch, rank))
             text_printf(
                 text,
                 "\ncause: rank %d aborted while it waited in a collective, as NCCL's watchdog does "

@@ -46,7 +46,8 @@ static int count_ranks(const struct config *config, int gpus)
     case COUNT_DEFAULT:
         break;
     }
-    return config->gpus && !config->exec ? gpus : 1;
+    bool one_per_gpu = config->gpus || config->meeting.slurm == SLURM_LAUNCHER;
+    return one_per_gpu && gpus && !config->exec ? gpus : 1;
 }
 
 int allocation_make(struct allocation *allocation, const struct config *config,
@@ -64,7 +65,9 @@ int allocation_make_from(struct allocation *allocation, const struct config *con
         allocation->visible = visible_gpus(inventory, config->env, NULL);
     else if (choose(allocation, config, list, inventory, err) < 0)
         return -1;
-    bool counts_gpus = config->count == COUNT_GPUS || config->count == COUNT_AUTO;
+    bool counts_gpus = config->count == COUNT_GPUS || config->count == COUNT_AUTO ||
+                       (config->count == COUNT_DEFAULT && config->meeting.slurm == SLURM_LAUNCHER &&
+                        env_get(config->env, "SLURM_STEP_GPUS"));
     if (counts_gpus && inventory->driver == DRIVER_BROKEN)
         return FAIL(err, EXIT_UNFIT, "cannot count the GPUs for --nproc-per-node: %s",
                     inventory->problem);

@@ -78,6 +78,8 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
         .membership = membership,
         .attempt = job->cluster ? (int)json_get_int(job->cluster->client.start, "restarts")
                                 : job->outcome.attempts,
+        .max_restarts =
+            job->cluster ? job->cluster->client.terms.max_restarts : config->max_restarts,
         .scratch = job->scratch,
         .workaround = &job->workaround,
     };
@@ -157,6 +159,7 @@ static void act(struct attempt *attempt, unsigned actions)
 {
     narrate(&attempt->life, &attempt->ranks, attempt->job->cluster != NULL, actions);
     if (actions & ACTION_STOP_RANKS) {
+        loop_pause_clock(false); /* or after Ctrl-Z here the grace would never run out */
         watch_freeze(&attempt->watch);
         ranks_stop(&attempt->ranks, attempt->life.signal);
     }

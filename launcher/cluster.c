@@ -8,6 +8,7 @@
 
 #include <math.h>
 #include <stdio.h>
+#include <string.h>
 
 #define SECONDS_TO_PART 3
 #define SECONDS_TO_RESIGN 30
@@ -46,6 +47,7 @@ struct cluster *cluster_open(const struct config *config, const char *purpose, i
     *client =
         (struct client){.terms = config->meeting.terms, .judge = cluster_judge, .notice = notice};
     client->terms.purpose = purpose;
+    client->terms.once = strcmp(purpose, "check") == 0;
     client->terms.local_ranks = ranks;
     client->terms.max_restarts = config->max_restarts;
     if (client_open(client, loop_awake(), err) < 0) {

@@ -174,7 +174,9 @@ int cluster_check(struct cluster *cluster, const struct site *site, struct findi
         run_allreduce(&trial, findings);
     findings_skip(findings, FIND_CLUSTER_SUMS, FIND_CLUSTER_BANDWIDTH,
                   nodes > 1 ? lacking : "there is only one node");
-    *result = (struct cluster_result){json_get_bool(facts, "insists"), trial.guilty};
+    *result =
+        (struct cluster_result){json_get_bool(facts, "insists"), json_get_bool(facts, "strict"),
+                                nodes > 1 && json_get_bool(facts, "needs_sums"), trial.guilty};
     /* No node ends the job over these findings before every node has them. */
     json_auto_t *done =
         cluster->called_off ? NULL : cluster_agree(cluster, "done", json_object(), err);
@@ -186,8 +188,12 @@ void cluster_diagnose(struct cluster *cluster, const struct site *site, struct f
     struct error err;
     if (cluster_join(cluster, &err) < 0 ||
         cluster_check(cluster, site, findings, &(struct cluster_result){0}, &err) < 0) {
-        FAULT(findings, CLUSTER_JOIN, "run gpulaunch check with the same options on every node",
-              "%s", err.text);
+        if (json_get_int(cluster->client.ending, "exit_code") == 0)
+            WARN(findings, CLUSTER_JOIN, "give --nnodes the exact number of nodes",
+                 "the others were checked without this node, which came late or was one too many");
+        else
+            FAULT(findings, CLUSTER_JOIN, "run gpulaunch check with the same options on every node",
+                  "%s", err.text);
         findings_skip(findings, FIND_CLUSTER_NODES, FIND_CLUSTER_BANDWIDTH, "see cluster.join");
         return;
     }

@@ -14,13 +14,18 @@ struct site {
     const json_t *allreduce; /* probe_summary's */
     const char *python;      /* if it has a torch with NCCL */
     bool insists;            /* a failed all-reduce is to keep the job from starting */
+    bool strict;             /* so is a warning */
+    bool needs_sums;         /* and so is an all-reduce that could not be run */
     bool thorough;           /* look for a slow node even without --min-busbw */
     const char *faults;      /* the ids of its own failed findings; NULL before a launch */
 };
 
+/* The demands of any one node hold for all, so that all decide alike. */
 struct cluster_result {
-    bool insists; /* on any node */
-    int guilty;   /* a node rank, or -1 */
+    bool insists;
+    bool strict;
+    bool needs_sums;
+    int guilty; /* a node rank, or -1 */
 };
 
 /* Fills in the cluster findings and findings->cluster, and sets cluster->variables. Fails only

@@ -29,11 +29,11 @@ json_t *cluster_facts(const struct cluster *cluster, const struct site *site)
     /* It may have waited long for the others. */
     size_t gpus = site->plan.gpus.count;
     gpus = gpus && allreduce_gpus_taken(&site->plan) ? 0 : gpus;
-    return json_pack("{so so si sb sb sb sb sf so}", "host", json_text(host_name()), "has", has,
-                     "gpus", (int)gpus, "torch", site->python != NULL, "needs_torch",
-                     gpus && site->plan.python, "insists", site->insists, "thorough",
-                     site->thorough, "floor", cluster->config->check.min_busbw, "faults",
-                     json_text(site->faults));
+    return json_pack("{so so si sb sb sb sb sb sb sf so}", "host", json_text(host_name()), "has",
+                     has, "gpus", (int)gpus, "torch", site->python != NULL, "needs_torch",
+                     gpus && site->plan.python, "insists", site->insists, "strict", site->strict,
+                     "needs_sums", site->needs_sums, "thorough", site->thorough, "floor",
+                     cluster->config->check.min_busbw, "faults", json_text(site->faults));
 }
 
 char *cluster_node_name(const json_t *posts, size_t node)
@@ -87,7 +87,8 @@ static json_t *differences(const json_t *posts)
 
 json_t *cluster_judge_facts(const json_t *posts)
 {
-    static const char *const if_any[] = {"needs_torch", "insists", "thorough"};
+    static const char *const if_any[] = {"needs_torch", "insists", "strict", "needs_sums",
+                                         "thorough"};
     json_t *answer =
         json_pack("{so s[] sb}", "differences", differences(posts), "gpus", "torch", 1);
     AUTO_TEXT struct text faults = {0};

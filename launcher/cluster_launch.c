@@ -26,24 +26,23 @@ static int bear_failure(struct cluster *cluster, int guilty, struct error *err)
 static int review(struct job *job, const struct findings *findings,
                   const struct cluster_result *result, struct error *err)
 {
-    const struct check_config *config = &job->config->check;
-    bool on_gpus =
-        config->enabled && job->allocation.used.count && job->cluster->membership.nodes > 1;
+    bool on_gpus = job->config->check.enabled && job->allocation.used.count &&
+                   job->cluster->membership.nodes > 1;
     for (int id = FIND_CLUSTER_MATCH; id <= FIND_CLUSTER_BANDWIDTH; id++) {
         const struct finding *finding = &findings->items[id];
-        bool skipped = id == FIND_CLUSTER_SUMS && finding->status == STATUS_SKIP && on_gpus;
+        bool skipped = id == FIND_CLUSTER_SUMS && finding->status == STATUS_SKIP &&
+                       (on_gpus || result->needs_sums);
         if (finding->status < STATUS_WARN && !skipped)
             continue;
         AUTO_FREE char *text =
             skipped ? xformat("no all-reduce was run across the nodes: %s", finding->summary.data)
                     : xformat("%s\nnext: %s", finding->summary.data, finding->fix.data);
         if ((finding->status == STATUS_FAIL && result->insists) ||
-            (config->enabled && (config->strict || (skipped && config->min_busbw > 0)))) {
+            (skipped ? result->needs_sums : result->strict)) {
             error_set(err, EXIT_UNFIT,
                       "check failed: %.3500s\nno rank was started; --no-check starts them anyway",
                       text);
-            return finding->status == STATUS_FAIL ? bear_failure(job->cluster, result->guilty, err)
-                                                  : -1;
+            return bear_failure(job->cluster, result->guilty, err);
         }
         say_warning("%s", text);
     }
@@ -65,7 +64,11 @@ int cluster_prepare_attempt(struct job *job, const struct site *site, struct err
         env_unset(&env, name);
     }
     struct site own = *site;
+    const struct check_config *check = &job->config->check;
     own.env = env.items;
+    own.strict = check->enabled && check->strict;
+    own.needs_sums =
+        check->enabled && job->allocation.used.count && (check->strict || check->min_busbw > 0);
     int status =
         cluster_join(cluster, err) < 0 || cluster_check(cluster, &own, &findings, &result, err) < 0
             ? -1

@@ -1,6 +1,7 @@
 #include "launcher/hearing.h"
 
 #include "base/clock.h"
+#include "health/straggler.h"
 #include "launcher/console.h"
 #include "launcher/testimony.h"
 
@@ -16,7 +17,7 @@ json_t *hearing_judge(const json_t *testimonies)
     if (still < json_get_number(json_array_get(testimonies, 0), "limit"))
         return json_pack("{sf}", "still", still);
     AUTO_EVIDENCE struct evidence evidence = evidence_gather(testimonies);
-    const struct witness *who = heartbeat_straggler(evidence.witnesses, evidence.count);
+    const struct witness *who = straggler_find(evidence.witnesses, evidence.count);
     const json_t *record = evidence_record(&evidence, who);
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "no rank has made progress for %s", show_duration(still).text);
@@ -24,7 +25,7 @@ json_t *hearing_judge(const json_t *testimonies)
         text_printf(&text, "; the one that is not waiting is %s", json_get_text(record, "name"));
     if (who && json_array_size(testimonies) > 1)
         text_printf(&text, " on %s", json_get_text(record, "host"));
-    heartbeat_describe_stacks(&text, evidence.witnesses, evidence.count);
+    straggler_describe_stacks(&text, evidence.witnesses, evidence.count);
     if (!who && evidence.count && json_object_size(evidence.witnesses[0].nccl))
         text_printf(&text, "\nif all wait in their first collective, GPU-to-GPU transfers may be "
                            "broken (ACS, IOMMU): try NCCL_P2P_DISABLE=1");

@@ -133,9 +133,10 @@ static int run_command(struct job *job, struct error *err)
     if (!python && !config->no_python && config->python)
         return -1;
     job->python = python;
-    int checked = precheck_run(job, err);
+    AUTO_PRECHECK struct precheck_result checked = {0};
+    int status = precheck_run(job, &checked, err);
     job->python = NULL;
-    if (checked < 0 || supervisor_check_stop(err) < 0 || attempt_run(job, err) < 0)
+    if (status < 0 || supervisor_check_stop(err) < 0 || attempt_run(job, err) < 0)
         return -1;
     gpu_memory_confirm(job);
     return 0;

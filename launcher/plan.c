@@ -128,7 +128,7 @@ static void add_elastic(struct strv *variables, const struct plan *plan, int loc
     const struct config *config = plan->config;
     env_set(variables, "TORCHELASTIC_RUN_ID", "%s", plan->run_id);
     env_set(variables, "TORCHELASTIC_RESTART_COUNT", "%d", plan->attempt);
-    env_set(variables, "TORCHELASTIC_MAX_RESTARTS", "%d", config->max_restarts);
+    env_set(variables, "TORCHELASTIC_MAX_RESTARTS", "%d", plan->max_restarts);
     env_set(variables, "ROLE_NAME", "%s", config->role);
     if (plan->timer_file)
         env_set(variables, "TORCHELASTIC_TIMER_FILE", "%s", plan->timer_file);

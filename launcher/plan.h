@@ -14,6 +14,7 @@ struct plan {
     const char *run_id;
     struct membership membership;
     int attempt; /* from 0 */
+    int max_restarts;
     /* Each of these is NULL if there is nowhere to write. */
     const char *attempt_dir;
     const char *scratch;

@@ -127,7 +127,7 @@ static const char *role_of(const struct evidence *evidence, const struct witness
 {
     if (rank == guilty)
         return "cause";
-    if (blame_echo(rank, evidence->witnesses, evidence->count))
+    if (blame_echo(rank, evidence->fewest))
         return "victim";
     if (rank->stopped && !witness_raised(rank))
         return "stopped";

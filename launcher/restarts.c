@@ -53,6 +53,17 @@ static int run_attempt(struct job *job, const struct site *site, struct error *e
     return 0;
 }
 
+/* The others go on without this node, which keeps its own cause and exit code. */
+static int drop_out(struct job *job, struct error *err)
+{
+    error_set(err, EXIT_UNFIT, "a new attempt would meet the same obstacle on this node");
+    if (!job->outcome.cause.kind)
+        return -1;
+    say_always("leaving the job: %s", err->text);
+    cluster_resign(job->cluster, err);
+    return 0;
+}
+
 static int run_attempts(struct job *job, struct error *err)
 {
     for (bool first = true;; first = false) {
@@ -61,10 +72,13 @@ static int run_attempts(struct job *job, struct error *err)
             run_attempt(job, precheck_site(job, &checked), err) < 0)
             return -1;
         enum sequel sequel = choose_sequel(job);
+        /* Ranks that were stopped only to form the job anew have not finished. */
         if (sequel == SEQUEL_NONE)
-            return 0;
+            return job->cluster && !job->outcome.cause.kind && cluster_sequel(job->cluster)
+                       ? supervisor_check_stop(err)
+                       : 0;
         if (job->hopeless && !job->outcome.cause.is_deadline)
-            return FAIL(err, EXIT_UNFIT, "a new attempt would meet the same obstacle on this node");
+            return drop_out(job, err);
         announce(job, sequel);
         if (job_renew_gpus(job, err) < 0)
             return -1;

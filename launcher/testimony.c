@@ -68,6 +68,7 @@ struct evidence evidence_gather(const json_t *testimonies)
             witness_from_json(APPEND(evidence.witnesses, evidence.count), record);
         }
     }
+    evidence.fewest = witness_fewest_launched(evidence.witnesses, evidence.count);
     return evidence;
 }
 
@@ -80,6 +81,7 @@ void evidence_free(struct evidence *evidence)
 {
     for (size_t i = 0; i < evidence->count; i++)
         witness_free(&evidence->witnesses[i]);
+    json_decref(evidence->fewest);
     free(evidence->witnesses);
     free((void *)evidence->records);
 }

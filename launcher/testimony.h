@@ -11,6 +11,7 @@ struct evidence {
     struct witness *witnesses;
     const json_t **records; /* each with "name", "host", "gpu", "advice" and "exec_failure" */
     size_t count;
+    json_t *fewest; /* witness_fewest_launched's */
 };
 
 #define AUTO_EVIDENCE __attribute__((cleanup(evidence_free)))

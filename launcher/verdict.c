@@ -1,6 +1,7 @@
 #include "launcher/verdict.h"
 
 #include "base/host.h"
+#include "health/blame.h"
 #include "launcher/cluster.h"
 #include "launcher/post_mortem.h"
 #include "launcher/supervisor.h"
@@ -45,6 +46,14 @@ void verdict_reach(struct job *job, const struct watch_state *watch, const struc
     json_auto_t *own = post_mortem(alone);
     json_object_set(own, "own", json_array_get(json_object_get(own, "each"), 0));
     outcome_from_verdict(&job->outcome, own);
-    if (shared && !by_signal)
-        outcome_from_verdict(&job->outcome, shared);
+    if (!shared || by_signal)
+        return;
+    outcome_from_verdict(&job->outcome, shared);
+    /* A node was lost before all had testified, which must not hide what happened here. */
+    if (!job->cluster->client.verdict && job->outcome.cause.kind && *json_get_text(own, "kind") &&
+        (watch->sentence.kind || !blame_lies_elsewhere(watch->witnesses, watch->count))) {
+        AUTO_FREE char *loss = job->outcome.cause.message;
+        job->outcome.cause.message =
+            xformat("%s\nof this node's ranks: %s", loss, json_get_text(own, "message"));
+    }
 }

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/proc.h"
 #include "health/blame.h"
+#include "health/straggler.h"
 #include "launcher/console.h"
 
 #include <fcntl.h>
@@ -118,7 +119,7 @@ static void pronounce(struct watch_state *watch, const struct pulse_verdict *ver
 {
     AUTO_FREE char *head = describe_silence(watch, verdict);
     AUTO_TEXT struct text stacks = {0};
-    heartbeat_describe_stacks(&stacks, watch->witnesses, watch->count);
+    straggler_describe_stacks(&stacks, watch->witnesses, watch->count);
     watch->sentence = (struct sentence){"heartbeat", verdict->who,
                                         xformat("%s ended the job: %s%s",
                                                 verdict->kind == PULSE_STUCK

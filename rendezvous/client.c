@@ -77,10 +77,11 @@ static void hear(struct client *client, json_t *message)
         keep(&client->verdict, message);
 }
 
-static void lose_endpoint(struct client *client, const char *why, bool may_live)
+/* Even a link that was closed in good order may have been closed by something in between. */
+static void lose_endpoint(struct client *client, const char *why)
 {
     AUTO_FREE char *endpoint = search_describe_endpoint(&client->terms);
-    client->cut_off = may_live && terms_elastic(&client->terms) && !client->ending;
+    client->cut_off = !client->terms.is_static && !client->ending;
     client_give_up(client, "%s at %s %s\nthe job cannot go on without it",
                    client->terms.is_static ? "node 0" : "the endpoint's node", endpoint, why);
 }
@@ -95,7 +96,7 @@ static void review_silence(struct client *client)
     AUTO_FREE char *why = xformat("has been silent for %s", show_duration(silent).text);
     if (silent >= terms->silence &&
         (!protected || earlier(silent, client->still) >= terms->link_timeout)) {
-        lose_endpoint(client, why, true);
+        lose_endpoint(client, why);
     } else if (client->warned != (silent >= terms->silence)) {
         client->warned = !client->warned;
         AUTO_FREE char *text =
@@ -123,7 +124,7 @@ static void follow_link(struct client *client)
         hear(client, message);
     if (link_is_broken(client->link)) {
         AUTO_FREE char *why = link_describe_break(client->link);
-        lose_endpoint(client, why, client->link->error || wire_fault(&client->link->wire));
+        lose_endpoint(client, why);
         return;
     }
     if (client->now >= ping_due(client)) {
@@ -137,6 +138,15 @@ static void follow_link(struct client *client)
         review_silence(client);
 }
 
+/* Not while another launcher may be the true endpoint, or two jobs could start. */
+static void say_ready(struct client *client)
+{
+    if (!client->ready || client->said_ready || !client->link || search_goes_on(client))
+        return;
+    link_send(client->link, "ready", NULL);
+    client->said_ready = true;
+}
+
 void client_step(struct client *client, double now)
 {
     client->now = now;
@@ -146,6 +156,7 @@ void client_step(struct client *client, double now)
         search_step(client);
     else
         link_close(&client->search.call);
+    say_ready(client);
     if (client->link)
         follow_link(client);
 }
@@ -168,7 +179,8 @@ void client_ready(struct client *client)
     json_object_clear(client->answers);
     client->alarmed = client->quiet = false;
     client->ready = true;
-    link_send(client->link, "ready", NULL);
+    client->said_ready = false;
+    say_ready(client);
 }
 
 void client_send(struct client *client, const char *kind, json_t *fields)

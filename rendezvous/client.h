@@ -34,6 +34,7 @@ struct client {
     struct server *server; /* if this is the endpoint */
     struct link *link;     /* NULL until it has been welcomed, and after it is lost */
     bool ready;
+    bool said_ready;
     bool quitting;
 
     /* A ping that was answered gives a lease from when it was sent. */

@@ -90,11 +90,11 @@ static void note_failure(struct client *client, const char *why)
 }
 
 /* An answer that waiting will not change. */
-static void refused(struct client *client, const char *predicate)
+static void refused(struct client *client, const char *predicate, bool by_gpulaunch)
 {
     AUTO_FREE char *endpoint = search_describe_endpoint(&client->terms);
     const char *obstacle = client->terms.is_static ? client->search.obstacle : NULL;
-    if (client->server || (client->terms.port_choices > 1 && !obstacle))
+    if ((client->server && !by_gpulaunch) || (client->terms.port_choices > 1 && !obstacle))
         note_failure(client, predicate);
     else
         client_give_up(client, "cannot join the job: what listens at %s %s%s%s%s", endpoint,
@@ -133,8 +133,7 @@ static void settle(struct client *client, const json_t *welcome)
     if (restarts != terms->max_restarts)
         client->notice(text, true);
     terms->max_restarts = restarts;
-    if (client->ready)
-        link_send(client->link, "ready", NULL);
+    client->said_ready = false;
 }
 
 static void give_way(struct client *client)
@@ -164,9 +163,9 @@ static void follow_call(struct client *client)
         settle(client, reply);
     } else if (reply) {
         AUTO_FREE char *why = xformat("has refused this node: %s", json_get_text(reply, "why"));
-        refused(client, why);
+        refused(client, why, true);
     } else if (wire_fault(&link->wire)) {
-        refused(client, wire_fault(&link->wire));
+        refused(client, wire_fault(&link->wire), link->wire.state != WIRE_FOREIGN);
     } else if (link->ended) {
         note_failure(client, link->error ? strerror(link->error) : "it closed the connection");
     } else if (!is_own && !address_far(link->fd).any.sa_family) {
@@ -178,7 +177,8 @@ static void follow_call(struct client *client)
                              : earlier(SECONDS_TO_GREET, client->terms.dial_timeout / 2))) {
         refused(client,
                 "does not answer as gpulaunch does: it is a torchrun, or the store of a job "
-                "that has already started; all nodes of a job must run gpulaunch");
+                "that has already started; all nodes of a job must run gpulaunch",
+                false);
     }
 }
 
@@ -263,7 +263,8 @@ void search_step(struct client *client)
         follow_call(client);
     if (search_goes_on(client) && !search->call && client->now >= search->retry_at)
         call_next(client);
-    if (search_goes_on(client) && !client->server)
+    /* With a MIN above 1, its own server keeps the time. */
+    if (search_goes_on(client) && (!client->server || client->terms.least == 1))
         mind_the_time(client);
 }
 

@@ -99,9 +99,11 @@ static bool survives(struct round *round, enum departure how)
         return false;
     if (round_present(round) >= terms->least)
         return true;
-    if (how == DEPARTURE_UNFIT || (!round->changing && round->restarts >= terms->max_restarts))
+    if (how == DEPARTURE_UNFIT || round->depleted ||
+        (!round->paid && round->restarts >= terms->max_restarts))
         return false;
-    round->restarts += !round->changing;
+    round->restarts += !round->paid;
+    round->paid = true;
     return true;
 }
 
@@ -178,7 +180,7 @@ static void start(struct round *round)
     round->nodes = nodes;
     round->number++;
     round->phase = ROUND_RUNNING;
-    round->changing = round->depleted = false;
+    round->changing = round->depleted = round->paid = false;
 }
 
 static enum round_event gather(struct round *round, double now)
@@ -207,6 +209,15 @@ static enum round_event gather(struct round *round, double now)
     return ROUND_STARTED;
 }
 
+bool round_has_room(const struct round *round)
+{
+    bool ending = round->depleted || round->terms->once;
+    const struct seat *seat;
+    FOR_SEATS (seat, round)
+        ending |= seat->finished;
+    return !ending && round->nodes < round->terms->most;
+}
+
 enum round_event round_step(struct round *round, double now)
 {
     if (round->phase == ROUND_GATHERING)
@@ -216,13 +227,10 @@ enum round_event round_step(struct round *round, double now)
     if (!round_count(round, SEAT_MEMBER))
         return ROUND_SWEPT;
     bool newcomer = false;
-    bool ending = round->depleted;
     const struct seat *seat;
-    FOR_SEATS (seat, round) {
+    FOR_SEATS (seat, round)
         newcomer |= is_ready(seat);
-        ending |= seat->finished;
-    }
-    if (!newcomer || ending || round->nodes >= round->terms->most || !round_alarm(round))
+    if (!newcomer || !round_has_room(round) || !round_alarm(round))
         return ROUND_NOTHING;
     round->changing = true;
     return ROUND_GROWS;
@@ -239,13 +247,14 @@ enum sequel round_conclude(struct round *round, bool failed, bool final, double 
         seat->finished = false;
         seat->state = seat->veteran ? SEAT_PREPARING : seat->state;
     }
+    /* Nobody starts a node again that has left with success. */
+    bool too_few = round->depleted && round_present(round) < terms->least;
     enum sequel sequel = SEQUEL_NONE;
-    if (round->changing && !all_finished)
+    if (round->changing && !all_finished && !final)
         sequel = SEQUEL_REFORM;
-    else if (failed && !final && round->restarts < terms->max_restarts)
+    else if (failed && !final && !too_few && round->restarts < terms->max_restarts)
         sequel = SEQUEL_RESTART;
-    if (round->depleted && terms->is_static)
-        sequel = SEQUEL_NONE;
+    round->paid |= sequel == SEQUEL_RESTART;
     round->restarts += sequel == SEQUEL_RESTART;
     round->phase = sequel == SEQUEL_NONE ? ROUND_OVER : ROUND_GATHERING;
     round->short_since = now;

@@ -39,6 +39,7 @@ struct round {
     long arrivals;
     bool changing; /* it is stopping for a change of members, and not for a failure */
     bool depleted; /* a member has left after finishing */
+    bool paid;     /* a restart has been spent on the next round */
     double short_since;
     double quorum_since;
     double fence; /* until when a lost node's ranks may be alive */
@@ -73,6 +74,8 @@ void round_swept(struct round *round, size_t seat);
 enum loss round_depart(struct round *round, size_t seat, enum departure how);
 /* No rank of the node will be alive at `gone_by`. */
 void round_vacate(struct round *round, size_t seat, double gone_by);
+/* Whether a newcomer would make the job form anew. */
+bool round_has_room(const struct round *round);
 /* Call until it gives nothing. */
 enum round_event round_step(struct round *round, double now);
 /* `final`: no restart would help. */

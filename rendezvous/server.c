@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <math.h>
 #include <stdlib.h>
@@ -10,7 +11,7 @@
 
 #define REVIEW_EVERY 0.2
 #define SECONDS_TO_INTRODUCE 15
-#define SECONDS_TO_KILL 2 /* for a node whose lease has run out */
+#define SECONDS_TO_KILL 2 /* for a node that has lost its link, or whose lease has run out */
 
 void server_tell(struct server *server, enum audience audience, const char *kind, json_t *fields)
 {
@@ -57,12 +58,13 @@ static void depart(struct server *server, struct guest *guest, enum departure ho
         server_tell(server, TO_MEMBERS, "stop", json_pack("{s{}}", "alarm"));
 }
 
-static void lose(struct server *server, struct guest *guest, bool for_certain, const char *why)
+static void lose(struct server *server, struct guest *guest, enum departure how, const char *why)
 {
-    depart(server, guest, for_certain ? DEPARTURE_CLEAN : DEPARTURE_UNSURE, why);
     /* Its lease began no later than we last heard from it. */
-    round_vacate(&server->round, (size_t)guest->seat,
-                 for_certain ? 0 : guest->heard + server->terms->silence + SECONDS_TO_KILL);
+    double knows_at = how == DEPARTURE_UNSURE ? guest->heard + server->terms->silence : server->now;
+    bool quit = how == DEPARTURE_CLEAN && guest_seat(server, guest)->leaving;
+    depart(server, guest, how, why);
+    round_vacate(&server->round, (size_t)guest->seat, quit ? 0 : knows_at + SECONDS_TO_KILL);
     link_close(&guest->link);
 }
 
@@ -95,8 +97,6 @@ static void hear(struct server *server, struct guest *guest, const json_t *messa
         link_send(guest->link, "pong", json_pack("{sf}", "clock", clock_now()));
     } else if (strcmp(kind, "ready") == 0) {
         round_ready(&server->round, (size_t)guest->seat);
-        if (server->round.phase == ROUND_RUNNING && server->round.nodes >= server->terms->most)
-            server_notice(guest, false, "the job is full; this node waits as a spare");
     } else if (strcmp(kind, "quit") == 0) {
         depart(server, guest, json_get_bool(message, "unfit") ? DEPARTURE_UNFIT : DEPARTURE_CLEAN,
                json_get_text(message, "why"));
@@ -115,10 +115,14 @@ static void serve(struct server *server, struct guest *guest)
     if (!guest->link || !link_is_broken(guest->link))
         return;
     AUTO_FREE char *why = link_describe_break(guest->link);
+    /* A launcher that dies with words unread resets its link. */
+    int error = guest->link->error;
+    bool closed =
+        (!error || error == ECONNRESET || error == EPIPE) && !wire_fault(&guest->link->wire);
     if (guest->seat < 0)
         door_turn_away(server, guest);
     else
-        lose(server, guest, !guest->link->error && !wire_fault(&guest->link->wire), why);
+        lose(server, guest, closed ? DEPARTURE_CLEAN : DEPARTURE_UNSURE, why);
 }
 
 static void review_silence(struct server *server, struct guest *guest, double still)
@@ -129,7 +133,7 @@ static void review_silence(struct server *server, struct guest *guest, double st
     bool protected = !terms_elastic(terms) && server->round.phase != ROUND_STOPPING &&
                      server->round.phase != ROUND_OVER;
     if (silent >= terms->silence && (!protected || earlier(silent, still) >= terms->link_timeout)) {
-        lose(server, guest, false, why);
+        lose(server, guest, DEPARTURE_UNSURE, why);
     } else if (guest->warned != (silent >= terms->silence)) {
         guest->warned = !guest->warned;
         AUTO_FREE char *name = roster_name(server, guest);

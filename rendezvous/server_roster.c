@@ -55,7 +55,7 @@ char *roster_describe(const struct server *server)
     else if (missing > 0)
         text_printf(&text, "missing: %d more node%s", missing, plural((size_t)missing));
     else if (server->now < round->fence)
-        text_printf(&text, "the node that was cut off gets time to end its ranks");
+        text_printf(&text, "the node that was lost gets time to end its ranks");
     else if (!round->number && round_present(round) < terms->most)
         text_printf(&text, "enough have come, and up to %d more may within %s (last_call_timeout)",
                     terms->most - round_present(round), show_duration(terms->last_call).text);
@@ -68,8 +68,27 @@ char *roster_describe(const struct server *server)
     return text_take(&text);
 }
 
+static void tell_those_left_out(struct server *server)
+{
+    const struct round *round = &server->round;
+    for (size_t i = 0; round->phase == ROUND_RUNNING && i < server->count; i++) {
+        struct guest *guest = server->guests[i];
+        const struct seat *seat = guest_seat(server, guest);
+        if (!seat || seat->state != SEAT_READY || guest->left_out_of == round->number ||
+            round_has_room(round))
+            continue;
+        guest->left_out_of = round->number;
+        server_notice(
+            guest, false,
+            round->nodes >= server->terms->most
+                ? "the job is full; this node waits as a spare"
+                : "the job is too near its end to take this node in; it waits as a spare");
+    }
+}
+
 void roster_announce(struct server *server)
 {
+    tell_those_left_out(server);
     bool gathering = server->round.phase == ROUND_GATHERING;
     if (!gathering) {
         free_at(&server->roster);

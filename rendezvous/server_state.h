@@ -18,6 +18,7 @@ struct guest {
     double moved; /* when its ranks last made progress */
     bool warned;
     bool idle;
+    int left_out_of; /* the round of which it has been told that */
 };
 
 struct server {

@@ -9,6 +9,7 @@
 struct terms {
     /* All nodes must agree on these. */
     const char *purpose; /* "launch" or "check" */
+    bool once;           /* the first round is the only one */
     const char *run_id;
     bool is_static;
     int least;

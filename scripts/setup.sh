@@ -115,14 +115,22 @@ need_conda_env() {
     echo "$*" >"$prefix/installed.txt"
 }
 
-# need_program NAME PACKAGE: installs Debian's PACKAGE if NAME is missing. Fails if it cannot.
-need_program() {
-    have "$1" && return
+# need_program NAME PACKAGES...: installs Debian's PACKAGES if NAME is missing. Fails if it cannot.
+need_program() { have "$1" || install_debs "${@:2}"; }
+
+install_debs() {
     [[ $EUID == 0 ]] && have apt-get || return
-    say "installing $2 with apt"
+    say "installing $* with apt"
     apt-get update -qq &&
-        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$2" >/dev/null
+        DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
+
+has_libfuzzer() {
+    echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+        clang -fsanitize=fuzzer,address -xc - -o /dev/null 2>/dev/null
+}
+
+need_libfuzzer() { has_libfuzzer || { install_debs clang libclang-rt-dev && has_libfuzzer; }; }
 
 # unpack_debs NAME ARCH PACKAGES...: unpacks Debian's packages into build/deps/NAME, and leaves the
 # system as it is. Fails if they cannot be had.

@@ -1,6 +1,7 @@
 #include "launcher/checkup.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/front.h"
+#include "launcher/standby.h"
 
 int command_check(const struct config *config, struct error *err)
 {
@@ -9,5 +10,7 @@ int command_check(const struct config *config, struct error *err)
                     "check takes no script, but was given '%s'; to launch a script named check, "
                     "write ./check",
                     config->command.items[0]);
+    if (config->meeting.slurm == SLURM_STANDBY)
+        return standby_run(config);
     return front_run(config, checkup_run);
 }

@@ -1,6 +1,7 @@
 #include "launcher/cmd/commands.h"
 #include "launcher/detach.h"
 #include "launcher/job.h"
+#include "launcher/standby.h"
 
 int command_run(const struct config *config, struct error *err)
 {
@@ -10,6 +11,8 @@ int command_run(const struct config *config, struct error *err)
     if (!config->command.count)
         return FAIL(err, EXIT_USAGE,
                     "no script was given; try gpulaunch --gpus 0,1 train.py, or gpulaunch --help");
+    if (config->meeting.slurm == SLURM_STANDBY)
+        return standby_run(config);
     if (config->sharing.detach && !config->dry_run)
         return detach_run(config, job_run, err);
     return front_run(config, job_run);

@@ -3,6 +3,7 @@
 #include "health/blame.h"
 #include "health/heartbeat.h"
 #include "health/signature.h"
+#include "health/straggler.h"
 #include "launcher/mixer.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -39,7 +40,7 @@ TARGET(hook)
     }
     channel_close(&channel);
     AUTO_TEXT struct text stacks = {0};
-    heartbeat_describe_stacks(&stacks, ranks, 3);
+    straggler_describe_stacks(&stacks, ranks, 3);
     ranks[1].running = false;
     ranks[1].status = 256;
     REQUIRE(blame_find(ranks, 3).who);

@@ -149,3 +149,20 @@ def test_the_kubernetes_samples_command_forms_a_job(lab, network, sites):
     ]
     all_end(jobs, 0)
     assert lab.read("rank3") == "4"
+
+
+@pytest.mark.parametrize("demand", ["--strict", "--min-busbw=10"])
+def test_a_newcomer_that_misses_the_jobs_demands_leaves_alone(lab, sites, demand):
+    sites[2].set(driver="550.54")
+    for gpu in range(2 * (demand != "--strict")):
+        sites[2].gpu(gpu, processes=[{"pid": 1, "bytes": 1 << 30}])
+    options = ("--gpus=all", *FAKE_LIBRARIES, "--rdzv-conf=last_call_timeout=0")
+    nodes = Nodes(lab, "2:3", MEMBER, *options, backend="c10d")
+    jobs = [nodes.host(demand, env=sites[0].env), nodes.start(1, demand, env=sites[1].env)]
+    for rank in range(4):
+        nodes.member(rank // 2, 4, rank % 2)
+    nodes.forget()
+    nodes.start(2, env=sites[2].env).ends(125, alone=False)
+    nodes.member(1, 4)
+    lab.tell("done")
+    all_end(jobs, 0)

@@ -1,4 +1,5 @@
 #include "health/heartbeat.h"
+#include "health/straggler.h"
 #include "tests/unit/unit.h"
 
 static struct witness ranks[2];
@@ -126,9 +127,9 @@ TEST(under_nccl_the_rank_that_launched_fewest_is_awaited)
     say(1, 1,
         "{\"beat\": {\"nccl\": {\"0\": 1, \"mesh\": 7}}, \"stack\": [{\"code\": "
         "\"save()\"}]}");
-    ck_assert_ptr_eq(heartbeat_straggler(ranks, 2), &ranks[1]);
+    ck_assert_ptr_eq(straggler_find(ranks, 2), &ranks[1]);
     say(1, 2, "{\"beat\": {\"nccl\": {\"0\": 1, \"mesh\": 8}}, \"stack\": []}");
-    ck_assert_ptr_null(heartbeat_straggler(ranks, 2));
+    ck_assert_ptr_null(straggler_find(ranks, 2));
     witness_free(&ranks[0]);
     witness_free(&ranks[1]);
 }

@@ -166,3 +166,50 @@ TEST(the_first_round_waits_for_a_last_call_and_too_few_expire)
     ck_assert(round_step(&round, 229) == ROUND_NOTHING && round_step(&round, 231) == ROUND_EXPIRED);
     round_free(&round);
 }
+
+static void open_full(struct round *round, const struct terms *terms, int nodes)
+{
+    round_open(round, terms, 0);
+    for (int i = 0; i < nodes; i++)
+        round_ready(round, round_join(round, -1, 1, i == 0));
+    ck_assert(round_step(round, 0) == ROUND_STARTED);
+}
+
+TEST(a_fixed_job_waits_for_a_node_only_at_the_price_of_one_restart)
+{
+    for (int budget = 0; budget < 2; budget++) {
+        struct terms terms = {.least = 4, .most = 4, .max_restarts = budget};
+        struct round round;
+        open_full(&round, &terms, 5);
+        ck_assert(round_depart(&round, 1, DEPARTURE_CLEAN) == LOSS_REFORMS && !round.restarts);
+        ck_assert(round_depart(&round, 2, DEPARTURE_CLEAN) == (budget ? LOSS_REFORMS : LOSS_FATAL));
+        ck_assert(round_depart(&round, 3, DEPARTURE_CLEAN) != LOSS_FATAL);
+        ck_assert_int_eq(round.restarts, budget);
+        round_free(&round);
+    }
+}
+
+TEST(no_restart_waits_for_a_node_that_has_finished_and_left)
+{
+    struct terms terms = {.least = 2, .most = 2, .max_restarts = 3};
+    struct round round;
+    open_full(&round, &terms, 2);
+    round.seats[1].finished = true;
+    ck_assert(round_depart(&round, 1, DEPARTURE_CLEAN) == LOSS_HARMLESS);
+    round_vacate(&round, 1, 0);
+    round_swept(&round, 0);
+    ck_assert(round_conclude(&round, true, false, 0) == SEQUEL_NONE);
+    round_free(&round);
+}
+
+TEST(a_check_is_not_stopped_for_a_newcomer)
+{
+    for (int once = 0; once < 2; once++) {
+        struct terms terms = {.least = 2, .most = 3, .once = once};
+        struct round round;
+        open_full(&round, &terms, 2);
+        round_ready(&round, round_join(&round, -1, 1, false));
+        ck_assert(round_step(&round, 1) == (once ? ROUND_NOTHING : ROUND_GROWS));
+        round_free(&round);
+    }
+}

@@ -1,4 +1,4 @@
-#include "launcher/evidence.h"
+#include "launcher/cleanup_report.h"
 
 #include "health/lineage.h"
 
@@ -31,7 +31,7 @@ static void add_identity(struct text *text, const struct process *process)
                 SHOWN, command, strlen(command) > SHOWN ? "..." : "");
 }
 
-void evidence_of_process(struct text *text, const struct process *process)
+void cleanup_describe_process(struct text *text, const struct process *process)
 {
     add_identity(text, process);
     text_printf(text, "    %s\n", process->why);
@@ -66,7 +66,7 @@ static void add_outsiders(struct text *pids, const struct roster *roster, const 
             text_item(pids, ", ", "%lld", json_get_int(entry, "pid"));
 }
 
-void evidence_for_others(struct text *text, const struct inquiry *inquiry, const struct gpu *gpu)
+void cleanup_advise_others(struct text *text, const struct inquiry *inquiry, const struct gpu *gpu)
 {
     const struct roster *roster = &inquiry->roster;
     add_strangers(text, roster, gpu);

@@ -4,7 +4,7 @@
 #include "launcher/inquiry.h"
 
 /* Adds its user, age, GPUs and command, and why it has its fate. */
-void evidence_of_process(struct text *text, const struct process *process);
+void cleanup_describe_process(struct text *text, const struct process *process);
 /* Adds what only someone else can look into on this GPU, with the command for them: other users'
  * processes, and memory that is held from outside the container or by nothing. */
-void evidence_for_others(struct text *text, const struct inquiry *inquiry, const struct gpu *gpu);
+void cleanup_advise_others(struct text *text, const struct inquiry *inquiry, const struct gpu *gpu);
