@@ -32,11 +32,13 @@ static struct {
 /* libuv aborts if, after its epoll and io_uring descriptors, it cannot open a pipe. */
 static bool has_descriptors(void)
 {
-    AUTO_CLOSE int first = dup(STDERR_FILENO);
-    AUTO_CLOSE int second = dup(STDERR_FILENO);
-    AUTO_CLOSE int third = dup(STDERR_FILENO);
-    AUTO_CLOSE int fourth = dup(STDERR_FILENO);
-    return fourth >= 0;
+    int fds[4];
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        fds[i] = dup(STDERR_FILENO);
+    bool enough = fds[COUNT_OF(fds) - 1] >= 0;
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        close_at(&fds[i]);
+    return enough;
 }
 
 int loop_open(struct error *err)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import joining
 import launching
 import running
+import sharing
 from measure import BENCHMARKS
 
 PAIRS = ["Measure", "gpulaunch", "Beside it", "Ratio"]
@@ -14,6 +15,7 @@ HEADS = {
     launching.__name__: ["Measure", "gpulaunch", "torchrun", "mpirun", "Shell loop"],
     running.__name__: PAIRS,
     joining.__name__: PAIRS,
+    sharing.__name__: PAIRS,
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

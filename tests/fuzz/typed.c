@@ -22,6 +22,8 @@ TARGET(values)
     REQUIRE(!parse_number(text, &number) || (isfinite(number) && number >= 0));
     REQUIRE(!parse_duration(text, &number) || (isfinite(number) && number >= 0));
     show_duration(number > 1e12 ? 0 : number);
+    int64_t bytes = 0;
+    REQUIRE(!parse_size(text, &bytes) || bytes >= 0);
     parse_bool(text, &(bool){0});
     parse_nearest(text, nccl_names);
     REQUIRE(signal_number(text) >= 0 && signal_number(text) < NSIG);
@@ -38,8 +40,8 @@ TARGET(command_line)
     AUTO_CONFIG struct config config = {0};
     struct error err = {0};
     /* That option would have us open whatever the input names. */
-    if (options_parse(&options, size % 5 ? COMMAND_RUN : COMMAND_CHECK, args.items, env.items,
-                      &err) < 0 ||
+    if (options_parse(&options, size % 3 ? COMMAND_RUN : (enum command)(size % COMMAND_COUNT),
+                      args.items, env.items, &err) < 0 ||
         (!options.values[OPT_SECRET_FILE] &&
          config_read(&config, &options, "gpulaunch", env.items, &err) < 0))
         REQUIRE(err.exit_code == EXIT_USAGE && *err.text);

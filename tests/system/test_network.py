@@ -171,3 +171,24 @@ def test_training_goes_from_two_nodes_to_three_and_back_and_promotes_a_spare(lab
     all_end([host, spare], 0)
     assert re.findall(r"training on (\d)", host.out) == list("2332")
     assert re.findall(r"step (\d+) saved", host.out) == ["20", "40", "60", "80", "100", "120"]
+
+
+def test_node_0_does_not_start_alone_while_the_endpoint_may_be_elsewhere(lab, network):
+    first, endpoint = network.add(), network.add()
+    options = ("--rdzv-conf=last_call_timeout=0",)
+    nodes = Nodes(lab, "1:2", MEMBER, *options, backend="c10d", host="10.7.0.2")
+    early = nodes.start(0, "--node-rank=0", prefix=first.prefix)
+    early.says("waiting for the endpoint at 10.7.0.2.*refused")
+    assert not lab.has("n0.0.of1")
+    late = nodes.start(1, prefix=endpoint.prefix)
+    assert nodes.member(0, 2)["RANK"] == "0"
+    lab.tell("done")
+    all_end([early, late], 0)
+
+
+def test_node_0_is_told_that_the_endpoint_has_another_secret(lab, network):
+    first, endpoint = network.add(), network.add()
+    nodes = Nodes(lab, 2, backend="c10d", host="10.7.0.2")
+    nodes.start(1, prefix=endpoint.prefix, env={"GPULAUNCH_SECRET": "one"})
+    refused = nodes.start(0, "--node-rank=0", prefix=first.prefix, env={"GPULAUNCH_SECRET": "two"})
+    assert "has another secret" in refused.ends(125, alone=False).err

@@ -7,7 +7,7 @@ import socket
 import struct
 
 import pytest
-from lab import proc_file
+from lab import proc_file, wait_until
 from nodes import MEMBER, Nodes, all_end
 
 SECRET = "correct horse 电池 staple"
@@ -118,3 +118,20 @@ def test_what_listens_is_named(lab, greeting, words):
         with server.accept()[0] as caller:
             caller.sendall(greeting)
             assert words in guest.ends(125).err
+
+
+def test_a_spare_steps_in_for_a_node_that_dies_with_words_unread(lab):
+    nodes = Nodes(lab, 2, backend="c10d")
+    host = nodes.host()
+    peer = Peer(nodes)
+    terms = {"purpose": "launch", "run_id": "none", "least": 2, "most": 2, "ranks": 1}
+    peer.send(**{"is": "join"}, **terms, node_rank=-1, host="doomed")
+    peer.send(**{"is": "ready"})
+    wait_until(lambda: b'"start"' in peer.socket.recv(1 << 16, socket.MSG_PEEK))
+    spare = nodes.start(1)
+    spare.says("waits as a spare")
+    peer.socket.close()
+    host.says("doomed.*reset")
+    lab.tell("done")
+    all_end([host, spare], 0)
+    assert nodes.member(1, 2)["TORCHELASTIC_RESTART_COUNT"] == "0"

@@ -133,3 +133,24 @@ TEST(under_nccl_the_rank_that_launched_fewest_is_awaited)
     witness_free(&ranks[0]);
     witness_free(&ranks[1]);
 }
+
+TEST(the_straggler_is_named_among_the_ranks_of_a_large_cluster)
+{
+    enum { COUNT = 16384, SLOW = 9000 };
+    AUTO_FREE struct witness *all = xcalloc(COUNT, sizeof *all);
+    for (int i = 0; i < COUNT; i++) {
+        AUTO_FREE char *own_group = xformat("%d", 1 + (i / 8));
+        json_auto_t *beat =
+            json_pack("{s{s{si si}} s[{ss}]}", "beat", "nccl", "0", i == SLOW ? 7 : 8, own_group, 3,
+                      "stack", "code", "loss.item()");
+        witness_init(&all[i], i);
+        witness_note(&all[i], beat, 1, 0);
+    }
+    ck_assert_ptr_eq(straggler_find(all, COUNT), &all[SLOW]);
+    AUTO_TEXT struct text text = {0};
+    straggler_describe_stacks(&text, all, COUNT);
+    ck_assert_ptr_nonnull(strstr(text_get(&text), "ranks 0-8999,9001-16383: waiting in"));
+    ck_assert_ptr_nonnull(strstr(text_get(&text), "rank 9000: not in a collective"));
+    for (int i = 0; i < COUNT; i++)
+        witness_free(&all[i]);
+}
