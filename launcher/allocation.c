@@ -31,7 +31,7 @@ static int choose(struct allocation *allocation, const struct config *config, co
                 inventory->count ? ":" : "", text_get(&existing));
 }
 
-static int count_ranks(const struct config *config, int gpus)
+int allocation_count_ranks(const struct config *config, int gpus)
 {
     struct cpus cpus = cpus_allowed();
     switch (config->count) {
@@ -71,7 +71,7 @@ int allocation_make_from(struct allocation *allocation, const struct config *con
     if (counts_gpus && inventory->driver == DRIVER_BROKEN)
         return FAIL(err, EXIT_UNFIT, "cannot count the GPUs for --nproc-per-node: %s",
                     inventory->problem);
-    allocation->ranks = count_ranks(config, (int)allocation->visible.count);
+    allocation->ranks = allocation_count_ranks(config, (int)allocation->visible.count);
     if (!allocation->ranks)
         return FAIL(err, EXIT_USAGE, "--nproc-per-node 'gpu': %s; give a number, or auto",
                     inventory->driver == DRIVER_READY ? "no GPU is visible" : inventory->problem);

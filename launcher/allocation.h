@@ -23,3 +23,5 @@ const struct gpu *allocation_gpu(const struct allocation *allocation, int local_
 /* Adds "rank 0: GPU 1 = cuda:0, ...". */
 void allocation_describe(struct text *text, const struct allocation *allocation);
 void allocation_free(struct allocation *allocation);
+/* How many ranks this many visible GPUs give. */
+int allocation_count_ranks(const struct config *config, int gpus);

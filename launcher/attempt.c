@@ -62,10 +62,11 @@ static int take_seat(struct attempt *attempt, struct membership *membership, str
 static int make_plan(struct attempt *attempt, struct job *job, struct error *err)
 {
     const struct config *config = job->config;
-    *attempt =
-        (struct attempt){.job = job,
-                         .port = PORT_NONE,
-                         .life = {.grace = config->shutdown_timeout, .linger = config->linger}};
+    *attempt = (struct attempt){.job = job,
+                                .port = PORT_NONE,
+                                .life = {.grace = config->shutdown_timeout,
+                                         .linger = config->linger,
+                                         .adopts = config->exec}};
     struct membership membership;
     if (take_seat(attempt, &membership, err) < 0)
         return -1;
@@ -149,6 +150,7 @@ static struct observation observe(struct attempt *attempt)
         struct census census = children_census();
         seen.heirs = census.heirs;
         seen.strays = census.strays;
+        seen.training = attempt->life.adopts && seen.strays && children_hold_gpu();
     }
     if (attempt->job->cluster)
         observe_cluster(attempt, &seen);
@@ -196,7 +198,8 @@ static void look_after_ranks(struct attempt *attempt)
 static void supervise(struct attempt *attempt)
 {
     for (;;) {
-        if (attempt->life.phase == PHASE_RUNNING)
+        if (attempt->life.phase == PHASE_RUNNING ||
+            (attempt->life.phase == PHASE_LINGERING && attempt->life.adopted))
             look_after_ranks(attempt);
         struct observation seen = observe(attempt);
         act(attempt, lifecycle_step(&attempt->life, &seen));

@@ -22,6 +22,7 @@ static struct {
     struct pids told;          /* groups of strays, and single processes, that got SIGTERM */
     struct pids abandoned;
     double next_search; /* reading every stray's mappings is slow */
+    bool hold_gpu;      /* at the last search */
 } children;
 
 int children_spawn(const struct spawn *spawn, enum role role, struct child *child,
@@ -205,6 +206,19 @@ void children_stop_strays(int signal_of_ranks)
             pids_add(&children.told, pid);
         }
     }
+}
+
+bool children_hold_gpu(void)
+{
+    if (clock_now() < children.next_search)
+        return children.hold_gpu;
+    size_t count;
+    AUTO_FREE struct proc *strays = stray_tree(&count);
+    children.hold_gpu = false;
+    for (size_t i = 0; i < count && !children.hold_gpu; i++)
+        children.hold_gpu = proc_holds_gpu(&strays[i]);
+    children.next_search = clock_now() + 1;
+    return children.hold_gpu;
 }
 
 void children_kill_gpu_holders(void)

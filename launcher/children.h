@@ -42,3 +42,5 @@ void children_reset(void);
 
 struct census children_census(void);
 void children_describe_strays(struct text *text);
+/* Whether a stray, or anything below one, held a GPU within the last second. */
+bool children_hold_gpu(void);

@@ -74,14 +74,22 @@ int cluster_call_off(struct cluster *cluster, struct error *err)
     return FAIL(err, EXIT_UNFIT, "%s", *why ? why : "another node has stopped the job");
 }
 
-static int join_by(struct cluster *cluster, double deadline, struct error *err)
+void cluster_apply(struct cluster *cluster)
+{
+    cluster->idle = cluster->called_off = false;
+    if (!cluster->unused)
+        client_ready(&cluster->client);
+    cluster->unused = false;
+}
+
+int cluster_await_place(struct cluster *cluster, double deadline, struct error *err)
 {
     struct client *client = &cluster->client;
-    cluster->idle = cluster->called_off = false;
-    client_ready(client);
     while (!client->start) {
-        if (cluster_is_stopping(cluster) || loop_now() >= deadline)
+        if (cluster_is_stopping(cluster))
             return cluster_call_off(cluster, err);
+        if (loop_now() >= deadline)
+            return 0;
         supervisor_wait(deadline);
     }
     /* A static job names one port, which may be all that an address translation passes on. */
@@ -97,12 +105,7 @@ static int join_by(struct cluster *cluster, double deadline, struct error *err)
                            ? cluster->master.text
                            : json_get_text(client->start, "master"),
     };
-    return 0;
-}
-
-int cluster_join(struct cluster *cluster, struct error *err)
-{
-    return join_by(cluster, INFINITY, err);
+    return 1;
 }
 
 struct label cluster_key(const char *name, int number)
@@ -191,7 +194,8 @@ void cluster_resign(struct cluster *cluster, const struct error *why)
     struct error ignored;
     if (!client->ready && !terms_elastic(&client->terms) && !cluster_is_stopping(cluster)) {
         say("this node cannot take part; waiting up to %d s to tell the others", SECONDS_TO_RESIGN);
-        join_by(cluster, loop_now() + SECONDS_TO_RESIGN, &ignored);
+        cluster_apply(cluster);
+        cluster_await_place(cluster, loop_now() + SECONDS_TO_RESIGN, &ignored);
     }
     AUTO_FREE char *predicate = xformat("cannot go on: %s", why->text);
     client_quit(client, predicate, true);

@@ -17,16 +17,19 @@ struct cluster {
     struct lookup *own_name;
     struct membership membership; /* of the current round, less the store's port */
     struct label master;
+    bool unused; /* the nodes have only waited for their GPUs in this round */
     bool idle;
     bool called_off;       /* a wait has failed because the round was stopped */
     struct strv variables; /* the interfaces that we chose */
 };
 
-/* `purpose` is "launch" or "check". It begins to join, and does not wait. */
+/* `purpose` is "launch", "launch with --wait" or "check". It begins to join, and does not wait. */
 struct cluster *cluster_open(const struct config *config, const char *purpose, int ranks,
                              struct error *err);
-/* Waits for a place in the next round. */
-int cluster_join(struct cluster *cluster, struct error *err);
+/* Asks for a place in the next round, unless it has one in a round that has not been used. */
+void cluster_apply(struct cluster *cluster);
+/* Waits for that place. Gives 1 once it has it, and 0 at the deadline. */
+int cluster_await_place(struct cluster *cluster, double deadline, struct error *err);
 /* Whether the round must end: for a failure or a change on any node, or a signal here. */
 bool cluster_is_stopping(const struct cluster *cluster);
 /* Fails with the reason for that. */

@@ -4,6 +4,7 @@
 #include "base/host.h"
 #include "launcher/console.h"
 
+#include <math.h>
 #include <string.h>
 
 #define SLOW_FACTOR 3 /* two nodes can be twice as fast as many, with no fault */
@@ -186,7 +187,8 @@ int cluster_check(struct cluster *cluster, const struct site *site, struct findi
 void cluster_diagnose(struct cluster *cluster, const struct site *site, struct findings *findings)
 {
     struct error err;
-    if (cluster_join(cluster, &err) < 0 ||
+    cluster_apply(cluster);
+    if (cluster_await_place(cluster, INFINITY, &err) < 0 ||
         cluster_check(cluster, site, findings, &(struct cluster_result){0}, &err) < 0) {
         if (json_get_int(cluster->client.ending, "exit_code") == 0)
             WARN(findings, CLUSTER_JOIN, "give --nnodes the exact number of nodes",

@@ -5,12 +5,13 @@
 
 #include <string.h>
 
+/* The first that says anything. */
 static json_t *first_post(const json_t *posts)
 {
     size_t i;
     json_t *post;
     json_array_foreach (posts, i, post)
-        if (json_is_object(post))
+        if (json_object_size(post))
             return json_incref(post);
     return NULL;
 }

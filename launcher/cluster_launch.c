@@ -3,10 +3,30 @@
 #include "base/clock.h"
 #include "health/blame.h"
 #include "launcher/console.h"
+#include "launcher/journal.h"
 #include "launcher/supervisor.h"
 
 #include <math.h>
 #include <string.h>
+
+#define SECONDS_BEFORE_QUEUED 3
+
+int cluster_join(struct job *job, struct error *err)
+{
+    double end = job_deadline(job);
+    cluster_apply(job->cluster);
+    int placed =
+        cluster_await_place(job->cluster, earlier(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
+    if (!placed) {
+        journal_queued(job, "the other nodes");
+        placed = cluster_await_place(job->cluster, end, err);
+        if (placed > 0 && job->env.items)
+            journal_starting(job);
+    }
+    if (!placed)
+        return FAIL(err, EXIT_TIMEOUT, "--time-limit has run out");
+    return placed < 0 ? -1 : 0;
+}
 
 /* In an elastic job only the node at fault leaves: the one named, or else the newcomers. */
 static int bear_failure(struct cluster *cluster, int guilty, struct error *err)
@@ -70,7 +90,7 @@ int cluster_prepare_attempt(struct job *job, const struct site *site, struct err
     own.needs_sums =
         check->enabled && job->allocation.used.count && (check->strict || check->min_busbw > 0);
     int status =
-        cluster_join(cluster, err) < 0 || cluster_check(cluster, &own, &findings, &result, err) < 0
+        cluster_join(job, err) < 0 || cluster_check(cluster, &own, &findings, &result, err) < 0
             ? -1
             : review(job, &findings, &result, err);
     json_decref(job->outcome.cluster);

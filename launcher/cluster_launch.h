@@ -13,3 +13,5 @@ int cluster_take_seat(struct cluster *cluster, struct membership *membership, st
 /* Call while the ranks run. It tells the others of a failure here, and returns whether one
  * elsewhere means that the ranks must now be stopped. */
 bool cluster_share_fate(struct cluster *cluster, struct watch_state *watch);
+/* Waits for a place in the next round, as a queued job if that takes long. */
+int cluster_join(struct job *job, struct error *err);

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "launcher/attempt.h"
+#include "launcher/cluster.h"
 #include "launcher/console.h"
 #include "launcher/detach.h"
 #include "launcher/gpu_memory.h"
@@ -19,6 +20,7 @@
 #include "launcher/supervisor.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -57,22 +59,37 @@ static int find_program(struct job *job, struct error *err)
     return job->program ? 0 : -1;
 }
 
+/* A misspelt name is found now, and not after a night in the queue. */
+static int check_before_waiting(struct job *job, struct error *err)
+{
+    const struct config *config = job->config;
+    bool has_python = config->exec && config->python && !config->no_python;
+    AUTO_FREE char *python = has_python ? program_find_python(config, err) : NULL;
+    if (has_python && !python)
+        return -1;
+    return find_program(job, err) < 0 ? -1 : logs_check_folder(config, err);
+}
+
 static int prepare(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
-    /* A misspelt script is named now, and not after a night in the queue. */
     if (check_files(config, err) < 0 || network_check_interfaces(config, err) < 0 ||
-        (config->sharing.wait >= 0 && find_program(job, err) < 0) ||
-        gpu_queue_take(job, journal_queued, err) < 0)
+        (config->sharing.wait >= 0 && check_before_waiting(job, err) < 0) ||
+        gpu_queue_take(job, err) < 0)
         return -1;
     adopt_gpus(job);
     return find_program(job, err);
 }
 
-static bool is_out_of_time(const struct job *job)
+double job_deadline(const struct job *job)
 {
     double limit = job->config->sharing.time_limit;
-    return limit > 0 && job->outcome.attempts && loop_now() >= job->began + limit;
+    return limit > 0 && job->began >= 0 ? job->began + limit : INFINITY;
+}
+
+static bool is_out_of_time(const struct job *job)
+{
+    return loop_now() >= job_deadline(job);
 }
 
 static char *describe_time_limit(const struct job *job)
@@ -117,8 +134,8 @@ void job_step(struct job *job, struct watch_state *watch)
     /* Without --gpus the job may never touch a GPU, and if it has, NVML shows that by now. */
     if (!job->allocation.chosen && loop_now() > job->began + SECONDS_TO_SETTLE)
         reservation_release();
-    if (is_out_of_time(job) && !watch->sentence.kind && ranks_running(watch->ranks) &&
-        !ranks_first_failed(watch->ranks)) {
+    if (is_out_of_time(job) && !watch->sentence.kind &&
+        (ranks_running(watch->ranks) || job->config->exec) && !ranks_first_failed(watch->ranks)) {
         watch->sentence =
             (struct sentence){"time-limit", NULL, describe_time_limit(job), EXIT_TIMEOUT};
         job->hopeless = true;
@@ -155,6 +172,18 @@ static int launch(struct job *job, struct error *err)
     return (config->exec ? run_command : restarts_run)(job, err);
 }
 
+/* So that they need not wait for it. A slip of the user's is shown at once instead. */
+static void tell_other_nodes(struct job *job, const struct error *err)
+{
+    const struct terms *terms = &job->config->meeting.terms;
+    if (!job->cluster && terms->most > 1 && !terms_elastic(terms) && !job->config->dry_run &&
+        err->exit_code == EXIT_UNFIT)
+        job->cluster =
+            cluster_open(job->config, gpu_queue_purpose(job->config), 1, &(struct error){0});
+    if (job->cluster)
+        cluster_resign(job->cluster, err);
+}
+
 int job_run(const struct config *config)
 {
     struct job job = {
@@ -168,7 +197,9 @@ int job_run(const struct config *config)
             outcome_set_cause(&job.outcome, EXIT_TIMEOUT, "time-limit", describe_time_limit(&job));
         else
             outcome_from_error(&job.outcome, &err);
+        tell_other_nodes(&job, &err);
     }
+    cluster_close(&job.cluster);
     supervisor_sweep(5);
     reservation_release();
     scratch_remove();

@@ -44,12 +44,17 @@ static unsigned while_lingering(struct lifecycle *life, const struct observation
         return start_killing(life, seen);
     if (seen->signal)
         return start_stopping(life, seen, ENDING_SIGNAL);
+    if (life->adopted && seen->failed)
+        return start_stopping(life, seen, ENDING_FAILURE);
+    if (life->adopted && seen->training)
+        life->deadline = seen->now + later(life->linger, QUIET_LINGER);
     if (seen->now >= life->deadline)
         return ACTION_SAY_LINGER_OVER | start_stopping(life, seen, ENDING_SUCCESS);
+    unsigned actions = life->adopted ? 0 : ACTION_KILL_GPU_HOLDERS;
     if (seen->now < life->next_notice)
-        return ACTION_KILL_GPU_HOLDERS;
+        return actions;
     life->next_notice = INFINITY;
-    return ACTION_KILL_GPU_HOLDERS | ACTION_SAY_LINGERING;
+    return actions | ACTION_SAY_LINGERING;
 }
 
 static unsigned while_running(struct lifecycle *life, const struct observation *seen)
@@ -62,6 +67,7 @@ static unsigned while_running(struct lifecycle *life, const struct observation *
     if (seen->ranks || seen->elsewhere)
         return 0;
     life->phase = PHASE_LINGERING;
+    life->adopted = life->adopts;
     life->deadline = seen->now + life->linger;
     life->next_notice = seen->now + QUIET_LINGER;
     return while_lingering(life, seen);
@@ -71,7 +77,8 @@ static unsigned while_stopping(struct lifecycle *life, const struct observation 
 {
     if (nobody_is_left(seen))
         return start_killing(life, seen);
-    if (!seen->ranks && !seen->heirs && !seen->elsewhere && life->ending != ENDING_SUCCESS)
+    if (!seen->ranks && !seen->heirs && !seen->elsewhere && life->ending != ENDING_SUCCESS &&
+        !life->adopted)
         life->deadline = earlier(life->deadline, seen->now + STRAY_GRACE);
     if (seen->now >= life->deadline || seen->ctrl_cs >= 2)
         return ACTION_SAY_KILLING | start_killing(life, seen);

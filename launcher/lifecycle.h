@@ -3,7 +3,7 @@
  *
  *     RUNNING -> LINGERING -> STOPPING -> KILLING -> DONE      (any may be skipped)
  *
- * Every phase but the first has a deadline. */
+ * Every phase but the first has a deadline, which only a command's own trainers put off. */
 #pragma once
 
 #include <stdbool.h>
@@ -30,6 +30,7 @@ struct observation {
     int ranks; /* still running */
     int heirs; /* see struct census */
     int strays;
+    bool training;  /* a stray holds a GPU; only looked at with `adopts` */
     bool elsewhere; /* other nodes' ranks run, and may need this node's store */
     bool anything;  /* any child at all, helpers too */
     bool failed;    /* a rank failed, or the job was condemned */
@@ -40,11 +41,13 @@ struct observation {
 struct lifecycle {
     double grace;
     double linger;
+    bool adopts; /* a command may leave its trainers in the background, and they become the job */
 
     enum phase phase;
     enum ending ending;
     int signal;
     int ctrl_cs;
+    bool adopted;
     double deadline;
     double next_notice;
 };

@@ -50,6 +50,24 @@ static char *make_in(const char *log_dir, const char *run_id)
     return realpath(path, NULL); /* a rank may change its folder */
 }
 
+/* A full disk costs the logs, and not the job. */
+static int refuse_folder(const char *chosen, struct error *err)
+{
+    if (!chosen || errno == ENOSPC || errno == EDQUOT)
+        return 0;
+    return FAIL(err, EXIT_USAGE, "--log-dir '%s': %s; name a folder that you can write to", chosen,
+                strerror(errno));
+}
+
+int logs_check_folder(const struct config *config, struct error *err)
+{
+    const char *chosen = config->output.log_dir;
+    if (!chosen || config->dry_run || strcmp(chosen, "/dev/null") == 0 ||
+        (file_make_folders(chosen) == 0 && access(chosen, W_OK | X_OK) == 0))
+        return 0;
+    return refuse_folder(chosen, err);
+}
+
 int logs_make_run_folder(char **folder, const struct config *config, int ranks, const char *run_id,
                          const char *scratch, struct error *err)
 {
@@ -63,9 +81,8 @@ int logs_make_run_folder(char **folder, const struct config *config, int ranks, 
             say("logs: %s", *folder);
             return 0;
         }
-        if (chosen && errno != ENOSPC && errno != EDQUOT)
-            return FAIL(err, EXIT_USAGE, "--log-dir '%s': %s; name a folder that you can write to",
-                        chosen, strerror(errno));
+        if (refuse_folder(chosen, err) < 0)
+            return -1;
         say_warning("cannot make a folder for the logs in '%s': %s; the output goes to the console",
                     log_dir, strerror(errno));
         return 0;

@@ -13,3 +13,5 @@ int logs_make_run_folder(char **folder, const struct config *config, int ranks, 
                          const char *scratch, struct error *err);
 /* With a folder for each rank. NULL on failure, which costs the files and not the job. */
 char *logs_make_attempt_folder(const char *run_folder, int attempt, int ranks);
+/* Refuses a --log-dir that logs_make_run_folder would. */
+int logs_check_folder(const struct config *config, struct error *err);

@@ -33,7 +33,11 @@ void narrate(const struct lifecycle *life, const struct ranks *ranks, bool has_p
         text_printf(&who, "the other nodes' ranks, which use this node's store,");
     if (!who.length)
         return;
-    if (actions & ACTION_SAY_LINGERING)
+    if (actions & ACTION_SAY_LINGERING && life->adopted)
+        say("the command is done, but has left %s; the job goes on while any of that holds a GPU, "
+            "and for %s more (--linger)",
+            who.data, show_duration(life->linger).text);
+    else if (actions & ACTION_SAY_LINGERING)
         say("the ranks are done; waiting up to %s (--linger) for %s", left.text, who.data);
     if (actions & ACTION_SAY_LINGER_OVER)
         say_warning("stopping what the ranks left running, after --linger %s: %s",

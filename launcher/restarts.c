@@ -64,8 +64,11 @@ static int drop_out(struct job *job, struct error *err)
     return 0;
 }
 
-static int run_attempts(struct job *job, struct error *err)
+int restarts_run(struct job *job, struct error *err)
 {
+    if (job->config->meeting.terms.most > 1 && !job->cluster &&
+        !(job->cluster = cluster_open(job->config, "launch", job->allocation.ranks, err)))
+        return -1;
     for (bool first = true;; first = false) {
         AUTO_PRECHECK struct precheck_result checked = {0};
         if (((first || job->allocation.used.count) && precheck_run(job, &checked, err) < 0) ||
@@ -83,17 +86,4 @@ static int run_attempts(struct job *job, struct error *err)
         if (job_renew_gpus(job, err) < 0)
             return -1;
     }
-}
-
-int restarts_run(struct job *job, struct error *err)
-{
-    const struct config *config = job->config;
-    if (config->meeting.terms.most > 1 &&
-        !(job->cluster = cluster_open(config, "launch", job->allocation.ranks, err)))
-        return -1;
-    int result = run_attempts(job, err);
-    if (result < 0 && job->cluster)
-        cluster_resign(job->cluster, err);
-    cluster_close(&job->cluster);
-    return result;
 }

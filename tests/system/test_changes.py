@@ -62,7 +62,7 @@ def test_a_node_that_cannot_run_the_program_leaves_with_its_own_cause(lab):
     nodes.script = lab.write("train.sh", "#!/no/such/shell\n", executable=True)
     hopeless = nodes.start(1, "--no-python")
     hopeless.ends(127, alone=False)
-    assert "/no/such/shell" in nodes.report(1)["cause"]["message"]
+    assert "its #! line" in nodes.report(1)["cause"]["message"]
     nodes.member(0, 1)
     lab.tell("done")
     host.ends(0)

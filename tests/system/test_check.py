@@ -58,7 +58,7 @@ def test_every_finding_is_quiet_on_a_healthy_node(lab, healthy, unshare, needs_i
     documented = re.findall(
         r"^\| `(\w+\.[\w-]+)` \|", (ROOT / "docs/checking-a-node.md").read_text(), re.MULTILINE
     )
-    assert list(result.findings) == documented
+    assert list(result.findings) == [id for id in documented if not id.startswith("cluster.")]
     # The first needs the real NCCL. The second depends on a hard limit that a test cannot raise.
     assert {id for id, finding in result.findings.items() if finding["status"] != "pass"} <= {
         "software.nccl-shadow",

@@ -44,8 +44,9 @@ def test_the_sbatch_sample_trains(lab, slurm):
 
 def test_signals_reach_the_ranks_and_scancel_leaves_nothing(lab, slurm):
     body = """
-        signal.signal(signal.SIGUSR1, lambda *_: note(f"warned{RANK}"))
+        ignore(signal.SIGUSR1)  # Slurm signals the daemon too
         fork(f"daemon{RANK}", daemon=True)
+        signal.signal(signal.SIGUSR1, lambda *_: note(f"warned{RANK}"))
         idle()
     """
     wrapped = f"srun --ntasks-per-node=2 {GPULAUNCH} {lab.script(body)}"

@@ -1,0 +1,75 @@
+"""One job on several shared servers: --wait, --gpus auto, --detach and the job commands."""
+
+import json
+import signal
+
+import pytest
+from fake_node import GIB, FakeNode
+from lab import FAKES, wait_until
+from nodes import MEMBER, Nodes, all_end
+from server import own_uuids
+
+AUTO = ("--gpus=auto", "--no-check")
+
+
+@pytest.fixture
+def servers(lab):
+    return [own_uuids(FakeNode(lab.path / f"server{n}", FAKES, count=1)) for n in range(2)]
+
+
+def test_a_node_holds_nothing_while_another_waits_for_its_gpus(lab, servers):
+    servers[1].gpu(0, used=GIB)
+    nodes = Nodes(lab, 2, MEMBER, *AUTO, "--wait")
+    jobs = [nodes.start(n, env=server.env) for n, server in enumerate(servers)]
+    jobs[0].says("waiting: on node 1 .* needs 1 idle GPU")
+    lab.launch(*AUTO, "--wait", "--no-python", "true", env=servers[0].env).ends(0, alone=False)
+    servers[1].gpu(0, used=0)
+    nodes.member(1, 2)
+    lab.tell("done")
+    all_end(jobs, 0)
+
+
+def test_two_jobs_that_wait_for_the_same_servers_both_run(lab, servers):
+    both = [Nodes(lab, 2, "pass", *AUTO, "--wait") for _ in range(2)]
+    jobs = [both[job].host(env=servers[job].env) for job in range(2)]
+    jobs += [both[job].start(1, env=servers[1 - job].env) for job in range(2)]
+    all_end(jobs, 0)
+
+
+def test_a_node_without_wait_is_told_that_the_others_have_it(lab, servers):
+    nodes = Nodes(lab, 2, MEMBER, *AUTO)
+    nodes.host("--wait", env=servers[0].env)
+    assert "with --wait" in nodes.start(1, env=servers[1].env).ends(125, alone=False).err
+
+
+def test_a_node_with_no_idle_gpu_tells_the_others(lab, servers):
+    servers[1].gpu(0, used=GIB)
+    nodes = Nodes(lab, 2, MEMBER, *AUTO)
+    jobs = [nodes.start(n, env=server.env) for n, server in enumerate(servers)]
+    all_end(jobs, 125)
+    assert all("needs 1 idle GPU" in job.err for job in jobs)
+
+
+def test_the_nodes_can_be_detached_one_after_the_other(lab):
+    def state(job):
+        jobs = json.loads(lab.launch("ps", "--json").ends(0, alone=False).out)["jobs"]
+        return next((each["state"], each["waits_for"]) for each in jobs if each["id"] == job)
+
+    nodes = Nodes(lab, 2, MEMBER, "--detach")
+    first = nodes.start(0).ends(0, alone=False).out.strip()
+    assert state(first) == ("queued", "the other nodes")
+    nodes.start(1).ends(0, alone=False)
+    wait_until(lambda: state(first) == ("running", None))
+    assert "1 more rank on other nodes" in lab.launch("stacks", first).ends(0, alone=False).out
+    lab.tell("done")
+    wait_until(lambda: not lab.processes())
+    assert state(first) == ("succeeded", None)
+
+
+def test_the_time_limit_holds_while_a_lost_node_is_awaited(lab):
+    nodes = Nodes(lab, 2, MEMBER, "--max-restarts=1", backend="c10d")
+    host, lost = nodes.host("--time-limit=4"), nodes.start(1)
+    nodes.member(1, 2)
+    lost.signal(signal.SIGTERM)
+    assert host.wait() == 124
+    assert nodes.report(0)["cause"]["kind"] == "time-limit"
