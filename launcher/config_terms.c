@@ -5,7 +5,6 @@
 #include "base/text.h"
 #include "launcher/console.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <stdio.h>
 #include <string.h>
@@ -23,10 +22,10 @@ enum key {
     LINK,
     UNUSED_CLOSE,
     UNUSED_HEARTBEAT,
-    DURATIONS,
-    IS_HOST = DURATIONS,
+    IS_HOST,
     STORE_TYPE
 };
+#define DURATIONS IS_HOST /* the keys before it */
 static const char *const keys[] = {"join_timeout",        "timeout",
                                    "read_timeout",        "last_call_timeout",
                                    "keep_alive_interval", "keep_alive_max_attempt",
@@ -95,10 +94,10 @@ void config_read_settings(struct terms *terms, struct reader *reader)
 static char *trimmed(const char *text)
 {
     text += starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
-    while (isspace((unsigned char)*text))
-        text++;
+    static const char blank[] = " \t\n\v\f\r";
+    text += strspn(text, blank);
     size_t length = strlen(text);
-    while (length && isspace((unsigned char)text[length - 1]))
+    while (length && strchr(blank, text[length - 1]))
         length--;
     return xstrndup(text, length);
 }

@@ -9,7 +9,9 @@ from lab import FAKES, ROOT, wait_until
 from server import PUBLIC, Server, own_uuids
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND = r"\(?(?:gpulaunch|srun|pip|cmake|source|touch|umask|man) .*|(?:samples|tests|packaging)/\S+.*"
+COMMAND = (
+    r"\(?(?:gpulaunch|srun|pip|cmake|source|touch|umask|man) .*|(?:samples|tests|packaging)/\S+.*"
+)
 # Commands that take minutes, or a cluster: the file that runs each, and the words that do it there.
 ELSEWHERE = {
     "srun ": ("tests/system/test_slurm.py", "def test_srun_needs_no_flags"),
@@ -48,7 +50,9 @@ def server(lab):
 
 def start(server, line):
     """On as many nodes as it needs; these share the GPUs, so they cannot be checked."""
-    env = {"LONG": "1" * ("--name" in line)} | (FAKE_CLOCK if "--launcher" in line or " check" in line else {})
+    env = {"LONG": "1" * ("--name" in line)} | (
+        FAKE_CLOCK if "--launcher" in line or " check" in line else {}
+    )
     lines = [line]
     if "--nnodes" in line:
         lines.append(line.replace("--node-rank 1", "--node-rank 0"))

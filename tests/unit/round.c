@@ -5,7 +5,8 @@
 
 #include <math.h>
 
-enum { NODES = 7, LEASE = 15 };
+#define NODES 7
+#define LEASE 15
 enum life { ABSENT, PREPARING, WAITING, TRAINING, SWEPT, LEAVING, CUT_OFF };
 
 struct node {
