@@ -14,23 +14,26 @@ import uuid
 from pathlib import Path
 
 from launchers import LAUNCHERS, OLD_PYTHON
-from measure import QUIET, benchmark, descendants, duration, megabytes, script, seconds
+from measure import QUIET, benchmark, descendants, duration, megabytes, script
 
 SIZES = (8, 80)
 PATIENCE = 3  # seconds after which we say that a process stays
+
+
+def cell(samples, show):
+    numbers = [sample for sample in samples if isinstance(sample, int | float)]
+    others = [sample or "cannot" for sample in samples if not isinstance(sample, int | float)]
+    if not numbers:
+        return others[0]
+    median = show(statistics.median(numbers))
+    return f"{median}; {others[0]} in {len(others)} of {len(samples)}" if others else median
 
 
 def table_row(title, rounds, measure, show=duration):
     """`measure` gives a number, a text, or None where the launcher cannot do it. The launchers take
     turns, so that a change in the machine's load falls on all alike."""
     columns = zip(*([measure(each) for each in LAUNCHERS] for _ in range(rounds)), strict=True)
-    cells = [
-        show(statistics.median(column))
-        if all(isinstance(sample, int | float) for sample in column)
-        else column[0] or "cannot"
-        for column in columns
-    ]
-    print(f"| {title} | {' | '.join(cells)} |", flush=True)
+    print(f"| {title} | {' | '.join(cell(column, show) for column in columns)} |", flush=True)
 
 
 def marked(mark):
@@ -44,10 +47,10 @@ def marked(mark):
 
 
 @contextlib.contextmanager
-def running(command):
+def running(command, stdout=subprocess.PIPE):
     """A job whose every process is killed afterwards."""
     mark = str(uuid.uuid4())
-    pipes = QUIET | {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE}
+    pipes = QUIET | {"stdin": subprocess.DEVNULL, "stdout": stdout}
     with subprocess.Popen(command, env=os.environ | {"MARK": mark}, **pipes) as job:
         job.mark = mark
         try:
@@ -58,15 +61,21 @@ def running(command):
                     signal.pidfd_send_signal(pidfd, signal.SIGKILL)
 
 
-def timed(command):
-    return command and seconds(command)
+def timed(command, limit):
+    if not command:
+        return None
+    began = time.perf_counter()
+    with running(command, stdout=subprocess.DEVNULL) as job, open(os.pidfd_open(job.pid)) as end:
+        if not select.select([end], [], [], limit)[0]:
+            return "hangs"
+        return time.perf_counter() - began if job.wait() == 0 else "fails"
 
 
 @benchmark
 def start():
     for ranks in SIZES:
         title = f"Start and reap {ranks} ranks of `/bin/true`"
-        table_row(title, 9, lambda launcher, n=ranks: timed(launcher(n, ["/bin/true"])))
+        table_row(title, 9, lambda launcher, n=ranks: timed(launcher(n, ["/bin/true"]), 15))
 
 
 FIRST_STEP = """
@@ -90,7 +99,8 @@ def launchers_megabytes(job):
 @benchmark
 def first_step():
     # 80 processes of the CUDA build need more memory than a small machine has.
-    for ranks, python, rounds in ((8, sys.executable, 3), (80, str(OLD_PYTHON), 1)):
+    plans = (2, sys.executable, 5), (8, sys.executable, 3), (80, str(OLD_PYTHON), 3)
+    for ranks, python, rounds in plans:
         sizes = {}
 
         def measure(launcher, ranks=ranks, python=python, sizes=sizes):
@@ -151,7 +161,7 @@ def tee():
         lines = (f"step {n:07}: loss 0.1234, lr 0.0003\n" for n in range(1_000_000 // ranks))
         Path("lines").write_text("".join(lines))
         title = f"1 million prefixed lines from {ranks} ranks, to files and the console"
-        table_row(title, 3, lambda each, n=ranks: timed(each(n, ["cat", "lines"], logs=True)))
+        table_row(title, 3, lambda each, n=ranks: timed(each(n, ["cat", "lines"], logs=True), 60))
 
 
 FAULTS = {
