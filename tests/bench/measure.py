@@ -1,5 +1,6 @@
 """What the benchmarks share."""
 
+import json
 import statistics
 import subprocess
 import sys
@@ -61,3 +62,9 @@ def descendants(pid):
 def megabytes(pid):
     rollup = Path(f"/proc/{pid}/smaps_rollup").read_text()
     return int(rollup.split("\nPss:")[1].split()[0]) / 1000
+
+
+def plant_gpus(used):
+    card = {"name": "Stand-in GPU", "memory": 80 << 30, "used": used}
+    gpus = [card | {"uuid": f"GPU-{index}"} for index in range(8)]
+    Path("node.json").write_text(json.dumps({"driver": "0", "gpus": gpus, "faults": []}))

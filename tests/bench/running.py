@@ -1,19 +1,25 @@
 """Memory under output, the hook's cost, and blame."""
 
 import json
+import os
 import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 from measure import (
+    FAKES,
     GPULAUNCH,
     QUIET,
     ROOT,
     TORCHRUN,
     benchmark,
+    descendants,
     duration,
     medians,
+    megabytes,
+    plant_gpus,
     row,
     script,
     seconds,
@@ -25,8 +31,25 @@ import culprit
 TEE = ["--tee=3", "--log-dir=logs", "--no-python"]
 
 
+def own_megabytes():
+    """By process name, during a job of 8 ranks on stand-in GPUs."""
+    plant_gpus(0)
+    env = os.environ | {"FAKE_GPU_NODE": os.getcwd(), "LD_LIBRARY_PATH": str(FAKES)}
+    command = [*GPULAUNCH, "--gpus=all", "--no-check", "--no-python", "sh", "-c", "echo; exec cat"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, env=env, **QUIET | pipes) as job:
+        job.stdout.read(8)
+        family = [job.pid, *descendants(job.pid)]
+        return {Path(f"/proc/{pid}/comm").read_text().strip(): megabytes(pid) for pid in family}
+
+
 @benchmark
 def memory():
+    sizes = own_megabytes()
+    own = sizes["gpulaunch"] + sizes["gl-warden"] + sizes["gl-supervisor"]
+    row("PSS of front, warden and supervisor", f"{own:.1f} MB", "target: 5 MB")
+    row("PSS of the NVML helper (stand-in NVML)", f"{sizes['gl-helper']:.1f} MB")
+
     def peak(millions):
         line = f"yes 'step 1: loss 0.1234' | head -{millions}000000; grep VmHWM /proc/$PPID/status >peak"
         seconds([*GPULAUNCH, *TEE, "sh", "-c", line])

@@ -33,10 +33,11 @@ def save_and_exit(number, _):
 note(f"rank{me}")
 if "stubborn" in traits:
     ignore(signal.SIGTERM, signal.SIGINT)
+# A fault may kill a child before it has said that it runs.
 if "child" in traits or "flooding child" in traits:
-    fork(f"child{me}", child)
+    fork(f"child{me}", child, until="finish")
 if "daemon" in traits:
-    fork(f"child{me}-daemon", daemon=True)
+    fork(f"child{me}-daemon", daemon=True, until="finish")
 if "stubborn" in traits:
     signal.signal(signal.SIGTERM, lambda *_: note("stopping"))
 else:

@@ -36,8 +36,9 @@ def ignore(*signals):
         signal.signal(number, signal.SIG_IGN)
 
 
-def fork(name, work=forever, daemon=False):
-    """Starts a child, or a daemon with a session of its own, and waits until it runs."""
+def fork(name, work=forever, daemon=False, until=""):
+    """Starts a child, or a daemon with a session of its own, and waits until it runs, or until
+    the file `until` is there."""
     if os.fork() == 0:
         if daemon:
             os.setsid()
@@ -46,4 +47,5 @@ def fork(name, work=forever, daemon=False):
         note(name)
         work()
         os._exit(0)
-    wait_for(name)
+    while not (os.path.exists(name) or os.path.exists(until)):
+        time.sleep(0.005)
