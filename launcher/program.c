@@ -110,7 +110,10 @@ static const char *script_advice(const struct config *config, const char *script
     AUTO_FREE char *on_path = path_find_program(script, env_get(config->env, "PATH"));
     if (on_path && starts_with(path_name(script), "python"))
         return "leave it out: gpulaunch starts Python itself";
-    return on_path ? "for a program, add --no-python" : "check the path; for a module, add -m";
+    if (on_path)
+        return "for a program, add --no-python";
+    return strpbrk(script, "./") ? "check the path; for a module, add -m"
+                                 : "for a module, add -m; gpulaunch --help lists the commands";
 }
 
 static int check_script(const struct config *config, struct error *err)

@@ -240,3 +240,8 @@ def test_an_earlier_report_does_not_outlive_a_kill(lab):
 def test_help_and_version(lab):
     assert "gpulaunch --gpus 1,2,3" in lab.launch("--help").ends(0).out
     assert lab.launch("--version").ends(0).out.startswith("gpulaunch 0.")
+
+
+@pytest.mark.parametrize("word", ["chek", "help"])
+def test_a_word_that_is_no_command_leads_to_the_help(lab, word):
+    assert "gpulaunch --help lists the commands" in lab.launch(word).ends(127).err
