@@ -79,8 +79,7 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
         .membership = membership,
         .attempt = job->cluster ? (int)json_get_int(job->cluster->client.start, "restarts")
                                 : job->outcome.attempts,
-        .max_restarts =
-            job->cluster ? job->cluster->client.terms.max_restarts : config->max_restarts,
+        .max_restarts = job_max_restarts(job),
         .scratch = job->scratch,
         .workaround = &job->workaround,
     };

@@ -144,6 +144,16 @@ json_t *cluster_agree(struct cluster *cluster, const char *key, json_t *value, s
     return cluster_await(cluster, key, err);
 }
 
+struct label cluster_own_address(const struct cluster *cluster)
+{
+    const struct client *client = &cluster->client;
+    union address near = address_near(client->link ? client->link->fd : -1);
+    struct label own = address_text(&near);
+    if (!address_is_public(&near)) /* so this is the endpoint's machine */
+        snprintf(own.text, sizeof own.text, "%s", json_get_text(client->start, "endpoint"));
+    return own;
+}
+
 double cluster_clock_shift(const struct cluster *cluster)
 {
     return cluster && !cluster->client.server ? cluster->client.clock_offset : 0;

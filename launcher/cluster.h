@@ -45,6 +45,8 @@ json_t *cluster_await(struct cluster *cluster, const char *key, struct error *er
 /* Posts, and waits for all. */
 json_t *cluster_agree(struct cluster *cluster, const char *key, json_t *value, struct error *err);
 json_t *cluster_judge(const char *key, const json_t *posts);
+/* The numeric address by which the other nodes have reached this one. */
+struct label cluster_own_address(const struct cluster *cluster);
 /* What to add to clock_now to get the endpoint's. Takes NULL. */
 double cluster_clock_shift(const struct cluster *cluster);
 

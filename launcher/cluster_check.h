@@ -39,8 +39,6 @@ void cluster_diagnose(struct cluster *cluster, const struct site *site, struct f
 /* cluster_facts.c: what the nodes have, and where they differ. */
 json_t *cluster_facts(const struct cluster *cluster, const struct site *site);
 json_t *cluster_judge_facts(const json_t *posts);
-/* "node 2 (gpu07)", from the answer to the facts. */
-char *cluster_node_name(const json_t *posts, size_t node);
 
 /* cluster_network.c: the interfaces for NCCL and gloo. */
 int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct findings *findings,

@@ -36,7 +36,7 @@ json_t *cluster_facts(const struct cluster *cluster, const struct site *site)
                      cluster->config->check.min_busbw, "faults", json_text(site->faults));
 }
 
-char *cluster_node_name(const json_t *posts, size_t node)
+static char *node_name(const json_t *posts, size_t node)
 {
     return xformat("node %zu (%.64s)", node, json_get_text(json_array_get(posts, node), "host"));
 }
@@ -63,7 +63,7 @@ static void compare(struct text *text, const json_t *posts, const char *name)
         for (size_t other = node; other < nodes; other++)
             if (strcmp(value, value_on(posts, other, name)) == 0)
                 numbers[count++] = (int)other;
-        AUTO_FREE char *alone = cluster_node_name(posts, node);
+        AUTO_FREE char *alone = node_name(posts, node);
         text_item(&line, ", ", "%.100s on %s", value, count == 1 ? alone : "nodes ");
         if (count > 1)
             text_add_numbers(&line, numbers, count);
@@ -96,7 +96,7 @@ json_t *cluster_judge_facts(const json_t *posts)
     double floor = 0;
     for (size_t node = 0; node < json_array_size(posts); node++) {
         const json_t *post = json_array_get(posts, node);
-        AUTO_FREE char *name = cluster_node_name(posts, node);
+        AUTO_FREE char *name = node_name(posts, node);
         json_array_append_new(json_object_get(answer, "gpus"),
                               json_integer(json_get_int(post, "gpus")));
         for (size_t i = 0; i < COUNT_OF(if_any); i++)

@@ -22,11 +22,8 @@ static const char *const variables[] = {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAM
 
 static struct label link_interface(const struct cluster *cluster)
 {
-    const struct client *client = &cluster->client;
-    union address near = address_near(client->link ? client->link->fd : -1);
-    if (!address_is_public(&near))
-        near = address_parse(json_get_text(client->start, "endpoint"));
-    return interface_of(&near);
+    union address own = address_parse(cluster_own_address(cluster).text);
+    return interface_of(&own);
 }
 
 static char *users_value(char *const *env, enum library library)

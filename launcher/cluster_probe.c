@@ -98,12 +98,8 @@ static void take_part(struct relay *relay)
 struct probe_verdict cluster_probe(struct spread *spread, struct node_set nodes)
 {
     struct cluster *cluster = spread->cluster;
-    const struct client *client = &cluster->client;
-    union address near = address_near(client->link ? client->link->fd : -1);
-    struct label own = address_text(&near);
-    struct relay relay = {.span = {.host = address_is_public(&near)
-                                               ? own.text
-                                               : json_get_text(client->start, "endpoint"),
+    struct label own = cluster_own_address(cluster);
+    struct relay relay = {.span = {.host = own.text,
                                    .post = post_offers,
                                    .take = take_offers,
                                    .is_called_off = is_called_off},

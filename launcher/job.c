@@ -59,13 +59,21 @@ static int find_program(struct job *job, struct error *err)
     return job->program ? 0 : -1;
 }
 
+/* Whose NCCL the check tests under exec. It may have none, unless --python named one. */
+static int find_python_to_check(char **python, const struct config *config, struct error *err)
+{
+    if (!config->exec || config->no_python)
+        return 0;
+    *python = program_find_python(config, err);
+    return !*python && config->python ? -1 : 0;
+}
+
 /* A misspelt name is found now, and not after a night in the queue. */
 static int check_before_waiting(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
-    bool has_python = config->exec && config->python && !config->no_python;
-    AUTO_FREE char *python = has_python ? program_find_python(config, err) : NULL;
-    if (has_python && !python)
+    AUTO_FREE char *python = NULL;
+    if (find_python_to_check(&python, config, err) < 0)
         return -1;
     return find_program(job, err) < 0 ? -1 : logs_check_folder(config, err);
 }
@@ -85,6 +93,11 @@ double job_deadline(const struct job *job)
 {
     double limit = job->config->sharing.time_limit;
     return limit > 0 && job->began >= 0 ? job->began + limit : INFINITY;
+}
+
+int job_max_restarts(const struct job *job)
+{
+    return job->cluster ? job->cluster->client.terms.max_restarts : job->config->max_restarts;
 }
 
 static bool is_out_of_time(const struct job *job)
@@ -145,9 +158,8 @@ void job_step(struct job *job, struct watch_state *watch)
 /* The check tests the NCCL of Python's torch, but the command brings its own store. */
 static int run_command(struct job *job, struct error *err)
 {
-    const struct config *config = job->config;
-    AUTO_FREE char *python = config->no_python ? NULL : program_find_python(config, err);
-    if (!python && !config->no_python && config->python)
+    AUTO_FREE char *python = NULL;
+    if (find_python_to_check(&python, job->config, err) < 0)
         return -1;
     job->python = python;
     AUTO_PRECHECK struct precheck_result checked = {0};

@@ -29,6 +29,8 @@ struct job {
 int job_run(const struct config *config);
 /* When --time-limit ends it, by loop_now; infinite without one, or before the ranks have run. */
 double job_deadline(const struct job *job);
+/* On several nodes, the endpoint's. */
+int job_max_restarts(const struct job *job);
 /* Between attempts: reads the GPUs again. */
 int job_renew_gpus(struct job *job, struct error *err);
 /* Called on every turn of the loop while the ranks run. A sentence in `watch` ends them. */

@@ -31,7 +31,7 @@ static void announce(const struct job *job, enum sequel sequel)
     say_always("%s", job->outcome.cause.message);
     say_always("restarting the ranks (restart %d of %d)",
                client ? (int)json_get_int(client->verdict, "restarts") : job->outcome.attempts,
-               client ? client->terms.max_restarts : job->config->max_restarts);
+               job_max_restarts(job));
 }
 
 static int run_attempt(struct job *job, const struct site *site, struct error *err)

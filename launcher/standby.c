@@ -3,24 +3,20 @@
 #include "base/clock.h"
 #include "base/proc.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include <signal.h>
 #include <unistd.h>
 
 #define SECONDS_TO_APPEAR 2
 
-static bool has_variables(pid_t pid, const struct strv *wanted)
+static bool has_variables(const struct proc *task, const struct strv *wanted)
 {
-    AUTO_FREE char *path = xformat("/proc/%d/environ", pid);
-    AUTO_FREE char *entry = NULL;
-    FILE *file = fopen(path, "re");
-    size_t found = 0;
-    for (size_t size = 0; file && getdelim(&entry, &size, '\0', file) > 0;)
-        found += strv_has(wanted, entry);
-    if (file)
-        fclose(file);
-    return found >= wanted->count;
+    AUTO_TEXT struct text content = {0};
+    proc_read_memory(task, "environ", &content);
+    AUTO_STRV struct strv env = proc_split(&content);
+    for (size_t i = 0; i < wanted->count; i++)
+        if (!strv_has(&env, wanted->items[i]))
+            return false;
+    return true;
 }
 
 static bool find_first_task(char *const *env, struct proc *task)
@@ -31,8 +27,8 @@ static bool find_first_task(char *const *env, struct proc *task)
     strv_addf(&wanted, "SLURM_STEP_ID=%s", env_get(env, "SLURM_STEP_ID"));
     AUTO_PIDS struct pids all = proc_all();
     for (size_t i = 0; i < all.count; i++)
-        if (proc_read(all.items[i], task) && task->parent == getppid() && task->state != 'D' &&
-            has_variables(task->pid, &wanted))
+        if (proc_read(all.items[i], task) && task->parent == getppid() &&
+            has_variables(task, &wanted))
             return true;
     return false;
 }
@@ -47,8 +43,7 @@ int standby_run(const struct config *config)
          usleep(100000))
         if (clock_now() > deadline)
             return 0;
-    for (struct proc now;
-         proc_read(task.pid, &now) && now.started == task.started && now.state != 'Z';)
+    while (proc_is_alive(&task))
         usleep(250000);
     return 0;
 }

@@ -24,7 +24,7 @@ static bool is_ready(const struct seat *seat)
     return seat->state == SEAT_READY && !seat->leaving;
 }
 
-size_t round_count(const struct round *round, enum seat_state state)
+static size_t count_seats(const struct round *round, enum seat_state state)
 {
     size_t count = 0;
     const struct seat *seat;
@@ -224,7 +224,7 @@ enum round_event round_step(struct round *round, double now)
         return gather(round, now);
     if (round->phase == ROUND_OVER)
         return ROUND_NOTHING;
-    if (!round_count(round, SEAT_MEMBER))
+    if (!count_seats(round, SEAT_MEMBER))
         return ROUND_SWEPT;
     bool newcomer = false;
     const struct seat *seat;
@@ -239,7 +239,7 @@ enum round_event round_step(struct round *round, double now)
 enum sequel round_conclude(struct round *round, bool failed, bool final, double now)
 {
     const struct terms *terms = round->terms;
-    bool all_finished = round_count(round, SEAT_SWEPT) == (size_t)round->nodes;
+    bool all_finished = count_seats(round, SEAT_SWEPT) == (size_t)round->nodes;
     struct seat *seat;
     FOR_SEATS (seat, round) {
         seat->veteran = seat->state == SEAT_SWEPT;

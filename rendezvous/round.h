@@ -80,7 +80,6 @@ bool round_has_room(const struct round *round);
 enum round_event round_step(struct round *round, double now);
 /* `final`: no restart would help. */
 enum sequel round_conclude(struct round *round, bool failed, bool final, double now);
-size_t round_count(const struct round *round, enum seat_state state);
 /* The nodes that have joined and are not leaving. */
 int round_present(const struct round *round);
 void round_free(struct round *round);

@@ -71,11 +71,12 @@ char *roster_describe(const struct server *server)
 static void tell_those_left_out(struct server *server)
 {
     const struct round *round = &server->round;
-    for (size_t i = 0; round->phase == ROUND_RUNNING && i < server->count; i++) {
+    if (round->phase != ROUND_RUNNING || round_has_room(round))
+        return;
+    for (size_t i = 0; i < server->count; i++) {
         struct guest *guest = server->guests[i];
         const struct seat *seat = guest_seat(server, guest);
-        if (!seat || seat->state != SEAT_READY || guest->left_out_of == round->number ||
-            round_has_room(round))
+        if (!seat || seat->state != SEAT_READY || guest->left_out_of == round->number)
             continue;
         guest->left_out_of = round->number;
         server_notice(
