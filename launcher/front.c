@@ -41,7 +41,6 @@ static void suspend(int to_supervisor)
     raise(SIGTSTP);
     sigprocmask(SIG_UNBLOCK, &stop, NULL);
     sigprocmask(SIG_BLOCK, &stop, NULL);
-    relay(to_supervisor, SIGCONT);
 }
 
 /* Gives the warden's wait status; or, negated, the stop signal that the supervisor, perhaps stuck
@@ -59,7 +58,9 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
                 return status;
         waited += poll(&(struct pollfd){.fd = signals, .events = POLLIN}, 1,
                        stop_signal ? 1000 : -1) == 0;
+        bool resumed = false;
         for (int signal; (signal = signals_read(signals, NULL));) {
+            resumed |= signal == SIGTSTP;
             if (!stop_signal && supervisor_stops_on(config, signal))
                 stop_signal = signal;
             if (signal == SIGTSTP)
@@ -67,6 +68,9 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
             else if (signal != SIGCHLD)
                 relay(to_supervisor, signal);
         }
+        /* Last: `kill %1` sends SIGTERM and then SIGCONT, and nothing may start in between. */
+        if (resumed)
+            relay(to_supervisor, SIGCONT);
     }
     return -stop_signal;
 }
