@@ -84,19 +84,31 @@ need_venv() {
     cp "$wanted" "$venv/installed.txt"
 }
 
-# Makes build/deps/old-torch, with the oldest torch that we support. Fails if it cannot be had.
-need_old_torch() {
-    local conda
+# need_torch RELEASE: installs that minor release of PyTorch, and sets torch_python. conda-forge's
+# CPU builds are a tenth of the size of PyPI's. Fails if neither can be had.
+need_torch() {
+    local prefix=$deps/torch-$1 python=3.11 numpy="numpy<2" conda
+    case $1 in
+    1.13) prefix=$deps/old-torch python=3.8 ;;
+    1.*) python=3.8 ;;
+    2.[012]) ;;
+    *) numpy=numpy ;;
+    esac
     conda=$(find_conda)
-    [[ -e $deps/old-torch/installed.txt ]] && return
+    # shellcheck disable=SC2034 # for the caller
+    torch_python=$prefix/bin/python
+    [[ -e $prefix/installed.txt ]] && return
+    say "installing torch $1 into $prefix"
+    rm -rf "$prefix"
     if [[ $conda ]]; then
-        say "installing torch 1.13 on Python 3.8 into $deps/old-torch"
-        "$conda" create -q -y -p "$deps/old-torch" --override-channels -c conda-forge \
-            python=3.8 pytorch-cpu=1.13 numpy >/dev/null && touch "$deps/old-torch/installed.txt"
-    else
-        python3 -c 'import sys; sys.exit(sys.version_info >= (3, 12))' &&
-            need_venv old-torch "$root/tests/requirements-old-torch.txt"
+        for python in "python=$python" "python<3.14"; do
+            "$conda" create -q -y -p "$prefix" --override-channels -c conda-forge "$python" \
+                "pytorch-cpu=$1" "$numpy" >/dev/null 2>&1 && touch "$prefix/installed.txt" && return
+            rm -rf "$prefix"
+        done
     fi
+    printf '%s\n' "torch==$1.*" "$numpy" >"$prefix.txt"
+    need_venv "${prefix##*/}" "$prefix.txt"
 }
 
 # need_conda_env NAME PACKAGES...: makes build/deps/NAME, again whenever the packages change.

@@ -6,7 +6,9 @@ before it is up wait in the socket's backlog.
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+import math
 import os
 import re
 import select
@@ -14,21 +16,31 @@ import signal
 import socket
 import sys
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 LISTENER = 4
 NO_SOCKET = 77  # a wrapper around the interpreter closed it; store.c starts us again without
 
 
-def takes_a_socket(torch_init: str) -> bool:
-    """master_listen_fd came with torch 2.1. Asked before the import, which takes seconds."""
+def release_of(torch_init: str) -> tuple[float, ...]:
+    """Read before the import, which takes seconds. What cannot be read counts as the newest."""
+    found = None
+    with contextlib.suppress(OSError):
+        text = Path(torch_init).with_name("version.py").read_text(encoding="utf-8")
+        found = re.search(r"__version__ = ['\"](\d+)\.(\d+)", text)
+    return (int(found[1]), int(found[2])) if found else (math.inf,)
+
+
+def serve(port: int, **arguments: Any) -> object:
+    from torch.distributed import TCPStore
+
+    arguments.update(is_master=True, timeout=timedelta(minutes=10), wait_for_workers=False)
     try:
-        with open(
-            os.path.join(os.path.dirname(torch_init), "version.py"), encoding="utf-8"
-        ) as file:
-            return not re.search(r"__version__ = ['\"](1\.|2\.0\.)", file.read())
-    except OSError:
-        return True
+        return TCPStore("localhost", port, **arguments)
+    except NotImplementedError:
+        # From 2.4 to 2.7, and in snapshots around them, only the older server takes our socket.
+        return TCPStore("localhost", port, use_libuv=False, **arguments)
 
 
 def main() -> None:
@@ -47,18 +59,15 @@ def main() -> None:
         # A job without torch needs no store, so this matters only if somebody calls.
         select.select([listener] if listener else [], [], [])
         sys.exit(f"a rank connected, but {sys.executable} has no torch; see --python")
-    arguments: dict[str, Any] = {}
-    if listener and takes_a_socket(spec.origin):
+    release = release_of(spec.origin)
+    arguments = {}
+    if listener and release >= (2, 1):
         arguments["master_listen_fd"] = listener.detach()
     elif listener:
         listener.shutdown(socket.SHUT_RD)  # stops listening, so that torch can bind the port
-
-    from torch.distributed import TCPStore
-
-    store = TCPStore(
-        "localhost", port, None, True, timedelta(minutes=10), wait_for_workers=False, **arguments
-    )
-    while store:
+    # Before 1.9 rank 0 hosts the store, whatever the launcher says.
+    _store = serve(port, **arguments) if release >= (1, 9) else None
+    while True:
         signal.pause()
 
 

@@ -26,6 +26,7 @@ REAL_NCCL = WHEELS / "nccl/lib/libnccl.so.2"
 REAL_CUDART = WHEELS / "cu13/lib/libcudart.so.13"
 OLD_TORCH = ROOT / "build/deps/old-torch"
 TORCH_PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)
+CPU_AS_CUDA = {"PYTHONPATH": f"{ROOT}/tests/fakes/cpu_as_cuda:{ROOT}/tests/system/ranks"}
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 180))  # only a failing test waits this long
 
 PRELUDE = "import os, signal, subprocess, sys, time\nfrom stage import *\n"
