@@ -16,6 +16,12 @@ json_t *json_known(json_int_t number)
     return number < 0 ? json_null() : json_integer(number);
 }
 
+void json_put_all(json_t *object, json_t *fields)
+{
+    json_object_update(object, fields);
+    json_decref(fields);
+}
+
 const char *json_get_text(const json_t *object, const char *key)
 {
     const char *text = json_string_value(json_object_get(object, key));

@@ -9,6 +9,9 @@ json_t *json_text(const char *bytes);
 /* null for a negative number, which means unknown throughout this project. */
 json_t *json_known(json_int_t number);
 
+/* Adds the fields of `fields`, which it takes over. Jansson has this only from 2.13 on. */
+void json_put_all(json_t *object, json_t *fields);
+
 /* "" if the field is absent or no string. */
 const char *json_get_text(const json_t *object, const char *key);
 /* -1 if the field is absent or no integer. */

@@ -187,7 +187,7 @@ bool parse_bool(const char *typed, bool *value)
     return false;
 }
 
-static size_t edit_distance(const char *a, const char *b)
+size_t parse_distance(const char *a, const char *b)
 {
     size_t columns = strlen(b) + 1;
     AUTO_FREE size_t *row = xcalloc(columns, sizeof *row);
@@ -211,7 +211,7 @@ const char *parse_nearest(const char *typed, const char *const *candidates)
     const char *nearest = NULL;
     size_t best = (strlen(typed) / 3) + 2;
     for (; *candidates; candidates++) {
-        size_t distance = edit_distance(typed, *candidates);
+        size_t distance = parse_distance(typed, *candidates);
         if (distance > 2 && strlen(typed) >= 3 && strcasestr(*candidates, typed))
             distance = 2;
         if (distance < best) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 /* A copy with full-width characters and typographic dashes and quotes as ASCII, invisible
@@ -18,5 +19,7 @@ bool parse_size(const char *typed, int64_t *bytes);
 /* 1, true, yes, on, and their opposites. */
 bool parse_bool(const char *typed, bool *value);
 
+/* How many characters must be changed, added or left out to make one the other, case aside. */
+size_t parse_distance(const char *a, const char *b);
 /* The candidate that `typed` most likely misspells, or NULL. The list ends in NULL. */
 const char *parse_nearest(const char *typed, const char *const *candidates);

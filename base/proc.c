@@ -218,24 +218,38 @@ bool proc_has_open(pid_t pid, const char *pattern)
     return false;
 }
 
-/* Reading a process's memory takes a lock that one stuck in a driver may hold for ever. */
-static char *read_unless_stuck(const struct proc *proc, const char *file)
+enum gpu_use proc_gpu_file_use(const struct proc *proc, const char *path, bool mapped)
 {
-    return proc->state == 'D' ? NULL : file_read("/proc/%d/%s", proc->pid, file);
+    /* WSL's driver maps a GPU's memory under no name, so there the addresses must tell. */
+    if (starts_with(path, "/dev/dxg"))
+        return mapped || proc->address_space >= LEAST_CUDA_SPACE ? GPU_HELD : GPU_OPEN;
+    /* Not /dev/nvidiactl, which is no one GPU's. */
+    if (fnmatch("/dev/nvidia[0-9]*", path, 0) != 0 && !starts_with(path, "/dev/nvidia-uvm"))
+        return GPU_UNUSED;
+    return mapped ? GPU_HELD : GPU_OPEN;
 }
 
-bool proc_holds_gpu(const struct proc *proc)
+enum gpu_use proc_gpu_use(const struct proc *proc)
 {
-    /* Not /dev/nvidiactl, which anything that only asks the driver a question has open. */
-    static const char *const devices[] = {"/dev/nvidia[0-9]*", "/dev/nvidia-uvm*",
-                                          "/dev/dxg" /* WSL */};
-    AUTO_FREE char *maps = read_unless_stuck(proc, "maps");
-    for (size_t i = 0; i < COUNT_OF(devices); i++) {
-        AUTO_FREE char *mapped = xformat("* %s*", devices[i]);
-        if ((maps && fnmatch(mapped, maps, 0) == 0) || proc_has_open(proc->pid, devices[i]))
-            return true;
+    enum gpu_use use = GPU_UNUSED;
+    AUTO_STRV struct strv fds = file_list("/proc/%d/fd", proc->pid);
+    for (size_t i = 0; i < fds.count && use != GPU_HELD; i++) {
+        AUTO_FREE char *path = file_link("/proc/%d/fd/%s", proc->pid, fds.items[i]);
+        enum gpu_use own = path ? proc_gpu_file_use(proc, path, false) : GPU_UNUSED;
+        use = own == GPU_UNUSED ? use : own;
     }
-    return false;
+    /* Reading a process's memory takes a lock that one stuck in a driver may hold for ever. */
+    if (proc->state == 'D')
+        return use == GPU_OPEN ? GPU_PERHAPS_HELD : use;
+    AUTO_FREE char *name = xformat("/proc/%d/maps", proc->pid);
+    FILE *maps = fopen(name, "re");
+    AUTO_FREE char *line = NULL;
+    for (size_t size = 0; maps && use != GPU_HELD && getline(&line, &size, maps) > 0;)
+        if (proc_gpu_file_use(proc, strchrnul(line, '/'), true) == GPU_HELD)
+            use = GPU_HELD;
+    if (maps)
+        fclose(maps);
+    return use;
 }
 
 static void add_command(struct text *text, const struct proc *proc)

@@ -8,6 +8,8 @@
 
 #define AUTO_PIDS __attribute__((cleanup(pids_free)))
 
+#define LEAST_CUDA_SPACE (1ULL << 30) /* CUDA reserves gigabytes of addresses as it starts */
+
 struct pids {
     pid_t *items;
     size_t count;
@@ -44,8 +46,19 @@ struct proc *proc_descendants(size_t *count);
 
 /* Whether it has an open file whose path matches a shell pattern. */
 bool proc_has_open(pid_t pid, const char *pattern);
-/* Whether it has a GPU's device file open or mapped. */
-bool proc_holds_gpu(const struct proc *proc);
+
+/* CUDA maps a GPU's device file. A monitor, such as nvtop or nv-hostengine, only opens it. */
+enum gpu_use {
+    GPU_UNUSED,
+    GPU_OPEN,
+    GPU_PERHAPS_HELD, /* open, and its mappings cannot be read now */
+    GPU_HELD,
+};
+
+enum gpu_use proc_gpu_use(const struct proc *proc);
+/* What one of its files, open or mapped, shows of that. */
+enum gpu_use proc_gpu_file_use(const struct proc *proc, const char *path, bool mapped);
+
 /* Whether that very process still has a thread, and with it its files and memory. */
 bool proc_is_alive(const struct proc *proc);
 /* Seconds since it started. */

@@ -114,6 +114,7 @@ void env_merge(struct strv *env, const struct strv *changes)
     for (size_t i = 0; i < changes->count; i++) {
         AUTO_FREE char *name = xstrndup(changes->items[i], strcspn(changes->items[i], "="));
         env_unset(env, name);
-        strv_add(env, changes->items[i]);
+        if (strchr(changes->items[i], '='))
+            strv_add(env, changes->items[i]);
     }
 }

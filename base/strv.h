@@ -26,5 +26,5 @@ void strv_free(struct strv *vector);
 const char *env_get(char *const *env, const char *name);
 void env_set(struct strv *env, const char *name, const char *format, ...) PRINTF_LIKE(3, 4);
 void env_unset(struct strv *env, const char *name);
-/* Writes the NAME=VALUE items of `changes` over `env`. */
+/* Writes the NAME=VALUE items of `changes` over `env`. A NAME alone removes it. */
 void env_merge(struct strv *env, const struct strv *changes);

@@ -19,7 +19,6 @@ typedef void *cu_stream;
 #define CUDART_FUNCTIONS(X) \
     X(REQUIRED, int, cudaGetDeviceCount, (int *)) \
     X(REQUIRED, int, cudaSetDevice, (int)) \
-    X(REQUIRED, int, cudaDeviceGetPCIBusId, (char *, int, int)) \
     X(REQUIRED, int, cudaMemGetInfo, (size_t *, size_t *)) \
     X(REQUIRED, int, cudaMalloc, (void **, size_t)) \
     X(OPTIONAL, int, cudaMallocHost, (void **, size_t)) \
@@ -50,6 +49,3 @@ struct cuda_driver {
 /* With no `file`, the loader's. Exit code EXIT_NOT_FOUND means that there is none. */
 int cudart_load(struct cudart *cudart, const char *file, struct error *err);
 int cuda_driver_load(struct cuda_driver *driver, struct error *err);
-
-/* NVML writes eight digits for the domain, CUDA four. */
-bool same_bus_id(const char *a, const char *b);

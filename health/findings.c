@@ -34,6 +34,12 @@ struct finding *finding_note(struct findings *findings, enum finding_id id, enum
     return finding;
 }
 
+void finding_list_gpu(struct finding *finding, enum status status, const struct gpu *gpu)
+{
+    if (finding->status == status && gpu_set_position(&finding->gpus, gpu) < 0)
+        gpu_set_add(&finding->gpus, gpu);
+}
+
 void findings_skip(struct findings *findings, enum finding_id first, enum finding_id last,
                    const char *why)
 {

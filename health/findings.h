@@ -20,12 +20,15 @@ struct finding {
     struct text summary;
     struct text fix;
     struct gpu_set gpus;
+    double seconds; /* of the stage that it is the first to report */
 };
 
 struct findings {
     struct finding items[FINDING_COUNT];
     json_t *allreduce;
     json_t *cluster; /* the all-reduce across the nodes */
+    bool probed;     /* an all-reduce was run, whatever came of it */
+    double seconds;  /* of the whole check */
 };
 
 extern const char *const finding_ids[FINDING_COUNT];
@@ -33,6 +36,8 @@ extern const char *const finding_ids[FINDING_COUNT];
 /* A graver status replaces what the finding said; an equal one adds to it. `fix` may be NULL. */
 struct finding *finding_note(struct findings *findings, enum finding_id id, enum status status,
                              const char *fix, const char *format, ...) PRINTF_LIKE(5, 6);
+/* Adds a GPU to those that it names, unless something graver than `status` has been found. */
+void finding_list_gpu(struct finding *finding, enum status status, const struct gpu *gpu);
 /* Skips those from `first` to `last` that have nothing to say yet. */
 void findings_skip(struct findings *findings, enum finding_id first, enum finding_id last,
                    const char *why);

@@ -68,9 +68,12 @@ char *findings_for_terminal(const struct findings *findings, bool colour)
     }
     size_t warnings = findings_count(findings, STATUS_WARN);
     size_t failures = findings_count(findings, STATUS_FAIL);
-    text_printf(&out, "\n%s: %zu failure%s, %zu warning%s, %zu passed, %zu skipped\n",
-                failures ? "NOT OK" : "OK", failures, plural(failures), warnings, plural(warnings),
-                findings_count(findings, STATUS_PASS), findings_count(findings, STATUS_SKIP));
+    text_printf(&out, "\n%s", failures ? "NOT OK" : "OK");
+    if (!findings->probed)
+        text_printf(&out, ", %s no all-reduce was run", failures ? "and" : "but");
+    text_printf(&out, ": %zu failure%s, %zu warning%s, %zu passed, %zu skipped, in %s\n", failures,
+                plural(failures), warnings, plural(warnings), findings_count(findings, STATUS_PASS),
+                findings_count(findings, STATUS_SKIP), show_duration(findings->seconds).text);
     return text_take(&out);
 }
 
@@ -109,15 +112,19 @@ static void add_xml(struct text *out, const char *raw)
 
 static void add_case(struct text *out, const char *id, const struct finding *finding)
 {
-    text_printf(out, "    <testcase classname=\"gpulaunch.check\" name=\"%s\">", id);
-    if (finding->status == STATUS_FAIL || finding->status == STATUS_SKIP) {
-        text_printf(out, "<%s message=\"", finding->status == STATUS_FAIL ? "failure" : "skipped");
-        add_xml(out, text_get(&finding->summary));
-        text_printf(out, "\"/>");
-    }
     AUTO_FREE char *all =
         xformat("%s: %s%s%s", statuses[finding->status].name, text_get(&finding->summary),
                 finding->fix.length ? "\nfix: " : "", text_get(&finding->fix));
+    text_printf(out, "    <testcase classname=\"gpulaunch.check\" name=\"%s\" time=\"%.3f\">", id,
+                finding->seconds);
+    if (finding->status == STATUS_FAIL || finding->status == STATUS_SKIP) {
+        const char *tag = finding->status == STATUS_FAIL ? "failure" : "skipped";
+        text_printf(out, "<%s message=\"", tag);
+        add_xml(out, text_get(&finding->summary));
+        text_printf(out, "\">");
+        add_xml(out, all); /* GitLab shows this text, and not the message */
+        text_printf(out, "</%s>", tag);
+    }
     text_printf(out, "<system-out>");
     add_xml(out, all);
     text_printf(out, "</system-out></testcase>\n");
@@ -126,8 +133,11 @@ static void add_case(struct text *out, const char *id, const struct finding *fin
 char *findings_as_junit(const struct findings *findings)
 {
     struct text out = {0};
-    text_printf(&out, "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites>\n  <testsuite "
-                      "name=\"gpulaunch check\" hostname=\"");
+    text_printf(
+        &out,
+        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites time=\"%.3f\">\n  <testsuite "
+        "name=\"gpulaunch check\" time=\"%.3f\" hostname=\"",
+        findings->seconds, findings->seconds);
     add_xml(&out, host_name());
     text_printf(&out, "\" tests=\"%zu\" failures=\"%zu\" errors=\"0\" skipped=\"%zu\">\n",
                 FINDING_COUNT - findings_count(findings, STATUS_NONE),

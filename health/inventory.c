@@ -1,6 +1,7 @@
 #include "health/inventory.h"
 
 #include "base/proc.h"
+#include "health/nvml.h"
 
 #include <ctype.h>
 #include <stdio.h>
@@ -32,6 +33,52 @@ void inventory_from_json(struct inventory *inventory, json_t *document)
             .processes = json_object_get(record, "processes"),
             .readings = record,
         };
+    }
+    /* An MPS daemon numbers the devices anew. */
+    bool mps = false;
+    for (i = 0; i < inventory->count; i++)
+        mps |= json_get_bool(inventory->gpus[i].readings, "mps");
+    for (i = 0; i < inventory->count; i++)
+        inventory->gpus[i].needs_uuid = mps;
+}
+
+static int position_in(const json_t *order, const struct gpu *gpu)
+{
+    for (size_t i = 0; *gpu->bus_id && i < json_array_size(order); i++)
+        if (same_bus_id(json_string_value(json_array_get(order, i)), gpu->bus_id))
+            return (int)i;
+    return -1;
+}
+
+static int count_before(const json_t *order, const struct gpu *gpu)
+{
+    int count = 0;
+    for (size_t i = 0; i < json_array_size(order); i++)
+        count += strcmp(pci_sysfs_name(json_string_value(json_array_get(order, i))).text,
+                        pci_sysfs_name(gpu->bus_id).text) < 0;
+    return count;
+}
+
+void inventory_set_order(struct inventory *inventory, json_t *order)
+{
+    json_object_set(inventory->document, "cuda_order", order);
+    struct gpu *end = inventory->gpus + inventory->count;
+    bool any = false;
+    bool all = true;
+    bool mig = false;
+    for (const struct gpu *gpu = inventory->gpus; gpu < end; gpu++) {
+        any |= position_in(order, gpu) >= 0;
+        all &= position_in(order, gpu) >= 0 || gpu->pci_ordinal < 0 || gpu->mig_enabled;
+        mig |= gpu->mig_enabled;
+    }
+    /* Beside a MIG slice CUDA counts no whole card, although it finds each by its UUID. */
+    bool telling = any && (all || !mig);
+    for (struct gpu *gpu = inventory->gpus; json_is_array(order) && gpu < end; gpu++) {
+        gpu->needs_uuid |= !telling;
+        if (telling) {
+            gpu->default_ordinal = position_in(order, gpu);
+            gpu->pci_ordinal = gpu->default_ordinal < 0 ? -1 : count_before(order, gpu);
+        }
     }
 }
 
@@ -72,7 +119,35 @@ void inventory_free(struct inventory *inventory)
 bool gpu_is_busy(const struct gpu *gpu)
 {
     return json_array_size(gpu->processes) > 0 ||
-           gpu->memory_used - json_get_int(gpu->readings, "memory_explained") > LEAST_CONTEXT;
+           gpu_job_memory(gpu) > gpu_idle_memory_limit(gpu) ||
+           json_get_int(gpu->readings, "unlisted_load") >= BUSY_LOAD;
+}
+
+bool gpu_is_exclusive(const struct gpu *gpu)
+{
+    return json_get_int(gpu->readings, "compute_mode") > 0 && !json_get_bool(gpu->readings, "mps");
+}
+
+bool gpu_awaits_fabric(const struct gpu *gpu)
+{
+    json_int_t state = json_get_int(gpu->readings, "fabric_state");
+    return state == NV_FABRIC_NOT_STARTED || state == NV_FABRIC_IN_PROGRESS;
+}
+
+int64_t gpu_job_memory(const struct gpu *gpu)
+{
+    return gpu->memory_used - (int64_t)json_get_number(gpu->readings, "memory_explained");
+}
+
+int64_t gpu_idle_memory_limit(const struct gpu *gpu)
+{
+    return LEAST_CONTEXT + (int64_t)json_get_number(gpu->readings, "memory_slack");
+}
+
+bool gpu_has_peer(const struct gpu *gpu, const char *reading, const struct gpu *peer)
+{
+    json_int_t peers = json_get_int(gpu->readings, reading);
+    return peers > 0 && peer->index < 62 && (peers >> peer->index & 1);
 }
 
 void gpu_describe_users(struct text *text, const struct gpu *gpu)
@@ -84,7 +159,8 @@ void gpu_describe_users(struct text *text, const struct gpu *gpu)
         pid_t pid = (pid_t)json_get_int(json_array_get(gpu->processes, i), "pid");
         text_printf(text, "%s", i ? ", " : "");
         /* If what has this pid here plainly holds no GPU, the pid is from another namespace. */
-        if (proc_read(pid, &proc) && (proc_holds_gpu(&proc) || !proc_has_open(pid, "*")))
+        if (proc_read(pid, &proc) &&
+            (proc_gpu_use(&proc) != GPU_UNUSED || !proc_has_open(pid, "*")))
             proc_describe(text, pid, true);
         else
             text_printf(text, "pid %d", pid);
@@ -95,6 +171,8 @@ void gpu_describe_users(struct text *text, const struct gpu *gpu)
         text_printf(text, "a process that cannot be seen from here");
     if (gpu->memory_used >= 0)
         text_printf(text, ", %s in use", show_size((uint64_t)gpu->memory_used).text);
+    if (json_get_int(gpu->readings, "unlisted_load") >= BUSY_LOAD)
+        text_printf(text, ", %lld %% load", json_get_int(gpu->readings, "unlisted_load"));
 }
 
 struct label pci_sysfs_name(const char *bus_id)
@@ -106,6 +184,11 @@ struct label pci_sysfs_name(const char *bus_id)
     for (char *c = label.text; *c; c++)
         *c = (char)tolower((unsigned char)*c);
     return label;
+}
+
+bool same_bus_id(const char *a, const char *b)
+{
+    return strcmp(pci_sysfs_name(a).text, pci_sysfs_name(b).text) == 0;
 }
 
 struct label gpu_label(const struct gpu *gpu)

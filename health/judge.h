@@ -14,6 +14,7 @@ struct facts {
     const struct inventory *inventory;
     const struct gpu_set *gpus; /* those under test */
     bool whole_node;            /* nothing narrows them down */
+    bool forced;                /* busy ones are probed too */
     int expected_gpus;          /* 0 if not stated */
     const struct nccl_settings *settings;
     const struct strv *interfaces;
@@ -30,9 +31,19 @@ void judge_gpus(struct findings *findings, const struct facts *facts);
 /* `ranks` holds the results of a probe on `gpus`, with readings taken under load. */
 void judge_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
                            const json_t *ranks);
+/* Adds two lines for each fault that the driver reports of its memory or its fabric. */
+void judge_describe_faults(struct text *text, const struct gpu *gpu);
 void judge_software(struct findings *findings, const struct facts *facts);
+/* Whether the answer of find_libraries.py is of a torch that cannot use a GPU. */
+bool judge_torch_lacks_cuda(const json_t *libraries);
 void judge_host(struct findings *findings, const struct facts *facts);
 void judge_settings(struct findings *findings, const struct facts *facts);
+
+/* judge_links.c. `ranks` is as above. */
+void judge_nvlinks(struct findings *findings, const struct facts *facts);
+void judge_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks);
+/* The bus bandwidth at 256 MiB that these GPUs' links give at the least; 0 if unknown. */
+double judge_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link);
 
 /* `verdict` is the first probe's, on `gpus`. Further probes narrow down what is wrong. */
 void judge_allreduce(struct findings *findings, struct diagnosis *diagnosis,

@@ -2,38 +2,11 @@
 
 #include "base/clock.h"
 #include "health/signature.h"
+#include "health/workaround.h"
 
 #include <string.h>
 
 #define LEAST_TELLING_BYTES (64LL << 20) /* below this, latency holds any link back */
-
-/* A healthy node's bus bandwidth at 256 MiB, from the low end of published figures; 0 if unknown.
- */
-static double typical_busbw(const struct gpu_set *gpus, const char **link)
-{
-    bool nvlink = true;
-    double pcie = 22; /* between CPU sockets, no generation does better */
-    for (size_t i = 0; i < gpus->count; i++) {
-        const json_t *readings = gpus->gpus[i]->readings;
-        for (size_t j = 0; j < i; j++)
-            nvlink &= gpus->gpus[j]->index < 62 && json_get_int(readings, "nvlink_peers") > 0 &&
-                      (json_get_int(readings, "nvlink_peers") >> gpus->gpus[j]->index & 1);
-        json_int_t generation = json_get_int(readings, "pcie_max_generation");
-        json_int_t width = json_get_int(readings, "pcie_max_width");
-        pcie = earlier(pcie, generation > 0 && generation < 16 && width > 0
-                                 ? 0.75 * (double)(1 << generation) * (double)width / 16
-                                 : 0);
-    }
-    json_int_t capability = json_get_int(gpus->gpus[0]->readings, "capability");
-    *link = nvlink ? "NVLink" : "PCIe";
-    if (!nvlink)
-        return pcie;
-    if (capability == 90 || capability / 10 == 10)
-        return gpus->count > 2 ? 300 : 200;
-    if (capability == 80)
-        return 160;
-    return capability == 70 && gpus->count > 2 ? 110 : 40;
-}
 
 static void add_table(struct text *text, const json_t *rows)
 {
@@ -52,7 +25,9 @@ static void judge_bandwidth(struct findings *findings, struct diagnosis *diagnos
                             double floor)
 {
     const char *link = "";
-    double typical = verdict->bytes >= LEAST_TELLING_BYTES ? typical_busbw(gpus, &link) : 0;
+    double typical = verdict->bytes >= LEAST_TELLING_BYTES
+                         ? judge_typical_busbw(gpus, verdict->ranks, &link)
+                         : 0;
     double wanted = verdict->busbw < floor ? floor : typical / 2;
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "bus bandwidth %.2f GB/s at %s", verdict->busbw,
@@ -127,7 +102,7 @@ static void judge_failure(struct findings *findings, struct diagnosis *diagnosis
     AUTO_TEXT struct text fix = {0};
     text_printf(&text, "%s", verdict->failure);
     struct gpu_set guilty = diagnosis_narrow(diagnosis, gpus, 0, &text);
-    AUTO_FREE char *variables = diagnosis_find_workaround(diagnosis, gpus, verdict, &fix);
+    AUTO_FREE char *variables = workaround_find(diagnosis, gpus, verdict, &fix);
     const struct signature *signature = signature_find(verdict->failure);
     if (!variables && signature && !signature->echo)
         text_item(&fix, "\n", "%s: %s", signature->cause, signature->next_step);

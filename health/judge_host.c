@@ -6,6 +6,11 @@
 #define MIB (1LL << 20)
 #define LEAST_SHM (900 * MIB) /* the advised --shm-size=1g, less what is in use */
 #define LEAST_FILES 1024
+#ifdef __x86_64__
+#define IOMMU_OPTION "iommu=pt"
+#else
+#define IOMMU_OPTION "iommu.passthrough=1"
+#endif
 
 static struct label show_limit(json_int_t bytes)
 {
@@ -47,13 +52,29 @@ static void judge_limits(struct findings *findings, const struct facts *facts)
     PASS(findings, HOST_STACK, "stack limit: %s", show_limit(stack).text);
 }
 
+/* Not GeForce cards, which have no P2P, nor Grace's, which need the IOMMU and have no PCIe peer. */
+static bool may_use_p2p(const struct gpu_set *gpus)
+{
+    for (size_t i = 0; i < gpus->count; i++)
+        for (size_t j = 0; j < i; j++)
+            if (!gpu_has_peer(gpus->gpus[i], "peers_without_p2p", gpus->gpus[j]) &&
+                !json_get_bool(gpus->gpus[i]->readings, "numa_node"))
+                return true;
+    return false;
+}
+
 static void judge_buses(struct findings *findings, const struct facts *facts)
 {
-    for (size_t i = 0; facts->gpus->count > 1 && i < facts->gpus->count; i++) {
+    if (!may_use_p2p(facts->gpus)) {
+        findings_skip(findings, FIND_HOST_IOMMU, FIND_HOST_ACS,
+                      "needs two GPUs with P2P over PCIe");
+        return;
+    }
+    for (size_t i = 0; i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->gpus[i];
         const json_t *bus = json_object_get(json_object_get(facts->host, "buses"), gpu->bus_id);
         if (starts_with(json_get_text(bus, "iommu"), "DMA"))
-            gpu_set_add(&WARN(findings, HOST_IOMMU, "on bare metal, boot with iommu=pt",
+            gpu_set_add(&WARN(findings, HOST_IOMMU, "on bare metal, boot with " IOMMU_OPTION,
                               "the IOMMU translates GPU traffic, which can slow or break transfers "
                               "between GPUs")
                              ->gpus,

@@ -1,4 +1,3 @@
-#include "base/parse.h"
 #include "health/judge.h"
 #include "health/visible.h"
 
@@ -10,17 +9,23 @@ static void judge_name(struct findings *findings, const struct facts *facts,
     if (nccl_name_is_known(setting->name) ||
         json_get_bool(json_object_get(facts->software, "names_in_library"), setting->name))
         return;
-    const char *nearest = parse_nearest(setting->name, nccl_names);
-    AUTO_FREE char *fix = NULL;
-    if (strcmp(setting->name, "NCCL_TIMEOUT") == 0)
-        fix = xstrdup("for NCCL_TIMEOUT, use gpulaunch --nccl-timeout");
-    else if (nearest)
-        fix = xformat("for '%s', write %s=%s", setting->name, nearest,
-                      setting->value + strspn(setting->value, " "));
-    else
-        fix = xformat("unless a plug-in or your script reads '%s', remove it", setting->name);
+    AUTO_FREE char *fix = nccl_name_advice(setting);
     WARN(findings, SETTINGS_NAMES, fix, "NCCL does not read '%s', from %s", setting->name,
          setting->source);
+}
+
+static void judge_lines(struct findings *findings, const struct facts *facts)
+{
+    bool old = strverscmp(json_get_text(facts->software, "nccl_version"), "2.30") < 0;
+    for (size_t i = 0; i < facts->settings->misread_count; i++) {
+        const struct nccl_misread *misread = &facts->settings->misreads[i];
+        AUTO_FREE char *fix =
+            xformat("on %s, write %s", misread->place,
+                    misread->meant ? misread->meant : "NAME=VALUE, or put a # before it");
+        if (old || !misread->only_old)
+            WARN(findings, SETTINGS_NAMES, fix, "%s is '%.200s': %s", misread->place, misread->line,
+                 misread->why);
+    }
 }
 
 static bool is_virtual(const char *name)
@@ -90,6 +95,7 @@ void judge_settings(struct findings *findings, const struct facts *facts)
     }
     if (!facts->settings->count)
         PASS(findings, SETTINGS_NCCL, "no NCCL_* setting is in force");
+    judge_lines(findings, facts);
     PASS(findings, SETTINGS_NAMES, "no name is misspelt");
     judge_interface(findings, facts);
     judge_visible(findings, facts);

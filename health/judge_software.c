@@ -96,18 +96,24 @@ static void judge_architecture(struct findings *findings, const struct facts *fa
     SKIP(findings, SOFTWARE_ARCH, "needs a GPU, and a CUDA build of torch");
 }
 
+bool judge_torch_lacks_cuda(const json_t *libraries)
+{
+    return *json_get_text(libraries, "torch_version") && !*json_get_text(libraries, "cuda_version");
+}
+
 static void judge_torch(struct findings *findings, const struct facts *facts)
 {
     const char *cuda = json_get_text(facts->libraries, "cuda_version");
     AUTO_FREE char *which =
         xformat("torch %s at %s", json_get_text(facts->libraries, "torch_version"),
                 json_get_text(facts->libraries, "torch"));
-    if (!*cuda)
+    if (judge_torch_lacks_cuda(facts->libraries))
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without CUDA", which);
     else if (json_is_false(json_object_get(facts->torch, "nccl")))
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without NCCL", which);
     else
-        PASS(findings, SOFTWARE_TORCH, "%s, for CUDA %s", which, cuda);
+        PASS(findings, SOFTWARE_TORCH, "%s, for CUDA %s", which,
+             *cuda ? cuda : "of an unknown version");
     if (judge_shadow(findings, facts))
         SKIP(findings, SOFTWARE_IMPORT, "see software.nccl-shadow");
     else if (*json_get_text(facts->torch, "error"))

@@ -51,8 +51,7 @@ int monitor_helper_main(void)
         for (size_t i = 0; i < count; i++)
             if (devices[i] &&
                 channel_send(CHANNEL_FD, json_pack("{si so?}", "gpu", (int)i, "processes",
-                                                   nvml_processes(&nvml, devices[i], NV_COMPUTE))) <
-                    0)
+                                                   nvml_jobs(&nvml, devices[i]))) < 0)
                 return 0;
     }
 }

@@ -1,12 +1,17 @@
 #include "health/nccl_settings.h"
 
 #include "base/file.h"
+#include "base/parse.h"
 #include "base/text.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static void add_entry(struct nccl_settings *settings, const char *entry, const char *source)
+#define BLANKS " \t\r"
+#define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+/* `file` is NULL for the environment. */
+static void add_entry(struct nccl_settings *settings, const char *entry, const char *file)
 {
     const char *equals = strchr(entry, '=');
     if (!equals)
@@ -14,15 +19,85 @@ static void add_entry(struct nccl_settings *settings, const char *entry, const c
     AUTO_FREE char *name = xstrndup(entry, (size_t)(equals - entry));
     if (!nccl_settings_find(settings, name))
         *APPEND(settings->items, settings->count) =
-            (struct nccl_setting){xstrdup(name), xstrdup(equals + 1), xstrdup(source)};
+            (struct nccl_setting){.name = xstrdup(name),
+                                  .value = xstrndup(equals + 1, strcspn(equals + 1, "\r")),
+                                  .source = xstrdup(file ? file : "the environment"),
+                                  .in_environment = !file};
+    struct nccl_setting *setting =
+        &settings->items[nccl_settings_find(settings, name) - settings->items];
+    if (file && !strv_has(&setting->files, file))
+        strv_add(&setting->files, file);
+}
+
+static char *meant_value(const char *name, const char *value)
+{
+    size_t length = 0;
+    while (value[length] && !(strchr(BLANKS, value[length]) && value[length + 1] == '#'))
+        length++;
+    AUTO_FREE char *uncommented = xstrndup(value, length);
+    AUTO_FREE char *clean = parse_clean(uncommented);
+    /* In a list of devices, NCCL takes a blank for a part of the next name. */
+    bool devices = strstr(name, "IFNAME") || strstr(name, "_HCA");
+    struct text meant = {0};
+    for (const char *c = clean; *c; c++)
+        if (!devices || *c != ' ')
+            text_add(&meant, c, 1);
+    return text_take(&meant);
+}
+
+/* NCCL reads a number with strtoll, which passes over blanks before it and anything after it. */
+static bool is_same_number(const char *value, const char *meant)
+{
+    return *meant && !meant[strspn(meant, "-0123456789")] &&
+           starts_with(value + strspn(value, BLANKS), meant);
+}
+
+/* Leaves `why` NULL for a line that is read as it was meant. */
+static struct nccl_misread review_line(const char *line)
+{
+    AUTO_FREE char *clean = parse_clean(line);
+    const char *equals = strchr(line, '=');
+    if (!*clean || *clean == '#')
+        return (struct nccl_misread){0};
+    const char *start = clean + (starts_with(clean, "export ") ? strlen("export ") : 0);
+    start += strspn(start, BLANKS);
+    AUTO_FREE char *name = xstrndup(start, strspn(start, NAME_CHARACTERS));
+    const char *after = start + strlen(name) + strspn(start + strlen(name), BLANKS);
+    if (!equals || !*name || *after != '=')
+        return (struct nccl_misread){.why = "it is not NAME=VALUE, so it has no effect"};
+    AUTO_FREE char *value = meant_value(name, equals + 1);
+    struct nccl_misread misread = {0};
+    if ((size_t)(equals - line) != strlen(name)) {
+        misread.why = "NCCL takes all that stands before the = for the name, so it has no effect";
+    } else if (strcmp(equals + 1, value) != 0 && !is_same_number(equals + 1, value) &&
+               strcmp(name, "NCCL_DEBUG_TIMESTAMP_FORMAT") != 0) {
+        misread.only_old =
+            starts_with(equals + 1, value) && !strcmp(equals + 1 + strlen(value), "\r");
+        misread.why = misread.only_old
+                          ? "NCCL before 2.30 takes a Windows line ending for a part of the value"
+                          : "NCCL takes quotes, blanks and comments for a part of the value";
+    }
+    misread.meant = misread.why ? xformat("%s=%s", name, value) : NULL;
+    return misread;
 }
 
 void nccl_settings_parse(struct nccl_settings *settings, const char *content, const char *source)
 {
-    AUTO_STRV struct strv lines = strv_split(content, "\r\n");
-    for (size_t i = 0; i < lines.count; i++)
-        if (lines.items[i][0] != '#')
-            add_entry(settings, lines.items[i], source);
+    AUTO_FREE char *lines = xstrdup(content);
+    int number = 1;
+    for (char *rest = lines, *line; (line = strsep(&rest, "\n")); number++) {
+        if (line[strspn(line, BLANKS)] == '#')
+            continue;
+        /* A name that NCCL cannot match is no setting. */
+        if (line[strspn(line, NAME_CHARACTERS)] == '=' && *line != '=')
+            add_entry(settings, line, source);
+        struct nccl_misread misread = review_line(line);
+        if (misread.why) {
+            misread.place = xformat("line %d of %s", number, source);
+            misread.line = xstrdup(line);
+            *APPEND(settings->misreads, settings->misread_count) = misread;
+        }
+    }
 }
 
 static void add_file(struct nccl_settings *settings, const char *path)
@@ -37,7 +112,7 @@ struct nccl_settings nccl_settings_read(char *const *env)
     struct nccl_settings settings = {0};
     for (char *const *entry = env; *entry; entry++)
         if (starts_with(*entry, "NCCL_"))
-            add_entry(&settings, *entry, "the environment");
+            add_entry(&settings, *entry, NULL);
     /* NCCL takes the home folder from HOME since 2.30; before, it asked the password database. */
     const char *chosen = env_get(env, "NCCL_CONF_FILE");
     const char *home = env_get(env, "HOME");
@@ -65,7 +140,14 @@ void nccl_settings_free(struct nccl_settings *settings)
         free(settings->items[i].name);
         free(settings->items[i].value);
         free(settings->items[i].source);
+        strv_free(&settings->items[i].files);
     }
+    for (size_t i = 0; i < settings->misread_count; i++) {
+        free(settings->misreads[i].place);
+        free(settings->misreads[i].line);
+        free(settings->misreads[i].meant);
+    }
+    free(settings->misreads);
     free(settings->items);
     *settings = (struct nccl_settings){0};
 }

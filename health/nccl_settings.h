@@ -9,12 +9,25 @@
 struct nccl_setting {
     char *name;
     char *value;
-    char *source; /* "the environment", or a file's path */
+    char *source; /* of that value: "the environment", or a file's path */
+    bool in_environment;
+    struct strv files; /* all that set it, whether or not their value is in force */
+};
+
+/* A line of a file that NCCL will not read as its writer meant. */
+struct nccl_misread {
+    char *place; /* "line 3 of /etc/nccl.conf" */
+    char *line;
+    const char *why;
+    char *meant;   /* NULL if that cannot be told */
+    bool only_old; /* NCCL reads it rightly from 2.30 on */
 };
 
 struct nccl_settings {
     struct nccl_setting *items;
     size_t count;
+    struct nccl_misread *misreads;
+    size_t misread_count;
 };
 
 struct nccl_settings nccl_settings_read(char *const *env);
@@ -24,6 +37,7 @@ const struct nccl_setting *nccl_settings_find(const struct nccl_settings *settin
                                               const char *name);
 void nccl_settings_free(struct nccl_settings *settings);
 
-/* Ends in NULL. */
-extern const char *const nccl_names[];
+/* nccl_names.c. Whether NCCL, a plug-in or a tool around them is known to read it. */
 bool nccl_name_is_known(const char *name);
+/* What to do about a setting that nothing reads. */
+char *nccl_name_advice(const struct nccl_setting *setting);

@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #define NVML_SYMBOL(need, result, name, parameters) DL_##need(struct nvml, name)
@@ -26,32 +25,9 @@ int nvml_load(struct nvml *nvml, struct error *err)
     bool longer = dlsym(library, "nvmlDeviceGetConfComputeMemSizeInfo") &&
                   !dlsym(library, "nvmlDeviceGetRunningProcessDetailList");
     nvml->process_stride = longer ? 32 : sizeof(struct nv_process);
+    if (!nvml->nvmlEventSetWait_v2) /* before R450; it fills the same first fields */
+        nvml->nvmlEventSetWait_v2 = nvml->nvmlEventSetWait;
     return 0;
-}
-
-json_t *nvml_processes(const struct nvml *nvml, nv_device device, enum nv_client kind)
-{
-    enum { MOST = 1024 };
-    int (*const calls[][2])(nv_device, unsigned *, struct nv_process *) = {
-        [NV_COMPUTE] = {nvml->nvmlDeviceGetComputeRunningProcesses_v3,
-                        nvml->nvmlDeviceGetComputeRunningProcesses_v2},
-        [NV_GRAPHICS] = {nvml->nvmlDeviceGetGraphicsRunningProcesses_v3,
-                         nvml->nvmlDeviceGetGraphicsRunningProcesses_v2},
-    };
-    AUTO_FREE char *entries = xcalloc(MOST, 32);
-    unsigned count = MOST;
-    bool old = !calls[kind][0];
-    size_t stride = old ? sizeof(struct nv_process) : nvml->process_stride;
-    if (!calls[kind][old] || calls[kind][old](device, &count, (void *)entries) != NV_SUCCESS)
-        return NULL;
-    json_t *processes = json_array();
-    for (size_t i = 0; i < count; i++) {
-        struct nv_process process;
-        memcpy(&process, entries + (i * stride), sizeof process);
-        json_array_append_new(processes, json_pack("{sI so}", "pid", (json_int_t)process.pid,
-                                                   "bytes", json_known((json_int_t)process.bytes)));
-    }
-    return processes;
 }
 
 /* The loader's path first, then the places where conda and the toolkit install without it. */
@@ -109,9 +85,4 @@ char *nccl_version(const struct nccl *nccl)
     nccl->ncclGetVersion(&code);
     int scale = code < 10000 ? 1000 : 10000; /* the encoding changed in 2.9 */
     return xformat("%d.%d.%d", code / scale, code % scale / 100, code % 100);
-}
-
-bool same_bus_id(const char *a, const char *b)
-{
-    return strcasecmp(a + strspn(a, "0"), b + strspn(b, "0")) == 0;
 }

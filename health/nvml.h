@@ -20,13 +20,23 @@ enum {
     NV_SINCE_LOAD = 0,
     NV_RECOVERY_ACTION = 230,
     NV_MODE_PROHIBITED = 2,
+    NV_P2P_READ = 0,
     NV_P2P_NVLINK = 2,
+    NV_LINK_TO_SWITCH = 2,
     NV_ACROSS_SOCKETS = 50, /* the farthest of the PCIe distances */
     NV_SLOWED_BY_HEAT = 0x20 | 0x40,
     NV_SLOWED_BY_BRAKE = 0x80, /* not 0x8 alone, which also shows while the clocks change */
     NV_FABRIC_V2 = 0x02000024,
     NV_FABRIC_NONE = 0,
+    NV_FABRIC_NOT_STARTED = 1,
+    NV_FABRIC_IN_PROGRESS = 2,
     NV_FABRIC_COMPLETED = 3,
+    NV_FABRIC_DEGRADED = 0x01 | 0x10, /* in the health mask: less bandwidth, or a bad route */
+    NV_ACTION_RESET = 1,
+    NV_ACTION_REBOOT = 2,
+    NV_ACTION_DRAIN_P2P = 3,
+    NV_ACTION_DRAIN_AND_RESET = 4,
+    NV_ACTION_RECOVER_IMEX = 5,
 };
 
 typedef void *nv_device;
@@ -76,6 +86,11 @@ struct nv_load {
     unsigned gpu, memory;
 };
 
+struct nv_process_v1 {
+    unsigned pid;
+    unsigned long long bytes;
+};
+
 struct nv_process {
     unsigned pid;
     unsigned long long bytes;
@@ -85,7 +100,6 @@ struct nv_process {
 /* clang-format off */
 #define NVML_FUNCTIONS(X) \
     X(REQUIRED, int, nvmlInit_v2, (void)) \
-    X(REQUIRED, int, nvmlShutdown, (void)) \
     X(REQUIRED, const char *, nvmlErrorString, (int)) \
     X(REQUIRED, int, nvmlDeviceGetCount_v2, (unsigned *)) \
     X(REQUIRED, int, nvmlDeviceGetHandleByIndex_v2, (unsigned, nv_device *)) \
@@ -95,13 +109,21 @@ struct nv_process {
     X(OPTIONAL, int, nvmlDeviceGetPciInfo_v3, (nv_device, struct nv_pci *)) \
     X(OPTIONAL, int, nvmlDeviceGetMemoryInfo, (nv_device, struct nv_memory *)) \
     X(OPTIONAL, int, nvmlDeviceGetMemoryInfo_v2, (nv_device, struct nv_memory_v2 *)) \
+    X(OPTIONAL, int, nvmlSystemGetProcessName, (unsigned, char *, unsigned)) \
+    X(OPTIONAL, int, nvmlDeviceGetDisplayActive, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetNumaNodeId, (nv_device, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetComputeRunningProcesses, (nv_device, unsigned *, struct nv_process_v1 *)) \
     X(OPTIONAL, int, nvmlDeviceGetComputeRunningProcesses_v2, (nv_device, unsigned *, struct nv_process *)) \
     X(OPTIONAL, int, nvmlDeviceGetComputeRunningProcesses_v3, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetGraphicsRunningProcesses, (nv_device, unsigned *, struct nv_process_v1 *)) \
     X(OPTIONAL, int, nvmlDeviceGetGraphicsRunningProcesses_v2, (nv_device, unsigned *, struct nv_process *)) \
     X(OPTIONAL, int, nvmlDeviceGetGraphicsRunningProcesses_v3, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMPSComputeRunningProcesses_v2, (nv_device, unsigned *, struct nv_process *)) \
+    X(OPTIONAL, int, nvmlDeviceGetMPSComputeRunningProcesses_v3, (nv_device, unsigned *, struct nv_process *)) \
     X(OPTIONAL, int, nvmlDeviceGetHandleByUUID, (const char *, nv_device *)) \
     X(OPTIONAL, int, nvmlEventSetCreate, (nv_event_set *)) \
     X(OPTIONAL, int, nvmlDeviceRegisterEvents, (nv_device, unsigned long long, nv_event_set)) \
+    X(OPTIONAL, int, nvmlEventSetWait, (nv_event_set, struct nv_event *, unsigned)) \
     X(OPTIONAL, int, nvmlEventSetWait_v2, (nv_event_set, struct nv_event *, unsigned)) \
     X(OPTIONAL, int, nvmlSystemGetCudaDriverVersion_v2, (int *)) \
     X(OPTIONAL, int, nvmlDeviceGetMinorNumber, (nv_device, unsigned *)) \
@@ -110,6 +132,7 @@ struct nv_process {
     X(OPTIONAL, int, nvmlDeviceGetCudaComputeCapability, (nv_device, int *, int *)) \
     X(OPTIONAL, int, nvmlDeviceGetTotalEccErrors, (nv_device, int, int, unsigned long long *)) \
     X(OPTIONAL, int, nvmlDeviceGetRemappedRows, (nv_device, unsigned *, unsigned *, unsigned *, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetRetiredPagesPendingStatus, (nv_device, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetFieldValues, (nv_device, int, struct nv_field *)) \
     X(OPTIONAL, int, nvmlDeviceGetCurrentClocksEventReasons, (nv_device, unsigned long long *)) \
     X(OPTIONAL, int, nvmlDeviceGetCurrentClocksThrottleReasons, (nv_device, unsigned long long *)) \
@@ -117,6 +140,8 @@ struct nv_process {
     X(OPTIONAL, int, nvmlDeviceGetMaxPcieLinkWidth, (nv_device, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetMaxPcieLinkGeneration, (nv_device, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetNvLinkState, (nv_device, unsigned, unsigned *)) \
+    X(OPTIONAL, int, nvmlDeviceGetNvLinkRemotePciInfo_v2, (nv_device, unsigned, struct nv_pci *)) \
+    X(OPTIONAL, int, nvmlDeviceGetNvLinkRemoteDeviceType, (nv_device, unsigned, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetP2PStatus, (nv_device, nv_device, int, unsigned *)) \
     X(OPTIONAL, int, nvmlDeviceGetGpuFabricInfoV, (nv_device, struct nv_fabric *)) \
     X(OPTIONAL, int, nvmlDeviceGetUtilizationRates, (nv_device, struct nv_load *)) \
@@ -136,12 +161,17 @@ struct nvml {
     ((nvml)->function ? (nvml)->function(__VA_ARGS__) : NV_NOT_SUPPORTED)
 
 int nvml_load(struct nvml *nvml, struct error *err);
-enum nv_client { NV_COMPUTE, NV_GRAPHICS };
 
-/* A GPU's processes as [{"pid", "bytes"}], or NULL if it does not say. */
-json_t *nvml_processes(const struct nvml *nvml, nv_device device, enum nv_client kind);
-/* Each adds readings to a GPU's record: its device file and how busy it is, those that change
- * under load, or all. */
+/* nvml_users.c. The jobs on a GPU as [{"pid", "bytes"}], or NULL if it does not say. A desktop's
+ * programs and the MPS server are none. */
+json_t *nvml_jobs(const struct nvml *nvml, nv_device device);
+/* Adds those, and what gpu_is_busy reads of memory and load, to a GPU's record. A reading that is
+ * about to change is waited for until `patience`, by clock_now. */
+void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, double patience);
+
+/* nvml_health.c. Each adds readings to a GPU's record: its device file and how busy it is; what
+ * the driver says is wrong with it; those that change under load; its modes and links. */
 void nvml_read_use(const struct nvml *nvml, nv_device device, json_t *record);
+void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double patience);
 void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record);
-void nvml_read_health(const struct nvml *nvml, nv_device device, json_t *record);
+void nvml_read_setup(const struct nvml *nvml, nv_device device, json_t *record);

@@ -6,31 +6,46 @@
 static const struct {
     const char *name;
     const char *doing;
-} stages[] = {
-    {"start", "starting the probe"},
-    {"load", "loading the libraries"},
-    {"device", "opening the GPU"},
-    {"init", "connecting the ranks"},
-    {"allocate", "allocating GPU memory"},
-    {"verify", "running the first all-reduce"},
-    {"measure", "measuring bandwidth"},
-    {"collectives", "running the other collectives"},
-    {"copies", "copying between host and GPU"},
-    {"sustain", "under sustained load"},
+} stages[STAGE_COUNT] = {
+    [STAGE_START] = {"start", "starting the probe"},
+    [STAGE_LOAD] = {"load", "loading the libraries"},
+    [STAGE_DEVICE] = {"device", "opening the GPU"},
+    [STAGE_INIT] = {"init", "connecting the ranks"},
+    [STAGE_ALLOCATE] = {"allocate", "allocating GPU memory"},
+    [STAGE_VERIFY] = {"verify", "running the first all-reduce"},
+    [STAGE_MEASURE] = {"measure", "measuring bandwidth"},
+    [STAGE_COLLECTIVES] = {"collectives", "running the other collectives"},
+    [STAGE_COPIES] = {"copies", "copying between host and GPU"},
+    [STAGE_SUSTAIN] = {"sustain", "under sustained load"},
 };
+
+struct strv probe_environment(const struct probe_plan *plan)
+{
+    struct strv env = strv_copy(plan->env);
+    AUTO_TEXT struct text uuids = {0};
+    for (size_t i = 0; i < plan->gpus.count; i++)
+        text_item(&uuids, ",", "%s", plan->gpus.gpus[i]->uuid);
+    env_set(&env, "CUDA_VISIBLE_DEVICES", "%s", text_get(&uuids));
+    /* It names the root of the job's own communicator, maybe on another node. */
+    env_unset(&env, "NCCL_COMM_ID");
+    for (char *const *name = plan->without; name && *name; name++)
+        env_set(&env, *name, "%s", ""); /* see leave_out_settings in probe_session.c */
+    return env;
+}
 
 json_t *probe_request(const struct probe_plan *plan, size_t rank)
 {
-    const struct gpu *gpu = plan->gpus.gpus[rank];
     struct probe_span alone = {.ranks = (int)plan->gpus.count, .host = "127.0.0.1"};
     const struct probe_span *span = plan->span ? plan->span : &alone;
-    return json_pack("{si sf so si si si si ss so sI so so}", "depth", plan->depth, "sustain",
-                     plan->timeout < 240 ? plan->timeout / 8 : 30.0, "uuids",
-                     gpu_set_uuids(&plan->gpus), "local_rank", (int)rank, "rank",
-                     span->first_rank + (int)rank, "ranks", span->ranks, "device",
-                     gpu_set_position(plan->visible, gpu), "bus_id", gpu->bus_id, "host",
-                     json_text(span->host), "bytes", PROBE_BYTES, "nccl", json_text(plan->nccl),
-                     "cudart", json_text(plan->cudart));
+    json_t *without = json_array();
+    for (char *const *name = plan->without; name && *name; name++)
+        json_array_append_new(without, json_text(*name));
+    return json_pack("{si sf ss si si si so sI so so so}", "depth", plan->depth, "sustain",
+                     plan->timeout < 240 ? plan->timeout / 8 : 30.0, "uuid",
+                     plan->gpus.gpus[rank]->uuid, "rank", span->first_rank + (int)rank, "ranks",
+                     span->ranks, "device", (int)rank, "host", json_text(span->host), "bytes",
+                     PROBE_BYTES, "nccl", json_text(plan->nccl), "cudart", json_text(plan->cudart),
+                     "without", without);
 }
 
 json_t *probe_digest(const json_t *offers)
@@ -56,7 +71,7 @@ void probe_note(struct probe_progress *progress, json_t *message)
 {
     for (size_t i = 0; i < COUNT_OF(stages); i++)
         if (strcmp(stages[i].name, json_get_text(message, "stage")) == 0)
-            progress->stage = (int)i;
+            progress->stage = (enum probe_stage)i;
     if (!progress->offer)
         progress->offer = json_incref(json_object_get(message, "offer"));
     if (!progress->last_word &&
@@ -97,8 +112,6 @@ static struct probe_verdict judge_failure(const struct gpu *gpu, const struct pr
         return (struct probe_verdict){.status = PROBE_NO_LIBRARY, .failure = xstrdup(words)};
     if (json_get_bool(rank->last_word, "wrong"))
         verdict.status = PROBE_WRONG_SUM;
-    if (json_get_bool(rank->last_word, "misnumbered"))
-        verdict.status = PROBE_MISNUMBERED;
     struct text text = {0};
     text_printf(&text, "%s failed while %s (stage %s): ", gpu_label(gpu).text,
                 stages[rank->stage].doing, stages[rank->stage].name);
@@ -114,11 +127,11 @@ static struct probe_verdict judge_failure(const struct gpu *gpu, const struct pr
 /* A rank that has made an offer, or has finished, only waits for the others. */
 static int advance(const struct probe_progress *rank)
 {
-    return (2 * rank->stage) + (rank->offer || rank->last_word);
+    return (2 * (int)rank->stage) + (rank->offer || rank->last_word);
 }
 
 static struct probe_verdict judge_hang(const struct probe_plan *plan,
-                                       const struct probe_progress *ranks)
+                                       const struct probe_progress *ranks, bool out_of_patience)
 {
     const struct probe_progress *last = ranks;
     for (size_t i = 0; i < plan->gpus.count; i++)
@@ -130,15 +143,16 @@ static struct probe_verdict judge_hang(const struct probe_plan *plan,
             gpu_set_add(&behind, plan->gpus.gpus[i]);
     struct text text = {0};
     gpu_set_describe(&text, &behind);
-    text_printf(&text, " hung while %s (stage %s): no answer within %s (--check-timeout)",
+    text_printf(&text, " hung while %s (stage %s): no answer within %s%s",
                 stages[last->stage].doing, stages[last->stage].name,
-                show_duration(plan->timeout).text);
+                show_duration(out_of_patience ? plan->patience : plan->timeout).text,
+                out_of_patience ? "" : " (--check-timeout)");
     add_output(&text, last);
     return (struct probe_verdict){.status = PROBE_HUNG, .failure = text_take(&text)};
 }
 
 struct probe_verdict probe_judge(const struct probe_plan *plan, const struct probe_progress *ranks,
-                                 int first_failed)
+                                 int first_failed, bool out_of_patience)
 {
     if (first_failed >= 0)
         return judge_failure(plan->gpus.gpus[first_failed], &ranks[first_failed]);
@@ -146,7 +160,7 @@ struct probe_verdict probe_judge(const struct probe_plan *plan, const struct pro
     double seconds = 0;
     for (size_t i = 0; i < plan->gpus.count; i++) {
         if (!result_of(&ranks[i]))
-            return judge_hang(plan, ranks);
+            return judge_hang(plan, ranks, out_of_patience);
         seconds += json_get_number(result_of(&ranks[i]), "seconds") / count;
     }
     struct probe_verdict verdict = {.status = PROBE_PASSED, .ranks = json_array()};
@@ -155,6 +169,12 @@ struct probe_verdict probe_judge(const struct probe_plan *plan, const struct pro
     verdict.bytes = json_get_int(result_of(ranks), "bytes");
     probe_rate(&verdict, seconds, count);
     return verdict;
+}
+
+void probe_describe_times(struct text *text, const struct probe_verdict *verdict)
+{
+    for (enum probe_stage stage = STAGE_START; stage <= verdict->stage; stage++)
+        text_item(text, ", ", "%s %.3f s", stages[stage].name, verdict->seconds[stage]);
 }
 
 static json_t *size_row(json_int_t bytes, double seconds, const struct probe_verdict *verdict)

@@ -76,9 +76,7 @@ static json_t *read_under_load(struct session *session, const struct buffers *bu
     struct nvml nvml;
     struct error err;
     nv_device device;
-    const char *uuid =
-        json_string_value(json_array_get(json_object_get(session->request, "uuids"),
-                                         (size_t)json_get_int(session->request, "local_rank")));
+    const char *uuid = json_get_text(session->request, "uuid");
     bool readable = nvml_load(&nvml, &err) == 0 && nvml.nvmlInit_v2() == NV_SUCCESS &&
                     NVML_TRY(&nvml, nvmlDeviceGetHandleByUUID, uuid, &device) == NV_SUCCESS;
     json_t *load = json_object();

@@ -6,6 +6,7 @@
 
 #include <sched.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -114,18 +115,20 @@ static void open_device(struct session *session)
     if (device >= count)
         session_fail(NULL, "it should be cuda:%d, but CUDA sees %d device%s", device, count,
                      plural((size_t)count));
-    /* Compared before cudaSetDevice, which would put a context on what may be a stranger's GPU. */
-    char bus_id[32] = "";
-    const char *expected = json_get_text(session->request, "bus_id");
-    CUDA_CALL(session, cudaDeviceGetPCIBusId, bus_id, sizeof bus_id, device);
-    if (*expected && !same_bus_id(bus_id, expected))
-        session_fail("misnumbered",
-                     "it is at %s, but cuda:%d is the card at %s: CUDA and nvidia-smi number the "
-                     "GPUs differently here",
-                     expected, device, bus_id);
     CUDA_CALL(session, cudaSetDevice, device);
     /* A blocking stream waits for earlier copies and fills, which may outlast their calls. */
     CUDA_CALL(session, cudaStreamCreateWithFlags, &session->stream, CU_BLOCKING_STREAM);
+}
+
+/* NCCL always reads /etc/nccl.conf, once, into those variables that are not set. So these are empty
+ * until it has, and then removed: for some names an empty value is not the same as none. */
+static void leave_out_settings(struct session *session)
+{
+    const json_t *names = json_object_get(session->request, "without");
+    if (json_array_size(names))
+        NCCL_CALL(session, ncclGetUniqueId, &(struct nc_id){0});
+    for (size_t i = 0; i < json_array_size(names); i++)
+        unsetenv(json_string_value(json_array_get(names, i)));
 }
 
 static void connect_ranks(struct session *session)
@@ -156,5 +159,6 @@ void session_open(struct session *session)
     load_libraries(session);
     open_device(session);
     channel_announce("init");
+    leave_out_settings(session);
     connect_ranks(session);
 }

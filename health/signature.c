@@ -58,7 +58,7 @@ static const struct signature table[] = {
      ECHO_NONE},
     {"interface",
      "Connect to * failed : Software caused connection abort|no socket interface found|Unable to "
-     "find address for",
+     "find address for|No route to host, exceeded error retry count",
      "the network interface is wrong, missing or loopback",
      "set --nccl-ifname and GLOO_SOCKET_IFNAME to an interface that reaches the other ranks",
      ECHO_NONE},
@@ -90,14 +90,22 @@ static const struct signature table[] = {
     {"nvls", "Failed to bind NVLink SHARP|transport/nvls.cc*Cuda failure",
      "the fabric manager or an NVSwitch is at fault",
      "set NCCL_NVLS_ENABLE=0, and have the node rebooted", ECHO_NONE},
+    {"imex", "MNNVL*is available but not working",
+     "the GPUs can share memory across nodes (MNNVL), but IMEX is not set up for this job",
+     "run nvidia-imex and give the job a channel in /dev/nvidia-caps-imex-channels, or set "
+     "NCCL_MNNVL_ENABLE=0",
+     ECHO_NONE},
     {"memlock", "ibv_reg_mr*Cannot allocate memory",
      "the limit on locked memory is too low for InfiniBand",
      "raise ulimit -l for the ranks; in Docker, add --ulimit memlock=-1", ECHO_NONE},
     {"ib-unreachable",
-     "Got completion*error 12|Got completion*status=12|Got completion*vendor err 129",
+     "Got completion*error 12|Got completion*status=12|Got completion*vendor err 129|"
+     "IBV_WC_RETRY_EXC_ERR|Got completion*vendor_err=129",
      "the InfiniBand or RoCE adapters cannot reach each other, or a peer has died",
      "set the right NCCL_IB_GID_INDEX (often 3), and check the fabric", ECHO_NONE},
-    {"ib-acs", "Got completion*error 4|Got completion*status=4|Got completion*vendor err 81",
+    {"ib-acs",
+     "Got completion*error 4|Got completion*status=4|Got completion*vendor err 81|"
+     "IBV_WC_LOC_PROT_ERR|Got completion*vendor_err=81",
      "PCI access control (ACS) probably blocks GPUDirect RDMA",
      "have the administrator turn ACS off", ECHO_NONE},
     {"nccl-mismatch", "Mismatched NCCL version|message truncated : receiving",
@@ -120,6 +128,10 @@ static const struct signature table[] = {
     {"gloo-mesh", "Gloo connectFullMesh failed",
      "gloo could not connect the ranks: a peer died, or the network interface is wrong or loopback",
      "set GLOO_SOCKET_IFNAME to an interface that reaches the other ranks", ECHO_CLOSED},
+    {"nccl-connect", "exceeded error retry count",
+     "NCCL could not connect the ranks: the network interface is wrong or loopback, a firewall is "
+     "in the way, or a peer died",
+     "set --nccl-ifname to an interface that reaches the other ranks", ECHO_CLOSED},
     /* Torch prints this as a warning too, before an unrelated failure. */
     {"unresolved-name", "network addresses of (*cannot be retrieved",
      "the master's name does not resolve",
@@ -174,11 +186,15 @@ const char *signature_xid(long long xid)
         return "a kernel made an illegal access, usually a bug in the program; rerun with "
                "CUDA_LAUNCH_BLOCKING=1";
     case 43:
+        return "a process's work was stopped after its own fault; the GPU is sound";
     case 45:
-        return "a process's work was stopped after its own fault or end; the GPU is sound";
+        return "the driver ended a process's work; if another Xid came first, go by that one; if "
+               "not, and the process was not killed, have the fabric manager restarted";
     case 48:
     case 95:
     case 140:
+    case 171:
+    case 172:
         return "an uncorrectable memory error; the GPU needs a reset";
     case 94:
         return "an uncorrectable memory error that was contained; restart the job";
@@ -189,6 +205,18 @@ const char *signature_xid(long long xid)
         return "a bad memory row could not be remapped; have the GPU reset, and perhaps replaced";
     case 74:
         return "an NVLink error; have the GPU reset, and its links checked";
+    case 144:
+    case 145:
+    case 146:
+    case 147:
+    case 148:
+    case 149:
+    case 150:
+        return "an NVLink error; dmesg says whether it was fatal, and if so the GPU needs a reset";
+    case 109:
+        return "the GPU did not switch between contexts in time; it needs a reset";
+    case 154:
+        return "the driver now asks for a recovery action, which gpulaunch check names";
     case 79:
         return "the GPU has fallen off the bus; the node needs a reboot, and a look at power and "
                "cooling";

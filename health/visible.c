@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool visible_in_pci_order(char *const *env)
+static bool visible_in_pci_order(char *const *env)
 {
     const char *order = env_get(env, "CUDA_DEVICE_ORDER");
     return order && strcmp(order, "PCI_BUS_ID") == 0;
@@ -63,8 +63,9 @@ struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
     const char *value = env_get(env, "CUDA_VISIBLE_DEVICES");
     const struct gpu *gpu;
     if (!value) {
-        while ((gpu = by_ordinal(inventory, (long)set.count, pci_order)))
-            gpu_set_add(&set, gpu);
+        for (size_t ordinal = 0; ordinal < inventory->count; ordinal++)
+            if ((gpu = by_ordinal(inventory, (long)ordinal, pci_order)))
+                gpu_set_add(&set, gpu);
         return set;
     }
     AUTO_FREE char *entries = xstrdup(value);
@@ -93,10 +94,10 @@ struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
 char *visible_value(const struct gpu_set *set)
 {
     /* Indices wherever possible: popular tools call int() on the entries. Kinds cannot be mixed.
-     * Behind a card that NVML cannot read, CUDA's index is only a guess. */
+     * Behind a card that NVML cannot read, CUDA's index may be only a guess. */
     bool uuids = false;
     for (size_t i = 0; i < set->count; i++)
-        uuids |= set->gpus[i]->pci_ordinal != set->gpus[i]->index;
+        uuids |= set->gpus[i]->needs_uuid || set->gpus[i]->pci_ordinal != set->gpus[i]->index;
     struct text value = {0};
     for (size_t i = 0; i < set->count; i++) {
         if (uuids)

@@ -7,7 +7,5 @@
  * stop at a bad entry, `dropped` (which may be NULL) gets that entry and the reason. */
 struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
                             struct text *dropped);
-/* Whether numbers in this environment are in nvidia-smi's order. */
-bool visible_in_pci_order(char *const *env);
 /* The value that shows exactly these GPUs under CUDA_DEVICE_ORDER=PCI_BUS_ID. */
 char *visible_value(const struct gpu_set *set);

@@ -15,7 +15,7 @@ void allreduce_choose_libraries(struct probe_plan *plan, const struct check_conf
     plan->cudart = config->cudart_lib ? config->cudart_lib : json_get_text(libraries, "cudart");
 }
 
-static struct probe_verdict probe_if_idle(const struct probe_plan *plan)
+struct probe_verdict allreduce_run_again(const struct probe_plan *plan)
 {
     if (allreduce_gpus_taken(plan))
         return (struct probe_verdict){.status = PROBE_INTERRUPTED,
@@ -28,11 +28,21 @@ bool allreduce_torch_has_nccl(const json_t *libraries)
     return json_get_bool(libraries, "nccl_built_in") || *json_get_text(libraries, "nccl");
 }
 
-static void ask_torch(struct probe_plan *plan, const char *python, struct probe_verdict *verdict)
+bool allreduce_failed(const struct probe_verdict *verdict)
 {
+    return verdict->status == PROBE_ERROR || verdict->status == PROBE_WRONG_SUM ||
+           verdict->status == PROBE_HUNG;
+}
+
+void allreduce_ask_torch(struct probe_plan *plan, const json_t *libraries, const char *python,
+                         struct probe_verdict *verdict)
+{
+    if (verdict->status == PROBE_PASSED || verdict->status == PROBE_INTERRUPTED || !python ||
+        !allreduce_torch_has_nccl(libraries) || plan->python)
+        return;
     say("our own probe did not pass; trying the same all-reduce through PyTorch");
     plan->python = python;
-    AUTO_VERDICT struct probe_verdict second = probe_if_idle(plan);
+    AUTO_VERDICT struct probe_verdict second = allreduce_run_again(plan);
     if (second.status == PROBE_PASSED) {
         second.failure = xstrdup(verdict->failure);
         struct probe_verdict first = *verdict;
@@ -54,22 +64,19 @@ struct probe_verdict allreduce_run(struct probe_plan *plan, const struct check_c
 {
     allreduce_choose_libraries(plan, config, libraries);
     bool built_in = json_get_bool(libraries, "nccl_built_in");
-    bool torch_has_nccl = python && allreduce_torch_has_nccl(libraries);
     plan->python = built_in && !config->nccl_lib ? python : NULL;
     say_verbose("checking with NCCL '%s' and CUDA runtime '%s' (empty: the loader's)",
                 plan->python ? "built into torch" : plan->nccl, plan->cudart);
-    struct probe_verdict verdict = probe_run(plan);
-    /* PyTorch's probe finds the cards by UUID, and would hide that the ranks get the wrong ones. */
-    if (verdict.status != PROBE_PASSED && verdict.status != PROBE_INTERRUPTED &&
-        verdict.status != PROBE_MISNUMBERED && torch_has_nccl && !plan->python)
-        ask_torch(plan, python, &verdict);
-    return verdict;
+    return probe_run(plan);
 }
 
 bool allreduce_gpus_taken(const struct probe_plan *plan)
 {
+    if (plan->forced)
+        return false;
     AUTO_INVENTORY struct inventory now = {0};
-    survey_gpus(&now, plan->env, earlier(plan->timeout / 4, 30), SURVEY_BASICS);
+    survey_gpus(&now,
+                &(struct survey){.env = plan->env, .timeout = earlier(plan->timeout / 4, 30)});
     for (size_t i = 0; i < plan->gpus.count; i++) {
         const struct gpu *gpu = inventory_find(&now, plan->gpus.gpus[i]->uuid);
         if (gpu && gpu_is_busy(gpu))
@@ -79,11 +86,12 @@ bool allreduce_gpus_taken(const struct probe_plan *plan)
 }
 
 struct diagnosis allreduce_diagnosis(const struct probe_plan *plan, const struct strv *interfaces,
-                                     double began)
+                                     const struct nccl_settings *settings, double began)
 {
     return (struct diagnosis){.plan = *plan,
-                              .run = probe_if_idle,
+                              .run = allreduce_run_again,
                               .now = loop_now,
                               .deadline = began + (TIMEOUTS_IN_ALL * plan->timeout),
-                              .interfaces = interfaces};
+                              .interfaces = interfaces,
+                              .settings = settings};
 }

@@ -82,6 +82,7 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
         .max_restarts = job_max_restarts(job),
         .scratch = job->scratch,
         .workaround = &job->workaround,
+        .unset = &job->unset,
     };
     attempt->folder =
         logs_make_attempt_folder(job->run_folder, job->outcome.attempts, job->allocation.ranks);
@@ -149,7 +150,9 @@ static struct observation observe(struct attempt *attempt)
         struct census census = children_census();
         seen.heirs = census.heirs;
         seen.strays = census.strays;
-        seen.training = attempt->life.adopts && seen.strays && children_hold_gpu();
+        gpu_monitor_step(&attempt->monitor, &attempt->watch);
+        AUTO_PIDS struct pids listed = gpu_monitor_pids(&attempt->monitor);
+        seen.training = attempt->life.adopts && seen.strays && children_hold_gpu(&listed);
     }
     if (attempt->job->cluster)
         observe_cluster(attempt, &seen);
@@ -166,8 +169,10 @@ static void act(struct attempt *attempt, unsigned actions)
     }
     if (actions & ACTION_STOP_STRAYS)
         children_stop_strays(attempt->life.signal);
-    if (actions & ACTION_KILL_GPU_HOLDERS)
-        children_kill_gpu_holders();
+    if (actions & ACTION_KILL_GPU_HOLDERS) {
+        AUTO_PIDS struct pids listed = gpu_monitor_pids(&attempt->monitor);
+        children_kill_gpu_holders(&listed);
+    }
     if (actions & ACTION_KILL)
         children_kill();
     if (actions & ACTION_ABANDON)

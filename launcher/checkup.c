@@ -1,133 +1,26 @@
 #include "launcher/checkup.h"
 
-#include "base/clock.h"
 #include "base/file.h"
-#include "health/judge.h"
-#include "health/scripts.h"
-#include "health/visible.h"
 #include "launcher/allreduce.h"
+#include "launcher/checkup_facts.h"
 #include "launcher/cluster_check.h"
-#include "launcher/helper.h"
+#include "launcher/loop.h"
 #include "launcher/outlet.h"
-#include "launcher/plan.h"
 #include "launcher/precheck.h"
-#include "launcher/program.h"
 #include "launcher/supervisor.h"
-#include "launcher/survey.h"
-#include "rendezvous/interface.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#define SECONDS_FOR_A_NAME 5
 
 struct checkup {
     const struct config *config;
     double began;
-    char *python;
-    struct inventory inventory;
-    struct allocation allocation;
-    struct strv env;
-    struct strv interfaces;
-    struct nccl_settings settings;
+    struct checkup_facts node;
     struct probe_plan plan;
-    json_t *answers; /* by helper */
-    struct facts facts;
     struct findings findings;
     struct cluster *cluster; /* NULL on one node */
 };
-
-static const json_t *keep(struct checkup *checkup, const char *name, json_t *answer,
-                          const struct error *err)
-{
-    json_object_set_new(checkup->answers, name,
-                        answer ? answer : json_pack("{so}", "problem", json_text(err->text)));
-    return json_object_get(checkup->answers, name);
-}
-
-static const json_t *ask(struct checkup *checkup, struct helper_spec spec, json_t *request,
-                         double timeout)
-{
-    struct error err;
-    say_progress("reading: %s", spec.name);
-    spec.env = spec.env ? spec.env : checkup->env.items;
-    if (supervisor_check_stop(&err) == 0)
-        return keep(checkup, spec.name, helper_ask(&spec, request, timeout, &err), &err);
-    json_decref(request);
-    return NULL;
-}
-
-static int choose_gpus(struct checkup *checkup, struct error *err)
-{
-    const struct config *config = checkup->config;
-    say_progress("reading: the GPUs");
-    survey_gpus(&checkup->inventory, config->env, config->check.timeout, SURVEY_HEALTH);
-    if (supervisor_check_stop(err) < 0)
-        return -1;
-    /* With no driver, or a lost GPU among those named, the findings say what is wrong. */
-    if (checkup->inventory.driver == DRIVER_READY &&
-        allocation_make(&checkup->allocation, config, &checkup->inventory, err) < 0) {
-        allocation_free(&checkup->allocation);
-        if (err->exit_code == EXIT_USAGE)
-            return -1;
-    }
-    checkup->allocation.ranks = 1;
-    AUTO_STRV struct strv variables = plan_job_variables(config, &checkup->allocation, "check");
-    checkup->env = strv_copy(config->env);
-    env_merge(&checkup->env, &variables);
-    return 0;
-}
-
-static int read_python(struct checkup *checkup, struct error *err)
-{
-    const struct config *config = checkup->config;
-    struct facts *facts = &checkup->facts;
-    if (config->program == PROGRAM_NATIVE)
-        return 0;
-    if (!(checkup->python = program_find_python(config, err)) && config->python)
-        return FAIL(err, EXIT_USAGE, "%s", err->text);
-    facts->libraries = keep(checkup, "libraries",
-                            checkup->python ? survey_libraries(checkup->python, checkup->env.items,
-                                                               config->check.timeout, err)
-                                            : NULL,
-                            err);
-    AUTO_STRV struct strv no_gpus = strv_copy(checkup->env.items);
-    env_set(&no_gpus, "CUDA_VISIBLE_DEVICES", "%s", "");
-    if (*json_get_text(facts->libraries, "torch"))
-        facts->torch = ask(checkup,
-                           (struct helper_spec){.name = "torch",
-                                                .python = checkup->python,
-                                                .source = torch_facts_py,
-                                                .env = no_gpus.items},
-                           NULL, config->check.timeout);
-    return 0;
-}
-
-static void read_node(struct checkup *checkup)
-{
-    struct facts *facts = &checkup->facts;
-    double timeout = checkup->config->check.timeout;
-    json_t *names = json_array();
-    for (size_t i = 0; i < checkup->settings.count; i++)
-        if (!nccl_name_is_known(checkup->settings.items[i].name))
-            json_array_append_new(names, json_text(checkup->settings.items[i].name));
-    json_t *gpus = json_array();
-    for (size_t i = 0; i < facts->gpus->count; i++)
-        json_array_append_new(gpus,
-                              json_pack("{ss sI}", "bus_id", facts->gpus->gpus[i]->bus_id, "minor",
-                                        json_get_int(facts->gpus->gpus[i]->readings, "minor")));
-    allreduce_choose_libraries(&checkup->plan, &checkup->config->check, facts->libraries);
-    facts->software = ask(checkup, (struct helper_spec){.name = "software"},
-                          json_pack("{so so so}", "nccl", json_text(checkup->plan.nccl), "cudart",
-                                    json_text(checkup->plan.cudart), "names", names),
-                          timeout);
-    facts->host = ask(checkup, (struct helper_spec){.name = "host"},
-                      json_pack("{so}", "gpus", gpus), timeout);
-    facts->name = ask(checkup, (struct helper_spec){.name = "name"}, NULL,
-                      earlier(timeout, SECONDS_FOR_A_NAME));
-}
 
 static int gather(struct checkup *checkup, struct error *err)
 {
@@ -138,34 +31,17 @@ static int gather(struct checkup *checkup, struct error *err)
                     config->check.junit, strerror(errno));
     if (config->check.junit)
         file_discard(config->check.junit);
-    if (precheck_library_files(&config->check, err) < 0 || choose_gpus(checkup, err) < 0)
+    if (precheck_library_files(&config->check, err) < 0 ||
+        checkup_facts_read(&checkup->node, config, &checkup->findings, err) < 0)
         return -1;
     if (config->meeting.terms.most > 1 &&
         !(checkup->cluster = cluster_open(config, "check", 1, err)))
         return -1;
-    checkup->interfaces = interface_list();
-    checkup->settings = nccl_settings_read(checkup->env.items);
-    const struct nccl_setting *pattern =
-        nccl_settings_find(&checkup->settings, "NCCL_SOCKET_IFNAME");
-    checkup->plan = (struct probe_plan){.visible = &checkup->allocation.visible,
-                                        .env = checkup->env.items,
+    checkup->plan = (struct probe_plan){.forced = config->check.forced,
+                                        .env = checkup->node.env.items,
                                         .timeout = config->check.timeout,
                                         .depth = PROBE_TABLE};
-    checkup->facts = (struct facts){
-        .env = config->env,
-        .inventory = &checkup->inventory,
-        .gpus = &checkup->allocation.visible,
-        .whole_node = !config->gpus && !env_get(config->env, "CUDA_VISIBLE_DEVICES"),
-        .expected_gpus = config->check.expected_gpus,
-        .settings = &checkup->settings,
-        .interfaces = &checkup->interfaces,
-        .predicted_interface =
-            interface_nccl_choice(pattern ? pattern->value : "", &checkup->interfaces),
-    };
-    if (read_python(checkup, err) < 0)
-        return -1;
-    read_node(checkup);
-    return supervisor_check_stop(err);
+    return 0;
 }
 
 /* The failed finding that leaves an all-reduce no chance, or NULL. */
@@ -187,11 +63,13 @@ static char *run_allreduce(struct checkup *checkup)
     const struct check_config *config = &checkup->config->check;
     struct findings *findings = &checkup->findings;
     struct probe_plan *plan = &checkup->plan;
+    const struct checkup_facts *node = &checkup->node;
     if (obstacle(findings))
         return xformat("see %s", obstacle(findings));
-    for (size_t i = 0; i < plan->visible->count; i++) {
-        const struct gpu *gpu = plan->visible->gpus[i];
-        if (!gpu_is_busy(gpu) && !gpu->is_slice && !gpu->mig_enabled &&
+    for (size_t i = 0; i < node->gpus.count; i++) {
+        const struct gpu *gpu = node->gpus.gpus[i];
+        /* A slice has no number in CUDA's order, and neither has a card that CUDA does not show. */
+        if ((plan->forced || !gpu_is_busy(gpu)) && gpu->pci_ordinal >= 0 && !gpu->mig_enabled &&
             !findings_condemn(findings, gpu))
             gpu_set_add(&plan->gpus, gpu);
     }
@@ -200,16 +78,25 @@ static char *run_allreduce(struct checkup *checkup)
     if (allreduce_gpus_taken(plan))
         return xstrdup("someone has just started to use a GPU");
     bool torch_works = findings->items[FIND_SOFTWARE_IMPORT].status == STATUS_PASS;
+    const char *python = torch_works ? node->python : NULL;
+    double began = loop_now();
     AUTO_VERDICT struct probe_verdict verdict =
-        allreduce_run(plan, config, checkup->facts.libraries, torch_works ? checkup->python : NULL);
+        allreduce_run(plan, config, node->facts.libraries, python);
+    allreduce_ask_torch(plan, node->facts.libraries, python, &verdict);
     if (verdict.status == PROBE_NO_LIBRARY || verdict.status == PROBE_INTERRUPTED)
         return xstrdup(verdict.failure ? verdict.failure : "interrupted");
+    findings->probed = true;
     if (verdict.status == PROBE_PASSED)
         findings->allreduce = probe_summary(plan, &verdict);
-    struct diagnosis diagnosis = allreduce_diagnosis(plan, &checkup->interfaces, checkup->began);
+    struct diagnosis diagnosis =
+        allreduce_diagnosis(plan, &node->interfaces, &node->settings, checkup->began);
     judge_allreduce(findings, &diagnosis, &plan->gpus, &verdict, config->min_busbw);
-    if (config->deep && verdict.status == PROBE_PASSED)
+    findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;
+    if (config->deep && verdict.status == PROBE_PASSED) {
+        began = loop_now();
         judge_deep(findings, &diagnosis, &plan->gpus);
+        findings->items[FIND_DEEP_PAIRS].seconds = loop_now() - began;
+    }
     return NULL;
 }
 
@@ -222,10 +109,11 @@ static void check_cluster(struct checkup *checkup)
             text_item(&faults, ", ", "%s", finding_ids[id]);
     struct site site = {
         .plan = checkup->plan,
-        .env = checkup->env.items,
-        .driver = json_get_text(checkup->inventory.document, "driver_version"),
+        .env = checkup->node.env.items,
+        .driver = json_get_text(checkup->node.inventory.document, "driver_version"),
         .allreduce = findings->allreduce,
-        .python = allreduce_torch_has_nccl(checkup->facts.libraries) ? checkup->python : NULL,
+        .python =
+            allreduce_torch_has_nccl(checkup->node.facts.libraries) ? checkup->node.python : NULL,
         .insists = true,
         .thorough = true,
         .faults = text_get(&faults),
@@ -262,11 +150,11 @@ static void judge(struct checkup *checkup)
 {
     const struct check_config *config = &checkup->config->check;
     struct findings *findings = &checkup->findings;
-    judge_driver(findings, &checkup->facts);
-    judge_gpus(findings, &checkup->facts);
-    judge_software(findings, &checkup->facts);
-    judge_host(findings, &checkup->facts);
-    judge_settings(findings, &checkup->facts);
+    judge_driver(findings, &checkup->node.facts);
+    judge_gpus(findings, &checkup->node.facts);
+    judge_software(findings, &checkup->node.facts);
+    judge_host(findings, &checkup->node.facts);
+    judge_settings(findings, &checkup->node.facts);
     AUTO_FREE char *skipped = run_allreduce(checkup);
     if (skipped)
         findings_skip(findings, FIND_ALLREDUCE_SUMS, FIND_ALLREDUCE_BANDWIDTH, skipped);
@@ -278,6 +166,7 @@ static void judge(struct checkup *checkup)
     if (checkup->cluster)
         check_cluster(checkup);
     apply_strictness(findings, config);
+    findings->seconds = loop_now() - checkup->began;
 }
 
 static int report(const struct checkup *checkup, struct error *err)
@@ -299,7 +188,7 @@ static int report(const struct checkup *checkup, struct error *err)
 
 int checkup_run(const struct config *config)
 {
-    struct checkup checkup = {.config = config, .began = loop_now(), .answers = json_object()};
+    struct checkup checkup = {.config = config, .began = loop_now()};
     struct error err;
     console_show_progress(isatty(STDERR_FILENO));
     int exit_code = gather(&checkup, &err);
@@ -311,13 +200,7 @@ int checkup_run(const struct config *config)
         say_always("%s", err.text);
     cluster_close(&checkup.cluster);
     findings_free(&checkup.findings);
-    json_decref(checkup.answers);
     gpu_set_free(&checkup.plan.gpus);
-    nccl_settings_free(&checkup.settings);
-    strv_free(&checkup.interfaces);
-    strv_free(&checkup.env);
-    allocation_free(&checkup.allocation);
-    inventory_free(&checkup.inventory);
-    free(checkup.python);
+    checkup_facts_free(&checkup.node);
     return exit_code < 0 ? err.exit_code : exit_code;
 }

@@ -208,27 +208,36 @@ void children_stop_strays(int signal_of_ranks)
     }
 }
 
-bool children_hold_gpu(void)
+/* In a container NVML's pids may be the host's, so its word counts only with an open file. */
+static enum gpu_use gpu_use_of(const struct proc *proc, const struct pids *listed)
+{
+    enum gpu_use use = proc_gpu_use(proc);
+    return use != GPU_UNUSED && pids_has(listed, proc->pid) ? GPU_HELD : use;
+}
+
+bool children_hold_gpu(const struct pids *listed)
 {
     if (clock_now() < children.next_search)
         return children.hold_gpu;
     size_t count;
     AUTO_FREE struct proc *strays = stray_tree(&count);
     children.hold_gpu = false;
-    for (size_t i = 0; i < count && !children.hold_gpu; i++)
-        children.hold_gpu = proc_holds_gpu(&strays[i]);
+    for (size_t i = 0; i < count && !children.hold_gpu; i++) {
+        enum gpu_use use = gpu_use_of(&strays[i], listed);
+        children.hold_gpu = use == GPU_HELD || use == GPU_PERHAPS_HELD;
+    }
     children.next_search = clock_now() + 1;
     return children.hold_gpu;
 }
 
-void children_kill_gpu_holders(void)
+void children_kill_gpu_holders(const struct pids *listed)
 {
     if (clock_now() < children.next_search)
         return;
     size_t count;
     AUTO_FREE struct proc *strays = stray_tree(&count);
     for (size_t i = 0; i < count; i++) {
-        if (pids_has(&children.told, -strays[i].pid) || !proc_holds_gpu(&strays[i]))
+        if (pids_has(&children.told, -strays[i].pid) || gpu_use_of(&strays[i], listed) != GPU_HELD)
             continue;
         AUTO_TEXT struct text who = {0};
         proc_describe(&who, strays[i].pid, false);

@@ -30,7 +30,8 @@ void children_signal_job(int signal);
 void children_stop_ranks(int signal);
 /* Sends SIGTERM to the strays that no stop signal has reached yet. */
 void children_stop_strays(int signal_of_ranks);
-void children_kill_gpu_holders(void);
+/* `listed` holds the pids that NVML lists on the job's GPUs. */
+void children_kill_gpu_holders(const struct pids *listed);
 /* SIGKILL for all, helpers too. Repeat it while children_remain. */
 void children_kill(void);
 bool children_remain(void);
@@ -43,4 +44,4 @@ void children_reset(void);
 struct census children_census(void);
 void children_describe_strays(struct text *text);
 /* Whether a stray, or anything below one, held a GPU within the last second. */
-bool children_hold_gpu(void);
+bool children_hold_gpu(const struct pids *listed);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/host.h"
 #include "launcher/console.h"
+#include "launcher/loop.h"
 
 #include <math.h>
 #include <string.h>
@@ -171,8 +172,10 @@ int cluster_check(struct cluster *cluster, const struct site *site, struct findi
         .guilty = -1};
     AUTO_FREE char *lacking =
         xformat("no idle GPU has passed its own check on %s", json_get_text(facts, "lacking"));
+    double began = loop_now();
     if (nodes > 1 && !*json_get_text(facts, "lacking"))
         run_allreduce(&trial, findings);
+    findings->items[FIND_CLUSTER_SUMS].seconds = loop_now() - began;
     findings_skip(findings, FIND_CLUSTER_SUMS, FIND_CLUSTER_BANDWIDTH,
                   nodes > 1 ? lacking : "there is only one node");
     *result =

@@ -67,7 +67,9 @@ static int review(struct job *job, const struct findings *findings,
         say_warning("%s", text);
     }
     if (findings->items[FIND_CLUSTER_BANDWIDTH].status == STATUS_PASS)
-        say("all-reduce verified: %s", findings->items[FIND_CLUSTER_BANDWIDTH].summary.data);
+        say("all-reduce verified: %s; the check between the nodes took %s",
+            findings->items[FIND_CLUSTER_BANDWIDTH].summary.data,
+            show_duration(findings->items[FIND_CLUSTER_SUMS].seconds).text);
     return 0;
 }
 

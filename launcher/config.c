@@ -161,6 +161,7 @@ static void read_bandwidth(struct check_config *check, struct reader *reader)
 static void read_check(struct check_config *check, struct reader *reader)
 {
     check->enabled = !value_given(reader, OPT_NO_CHECK);
+    check->forced = value_given(reader, OPT_FORCE_CHECK);
     check->strict = value_given(reader, OPT_STRICT);
     value_duration(reader, OPT_CHECK_TIMEOUT, &check->timeout);
     if (check->timeout == 0)

@@ -18,6 +18,7 @@ enum program_kind { PROGRAM_SCRIPT, PROGRAM_MODULE, PROGRAM_NATIVE };
 
 struct check_config {
     bool enabled;
+    bool forced; /* also on GPUs that look busy */
     bool strict;
     double timeout;
     double min_busbw; /* 0 for none */

@@ -23,7 +23,11 @@ static bool was_a_rank(const struct job *job, json_int_t pid)
 /* Memory in use that no process of someone else accounts for; -1 if that cannot be told. */
 static int64_t unexplained(const struct job *job, const struct gpu *gpu, bool after)
 {
-    int64_t rest = gpu->memory_used;
+    /* Windows' programs, and the kernel's own pages on Grace, come and go under no process. */
+    if (gpu->memory_used < 0 || json_get_bool(gpu->readings, "wsl") ||
+        json_get_bool(gpu->readings, "numa_node"))
+        return -1;
+    int64_t rest = gpu_job_memory(gpu);
     size_t i;
     const json_t *process;
     json_array_foreach (gpu->processes, i, process) {
@@ -33,7 +37,7 @@ static int64_t unexplained(const struct job *job, const struct gpu *gpu, bool af
             return -1;
         rest -= json_get_int(process, "bytes");
     }
-    return rest < 0 && gpu->memory_used >= 0 ? 0 : rest;
+    return rest < 0 ? 0 : rest;
 }
 
 /* Adds a line for each GPU that is not as before. Returns whether waiting may still mend that. */
@@ -52,7 +56,7 @@ static bool compare(const struct job *job, const struct inventory *now, struct t
         } else if (base < 0 || unexplained(job, after, true) < 0) {
             say_verbose("%s does not say whose its memory is, so that was not confirmed",
                         gpu_label(before).text);
-        } else if (unexplained(job, after, true) > base + LEAST_CONTEXT) {
+        } else if (unexplained(job, after, true) > base + gpu_idle_memory_limit(after)) {
             text_item(
                 problems, "\n",
                 "%s's memory has not come back: %s in use, %s before the job; see gpulaunch clean "
@@ -60,7 +64,7 @@ static bool compare(const struct job *job, const struct inventory *now, struct t
                 gpu_label(before).text, show_size((uint64_t)after->memory_used).text,
                 show_size((uint64_t)before->memory_used).text);
             pending = true;
-        } else if (gpu_is_busy(after) && !gpu_is_busy(before)) {
+        } else if (json_array_size(after->processes) && !gpu_is_busy(before)) {
             /* With a container's pids, a newcomer cannot be told from a leftover. */
             text_item(problems, "\n", "%s was idle before the job, and is now in use by ",
                       gpu_label(before).text);
@@ -81,8 +85,9 @@ void gpu_memory_confirm(const struct job *job)
     for (;;) {
         AUTO_INVENTORY struct inventory now = {0};
         AUTO_TEXT struct text problems = {0};
-        survey_gpus(&now, job->env.items, earlier(job->config->check.timeout, SECONDS_TO_ANSWER),
-                    SURVEY_BASICS);
+        survey_gpus(&now, &(struct survey){
+                              .env = job->env.items,
+                              .timeout = earlier(job->config->check.timeout, SECONDS_TO_ANSWER)});
         if (supervisor_stop_requests()->count != stop_requests)
             return;
         if (now.driver != DRIVER_READY) {

@@ -12,6 +12,9 @@ void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *all
 {
     struct error ignored;
     monitor->allocation = allocation;
+    monitor->jobs = json_array();
+    for (size_t i = 0; i < allocation->used.count; i++)
+        json_array_append_new(monitor->jobs, json_null());
     if (!allocation->used.count ||
         helper_start(&monitor->helper, &(struct helper_spec){.name = "monitor", .env = env},
                      &ignored) < 0)
@@ -30,15 +33,18 @@ static void note_xid(struct gpu_monitor *monitor, const struct gpu *gpu, json_in
     }
 }
 
-static bool lists_rank(const json_t *processes, const struct rank *rank)
+/* The largest of the rank's processes that NVML lists, or NULL. */
+static const json_t *find_rank(const json_t *processes, const struct rank *rank)
 {
+    const json_t *largest = NULL;
     size_t i;
     const json_t *process;
     json_array_foreach (processes, i, process)
         if (json_get_int(process, "pid") > 0 &&
-            getpgid((pid_t)json_get_int(process, "pid")) == rank->child.pid)
-            return true;
-    return false;
+            getpgid((pid_t)json_get_int(process, "pid")) == rank->child.pid &&
+            json_get_int(process, "bytes") >= json_get_int(largest, "bytes"))
+            largest = process;
+    return largest;
 }
 
 static void note_processes(struct gpu_monitor *monitor, struct watch_state *watch, size_t position,
@@ -48,9 +54,11 @@ static void note_processes(struct gpu_monitor *monitor, struct watch_state *watc
     size_t present = 0;
     size_t count = 0;
     for (size_t i = 0; i < watch->count; i++) {
-        if (!lists_rank(processes, &watch->ranks->items[i]))
+        const json_t *listed = find_rank(processes, &watch->ranks->items[i]);
+        watch->witnesses[i].uses_gpu |= listed != NULL;
+        /* Drivers of 2021 list every rank on each of its peers' GPUs, with no memory. */
+        if (!listed || (i != position && json_get_int(listed, "bytes") < LEAST_CONTEXT))
             continue;
-        watch->witnesses[i].uses_gpu = true;
         present++;
         if (i != position)
             guests[count++] = watch->witnesses[i].rank;
@@ -74,16 +82,30 @@ void gpu_monitor_step(struct gpu_monitor *monitor, struct watch_state *watch)
         size_t position = (size_t)json_get_int(message, "gpu");
         if (position >= monitor->allocation->used.count)
             continue;
-        if (json_object_get(message, "xid"))
+        if (json_object_get(message, "xid")) {
             note_xid(monitor, monitor->allocation->used.gpus[position],
                      json_get_int(message, "xid"));
-        else
+        } else {
+            json_array_set(monitor->jobs, position, json_object_get(message, "processes"));
             note_processes(monitor, watch, position, json_object_get(message, "processes"));
+        }
     }
+}
+
+struct pids gpu_monitor_pids(const struct gpu_monitor *monitor)
+{
+    struct pids pids = {0};
+    size_t i;
+    const json_t *jobs;
+    json_array_foreach (monitor->jobs, i, jobs)
+        for (size_t j = 0; j < json_array_size(jobs); j++)
+            pids_add(&pids, (pid_t)json_get_int(json_array_get(jobs, j), "pid"));
+    return pids;
 }
 
 void gpu_monitor_close(struct gpu_monitor *monitor)
 {
     helper_close(&monitor->helper);
     strv_free(&monitor->xids);
+    json_decref(monitor->jobs);
 }

@@ -1,8 +1,8 @@
 #include "launcher/helper.h"
 
+#include "base/clock.h"
 #include "base/strv.h"
 #include "launcher/children.h"
-#include "launcher/supervisor.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,7 +11,6 @@
 #include <unistd.h>
 
 #define OUTPUT_KEPT ((size_t)8192)
-#define SECONDS_TO_DIE 5
 
 /* The source travels in a variable, which keeps `ps` readable. The current folder leaves sys.path,
  * where the user's own json.py or random.py would replace the standard one. */
@@ -24,8 +23,10 @@ static bool read_channel(struct helper *helper)
     int length = helper->channel_watch ? channel_fill(&helper->channel) : -1;
     if (length == 0)
         loop_unwatch(&helper->channel_watch);
-    for (json_t *message; (message = channel_next(&helper->channel));)
+    for (json_t *message; (message = channel_next(&helper->channel));) {
         json_array_append_new(helper->inbox, message);
+        helper->heard_at = clock_now();
+    }
     return length > 0;
 }
 
@@ -128,49 +129,4 @@ void helper_close(struct helper *helper)
     text_free(&helper->output);
     json_decref(helper->inbox);
     helper->inbox = NULL;
-}
-
-static json_t *await_answer(struct helper *helper, const char *name, double timeout, bool stoppable,
-                            struct error *err)
-{
-    AUTO_FREE char *stage = xstrdup("starting");
-    for (double deadline = loop_now() + timeout;; supervisor_wait(deadline)) {
-        for (json_t *next; (next = helper_next(helper));) {
-            json_auto_t *message = next;
-            if (json_object_get(message, name))
-                return json_incref(json_object_get(message, name));
-            free_at(&stage);
-            stage = xstrdup(json_get_text(message, "stage"));
-        }
-        if (stoppable && supervisor_check_stop(err) < 0)
-            return NULL;
-        if (!helper->child.running) {
-            AUTO_FREE char *how = helper_describe_end(helper);
-            error_set(err, EXIT_UNFIT, "failed while %s: the helper %s", stage, how);
-            return NULL;
-        }
-        if (loop_now() >= deadline) {
-            error_set(err, EXIT_UNFIT, "hung while %s: no answer within %s", stage,
-                      show_duration(timeout).text);
-            return NULL;
-        }
-    }
-}
-
-json_t *helper_ask(const struct helper_spec *spec, json_t *request, double timeout,
-                   struct error *err)
-{
-    struct helper helper;
-    json_auto_t *owned = request;
-    json_t *answer = NULL;
-    /* What is asked after a stop signal is part of the ending. */
-    bool stoppable = !supervisor_stop_requests()->first;
-    if (helper_start(&helper, spec, err) == 0) {
-        if (owned)
-            channel_send(helper.channel.fd, json_incref(owned));
-        answer = await_answer(&helper, spec->name, timeout, stoppable, err);
-    }
-    helper_close(&helper);
-    supervisor_sweep(SECONDS_TO_DIE);
-    return answer;
 }

@@ -22,6 +22,7 @@ struct helper {
     struct watch *output_watch;
     struct text output;
     json_t *inbox;
+    double heard_at; /* when its last message came, by clock_now */
 };
 
 /* `helper` must stay in place until helper_close, which a zeroed or failed one also accepts. */
@@ -32,9 +33,3 @@ json_t *helper_next(struct helper *helper);
 char *helper_describe_end(const struct helper *helper);
 /* Kills it, without waiting. */
 void helper_close(struct helper *helper);
-
-/* Runs one to its answer: sends `request` (taken over, may be NULL), and gives the field of the
- * reply that is named like the helper. Fails on a timeout, a crash or a stop signal.
- * It ends with a sweep, so no other child may be running. */
-json_t *helper_ask(const struct helper_spec *spec, json_t *request, double timeout,
-                   struct error *err);

@@ -13,7 +13,7 @@
 
 int64_t inquiry_unexplained(const struct inquiry *inquiry, const struct gpu *gpu)
 {
-    int64_t rest = gpu->memory_used - json_get_int(gpu->readings, "memory_explained");
+    int64_t rest = gpu_job_memory(gpu);
     size_t i;
     const json_t *entry;
     json_array_foreach (gpu->processes, i, entry) {
@@ -25,12 +25,17 @@ int64_t inquiry_unexplained(const struct inquiry *inquiry, const struct gpu *gpu
         rest -= json_get_int(entry, "bytes");
     }
     /* The driver's own tables grow with what is allocated, and are listed under nobody. */
-    return rest > LEAST_CONTEXT + (gpu->memory_used / 50) ? rest : 0;
+    return rest > gpu_idle_memory_limit(gpu) + (gpu->memory_used / 50) ? rest : 0;
 }
 
 static void look(struct inquiry *inquiry, const struct config *config, enum roster_depth depth)
 {
-    survey_gpus(&inquiry->inventory, config->env, config->check.timeout, SURVEY_USE);
+    survey_gpus(
+        &inquiry->inventory,
+        &(struct survey){.env = config->env,
+                         .timeout = config->check.timeout,
+                         .depth = INVENTORY_USE,
+                         .in_order = config->gpus && env_get(config->env, "CUDA_VISIBLE_DEVICES")});
     inquiry->roster = roster_take(&inquiry->inventory, depth);
     for (size_t i = 0; depth != ROSTER_ALL && i < inquiry->inventory.count; i++) {
         if (inquiry_unexplained(inquiry, &inquiry->inventory.gpus[i])) {

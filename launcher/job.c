@@ -44,6 +44,7 @@ static void adopt_gpus(struct job *job)
     strv_free(&job->env);
     job->env = strv_copy(config->env);
     env_merge(&job->env, &variables);
+    env_merge(&job->env, &job->unset);
     env_merge(&job->env, &job->workaround);
     AUTO_TEXT struct text places = {0};
     allocation_describe(&places, &job->allocation);
@@ -82,10 +83,15 @@ static int prepare(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
     if (check_files(config, err) < 0 || network_check_interfaces(config, err) < 0 ||
-        (config->sharing.wait >= 0 && check_before_waiting(job, err) < 0) ||
-        gpu_queue_take(job, err) < 0)
+        (config->sharing.wait >= 0 && check_before_waiting(job, err) < 0))
+        return -1;
+    /* Only where GPUs are sure to be checked, and soon. */
+    if (config->gpus && config->sharing.wait < 0)
+        precheck_prepare(job);
+    if (gpu_queue_take(job, err) < 0)
         return -1;
     adopt_gpus(job);
+    slips_review_count(config, &job->allocation);
     return find_program(job, err);
 }
 
@@ -126,6 +132,7 @@ int job_renew_gpus(struct job *job, struct error *err)
     if (!job->allocation.used.count)
         return 0;
     int ranks = job->allocation.ranks;
+    precheck_prepare(job);
     if (gpu_queue_renew(job, err) < 0)
         return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_UNFIT : err->exit_code,
                     "cannot restart: %s", err->text);
@@ -209,6 +216,7 @@ int job_run(const struct config *config)
             outcome_set_cause(&job.outcome, EXIT_TIMEOUT, "time-limit", describe_time_limit(&job));
         else
             outcome_from_error(&job.outcome, &err);
+        question_close(&job.library_search);
         tell_other_nodes(&job, &err);
     }
     cluster_close(&job.cluster);
@@ -221,6 +229,7 @@ int job_run(const struct config *config)
     outcome_free(&job.outcome);
     release_gpus(&job);
     strv_free(&job.workaround);
+    strv_free(&job.unset);
     free(job.run_id);
     free(job.run_folder);
     free(job.program);

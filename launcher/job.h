@@ -3,6 +3,7 @@
 
 #include "launcher/allocation.h"
 #include "launcher/outcome.h"
+#include "launcher/question.h"
 #include "launcher/slips.h"
 
 struct job {
@@ -13,13 +14,16 @@ struct job {
     const char *python; /* the same, or NULL with --no-python */
     struct inventory inventory;
     struct allocation allocation;
-    struct strv env;         /* the ranks', less what differs between them */
-    const char *scratch;     /* NULL if there is nowhere to write */
-    char *run_folder;        /* likewise */
-    int port;                /* kept across attempts; 0 for any */
-    double began;            /* when the ranks first ran, by loop_now; -1 until then */
-    bool hopeless;           /* a restart would not help */
-    struct strv workaround;  /* the variables of --apply-fix */
+    struct strv env;        /* the ranks', less what differs between them */
+    const char *scratch;    /* NULL if there is nowhere to write */
+    char *run_folder;       /* likewise */
+    int port;               /* kept across attempts; 0 for any */
+    double began;           /* when the ranks first ran, by loop_now; -1 until then */
+    bool hopeless;          /* a restart would not help */
+    struct strv workaround; /* the variables of --apply-fix */
+    struct strv unset;      /* the names that it removes */
+    struct question library_search;
+    double check_began;      /* when the GPUs were last read, by loop_now */
     struct cluster *cluster; /* the other nodes; NULL on one node */
     struct slips slips;
     struct outcome outcome;

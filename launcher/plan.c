@@ -193,7 +193,6 @@ struct rank_spec plan_rank(const struct plan *plan, int local_rank)
     if (!plan->config->exec)
         add_ranks(&spec.variables, &plan->membership, local_rank);
     env_merge(&spec.variables, &shared);
-    env_merge(&spec.variables, plan->workaround);
     if (!plan->config->exec)
         add_elastic(&spec.variables, plan, local_rank);
     add_watching(&spec.variables, plan, local_rank);

@@ -22,6 +22,7 @@ struct plan {
     const char *hook_address;
     const char *timer_file;
     const struct strv *workaround;
+    const struct strv *unset; /* names that --apply-fix removes */
 };
 
 struct rank_spec {

@@ -1,11 +1,13 @@
 #include "launcher/precheck.h"
 
 #include "base/file.h"
+#include "health/judge.h"
 #include "health/visible.h"
 #include "launcher/allreduce.h"
+#include "launcher/precheck_probe.h"
+#include "launcher/program.h"
 #include "launcher/supervisor.h"
 #include "launcher/survey.h"
-#include "rendezvous/interface.h"
 
 #include <errno.h>
 #include <string.h>
@@ -73,11 +75,16 @@ static int choose_idle_gpus(struct precheck *check)
         const struct gpu *gpu = used->gpus[i];
         AUTO_TEXT struct text users = {0};
         int result = 0;
+        bool mig = gpu->is_slice || gpu->mig_enabled;
         if (gpu_is_busy(gpu)) {
+            bool loaded = check->config->forced && !mig;
             gpu_describe_users(&users, gpu);
-            result = concern(check, true, "%s is in use by %s%s", gpu_label(gpu).text, users.data,
-                             left_out);
-        } else if (gpu->is_slice || gpu->mig_enabled) {
+            result = concern(check, !loaded, "%s is in use by %s%s%s", gpu_label(gpu).text,
+                             users.data, loaded ? "" : left_out,
+                             loaded || mig || !*left_out ? "" : ", unless you give --force-check");
+            if (loaded)
+                gpu_set_add(&check->plan.gpus, gpu);
+        } else if (mig) {
             result = concern(check, true, "%s is %s, and NCCL does not run between MIG slices%s",
                              gpu_label(gpu).text, gpu->is_slice ? "a MIG slice" : "in MIG mode",
                              left_out);
@@ -117,16 +124,24 @@ static char *check_command(const struct precheck *check)
     }
     if (!check->job->python)
         strv_add(&words, "--no-python");
+    if (check->config->forced)
+        strv_add(&words, "--force-check");
     return strv_command(&words);
+}
+
+static struct label time_taken(const struct precheck *check)
+{
+    return show_duration(loop_now() - check->job->check_began);
 }
 
 static int refuse(const struct precheck *check, const char *failure)
 {
     AUTO_FREE char *command = check_command(check);
     return FAIL(check->err, EXIT_UNFIT,
-                "check failed: %.3000s\nno rank was started; --no-check starts them anyway, and "
-                "this finds the part at fault:\n%s",
-                failure, command);
+                "check failed: %.3000s\nthe check took %s, and no rank was started; --no-check "
+                "starts them anyway, "
+                "--apply-fix goes on with a workaround, and this finds the part at fault:\n%s",
+                failure, time_taken(check).text, command);
 }
 
 static int accept_verdict(struct precheck *check, const struct probe_verdict *verdict)
@@ -142,13 +157,15 @@ static int accept_verdict(struct precheck *check, const struct probe_verdict *ve
                                      check->plan.python ? " through PyTorch" : "");
     double floor = check->config->min_busbw;
     if (gpus->count == 1) {
-        say("all-reduce verified on %s (%s); one GPU has no bus bandwidth", which.data, method);
+        say("all-reduce verified on %s (%s); one GPU has no bus bandwidth; the check took %s",
+            which.data, method, time_taken(check).text);
         return floor > 0 && !check->job->cluster
                    ? concern(check, false, "--min-busbw does not apply to one GPU")
                    : 0;
     }
-    say("all-reduce verified on %s: bus bandwidth %.2f GB/s, algorithm %.2f GB/s (%s)", which.data,
-        verdict->busbw, verdict->algbw, method);
+    say("all-reduce verified on %s: bus bandwidth %.2f GB/s, algorithm %.2f GB/s (%s); the check "
+        "took %s",
+        which.data, verdict->busbw, verdict->algbw, method, time_taken(check).text);
     AUTO_FREE char *slow = xformat("%s reached %.2f GB/s (stage measure), below --min-busbw %g",
                                    which.data, verdict->busbw, floor);
     return verdict->busbw < floor ? refuse(check, slow) : 0;
@@ -161,52 +178,20 @@ static int reject_verdict(const struct precheck *check, const struct probe_verdi
             check, true,
             "the all-reduce check was skipped: %s; name the files with --nccl-lib and --cudart-lib",
             verdict->failure);
-    if (verdict->status == PROBE_MISNUMBERED && check->job->allocation.chosen)
-        return FAIL(check->err, EXIT_UNFIT,
-                    "check failed: %s\nno rank was started; leave out --gpus, and give the cards' "
-                    "UUIDs in CUDA_VISIBLE_DEVICES",
-                    verdict->failure);
+    if (verdict->status == PROBE_INTERRUPTED)
+        return concern(check, true, "the all-reduce check was not finished: %s", verdict->failure);
     if (!check->job->allocation.chosen)
         return concern(check, true,
-                       "the all-reduce check did not pass, which matters if this job uses NCCL: %s",
-                       verdict->failure);
+                       "the all-reduce check did not pass, which matters if this job uses NCCL: "
+                       "%s\nthe check took %s",
+                       verdict->failure, time_taken(check).text);
     return refuse(check, verdict->failure);
 }
 
-/* Replaces a failed verdict with the one that a workaround gives, if there is one. */
-static void apply_fix(struct precheck *check, struct probe_verdict *verdict, double began)
+static int probe(struct precheck *check)
 {
-    say_warning("the check failed, so --apply-fix looks for a workaround: %s", verdict->failure);
-    AUTO_STRV struct strv interfaces = interface_list();
-    AUTO_TEXT struct text advice = {0};
-    struct diagnosis diagnosis = allreduce_diagnosis(&check->plan, &interfaces, began);
-    AUTO_FREE char *found =
-        diagnosis_find_workaround(&diagnosis, &check->plan.gpus, verdict, &advice);
-    say_warning("--apply-fix: %s", text_get(&advice));
-    /* Such a cure for one node would cut it off from the others, or slow them all. */
-    if (found && check->job->cluster && (strstr(found, "_IB_") || strstr(found, "IFNAME"))) {
-        say_warning("--apply-fix does not change the network of a job on several nodes");
-        return;
-    }
-    if (!found)
-        return;
-    AUTO_STRV struct strv variables = strv_split(found, " ");
-    env_merge(&check->job->workaround, &variables);
-    env_merge(&check->job->env, &variables);
-    check->plan.env = check->job->env.items;
-    probe_verdict_free(verdict);
-    *verdict = diagnosis.run(&check->plan);
-}
-
-static int probe(struct precheck *check, const json_t *libraries)
-{
-    double began = loop_now();
     AUTO_VERDICT struct probe_verdict verdict =
-        allreduce_run(&check->plan, check->config, libraries, check->job->python);
-    if (check->config->apply_fix &&
-        (verdict.status == PROBE_ERROR || verdict.status == PROBE_WRONG_SUM ||
-         verdict.status == PROBE_HUNG))
-        apply_fix(check, &verdict, began);
+        precheck_probe(check->job, &check->plan, check->libraries);
     if (supervisor_check_stop(check->err) < 0)
         return -1;
     if (verdict.status != PROBE_PASSED)
@@ -218,6 +203,38 @@ static int probe(struct precheck *check, const json_t *libraries)
     return accept_verdict(check, &verdict);
 }
 
+/* The all-reduce can pass on a card that the driver knows to be faulty. */
+static int review_health(const struct precheck *check)
+{
+    const struct gpu_set *used = &check->job->allocation.used;
+    AUTO_TEXT struct text faults = {0};
+    for (size_t i = 0; i < used->count; i++)
+        judge_describe_faults(&faults, used->gpus[i]);
+    return faults.length ? concern(check, false, "%.3000s", faults.data) : 0;
+}
+
+static int read_libraries(struct precheck *check)
+{
+    struct job *job = check->job;
+    if (!job->library_search.name)
+        survey_libraries(&job->library_search, job->python, job->env.items);
+    check->libraries = question_finish(&job->library_search, check->config->timeout, check->err);
+    if (supervisor_check_stop(check->err) < 0)
+        return -1;
+    if (!check->libraries)
+        return concern(check, true,
+                       "the all-reduce check was skipped: the search for the NCCL of %s %s",
+                       job->python, check->err->text);
+    if (judge_torch_lacks_cuda(check->libraries))
+        return concern(
+            check, false,
+            "torch %s of %s was built without CUDA, so it cannot use these GPUs, and the "
+            "check tests an NCCL that it will not load\ninstall a CUDA build of torch, "
+            "or choose another interpreter with --python",
+            json_get_text(check->libraries, "torch_version"), job->python);
+    return 0;
+}
+
 static int run(struct precheck *check)
 {
     const struct job *job = check->job;
@@ -225,25 +242,25 @@ static int run(struct precheck *check)
         return -1;
     if (!job->allocation.used.count)
         return without_gpus(check);
-    if (choose_idle_gpus(check) < 0)
+    if (review_health(check) < 0 || choose_idle_gpus(check) < 0)
         return -1;
     if (!check->config->enabled)
         return 0;
-    if (!check->plan.gpus.count) {
-        say("the all-reduce check was skipped: none of the job's GPUs can be loaded");
-        return 0;
-    }
-    const json_t *libraries = check->libraries =
-        job->python
-            ? survey_libraries(job->python, job->env.items, check->config->timeout, check->err)
-            : NULL;
-    if (supervisor_check_stop(check->err) < 0)
+    if (job->python && read_libraries(check) < 0)
         return -1;
-    if (job->python && !libraries)
-        return concern(check, true,
-                       "the all-reduce check was skipped: the search for the NCCL of %s %s",
-                       job->python, check->err->text);
-    return probe(check, libraries);
+    if (!check->plan.gpus.count)
+        say("the all-reduce check was skipped: none of the job's GPUs can be loaded");
+    return check->plan.gpus.count && (check->libraries || !job->python) ? probe(check) : 0;
+}
+
+void precheck_prepare(struct job *job)
+{
+    const struct config *config = job->config;
+    if (!config->check.enabled || config->dry_run || config->no_python)
+        return;
+    AUTO_FREE char *python = program_find_python(config, &(struct error){0});
+    if (python)
+        survey_libraries(&job->library_search, python, config->env);
 }
 
 int precheck_library_files(const struct check_config *config, struct error *err)
@@ -262,12 +279,13 @@ int precheck_run(struct job *job, struct precheck_result *result, struct error *
     struct precheck check = {
         .job = job,
         .config = &job->config->check,
-        .plan = {.visible = &job->allocation.visible,
+        .plan = {.forced = job->config->check.forced,
                  .env = job->env.items,
                  .timeout = job->config->check.timeout},
         .err = err,
     };
     int status = run(&check);
+    question_close(&job->library_search);
     if (!check.passed)
         gpu_set_free(&check.plan.gpus);
     *result = (struct precheck_result){.site.plan = check.plan, .libraries = check.libraries};

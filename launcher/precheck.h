@@ -1,5 +1,6 @@
-/* The check before the start. It never loads a GPU that someone is using, and it stops a job only
- * if NCCL cannot work on GPUs that the user chose, or a limit that the user stated is missed. */
+/* The check before the start. Unless forced, it loads no GPU that someone is using. It stops a job
+ * only if NCCL cannot work on GPUs that the user chose, or a limit that the user stated is missed.
+ */
 #pragma once
 
 #include "launcher/cluster_check.h"
@@ -7,6 +8,8 @@
 
 /* Refuses an --nccl-lib or --cudart-lib that is not there. */
 int precheck_library_files(const struct check_config *config, struct error *err);
+/* Starts the search for the libraries, to run beside the reading of the GPUs. */
+void precheck_prepare(struct job *job);
 /* What the check between nodes builds on. */
 struct precheck_result {
     struct site site;

@@ -6,6 +6,8 @@
 #include "launcher/helper.h"
 #include "launcher/supervisor.h"
 
+#include <string.h>
+
 #define ORDERLY_END 10 /* seconds for ncclCommDestroy, and then for SIGKILL to work */
 
 struct run {
@@ -14,15 +16,17 @@ struct run {
     struct helper *helpers;
     struct probe_progress *ranks;
     int first_failed;
+    enum probe_stage stage; /* that all ranks have reached */
+    double stage_began;
+    double seconds[STAGE_COUNT];
+    bool out_of_patience;
     bool posted; /* this node's offers wait for the others' */
 };
 
 static int start(struct run *run, struct error *err)
 {
     const struct probe_plan *plan = run->plan;
-    /* It names the root of the job's own communicator, maybe on another node. */
-    AUTO_STRV struct strv env = strv_copy(plan->env);
-    env_unset(&env, "NCCL_COMM_ID");
+    AUTO_STRV struct strv env = probe_environment(plan);
     struct helper_spec spec = {
         .name = "probe", .python = plan->python, .source = torch_probe_py, .env = env.items};
     for (size_t i = 0; i < run->count; i++) {
@@ -69,11 +73,26 @@ static void relay_offers(struct run *run)
     }
 }
 
+static void time_stage(struct run *run)
+{
+    enum probe_stage least = STAGE_COUNT;
+    for (size_t i = 0; i < run->count; i++)
+        least = run->ranks[i].stage < least ? run->ranks[i].stage : least;
+    run->seconds[run->stage] = loop_now() - run->stage_began;
+    if (least != run->stage)
+        run->stage_began = loop_now();
+    run->stage = least;
+}
+
 static void supervise(struct run *run)
 {
     double deadline = loop_now() + run->plan->timeout;
-    for (;; supervisor_wait(deadline)) {
+    for (double patience;; supervisor_wait(earlier(deadline, patience))) {
         collect(run);
+        time_stage(run);
+        bool limited = run->plan->patience > 0 && run->stage == STAGE_VERIFY;
+        patience = limited ? run->stage_began + run->plan->patience : INFINITY;
+        run->out_of_patience = loop_now() >= patience;
         relay_offers(run);
         size_t answered = 0;
         size_t ended = 0;
@@ -83,7 +102,8 @@ static void supervise(struct run *run)
         }
         if (answered == run->count)
             deadline = earlier(deadline, loop_now() + ORDERLY_END);
-        if (run->first_failed >= 0 || ended == run->count || loop_now() >= deadline ||
+        if (run->first_failed >= 0 || ended == run->count ||
+            loop_now() >= earlier(deadline, patience) ||
             (run->plan->span && run->plan->span->is_called_off(run->plan->span)) ||
             supervisor_stop_requests()->first)
             return;
@@ -101,7 +121,12 @@ struct probe_verdict probe_run(const struct probe_plan *plan)
     size_t count = plan->gpus.count;
     AUTO_FREE struct helper *helpers = xcalloc(count, sizeof *helpers);
     AUTO_FREE struct probe_progress *ranks = xcalloc(count, sizeof *ranks);
-    struct run run = {plan, count, helpers, ranks, -1, false};
+    struct run run = {.plan = plan,
+                      .count = count,
+                      .helpers = helpers,
+                      .ranks = ranks,
+                      .first_failed = -1,
+                      .stage_began = loop_now()};
     struct probe_verdict verdict = {.status = PROBE_ERROR};
     if (start(&run, &err) < 0) {
         verdict.failure = xstrdup(err.text);
@@ -109,7 +134,12 @@ struct probe_verdict probe_run(const struct probe_plan *plan)
         supervise(&run);
         for (size_t i = 0; i < count; i++)
             ranks[i].output = xstrdup(text_get(&helpers[i].output));
-        verdict = probe_judge(plan, ranks, run.first_failed);
+        verdict = probe_judge(plan, ranks, run.first_failed, run.out_of_patience);
+        verdict.stage = run.stage;
+        memcpy(verdict.seconds, run.seconds, sizeof verdict.seconds);
+        AUTO_TEXT struct text times = {0};
+        probe_describe_times(&times, &verdict);
+        say_verbose("the probe's stages took: %s", times.data);
     }
     if (supervisor_stop_requests()->first)
         verdict.status = PROBE_INTERRUPTED;

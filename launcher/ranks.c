@@ -33,6 +33,8 @@ static int start_rank(struct rank *rank, const struct plan *plan, struct capture
     AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
     AUTO_STRV struct strv env = strv_copy(plan->config->env);
     env_merge(&env, &spec.variables);
+    env_merge(&env, plan->unset);
+    env_merge(&env, plan->workaround);
     /* Scripts print their environment into their logs. A command may start a launcher, though. */
     if (!plan->config->exec)
         env_unset(&env, SECRET_VARIABLE);

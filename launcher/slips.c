@@ -9,9 +9,21 @@ void slips_review_settings(const struct config *config)
     if (config->nccl_timeout == 0 && env_get(config->env, "NCCL_TIMEOUT"))
         say("NCCL_TIMEOUT is passed on, but neither NCCL nor PyTorch reads it; --nccl-timeout sets "
             "the real limit");
+    if (config->check.forced && !config->check.enabled)
+        say_warning("--force-check has no effect with --no-check");
     if (config->nccl_timeout > 0 && !config->hook)
         say_warning("--nccl-timeout reaches PyTorch through the hook, so with --no-hook it sets "
                     "only DEEPSPEED_TIMEOUT");
+}
+
+void slips_review_count(const struct config *config, const struct allocation *allocation)
+{
+    if (config->count == COUNT_DEFAULT && !config->gpus && !config->exec &&
+        config->meeting.slurm < SLURM_LAUNCHER && allocation->visible.count > 1 &&
+        env_get(config->env, "CUDA_VISIBLE_DEVICES"))
+        say("CUDA_VISIBLE_DEVICES shows %zu GPUs, but one rank starts, as under torchrun; for one "
+            "on each, add --nproc-per-node %zu",
+            allocation->visible.count, allocation->visible.count);
 }
 
 static void review_groups(struct slips *slips, const struct watch_state *watch, bool finished)

@@ -13,5 +13,6 @@ struct slips {
 
 /* Those that show in the settings. */
 void slips_review_settings(const struct config *config);
+void slips_review_count(const struct config *config, const struct allocation *allocation);
 /* Those that show in the ranks. `finished`: they have all exited with 0. */
 void slips_review_ranks(struct slips *slips, const struct watch_state *watch, bool finished);

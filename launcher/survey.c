@@ -1,30 +1,50 @@
 #include "launcher/survey.h"
 
+#include "base/clock.h"
 #include "health/scripts.h"
-#include "health/visible.h"
-#include "launcher/helper.h"
 
-void survey_gpus(struct inventory *inventory, char *const *env, double timeout,
-                 enum survey_depth depth)
+#define SECONDS_FOR_A_CHANGE 5 /* of a reading that is about to */
+#define SECONDS_FOR_CUDA 20
+
+/* CUDA opens every card, so one that is not the job's can keep it from answering. */
+static void read_order(struct inventory *inventory, struct question *question,
+                       const struct survey *survey)
 {
-    struct error err;
-    json_t *request = json_pack("{sb sb sb}", "health", depth == SURVEY_HEALTH, "use",
-                                depth == SURVEY_USE, "default_order", !visible_in_pci_order(env));
-    json_t *answer =
-        helper_ask(&(struct helper_spec){.name = "inventory", .env = env}, request, timeout, &err);
-    if (answer) {
-        inventory_from_json(inventory, answer);
-        return;
+    json_auto_t *order = json_incref(survey->known_order);
+    if (!order) {
+        question_ask_more(question, json_object());
+        order = question_await(question, "order", earlier(survey->timeout, SECONDS_FOR_CUDA),
+                               &(struct error){0});
     }
-    AUTO_FREE char *problem =
-        xformat("the NVIDIA driver (NVML) %s; see whether nvidia-smi answers, and what dmesg says",
-                err.text);
-    inventory_set_broken(inventory, problem);
+    order = order ? order : json_array();
+    inventory_set_order(inventory, order);
 }
 
-json_t *survey_libraries(const char *python, char *const *env, double timeout, struct error *err)
+double survey_gpus(struct inventory *inventory, const struct survey *survey)
+{
+    struct error err;
+    struct question question;
+    question_open(&question, &(struct helper_spec){.name = "inventory", .env = survey->env},
+                  json_pack("{si sf}", "depth", survey->depth, "patience",
+                            earlier(survey->timeout / 4, SECONDS_FOR_A_CHANGE)));
+    json_t *answer = question_await(&question, "inventory", survey->timeout, &err);
+    if (answer) {
+        inventory_from_json(inventory, answer);
+    } else {
+        AUTO_FREE char *problem = xformat(
+            "the NVIDIA driver (NVML) %s; see whether nvidia-smi answers, and what dmesg says",
+            err.text);
+        inventory_set_broken(inventory, problem);
+    }
+    if (survey->in_order && inventory->count > 1)
+        read_order(inventory, &question, survey);
+    question_close(&question);
+    return question.seconds;
+}
+
+void survey_libraries(struct question *question, const char *python, char *const *env)
 {
     struct helper_spec spec = {
         .name = "libraries", .python = python, .source = find_libraries_py, .env = env};
-    return helper_ask(&spec, NULL, timeout, err);
+    question_open(question, &spec, NULL);
 }

@@ -1,13 +1,19 @@
 /* Asks helpers what this node has. */
 #pragma once
 
-#include "base/error.h"
 #include "health/inventory.h"
+#include "launcher/question.h"
 
-enum survey_depth { SURVEY_BASICS, SURVEY_USE, SURVEY_HEALTH };
+struct survey {
+    char *const *env;
+    double timeout;
+    enum inventory_depth depth;
+    bool in_order;       /* CUDA is asked how it numbers the cards */
+    json_t *known_order; /* an earlier inventory's "cuda_order", which spares that; or NULL */
+};
 
-/* A driver that hangs or crashes gives an inventory that says so. */
-void survey_gpus(struct inventory *inventory, char *const *env, double timeout,
-                 enum survey_depth depth);
-/* The answer of health/python/find_libraries.py, or NULL. */
-json_t *survey_libraries(const char *python, char *const *env, double timeout, struct error *err);
+/* A driver that hangs or crashes gives an inventory that says so. Gives the seconds that it took.
+ */
+double survey_gpus(struct inventory *inventory, const struct survey *survey);
+/* Opens the question that health/python/find_libraries.py answers. */
+void survey_libraries(struct question *question, const char *python, char *const *env);

@@ -39,9 +39,9 @@ def trace(library: str) -> dict[str, str]:
     found: dict[str, str] = {}
     for line in os.fsdecode(listing.stdout).splitlines():
         wanted, _, path = re.sub(r" \(0x\w+\)$", "", line.strip()).partition(" => ")
-        path = (
-            "" if path == "not found" else os.path.normpath(os.path.join(cwd or "", path or wanted))
-        )
+        # The loader follows a link before the ".." of $ORIGIN/../.., so that is not folded as text.
+        folder, name = os.path.split(os.path.join(cwd or "", path or wanted))
+        path = "" if path == "not found" else os.path.join(os.path.realpath(folder), name)
         found.setdefault(os.path.basename(wanted), path)
     return found
 

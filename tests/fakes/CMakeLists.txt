@@ -21,6 +21,23 @@ add_fake(driver cuda 1 fake_node)
 add_fake(cudart cudart 13 fake_node Threads::Threads ${CMAKE_DL_LIBS})
 add_fake(nccl nccl 2 fake_cudart)
 
+# The stand-in NVML again, in a folder driver-VERSION, without the calls that came after it.
+function(add_old_nvml version)
+  file(GLOB sources CONFIGURE_DEPENDS nvml*.c)
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/driver-${version}.map)
+  file(GENERATE OUTPUT ${script} CONTENT "{ local: ${ARGN}; };\n")
+  add_library(fake_nvml_${version} SHARED ${sources})
+  set_target_properties(fake_nvml_${version} PROPERTIES OUTPUT_NAME nvidia-ml SOVERSION 1
+    LIBRARY_OUTPUT_DIRECTORY driver-${version})
+  target_link_libraries(fake_nvml_${version} PRIVATE fake_node -Wl,--version-script=${script})
+endfunction()
+
+set(after_470 *Processes_v3 nvmlDeviceGetMemoryInfo_v2 nvmlDeviceGetNumaNodeId *FabricInfoV
+  *ClocksEventReasons)
+add_old_nvml(470 ${after_470})
+add_old_nvml(418 ${after_470} *Processes_v2 nvmlEventSetWait_v2 *Mig* *RemappedRows
+  *RemoteDeviceType)
+
 add_executable(old_kernel old_kernel.c)
 add_executable(nccl_worker_on_fakes ${PROJECT_SOURCE_DIR}/samples/nccl_worker.c)
 target_link_libraries(nccl_worker_on_fakes PRIVATE fake_nccl)

@@ -113,15 +113,6 @@ cudaError_t cudaGetDeviceCount(int *count)
     return *count ? cudaSuccess : cudaErrorNoDevice;
 }
 
-cudaError_t cudaDeviceGetPCIBusId(char *text, int size, int device)
-{
-    int gpus[MOST_GPUS];
-    if (device < 0 || device >= node_visible(gpus))
-        return cudaErrorInvalidDevice;
-    node_bus_id(gpus[device], 4, text, (size_t)size);
-    return cudaSuccess;
-}
-
 cudaError_t cudaSetDevice(int device)
 {
     int gpus[MOST_GPUS];

@@ -8,6 +8,9 @@ static int count = -1;
 
 CUresult cuInit(unsigned flags)
 {
+    int fault = node_fault(__func__, -1, 0);
+    if (fault)
+        return (CUresult)fault;
     count = node_visible(gpus);
     return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }

@@ -80,8 +80,39 @@ ncclResult_t ncclGetVersion(int *version)
     return ncclSuccess;
 }
 
+static void read_settings_file(const char *path)
+{
+    FILE *file = fopen(path, "re");
+    for (char line[1024]; file && fgets(line, sizeof line, file);) {
+        char *equals = strchr(line, '=');
+        line[strcspn(line, "\n")] = '\0';
+        if (*line != '#' && equals) {
+            *equals = '\0';
+            setenv(line, equals + 1, 0);
+        }
+    }
+    if (file)
+        fclose(file);
+}
+
+/* Once, at the first call that needs them, and never over a variable that is set, even if empty. */
+static void read_settings(void)
+{
+    static bool done;
+    if (done)
+        return;
+    done = true;
+    char own[4096];
+    const char *home = getenv("HOME");
+    const char *chosen = getenv("NCCL_CONF_FILE");
+    snprintf(own, sizeof own, "%s/.nccl.conf", home ? home : "");
+    read_settings_file(chosen && *chosen ? chosen : own);
+    read_settings_file("/etc/nccl.conf");
+}
+
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
+    read_settings();
     /* Every byte counts, and some are zero or above 127. */
     for (size_t i = 0; i < sizeof id->internal; i++)
         id->internal[i] = (char)(i * 2);
@@ -129,6 +160,7 @@ static void log_transport(const struct ncclComm *comm)
 
 ncclResult_t ncclCommInitRank(ncclComm_t *made, int ranks, ncclUniqueId id, int rank)
 {
+    read_settings();
     int gpu = fake_cuda_gpu();
     if (gpu < 0)
         return refuse(ncclUnhandledCudaError, "no device was set");

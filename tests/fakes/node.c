@@ -45,16 +45,29 @@ long long node_number(const json_t *object, const char *key, long long otherwise
     return json_is_integer(value) ? json_integer_value(value) : otherwise;
 }
 
+long long node_reading(const json_t *object, const char *key)
+{
+    json_t *values = json_object_get(object, key);
+    if (!json_is_array(values))
+        return node_number(object, key, -1);
+    long long value = json_integer_value(json_array_get(values, 0));
+    if (json_array_size(values) > 1)
+        json_array_remove(values, 0);
+    return value;
+}
+
 void node_bus_id(int gpu, int domain_digits, char *text, size_t size)
 {
     snprintf(text, size, "%0*X:%02X:00.0", domain_digits, 0, 0x1a + gpu);
 }
 
-static bool is_set(const char *assignment)
+/* Of a list, any one. */
+static bool is_set(const json_t *wanted)
 {
-    for (char **entry = environ; assignment && *entry; entry++)
-        if (strcmp(*entry, assignment) == 0)
-            return true;
+    for (size_t i = 0; i < json_array_size(wanted); i++)
+        for (char **entry = environ; *entry; entry++)
+            if (strcmp(*entry, json_string_value(json_array_get(wanted, i))) == 0)
+                return true;
     return false;
 }
 
@@ -65,10 +78,11 @@ static bool applies(const json_t *fault, const char *call, int gpu, unsigned inv
     json_array_foreach (json_object_get(fault, "gpus"), i, needed)
         if (!(involved >> json_integer_value(needed) & 1))
             return false;
-    return strcmp(json_string_value(json_object_get(fault, "call")), call) == 0 &&
+    const char *needed_variable = json_string_value(json_object_get(fault, "if"));
+    return (!needed_variable || getenv(needed_variable)) &&
+           strcmp(json_string_value(json_object_get(fault, "call")), call) == 0 &&
            !(involved >> node_number(fault, "without", 31) & 1) &&
-           node_number(fault, "on", gpu) == gpu &&
-           !is_set(json_string_value(json_object_get(fault, "unless")));
+           node_number(fault, "on", gpu) == gpu && !is_set(json_object_get(fault, "unless"));
 }
 
 int node_fault(const char *call, int gpu, unsigned involved)
@@ -79,9 +93,15 @@ int node_fault(const char *call, int gpu, unsigned involved)
         if (!applies(fault, call, gpu, involved | (gpu < 0 ? 0 : 1U << gpu)))
             continue;
         const char *action = json_string_value(json_object_get(fault, "do"));
-        if (!action)
+        const char *until =
+            json_string_value(json_object_get(json_object_get(fault, "do"), "until"));
+        if (!action && !until)
             return (int)node_number(fault, "do", 1);
         close(open(node_path("fault-played"), O_CREAT | O_WRONLY | O_CLOEXEC, 0666));
+        while (until && access(until, F_OK) < 0)
+            usleep(10000);
+        if (until)
+            continue;
         if (strcmp(action, "crash") == 0)
             abort();
         for (;;)
@@ -108,6 +128,13 @@ static int all_in_order(int *gpus)
 int node_visible(int *gpus)
 {
     const char *list = getenv("CUDA_VISIBLE_DEVICES");
+    /* Beside a MIG slice CUDA counts no whole card, though it still finds one by its UUID. */
+    for (int gpu = 0; gpu < node_gpu_count() && (!list || strncmp(list, "GPU-", 4) != 0); gpu++) {
+        if (json_array_size(json_object_get(node_gpu(gpu), "slices"))) {
+            gpus[0] = gpu;
+            return 1;
+        }
+    }
     if (!list)
         return all_in_order(gpus);
     int all[MOST_GPUS];
@@ -156,7 +183,7 @@ int node_holders(int gpu, struct holder *holders, int most)
     json_array_foreach (json_object_get(node_gpu(gpu), "processes"), i, planted)
         if (count < most)
             holders[count++] = (struct holder){(unsigned)node_number(planted, "pid", 1),
-                                               node_number(planted, "bytes", 0)};
+                                               node_number(planted, "bytes", 0), true};
     glob_t files;
     glob(node_path("held/%d.*", gpu), 0, NULL, &files);
     for (i = 0; i < files.gl_pathc && count < most; i++) {

@@ -1,15 +1,17 @@
 /* The imaginary node behind the stand-in libraries: the folder $FAKE_GPU_NODE.
  *
  *   node.json   {"gpus": [{"name", "uuid", "memory", "used", "processes", "slices", ...}],
- *                "busbw": GB/s, "faults": [FAULT]}
+ *                "busbw": GB/s, "faults": [FAULT]}; tests/system/machines.py shows the further keys
  *   held/       a locked file for each process with a context; a forked child keeps it, as it
  *               keeps a real GPU's memory
+ *   event-waits a byte for each wait for NVML's events
  *   contexts    a line "GPU PID" for every context that was ever made
  *
- * A FAULT is {"call": NAME, "do": "hang", "crash" or a result code}, and applies only with all of
- * "gpus": [...] involved, "without": a GPU not involved, "on": one GPU's rank, and
- * "unless": "VARIABLE=value" not set. Among the "gpus", ANOTHER_NODE stands for any of another
- * node's. Nodes that are to reach each other share the folder $FAKE_GPU_FABRIC. */
+ * A FAULT is {"call": NAME, "do": "hang", "crash", {"until": FILE} or a result code}, and applies
+ * only with all of "gpus": [...] involved, "without": a GPU not involved, "on": one GPU's rank,
+ * "if": "VARIABLE" set, and none of "unless": ["VARIABLE=value"] set. Among the "gpus",
+ * ANOTHER_NODE stands for any of another node's. Nodes that are to reach each other share the
+ * folder $FAKE_GPU_FABRIC. */
 #pragma once
 
 #include <jansson.h>
@@ -21,6 +23,8 @@ const json_t *node_config(void);
 const json_t *node_gpu(int gpu);
 int node_gpu_count(void);
 long long node_number(const json_t *object, const char *key, long long otherwise);
+/* A reading that is a list changes with each call, and then stays at the last. -1 for none. */
+long long node_reading(const json_t *object, const char *key);
 /* Good until the next call on this thread. */
 const char *node_path(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void node_bus_id(int gpu, int domain_digits, char *text, size_t size);
@@ -35,6 +39,7 @@ int node_visible(int *gpus);
 struct holder {
     unsigned pid;
     long long bytes;
+    bool planted;
 };
 
 void node_hold(int gpu, long long bytes);

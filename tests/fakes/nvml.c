@@ -2,7 +2,9 @@
 #define NVML_NO_UNVERSIONED_FUNC_DEFS
 #include "nvml_device.h"
 
+#include <fcntl.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static struct nvmlDevice_st devices[MOST_GPUS][8];
@@ -61,12 +63,24 @@ nvmlReturn_t nvmlDeviceGetCount_v2(unsigned *count)
     return NVML_SUCCESS;
 }
 
+/* The real one keeps the card's file open, and does not map it. A test's are plain files. */
+static void open_device_file(unsigned index)
+{
+    static int files[MOST_GPUS];
+    char path[32];
+    struct stat info;
+    snprintf(path, sizeof path, "/dev/nvidia%u", index);
+    if (!files[index] && stat(path, &info) == 0 && S_ISREG(info.st_mode))
+        files[index] = open(path, O_RDONLY | O_CLOEXEC);
+}
+
 nvmlReturn_t nvmlDeviceGetHandleByIndex_v2(unsigned index, nvmlDevice_t *device)
 {
     if (index >= (unsigned)node_gpu_count())
         return NVML_ERROR_INVALID_ARGUMENT;
     devices[index][0] = (struct nvmlDevice_st){(int)index, node_gpu((int)index)};
     ENTER(devices[index]);
+    open_device_file(index);
     *device = devices[index];
     return NVML_SUCCESS;
 }
@@ -96,56 +110,6 @@ nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *pci)
     ENTER(device);
     memset(pci, 0, sizeof *pci);
     node_bus_id(device->gpu, 8, pci->busId, sizeof pci->busId);
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *memory)
-{
-    ENTER(device);
-    memory->total = (unsigned long long)node_number(node_gpu(device->gpu), "memory", 0);
-    memory->used = (unsigned long long)node_used(device->gpu);
-    memory->free = memory->total > memory->used ? memory->total - memory->used : 0;
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *memory)
-{
-    ENTER(device);
-    if (memory->version != nvmlMemory_v2)
-        return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
-    nvmlMemory_t old = {0};
-    nvmlReturn_t result = nvmlDeviceGetMemoryInfo(device, &old);
-    *memory = (nvmlMemory_v2_t){
-        .version = nvmlMemory_v2, .total = old.total, .free = old.free, .used = old.used};
-    return result;
-}
-
-nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
-                                                     nvmlProcessInfo_t *infos)
-{
-    ENTER(device);
-    struct holder holders[64];
-    unsigned room = *count;
-    *count = 0;
-    /* With "hide_dead", memory that a dead process's children keep is listed under no pid. */
-    for (int i = 0, all = node_holders(device->gpu, holders, 64); i < all; i++)
-        if (!node_number(node_config(), "hide_dead", 0) || getpgid((pid_t)holders[i].pid) >= 0)
-            holders[(*count)++] = holders[i];
-    if (*count > room)
-        return NVML_ERROR_INSUFFICIENT_SIZE;
-    for (unsigned i = 0; i < *count; i++)
-        infos[i] = (nvmlProcessInfo_t){.pid = holders[i].pid,
-                                       .usedGpuMemory = (unsigned long long)holders[i].bytes};
-    return NVML_SUCCESS;
-}
-
-nvmlReturn_t nvmlDeviceGetGraphicsRunningProcesses_v3(nvmlDevice_t device, unsigned *count,
-                                                      nvmlProcessInfo_t *infos)
-{
-    ENTER(device);
-    infos[0] = (nvmlProcessInfo_t){
-        .pid = 1, .usedGpuMemory = (unsigned long long)node_number(device->config, "display", 0)};
-    *count = infos[0].usedGpuMemory > 0;
     return NVML_SUCCESS;
 }
 

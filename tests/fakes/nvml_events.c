@@ -30,6 +30,9 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *data, unsigned milliseconds)
 {
     ENTER(NULL);
+    int log = open(node_path("event-waits"), O_CREAT | O_WRONLY | O_APPEND | O_CLOEXEC, 0666);
+    dprintf(log, ".");
+    close(log);
     for (unsigned waited = 0; waited < milliseconds; waited += 20) {
         char line[64];
         set->file = set->file ? set->file : fopen(node_path("xids"), "re");
@@ -47,4 +50,9 @@ nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *data, unsi
         usleep(20000);
     }
     return NVML_ERROR_TIMEOUT;
+}
+
+nvmlReturn_t nvmlEventSetWait(nvmlEventSet_t set, nvmlEventData_t *data, unsigned milliseconds)
+{
+    return nvmlEventSetWait_v2(set, data, milliseconds);
 }

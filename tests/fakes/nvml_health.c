@@ -4,9 +4,10 @@
 
 #define READ(key, into)                                                                            \
     ENTER(device);                                                                                 \
-    if (node_number(device->config, key, -1) < 0)                                                  \
+    long long reading = node_reading(device->config, key);                                         \
+    if (reading < 0)                                                                               \
         return NVML_ERROR_NOT_SUPPORTED;                                                           \
-    *(into) = (__typeof__(*(into)))node_number(device->config, key, 0)
+    *(into) = (__typeof__(*(into)))reading
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define READING(function, type, key)                                                               \
@@ -22,6 +23,10 @@ READING(nvmlDeviceGetMinorNumber, unsigned, "minor")
 READING(nvmlDeviceGetPersistenceMode, nvmlEnableState_t, "persistence")
 READING(nvmlDeviceGetComputeMode, nvmlComputeMode_t, "compute_mode")
 READING(nvmlDeviceGetCurrentClocksEventReasons, unsigned long long, "slowdown")
+READING(nvmlDeviceGetCurrentClocksThrottleReasons, unsigned long long, "slowdown")
+READING(nvmlDeviceGetDisplayActive, nvmlEnableState_t, "display_active")
+READING(nvmlDeviceGetNumaNodeId, unsigned, "numa_node")
+READING(nvmlDeviceGetRetiredPagesPendingStatus, nvmlEnableState_t, "retirement_pending")
 READING(nvmlDeviceGetMaxPcieLinkWidth, unsigned, "max_width")
 READING(nvmlDeviceGetMaxPcieLinkGeneration, unsigned, "generation")
 /* clang-format on */
@@ -80,14 +85,43 @@ nvmlReturn_t nvmlDeviceGetNvLinkState(nvmlDevice_t device, unsigned link, nvmlEn
     return link < NVML_NVLINK_MAX_LINKS ? NVML_SUCCESS : NVML_ERROR_INVALID_ARGUMENT;
 }
 
+/* "links_to" gives the GPU at the end of each link. Without it they lead to a switch, or -1. */
+static int link_end(nvmlDevice_t device, unsigned link)
+{
+    const json_t *end = json_array_get(json_object_get(device->config, "links_to"), link);
+    return end ? (int)json_integer_value(end) : -1;
+}
+
+nvmlReturn_t nvmlDeviceGetNvLinkRemoteDeviceType(nvmlDevice_t device, unsigned link,
+                                                 nvmlIntNvLinkDeviceType_t *type)
+{
+    ENTER(device);
+    *type =
+        link_end(device, link) < 0 ? NVML_NVLINK_DEVICE_TYPE_SWITCH : NVML_NVLINK_DEVICE_TYPE_GPU;
+    return NVML_SUCCESS;
+}
+
+/* With "host_bus_ids", a virtual machine is given addresses that mean nothing inside it. */
+nvmlReturn_t nvmlDeviceGetNvLinkRemotePciInfo_v2(nvmlDevice_t device, unsigned link,
+                                                 nvmlPciInfo_t *pci)
+{
+    ENTER(device);
+    bool foreign = link_end(device, link) < 0 || node_number(node_config(), "host_bus_ids", 0);
+    node_bus_id(link_end(device, link) + (foreign ? 0x80 : 0), 8, pci->busId, sizeof pci->busId);
+    return NVML_SUCCESS;
+}
+
 nvmlReturn_t nvmlDeviceGetP2PStatus(nvmlDevice_t device, nvmlDevice_t peer,
                                     nvmlGpuP2PCapsIndex_t what, nvmlGpuP2PStatus_t *status)
 {
     ENTER(device);
-    bool linked =
-        node_number(device->config, "nvlinks_up", 0) && node_number(peer->config, "nvlinks_up", 0);
-    *status = linked || what != NVML_P2P_CAPS_INDEX_NVLINK ? NVML_P2P_STATUS_OK
-                                                           : NVML_P2P_STATUS_NOT_SUPPORTED;
+    bool linked = false;
+    for (unsigned link = 0; link < node_number(device->config, "nvlinks_up", 0); link++)
+        linked |= link_end(device, link) < 0 ? node_number(peer->config, "nvlinks_up", 0) > 0
+                                             : link_end(device, link) == peer->gpu;
+    bool works =
+        linked || (what != NVML_P2P_CAPS_INDEX_NVLINK && node_number(device->config, "p2p", 1));
+    *status = works ? NVML_P2P_STATUS_OK : NVML_P2P_STATUS_NOT_SUPPORTED;
     return NVML_SUCCESS;
 }
 
@@ -97,7 +131,9 @@ nvmlReturn_t nvmlDeviceGetGpuFabricInfoV(nvmlDevice_t device, nvmlGpuFabricInfoV
     if (second->version != nvmlGpuFabricInfo_v2)
         return NVML_ERROR_ARGUMENT_VERSION_MISMATCH;
     READ("fabric", &second->state);
-    second->status = NVML_SUCCESS;
+    second->status = (nvmlReturn_t)node_number(device->config, "fabric_status", NVML_SUCCESS);
+    second->healthMask =
+        (unsigned)node_number(device->config, "fabric_health", 0xaa); /* all false */
     return NVML_SUCCESS;
 }
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import struct
 from types import SimpleNamespace
 
 from lab import FAKES, GPULAUNCH
@@ -21,6 +22,22 @@ AMBIENT = ("host.", "settings.interface")
 
 def in_namespace(unshare, setup, *more):
     return [*unshare, *more, "bash", "-c", f'{setup} && exec "$@"', "bash"]
+
+
+def plant_sysfs(lab, iommu="identity", acs=0, port="4: ACTIVE", port_width=16):
+    switch = "sys/devices/pci0000:00/0000:00:01.0/0000:01:00.0"
+    config = lab.write(f"{switch}/config", "")
+    config.write_bytes(bytes(256) + struct.pack("<I60xIHH", 0x14010001, 0x1000D, 0x1F, acs))
+    lab.write(f"{switch}/max_link_width", f"{port_width}\n")
+    (lab.path / "sys/bus/pci/devices").mkdir(parents=True)
+    for bus in ("1a", "1b", "1c", "1d"):
+        lab.write(f"{switch}/0000:{bus}:00.0/iommu_group/type", f"{iommu}\n")
+        (lab.path / f"sys/bus/pci/devices/0000:{bus}:00.0").symlink_to(f"/{switch}/0000:{bus}:00.0")
+    lab.write("sys/class/infiniband/mlx5_0/ports/1/state", f"{port}\n")
+    return "mount --bind sys /sys"
+
+
+PRIVATE_DEV = 'mkdir -p dev && mount --rbind /dev dev && mount -t tmpfs none /dev && ln -s "$PWD"/dev/null "$PWD"/dev/urandom "$PWD"/dev/shm /dev && touch /dev/nvidiactl /dev/nvidia0'
 
 
 def check(lab, *args, code, prefix=(), env=None):

@@ -32,7 +32,8 @@ class FakeNode:
         self.config["gpus"][index] |= values
         self.save()
 
-    def fault(self, call, do, **conditions):
+    def fault(self, call, do, unless=(), **conditions):
+        conditions["unless"] = [unless] if isinstance(unless, str) else list(unless)
         self.config["faults"].append({"call": call, "do": do, **conditions})
         self.save()
 
@@ -50,3 +51,8 @@ class FakeNode:
     @property
     def touched(self):
         return sorted({gpu for gpu, _ in self.contexts})
+
+    @property
+    def event_waits(self):
+        log = self.path / "event-waits"
+        return log.stat().st_size if log.exists() else 0

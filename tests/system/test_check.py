@@ -4,12 +4,11 @@ import json
 import os
 import re
 import shutil
-import struct
 import sys
 from xml.etree import ElementTree
 
 import pytest
-from checkup import HEALTHY_CARD, check, in_namespace, only_trouble
+from checkup import HEALTHY_CARD, PRIVATE_DEV, check, in_namespace, only_trouble, plant_sysfs
 from fake_node import GIB
 from lab import FAKE_LIBRARIES, FAKES, GPULAUNCH, OLD_TORCH, REAL_NCCL, ROOT
 
@@ -21,21 +20,6 @@ NETWORK += " && until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; don
 def needs_ip():
     if not shutil.which("ip", path="/usr/bin:/bin:/usr/sbin"):
         pytest.skip("making interfaces needs iproute2")
-
-
-def plant_sysfs(lab, iommu="identity", acs=0, port="4: ACTIVE"):
-    switch = "sys/devices/pci0000:00/0000:00:01.0/0000:01:00.0"
-    config = lab.write(f"{switch}/config", "")
-    config.write_bytes(bytes(256) + struct.pack("<I60xIHH", 0x14010001, 0x1000D, 0x1F, acs))
-    (lab.path / "sys/bus/pci/devices").mkdir(parents=True)
-    for bus in ("1a", "1b", "1c", "1d"):
-        lab.write(f"{switch}/0000:{bus}:00.0/iommu_group/type", f"{iommu}\n")
-        (lab.path / f"sys/bus/pci/devices/0000:{bus}:00.0").symlink_to(f"/{switch}/0000:{bus}:00.0")
-    lab.write("sys/class/infiniband/mlx5_0/ports/1/state", f"{port}\n")
-    return "mount --bind sys /sys"
-
-
-PRIVATE_DEV = 'mkdir -p dev && mount --rbind /dev dev && mount -t tmpfs none /dev && ln -s "$PWD"/dev/null "$PWD"/dev/urandom "$PWD"/dev/shm /dev && touch /dev/nvidiactl /dev/nvidia0'
 
 
 def test_every_finding_is_quiet_on_a_healthy_node(lab, healthy, unshare, needs_ip):
@@ -72,6 +56,15 @@ def test_every_finding_is_quiet_on_a_healthy_node(lab, healthy, unshare, needs_i
         ("driver.fabric", "fail", {"fabric": 1}, "nvidia-fabricmanager"),
         ("driver.persistence", "warn", {"persistence": 0}, "nvidia-smi -pm 1"),
         ("gpu.ecc", "fail", {"ecc": 2, "remap_failed": 1, "recovery": 1}, "--gpu-reset -i 2"),
+        ("gpu.ecc", "fail", {"ecc": 2, "recovery": -1}, "--gpu-reset -i 2"),
+        ("gpu.ecc", "warn", {"ecc": 2}, "has contained"),
+        ("driver.fabric", "warn", {"fabric_status": 999}, "reported an error"),
+        ("driver.fabric", "warn", {"fabric_health": 0xA9}, "less bandwidth"),
+        ("gpu.remap", "warn", {"retirement_pending": 1}, "retired"),
+        ("gpu.recovery", "fail", {"recovery": 1}, "asks for a reset"),
+        ("gpu.recovery", "warn", {"recovery": 3}, "P2P"),
+        ("gpu.recovery", "warn", {"recovery": 5}, "IMEX"),
+        ("gpu.recovery", "fail", {"recovery": 6}, "nvidia-smi -q -i 2"),
         ("gpu.remap", "fail", {"remap_failed": 1}, "replaced"),
         ("gpu.remap", "warn", {"remap_pending": 1}, "--gpu-reset -i 2"),
         ("gpu.recovery", "fail", {"recovery": 2}, "sudo reboot"),
@@ -245,25 +238,6 @@ def test_a_fault_of_the_host_warns_and_the_all_reduce_still_runs(lab, healthy, u
     )
 
 
-def test_settings_with_their_sources_and_misspelt_names(lab, healthy):
-    conf = lab.write(".nccl.conf", "NCCL_ALGO=Ring\r\nNCCL_DEBUG=WARN\nNCCL_PROTO = LL\n")
-    env = {"NCCL_DEBUG": "VERSION", "NCCL_P2P_DISABLED": 1, "NCCL_TIMEOUT": 9, "NCCL_VERSION": "2"}
-    result = check(lab, "--no-python", code=0, env=env)
-    listed = result.findings["settings.nccl"]["summary"]
-    assert (
-        f"NCCL_ALGO=Ring, from {conf}" in listed
-        and "NCCL_DEBUG=VERSION, from the environment" in listed
-        and "WARN" not in listed
-    )
-    fix = only_trouble(result, "settings.names", "warn")["fix"]
-    assert (
-        "write NCCL_P2P_DISABLE=1" in fix
-        and "write NCCL_PROTO=LL" in fix
-        and "--nccl-timeout" in fix
-        and "VERSION" not in fix
-    )
-
-
 def test_a_list_of_gpus_that_cuda_cuts_short(lab, healthy):
     result = check(lab, "--no-python", code=0, env={"CUDA_VISIBLE_DEVICES": "1,2,9,3"})
     assert "'9' names no GPU" in only_trouble(result, "settings.visible", "warn")[
@@ -330,8 +304,21 @@ def test_a_ci_run_does_not_pass_untested(lab, healthy):
     )
 
 
+def test_the_last_line_says_when_no_all_reduce_was_run(lab, healthy):
+    healthy.gpu(0, used=9 * GIB)
+    command = ("check", "--no-python", "--gpus", 0)
+    assert (
+        lab.launch(*command)
+        .ends(0)
+        .out.splitlines()[-1]
+        .startswith("OK, but no all-reduce was run: 0")
+    )
+    last = lab.launch(*command, "--force-check").ends(0).out.splitlines()[-1]
+    assert re.fullmatch(r"OK: 0 failures, .* skipped, in [\d.]+ s", last) and healthy.touched == [0]
+
+
 def test_the_three_reports_keep_users_text_as_text(lab, healthy):
-    healthy.gpu(1, ecc=1)
+    healthy.gpu(1, ecc=1, recovery=-1)
     value = os.fsdecode(b'<a b="&">\x1b[2J\xff\xef\xbf\xbe')
     job = lab.launch("check", "--no-python", "--junit", "junit.xml", env={"NCCL_ALGO": value}).ends(
         1
@@ -341,6 +328,9 @@ def test_the_three_reports_keep_users_text_as_text(lab, healthy):
     suite = ElementTree.parse(lab.path / "junit.xml").find("testsuite")
     assert [case.get("name") for case in suite if case.find("failure") is not None] == ["gpu.ecc"]
     assert suite.get("failures") == "1" and int(suite.get("tests")) == len(suite)
+    assert "fix: have the administrator run" in suite.find("*/failure").text
+    times = {case.get("name"): float(case.get("time")) for case in suite}
+    assert 0 < times["driver.present"] < float(suite.get("time")) > times["allreduce.sums"] > 0
     assert '<a b="&">' in suite.find("*[@name='settings.nccl']/system-out").text
     assert "\x1b[2J" in json.dumps(
         check(lab, "--no-python", code=1, env={"NCCL_ALGO": value}).findings
@@ -384,5 +374,5 @@ def test_the_slurm_prolog_sample(lab, healthy):
     env = {"GPULAUNCH": GPULAUNCH, "SLURM_JOB_GPUS": "1,2"}
     lab.spawn(ROOT / "samples/check/slurm-prolog", env=env).ends(0)
     assert healthy.touched == [1, 2]
-    healthy.gpu(2, **HEALTHY_CARD | {"ecc": 1})
+    healthy.gpu(2, **HEALTHY_CARD | {"remap_failed": 1})
     lab.spawn(ROOT / "samples/check/slurm-prolog", env=env).ends(1)

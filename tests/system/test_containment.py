@@ -113,8 +113,11 @@ def test_a_straggler_is_stopped_after_linger(lab):
 
 def test_a_straggler_that_holds_a_gpu_does_not_linger(lab, unshare):
     script = lab.script("""
+        import mmap
+        device = open("/dev/nvidia0", "w+")  # so far as a monitor does
         fork("upload", lambda: (wait_for("go"), note("uploaded")))
-        device = open("/dev/nvidia0", "w")
+        device.truncate(4096)
+        memory = mmap.mmap(device.fileno(), 0)
         fork("holder")
     """)
     private_dev = (

@@ -21,15 +21,24 @@ def test_the_table_and_the_transport(lab, healthy):
     only_trouble(check(lab, "--no-python", code=0, env=over_tcp), "allreduce.transport", "warn")
 
 
-@pytest.mark.parametrize(("nvlinks", "status"), [(18, "warn"), (0, "pass")])
-def test_what_is_slow_for_nvlink_is_fine_for_pcie(lab, healthy, nvlinks, status):
-    healthy.set(busbw=20)
-    for gpu in range(4):
-        healthy.gpu(gpu, cuda_free=256 * MIB, nvlinks_up=nvlinks)
-    assert (
-        check(lab, "--no-python", "--gpus", "0,1", code=0).findings["allreduce.bandwidth"]["status"]
-        == status
-    )
+@pytest.mark.parametrize("order", ["reversed", "beside MIG"])
+def test_whatever_cudas_order_a_healthy_node_passes_and_a_bad_card_is_named(lab, healthy, order):
+    healthy.gpu(3, **{"fastest": 1} if order == "reversed" else {"slices": [{"uuid": "MIG-1"}]})
+    assert check(lab, "--no-python", code=0).allreduce["gpus"][:3] == [0, 1, 2]
+    healthy.fault("sum", 1, on=1)
+    assert check(lab, "--no-python", code=1).findings["allreduce.sums"]["gpus"] == [1]
+
+
+def test_a_card_that_cuda_does_not_show_is_named(lab, healthy):
+    healthy.gpu(1, hidden_from_cuda=1)
+    assert only_trouble(check(lab, "--no-python", code=0), "gpu.lost", "warn")["gpus"] == [1]
+
+
+def test_missing_imex_is_not_cured_by_turning_cumem_off(lab, healthy):
+    """NCCL's mnnvl.cc gives up on MNNVL without cuMem, so that would pass too."""
+    healthy.fault("ncclCommInitRank", 2, unless=["NCCL_MNNVL_ENABLE=0", "NCCL_CUMEM_ENABLE=0"])
+    fix = check(lab, "--no-python", "--gpus", "0,1", code=1).findings["allreduce.sums"]["fix"]
+    assert fix.startswith("export NCCL_MNNVL_ENABLE=0\n") and "IMEX" in fix
 
 
 @pytest.mark.parametrize(

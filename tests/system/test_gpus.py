@@ -55,12 +55,41 @@ def test_an_inherited_list_is_a_fence(lab, node):
     assert lab.read("rank0")[0] == "2" and node.touched == [2]
 
 
-def test_a_fence_on_mixed_cards_is_read_in_cudas_own_order(lab, node):
-    node.gpu(2, name="Faster stand-in", fastest=1)
+@pytest.mark.parametrize("name", ["Faster stand-in", "Stand-in GPU"])
+def test_a_fence_is_read_in_cudas_own_order(lab, node, name):
+    node.gpu(2, name=name, fastest=1)
     fence = {"CUDA_VISIBLE_DEVICES": "0"}
     assert "allows GPU 2 = cuda:0" in launch(lab, "--gpus", "0", env=fence).ends(2).err
     assert "verified on GPU 2" in launch(lab, env=fence).ends(0).err
-    assert node.touched == [2]
+    launch(lab, "--gpus", "all", env=fence).ends(0)
+    assert node.touched == [2] and lab.read("rank0")[0] == "2"
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        lambda node: node.gpu(0, hidden_from_cuda=1),
+        lambda node: node.gpu(0, slices=[{"uuid": "MIG-aaaa-1"}]),
+        lambda node: node.fault("cuInit", "hang"),
+    ],
+    ids=["hidden", "mig", "hung"],
+)
+def test_where_cudas_numbers_may_differ_the_ranks_get_uuids(lab, node, plant):
+    plant(node)
+    launch(lab, "--gpus", "1", "--check-timeout", "5").ends(0)
+    assert lab.read("rank0")[0].startswith("GPU-1f") and node.touched == [1]
+
+
+def test_several_visible_gpus_and_no_count_get_one_line(lab, node):
+    two = {"CUDA_VISIBLE_DEVICES": "0,1"}
+    assert launch(lab, env=two).ends(0).err.count("add --nproc-per-node 2\n") == 1
+    assert lab.read("rank0")[3] == "1"
+    for words, env in [
+        (["--nproc-per-node=1"], two),
+        ([], {"CUDA_VISIBLE_DEVICES": "1"}),
+        ([], {}),
+    ]:
+        assert "nproc" not in launch(lab, "--no-check", *words, env=env).ends(0).err
 
 
 def test_without_gpus_the_job_gets_what_torchrun_gives(lab, node):

@@ -1,11 +1,12 @@
 """The all-reduce check before the start, on the stand-in libraries."""
 
+import re
 import signal
 
 import pytest
 from checkup import FAKE_CLOCK
 from fake_node import GIB, MIB
-from lab import FAKE_LIBRARIES, FAKES, ROOT, SUSPENDABLE, TORCH_PYTHON, state, wait_until
+from lab import CPU_AS_CUDA, FAKE_LIBRARIES, FAKES, SUSPENDABLE, TORCH_PYTHON, state, wait_until
 
 TIMEOUT = ("--check-timeout", "4")
 
@@ -150,10 +151,78 @@ def test_ctrl_z_during_the_check_starts_no_rank(lab, node):
     assert "starting" not in job.ends(143).err
 
 
-def test_a_card_that_cuda_numbers_differently_is_not_opened(lab, node):
-    node.gpu(0, hidden_from_cuda=1)
-    assert "number the GPUs differently" in refused(lab, "--gpus", "1")
-    assert node.touched == []
+def test_force_check_loads_a_gpu_that_looks_busy(lab, node):
+    node.gpu(2, used=400 * MIB)
+    assert "unless you give --force-check" in launch(lab, "--gpus", "1,2").ends(0).err
+    job = launch(lab, "--gpus", "1,2", "--force-check", "--min-busbw", "0.0001").ends(0)
+    assert "GPU 2 is in use by" in job.err and "verified on GPUs 1,2" in job.err
+    assert "no effect" in launch(lab, "--force-check", "--no-check").ends(0).err
+
+
+def test_every_launch_and_restart_names_what_the_driver_has_found(lab, healthy):
+    healthy.gpu(0, remap_failed=1, recovery=2)
+    assert "(gpu.remap)" in refused(lab, "--gpus", "0", "--strict")
+    err = launch(lab, "--gpus", "0", "--no-check").ends(0).err
+    assert (
+        "GPU 0: a bad memory row could not" in err and "GPU 0: the driver asks for a reboot" in err
+    )
+    body = (
+        "note('rank0'); wait_for('go'); sys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    )
+    job = lab.ranks(1, body, "--gpus", "1", "--max-restarts", "1")
+    lab.rank_pids(1)
+    healthy.gpu(1, ecc=3, recovery=1)
+    lab.tell("go")
+    first, second = job.ends(0).err.split("restarting")
+    assert (
+        "warning" not in first and "GPU 1: uncorrected" in second and "--gpu-reset -i 1" in second
+    )
+
+
+def test_a_torch_without_cuda_is_a_warning_and_the_all_reduce_still_runs(lab, node):
+    lab.write("site/torch/version.py", "__version__ = '2.6.0+cpu'\ncuda: Optional[str] = None\n")
+    lab.write("site/torch/__init__.py", "")
+    env = {"PYTHONPATH": f"{lab.path}/site:{lab.env['PYTHONPATH']}"}
+    assert "without CUDA" in refused(lab, "--gpus", "0,1", "--strict", env=env)
+    err = launch(lab, "--gpus", "0,1", "--min-busbw", "0.0001", env=env).ends(0).err
+    assert re.search("warning: torch 2.6.0.cpu .* without CUDA", err) and "verified" in err
+
+
+@pytest.mark.parametrize("command", [["--gpus", "0,1", "train.py"], ["check"]])
+def test_the_gpus_are_read_while_python_starts(lab, node, command):
+    """Each of the two goes on only once the other has begun."""
+    node.fault("nvmlInit_v2", {"until": str(lab.path / "python-began")})
+    wrapper = f"""\
+        #!/bin/sh
+        touch python-began
+        until [ -e node/fault-played ]; do sleep 0.01; done
+        exec {lab.python} "$@"
+    """
+    lab.script("pass")
+    lab.launch(*command, env={"PYTHON_EXEC": lab.write("python", wrapper, executable=True)}).ends(0)
+
+
+def test_a_hang_that_a_setting_cures_is_named_long_before_the_timeout(lab, node):
+    node.fault("transfer", "hang", unless="NCCL_P2P_DISABLE=1")
+    err = refused(lab, "--gpus", "1,2", "--check-timeout", "1h")
+    assert "(stage verify): no answer within 20 s\n" in err
+    assert re.search("fix: export NCCL_P2P_DISABLE=1\n.*verified", err)
+    assert "if your script sets this itself" in err and "--apply-fix" in err
+
+
+def test_a_slow_all_reduce_that_no_setting_cures_gets_the_whole_timeout(lab, node):
+    node.fault("transfer", {"until": str(lab.path / "go")})
+    job = launch(lab, "--gpus", "1,2", "--check-timeout", "1h")
+    job.says("giving it the whole --check-timeout")
+    lab.tell("go")
+    assert "verified on GPUs 1,2" in job.ends(0).err
+
+
+def test_apply_fix_goes_on_after_a_hang(lab, node):
+    node.fault("transfer", "hang", unless="NCCL_NVLS_ENABLE=0")
+    script = lab.script("print(*(name for name in os.environ if name.startswith('NCCL_')))")
+    job = lab.launch("--gpus", "1", "--apply-fix", *TIMEOUT, script).ends(0)
+    assert job.out == "NCCL_NVLS_ENABLE\n"
 
 
 def test_no_nccl_is_a_warning(lab, node, unshare):
@@ -203,8 +272,7 @@ def test_pytorchs_opinion_overrules_our_probe(lab, node):
     node.gpu(0, used=9 * GIB)
     torch = ("--gpus", "0,1,2", "--python", TORCH_PYTHON, *FAKE_LIBRARIES)
     assert "through PyTorch: GPU" in refused(lab, *torch)
-    disguise = {"PYTHONPATH": f"{ROOT}/tests/fakes/cpu_as_cuda:{lab.env['PYTHONPATH']}"}
-    job = launch(lab, *torch, env=disguise).ends(0)
+    job = launch(lab, *torch, env=CPU_AS_CUDA).ends(0)
     assert (
         "warning: the all-reduce passed through PyTorch" in job.err and "planted fault" in job.err
     )
@@ -220,6 +288,14 @@ def test_nccl_built_into_torch_is_checked_through_torch(lab, node):
     lab.write("site/torch/__init__.py", "raise ImportError('this torch was asked')")
     err = refused(lab, "--gpus", "0,1", env={"PYTHONPATH": lab.path / "site"})
     assert "this torch was asked" in err and node.touched == []
+
+
+def test_a_call_that_an_old_torch_lacks_skips_the_check(lab, node):
+    lab.write("site/torch/version.py", "__version__ = '1.2.0'\ncuda = '10.0'\n")
+    lab.write("site/torch/__init__.py", "")
+    lab.write("site/torch/distributed.py", "")
+    env = {"PYTHONPATH": f"{lab.path}/site:{lab.env['PYTHONPATH']}"}
+    assert "check was skipped: AttributeError" in launch(lab, "--gpus", "0,1", env=env).ends(0).err
 
 
 def test_the_c_sample(lab, node):

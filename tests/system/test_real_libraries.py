@@ -4,9 +4,10 @@ import ctypes
 import json
 import os
 import shutil
+import socket
 
 import pytest
-from lab import FAKES, REAL_CUDART, REAL_NCCL, ROOT, TORCH_PYTHON
+from lab import FAKES, GPULAUNCH, REAL_CUDART, REAL_NCCL, ROOT, TORCH_PYTHON, WHEELS
 
 
 def has_driver():
@@ -48,6 +49,38 @@ def test_the_search_finds_what_torch_really_loads(lab, rival):
         loaded["nccl"].remove(str(REAL_NCCL.resolve()))
     assert {name: [os.path.realpath(found["libraries"][name])] for name in loaded} == loaded
     shutil.rmtree(folder)
+
+
+def test_a_torch_folder_that_is_a_link(lab):
+    """Its $ORIGIN/../.. is beside the folder itself, and not beside the link."""
+    (lab.path / "site").mkdir()
+    (lab.path / "site/torch").symlink_to(WHEELS.parent / "torch")
+    search = ("sh", "-c", '"$@" 3>&1', "sh", lab.python, ROOT / "health/python/find_libraries.py")
+    found = json.loads(lab.spawn(*search, env={"PYTHONPATH": lab.path / "site"}).ends(0).out)
+    assert os.path.samefile(found["libraries"]["nccl"], REAL_NCCL)
+    assert os.path.samefile(found["libraries"]["cudart"], REAL_CUDART)
+
+
+@needs_no_driver
+def test_the_real_nccl_can_be_made_to_leave_out_a_line_of_its_file(lab, node):
+    """Without a driver it gets no further than its init, which is after its choice of interface."""
+    conf = lab.write("nccl.conf", "NCCL_SOCKET_IFNAME=eth99\n")
+    env = {"LD_LIBRARY_PATH": FAKES / "nvml-only", "NCCL_CONF_FILE": conf}
+    request = {"rank": 0, "ranks": 1, "device": 0, "nccl": str(REAL_NCCL)}
+    request["cudart"] = str(FAKES / "libcudart.so.13")
+    for without, call in [([], "ncclGetUniqueId"), (["NCCL_SOCKET_IFNAME"], "ncclCommInitRank")]:
+        ours, theirs = socket.socketpair()
+        with ours, theirs, ours.makefile("rw", buffering=1) as stream:
+            probe = ("sh", "-c", 'exec "$0" --gpulaunch-helper=probe 3<&0', GPULAUNCH)
+            lab.spawn(*probe, stdin=theirs, env=env | dict.fromkeys(without, ""))
+            theirs.close()
+            print(json.dumps(request | {"without": without}), file=stream)
+            for message in map(json.loads, stream):
+                if "offer" in message:
+                    ours.sendall(json.dumps({"offers": [message["offer"]]}).encode() + b"\n")
+                if "error" in message:
+                    break
+            assert message["error"].startswith(call)
 
 
 @needs_no_driver

@@ -138,6 +138,15 @@ static const char *const texts[][2] = {
     {"memlock", "Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory"},
     {"ib-unreachable", "NET/IB : Got completion from peer with status=12 opcode=0 vendor err 129"},
     {"ib-acs", "NET/IB : Got completion with error 4, opcode 0, vendor err 81"},
+    {"ib-unreachable", "ncclRemoteError: NET/IB: Got completion from peer 10.0.0.2<4711> with "
+                       "status=IBV_WC_RETRY_EXC_ERR(12) opcode=IBV_WC_SEND(0) vendor_err=129"},
+    {"ib-acs", "ncclRemoteError: NET/IB: Got completion from peer 10.0.0.2<4711> with "
+               "status=IBV_WC_LOC_PROT_ERR(4) opcode=IBV_WC_SEND(0) vendor_err=81"},
+    {"interface", "ncclRemoteError: socketPollConnect: connect to 172.17.0.1<4711> returned No "
+                  "route to host, exceeded error retry count after 35 attempts"},
+    {"nccl-connect", "ncclRemoteError: socketStartConnect: connect returned Connection refused, "
+                     "exceeded error retry count (35)"},
+    {"imex", "ncclSystemError: MNNVL (cliqueSize 4) is available but not working on this system."},
     {"nccl-mismatch", "Mismatched NCCL version detected : rank 1 version 1 rank 0 version 2"},
     {"nccl-mismatch", "message truncated : receiving 8 bytes instead of 4"},
     {"exit-barrier", "Error waiting on exit barrier. Elapsed: 300 seconds"},

@@ -1,4 +1,5 @@
-#include "health/diagnosis.h"
+#include "base/clock.h"
+#include "health/workaround.h"
 #include "tests/unit/unit.h"
 
 /* An imaginary node of eight GPUs, where a probe that hangs costs its whole timeout. */
@@ -49,11 +50,12 @@ TEST(any_bad_gpu_or_pair_is_found_within_the_budget)
         struct diagnosis diagnosis = {.plan.timeout = TIMEOUT,
                                       .run = run,
                                       .now = read_now,
+                                      .settings = &(struct nccl_settings){0},
                                       .deadline = 9.5 * TIMEOUT,
                                       .interfaces = &interfaces};
         AUTO_TEXT struct text story = {0};
         AUTO_GPU_SET struct gpu_set guilty = diagnosis_narrow(&diagnosis, &all, 0, &story);
-        AUTO_FREE char *found = diagnosis_find_workaround(
+        AUTO_FREE char *found = workaround_find(
             &diagnosis, &all, &(struct probe_verdict){.status = PROBE_HUNG}, &story);
         ck_assert_msg(mask_of(&guilty) == (bad_together ? bad_together : 0xff), "seed %u: %s", seed,
                       story.data);
@@ -74,10 +76,89 @@ TEST(a_fault_that_does_not_come_back_gets_no_workaround)
     struct diagnosis diagnosis = {.plan.timeout = TIMEOUT,
                                   .run = always_passes,
                                   .now = read_now,
+                                  .settings = &(struct nccl_settings){0},
                                   .deadline = 1e9,
                                   .interfaces = &(struct strv){0}};
     AUTO_TEXT struct text fix = {0};
-    ck_assert_ptr_null(diagnosis_find_workaround(
-        &diagnosis, &one, &(struct probe_verdict){.status = PROBE_ERROR}, &fix));
+    ck_assert_ptr_null(
+        workaround_find(&diagnosis, &one, &(struct probe_verdict){.status = PROBE_ERROR}, &fix));
     ck_assert_ptr_nonnull(strstr(fix.data, "comes and goes"));
+}
+
+/* A first all-reduce that takes `slow` seconds unless all of `cure` holds, after `start` seconds.
+ */
+static struct {
+    const char *cure;
+    double start, slow;
+} hang;
+
+static struct probe_verdict run_hang(const struct probe_plan *plan)
+{
+    AUTO_STRV struct strv cure = strv_split(hang.cure, " ");
+    AUTO_STRV struct strv env = strv_copy(plan->env);
+    bool cured = true;
+    for (size_t i = 0; i < cure.count; i++)
+        cured &= strchr(cure.items[i], '=') ? strv_has(&env, cure.items[i])
+                                            : !env_get(plan->env, cure.items[i]);
+    double needed = cured ? 1 : hang.slow;
+    double allowed = earlier(plan->patience, plan->timeout - hang.start);
+    struct probe_verdict verdict = {.status = needed <= allowed ? PROBE_PASSED : PROBE_HUNG};
+    verdict.seconds[STAGE_INIT] = hang.start;
+    verdict.seconds[STAGE_VERIFY] = earlier(needed, allowed);
+    now += hang.start + verdict.seconds[STAGE_VERIFY];
+    return verdict;
+}
+
+/* Gives the cure that a launch finds. `now` then counts from the end of NCCL's start. */
+static char *cure_at_a_launch(bool with_own_settings)
+{
+    AUTO_STRV struct strv interfaces = strv_split("lo eth0", " ");
+    AUTO_STRV struct strv env = strv_split(
+        with_own_settings ? "NCCL_ALGO=Ring NCCL_P2P_LEVEL=SYS NCCL_PROTO=LL NCCL_IB_TC=1" : "A=1",
+        " ");
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env.items);
+    struct diagnosis diagnosis = {.plan = {.gpus = {(const struct gpu *[]){&(struct gpu){0}}, 1},
+                                           .env = env.items,
+                                           .timeout = TIMEOUT,
+                                           .patience = WORKAROUND_PATIENCE},
+                                  .run = run_hang,
+                                  .now = read_now,
+                                  .deadline = 9.5 * TIMEOUT,
+                                  .interfaces = &interfaces,
+                                  .settings = &settings};
+    now = -hang.start;
+    struct probe_verdict hung = run_hang(&diagnosis.plan);
+    AUTO_TEXT struct text fix = {0};
+    return workaround_find_quickly(&diagnosis, &hung, &fix);
+}
+
+static const char *const cures[] = {
+    "NCCL_P2P_DISABLE=1",       "NCCL_NVLS_ENABLE=0",     "NCCL_MNNVL_ENABLE=0",
+    "NCCL_CUMEM_ENABLE=0",      "NCCL_IB_DISABLE=1",      "NCCL_SHM_DISABLE=1",
+    "NCCL_CUMEM_HOST_ENABLE=0", "NCCL_SOCKET_IFNAME==lo", "NCCL_P2P_LEVEL",
+};
+
+TABLE_TEST(a_launch_names_the_cure_of_a_hang_within_100_seconds, cures)
+{
+    for (int start = 0; start <= 4; start++) {
+        for (int own = !strchr(cures[_i], '='); own <= 1; own++) {
+            hang = (__typeof__(hang)){cures[_i], start, INFINITY};
+            AUTO_FREE char *found = cure_at_a_launch(own);
+            ck_assert_msg(found && strcmp(found, cures[_i]) == 0 && now < 100,
+                          "start %d, own %d: %s at %g", start, own, found, now);
+        }
+    }
+}
+
+TEST(where_nccl_starts_slowly_the_cure_may_have_more_settings_than_it_needs)
+{
+    hang = (__typeof__(hang)){"NCCL_SHM_DISABLE=1", 15, INFINITY};
+    AUTO_FREE char *found = cure_at_a_launch(false);
+    ck_assert(found && strstr(found, hang.cure) && now < 100);
+}
+
+TEST(an_all_reduce_that_is_only_slow_is_not_cured)
+{
+    hang = (__typeof__(hang)){"NCCL_P2P_DISABLE=1", 3, 50};
+    ck_assert_ptr_null(cure_at_a_launch(false));
 }

@@ -4,6 +4,7 @@ written for a GPU runs through the real torch.distributed."""
 import importlib.machinery
 import os
 import sys
+from types import SimpleNamespace
 
 
 def disguise(torch):
@@ -11,8 +12,13 @@ def disguise(torch):
 
     torch.cuda.set_device = log_device
     torch.cuda.synchronize = lambda device=None: None
-    torch.cuda.mem_get_info = lambda device=None: (16 << 20, 16 << 20)
-    torch.cuda.nccl.version = lambda: (2, 0, 0)
+    torch.cuda.nccl.unique_id = bytes
+    if hasattr(torch.cuda, "mem_get_info"):
+        torch.cuda.mem_get_info = lambda device=None: (16 << 20, 16 << 20)
+        torch.cuda.nccl.version = lambda: (2, 7, 8)
+    else:  # before torch 1.10
+        torch.cuda.get_device_properties = lambda device: SimpleNamespace(total_memory=16 << 20)
+        torch.cuda.nccl.version = lambda: 2708
     real_init = dist.init_process_group
     dist.init_process_group = lambda backend, **options: real_init("gloo", **options)
     dist.is_nccl_available = lambda: True

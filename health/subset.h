@@ -1,0 +1,16 @@
+/* Finds the few items that matter, where each question costs a probe. Subsets are bit masks. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+static inline uint64_t subset_first(size_t count)
+{
+    return count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX;
+}
+
+/* A small subset of which `holds` is true, given that it is of all `count` items, and of every
+ * superset of such a subset. Earlier items are preferred. Above 64 items it gives them all. */
+uint64_t subset_smallest(size_t count, bool (*holds)(void *context, uint64_t subset),
+                         void *context);
