@@ -4,20 +4,24 @@ import ctypes
 import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 GPULAUNCH = os.environ["TEST_GPULAUNCH"]
 STAND_INS = os.environ["TEST_STAND_INS"]
-PATIENCE = 300
+OUT = Path(os.environ["OUT"])
+DEADLINE = time.monotonic() + 450
 
 ENV = dict(os.environ)
 OPTIONS = ["--python", sys.executable]
 if STAND_INS:
     ENV["PYTHONPATH"] = str(HERE.parent / "fakes/cpu_as_cuda")
+    ENV["PATH"] = f"{HERE.parent}/fakes/bin:{ENV['PATH']}"
     OPTIONS += [
         "--nccl-lib",
         f"{STAND_INS}/libnccl.so.2",
@@ -38,32 +42,64 @@ ONE_GPU_AS_TWO_NODES = {
 }
 
 
+def patience():
+    """Seconds for one wait, so that one hang does not take the time of all the other tests."""
+    left = DEADLINE - time.monotonic()
+    assert left > 0, "the suite's time has run out"
+    return min(left, 150)
+
+
+def output_of(*command):
+    return subprocess.run(
+        command, env=ENV, stdout=subprocess.PIPE, text=True, timeout=patience(), check=False
+    ).stdout
+
+
+def start_helper(name, env=ENV):
+    """Gives one of gpulaunch's helpers, and the stream on which it takes and sends JSON lines."""
+    ours, theirs = socket.socketpair()
+    ours.settimeout(patience())
+    with theirs, ours:
+        command = ["sh", "-c", f'exec "$0" --gpulaunch-helper={name} 3<&0', GPULAUNCH]
+        return subprocess.Popen(command, stdin=theirs, env=env), ours.makefile("rw", buffering=1)
+
+
+def next_message(stream):
+    return next(message for message in map(json.loads, stream) if "stage" not in message)
+
+
 def start(*args, env=None):
+    patience()
     command = [GPULAUNCH, *OPTIONS, *map(str, args)]
     return subprocess.Popen(
         command, env=ENV | (env or {}), text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE
     )
 
 
-def launch(*args, env=None):
-    """Runs a job that must succeed, and gives its output and its report."""
+def launch(*args, env=None, code=0):
+    """Runs a job that must end with this code, and gives all its output and its report."""
     with (
         tempfile.NamedTemporaryFile() as report,
         start("--report", report.name, *args, env=env) as job,
     ):
         try:
-            out, err = job.communicate(timeout=PATIENCE)
+            out, err = job.communicate(timeout=patience())
         finally:
             job.kill()
         print("\n" + err, end="")
-        assert job.returncode == 0, out
-        return out, json.loads(Path(report.name).read_text())
+        assert job.returncode == code, out
+        return out + err, json.loads(Path(report.name).read_text())
 
 
 @functools.cache
+def checked_launch():
+    """Forced and not strict, so that one misreading of the card does not stop every test."""
+    return launch("--gpus", "all", "--force-check", "--verbose", HERE / "nothing.py")
+
+
 def checked():
-    """The check's result on all GPUs. --strict refuses busy ones, and any need for PyTorch."""
-    return launch("--gpus", "all", "--strict", HERE / "nothing.py")[1]["allreduce"]
+    """The check's result on all GPUs."""
+    return checked_launch()[1]["allreduce"]
 
 
 def memory_used(index):

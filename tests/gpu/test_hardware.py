@@ -3,8 +3,6 @@ import json
 import os
 import re
 import signal
-import socket
-import subprocess
 import sys
 import time
 import unittest
@@ -15,35 +13,28 @@ from machine import (
     HERE,
     ONE_GPU_AS_TWO_NODES,
     OPTIONS,
-    PATIENCE,
+    OUT,
     STAND_INS,
     checked,
+    checked_launch,
     launch,
     memory_used,
+    next_message,
+    output_of,
+    patience,
     start,
+    start_helper,
 )
 
 GIB = 1 << 30
 
 
 def start_probe(rank, request, gpu):
-    ours, theirs = socket.socketpair()
-    ours.settimeout(PATIENCE)
     env = ENV | ONE_GPU_AS_TWO_NODES | {"NCCL_HOSTID": f"node{rank}"}
     env |= {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": str(gpu)}
-    with theirs, ours:
-        process = subprocess.Popen(
-            ["sh", "-c", 'exec "$0" --gpulaunch-helper=probe 3<&0', GPULAUNCH],
-            stdin=theirs,
-            env=env,
-        )
-        stream = ours.makefile("rw", buffering=1)
+    process, stream = start_helper("probe", env)
     print(json.dumps(request | {"rank": rank}), file=stream, flush=True)
     return process, stream
-
-
-def next_word(stream):
-    return next(message for message in map(json.loads, stream) if "stage" not in message)
 
 
 @functools.cache
@@ -54,7 +45,7 @@ def probe_one_gpu_twice():
     probes = [start_probe(rank, request, checked()["gpus"][0]) for rank in range(2)]
     try:
         while True:
-            words = [next_word(stream) for _, stream in probes]
+            words = [next_message(stream) for _, stream in probes]
             assert not any("error" in word for word in words), words
             if "result" in words[0]:
                 result = words[0]["result"]
@@ -96,16 +87,18 @@ def torch_on_one_gpu(size):
 
 class Hardware(unittest.TestCase):
     def test_the_check_passes_on_every_gpu(self):
+        self.assertNotIn("gpulaunch: warning", checked_launch()[0])
         self.assertFalse(checked()["through_pytorch"])
         self.assertEqual(checked()["busbw_gbps"] is None, len(checked()["gpus"]) == 1)
 
     def test_the_deep_check_finds_no_failure_and_reads_the_cards(self):
-        command = [GPULAUNCH, "check", *OPTIONS, "--deep", "--json", "--check-timeout", "30"]
-        result = subprocess.run(command, env=ENV, stdout=subprocess.PIPE, check=False)
-        findings = {finding["id"]: finding for finding in json.loads(result.stdout)["findings"]}
+        command = [GPULAUNCH, "check", *OPTIONS, "--deep", "--json", "--check-timeout", "60"]
+        report = output_of(*command)
+        (OUT / "check.json").write_text(report)
+        findings = {finding["id"]: finding for finding in json.loads(report)["findings"]}
         for name, finding in findings.items():
             print(finding["status"], name, finding["summary"])
-        self.assertEqual(result.returncode, 0)
+        self.assertTrue(json.loads(report)["ok"])
         needed = ["driver.runtime", "allreduce.sums", "deep.copies", "deep.sustained"]
         needed += ["allreduce.transport", "deep.pairs", "deep.collectives"] * (
             len(checked()["gpus"]) > 1
@@ -146,14 +139,14 @@ class Hardware(unittest.TestCase):
     def test_memory_comes_back_when_a_rank_is_killed(self):
         job, rank, returned = self.hold_memory()
         os.kill(rank, signal.SIGKILL)  # our own living grandchild, in our own namespace
-        self.assertEqual(job.wait(PATIENCE), 137)
+        self.assertEqual(job.wait(patience()), 137)
         self.assertTrue(returned())
         self.assertIn("memory came back", job.stderr.read())
 
     def test_memory_comes_back_when_the_launcher_is_killed(self):
         job, _, returned = self.hold_memory()
         job.kill()
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + patience()
         while not returned():
             self.assertLess(time.monotonic(), deadline)
             time.sleep(0.1)

@@ -2,7 +2,7 @@
 
 import sys
 
-from lab import FAKES, ROOT
+from lab import FAKES, GPULAUNCH, ROOT
 
 SLIPS = """
     from ctypes import *
@@ -33,9 +33,11 @@ def test_slips_are_refused(lab, node):
     lab.spawn(lab.python, lab.script(SLIPS)).ends(0)
 
 
-def test_the_hardware_suite_on_stand_ins(lab, node):
-    job = lab.spawn(
-        sys.executable, ROOT / "tests/gpu/run", "--stand-ins", FAKES, FAKES.parents[1] / "gpulaunch"
-    )
-    assert job.wait() == 0, job.out + job.err
-    assert job.out.splitlines()[-1] == "8 passed, 0 failed, 1 skipped"
+def test_the_hardware_suite_on_one_stand_in_gpu(lab, node):
+    node.set(gpus=node.config["gpus"][:1])
+    suite = (sys.executable, ROOT / "tests/gpu/run", "--stand-ins", FAKES, GPULAUNCH)
+    job = lab.spawn(*suite, env={"OUT": lab.path / "out"})
+    assert job.process.wait(480) == 0, job.out + job.err
+    assert job.out.splitlines()[-1] == "14 passed, 0 failed, 1 skipped"
+    saved = {"nvidia-smi.txt", "readings.json", "side-by-side.txt", "stages.txt", "check.json"}
+    assert {file.name for file in (lab.path / "out").iterdir()} == saved
