@@ -12,7 +12,7 @@ struct diagnosis {
     double deadline;               /* for all of it */
     const struct strv *interfaces; /* those that NCCL could use */
     const struct nccl_settings *settings;
-    bool keeps_files; /* no setting of an nccl.conf is to be left out */
+    bool files_last; /* a cure that needs no change to an nccl.conf is preferred */
     double setup; /* with a patience in the plan: the seconds before a probe's first all-reduce */
 
     double slowest_pass;  /* seconds for each GPU, from which later probes learn their deadline */

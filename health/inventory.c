@@ -116,11 +116,14 @@ void inventory_free(struct inventory *inventory)
     *inventory = (struct inventory){0};
 }
 
+bool gpu_holds_job(const struct gpu *gpu)
+{
+    return json_array_size(gpu->processes) > 0 || gpu_job_memory(gpu) > gpu_idle_memory_limit(gpu);
+}
+
 bool gpu_is_busy(const struct gpu *gpu)
 {
-    return json_array_size(gpu->processes) > 0 ||
-           gpu_job_memory(gpu) > gpu_idle_memory_limit(gpu) ||
-           json_get_int(gpu->readings, "unlisted_load") >= BUSY_LOAD;
+    return gpu_holds_job(gpu) || json_get_int(gpu->readings, "unlisted_load") >= BUSY_LOAD;
 }
 
 bool gpu_is_exclusive(const struct gpu *gpu)

@@ -63,6 +63,8 @@ void inventory_free(struct inventory *inventory);
 /* NVML lists a job on it; or its memory or its load shows one, since in a container NVML may not
  * list the processes of others. */
 bool gpu_is_busy(const struct gpu *gpu);
+/* The same without the load, which may still be that of a probe that has just been killed. */
+bool gpu_holds_job(const struct gpu *gpu);
 /* Only one process can use it. Under MPS that one is the server, which any number share. */
 bool gpu_is_exclusive(const struct gpu *gpu);
 /* The fabric manager has yet to set it up. */
@@ -91,5 +93,6 @@ json_t *gpu_set_uuids(const struct gpu_set *set);
 void gpu_set_free(struct gpu_set *set);
 
 /* The helper that reads NVML. It is sent {"depth", "patience"}, and sends {"stage"} before each
- * step, then {"inventory"}. A further message is answered with CUDA's {"order"}. */
+ * step, then {"inventory"}. A message with no depth is answered with CUDA's {"order"}: of the
+ * visible cards, or with "all_cards" of all. */
 int inventory_helper_main(void);

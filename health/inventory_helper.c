@@ -86,10 +86,12 @@ static void read_card(struct reader *reader, unsigned index)
 }
 
 /* CUDA's default order follows a rule that only CUDA knows, and it may leave cards out. */
-static json_t *read_cuda_order(void)
+static json_t *read_cuda_order(bool all_cards)
 {
-    unsetenv("CUDA_VISIBLE_DEVICES");
-    unsetenv("CUDA_DEVICE_ORDER");
+    if (all_cards) {
+        unsetenv("CUDA_VISIBLE_DEVICES");
+        unsetenv("CUDA_DEVICE_ORDER");
+    }
     struct cuda_driver cuda;
     struct error ignored;
     int count = 0;
@@ -157,15 +159,16 @@ static json_t *read_inventory(struct reader *reader)
 int inventory_helper_main(void)
 {
     struct channel channel = {.fd = CHANNEL_FD};
-    json_auto_t *request = channel_receive(&channel);
-    struct reader reader = {.depth = json_get_int(request, "depth"),
-                            .patience = clock_now() + json_get_number(request, "patience")};
-    if (request)
-        channel_send(CHANNEL_FD, json_pack("{so}", "inventory", read_inventory(&reader)));
+    struct reader reader = {0};
     /* NVML stays open meanwhile: without persistence mode, each GPU would have to start again. */
-    json_auto_t *again = request ? channel_receive(&channel) : NULL;
-    if (again)
-        channel_send(CHANNEL_FD, json_pack("{so}", "order", read_cuda_order()));
+    for (json_t *request; (request = channel_receive(&channel)); json_decref(request)) {
+        reader.depth = json_get_int(request, "depth");
+        reader.patience = clock_now() + json_get_number(request, "patience");
+        bool all_cards = json_get_bool(request, "all_cards");
+        channel_send(CHANNEL_FD, reader.depth >= 0
+                                     ? json_pack("{so}", "inventory", read_inventory(&reader))
+                                     : json_pack("{so}", "order", read_cuda_order(all_cards)));
+    }
     channel_close(&channel);
     return 0;
 }

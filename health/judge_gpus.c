@@ -159,9 +159,12 @@ static void judge_presence(struct findings *findings, const struct facts *facts)
                          status, gpu);
         lost += status == STATUS_FAIL;
     }
+    AUTO_GPU_SET struct gpu_set shown = {0};
     for (size_t i = 0; i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->gpus[i];
-        if (gpu->pci_ordinal < 0 && !gpu->is_slice && !gpu->mig_enabled)
+        if (gpu->pci_ordinal >= 0 || gpu->is_slice || gpu->mig_enabled)
+            gpu_set_add(&shown, gpu);
+        else
             finding_list_gpu(
                 WARN(findings, GPU_LOST,
                      json_get_bool(gpu->readings, "mps")
@@ -171,12 +174,12 @@ static void judge_presence(struct findings *findings, const struct facts *facts)
                 STATUS_WARN, gpu);
     }
     PASS(findings, GPU_LOST, "every GPU answers");
-    int count = (int)facts->gpus->count;
+    int count = (int)shown.count;
     int wanted = facts->expected_gpus ? facts->expected_gpus : 1;
     AUTO_TEXT struct text which = {0};
-    gpu_set_describe(&which, facts->gpus);
+    gpu_set_describe(&which, &shown);
     if (count >= wanted)
-        PASS(findings, GPU_COUNT, "%s (%s)", which.data, facts->gpus->gpus[0]->name);
+        PASS(findings, GPU_COUNT, "%s (%s)", which.data, shown.gpus[0]->name);
     else if (count + lost >= wanted)
         SKIP(findings, GPU_COUNT, "see gpu.lost");
     else
@@ -195,7 +198,10 @@ static void judge_use(struct findings *findings, const struct gpu *gpu, bool for
                          STATUS_WARN, gpu);
     PASS(findings, GPU_MIG, "MIG is off");
     AUTO_TEXT struct text users = {0};
-    if (gpu_is_busy(gpu)) {
+    if (forced && gpu_is_busy(gpu) && !json_array_size(gpu->processes)) {
+        SKIP(findings, GPU_USERS, "%s looks busy, but lists no job and --force-check is given",
+             gpu_label(gpu).text);
+    } else if (gpu_is_busy(gpu)) {
         gpu_describe_users(&users, gpu);
         finding_list_gpu(
             WARN(findings, GPU_USERS,

@@ -37,7 +37,7 @@ static void judge_nvlink(struct findings *findings, const struct inventory *inve
     if (active < 0 || gpu->mig_enabled) /* MIG turns the links off */
         return;
     if (active == 0 && !is_sxm(gpu))
-        SKIP(findings, GPU_NVLINK, "no NVLink bridge is fitted");
+        SKIP(findings, GPU_NVLINK, "no NVLink is up, as on any PCIe card without a bridge");
     else if (active < usual)
         finding_list_gpu(
             WARN(findings, GPU_NVLINK,

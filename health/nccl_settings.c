@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define BLANKS " \t\r"
+#define SEPARATORS ",;:^="
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
 /* `file` is NULL for the environment. */
@@ -36,12 +37,17 @@ static char *meant_value(const char *name, const char *value)
         length++;
     AUTO_FREE char *uncommented = xstrndup(value, length);
     AUTO_FREE char *clean = parse_clean(uncommented);
-    /* In a list of devices, NCCL takes a blank for a part of the next name. */
-    bool devices = strstr(name, "IFNAME") || strstr(name, "_HCA");
+    /* In a list, NCCL takes a blank for a part of a name. */
+    bool list = strstr(name, "IFNAME") || strstr(name, "_HCA") || strcmp(name, "NCCL_ALGO") == 0 ||
+                strcmp(name, "NCCL_PROTO") == 0;
     struct text meant = {0};
-    for (const char *c = clean; *c; c++)
-        if (!devices || *c != ' ')
+    for (const char *c = clean; *c; c++) {
+        if (!list || !strchr(BLANKS, *c))
             text_add(&meant, c, 1);
+        else if (meant.length && !strchr(SEPARATORS, meant.data[meant.length - 1]) &&
+                 !strchr(SEPARATORS BLANKS, c[1]))
+            text_add(&meant, ",", 1);
+    }
     return text_take(&meant);
 }
 
@@ -66,6 +72,10 @@ static struct nccl_misread review_line(const char *line)
     if (!equals || !*name || *after != '=')
         return (struct nccl_misread){.why = "it is not NAME=VALUE, so it has no effect"};
     AUTO_FREE char *value = meant_value(name, equals + 1);
+    const char *second = strstr(value, "NCCL_");
+    if (second && second[strspn(second, NAME_CHARACTERS)] == '=')
+        return (struct nccl_misread){.why = "NCCL reads only one setting from a line",
+                                     .meant = xstrdup("one setting, and the next on a new line")};
     struct nccl_misread misread = {0};
     if ((size_t)(equals - line) != strlen(name)) {
         misread.why = "NCCL takes all that stands before the = for the name, so it has no effect";

@@ -4,13 +4,18 @@
 #include "health/inventory.h"
 #include "health/nvml.h"
 
+#include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #define LARGEST_RESERVE (768LL << 20)
 #define FIRST_DRIVER_TO_COUNT_RESERVE 510
 #define LARGEST_DESKTOP_PROGRAM (640LL << 20) /* GNOME's remote desktop has been seen with 504 */
+#define ALL_DESKTOP_PROGRAMS (2LL << 30)      /* beyond that, it is a job with many simulators */
 #define LARGEST_DESKTOP (6LL << 30)
 
 typedef int list_call(nv_device, unsigned *, struct nv_process *);
@@ -53,11 +58,17 @@ static json_int_t known_bytes(const json_t *process)
     return json_integer_value(json_object_get(process, "bytes"));
 }
 
+/* A killed daemon leaves its socket's file. The kernel refuses a connection of the wrong type in
+ * another way if the daemon is there, and the daemon notices nothing. */
 static bool has_mps_daemon(void)
 {
     const char *folder = getenv("CUDA_MPS_PIPE_DIRECTORY");
-    AUTO_FREE char *pipe = xformat("%s/control", folder ? folder : "/tmp/nvidia-mps");
-    return access(pipe, F_OK) == 0;
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path, sizeof address.sun_path, "%s/control",
+             folder ? folder : "/tmp/nvidia-mps");
+    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    return fd >= 0 &&
+           (connect(fd, (struct sockaddr *)&address, sizeof address) == 0 || errno == EPROTOTYPE);
 }
 
 /* Before Volta no client is listed, and their memory counts as the server's. */
@@ -91,11 +102,15 @@ static struct users read_users(const struct nvml *nvml, nv_device device)
     struct users users = {.jobs = compute ? json_array() : NULL, .mps = has_mps_daemon()};
     size_t i;
     json_t *process;
+    json_int_t drawing = 0;
+    json_array_foreach (compute, i, process)
+        drawing += lists(graphics, process) ? known_bytes(process) : 0;
     json_array_foreach (compute, i, process) {
         if (is_mps_server(nvml, process, clients != NULL)) {
             users.server_bytes += known_bytes(process);
             users.mps = true;
-        } else if (!lists(graphics, process) || known_bytes(process) > LARGEST_DESKTOP_PROGRAM) {
+        } else if (!lists(graphics, process) || known_bytes(process) > LARGEST_DESKTOP_PROGRAM ||
+                   (drawing > ALL_DESKTOP_PROGRAMS)) {
             json_array_append(users.jobs, process);
         }
     }
@@ -156,7 +171,7 @@ void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, 
     json_int_t half = (json_int_t)(memory.total / 2);
     /* A desktop's programs are listed with as little as half of what they take. */
     json_int_t slack = users.desktop_bytes * 3 / 2;
-    if (numa || wsl || display)
+    if (numa || wsl || display || slack > LARGEST_DESKTOP)
         slack = numa || half < LARGEST_DESKTOP ? half : LARGEST_DESKTOP;
     bool go_by_load = slack > LEAST_CONTEXT && !json_array_size(users.jobs);
     json_put_all(record,

@@ -12,7 +12,7 @@ uint64_t subset_smallest(size_t count, bool (*holds)(void *context, uint64_t sub
             size_t middle = (too_few + enough) / 2;
             *(holds(context, needed | subset_first(middle)) ? &enough : &too_few) = middle;
         }
-        needed |= UINT64_C(1) << (enough - 1);
+        needed |= subset_first(enough) ^ subset_first(enough - 1);
         if (enough > 1 && holds(context, needed))
             break;
     }

@@ -35,6 +35,14 @@ static const struct gpu *by_uuid(const struct inventory *inventory, const char *
     return found;
 }
 
+static const struct gpu *by_bus_id(const struct inventory *inventory, const char *bus_id)
+{
+    for (size_t i = 0; bus_id && i < inventory->count; i++)
+        if (*inventory->gpus[i].bus_id && same_bus_id(inventory->gpus[i].bus_id, bus_id))
+            return &inventory->gpus[i];
+    return NULL;
+}
+
 static bool is_uuid(const char *entry)
 {
     return starts_with(entry, "GPU-") || starts_with(entry, "MIG-");
@@ -70,9 +78,12 @@ struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
     }
     AUTO_FREE char *entries = xstrdup(value);
     bool uuids = is_uuid(value + strspn(value, " "));
+    const json_t *told = uuids ? NULL : json_object_get(inventory->document, "inherited_order");
     for (char *rest = entries, *entry; (entry = strsep(&rest, ","));) {
         entry += strspn(entry, " ");
-        if (!(gpu = by_entry(inventory, entry, uuids, pci_order))) {
+        gpu = told ? by_bus_id(inventory, json_string_value(json_array_get(told, set.count)))
+                   : by_entry(inventory, entry, uuids, pci_order);
+        if (!gpu) {
             /* An empty value, -1 and a trailing comma are meant as they work. */
             bool meant = (!rest || !*rest) && (!*entry || strcmp(entry, "-1") == 0);
             if (dropped && !meant)

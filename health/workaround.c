@@ -36,7 +36,7 @@ struct search {
     char *found;              /* the last that passed */
     double busbw;             /* with those */
     enum probe_status last;
-    bool hung_again;
+    double end; /* of the search and the run that follows it, unchanged; 0 if there is no hurry */
     bool unfinished;
 };
 
@@ -48,12 +48,13 @@ static bool passes(struct search *search, const char *variables)
     AUTO_VERDICT struct probe_verdict verdict =
         diagnosis_probe(diagnosis, search->gpus, variables, PROBE_PLAIN);
     search->last = verdict.status;
-    search->hung_again |= verdict.status == PROBE_HUNG;
     search->unfinished = verdict.status == PROBE_INTERRUPTED;
     if (verdict.status != PROBE_PASSED)
         return false;
     diagnosis->plan.patience = earlier(diagnosis->plan.patience,
                                        later(LEAST_FOR_A_TRY, 3 * verdict.seconds[STAGE_VERIFY]));
+    if (search->end > 0)
+        diagnosis->deadline = search->end - diagnosis->setup - diagnosis->plan.patience;
     free_at(&search->found);
     search->found = xstrdup(variables);
     search->busbw = verdict.busbw;
@@ -80,7 +81,7 @@ static bool try_group(struct search *search, const struct strv *group)
     return true;
 }
 
-static bool try_without_own_settings(struct search *search)
+static bool try_without_own_settings(struct search *search, bool in_files_too)
 {
     static const char *const harmless[] = {"NCCL_DEBUG", "NCCL_VERSION", "NCCL_CONF_FILE",
                                            "NCCL_COMM_ID"};
@@ -89,7 +90,7 @@ static bool try_without_own_settings(struct search *search)
     for (size_t i = 0; i < settings->count; i++) {
         const struct nccl_setting *setting = &settings->items[i];
         bool suspect = starts_with(setting->name, "NCCL_") && !strchr(setting->name, ' ') &&
-                       !(setting->files.count && search->diagnosis->keeps_files);
+                       (in_files_too || !setting->files.count);
         for (size_t j = 0; j < COUNT_OF(harmless); j++)
             suspect &= !starts_with(setting->name, harmless[j]);
         if (suspect)
@@ -140,11 +141,13 @@ static bool try_interfaces(struct search *search)
     return false;
 }
 
-static bool try_cures_of_hangs(struct search *search)
+static bool try_cures_of_hangs(struct search *search, bool in_files_too)
 {
-    /* The likeliest; but it costs much bandwidth, and also hides faults that have a cheaper cure.
-     */
-    if (try_together(search, P2P, P2P)) {
+    /* The likeliest; but it costs much bandwidth, and hides faults that have a cheaper cure. */
+    bool without_p2p = try_together(search, P2P, P2P);
+    if (try_without_own_settings(search, in_files_too))
+        return true;
+    if (without_p2p) {
         try_together(search, MNNVL, CUMEM);
         return true;
     }
@@ -155,11 +158,12 @@ static bool try_cures_of_hangs(struct search *search)
 
 static void try_all(struct search *search, const struct probe_verdict *failed)
 {
-    if (try_without_own_settings(search))
-        return;
-    if (failed->status == PROBE_HUNG ? try_cures_of_hangs(search) : try_one_by_one(search))
-        return;
-    try_interfaces(search);
+    bool files_last = search->diagnosis->files_last;
+    bool cured = failed->status == PROBE_HUNG
+                     ? try_cures_of_hangs(search, !files_last)
+                     : try_without_own_settings(search, !files_last) || try_one_by_one(search);
+    if (!cured && !try_interfaces(search) && files_last)
+        try_without_own_settings(search, true);
 }
 
 static void advise_on_own_setting(struct text *fix, struct text *cure,
@@ -241,16 +245,13 @@ char *workaround_find_quickly(struct diagnosis *diagnosis, const struct probe_ve
     struct probe_plan *plan = &diagnosis->plan;
     diagnosis->deadline = earlier(diagnosis->deadline,
                                   diagnosis->now() - hung->seconds[STAGE_VERIFY] + SECONDS_IN_ALL);
+    search.end = diagnosis->deadline;
     for (enum probe_stage stage = STAGE_START; stage < STAGE_VERIFY; stage++)
         diagnosis->setup += hung->seconds[stage];
     plan->patience = earlier(SECONDS_FOR_A_TRY, plan->timeout);
     try_all(&search, hung);
     /* The all-reduce may be only slow, and quicker with the change; so it gets all that is left. */
-    plan->patience = diagnosis->deadline - diagnosis->now() - diagnosis->setup - 1;
-    bool proven = search.hung_again && plan->patience < WORKAROUND_PATIENCE;
-    if (plan->patience < WORKAROUND_PATIENCE) {
-        plan->patience = WORKAROUND_PATIENCE;
-        diagnosis->deadline = INFINITY;
-    }
-    return conclude(&search, search.found && !proven && passes_unchanged(&search), fix);
+    plan->patience = later(plan->patience, search.end - diagnosis->now() - diagnosis->setup - 1);
+    diagnosis->deadline = INFINITY; /* a healthy job must not be refused to save time */
+    return conclude(&search, search.found && passes_unchanged(&search), fix);
 }

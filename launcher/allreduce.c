@@ -79,7 +79,7 @@ bool allreduce_gpus_taken(const struct probe_plan *plan)
                 &(struct survey){.env = plan->env, .timeout = earlier(plan->timeout / 4, 30)});
     for (size_t i = 0; i < plan->gpus.count; i++) {
         const struct gpu *gpu = inventory_find(&now, plan->gpus.gpus[i]->uuid);
-        if (gpu && gpu_is_busy(gpu))
+        if (gpu && gpu_holds_job(gpu))
             return true;
     }
     return false;

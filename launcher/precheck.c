@@ -76,8 +76,10 @@ static int choose_idle_gpus(struct precheck *check)
         AUTO_TEXT struct text users = {0};
         int result = 0;
         bool mig = gpu->is_slice || gpu->mig_enabled;
-        if (gpu_is_busy(gpu)) {
-            bool loaded = check->config->forced && !mig;
+        bool loaded = check->config->forced && !mig;
+        if (loaded && !json_array_size(gpu->processes)) { /* it only looks busy, if at all */
+            gpu_set_add(&check->plan.gpus, gpu);
+        } else if (gpu_is_busy(gpu)) {
             gpu_describe_users(&users, gpu);
             result = concern(check, !loaded, "%s is in use by %s%s%s", gpu_label(gpu).text,
                              users.data, loaded ? "" : left_out,
@@ -208,8 +210,16 @@ static int review_health(const struct precheck *check)
 {
     const struct gpu_set *used = &check->job->allocation.used;
     AUTO_TEXT struct text faults = {0};
-    for (size_t i = 0; i < used->count; i++)
-        judge_describe_faults(&faults, used->gpus[i]);
+    AUTO_GPU_SET struct gpu_set cards = {0};
+    for (size_t i = 0; i < used->count; i++) {
+        const struct gpu *card = used->gpus[i];
+        while (card->is_slice) /* the inventory lists slices after their card */
+            card--;
+        if (gpu_set_position(&cards, card) < 0) {
+            gpu_set_add(&cards, card);
+            judge_describe_faults(&faults, card);
+        }
+    }
     return faults.length ? concern(check, false, "%.3000s", faults.data) : 0;
 }
 

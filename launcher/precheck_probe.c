@@ -22,9 +22,12 @@ static char *find_workaround(const struct job *job, const struct probe_plan *pla
                              const struct probe_verdict *failed, double began, struct text *advice)
 {
     AUTO_STRV struct strv interfaces = interface_list();
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(plan->env);
+    AUTO_STRV struct strv inherited = strv_copy(plan->env);
+    if (job->config->nccl_ifname) /* the ranks would get it again from the option */
+        env_unset(&inherited, "NCCL_SOCKET_IFNAME");
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(inherited.items);
     struct diagnosis diagnosis = allreduce_diagnosis(plan, &interfaces, &settings, began);
-    diagnosis.keeps_files = job->config->check.apply_fix; /* the ranks would read them anyway */
+    diagnosis.files_last = job->config->check.apply_fix;
     return hung_in_first_allreduce(failed)
                ? workaround_find_quickly(&diagnosis, failed, advice)
                : workaround_find(&diagnosis, &plan->gpus, failed, advice);
@@ -40,10 +43,25 @@ static bool changes_network(const struct strv *changes)
     return false;
 }
 
+static bool changes_file(const struct strv *changes, char *const *env)
+{
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env);
+    for (size_t i = 0; i < changes->count; i++) {
+        const struct nccl_setting *removed = nccl_settings_find(&settings, changes->items[i]);
+        if (removed && removed->files.count)
+            return true;
+    }
+    return false;
+}
+
 static void apply(struct job *job, struct probe_plan *plan, const char *found,
                   struct probe_verdict *verdict)
 {
     AUTO_STRV struct strv changes = strv_split(found, " ");
+    if (changes_file(&changes, plan->env)) {
+        say_warning("--apply-fix does not edit nccl.conf; make that change, and launch again");
+        return;
+    }
     if (job->cluster && changes_network(&changes)) {
         say_warning("--apply-fix does not change the network, or remove a setting, on one node of "
                     "several");
@@ -56,6 +74,18 @@ static void apply(struct job *job, struct probe_plan *plan, const char *found,
     env_merge(&job->env, &changes);
     plan->env = job->env.items;
     replace(verdict, allreduce_run_again(plan));
+}
+
+static void run_with_whole_timeout(const struct probe_plan *plan, struct probe_verdict *hung)
+{
+    say("no setting was found to cure it; giving it the whole --check-timeout of %s",
+        show_duration(plan->timeout).text);
+    struct probe_verdict again = allreduce_run_again(plan);
+    /* What holds the GPU now may be the probe that hung, which the driver does not let die. */
+    if (again.status == PROBE_INTERRUPTED)
+        probe_verdict_free(&again);
+    else
+        replace(hung, again);
 }
 
 static void add_advice(struct probe_verdict *verdict, const char *advice)
@@ -83,11 +113,8 @@ struct probe_verdict precheck_probe(struct job *job, struct probe_plan *plan,
             show_duration(verdict.seconds[STAGE_VERIFY]).text);
         found = find_workaround(job, plan, &verdict, began, &advice);
     }
-    if (hung && !found && verdict.seconds[STAGE_VERIFY] >= WORKAROUND_PATIENCE) {
-        say("no setting was found to cure it; giving it the whole --check-timeout of %s",
-            show_duration(plan->timeout).text);
-        replace(&verdict, allreduce_run_again(plan));
-    }
+    if (hung && !found && verdict.seconds[STAGE_VERIFY] >= WORKAROUND_PATIENCE)
+        run_with_whole_timeout(plan, &verdict);
     if (!found)
         allreduce_ask_torch(plan, libraries, job->python, &verdict);
     if (config->apply_fix && allreduce_failed(&verdict)) {

@@ -85,7 +85,7 @@ static void read_settings_file(const char *path)
     FILE *file = fopen(path, "re");
     for (char line[1024]; file && fgets(line, sizeof line, file);) {
         char *equals = strchr(line, '=');
-        line[strcspn(line, "\n")] = '\0';
+        *strchrnul(line, '\n') = '\0';
         if (*line != '#' && equals) {
             *equals = '\0';
             setenv(line, equals + 1, 0);

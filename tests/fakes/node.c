@@ -144,7 +144,9 @@ int node_visible(int *gpus)
         size_t length = strcspn(list, ",");
         char *end;
         long ordinal = strtol(list, &end, 10);
-        int gpu = end != list && ordinal >= 0 && ordinal < total ? all[ordinal] : -1;
+        int gpu = -1;
+        for (int i = 0; i < total && end != list; i++)
+            gpu = i == ordinal ? all[i] : gpu;
         for (int i = 0; i < total && length > 4; i++)
             if (strncmp(json_string_value(json_object_get(node_gpu(all[i]), "uuid")), list,
                         length) == 0)

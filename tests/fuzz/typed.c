@@ -25,7 +25,10 @@ TARGET(values)
     int64_t bytes = 0;
     REQUIRE(!parse_size(text, &bytes) || bytes >= 0);
     parse_bool(text, &(bool){0});
-    parse_nearest(text, nccl_names);
+    parse_nearest(text, (const char *const[]){"--gpus", "--nproc-per-node", NULL});
+    AUTO_FREE char *name = xstrdup(text);
+    AUTO_FREE char *advice =
+        nccl_name_advice(&(struct nccl_setting){.name = name, .value = name, .source = name});
     REQUIRE(signal_number(text) >= 0 && signal_number(text) < NSIG);
 }
 

@@ -58,6 +58,7 @@ class Machine:
     env: dict = field(default_factory=dict)
     setup: str = ":"  # a shell command, in a mount namespace of its own
     sysfs: dict = field(default_factory=dict)
+    mps_daemon: bool = False  # listens on mps/control
     by_uuid: bool = False  # the ranks cannot be given numbers
     warns: tuple = ()  # what check rightly has to say
 
@@ -146,12 +147,12 @@ MACHINES = {
     "MPS": Machine(
         [A100 | {"compute_mode": 3, "processes": [MPS_SERVER]}] * 4, node={"mps": 1}, by_uuid=True
     ),
-    # The server's pid is the host's, and only the daemon's pipe shows what it is.
+    # The server's pid is the host's, and only the daemon's socket shows what it is.
     "MPS from a container": Machine(
         [A100 | {"compute_mode": 3, "processes": [MPS_SERVER | {"name": None}]}] * 2,
         node={"mps": 1},
         env={"CUDA_MPS_PIPE_DIRECTORY": "mps"},
-        setup="mkdir -p mps && touch mps/control",
+        mps_daemon=True,
         by_uuid=True,
     ),
     "exclusive mode": Machine([H100 | {"compute_mode": 3}] * 2, warns=("gpu.compute-mode",)),

@@ -32,6 +32,8 @@ def test_whatever_cudas_order_a_healthy_node_passes_and_a_bad_card_is_named(lab,
 def test_a_card_that_cuda_does_not_show_is_named(lab, healthy):
     healthy.gpu(1, hidden_from_cuda=1)
     assert only_trouble(check(lab, "--no-python", code=0), "gpu.lost", "warn")["gpus"] == [1]
+    count = check(lab, "--no-python", "--expect-gpus", 4, code=1).findings["gpu.count"]
+    assert count["summary"].startswith("3 GPUs visible")
 
 
 def test_missing_imex_is_not_cured_by_turning_cumem_off(lab, healthy):

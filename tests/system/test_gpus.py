@@ -4,6 +4,7 @@ import re
 
 import pytest
 from fake_node import GIB
+from server import own_uuids
 
 SHOW = """
     names = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "LOCAL_RANK", "WORLD_SIZE")
@@ -65,6 +66,30 @@ def test_a_fence_is_read_in_cudas_own_order(lab, node, name):
     assert node.touched == [2] and lab.read("rank0")[0] == "2"
 
 
+@pytest.mark.parametrize("do", [101, "hang"])
+def test_a_fence_holds_where_another_card_keeps_cuda_from_starting(lab, node, do):
+    node.gpu(2, fastest=1)
+    node.fault("cuInit", do, unless="CUDA_VISIBLE_DEVICES=0")
+    launch(lab, "--gpus", "all", "--check-timeout", "5", env={"CUDA_VISIBLE_DEVICES": "0"}).ends(0)
+    assert lab.read("rank0")[0].startswith("GPU-2f") and node.touched == [2]
+
+
+def test_a_job_that_may_use_no_gpu_does_not_start_cuda(lab, node):
+    node.fault("cuInit", "crash")
+    launch(lab, env={"CUDA_VISIBLE_DEVICES": ""}).ends(0)
+    assert not node.fault_played
+
+
+def test_a_card_that_is_lost_during_a_wait_moves_cudas_numbers(lab, node):
+    own_uuids(node).gpu(2, used=GIB)
+    job = launch(lab, "--gpus", "2", "--wait")
+    job.says("waiting")
+    node.gpu(0, hidden_from_cuda=1)
+    node.gpu(2, used=0)
+    job.ends(0)
+    assert lab.read("rank0")[0] == node.config["gpus"][2]["uuid"]
+
+
 @pytest.mark.parametrize(
     "plant",
     [
@@ -111,6 +136,12 @@ def test_a_mig_slice_is_exported_by_uuid_and_not_probed(lab, node):
     node.gpu(1, slices=[{"uuid": "MIG-aaaa-1"}, {"uuid": "MIG-bbbb-2"}])
     assert "MIG slice" in launch(lab, "--gpus", "MIG-bbbb").ends(0).err
     assert lab.read("rank0")[0] == "MIG-bbbb-2" and node.touched == []
+
+
+def test_a_mig_slice_has_its_cards_faults(lab, node):
+    node.gpu(1, slices=[{"uuid": "MIG-aaaa-1"}, {"uuid": "MIG-bbbb-2"}], recovery=2)
+    err = launch(lab, "--gpus", "MIG-aaaa,MIG-bbbb").ends(0).err
+    assert err.count("GPU 1: the driver asks for a reboot") == 1
 
 
 HOLDS_MEMORY = """

@@ -1,7 +1,9 @@
 """A launch, `check`, `--gpus auto` and `ps` on each machine of machines.py."""
 
 import json
+import os
 import re
+import socket
 
 import pytest
 from checkup import AMBIENT, check, in_namespace, plant_sysfs
@@ -33,6 +35,12 @@ class Host:
         lab.env |= self.node.env | self.machine.env | {"LD_LIBRARY_PATH": f"{driver}:{FAKES}"}
         setup = f"{self.machine.setup} && {plant_sysfs(lab, **self.machine.sysfs)}"
         self.prefix = in_namespace(unshare, setup)
+        self.daemon = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        if self.machine.mps_daemon:
+            folder = os.open(lab.write("mps/log", "").parent, os.O_PATH)
+            self.daemon.bind(f"/proc/self/fd/{folder}/control")  # the whole path may be too long
+            self.daemon.listen()
+            os.close(folder)
 
     def launch(self, *args):
         return self.lab.spawn(*self.prefix, GPULAUNCH, *args)
@@ -47,7 +55,9 @@ class Host:
 
 @pytest.fixture
 def host(request, lab, unshare):
-    return Host(lab, unshare, request.param)
+    host = Host(lab, unshare, request.param)
+    with host.daemon:
+        yield host
 
 
 def on(*names):
@@ -86,6 +96,8 @@ def test_auto_and_ps(lab, host):
 
 SMALL_JOB = {"processes": [{"pid": 4000000, "bytes": 100 * MIB}]}
 
+SIMULATORS = [{"pid": 4000000 + i, "bytes": 500 * MIB, "graphics": 1} for i in range(8)]
+
 
 @pytest.mark.parametrize(
     ("host", "reading", "state"),
@@ -97,6 +109,8 @@ SMALL_JOB = {"processes": [{"pid": 4000000, "bytes": 100 * MIB}]}
         ("desktop with 2 RTX 4090", {"processes": [{"pid": 4000000, "bytes": GIB, "graphics": 1}]}, "busy"),
         ("desktop with 2 RTX 4090", {"used": 9 * GIB}, "busy"),
         ("desktop with 2 RTX 4090", {"display_active": 0}, "idle"),
+        ("desktop with 2 RTX 4090", {"processes": SIMULATORS, "used": 0}, "busy"),
+        ("8 H100", {"display": 20 * GIB, "used": 40 * GIB}, "busy"),
         ("WSL2", {"used": 7 * GIB}, "busy"),
         ("WSL2", {"load": 97}, "busy"),
         ("WSL2", {"load": [100, 100, 3]}, "idle"),
@@ -161,6 +175,23 @@ def test_clean_asks_for_no_reset_over_memory_that_is_the_systems(host):
     assert host.launch("clean").ends(0).out == "No leftovers were found.\n"
 
 
+@on("MPS from a container")
+def test_the_socket_of_a_dead_mps_daemon_means_nothing(lab, host):
+    host.daemon.close()
+    for gpu in range(host.count):
+        host.node.gpu(gpu, processes=[])
+    assert check(lab, "--no-python", code=0).findings["gpu.compute-mode"]["status"] == "warn"
+
+
+@on("WSL2")
+def test_the_load_of_a_probe_that_was_killed_is_nobodys_job(lab, host):
+    host.node.fault("transfer", "hang", unless="NCCL_P2P_DISABLE=1")
+    job = host.train("0", "--check-timeout", "6")
+    wait_until(lambda: host.node.fault_played)
+    host.node.gpu(0, load=100)
+    assert "fix: export NCCL_P2P_DISABLE=1" in job.ends(125).err
+
+
 @on("MPS")
 def test_an_mps_daemon_that_numbers_the_gpus_anew(lab, host):
     host.node.gpu(0, hidden_from_cuda=1, processes=[])
@@ -188,7 +219,9 @@ def test_bandwidth_is_held_against_the_links_between_these_gpus(lab, host, gpus,
     host.node.set(busbw=healthy / 4)
     finding = check(lab, "--no-python", "--gpus", gpus, code=0).findings["allreduce.bandwidth"]
     assert finding["status"] == "warn" and f"far below the {typical} GB/s" in finding["summary"]
-    assert healthy > typical / 2
+    host.node.set(busbw=healthy)
+    finding = check(lab, "--no-python", "--gpus", gpus, code=0).findings["allreduce.bandwidth"]
+    assert finding["status"] == "pass"
 
 
 @on("8 H100")

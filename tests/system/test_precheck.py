@@ -154,6 +154,11 @@ def test_ctrl_z_during_the_check_starts_no_rank(lab, node):
 def test_force_check_loads_a_gpu_that_looks_busy(lab, node):
     node.gpu(2, used=400 * MIB)
     assert "unless you give --force-check" in launch(lab, "--gpus", "1,2").ends(0).err
+    assert (
+        "verified on GPUs 1,2"
+        in launch(lab, "--gpus", "1,2", "--force-check", "--strict").ends(0).err
+    )
+    node.gpu(2, processes=[{"pid": 4000000, "bytes": MIB}])
     job = launch(lab, "--gpus", "1,2", "--force-check", "--min-busbw", "0.0001").ends(0)
     assert "GPU 2 is in use by" in job.err and "verified on GPUs 1,2" in job.err
     assert "no effect" in launch(lab, "--force-check", "--no-check").ends(0).err
@@ -216,6 +221,14 @@ def test_a_slow_all_reduce_that_no_setting_cures_gets_the_whole_timeout(lab, nod
     job.says("giving it the whole --check-timeout")
     lab.tell("go")
     assert "verified on GPUs 1,2" in job.ends(0).err
+
+
+def test_a_hang_stands_if_the_gpu_is_held_afterwards(lab, node):
+    node.fault("transfer", "hang")
+    job = launch(lab, "--gpus", "1,2")
+    wait_until(lambda: node.fault_played)
+    node.gpu(1, used=GIB)
+    assert "hung while running the first all-reduce" in job.ends(125).err
 
 
 def test_apply_fix_goes_on_after_a_hang(lab, node):

@@ -56,3 +56,17 @@ def test_apply_fix_starts_the_ranks_without_such_a_variable(lab, healthy):
     script = lab.script("print([os.environ.get(name) for name in ('NCCL_NET', 'NCCL_PROTO')])")
     env = {"NCCL_NET": "gIB", "NCCL_PROTO": "LL"}
     assert lab.launch("--gpus", 1, "--apply-fix", script, env=env).ends(0).out == "[None, 'LL']\n"
+
+
+def test_apply_fix_names_a_line_of_nccl_conf_and_leaves_it(lab, healthy):
+    healthy.fault("ncclCommInitRank", 5, **{"if": "NCCL_NET"})
+    conf = lab.write(".nccl.conf", "NCCL_NET=gIB\n")
+    job = lab.launch("--gpus", 1, "--apply-fix", lab.script("pass")).ends(125)
+    assert f"remove the line that sets NCCL_NET from {conf}" in job.err
+    assert "does not edit nccl.conf" in job.err and conf.read_text() == "NCCL_NET=gIB\n"
+
+
+def test_apply_fix_does_not_take_an_option_for_an_inherited_variable(lab, healthy):
+    healthy.fault("ncclCommInitRank", 5, **{"if": "NCCL_SOCKET_IFNAME"})
+    job = lab.launch("--gpus", 1, "--apply-fix", "--nccl-ifname", "lo", lab.script("pass"))
+    assert "no known workaround helped" in job.ends(125).err

@@ -90,6 +90,7 @@ TEST(a_fault_that_does_not_come_back_gets_no_workaround)
 static struct {
     const char *cure;
     double start, slow;
+    double ends; /* when the fault goes away by itself; 0 for never */
 } hang;
 
 static struct probe_verdict run_hang(const struct probe_plan *plan)
@@ -100,7 +101,7 @@ static struct probe_verdict run_hang(const struct probe_plan *plan)
     for (size_t i = 0; i < cure.count; i++)
         cured &= strchr(cure.items[i], '=') ? strv_has(&env, cure.items[i])
                                             : !env_get(plan->env, cure.items[i]);
-    double needed = cured ? 1 : hang.slow;
+    double needed = cured || (hang.ends > 0 && now >= hang.ends) ? 1 : hang.slow;
     double allowed = earlier(plan->patience, plan->timeout - hang.start);
     struct probe_verdict verdict = {.status = needed <= allowed ? PROBE_PASSED : PROBE_HUNG};
     verdict.seconds[STAGE_INIT] = hang.start;
@@ -142,7 +143,7 @@ TABLE_TEST(a_launch_names_the_cure_of_a_hang_within_100_seconds, cures)
 {
     for (int start = 0; start <= 4; start++) {
         for (int own = !strchr(cures[_i], '='); own <= 1; own++) {
-            hang = (__typeof__(hang)){cures[_i], start, INFINITY};
+            hang = (__typeof__(hang)){cures[_i], start, INFINITY, 0};
             AUTO_FREE char *found = cure_at_a_launch(own);
             ck_assert_msg(found && strcmp(found, cures[_i]) == 0 && now < 100,
                           "start %d, own %d: %s at %g", start, own, found, now);
@@ -152,13 +153,33 @@ TABLE_TEST(a_launch_names_the_cure_of_a_hang_within_100_seconds, cures)
 
 TEST(where_nccl_starts_slowly_the_cure_may_have_more_settings_than_it_needs)
 {
-    hang = (__typeof__(hang)){"NCCL_SHM_DISABLE=1", 15, INFINITY};
+    hang = (__typeof__(hang)){"NCCL_SHM_DISABLE=1", 15, INFINITY, 0};
     AUTO_FREE char *found = cure_at_a_launch(false);
     ck_assert(found && strstr(found, hang.cure) && now < 100);
 }
 
 TEST(an_all_reduce_that_is_only_slow_is_not_cured)
 {
-    hang = (__typeof__(hang)){"NCCL_P2P_DISABLE=1", 3, 50};
+    hang = (__typeof__(hang)){"NCCL_P2P_DISABLE=1", 3, 50, 0};
     ck_assert_ptr_null(cure_at_a_launch(false));
+}
+
+TEST(a_hang_that_ends_by_itself_is_credited_to_no_setting)
+{
+    for (int start = 0; start <= 20; start++) {
+        for (int ends = 20; ends <= 100; ends++) {
+            hang = (__typeof__(hang)){"NEVER=1", start, INFINITY, ends};
+            AUTO_FREE char *found = cure_at_a_launch(true);
+            ck_assert_msg(!found, "start %d, ends at %d: %s", start, ends, found);
+        }
+    }
+}
+
+TEST(turning_p2p_off_is_found_in_time_also_where_nccl_starts_slowly)
+{
+    for (int start = 0; start <= 35; start++) {
+        hang = (__typeof__(hang)){"NCCL_P2P_DISABLE=1", start, INFINITY, 0};
+        AUTO_FREE char *found = cure_at_a_launch(true);
+        ck_assert_msg(found && now < 100, "start %d: %s at %g", start, found, now);
+    }
 }
