@@ -53,7 +53,9 @@ def join(channel: Channel, request: dict[str, Any]) -> None:
         torch.cuda.nccl.unique_id()  # type: ignore[no-untyped-call]
         for name in request["without"]:
             del os.environ[name]
-    dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, timeout=patience)
+    # Torch 2.5 logs a bare store's repr(), which raises where no name server answers.
+    wrapped = dist.PrefixStore("probe", store)
+    dist.init_process_group("nccl", store=wrapped, rank=rank, world_size=ranks, timeout=patience)
     # Torch starts NCCL at the first collective, and that time is not the first all-reduce's.
     dist.all_reduce(torch.zeros(0, device="cuda"))
 

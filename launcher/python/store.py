@@ -61,7 +61,8 @@ def main() -> None:
         sys.exit(f"a rank connected, but {sys.executable} has no torch; see --python")
     release = release_of(spec.origin)
     arguments = {}
-    if listener and release >= (2, 1):
+    # The one server of 2.5 that takes our socket aborts where no name server answers.
+    if listener and release >= (2, 1) and release != (2, 5):
         arguments["master_listen_fd"] = listener.detach()
     elif listener:
         listener.shutdown(socket.SHUT_RD)  # stops listening, so that torch can bind the port
