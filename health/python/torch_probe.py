@@ -57,7 +57,7 @@ def join(channel: Channel, request: dict[str, Any]) -> None:
     wrapped = dist.PrefixStore("probe", store)
     dist.init_process_group("nccl", store=wrapped, rank=rank, world_size=ranks, timeout=patience)
     # Torch starts NCCL at the first collective, and that time is not the first all-reduce's.
-    dist.all_reduce(torch.zeros(0, device="cuda"))
+    dist.all_reduce(torch.zeros(1, device="cuda"), async_op=True)
 
 
 def nccl_version() -> str:
