@@ -50,10 +50,10 @@ function(add_layer name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
-add_layer(base dep::jansson ${CMAKE_DL_LIBS})
+add_layer(base dep::jansson dep::uv Threads::Threads ${CMAKE_DL_LIBS})
 add_layer(health base)
 add_layer(rendezvous base dep::nettle)
-add_layer(launcher health rendezvous dep::uv Threads::Threads)
+add_layer(launcher health rendezvous)
 
 file(GLOB commands CONFIGURE_DEPENDS launcher/cmd/*.c)
 add_executable(gpulaunch ${commands})

@@ -74,7 +74,7 @@ int file_write_all(int fd, const char *bytes, size_t length)
     return 0;
 }
 
-static int write_to(const char *path, int flags, const char *content)
+int file_write(const char *path, int flags, const char *content)
 {
     AUTO_CLOSE int fd = open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY | flags, 0666);
     if (fd < 0 || file_write_all(fd, content, strlen(content)) < 0)
@@ -82,76 +82,37 @@ static int write_to(const char *path, int flags, const char *content)
     return close(take_fd(&fd));
 }
 
-/* /dev/stdout may lead to the job's log file, which a rename would throw away. */
-static bool is_stream(const char *path)
+char *path_behind_links(const char *path)
 {
-    struct stat info;
-    return starts_with(path, "/dev/std") || starts_with(path, "/dev/fd/") ||
-           starts_with(path, "/proc/") || (stat(path, &info) == 0 && !S_ISREG(info.st_mode));
-}
-
-/* Our own descriptor is used as it is: opened anew, a file would get an offset of its own. */
-static int open_stream(const char *path)
-{
-    if (starts_with(path, "/dev/std"))
-        return fcntl(strcmp(path, "/dev/stderr") == 0 ? STDERR_FILENO : STDOUT_FILENO,
-                     F_DUPFD_CLOEXEC, 0);
-    if (starts_with(path, "/dev/fd/") || starts_with(path, "/proc/self/fd/"))
-        return fcntl((int)strtol(path_name(path), NULL, 10), F_DUPFD_CLOEXEC, 0);
-    return open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY | O_APPEND | O_NONBLOCK);
-}
-
-static int write_stream(const char *path, const char *content)
-{
-    AUTO_CLOSE int fd = open_stream(path);
-    for (size_t piece; fd >= 0 && (piece = strnlen(content, PIPE_BUF)); content += piece) {
-        errno = ETIMEDOUT;
-        if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 5000) < 1 ||
-            file_write_all(fd, content, piece) < 0)
-            return -1;
+    char *target = xstrdup(path);
+    for (int depth = 0; depth < 40; depth++) {
+        AUTO_FREE char *link = file_link("%s", target);
+        if (!link)
+            break;
+        AUTO_FREE char *folder = path_folder(target);
+        free(target);
+        target = *link == '/' ? xstrdup(link) : xformat("%s/%s", folder, link);
     }
-    return fd < 0 ? -1 : 0;
-}
-
-static char *behind_links(const char *path)
-{
-    char *real = realpath(path, NULL);
-    return real ? real : xstrdup(path);
+    return target;
 }
 
 int file_replace(const char *path, const char *content)
 {
-    if (is_stream(path))
-        return write_stream(path, content);
-    AUTO_FREE char *target = behind_links(path);
+    struct stat info;
+    if (stat(path, &info) == 0 && !S_ISREG(info.st_mode))
+        return file_write(path, O_APPEND, content);
+    AUTO_FREE char *target = path_behind_links(path);
     AUTO_FREE char *draft = xformat("%s.%d.tmp", target, getpid());
-    unlink(draft);
-    if (write_to(draft, O_CREAT | O_EXCL, content) == 0 && rename(draft, target) == 0)
+    if (file_write(draft, O_CREAT | O_TRUNC | O_NOFOLLOW, content) == 0 &&
+        rename(draft, target) == 0)
         return 0;
     int cause = errno;
     unlink(draft);
     errno = cause;
     /* A file mounted into a container, or one in a folder that is not ours, cannot be renamed. */
-    return cause == EBUSY || cause == EACCES || cause == EROFS ? write_to(target, O_TRUNC, content)
-                                                               : -1;
-}
-
-void file_discard(const char *path)
-{
-    struct stat info;
-    if (!is_stream(path) && lstat(path, &info) == 0 && (S_ISLNK(info.st_mode) || unlink(path) < 0))
-        write_to(path, O_TRUNC, "");
-}
-
-int file_check_writable(const char *path)
-{
-    struct stat info;
-    if (stat(path, &info) == 0) {
-        errno = EISDIR;
-        return S_ISDIR(info.st_mode) ? -1 : access(path, W_OK);
-    }
-    AUTO_FREE char *folder = path_folder(path);
-    return errno == ENOENT && *path_name(path) ? access(folder, W_OK | X_OK) : -1;
+    return cause == EBUSY || cause == EACCES || cause == EROFS
+               ? file_write(target, O_TRUNC, content)
+               : -1;
 }
 
 int file_make_folders(const char *path)

@@ -14,12 +14,10 @@ struct strv file_list(const char *path_format, ...) PRINTF_LIKE(1, 2);
 
 /* Waits as long as it takes, even on a descriptor that someone made non-blocking. */
 int file_write_all(int fd, const char *bytes, size_t length);
+/* `flags` are added to those of open. */
+int file_write(const char *path, int flags, const char *content);
 /* Readers see the old content or the new. A device or a pipe is written in place. */
 int file_replace(const char *path, const char *content);
-/* Removes a file that file_replace would replace. */
-void file_discard(const char *path);
-/* Whether file_replace could write there. */
-int file_check_writable(const char *path);
 /* As mkdir -p. */
 int file_make_folders(const char *path);
 /* Follows no link and stays on one file system. */
@@ -27,6 +25,8 @@ void file_remove_tree(const char *path);
 
 char *path_folder(const char *path);
 const char *path_name(const char *path);
+/* Where a chain of symbolic links ends, whether or not there is a file. */
+char *path_behind_links(const char *path);
 /* Returns 0 for a regular file that this user may execute. */
 int path_check_program(const char *path);
 /* Finds a program as execvp does; `search` is PATH's value or NULL. */

@@ -1,15 +1,13 @@
 #include "base/host.h"
 
-#include "base/clock.h"
+#include "base/error.h"
 #include "base/file.h"
 
-#include <fcntl.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 #include <sys/utsname.h>
 #include <unistd.h>
+#include <uv.h>
 
 const char *host_name(void)
 {
@@ -43,15 +41,12 @@ bool host_same_boot(const char *place)
 
 void random_bytes(void *bytes, size_t length)
 {
-    if (getrandom(bytes, length, GRND_NONBLOCK) == (ssize_t)length)
-        return;
-    AUTO_CLOSE int fd = open("/dev/urandom", O_RDONLY | O_CLOEXEC);
-    if (fd >= 0 && read(fd, bytes, length) == (ssize_t)length)
-        return;
-    /* No longer secret, but still different on every call. */
-    srand48((long)(clock_now() * 1e9) ^ ((long)getpid() << 20));
-    for (size_t i = 0; i < length; i++)
-        ((unsigned char *)bytes)[i] = (unsigned char)(lrand48() >> 8);
+    int result = uv_random(NULL, NULL, bytes, length, 0, NULL);
+    if (result < 0) {
+        fprintf(stderr, "gpulaunch: no random bytes: %s; this needs getrandom or /dev/urandom\n",
+                uv_strerror(result));
+        _exit(EXIT_UNFIT);
+    }
 }
 
 struct label random_uuid(void)

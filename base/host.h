@@ -1,4 +1,4 @@
-/* This machine's name, and random identifiers. Neither can block. */
+/* This machine's name, and random identifiers.  */
 #pragma once
 
 #include "base/text.h"

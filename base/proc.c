@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/secret.h"
 
 #include <fcntl.h>
 #include <fnmatch.h>
@@ -94,28 +95,15 @@ bool proc_parse_stat(const char *line, struct proc *proc)
     return true;
 }
 
-/* /proc fills the whole buffer if it can, so a short read is the last. That saves `ps` a system
- * call on each of thousands of files. */
-static bool read_whole(pid_t pid, const char *file, struct text *content)
-{
-    char path[64];
-    char bytes[16384];
-    snprintf(path, sizeof path, "/proc/%d/%s", pid, file);
-    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-    ssize_t length = -1;
-    while (fd >= 0 && (length = read(fd, bytes, sizeof bytes)) > 0) {
-        text_add(content, bytes, (size_t)length);
-        if ((size_t)length < sizeof bytes)
-            break;
-    }
-    return length >= 0;
-}
-
 bool proc_read(pid_t pid, struct proc *proc)
 {
-    AUTO_TEXT struct text line = {0};
-    return !proc_is_foreign() && read_whole(pid, "stat", &line) &&
-           proc_parse_stat(text_get(&line), proc);
+    char path[64];
+    char line[2048];
+    snprintf(path, sizeof path, "/proc/%d/stat", pid);
+    AUTO_CLOSE int fd = proc_is_foreign() ? -1 : open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = fd < 0 ? -1 : read(fd, line, sizeof line - 1);
+    line[length < 0 ? 0 : length] = '\0';
+    return proc_parse_stat(line, proc);
 }
 
 char *proc_status(pid_t pid, const char *field)
@@ -188,18 +176,19 @@ struct pids proc_own_children(void)
     return children;
 }
 
-struct proc *proc_descendants(size_t *count)
+struct proc *proc_descendants(pid_t root, bool (*skip)(const struct proc *), size_t *count)
 {
     struct proc *found = NULL;
     *count = 0;
-    pid_t parent = getpid();
+    pid_t parent = root;
     for (size_t next = 0;; parent = found[next++].pid) {
         AUTO_PIDS struct pids children = {0};
         add_children(&children, parent);
         for (size_t i = 0; i < children.count; i++) {
             struct proc proc;
             /* The pid may have passed to a stranger since it was listed. */
-            if (proc_read(children.items[i], &proc) && proc.parent == parent)
+            if (proc_read(children.items[i], &proc) && proc.parent == parent &&
+                !(skip && skip(&proc)))
                 *APPEND(found, *count) = proc;
         }
         if (next == *count)
@@ -238,34 +227,28 @@ enum gpu_use proc_gpu_use(const struct proc *proc)
         enum gpu_use own = path ? proc_gpu_file_use(proc, path, false) : GPU_UNUSED;
         use = own == GPU_UNUSED ? use : own;
     }
-    /* Reading a process's memory takes a lock that one stuck in a driver may hold for ever. */
-    if (proc->state == 'D')
-        return use == GPU_OPEN ? GPU_PERHAPS_HELD : use;
-    AUTO_FREE char *name = xformat("/proc/%d/maps", proc->pid);
-    FILE *maps = fopen(name, "re");
-    AUTO_FREE char *line = NULL;
-    for (size_t size = 0; maps && use != GPU_HELD && getline(&line, &size, maps) > 0;)
-        if (proc_gpu_file_use(proc, strchrnul(line, '/'), true) == GPU_HELD)
-            use = GPU_HELD;
-    if (maps)
-        fclose(maps);
-    return use;
+    AUTO_STRV struct strv devices = proc_mapped_devices(proc);
+    for (size_t i = 0; i < devices.count; i++)
+        if (proc_gpu_file_use(proc, devices.items[i], true) == GPU_HELD)
+            return GPU_HELD;
+    return use == GPU_OPEN && proc_is_stuck(proc) ? GPU_PERHAPS_HELD : use;
 }
 
-static void add_command(struct text *text, const struct proc *proc)
+char *proc_command(const struct proc *proc)
 {
     enum { SHOWN = 100 };
-    char words[SHOWN + 1] = "";
-    AUTO_FREE char *path = xformat("/proc/%d/cmdline", proc->pid);
-    FILE *file = proc->state == 'D' ? NULL : fopen(path, "re");
-    size_t length = file ? fread(words, 1, SHOWN, file) : 0;
-    if (file)
-        fclose(file);
-    const char *name = path_name(words);
-    for (size_t i = 0; i + 1 < length; i++)
-        if (!words[i] || words[i] == '\n')
-            words[i] = ' ';
-    text_printf(text, "%s%s", length ? name : proc->name, length == SHOWN ? "..." : "");
+    AUTO_STRV struct strv typed = proc_words(proc);
+    AUTO_STRV struct strv words = secret_hide_in_words(typed.items);
+    AUTO_TEXT struct text all = {0};
+    for (size_t i = 0; i < words.count && all.length <= SHOWN; i++)
+        if (*words.items[i])
+            text_item(&all, " ", "%s",
+                      i || strchr(words.items[0], ' ') ? words.items[i]
+                                                       : path_name(words.items[0]));
+    for (char *c = all.data; c && (c = strchr(c, '\n'));)
+        *c = ' ';
+    return xformat("%.*s%s", SHOWN, all.length ? all.data : proc->name,
+                   all.length > SHOWN ? "..." : "");
 }
 
 bool proc_is_alive(const struct proc *proc)
@@ -281,24 +264,12 @@ double proc_age(const struct proc *proc)
                         ((double)proc->started / (double)sysconf(_SC_CLK_TCK)));
 }
 
-bool proc_read_memory(const struct proc *proc, const char *file, struct text *content)
-{
-    return proc->state != 'D' && read_whole(proc->pid, file, content) && content->length;
-}
-
 struct strv proc_split(const struct text *content)
 {
     struct strv items = {0};
     for (size_t at = 0; at < content->length; at += strlen(content->data + at) + 1)
         strv_add(&items, content->data + at);
     return items;
-}
-
-struct strv proc_words(const struct proc *proc)
-{
-    AUTO_TEXT struct text content = {0};
-    proc_read_memory(proc, "cmdline", &content);
-    return proc_split(&content);
 }
 
 struct label user_name(uid_t uid)
@@ -328,8 +299,8 @@ void proc_describe(struct text *text, pid_t pid, bool with_user)
     text_printf(text, " (");
     if (with_user && stat(folder, &info) == 0)
         text_printf(text, "user %s, ", user_name(info.st_uid).text);
-    add_command(text, &proc);
-    text_printf(text, ")");
+    AUTO_FREE char *command = proc_command(&proc);
+    text_printf(text, "%s)", command);
 }
 
 int proc_signal(const struct proc *proc, int signal)

@@ -41,8 +41,9 @@ char *proc_status(pid_t pid, const char *field);
 struct pids proc_all(void);
 /* This process's unreaped children, each confirmed by the kernel, so safe to signal. */
 struct pids proc_own_children(void);
-/* Everything below this process, at the moment of looking. */
-struct proc *proc_descendants(size_t *count);
+/* Everything below `root` at the moment of looking, parents first. `skip`, unless NULL, leaves out
+ * a process with all that is below it. */
+struct proc *proc_descendants(pid_t root, bool (*skip)(const struct proc *), size_t *count);
 
 /* Whether it has an open file whose path matches a shell pattern. */
 bool proc_has_open(pid_t pid, const char *pattern);
@@ -63,12 +64,20 @@ enum gpu_use proc_gpu_file_use(const struct proc *proc, const char *path, bool m
 bool proc_is_alive(const struct proc *proc);
 /* Seconds since it started. */
 double proc_age(const struct proc *proc);
-/* Reads "cmdline" or "environ". False if it is empty, as in the middle of an exec, or cannot be
- * read without the risk of waiting for a process that is stuck in the kernel. */
+/* Reads "cmdline", "environ" or "maps", a constant. False if it is empty, as in the middle of an
+ * exec, or if the process is stuck. */
 bool proc_read_memory(const struct proc *proc, const char *file, struct text *content);
+/* Whether it waits in the kernel, or one of its threads has kept us from reading its memory. */
+bool proc_is_stuck(const struct proc *proc);
+/* In uninterruptible sleep. */
+bool proc_has_thread_in_kernel(pid_t pid);
 struct strv proc_split(const struct text *content);
-/* Its command line; empty if that cannot be read. */
+/* Each is empty if it cannot be read. */
 struct strv proc_words(const struct proc *proc);
+struct strv proc_environment(const struct proc *proc);
+struct strv proc_mapped_devices(const struct proc *proc);
+/* The start of its command line, for people. */
+char *proc_command(const struct proc *proc);
 /* A name from /etc/passwd alone, since getpwuid may wait for a directory server; or the number. */
 struct label user_name(uid_t uid);
 /* Adds "pid 12 (python upload.py)". */

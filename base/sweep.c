@@ -1,6 +1,7 @@
 #include "base/sweep.h"
 
 #include "base/clock.h"
+#include "base/shared_server.h"
 
 #include <errno.h>
 #include <signal.h>
@@ -39,7 +40,10 @@ bool sweep_all(double seconds)
             ;
         if (!sweep_has_children())
             return true;
-        AUTO_PIDS struct pids children = proc_own_children();
+        AUTO_PIDS struct pids spared = {0};
+        AUTO_PIDS struct pids children = job_children(&spared);
+        if (spared.count && !children.count)
+            return true;
         for (size_t i = 0; i < children.count; i++)
             sweep_signal_group(children.items[i], SIGKILL);
         if (clock_now() >= deadline)

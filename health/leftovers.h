@@ -1,7 +1,8 @@
 /* Which processes dead jobs have left on the GPUs. A leftover holds a GPU by its own device files,
  * never by NVML's word alone, and either
  *
- *   - carries a gpulaunch job's mark, and that job's lock is free; or
+ *   - carries a gpulaunch job's mark, and that job's lock is free, and no tmux or screen that the
+ * job started has passed the mark on; or
  *   - carries torchrun's variables, has no living launcher above it, and a local rank of its job is
  *     missing or the whole job is idle.
  *

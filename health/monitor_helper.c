@@ -25,6 +25,25 @@ static void wait_for_xids(const struct nvml *nvml, nv_event_set events, const nv
     }
 }
 
+static nv_device *find_devices(const struct nvml *nvml, const json_t *uuids)
+{
+    nv_device *devices = xcalloc(json_array_size(uuids), sizeof *devices);
+    for (size_t i = 0; i < json_array_size(uuids); i++)
+        NVML_TRY(nvml, nvmlDeviceGetHandleByUUID, json_string_value(json_array_get(uuids, i)),
+                 &devices[i]);
+    return devices;
+}
+
+static bool send_jobs(const struct nvml *nvml, const char *key, const nv_device *devices,
+                      size_t count)
+{
+    for (size_t i = 0; i < count; i++)
+        if (devices[i] && channel_send(CHANNEL_FD, json_pack("{si so?}", key, (int)i, "processes",
+                                                             nvml_jobs(nvml, devices[i]))) < 0)
+            return false;
+    return true;
+}
+
 int monitor_helper_main(void)
 {
     signal(SIGTERM, SIG_IGN); /* a scheduler signals every process of a job */
@@ -38,20 +57,16 @@ int monitor_helper_main(void)
         return 1;
     const json_t *uuids = json_object_get(request, "uuids");
     size_t count = json_array_size(uuids);
-    AUTO_FREE nv_device *devices = xcalloc(count, sizeof *devices);
+    AUTO_FREE nv_device *devices = find_devices(&nvml, uuids);
+    AUTO_FREE nv_device *others = find_devices(&nvml, json_object_get(request, "others"));
     nv_event_set events = NULL;
     NVML_TRY(&nvml, nvmlEventSetCreate, &events);
     for (size_t i = 0; i < count; i++)
-        if (NVML_TRY(&nvml, nvmlDeviceGetHandleByUUID, json_string_value(json_array_get(uuids, i)),
-                     &devices[i]) == NV_SUCCESS &&
-            events)
+        if (devices[i] && events)
             NVML_TRY(&nvml, nvmlDeviceRegisterEvents, devices[i], NV_XID_EVENT, events);
-    for (;;) {
+    do
         wait_for_xids(&nvml, events, devices, count);
-        for (size_t i = 0; i < count; i++)
-            if (devices[i] &&
-                channel_send(CHANNEL_FD, json_pack("{si so?}", "gpu", (int)i, "processes",
-                                                   nvml_jobs(&nvml, devices[i]))) < 0)
-                return 0;
-    }
+    while (send_jobs(&nvml, "gpu", devices, count) &&
+           send_jobs(&nvml, "other", others, json_array_size(json_object_get(request, "others"))));
+    return 0;
 }

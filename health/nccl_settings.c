@@ -1,6 +1,5 @@
 #include "health/nccl_settings.h"
 
-#include "base/file.h"
 #include "base/parse.h"
 #include "base/text.h"
 
@@ -110,14 +109,7 @@ void nccl_settings_parse(struct nccl_settings *settings, const char *content, co
     }
 }
 
-static void add_file(struct nccl_settings *settings, const char *path)
-{
-    AUTO_FREE char *content = file_read("%s", path);
-    if (content)
-        nccl_settings_parse(settings, content, path);
-}
-
-struct nccl_settings nccl_settings_read(char *const *env)
+struct nccl_settings nccl_settings_read(char *const *env, char *(*read)(const char *path))
 {
     struct nccl_settings settings = {0};
     for (char *const *entry = env; *entry; entry++)
@@ -127,11 +119,12 @@ struct nccl_settings nccl_settings_read(char *const *env)
     const char *chosen = env_get(env, "NCCL_CONF_FILE");
     const char *home = env_get(env, "HOME");
     AUTO_FREE char *own = home ? xformat("%s/.nccl.conf", home) : NULL;
-    if (chosen && *chosen)
-        add_file(&settings, chosen);
-    else if (own)
-        add_file(&settings, own);
-    add_file(&settings, "/etc/nccl.conf");
+    const char *const paths[] = {chosen && *chosen ? chosen : own, "/etc/nccl.conf"};
+    for (size_t i = 0; i < COUNT_OF(paths); i++) {
+        AUTO_FREE char *content = paths[i] ? read(paths[i]) : NULL;
+        if (content)
+            nccl_settings_parse(&settings, content, paths[i]);
+    }
     return settings;
 }
 

@@ -30,7 +30,8 @@ struct nccl_settings {
     size_t misread_count;
 };
 
-struct nccl_settings nccl_settings_read(char *const *env);
+/* `read` gives a file's content, or NULL. */
+struct nccl_settings nccl_settings_read(char *const *env, char *(*read)(const char *path));
 /* Adds a file's settings as NCCL does: nothing is trimmed, and the first value of a name stays. */
 void nccl_settings_parse(struct nccl_settings *settings, const char *content, const char *source);
 const struct nccl_setting *nccl_settings_find(const struct nccl_settings *settings,

@@ -77,6 +77,7 @@ enum probe_status {
 };
 
 struct probe_verdict {
+    bool killed; /* a rank was, by someone else */
     enum probe_status status;
     char *failure;               /* the stage, the GPU and the library's words */
     enum probe_stage stage;      /* that all ranks reached */

@@ -15,12 +15,23 @@ void allreduce_choose_libraries(struct probe_plan *plan, const struct check_conf
     plan->cudart = config->cudart_lib ? config->cudart_lib : json_get_text(libraries, "cudart");
 }
 
+static struct probe_verdict run_until_not_killed(const struct probe_plan *plan)
+{
+    for (int restarts = 0;; restarts++) {
+        struct probe_verdict verdict = probe_run(plan);
+        if (!verdict.killed || !allreduce_failed(&verdict) || restarts == HELPER_RESTARTS ||
+            allreduce_gpus_taken(plan))
+            return verdict;
+        probe_verdict_free(&verdict);
+    }
+}
+
 struct probe_verdict allreduce_run_again(const struct probe_plan *plan)
 {
     if (allreduce_gpus_taken(plan))
         return (struct probe_verdict){.status = PROBE_INTERRUPTED,
                                       .failure = xstrdup("someone took a GPU")};
-    return probe_run(plan);
+    return run_until_not_killed(plan);
 }
 
 bool allreduce_torch_has_nccl(const json_t *libraries)
@@ -67,7 +78,7 @@ struct probe_verdict allreduce_run(struct probe_plan *plan, const struct check_c
     plan->python = built_in && !config->nccl_lib ? python : NULL;
     say_verbose("checking with NCCL '%s' and CUDA runtime '%s' (empty: the loader's)",
                 plan->python ? "built into torch" : plan->nccl, plan->cudart);
-    return probe_run(plan);
+    return run_until_not_killed(plan);
 }
 
 bool allreduce_gpus_taken(const struct probe_plan *plan)

@@ -1,10 +1,13 @@
 #include "launcher/attempt.h"
 
+#include "base/secret.h"
 #include "launcher/children.h"
 #include "launcher/cluster_launch.h"
 #include "launcher/console.h"
 #include "launcher/error_file.h"
+#include "launcher/escapees.h"
 #include "launcher/file_timer.h"
+#include "launcher/gpu_holders.h"
 #include "launcher/gpu_monitor.h"
 #include "launcher/hearing.h"
 #include "launcher/lifecycle.h"
@@ -22,14 +25,16 @@
 struct attempt {
     struct job *job;
     struct plan plan;
-    char *folder;
-    struct port port;
+    int number; /* of its log folder, the same on all nodes */
+    char *log_dir;
     struct store store;
     struct ranks ranks;
     struct capture *capture;
     struct file_timer timer;
     struct watch_state watch;
     struct gpu_monitor monitor;
+    struct gpu_holders holders;
+    struct activity activity;
     struct hearing hearing;
     struct lifecycle life;
     double finished_at; /* when this node's ranks had, while others' still ran */
@@ -41,21 +46,20 @@ static int take_seat(struct attempt *attempt, struct membership *membership, str
 {
     struct job *job = attempt->job;
     const struct terms *terms = &job->config->meeting.terms;
+    bool listening = job->config->program != PROGRAM_NATIVE;
     if (job->cluster) {
-        job->outcome.attempts = (int)json_get_int(job->cluster->client.start, "round") - 1;
-        return cluster_take_seat(job->cluster, membership, &attempt->port, job->python != NULL,
-                                 err);
+        attempt->number = (int)json_get_int(job->cluster->client.start, "round") - 1;
+        return cluster_take_seat(job->cluster, membership, &job->port, listening, err);
     }
     if (terms->most > 1) {
         say("a dry run meets no other node, and takes each to have as many ranks as this one");
         *membership = membership_foreseen(terms, job->allocation.ranks);
         return 0;
     }
-    if (network_reserve_port(&attempt->port, job->port, job->python != NULL, err) < 0)
+    if (network_reserve_port(&job->port, job->config->meeting.port, listening, err) < 0)
         return -1;
-    job->port = attempt->port.number;
     *membership =
-        membership_alone(job->allocation.ranks, network_master_addr(job->config), job->port);
+        membership_alone(job->allocation.ranks, network_master_addr(job->config), job->port.number);
     return 0;
 }
 
@@ -63,9 +67,11 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
 {
     const struct config *config = job->config;
     *attempt = (struct attempt){.job = job,
-                                .port = PORT_NONE,
+                                .number = job->outcome.attempts,
                                 .life = {.grace = config->shutdown_timeout,
+                                         .longest_grace = config->longest_shutdown,
                                          .linger = config->linger,
+                                         .longest_linger = config->longest_linger,
                                          .adopts = config->exec}};
     struct membership membership;
     if (take_seat(attempt, &membership, err) < 0)
@@ -73,41 +79,62 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
     attempt->plan = (struct plan){
         .config = config,
         .allocation = &job->allocation,
-        .program = job->program,
+        .program = config->files.program,
         .job_id = job->id.text,
         .run_id = job->run_id,
         .membership = membership,
         .attempt = job->cluster ? (int)json_get_int(job->cluster->client.start, "restarts")
                                 : job->outcome.attempts,
         .max_restarts = job_max_restarts(job),
-        .scratch = job->scratch,
+        .run_folder = job->run_folder,
+        .wants_error_files = !logs_are_refused(&config->output),
         .workaround = &job->workaround,
         .unset = &job->unset,
     };
-    attempt->folder =
-        logs_make_attempt_folder(job->run_folder, job->outcome.attempts, job->allocation.ranks);
-    attempt->plan.attempt_dir = attempt->folder;
     return 0;
+}
+
+static const struct scratch *make_folders(struct attempt *attempt)
+{
+    struct plan *plan = &attempt->plan;
+    if (plan->run_folder) {
+        plan->log_dir = attempt->log_dir =
+            xformat("%s/attempt_%d", plan->run_folder, attempt->number);
+        if (logs_make_attempt_folder(plan->run_folder, plan->log_dir, plan->membership.local_ranks))
+            plan->error_dir = plan->log_dir;
+    }
+    return scratch_open(plan, attempt->number);
+}
+
+static char *show_command(const struct strv *argv)
+{
+    AUTO_STRV struct strv words = secret_hide_in_words(argv->items);
+    return strv_command(&words);
 }
 
 static int start(struct attempt *attempt, struct error *err)
 {
-    const struct job *job = attempt->job;
+    struct job *job = attempt->job;
     const struct membership *member = &attempt->plan.membership;
+    const struct scratch *scratch = make_folders(attempt);
+    if (supervisor_check_stop(err) < 0)
+        return -1;
     AUTO_RANK_SPEC struct rank_spec first = plan_rank(&attempt->plan, 0);
-    AUTO_FREE char *command = strv_command(&first.argv);
+    AUTO_FREE char *command = show_command(&first.argv);
     AUTO_FREE char *share =
         xformat(" of %d, as node %d of %d,", member->world_size, member->node_rank, member->nodes);
     say("starting %d rank%s%s at %s:%d: %.300s%s", member->local_ranks,
         plural((size_t)member->local_ranks), job->cluster ? share : "", member->master_addr,
         member->master_port, command, strlen(command) > 300 ? "..." : "");
     outlet_flush(0.02); /* so that our lines come before the ranks' */
-    if (job->python && member->node_rank == 0 &&
-        store_start(&attempt->store, job->python, job->env.items, &attempt->port, err) < 0)
+    if (job->config->program != PROGRAM_NATIVE && member->node_rank == 0 &&
+        store_start(&attempt->store, job->python, job->env.items, &job->port, err) < 0)
         return -1;
-    watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, job->scratch);
-    gpu_monitor_start(&attempt->monitor, &job->allocation, job->env.items);
-    file_timer_open(&attempt->timer, job->config->env, job->scratch);
+    watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, scratch);
+    gpu_monitor_start(&attempt->monitor, &job->allocation, &job->inventory, job->env.items);
+    if (job->config->exec)
+        gpu_holders_follow(&attempt->holders);
+    file_timer_open(&attempt->timer, job->config->env, attempt->plan.scratch);
     attempt->plan.timer_file = attempt->timer.path;
     attempt->capture = capture_new(&attempt->plan);
     return ranks_start(&attempt->ranks, &attempt->plan, attempt->capture, err);
@@ -131,6 +158,9 @@ static void observe_cluster(struct attempt *attempt, struct observation *seen)
         say("this node's ranks have finished; waiting for the other nodes");
         attempt->finished_at = 0;
     }
+    /* The ranks here may be waiting for the one that writes the checkpoint. */
+    cluster->client.writing = attempt->life.phase == PHASE_STOPPING && seen->writing;
+    seen->writing |= attempt->life.phase == PHASE_STOPPING && client->link && client->others_write;
     if (client->cut_off)
         seen->ctrl_cs = 2;
 }
@@ -150,29 +180,50 @@ static struct observation observe(struct attempt *attempt)
         struct census census = children_census();
         seen.heirs = census.heirs;
         seen.strays = census.strays;
+        seen.runnable = census.runnable;
         gpu_monitor_step(&attempt->monitor, &attempt->watch);
-        AUTO_PIDS struct pids listed = gpu_monitor_pids(&attempt->monitor);
-        seen.training = attempt->life.adopts && seen.strays && children_hold_gpu(&listed);
     }
+    enum phase phase = attempt->life.phase;
+    if (attempt->life.adopts && (phase == PHASE_RUNNING || phase == PHASE_LINGERING)) {
+        gpu_holders_step(&attempt->holders, &attempt->monitor, seen.ranks > 0);
+        seen.training = attempt->holders.any;
+    }
+    struct activity *activity = &attempt->activity;
+    if (phase == PHASE_STOPPING || (phase == PHASE_LINGERING && !seen.training))
+        activity_step(activity, phase == PHASE_STOPPING, seen.now);
+    seen.writing = activity->writing;
+    seen.writing_now = activity->writing_now;
+    seen.computing = activity->computing;
     if (attempt->job->cluster)
         observe_cluster(attempt, &seen);
     return seen;
 }
 
+static void note_cut_off(struct outcome *outcome)
+{
+    size_t count;
+    AUTO_FREE struct proc *left = children_list(true, &count);
+    for (size_t i = 0; i < count; i++)
+        outcome_note_cut_off(outcome, &left[i]);
+}
+
 static void act(struct attempt *attempt, unsigned actions)
 {
-    narrate(&attempt->life, &attempt->ranks, attempt->job->cluster != NULL, actions);
+    struct outcome *outcome = &attempt->job->outcome;
+    narrate(&attempt->life, &attempt->ranks, &attempt->activity, attempt->job->cluster != NULL,
+            actions);
+    if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING))
+        note_cut_off(outcome);
     if (actions & ACTION_STOP_RANKS) {
-        loop_pause_clock(false); /* or after Ctrl-Z here the grace would never run out */
+        children_on_orphan_end(NULL, NULL); /* from now on a failure is our doing */
+        loop_pause_clock(false);            /* or after Ctrl-Z here the grace would never run out */
         watch_freeze(&attempt->watch);
         ranks_stop(&attempt->ranks, attempt->life.signal);
     }
-    if (actions & ACTION_STOP_STRAYS)
-        children_stop_strays(attempt->life.signal);
-    if (actions & ACTION_KILL_GPU_HOLDERS) {
-        AUTO_PIDS struct pids listed = gpu_monitor_pids(&attempt->monitor);
-        children_kill_gpu_holders(&listed);
-    }
+    if (actions & (ACTION_STOP_STRAYS | ACTION_STOP_HEIRS))
+        children_stop_strays(attempt->life.signal, !(actions & ACTION_STOP_STRAYS));
+    if (actions & ACTION_KILL_GPU_HOLDERS)
+        gpu_holders_kill(&attempt->holders, &attempt->monitor, outcome);
     if (actions & ACTION_KILL)
         children_kill();
     if (actions & ACTION_ABANDON)
@@ -194,9 +245,11 @@ static void look_after_ranks(struct attempt *attempt)
     if (attempt->job->cluster && !supervisor_stop_requests()->first)
         attempt->failed |= cluster_share_fate(attempt->job->cluster, &attempt->watch);
     store_watch(&attempt->store);
-    if (attempt->store.gone && port_has_caller(&attempt->port))
+    attempt->watch.store_death = attempt->store.death;
+    if (attempt->store.gone && (attempt->store.death || port_has_caller(&attempt->job->port)))
         watch_store_gone(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
+    gpu_monitor_revive(&attempt->monitor);
 }
 
 static void supervise(struct attempt *attempt)
@@ -238,6 +291,10 @@ static void conclude(struct attempt *attempt)
     /* A signal that cuts the inquest short does not undo the failure before it. */
     verdict_reach(job, &attempt->watch, &attempt->monitor.xids,
                   attempt->life.ending == ENDING_SIGNAL && !attempt->failed_before_signal);
+    if (!job->outcome.cause.kind && attempt->holders.failure)
+        outcome_set_cause(&job->outcome, attempt->holders.exit_code,
+                          attempt->holders.exit_code > EXIT_SIGNAL_BASE ? "signal" : "exit",
+                          xformat("the job failed: %s", attempt->holders.failure));
     error_file_pass_up(&job->outcome, &attempt->plan);
 }
 
@@ -250,9 +307,13 @@ static void release(struct attempt *attempt)
     watch_close(&attempt->watch);
     ranks_free(&attempt->ranks);
     store_close(&attempt->store);
-    port_release(&attempt->port);
-    free_at(&attempt->folder);
+    port_hold(&attempt->job->port);
+    scratch_close();
+    free_at(&attempt->log_dir);
+    activity_free(&attempt->activity);
     children_reset();
+    gpu_holders_free(&attempt->holders);
+    escapees_refresh();
 }
 
 int attempt_run(struct job *job, struct error *err)
@@ -285,7 +346,7 @@ int attempt_print_plan(struct job *job, struct error *err)
             text_item(&line, " ", "%.*s", (int)(value - entry), entry);
             text_add_quoted(&line, value);
         }
-        AUTO_FREE char *command = strv_command(&spec.argv);
+        AUTO_FREE char *command = show_command(&spec.argv);
         printf("%s %s\n", text_get(&line), command);
     }
     release(&attempt);

@@ -1,66 +1,97 @@
 #include "launcher/capture.h"
 
 #include "base/clock.h"
+#include "base/secret.h"
 #include "launcher/console.h"
-#include "launcher/loop.h"
+#include "launcher/file_task.h"
 #include "launcher/stream.h"
-#include "launcher/supervisor.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#define SECONDS_FOR_THE_DISK 30
+#define SECONDS_BEFORE_A_RESTART 5
+#define SECONDS_AT_THE_END 600
 
 struct capture {
     const struct plan *plan;
     struct stream_shared shared;
-    struct stream *streams; /* two for each rank; one that is not captured has no `shared` */
+    /* Two for each rank, and last the one that under --detach stands for our own streams. One that
+     * is not captured has no `shared`. */
+    struct stream *streams;
     size_t count;
+    int common_pipe; /* the ranks' end of that last one */
     char **tails;
     int wake;
-    pthread_t thread;
-    bool pumping;
-    atomic_bool done;
+    struct task *pump;
 };
+
+/* The threads of attempts that have ended, and whose disk had not answered by then. */
+static struct {
+    struct capture **items;
+    size_t count;
+} unfinished;
 
 static const char *const names[] = {NULL, "stdout", "stderr"};
 
-static int open_log(struct capture *capture, char *name)
+static struct log_file log_named(const struct plan *plan, char *name)
 {
-    AUTO_FREE char *path = xformat("%s/%s", capture->plan->attempt_dir, name);
-    free(name);
-    int fd = open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666);
-    if (fd < 0)
-        stream_file_failed(&capture->shared);
-    return fd;
+    AUTO_FREE char *owned = name;
+    return (struct log_file){.path = xformat("%s/%s", plan->log_dir, owned),
+                             .private_folder = xstrdup(plan->run_folder),
+                             .fd = -1};
 }
 
 struct capture *capture_new(const struct plan *plan)
 {
     struct capture *capture = xcalloc(1, sizeof *capture);
     capture->plan = plan;
-    capture->wake = -1;
-    capture->count = 2 * (size_t)plan->membership.local_ranks;
+    capture->wake = capture->common_pipe = -1;
+    capture->count = (2 * (size_t)plan->membership.local_ranks) + 1;
     capture->streams = xcalloc(capture->count, sizeof *capture->streams);
     capture->tails = xcalloc(capture->count, sizeof *capture->tails);
     for (size_t i = 0; i < capture->count; i++)
-        capture->streams[i] = (struct stream){.pipe = -1, .file = -1};
+        capture->streams[i] = (struct stream){.pipe = -1, .file = LOG_FILE_NONE};
     for (int i = 0; i < 2; i++) {
         const struct strv *filters = &plan->config->output.duplicates[i];
         capture->shared.filters[i] = strv_copy(filters->items);
         capture->shared.filtered[i] =
-            filters->count && plan->attempt_dir
-                ? open_log(capture, xformat("filtered_%s.log", names[i + 1]))
-                : -1;
+            filters->count && plan->log_dir
+                ? log_named(plan, xformat("filtered_%s.log", names[i + 1]))
+                : LOG_FILE_NONE;
     }
     return capture;
+}
+
+/* Gives the rank's end. Takes `prefix` over. */
+static int open_stream(struct capture *capture, struct stream *stream, int console, char *prefix)
+{
+    int ends[2] = {-1, -1};
+    if (pipe2(ends, O_CLOEXEC) == 0)
+        fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    *stream = (struct stream){.shared = &capture->shared,
+                              .pipe = ends[0],
+                              .file = LOG_FILE_NONE,
+                              .console = console,
+                              .source.prefix = prefix};
+    stream->prefix = prefix;
+    return ends[1];
+}
+
+/* If the ranks wrote to the file of --detach by themselves, a full disk would end them. */
+static int join_common_pipe(struct capture *capture)
+{
+    struct stream *stream = &capture->streams[capture->count - 1];
+    if (!stream->shared) {
+        capture->common_pipe = open_stream(capture, stream, STDERR_FILENO, xstrdup(""));
+        stream->raw = true;
+    }
+    return capture->common_pipe < 0 ? -1 : fcntl(capture->common_pipe, F_DUPFD_CLOEXEC, 0);
 }
 
 static int connect_stream(struct capture *capture, int rank, int console, int *fd,
@@ -68,29 +99,27 @@ static int connect_stream(struct capture *capture, int rank, int console, int *f
 {
     const struct plan *plan = capture->plan;
     const struct output_config *output = &plan->config->output;
+    struct stream *stream = &capture->streams[(2 * rank) + console - 1];
     bool teed = output->tee[rank] & console;
-    bool filed = plan->attempt_dir && (teed || (output->redirects[rank] & console));
-    *fd = output->hidden[rank] ? SPAWN_NULL : SPAWN_INHERIT;
-    if (!teed && !filed)
+    bool filed = plan->log_dir && (teed || (output->redirects[rank] & console));
+    if (output->hidden[rank] && !filed) {
+        *fd = SPAWN_NULL;
         return 0;
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) < 0)
+    }
+    if (teed || filed) {
+        *fd = open_stream(capture, stream, console, plan_prefix(plan, rank));
+        stream->teed = teed && !output->hidden[rank];
+        if (filed)
+            stream->file = log_named(plan, xformat("%d/%s.log", rank, names[console]));
+    } else if (outlet_has_log()) {
+        *fd = join_common_pipe(capture);
+    } else {
+        *fd = SPAWN_INHERIT;
+        outlet_share(console);
+    }
+    if (*fd < 0)
         return FAIL(err, EXIT_UNFIT, "cannot capture rank %d's output: %s; see ulimit -n", rank,
                     strerror(errno));
-    fcntl(ends[0], F_SETFL, O_NONBLOCK);
-    *fd = ends[1];
-    char *prefix = plan_prefix(plan, rank);
-    /* In the job's temporary folder nobody would read a copy, and it could fill /tmp. */
-    bool kept = filed && !(plan->scratch && starts_with(plan->attempt_dir, plan->scratch));
-    capture->streams[(2 * rank) + console - 1] = (struct stream){
-        .shared = &capture->shared,
-        .pipe = ends[0],
-        .file = kept ? open_log(capture, xformat("%d/%s.log", rank, names[console])) : -1,
-        .console = console,
-        .teed = teed && !output->hidden[rank],
-        .prefix = prefix,
-        .source.prefix = prefix,
-    };
     return 0;
 }
 
@@ -106,91 +135,74 @@ int capture_connect(struct capture *capture, int local_rank, int *fds, struct er
 /* Returns false when told to finish. */
 static bool pump_once(struct capture *capture, struct pollfd *sources)
 {
-    double next = INFINITY;
+    double next = clock_now() + LOG_FILE_CHECK_EVERY;
+    log_file_check(&capture->shared.filtered[0]);
+    log_file_check(&capture->shared.filtered[1]);
     for (size_t i = 0; i < capture->count; i++) {
+        log_file_check(&capture->streams[i].file);
         next = earlier(next, stream_release(&capture->streams[i], clock_now()));
         sources[i] = (struct pollfd){.fd = capture->streams[i].pipe, .events = POLLIN};
     }
     sources[capture->count] = (struct pollfd){.fd = capture->wake, .events = POLLIN};
-    poll(sources, capture->count + 1,
-         isinf(next) ? -1 : (int)(later(0, next - clock_now()) * 1000) + 1);
+    poll(sources, capture->count + 1, (int)(later(0, next - clock_now()) * 1000) + 1);
     for (size_t i = 0; i < capture->count; i++)
         if (sources[i].revents)
-            stream_read(&capture->streams[i],
-                        sources[capture->count].revents ? OUTLET_AT_ONCE : OUTLET_PATIENT);
-    return !sources[capture->count].revents;
+            stream_read(&capture->streams[i]);
+    return !atomic_load(&capture->shared.finishing);
 }
 
-static void drain(struct capture *capture)
-{
-    for (struct stream *stream = capture->streams; stream < capture->streams + capture->count;
-         stream++) {
-        /* Bounded, since a writer that could not be killed may go on. */
-        for (int reads = 0; reads < 64 && stream_read(stream, OUTLET_AT_ONCE); reads++)
-            ;
-        if (stream->shared)
-            stream_end(stream);
-    }
-    atomic_store(&capture->done, true);
-}
-
-static void *pump(void *context)
+static void pump(void *context)
 {
     struct capture *capture = context;
     AUTO_FREE struct pollfd *sources = xcalloc(capture->count + 1, sizeof *sources);
     while (pump_once(capture, sources))
         ;
-    drain(capture);
-    return NULL;
+    for (struct stream *stream = capture->streams; stream < capture->streams + capture->count;
+         stream++) {
+        /* Bounded, since a writer that could not be killed may go on. */
+        for (int reads = 0; reads < 64 && stream_read(stream); reads++)
+            ;
+        if (stream->shared)
+            stream_end(stream);
+    }
+    log_file_close(&capture->shared.filtered[0]);
+    log_file_close(&capture->shared.filtered[1]);
+    if (capture->shared.dropped)
+        say_warning("%s of teed output was left out of the console",
+                    show_size(capture->shared.dropped).text);
 }
 
 int capture_start(struct capture *capture, struct error *err)
 {
     bool any = false;
+    close_at(&capture->common_pipe);
     for (size_t i = 0; i < capture->count; i++)
         any |= capture->streams[i].shared != NULL;
-    if (!any)
-        return 0;
-    if ((capture->wake = eventfd(0, EFD_CLOEXEC)) < 0 ||
-        (errno = pthread_create(&capture->thread, NULL, pump, capture)) != 0)
+    if (any && !capture->pump &&
+        ((capture->wake = eventfd(0, EFD_CLOEXEC)) < 0 ||
+         !(capture->pump = task_start(pump, capture))))
         return FAIL(err, EXIT_UNFIT,
-                    "cannot start a thread for the ranks' output: %s; see ulimit -u",
-                    strerror(errno));
-    capture->pumping = true;
+                    "cannot start a thread for the ranks' output; see ulimit -u and ulimit -n");
     return 0;
 }
 
 void capture_finish(struct capture *capture)
 {
+    outlet_share(-1);
+    capture_start(capture, &(struct error){0}); /* if only some ranks could be started */
     atomic_store(&capture->shared.finishing, true);
-    if (!capture->pumping) {
-        drain(capture);
-        return;
-    }
-    eventfd_write(capture->wake, 1);
-    for (double deadline = loop_now() + SECONDS_FOR_THE_DISK;
-         !atomic_load(&capture->done) && loop_now() < deadline;)
-        supervisor_wait(loop_now() + 0.001);
-    if (!atomic_load(&capture->done)) {
-        say_warning(
-            "the log files' disk has not answered for %d s; the ranks' last output may be missing",
-            SECONDS_FOR_THE_DISK);
-        return;
-    }
-    pthread_join(capture->thread, NULL);
-    capture->pumping = false;
-    if (capture->shared.dropped)
-        say_warning("%s of teed output was left out of the console",
-                    show_size(capture->shared.dropped).text);
+    if (capture->pump && eventfd_write(capture->wake, 1) == 0 &&
+        file_task_await(capture->pump, SECONDS_BEFORE_A_RESTART))
+        task_drop(&capture->pump, NULL);
 }
 
 const char *capture_tail(struct capture *capture, int local_rank)
 {
     const struct stream *out = &capture->streams[2 * (size_t)local_rank];
     const struct stream *err = out + 1;
-    if (capture->pumping || !err->shared)
+    if (capture->pump || !err->shared)
         return NULL;
-    struct text tail = {0};
+    AUTO_TEXT struct text tail = {0};
     /* NCCL logs to standard output, but the last words are usually on standard error. */
     for (const struct stream *stream = out; stream <= err; stream++) {
         for (size_t i = 0; i < stream->tail.length; i++)
@@ -202,23 +214,38 @@ const char *capture_tail(struct capture *capture, int local_rank)
             text_add(&tail, "\n", 1);
     }
     free(capture->tails[local_rank]);
-    return capture->tails[local_rank] = text_take(&tail);
+    return capture->tails[local_rank] = secret_hide(text_get(&tail));
 }
 
 void capture_free(struct capture *capture)
 {
-    if (!capture || capture->pumping)
-        return; /* a thread that is stuck on the disk still uses it */
+    if (capture && capture->pump)
+        *APPEND(unfinished.items, unfinished.count) = capture;
+    if (!capture || capture->pump)
+        return;
     for (size_t i = 0; i < capture->count; i++) {
         stream_free(&capture->streams[i]);
         free(capture->tails[i]);
     }
     for (int i = 0; i < 2; i++) {
-        close_at(&capture->shared.filtered[i]);
+        log_file_free(&capture->shared.filtered[i]);
         strv_free(&capture->shared.filters[i]);
     }
     close_at(&capture->wake);
     free(capture->streams);
     free(capture->tails);
     free(capture);
+}
+
+void capture_await_files(void)
+{
+    for (size_t i = 0; i < unfinished.count && !output_loss(); i++) {
+        if (task_wait(unfinished.items[i]->pump, 0))
+            continue;
+        say_always("waiting up to %s for the log files' disk to take the last output; Ctrl-C ends "
+                   "the wait",
+                   show_duration(SECONDS_AT_THE_END).text);
+        if (!file_task_await(unfinished.items[i]->pump, SECONDS_AT_THE_END))
+            output_note_loss("the log files' disk does not answer");
+    }
 }

@@ -17,3 +17,5 @@ void capture_finish(struct capture *capture);
 const char *capture_tail(struct capture *capture, int local_rank);
 /* Takes NULL. */
 void capture_free(struct capture *capture);
+/* At the end of the job: waits for the output that a stalled disk has held up. */
+void capture_await_files(void);

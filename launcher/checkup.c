@@ -1,15 +1,13 @@
 #include "launcher/checkup.h"
 
-#include "base/file.h"
 #include "launcher/allreduce.h"
 #include "launcher/checkup_facts.h"
 #include "launcher/cluster_check.h"
 #include "launcher/loop.h"
 #include "launcher/outlet.h"
-#include "launcher/precheck.h"
+#include "launcher/result_file.h"
 #include "launcher/supervisor.h"
 
-#include <errno.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -25,14 +23,7 @@ struct checkup {
 static int gather(struct checkup *checkup, struct error *err)
 {
     const struct config *config = checkup->config;
-    if (config->check.junit && file_check_writable(config->check.junit) < 0)
-        return FAIL(err, EXIT_USAGE,
-                    "--junit '%s': %s; name a file in a folder that you can write to",
-                    config->check.junit, strerror(errno));
-    if (config->check.junit)
-        file_discard(config->check.junit);
-    if (precheck_library_files(&config->check, err) < 0 ||
-        checkup_facts_read(&checkup->node, config, &checkup->findings, err) < 0)
+    if (checkup_facts_read(&checkup->node, config, &checkup->findings, err) < 0)
         return -1;
     if (config->meeting.terms.most > 1 &&
         !(checkup->cluster = cluster_open(config, "check", 1, err)))
@@ -178,11 +169,12 @@ static int report(const struct checkup *checkup, struct error *err)
         isatty(STDOUT_FILENO) && !(plain && *plain) && !(terminal && strcmp(terminal, "dumb") == 0);
     AUTO_FREE char *text = config->check.json ? findings_as_json(&checkup->findings)
                                               : findings_for_terminal(&checkup->findings, colour);
-    outlet_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text), OUTLET_RESERVE);
-    outlet_flush(5);
+    outlet_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text),
+                 OUTLET_OWN_LINE);
+    supervisor_flush_output();
     AUTO_FREE char *junit = findings_as_junit(&checkup->findings);
-    if (config->check.junit && file_replace(config->check.junit, junit) < 0)
-        return FAIL(err, EXIT_USAGE, "--junit '%s': %s", config->check.junit, strerror(errno));
+    if (config->files.result && result_file_write(config->files.result, junit, err) < 0)
+        return FAIL(err, EXIT_USAGE, "%s", err->text);
     return findings_count(&checkup->findings, STATUS_FAIL) > 0;
 }
 

@@ -3,13 +3,12 @@
 #include "base/clock.h"
 #include "health/scripts.h"
 #include "launcher/allreduce.h"
+#include "launcher/file_task.h"
 #include "launcher/plan.h"
-#include "launcher/program.h"
+#include "launcher/result_file.h"
 #include "launcher/supervisor.h"
 #include "launcher/survey.h"
 #include "rendezvous/interface.h"
-
-#include <stdlib.h>
 
 #define SECONDS_FOR_A_NAME 5
 
@@ -41,16 +40,17 @@ static const json_t *finish(struct reading *reading, enum topic topic, enum find
     return keep(reading->node, answer, &err);
 }
 
-static int ask_python(struct reading *reading, struct error *err)
+static void ask_python(struct reading *reading)
 {
     const struct config *config = reading->config;
     struct checkup_facts *node = reading->node;
-    if (config->program == PROGRAM_NATIVE)
-        return 0;
-    if (!(node->python = program_find_python(config, err))) {
-        node->facts.libraries = keep(node, NULL, err);
-        return config->python ? FAIL(err, EXIT_USAGE, "%s", err->text) : 0;
+    struct error err;
+    if (config->files.why_no_python) {
+        error_set(&err, EXIT_NOT_FOUND, "%s", config->files.why_no_python);
+        node->facts.libraries = keep(node, NULL, &err);
     }
+    if (!(node->python = config->files.python))
+        return;
     survey_libraries(&reading->questions[LIBRARIES], node->python, config->env);
     AUTO_STRV struct strv no_gpus = strv_copy(config->env);
     env_set(&no_gpus, "CUDA_VISIBLE_DEVICES", "%s", "");
@@ -60,7 +60,6 @@ static int ask_python(struct reading *reading, struct error *err)
                                         .source = torch_facts_py,
                                         .env = no_gpus.items},
                   NULL);
-    return 0;
 }
 
 static int choose_gpus(struct reading *reading, struct error *err)
@@ -98,7 +97,7 @@ static int choose_gpus(struct reading *reading, struct error *err)
 static void read_settings(struct checkup_facts *node)
 {
     node->interfaces = interface_list();
-    node->settings = nccl_settings_read(node->env.items);
+    node->settings = nccl_settings_read(node->env.items, file_task_read);
     const struct nccl_setting *pattern = nccl_settings_find(&node->settings, "NCCL_SOCKET_IFNAME");
     node->facts.predicted_interface =
         interface_nccl_choice(pattern ? pattern->value : "", &node->interfaces);
@@ -136,12 +135,12 @@ static int read_all(struct reading *reading, struct error *err)
 {
     struct checkup_facts *node = reading->node;
     struct facts *facts = &node->facts;
-    if (ask_python(reading, err) < 0)
-        return -1;
+    ask_python(reading);
     question_open(&reading->questions[NAME],
                   &(struct helper_spec){.name = "name", .env = reading->config->env}, NULL);
     if (choose_gpus(reading, err) < 0)
         return -1;
+    result_file_begin(reading->config->files.result);
     read_settings(node);
     ask_host(reading);
     if (node->python)
@@ -185,5 +184,4 @@ void checkup_facts_free(struct checkup_facts *node)
     gpu_set_free(&node->gpus);
     allocation_free(&node->allocation);
     inventory_free(&node->inventory);
-    free(node->python);
 }

@@ -6,7 +6,7 @@
 
 struct checkup_facts {
     struct facts facts; /* which point into the rest */
-    char *python;
+    const char *python;
     struct inventory inventory;
     struct allocation allocation;
     struct gpu_set gpus;

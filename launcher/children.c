@@ -1,11 +1,13 @@
 #include "launcher/children.h"
 
-#include "base/clock.h"
+#include "base/file.h"
+#include "base/shared_server.h"
 #include "base/sweep.h"
 #include "launcher/console.h"
 
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -21,8 +23,8 @@ static struct {
     struct pids heirs;         /* groups that were below those ranks, as behind timeout or setsid */
     struct pids told;          /* groups of strays, and single processes, that got SIGTERM */
     struct pids abandoned;
-    double next_search; /* reading every stray's mappings is slow */
-    bool hold_gpu;      /* at the last search */
+    void (*orphan_ended)(void *context, pid_t pid, int status);
+    void *context;
 } children;
 
 int children_spawn(const struct spawn *spawn, enum role role, struct child *child,
@@ -31,6 +33,7 @@ int children_spawn(const struct spawn *spawn, enum role role, struct child *chil
     if (spawn_child(spawn, child, err) < 0)
         return -1;
     *APPEND(children.started, children.count) = (struct started){child, role};
+    job_note_session(child->pid);
     return 0;
 }
 
@@ -80,7 +83,15 @@ static bool reap(pid_t wanted)
     const struct started *started = pid > 0 ? find_running(pid) : NULL;
     if (started)
         child_ended(started->child, status);
+    else if (pid > 0 && children.orphan_ended)
+        children.orphan_ended(children.context, pid, status);
     return pid > 0;
+}
+
+void children_on_orphan_end(void (*ended)(void *context, pid_t pid, int status), void *context)
+{
+    children.orphan_ended = ended;
+    children.context = context;
 }
 
 void children_reap(pid_t first)
@@ -103,7 +114,7 @@ static struct pids adopted(void)
     struct pids strays = {0};
     if (!sweep_has_children())
         return strays;
-    AUTO_PIDS struct pids all = proc_own_children();
+    AUTO_PIDS struct pids all = job_children(NULL);
     for (size_t i = 0; i < all.count; i++) {
         const struct started *leader = find_running(getpgid(all.items[i]));
         if (!find_running(all.items[i]) && !(leader && leader->role == ROLE_HELPER) &&
@@ -113,12 +124,14 @@ static struct pids adopted(void)
     return strays;
 }
 
-/* The adopted, and all below them. */
-static struct proc *stray_tree(size_t *count)
+struct proc *children_list(bool with_ranks, size_t *count)
 {
     AUTO_PIDS struct pids family = adopted();
-    size_t all_count;
-    struct proc *all = proc_descendants(&all_count);
+    for (size_t i = 0; with_ranks && i < children.count; i++)
+        if (running_rank(i))
+            pids_add(&family, running_rank(i));
+    size_t all_count = 0;
+    struct proc *all = family.count ? job_descendants(&all_count) : NULL;
     *count = 0;
     for (size_t i = 0; i < all_count; i++) {
         if (!pids_has(&family, all[i].pid) && !pids_has(&family, all[i].parent))
@@ -143,109 +156,106 @@ void children_signal_job(int signal)
         if (running_rank(i))
             sweep_signal_group(running_rank(i), signal);
     size_t count;
-    AUTO_FREE struct proc *all = proc_descendants(&count);
+    AUTO_FREE struct proc *all = job_descendants(&count);
     for (size_t i = 0; i < count; i++)
         if (!find_running(all[i].group))
             proc_signal(&all[i], signal);
 }
 
-/* A stopped process acts on no signal but SIGKILL until it is continued. */
-static void tell_group(pid_t child, int signal)
+/* As in `exec > >(tee log)`. It ends by itself after the last words that it is sent; stopped with
+ * its group it would lose them, and their writer would die of SIGPIPE in the middle of saving. */
+static bool is_log_filter(const struct proc *proc)
 {
-    sweep_signal_group(child, signal);
+    static const char *const names[] = {"tee",    "cat",        "ts",   "sed",  "awk",
+                                        "gawk",   "mawk",       "grep", "gzip", "zstd",
+                                        "logger", "rotatelogs", "tr"};
+    size_t i = 0;
+    while (i < COUNT_OF(names) && strcmp(proc->name, names[i]) != 0)
+        i++;
+    if (i == COUNT_OF(names) || find_running(proc->pid))
+        return false;
+    AUTO_FREE char *input = file_link("/proc/%d/fd/0", proc->pid);
+    AUTO_FREE char *ours = file_link("/proc/self/fd/0");
+    return input && starts_with(input, "pipe:") && (!ours || strcmp(input, ours) != 0);
+}
+
+struct snapshot {
+    struct proc *items;
+    size_t count;
+};
+
+/* A stopped process acts on no signal but SIGKILL until it is continued. */
+static void tell_group(pid_t child, int signal, const struct snapshot *job)
+{
+    pid_t group = getpgid(child);
+    bool has_filter = false;
+    for (size_t i = 0; i < job->count; i++)
+        has_filter |= job->items[i].group == group && is_log_filter(&job->items[i]);
+    for (size_t i = 0; has_filter && i < job->count; i++)
+        if (job->items[i].group == group && !is_log_filter(&job->items[i]))
+            proc_signal(&job->items[i], signal);
+    if (!has_filter)
+        sweep_signal_group(child, signal);
     sweep_signal_group(child, SIGCONT);
 }
 
-static void record_heirs(void)
+static void record_heirs(const struct snapshot *job)
 {
     AUTO_PIDS struct pids family = {0};
     for (size_t i = 0; i < children.count; i++)
         if (running_rank(i))
             pids_add(&family, running_rank(i));
-    size_t count = 0;
-    AUTO_FREE struct proc *all = family.count ? proc_descendants(&count) : NULL;
-    for (size_t i = 0; i < count; i++) {
-        if (!pids_has(&family, all[i].parent))
+    for (size_t i = 0; i < job->count; i++) {
+        if (!pids_has(&family, job->items[i].parent))
             continue;
-        pids_add(&family, all[i].pid);
-        if (!pids_has(&children.heirs, all[i].group))
-            pids_add(&children.heirs, all[i].group);
+        pids_add(&family, job->items[i].pid);
+        if (!pids_has(&children.heirs, job->items[i].group))
+            pids_add(&children.heirs, job->items[i].group);
     }
 }
 
 void children_stop_ranks(int signal)
 {
-    record_heirs();
+    struct snapshot job;
+    job.items = job_descendants(&job.count);
+    record_heirs(&job);
     for (size_t i = 0; i < children.count; i++) {
         if (running_rank(i)) {
-            tell_group(running_rank(i), signal);
+            tell_group(running_rank(i), signal, &job);
             pids_add(&children.stopped_ranks, running_rank(i));
         }
     }
+    free(job.items);
 }
 
 static bool ignores(pid_t pid, int signal)
 {
     struct proc proc;
-    return signal != SIGTERM && proc_read(pid, &proc) && (proc.ignored_signals >> (signal - 1) & 1);
+    return signal != SIGTERM && proc_read(pid, &proc) &&
+           (proc.ignored_signals >> (signal - 1) & 1) && !is_log_filter(&proc);
 }
 
-void children_stop_strays(int signal_of_ranks)
+void children_stop_strays(int signal_of_ranks, bool only_heirs)
 {
     AUTO_PIDS struct pids strays = adopted();
+    struct snapshot job = {0};
     for (size_t i = 0; i < strays.count; i++) {
         pid_t pid = strays.items[i];
         pid_t group = getpgid(pid);
         /* Nobody is told twice: a second signal would break into a checkpoint's handler. */
-        if (!pids_has(&children.stopped_ranks, group) && !pids_has(&children.told, group)) {
-            tell_group(pid, SIGTERM);
+        if (pids_has(&children.stopped_ranks, group)) {
+            if (!pids_has(&children.told, pid) && ignores(pid, signal_of_ranks)) {
+                kill(pid, SIGTERM); /* a shell's background job ignores SIGINT */
+                pids_add(&children.told, pid);
+            }
+        } else if (!pids_has(&children.told, group) &&
+                   (!only_heirs || pids_has(&children.heirs, group))) {
+            job.items = job.items ? job.items : job_descendants(&job.count);
+            tell_group(pid, SIGTERM, &job);
             pids_add(&children.told, group);
-        } else if (pids_has(&children.stopped_ranks, group) && !pids_has(&children.told, pid) &&
-                   ignores(pid, signal_of_ranks)) {
-            kill(pid, SIGTERM); /* a shell's background job ignores SIGINT */
-            pids_add(&children.told, pid);
         }
     }
-}
-
-/* In a container NVML's pids may be the host's, so its word counts only with an open file. */
-static enum gpu_use gpu_use_of(const struct proc *proc, const struct pids *listed)
-{
-    enum gpu_use use = proc_gpu_use(proc);
-    return use != GPU_UNUSED && pids_has(listed, proc->pid) ? GPU_HELD : use;
-}
-
-bool children_hold_gpu(const struct pids *listed)
-{
-    if (clock_now() < children.next_search)
-        return children.hold_gpu;
-    size_t count;
-    AUTO_FREE struct proc *strays = stray_tree(&count);
-    children.hold_gpu = false;
-    for (size_t i = 0; i < count && !children.hold_gpu; i++) {
-        enum gpu_use use = gpu_use_of(&strays[i], listed);
-        children.hold_gpu = use == GPU_HELD || use == GPU_PERHAPS_HELD;
-    }
-    children.next_search = clock_now() + 1;
-    return children.hold_gpu;
-}
-
-void children_kill_gpu_holders(const struct pids *listed)
-{
-    if (clock_now() < children.next_search)
-        return;
-    size_t count;
-    AUTO_FREE struct proc *strays = stray_tree(&count);
-    for (size_t i = 0; i < count; i++) {
-        if (pids_has(&children.told, -strays[i].pid) || gpu_use_of(&strays[i], listed) != GPU_HELD)
-            continue;
-        AUTO_TEXT struct text who = {0};
-        proc_describe(&who, strays[i].pid, false);
-        say_warning("killing %s, which the ranks left behind and which holds a GPU", who.data);
-        proc_signal(&strays[i], SIGKILL);
-        pids_add(&children.told, -strays[i].pid); /* negative: no group has that number */
-    }
-    children.next_search = clock_now() + 1;
+    free(job.items);
 }
 
 void children_kill(void)
@@ -259,9 +269,9 @@ void children_kill(void)
         sweep_signal_group(strays.items[i], SIGKILL);
 }
 
-static struct pids survivors(void)
+static struct pids survivors(struct pids *spared)
 {
-    AUTO_PIDS struct pids all = proc_own_children();
+    AUTO_PIDS struct pids all = job_children(spared);
     struct pids left = {0};
     for (size_t i = 0; i < all.count; i++)
         if (!pids_has(&children.abandoned, all.items[i]))
@@ -271,15 +281,20 @@ static struct pids survivors(void)
 
 bool children_remain(void)
 {
-    if (!children.abandoned.count)
-        return sweep_has_children();
-    AUTO_PIDS struct pids left = survivors();
-    return left.count > 0;
+    if (!sweep_has_children())
+        return false;
+    for (size_t i = 0; i < children.count && !children.abandoned.count; i++)
+        if (children.started[i].child->running)
+            return true;
+    AUTO_PIDS struct pids spared = {0};
+    AUTO_PIDS struct pids left = survivors(&spared);
+    /* With nothing to explain it, the child is one that /proc does not show yet. */
+    return left.count > 0 || !(spared.count || children.abandoned.count);
 }
 
 void children_abandon(void)
 {
-    AUTO_PIDS struct pids left = survivors();
+    AUTO_PIDS struct pids left = survivors(NULL);
     AUTO_TEXT struct text text = {0};
     sweep_describe_survivors(&text, &left);
     if (text.length)
@@ -290,7 +305,11 @@ void children_abandon(void)
 
 bool children_any_abandoned(void)
 {
-    return children.abandoned.count > 0 && sweep_has_children();
+    AUTO_PIDS struct pids all = children.abandoned.count ? proc_own_children() : (struct pids){0};
+    for (size_t i = 0; i < all.count; i++)
+        if (pids_has(&children.abandoned, all.items[i]))
+            return true;
+    return false;
 }
 
 void children_reset(void)
@@ -298,6 +317,8 @@ void children_reset(void)
     pids_free(&children.stopped_ranks);
     pids_free(&children.heirs);
     pids_free(&children.told);
+    children_on_orphan_end(NULL, NULL);
+    job_forget_sessions();
 }
 
 struct census children_census(void)
@@ -306,10 +327,13 @@ struct census children_census(void)
     AUTO_PIDS struct pids strays = adopted();
     for (size_t i = 0; i < strays.count; i++) {
         pid_t group = getpgid(strays.items[i]);
-        if (pids_has(&children.stopped_ranks, group) || pids_has(&children.heirs, group))
+        struct proc proc;
+        if (pids_has(&children.stopped_ranks, group) || pids_has(&children.heirs, group)) {
             census.heirs++;
-        else
+        } else {
             census.strays++;
+            census.runnable |= proc_read(strays.items[i], &proc) && strchr("RD", proc.state);
+        }
     }
     return census;
 }

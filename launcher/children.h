@@ -8,8 +8,9 @@
 enum role { ROLE_RANK, ROLE_HELPER };
 
 struct census {
-    int heirs;  /* left by a rank that we told to stop, as by a shell wrapper */
-    int strays; /* any other that is neither a rank nor a helper */
+    int heirs;     /* left by a rank that we told to stop, as by a shell wrapper */
+    int strays;    /* any other that is neither a rank nor a helper */
+    bool runnable; /* one of the strays waits for a CPU or a disk */
 };
 
 /* `child` must stay in place until children_forget. */
@@ -19,6 +20,8 @@ int children_spawn(const struct spawn *spawn, enum role role, struct child *chil
 void children_forget(struct child *child);
 /* Whether a child that we started, and so have a tripwire on, leads this group. */
 bool children_leads(pid_t group);
+/* Until children_reset, `ended` hears of each stray that is reaped. */
+void children_on_orphan_end(void (*ended)(void *context, pid_t pid, int status), void *context);
 /* Reaps all that has ended, `first` before the others. */
 void children_reap(pid_t first);
 
@@ -29,9 +32,7 @@ void children_signal_job(int signal);
 /* Asks the ranks to stop with `signal`. */
 void children_stop_ranks(int signal);
 /* Sends SIGTERM to the strays that no stop signal has reached yet. */
-void children_stop_strays(int signal_of_ranks);
-/* `listed` holds the pids that NVML lists on the job's GPUs. */
-void children_kill_gpu_holders(const struct pids *listed);
+void children_stop_strays(int signal_of_ranks, bool only_heirs);
 /* SIGKILL for all, helpers too. Repeat it while children_remain. */
 void children_kill(void);
 bool children_remain(void);
@@ -43,5 +44,5 @@ void children_reset(void);
 
 struct census children_census(void);
 void children_describe_strays(struct text *text);
-/* Whether a stray, or anything below one, held a GPU within the last second. */
-bool children_hold_gpu(const struct pids *listed);
+/* The living strays, and if asked the ranks, with all that is below them; parents first. */
+struct proc *children_list(bool with_ranks, size_t *count);

@@ -4,6 +4,7 @@
 #include "base/host.h"
 #include "health/nccl_settings.h"
 #include "launcher/allreduce.h"
+#include "launcher/file_task.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -21,7 +22,8 @@ json_t *cluster_facts(const struct cluster *cluster, const struct site *site)
     json_t *has = json_pack("{so}", "the driver", json_text(site->driver));
     if (site->allreduce)
         json_object_set(has, "NCCL", json_object_get(site->allreduce, "nccl_version"));
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(site->env);
+    AUTO_NCCL_SETTINGS struct nccl_settings settings =
+        nccl_settings_read(site->env, file_task_read);
     for (size_t i = 0; i < settings.count; i++)
         if (starts_with(settings.items[i].name, "NCCL_") &&
             !is_each_nodes_own(settings.items[i].name))

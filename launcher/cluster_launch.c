@@ -4,6 +4,7 @@
 #include "health/blame.h"
 #include "launcher/console.h"
 #include "launcher/journal.h"
+#include "launcher/reservation.h"
 #include "launcher/supervisor.h"
 
 #include <math.h>
@@ -17,6 +18,10 @@ int cluster_join(struct job *job, struct error *err)
     cluster_apply(job->cluster);
     int placed =
         cluster_await_place(job->cluster, earlier(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
+    bool gives_up = !placed && job->config->sharing.wait >= 0 && !job->outcome.attempts &&
+                    !job->config->meeting.terms.is_static;
+    if (gives_up)
+        reservation_release();
     if (!placed) {
         journal_queued(job, "the other nodes");
         placed = cluster_await_place(job->cluster, end, err);
@@ -25,7 +30,7 @@ int cluster_join(struct job *job, struct error *err)
     }
     if (!placed)
         return FAIL(err, EXIT_TIMEOUT, "--time-limit has run out");
-    return placed < 0 ? -1 : 0;
+    return placed < 0 ? -1 : gives_up;
 }
 
 /* In an elastic job only the node at fault leaves: the one named, or else the newcomers. */
@@ -91,10 +96,9 @@ int cluster_prepare_attempt(struct job *job, const struct site *site, struct err
     own.strict = check->enabled && check->strict;
     own.needs_sums =
         check->enabled && job->allocation.used.count && (check->strict || check->min_busbw > 0);
-    int status =
-        cluster_join(job, err) < 0 || cluster_check(cluster, &own, &findings, &result, err) < 0
-            ? -1
-            : review(job, &findings, &result, err);
+    int status = cluster_check(cluster, &own, &findings, &result, err) < 0
+                     ? -1
+                     : review(job, &findings, &result, err);
     json_decref(job->outcome.cluster);
     job->outcome.cluster = json_incref(findings.cluster);
     findings_free(&findings);
@@ -108,7 +112,10 @@ int cluster_take_seat(struct cluster *cluster, struct membership *membership, st
 {
     const struct terms *terms = &cluster->client.terms;
     *membership = cluster->membership;
-    if (membership->node_rank == 0) {
+    if (membership->node_rank != 0) {
+        port_release(port);
+        port->number = 0;
+    } else {
         if (terms->is_static)
             server_stop_listening(cluster->client.server);
         if (port_reserve(port, terms->is_static ? terms->port : 0, listening, err) < 0) {

@@ -6,6 +6,7 @@
 #include "base/host.h"
 #include "health/nccl_settings.h"
 #include "launcher/console.h"
+#include "launcher/file_task.h"
 #include "launcher/supervisor.h"
 #include "rendezvous/interface.h"
 
@@ -28,7 +29,7 @@ static struct label link_interface(const struct cluster *cluster)
 
 static char *users_value(char *const *env, enum library library)
 {
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env);
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env, file_task_read);
     const struct nccl_setting *setting = nccl_settings_find(&settings, variables[NCCL]);
     const char *value =
         library == GLOO ? env_get(env, variables[GLOO]) : (setting ? setting->value : NULL);
@@ -128,7 +129,7 @@ static void knock(struct cluster *cluster, const json_t *door, json_t *failures)
 /* Gives, by variable, a case in which that library's choice could not be reached. */
 static json_t *try_choices(struct cluster *cluster, char *const *env, int number, struct error *err)
 {
-    struct port port;
+    struct port port = PORT_NONE;
     port_reserve(&port, 0, true, err);
     json_t *own = json_pack("{si so}", "port", port.number, "host", json_text(host_name()));
     for (enum library i = NCCL; i < LIBRARIES; i++) {

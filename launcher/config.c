@@ -204,6 +204,9 @@ static void read_ending(struct config *config, struct reader *reader)
     }
     value_duration(reader, OPT_SHUTDOWN_TIMEOUT, &config->shutdown_timeout);
     value_duration(reader, OPT_LINGER, &config->linger);
+    bool given = value_given(reader, OPT_SHUTDOWN_TIMEOUT) || (inherited && *inherited);
+    config->longest_shutdown = given ? config->shutdown_timeout : 600;
+    config->longest_linger = value_given(reader, OPT_LINGER) ? config->linger : 1800;
     value_int(reader, OPT_MAX_RESTARTS, 0, INT_MAX - 1, &config->max_restarts);
 }
 
@@ -254,6 +257,9 @@ int config_read(struct config *config, const struct options *options, const char
 void config_free(struct config *config)
 {
     config_free_output(&config->output);
+    free_at(&config->files.program);
+    free_at(&config->files.python);
+    free_at(&config->files.why_no_python);
     strv_free(&config->command);
     strv_free(&config->strings);
 }

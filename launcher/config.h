@@ -3,6 +3,7 @@
 
 #include "base/strv.h"
 #include "health/heartbeat.h"
+#include "launcher/config_files.h"
 #include "launcher/config_meeting.h"
 #include "launcher/config_output.h"
 #include "launcher/config_sharing.h"
@@ -67,12 +68,15 @@ struct config {
     const char *signal_list; /* as typed */
     sigset_t stop_signals;
     double shutdown_timeout;
+    double longest_shutdown; /* while the ranks write files */
     double linger;
+    double longest_linger; /* while data is being written */
 
     bool dry_run;
     const char *report;
     enum verbosity verbosity;
 
+    struct config_files files;
     struct strv strings;
 };
 

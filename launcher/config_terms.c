@@ -6,6 +6,7 @@
 #include "launcher/console.h"
 
 #include <errno.h>
+#include <iconv.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -90,7 +91,7 @@ void config_read_settings(struct terms *terms, struct reader *reader)
     terms->link_timeout = earlier(LONGEST_WAIT, durations[LINK]);
 }
 
-/* An editor's byte-order mark and line ending are no part of it. */
+/* An editor's byte-order mark and line endings are no part of it. */
 static char *trimmed(const char *text)
 {
     text += starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
@@ -99,17 +100,38 @@ static char *trimmed(const char *text)
     size_t length = strlen(text);
     while (length && strchr(blank, text[length - 1]))
         length--;
-    return xstrndup(text, length);
+    struct text secret = {0};
+    for (size_t i = 0; i < length; i++)
+        if (text[i] != '\r' || text[i + 1] != '\n')
+            text_add(&secret, text + i, 1);
+    return text_take(&secret);
+}
+
+/* PowerShell's > and Notepad's "Unicode" write UTF-16, with a byte-order mark. Gives the length. */
+static size_t from_utf16(char *bytes, size_t length, size_t room)
+{
+    AUTO_FREE char *copy = memcpy(xcalloc(length, 1), bytes, length);
+    char *in = copy;
+    char *out = bytes;
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1)
+        return length;
+    bool whole = iconv(converter, &in, &length, &out, &room) != (size_t)-1;
+    iconv_close(converter);
+    *out = '\0';
+    return whole ? (size_t)(out - bytes) : SIZE_MAX;
 }
 
 static void read_secret_file(struct terms *terms, const char *path, struct reader *reader)
 {
-    char bytes[LONGEST_SECRET + 2] = "";
+    char bytes[(2 * LONGEST_SECRET) + 4] = "";
     FILE *file = fopen(path, "re");
-    size_t length = file ? fread(bytes, 1, LONGEST_SECRET + 1, file) : 0;
+    size_t length = file ? fread(bytes, 1, sizeof bytes - 1, file) : 0;
     const char *problem = !file || ferror(file) ? strerror(errno) : NULL;
     if (file)
         fclose(file);
+    if (starts_with(bytes, "\xff\xfe") || starts_with(bytes, "\xfe\xff"))
+        length = from_utf16(bytes, length, sizeof bytes - 1);
     terms->secret = value_keep(reader, trimmed(bytes));
     if (!problem && (length > LONGEST_SECRET || strlen(bytes) < length || !*terms->secret))
         problem = "it must hold a text of 1 to 4096 bytes";

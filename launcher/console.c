@@ -1,5 +1,6 @@
 #include "launcher/console.h"
 
+#include "base/secret.h"
 #include "base/strv.h"
 #include "launcher/outlet.h"
 
@@ -26,13 +27,14 @@ static void say_at(enum verbosity least, const char *label, const char *format, 
         return;
     AUTO_FREE char *raw = xvformat(format, args);
     AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, raw);
+    AUTO_FREE char *public = secret_hide(raw);
+    text_add_printable(&safe, public);
     AUTO_STRV struct strv lines = strv_split(text_get(&safe), "\n");
     AUTO_TEXT struct text out = {0};
     for (size_t i = 0; i < lines.count; i++)
         text_printf(&out, "gpulaunch: %s%s\n", i ? "  " : label, lines.items[i]);
     outlet_write(STDERR_FILENO, &(struct source){.prefix = ""}, out.data, out.length,
-                 OUTLET_RESERVE);
+                 OUTLET_OWN_LINE);
 }
 
 #define DEFINE_SAY(name, least, label)                                                             \

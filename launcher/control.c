@@ -6,6 +6,7 @@
 #include "launcher/supervisor.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
@@ -21,12 +22,19 @@ struct caller {
 
 static struct {
     int listener;
+    int spare; /* a descriptor to give up, so that stop works when there is none left */
     struct watch *watch;
     struct caller callers[MOST_CALLERS];
     const char *state;
     double stepped_at;
     struct stacks stacks;
-} control = {.state = "starting", .stepped_at = -RANKS_GONE_AFTER};
+} control = {.spare = -1, .state = "starting", .stepped_at = -RANKS_GONE_AFTER};
+
+static void keep_spare(void)
+{
+    if (control.spare < 0)
+        control.spare = fcntl(control.listener, F_DUPFD_CLOEXEC, 0);
+}
 
 static void answer(struct caller *caller, const char *question)
 {
@@ -57,6 +65,7 @@ static void on_question(void *context)
         loop_unwatch(&caller->watch);
         channel_close(&caller->channel);
         caller->wants_stacks = false;
+        keep_spare();
     }
 }
 
@@ -64,8 +73,13 @@ static void on_call(void *unused)
 {
     (void)unused;
     AUTO_CLOSE int fd = accept4(control.listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-    if (fd < 0 && (errno == EMFILE || errno == ENFILE))
-        loop_unwatch(&control.watch); /* or the loop would spin */
+    if (fd < 0 && (errno == EMFILE || errno == ENFILE)) {
+        close_at(&control.spare);
+        fd = accept4(control.listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+    }
+    if (fd < 0 && errno != EAGAIN)
+        loop_rest(control.watch);
+    keep_spare();
     if (fd < 0 || claim_peer(fd).uid != geteuid())
         return;
     for (struct caller *caller = control.callers; caller < control.callers + MOST_CALLERS;
@@ -84,6 +98,7 @@ void control_open(const char *job_id)
     control.listener = claim_name(name);
     if (control.listener >= 0 && listen(control.listener, 128) == 0)
         control.watch = loop_watch(control.listener, on_call, NULL);
+    keep_spare();
 }
 
 void control_set_state(const char *state)

@@ -21,9 +21,9 @@ static int connect_to(const char *id)
     return -1;
 }
 
-json_t *control_find(char *const *env, const char *typed, struct error *err)
+json_t *control_find(char *const *env, json_t **all, const char *typed, struct error *err)
 {
-    json_t *record = record_find(env, typed, false, err);
+    json_t *record = record_find(env, all, typed, false, err);
     AUTO_FREE char *id = parse_clean(typed ? typed : "");
     AUTO_CLOSE int fd = !record && record_is_id(id) ? connect_to(id) : -1;
     return fd < 0 ? record : json_pack("{ss ss sb}", "id", id, "state", "running", "here", true);

@@ -12,7 +12,7 @@ struct call {
 
 /* The job that `typed` names, as record_find gives it. A whole id also finds a live job that could
  * keep no record. */
-json_t *control_find(char *const *env, const char *typed, struct error *err);
+json_t *control_find(char *const *env, json_t **all, const char *typed, struct error *err);
 /* Asks the job of a live record, and gives its answer: {} if it has ended meanwhile, or NULL.
  * The caller closes call->channel in every case. */
 json_t *control_call(struct call *call, const json_t *record, const char *question,

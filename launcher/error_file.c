@@ -1,23 +1,46 @@
 #include "launcher/error_file.h"
 
 #include "base/file.h"
+#include "base/secret.h"
 #include "launcher/console.h"
+#include "launcher/file_task.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <time.h>
+#include <unistd.h>
 
 /* NULL for a file that is absent or was cut short. */
 static json_t *load(const struct plan *plan, int local_rank)
 {
     AUTO_FREE char *path = plan_error_file(plan, local_rank);
-    AUTO_FREE char *content = file_read("%s", path);
-    return content ? json_loads(content, 0, NULL) : NULL;
+    AUTO_FREE char *content = *path ? file_task_read(path) : NULL;
+    int cause = errno;
+    json_t *record = content ? json_loads(content, 0, NULL) : NULL;
+    secret_hide_in_json(record);
+    errno = content ? 0 : cause;
+    return record;
+}
+
+/* Without a text, it removes the file. */
+static char *replace(char *const *args)
+{
+    struct stat info;
+    if (args[1])
+        return file_replace(args[0], args[1]) == 0 ? xstrdup("") : NULL;
+    if (stat(args[0], &info) == 0 && S_ISREG(info.st_mode) &&
+        (lstat(args[0], &info) < 0 || S_ISLNK(info.st_mode) || unlink(args[0]) < 0))
+        file_write(args[0], O_TRUNC, "");
+    return NULL;
 }
 
 void error_file_read(struct watch_state *watch)
 {
-    for (size_t i = 0; i < watch->count; i++) {
+    errno = 0;
+    for (size_t i = 0; i < watch->count && errno != ETIMEDOUT; i++) {
         struct witness *rank = &watch->witnesses[i];
         json_auto_t *record =
             rank->exception || rank->stopped || !rank->status ? NULL : load(watch->plan, (int)i);
@@ -40,7 +63,7 @@ void error_file_pass_up(const struct outcome *outcome, const struct plan *plan)
     if (!path || !*path || (!outcome->cause.kind && plan->attempt == 0))
         return;
     if (!outcome->cause.kind) {
-        file_discard(path);
+        free(file_task_run(replace, (const char *[]){path, NULL}));
         return;
     }
     int local_rank = outcome->cause.rank - plan->membership.first_rank;
@@ -57,6 +80,7 @@ void error_file_pass_up(const struct outcome *outcome, const struct plan *plan)
     json_object_set_new(json_object_get(record, "message"), "errorCode",
                         json_integer(outcome->exit_code));
     AUTO_FREE char *text = json_line(record);
-    if (file_replace(path, text) < 0)
+    AUTO_FREE char *written = file_task_run(replace, (const char *[]){path, text, NULL});
+    if (!written)
         say_warning("cannot write TORCHELASTIC_ERROR_FILE '%s': %s", path, strerror(errno));
 }

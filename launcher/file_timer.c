@@ -1,17 +1,20 @@
 #include "launcher/file_timer.h"
 
 #include "base/clock.h"
-#include "base/proc.h"
+#include "base/shared_server.h"
 #include "base/signals.h"
 #include "launcher/console.h"
+#include "launcher/file_task.h"
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #define MOST_TIMERS 65536
+#define SECONDS_TO_ANSWER 5
 
 static void on_request(void *context)
 {
@@ -32,6 +35,60 @@ static void on_request(void *context)
     }
 }
 
+struct fifo {
+    char *path;
+    bool is_open; /* already, so it is made again only if it is missing */
+    int fd;
+    int cause;
+};
+
+static void make_fifo(void *context)
+{
+    struct fifo *fifo = context;
+    struct stat info;
+    bool exists = lstat(fifo->path, &info) == 0;
+    if (exists && fifo->is_open)
+        return;
+    if (exists && (S_ISFIFO(info.st_mode) || (S_ISREG(info.st_mode) && !info.st_size)))
+        unlink(fifo->path);
+    /* Open for writing too, so that a client's leaving is no end of file. */
+    if (mkfifo(fifo->path, 0600) == 0)
+        fifo->fd = open(fifo->path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
+    fifo->cause = errno;
+}
+
+static void free_fifo(void *context)
+{
+    struct fifo *fifo = context;
+    close_at(&fifo->fd);
+    free(fifo->path);
+    free(fifo);
+}
+
+static void begin_making(struct file_timer *timer, const char *path)
+{
+    timer->fifo = xcalloc(1, sizeof *timer->fifo);
+    *timer->fifo = (struct fifo){xstrdup(path), timer->watch != NULL, -1, 0};
+    timer->making = task_start_or_run(make_fifo, timer->fifo);
+    timer->next_check = loop_now() + 1;
+}
+
+static void close_channel(struct file_timer *timer)
+{
+    loop_unwatch(&timer->watch);
+    channel_close(&timer->channel);
+}
+
+static void finish_making(struct file_timer *timer)
+{
+    if (timer->fifo->fd >= 0) {
+        close_channel(timer);
+        timer->channel = (struct channel){.fd = take_fd(&timer->fifo->fd)};
+        timer->watch = loop_watch(timer->channel.fd, on_request, timer);
+    }
+    task_drop(&timer->making, free_fifo);
+}
+
 void file_timer_open(struct file_timer *timer, char *const *env, const char *scratch)
 {
     const char *enabled = env_get(env, "TORCHELASTIC_ENABLE_FILE_TIMER");
@@ -39,26 +96,25 @@ void file_timer_open(struct file_timer *timer, char *const *env, const char *scr
     if (!enabled || strcmp(enabled, "1") != 0 || (!preset && !scratch))
         return;
     AUTO_FREE char *path = preset ? xstrdup(preset) : xformat("%s/timers", scratch);
-    struct stat info;
-    if (lstat(path, &info) == 0 &&
-        (S_ISFIFO(info.st_mode) || (S_ISREG(info.st_mode) && !info.st_size)))
-        unlink(path);
-    /* Open for writing too, so that a client's leaving is no end of file. */
-    int fd = mkfifo(path, 0600) < 0 ? -1 : open(path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0) {
+    timer->channel.fd = -1;
+    begin_making(timer, path);
+    bool answered = file_task_await(timer->making, SECONDS_TO_ANSWER);
+    if (!answered || timer->fifo->fd < 0) {
         say_warning("cannot make the timer file '%s': %s; file timers will not work", path,
-                    strerror(errno));
+                    strerror(answered ? timer->fifo->cause : ETIMEDOUT));
+        task_drop(&timer->making, free_fifo);
         return;
     }
-    *timer = (struct file_timer){
-        xstrdup(path), {.fd = fd}, loop_watch(fd, on_request, timer), json_object()};
+    finish_making(timer);
+    timer->path = xstrdup(path);
+    timer->timers = json_object();
 }
 
 /* The pid is a rank's word, so it is signalled only if it is the job's. */
 static void expire(const json_t *request, struct watch_state *watch)
 {
     size_t count;
-    AUTO_FREE struct proc *job = proc_descendants(&count);
+    AUTO_FREE struct proc *job = job_descendants(&count);
     for (const struct proc *proc = job; proc && proc < job + count; proc++) {
         if (proc->pid != json_get_int(request, "pid"))
             continue;
@@ -82,6 +138,10 @@ void file_timer_step(struct file_timer *timer, struct watch_state *watch)
     const char *key;
     json_t *request;
     void *next;
+    if (timer->making && task_wait(timer->making, 0))
+        finish_making(timer);
+    if (timer->path && !timer->making && loop_now() >= timer->next_check)
+        begin_making(timer, timer->path);
     json_object_foreach_safe (timer->timers, next, key, request) {
         if (!watch->sentence.kind && !watch->death_seen &&
             json_get_number(request, "due") <= loop_now()) {
@@ -91,13 +151,20 @@ void file_timer_step(struct file_timer *timer, struct watch_state *watch)
     }
 }
 
+static char *remove_fifo(char *const *args)
+{
+    unlink(args[0]);
+    return NULL;
+}
+
 void file_timer_close(struct file_timer *timer)
 {
     if (!timer->path)
         return;
-    unlink(timer->path);
+    if (!timer->making || task_wait(timer->making, 0.1))
+        free(file_task_run(remove_fifo, (const char *[]){timer->path, NULL}));
+    task_drop(&timer->making, free_fifo);
     free_at(&timer->path);
-    loop_unwatch(&timer->watch);
-    channel_close(&timer->channel);
+    close_channel(timer);
     json_decref(timer->timers);
 }

@@ -4,13 +4,17 @@
 #pragma once
 
 #include "base/channel.h"
+#include "base/task.h"
 #include "launcher/watch.h"
 
 struct file_timer {
     char *path; /* NULL if off */
     struct channel channel;
     struct watch *watch;
-    json_t *timers; /* by pid and scope */
+    json_t *timers;      /* by pid and scope */
+    struct task *making; /* the FIFO is made again if a cleaner has removed it */
+    struct fifo *fifo;
+    double next_check;
 };
 
 /* A failure is a warning. `timer` must stay in place. */

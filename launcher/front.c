@@ -1,9 +1,12 @@
 #include "launcher/front.h"
 
+#include "base/clock.h"
 #include "base/signals.h"
 #include "base/spawn.h"
 #include "launcher/console.h"
+#include "launcher/outlet.h"
 #include "launcher/supervisor.h"
+#include "launcher/terminal_modes.h"
 #include "launcher/warden.h"
 
 #include <errno.h>
@@ -43,23 +46,27 @@ static void suspend(int to_supervisor)
     sigprocmask(SIG_BLOCK, &stop, NULL);
 }
 
-/* Gives the warden's wait status; or, negated, the stop signal that the supervisor, perhaps stuck
- * on a dead file system, has not acted on. */
+/* Gives the warden's wait status; or, negated, the stop signal that the supervisor has not acted
+ * on. */
 static int wait_for_warden(const struct config *config, pid_t warden, int signals,
                            int to_supervisor)
 {
     int stop_signal = 0;
-    /* Counted in waits, so that time in suspension is left out. */
-    for (double waited = 0; waited < config->shutdown_timeout + SECONDS_AFTER_GRACE;) {
+    double before = clock_now();
+    for (double waited = 0; waited < config->longest_shutdown + SECONDS_AFTER_GRACE;) {
         int status;
         /* Any child: as a container's first process we inherit orphans. */
         for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
             if (pid == warden)
                 return status;
-        waited += poll(&(struct pollfd){.fd = signals, .events = POLLIN}, 1,
-                       stop_signal ? 1000 : -1) == 0;
+        poll(&(struct pollfd){.fd = signals, .events = POLLIN}, 1, stop_signal ? 1000 : -1);
+        /* A turn takes longer only if we were suspended, which does not count. */
+        double now = clock_now();
+        waited += stop_signal ? earlier(now - before, 1) : 0;
+        before = now;
         bool resumed = false;
-        for (int signal; (signal = signals_read(signals, NULL));) {
+        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL));
+             reads++) {
             resumed |= signal == SIGTSTP;
             if (!stop_signal && supervisor_stops_on(config, signal))
                 stop_signal = signal;
@@ -78,6 +85,8 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
 int front_run(const struct config *config, supervised_work *work)
 {
     front_fill_closed_streams();
+    outlet_inspect();
+    struct terminal_modes modes = terminal_modes_read();
     sigset_t relayed = supervisor_signals(config);
     signals_take_over();
     int commands[2];
@@ -103,10 +112,10 @@ int front_run(const struct config *config, supervised_work *work)
     close(commands[1]); /* whichever of the two still lives now sweeps */
     if (status < 0 || WIFSIGNALED(status))
         poll(&(struct pollfd){.fd = alive[0]}, 1, (EMERGENCY_SWEEP_SECONDS + 5) * 1000);
+    terminal_modes_restore(&modes);
     if (status < 0) {
-        say_always(
-            "the supervisor did not act on %s, so the job was killed; a file system may be stuck",
-            signal_name(-status).text);
+        say_always("the supervisor did not act on %s, so the job was killed",
+                   signal_name(-status).text);
         return EXIT_SIGNAL_BASE - status;
     }
     if (WIFSIGNALED(status)) {

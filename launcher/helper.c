@@ -6,8 +6,10 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define OUTPUT_KEPT ((size_t)8192)
@@ -106,6 +108,15 @@ json_t *helper_next(struct helper *helper)
     if (message)
         read_output(helper);
     return message;
+}
+
+bool helper_was_killed(const struct helper *helper)
+{
+    int signal = !helper->child.running && WIFSIGNALED(helper->child.status)
+                     ? WTERMSIG(helper->child.status)
+                     : 0;
+    return signal == SIGKILL || signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
+           signal == SIGUSR1 || signal == SIGUSR2;
 }
 
 char *helper_describe_end(const struct helper *helper)

@@ -6,6 +6,8 @@
 #include "base/spawn.h"
 #include "launcher/loop.h"
 
+#define HELPER_RESTARTS 2 /* of one that is killed before it has answered */
+
 struct helper_spec {
     const char *name;
     const char *python; /* with `source`; NULL for this executable */
@@ -29,6 +31,8 @@ struct helper {
 int helper_start(struct helper *helper, const struct helper_spec *spec, struct error *err);
 /* The next message, or NULL. Once the process has ended, NULL means that no more will come. */
 json_t *helper_next(struct helper *helper);
+/* By someone else, which says nothing about its work, as a crash would. */
+bool helper_was_killed(const struct helper *helper);
 /* How it ended, with its last words. */
 char *helper_describe_end(const struct helper *helper);
 /* Kills it, without waiting. */

@@ -2,15 +2,12 @@
 
 #include "base/channel.h"
 #include "base/claim.h"
-#include "base/file.h"
 #include "base/host.h"
-#include "health/scripts.h"
+#include "base/secret.h"
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #define CONNECTIONS_PER_RANK 8
@@ -22,8 +19,9 @@ struct hook_connection {
     pid_t pid;
 };
 
-static void note(const struct hook_connection *connection, const json_t *message)
+static void note(const struct hook_connection *connection, json_t *message)
 {
+    secret_hide_in_json(message);
     struct hook *hook = connection->hook;
     json_int_t local_rank = json_get_int(message, "rank");
     if (!hook->deaf && local_rank >= 0 && (size_t)local_rank < hook->count)
@@ -73,7 +71,7 @@ static void on_connection(void *context)
         AUTO_CLOSE int fd = accept4(hook->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
         if (fd < 0) {
             if (errno == EMFILE || errno == ENFILE)
-                loop_unwatch(&hook->watch); /* or the loop would spin */
+                loop_rest(hook->watch);
             return;
         }
         /* Anyone on the machine can reach an abstract socket. */
@@ -87,32 +85,18 @@ static void on_connection(void *context)
     }
 }
 
-static bool write_files(const char *folder)
-{
-    if (mkdir(folder, 0700) < 0)
-        return errno == EEXIST;
-    AUTO_FREE char *start = xformat("%s/sitecustomize.py", folder);
-    AUTO_FREE char *rest = xformat("%s/reporter.py", folder);
-    return file_replace(rest, reporter_py) == 0 && file_replace(start, sitecustomize_py) == 0;
-}
-
-void hook_open(struct hook *hook, const char *scratch, struct witness *witnesses, size_t count)
+void hook_open(struct hook *hook, bool wanted, struct witness *witnesses, size_t count)
 {
     *hook = (struct hook){.address = random_uuid(), .witnesses = witnesses, .count = count};
-    if (!scratch || strchr(scratch, ':'))
-        return;
-    AUTO_FREE char *folder = xformat("%s/gpulaunch-hook", scratch);
-    AUTO_CLOSE int listener = claim_name(hook->address.text);
-    if (listener < 0 || listen(listener, 65535) < 0 || !write_files(folder) ||
-        !(hook->watch = loop_watch(listener, on_connection, hook)))
-        return;
-    hook->listener = take_fd(&listener);
-    hook->folder = xstrdup(folder);
+    AUTO_CLOSE int listener = wanted ? claim_name(hook->address.text) : -1;
+    if (listener >= 0 && listen(listener, 65535) == 0 &&
+        (hook->watch = loop_watch(listener, on_connection, hook)))
+        hook->listener = take_fd(&listener);
 }
 
 void hook_drain(struct hook *hook)
 {
-    if (hook->folder)
+    if (hook->watch)
         on_connection(hook);
     /* Bounded, against a rank that never stops talking. */
     for (size_t i = 0; i < hook->connection_count; i++)
@@ -132,7 +116,7 @@ void hook_ask_stacks(struct hook *hook)
 
 void hook_close(struct hook *hook)
 {
-    if (!hook->folder)
+    if (!hook->watch)
         return;
     for (size_t i = 0; i < hook->connection_count; i++) {
         end_connection(hook->connections[i]);
@@ -141,5 +125,4 @@ void hook_close(struct hook *hook)
     free(hook->connections);
     loop_unwatch(&hook->watch);
     close_at(&hook->listener);
-    free_at(&hook->folder);
 }

@@ -1,4 +1,4 @@
-/* The launcher's end of the Python hook: its files, and the socket on which the ranks report. */
+/* The launcher's end of the Python hook: the socket on which the ranks report. */
 #pragma once
 
 #include "base/text.h"
@@ -8,10 +8,9 @@
 struct hook_connection;
 
 struct hook {
-    char *folder; /* for PYTHONPATH; NULL if the hook is off */
     struct label address;
     int listener;
-    struct watch *watch;
+    struct watch *watch; /* NULL if the hook is off */
     struct hook_connection **connections;
     size_t connection_count;
     struct witness *witnesses;
@@ -20,7 +19,7 @@ struct hook {
 };
 
 /* On any failure the hook stays off. `hook` must stay in place until hook_close. */
-void hook_open(struct hook *hook, const char *scratch, struct witness *witnesses, size_t count);
+void hook_open(struct hook *hook, bool wanted, struct witness *witnesses, size_t count);
 /* Reads all that the ranks have sent so far. */
 void hook_drain(struct hook *hook);
 /* Each rank that answers becomes `answered`. */

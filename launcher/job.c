@@ -1,43 +1,27 @@
 #include "launcher/job.h"
 
-#include "base/file.h"
 #include "base/host.h"
 #include "launcher/attempt.h"
 #include "launcher/cluster.h"
 #include "launcher/console.h"
 #include "launcher/detach.h"
+#include "launcher/gpu_holders.h"
 #include "launcher/gpu_memory.h"
 #include "launcher/gpu_queue.h"
 #include "launcher/journal.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
+#include "launcher/outlet.h"
 #include "launcher/plan.h"
 #include "launcher/precheck.h"
-#include "launcher/program.h"
 #include "launcher/reservation.h"
 #include "launcher/restarts.h"
-#include "launcher/scratch.h"
 #include "launcher/supervisor.h"
 
-#include <errno.h>
 #include <math.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-static int check_files(const struct config *config, struct error *err)
-{
-    if (config->report && file_check_writable(config->report) < 0)
-        return FAIL(err, EXIT_USAGE,
-                    "--report '%s': %s; name a file in a folder that you can write to",
-                    config->report, strerror(errno));
-    if (config->report && !config->dry_run)
-        file_discard(
-            config->report); /* an earlier run's success must not outlive a kill of this one */
-    return precheck_library_files(&config->check, err);
-}
-
-static void adopt_gpus(struct job *job)
+void job_adopt_gpus(struct job *job)
 {
     const struct config *config = job->config;
     AUTO_STRV struct strv variables = plan_job_variables(config, &job->allocation, job->id.text);
@@ -52,47 +36,19 @@ static void adopt_gpus(struct job *job)
         say("%s", places.data);
 }
 
-static int find_program(struct job *job, struct error *err)
-{
-    if (!job->program)
-        job->program = program_find(job->config, err);
-    job->python = job->config->program == PROGRAM_NATIVE ? NULL : job->program;
-    return job->program ? 0 : -1;
-}
-
-/* Whose NCCL the check tests under exec. It may have none, unless --python named one. */
-static int find_python_to_check(char **python, const struct config *config, struct error *err)
-{
-    if (!config->exec || config->no_python)
-        return 0;
-    *python = program_find_python(config, err);
-    return !*python && config->python ? -1 : 0;
-}
-
-/* A misspelt name is found now, and not after a night in the queue. */
-static int check_before_waiting(struct job *job, struct error *err)
-{
-    const struct config *config = job->config;
-    AUTO_FREE char *python = NULL;
-    if (find_python_to_check(&python, config, err) < 0)
-        return -1;
-    return find_program(job, err) < 0 ? -1 : logs_check_folder(config, err);
-}
-
 static int prepare(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
-    if (check_files(config, err) < 0 || network_check_interfaces(config, err) < 0 ||
-        (config->sharing.wait >= 0 && check_before_waiting(job, err) < 0))
+    if (network_check_interfaces(config, err) < 0)
         return -1;
     /* Only where GPUs are sure to be checked, and soon. */
     if (config->gpus && config->sharing.wait < 0)
         precheck_prepare(job);
     if (gpu_queue_take(job, err) < 0)
         return -1;
-    adopt_gpus(job);
+    job_adopt_gpus(job);
     slips_review_count(config, &job->allocation);
-    return find_program(job, err);
+    return 0;
 }
 
 double job_deadline(const struct job *job)
@@ -136,7 +92,7 @@ int job_renew_gpus(struct job *job, struct error *err)
     if (gpu_queue_renew(job, err) < 0)
         return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_UNFIT : err->exit_code,
                     "cannot restart: %s", err->text);
-    adopt_gpus(job);
+    job_adopt_gpus(job);
     if (job->allocation.ranks != ranks)
         return FAIL(
             err, EXIT_UNFIT,
@@ -162,17 +118,11 @@ void job_step(struct job *job, struct watch_state *watch)
     }
 }
 
-/* The check tests the NCCL of Python's torch, but the command brings its own store. */
 static int run_command(struct job *job, struct error *err)
 {
-    AUTO_FREE char *python = NULL;
-    if (find_python_to_check(&python, job->config, err) < 0)
-        return -1;
-    job->python = python;
     AUTO_PRECHECK struct precheck_result checked = {0};
-    int status = precheck_run(job, &checked, err);
-    job->python = NULL;
-    if (status < 0 || supervisor_check_stop(err) < 0 || attempt_run(job, err) < 0)
+    if (precheck_run(job, &checked, err) < 0 || supervisor_check_stop(err) < 0 ||
+        attempt_run(job, err) < 0)
         return -1;
     gpu_memory_confirm(job);
     return 0;
@@ -182,10 +132,7 @@ static int launch(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
     slips_review_settings(config);
-    scratch_prune(config->env);
-    job->scratch = scratch_make(job->id.text, config->env);
-    if (logs_make_run_folder(&job->run_folder, config, job->allocation.ranks, job->run_id,
-                             job->scratch, err) < 0)
+    if (logs_make_run_folder(&job->run_folder, config, job->allocation.ranks, job->run_id, err) < 0)
         return -1;
     journal_starting(job);
     return (config->exec ? run_command : restarts_run)(job, err);
@@ -203,10 +150,34 @@ static void tell_other_nodes(struct job *job, const struct error *err)
         cluster_resign(job->cluster, err);
 }
 
+/* The GPUs are free by now, so waiting holds up nothing but the exit. */
+static void announce_end(struct job *job)
+{
+    struct outcome *outcome = &job->outcome;
+    struct result_file *report = job->config->dry_run ? NULL : job->config->files.result;
+    gpu_holders_name_spared();
+    capture_await_files();
+    if (!outcome->cause.kind)
+        supervisor_flush_output();
+    if (!outcome->cause.kind && output_loss())
+        outcome_set_cause(
+            outcome, EXIT_UNFIT, "output",
+            xformat("the ranks succeeded, but some of their output is lost: %s", output_loss()));
+    if (report && (result_file_has_begun(report) || outcome->exit_code != EXIT_USAGE))
+        outcome_write_report(outcome, report);
+    if (outcome->cause.kind)
+        say_always("%s", outcome->cause.message);
+    supervisor_flush_output();
+    journal_ended(job);
+}
+
 int job_run(const struct config *config)
 {
-    struct job job = {
-        .config = config, .id = detach_job_id(), .port = config->meeting.port, .began = -1};
+    struct job job = {.config = config,
+                      .id = detach_job_id(),
+                      .python = config->files.python,
+                      .port = PORT_NONE,
+                      .began = -1};
     job.run_id =
         config->meeting.run_id ? xstrdup(config->meeting.run_id) : xstrdup(random_uuid().text);
     struct error err;
@@ -222,9 +193,8 @@ int job_run(const struct config *config)
     cluster_close(&job.cluster);
     supervisor_sweep(5);
     reservation_release();
-    scratch_remove();
-    outcome_announce(&job.outcome, config->dry_run ? NULL : config->report);
-    journal_ended(&job);
+    port_release(&job.port);
+    announce_end(&job);
     int exit_code = job.outcome.exit_code;
     outcome_free(&job.outcome);
     release_gpus(&job);
@@ -232,6 +202,5 @@ int job_run(const struct config *config)
     strv_free(&job.unset);
     free(job.run_id);
     free(job.run_folder);
-    free(job.program);
     return exit_code;
 }

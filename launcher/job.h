@@ -5,19 +5,18 @@
 #include "launcher/outcome.h"
 #include "launcher/question.h"
 #include "launcher/slips.h"
+#include "rendezvous/port.h"
 
 struct job {
     const struct config *config;
     struct label id;
     char *run_id;
-    char *program;      /* the file that the ranks execute */
-    const char *python; /* the same, or NULL with --no-python */
+    const char *python; /* whose NCCL is checked, and unless under exec the ranks'; or NULL */
     struct inventory inventory;
     struct allocation allocation;
     struct strv env;        /* the ranks', less what differs between them */
-    const char *scratch;    /* NULL if there is nowhere to write */
-    char *run_folder;       /* likewise */
-    int port;               /* kept across attempts; 0 for any */
+    char *run_folder;       /* NULL if no log files are wanted */
+    struct port port;       /* held across attempts */
     double began;           /* when the ranks first ran, by loop_now; -1 until then */
     bool hopeless;          /* a restart would not help */
     struct strv workaround; /* the variables of --apply-fix */
@@ -35,6 +34,8 @@ int job_run(const struct config *config);
 double job_deadline(const struct job *job);
 /* On several nodes, the endpoint's. */
 int job_max_restarts(const struct job *job);
+/* Gives the ranks' environment the GPUs of job->allocation. */
+void job_adopt_gpus(struct job *job);
 /* Between attempts: reads the GPUs again. */
 int job_renew_gpus(struct job *job, struct error *err);
 /* Called on every turn of the loop while the ranks run. A sentence in `watch` ends them. */

@@ -7,7 +7,10 @@
 #define QUIET_LINGER 0.5 /* multiprocessing's resource tracker leaves by itself within this */
 #define QUIET_WAIT 1
 #define NOTICE_EVERY 30
-#define STRAY_GRACE 2 /* a dead rank's children have no checkpoint to save */
+#define MOMENT 1
+#define MOMENT_ON_A_BUSY_MACHINE 5
+#define STRAY_GRACE 2 /* after SIGTERM, for a dead rank's children that write nothing */
+#define IDLE_AFTER 2
 #define LEAST_KILL_WAIT 5
 #define MOST_KILL_WAIT 60
 
@@ -24,6 +27,26 @@ static unsigned start_killing(struct lifecycle *life, const struct observation *
     return seen->anything ? ACTION_KILL : 0;
 }
 
+/* Puts the deadline off, and gives whether that is news. */
+static unsigned wait_for_writer(struct lifecycle *life, const struct observation *seen)
+{
+    life->deadline = later(life->deadline, earlier(seen->now + 1, life->latest));
+    bool news = !life->told_of_writing && life->latest > seen->now;
+    life->told_of_writing = true;
+    return news ? ACTION_SAY_WRITING : 0;
+}
+
+/* A dead rank's children may be passing on its last words, or finishing its checkpoint. */
+static unsigned stop_strays(struct lifecycle *life, const struct observation *seen)
+{
+    double moment = MOMENT;
+    if (seen->writing_now || seen->runnable)
+        moment = seen->writing_now ? life->grace : MOMENT_ON_A_BUSY_MACHINE;
+    life->strays_told |= life->ending != ENDING_FAILURE || life->adopted || seen->signal ||
+                         seen->now >= life->began + earlier(moment, life->grace / 2);
+    return life->strays_told ? ACTION_STOP_STRAYS : ACTION_STOP_HEIRS;
+}
+
 static unsigned start_stopping(struct lifecycle *life, const struct observation *seen,
                                enum ending ending)
 {
@@ -32,10 +55,13 @@ static unsigned start_stopping(struct lifecycle *life, const struct observation 
         return start_killing(life, seen);
     life->phase = PHASE_STOPPING;
     life->signal = ending == ENDING_SIGNAL ? seen->signal : SIGTERM;
+    life->began = seen->now;
     life->deadline = seen->now + life->grace;
+    life->latest = ending == ENDING_SUCCESS ? life->deadline : seen->now + life->longest_grace;
+    life->told_of_writing = false;
     life->next_notice = seen->now + QUIET_WAIT;
     life->ctrl_cs = seen->ctrl_cs;
-    return ACTION_STOP_RANKS | ACTION_STOP_STRAYS;
+    return ACTION_STOP_RANKS | stop_strays(life, seen);
 }
 
 static unsigned while_lingering(struct lifecycle *life, const struct observation *seen)
@@ -46,11 +72,21 @@ static unsigned while_lingering(struct lifecycle *life, const struct observation
         return start_stopping(life, seen, ENDING_SIGNAL);
     if (life->adopted && seen->failed)
         return start_stopping(life, seen, ENDING_FAILURE);
-    if (life->adopted && seen->training)
+    unsigned actions = 0;
+    if (life->adopted && seen->training) {
         life->deadline = seen->now + later(life->linger, QUIET_LINGER);
+        life->latest = seen->now + life->longest_linger;
+    } else if (seen->writing) {
+        actions |= wait_for_writer(life, seen);
+    } else if (life->adopted && seen->computing) { /* a trainer may load its data first */
+        life->deadline = later(life->deadline, earlier(seen->now + life->linger, life->latest));
+    }
     if (seen->now >= life->deadline)
         return ACTION_SAY_LINGER_OVER | start_stopping(life, seen, ENDING_SUCCESS);
-    unsigned actions = life->adopted ? 0 : ACTION_KILL_GPU_HOLDERS;
+    if (seen->writing || seen->computing)
+        life->busy_at = seen->now;
+    if (!life->adopted && seen->now >= life->busy_at + IDLE_AFTER)
+        actions |= ACTION_KILL_GPU_HOLDERS;
     if (seen->now < life->next_notice)
         return actions;
     life->next_notice = INFINITY;
@@ -68,7 +104,9 @@ static unsigned while_running(struct lifecycle *life, const struct observation *
         return 0;
     life->phase = PHASE_LINGERING;
     life->adopted = life->adopts;
+    life->busy_at = seen->now;
     life->deadline = seen->now + life->linger;
+    life->latest = seen->now + life->longest_linger;
     life->next_notice = seen->now + QUIET_LINGER;
     return while_lingering(life, seen);
 }
@@ -77,17 +115,21 @@ static unsigned while_stopping(struct lifecycle *life, const struct observation 
 {
     if (nobody_is_left(seen))
         return start_killing(life, seen);
-    if (!seen->ranks && !seen->heirs && !seen->elsewhere && life->ending != ENDING_SUCCESS &&
-        !life->adopted)
+    unsigned actions = stop_strays(life, seen);
+    bool only_strays = !seen->ranks && !seen->heirs && !seen->elsewhere &&
+                       life->ending != ENDING_SUCCESS && !life->adopted;
+    if (only_strays && life->strays_told)
         life->deadline = earlier(life->deadline, seen->now + STRAY_GRACE);
+    if ((only_strays ? seen->writing_now : seen->writing) && life->deadline < seen->now + 1)
+        actions |= wait_for_writer(life, seen);
     if (seen->now >= life->deadline || seen->ctrl_cs >= 2)
         return ACTION_SAY_KILLING | start_killing(life, seen);
-    unsigned actions = ACTION_STOP_STRAYS;
     if (seen->signal == SIGTERM && life->signal != SIGTERM) {
         life->signal = SIGTERM; /* the ranks may be ignoring the first one */
         actions |= ACTION_STOP_RANKS;
     }
-    if (seen->now >= life->next_notice || seen->ctrl_cs > life->ctrl_cs) {
+    if ((seen->now >= life->next_notice && (life->strays_told || !only_strays)) ||
+        seen->ctrl_cs > life->ctrl_cs) {
         life->next_notice = seen->now + NOTICE_EVERY;
         life->ctrl_cs = seen->ctrl_cs;
         actions |= ACTION_SAY_WAITING;

@@ -3,7 +3,8 @@
  *
  *     RUNNING -> LINGERING -> STOPPING -> KILLING -> DONE      (any may be skipped)
  *
- * Every phase but the first has a deadline, which only a command's own trainers put off. */
+ * Every phase but the first has a deadline, which a command's own trainers put off, and
+ * within a limit so does data that is being written. */
 #pragma once
 
 #include <stdbool.h>
@@ -23,6 +24,8 @@ enum action {
     ACTION_SAY_LINGER_OVER = 1 << 6,
     ACTION_SAY_WAITING = 1 << 7,
     ACTION_SAY_KILLING = 1 << 8,
+    ACTION_SAY_WRITING = 1 << 9,
+    ACTION_STOP_HEIRS = 1 << 10, /* the strays that stopped ranks have left */
 };
 
 struct observation {
@@ -30,7 +33,9 @@ struct observation {
     int ranks; /* still running */
     int heirs; /* see struct census */
     int strays;
-    bool training;  /* a stray holds a GPU; only looked at with `adopts` */
+    bool runnable;                        /* a stray is, so it may have output to pass on */
+    bool writing, writing_now, computing; /* see struct activity */
+    bool training;                        /* a stray holds a GPU; only looked at with `adopts` */
     bool elsewhere; /* other nodes' ranks run, and may need this node's store */
     bool anything;  /* any child at all, helpers too */
     bool failed;    /* a rank failed, or the job was condemned */
@@ -39,8 +44,8 @@ struct observation {
 };
 
 struct lifecycle {
-    double grace;
-    double linger;
+    double grace, longest_grace;
+    double linger, longest_linger;
     bool adopts; /* a command may leave its trainers in the background, and they become the job */
 
     enum phase phase;
@@ -48,6 +53,11 @@ struct lifecycle {
     int signal;
     int ctrl_cs;
     bool adopted;
+    bool told_of_writing;
+    double began;   /* this phase */
+    double latest;  /* that the deadline can be put off to */
+    double busy_at; /* when the strays of a success last did anything */
+    bool strays_told;
     double deadline;
     double next_notice;
 };

@@ -8,10 +8,12 @@
 
 /* Whether some output will be nowhere but in the files. */
 bool logs_matter(const struct output_config *output, int ranks);
-/* `folder` becomes NULL if no files are wanted or possible. */
+/* Whether --log-dir is /dev/null. */
+bool logs_are_refused(const struct output_config *output);
+/* `folder` becomes NULL if no files are wanted. */
 int logs_make_run_folder(char **folder, const struct config *config, int ranks, const char *run_id,
-                         const char *scratch, struct error *err);
-/* With a folder for each rank. NULL on failure, which costs the files and not the job. */
-char *logs_make_attempt_folder(const char *run_folder, int attempt, int ranks);
+                         struct error *err);
+/* With a folder for each rank, and with the run's folder if that has been removed. */
+bool logs_make_attempt_folder(const char *run_folder, const char *folder, int ranks);
 /* Refuses a --log-dir that logs_make_run_folder would. */
 int logs_check_folder(const struct config *config, struct error *err);

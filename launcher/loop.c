@@ -14,6 +14,7 @@ struct watch {
     uv_poll_t poll;
     void (*ready)(void *);
     void *context;
+    double rests_until; /* 0 while it is polled */
 };
 
 static struct {
@@ -27,6 +28,7 @@ static struct {
     double woke;
     double worked;
     bool paused;
+    bool any_resting;
 } loop;
 
 /* libuv aborts if, after its epoll and io_uring descriptors, it cannot open a pipe. */
@@ -73,6 +75,25 @@ struct watch *loop_watch(int fd, void (*ready)(void *), void *context)
     return watch;
 }
 
+void loop_rest(struct watch *watch)
+{
+    uv_poll_stop(&watch->poll);
+    watch->rests_until = clock_now() + 0.1;
+    loop.any_resting = true;
+}
+
+static void wake_if_rested(uv_handle_t *handle, void *unused)
+{
+    (void)unused;
+    struct watch *watch = handle->type == UV_POLL && !uv_is_closing(handle) ? handle->data : NULL;
+    if (watch && watch->rests_until > clock_now()) {
+        loop.any_resting = true;
+    } else if (watch && watch->rests_until > 0) {
+        watch->rests_until = 0;
+        uv_poll_start(&watch->poll, UV_READABLE, on_ready);
+    }
+}
+
 static void on_closed(uv_handle_t *handle)
 {
     free(handle->data);
@@ -95,6 +116,10 @@ void loop_turn(double deadline)
     double planned =
         loop.paused ? LONGEST_TURN : later(0, earlier(LONGEST_TURN, deadline - loop.now));
     planned = loop.step ? earlier(planned, loop.rest) : planned;
+    if (loop.any_resting) {
+        loop.any_resting = false;
+        uv_walk(&loop.uv, wake_if_rested, NULL);
+    }
     uv_update_time(&loop.uv);
     uv_timer_start(&loop.timer, on_timer, (uint64_t)((planned * 1000) + 0.999), 0);
     bool was_paused = loop.paused;

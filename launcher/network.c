@@ -2,6 +2,7 @@
 
 #include "health/nccl_settings.h"
 #include "launcher/console.h"
+#include "launcher/file_task.h"
 #include "rendezvous/interface.h"
 
 #include <errno.h>
@@ -29,7 +30,8 @@ static void warn_of_absent_entries(const char *pattern, const struct strv *names
 
 int network_check_interfaces(const struct config *config, struct error *err)
 {
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(config->env);
+    AUTO_NCCL_SETTINGS struct nccl_settings settings =
+        nccl_settings_read(config->env, file_task_read);
     const struct nccl_setting *inherited = nccl_settings_find(&settings, "NCCL_SOCKET_IFNAME");
     const char *gloo = env_get(config->env, "GLOO_SOCKET_IFNAME");
     if (!config->nccl_ifname && !inherited && !gloo)
@@ -70,6 +72,7 @@ const char *network_master_addr(const struct config *config)
 
 int network_reserve_port(struct port *port, int wanted, bool listening, struct error *err)
 {
+    wanted = port->number ? port->number : wanted; /* the same in every attempt */
     if (port_reserve(port, wanted, listening, err) == 0)
         return 0;
     if (!wanted)

@@ -1,10 +1,9 @@
 #include "launcher/outcome.h"
 
-#include "base/file.h"
 #include "base/host.h"
+#include "base/secret.h"
 #include "launcher/console.h"
 
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,15 +13,17 @@ void outcome_set_cause(struct outcome *outcome, int exit_code, const char *kind,
     free(outcome->cause.host);
     json_decref(outcome->cause.exception);
     outcome->exit_code = exit_code;
-    outcome->cause = (struct cause){.kind = kind, .rank = -1, .gpu = -1, .message = message};
+    AUTO_FREE char *given = message;
+    outcome->cause = (struct cause){
+        .kind = kind, .rank = -1, .gpu = -1, .message = given ? secret_hide(given) : NULL};
     outcome->cause.is_deadline = kind && strcmp(kind, "time-limit") == 0;
 }
 
 void outcome_from_verdict(struct outcome *outcome, const json_t *verdict)
 {
-    static const char *const kinds[] = {"exit",        "signal", "exception",
-                                        "heartbeat",   "hang",   "time-limit",
-                                        "interrupted", "check",  "node"};
+    static const char *const kinds[] = {"exit", "signal",     "exception",   "heartbeat",
+                                        "hang", "time-limit", "interrupted", "check",
+                                        "node", "store"};
     const char *named = json_get_text(verdict, "kind");
     const char *kind = *named ? "node" : NULL;
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
@@ -58,26 +59,31 @@ static json_t *cause_record(const struct cause *cause)
                      cause->exception);
 }
 
-static void write_report(const struct outcome *outcome, const char *path)
+void outcome_note_cut_off(struct outcome *outcome, const struct proc *proc)
 {
-    json_auto_t *report =
-        json_pack("{si si si so so sO? sO?}", "schema", 1, "exit_code", outcome->exit_code,
-                  "attempts", outcome->attempts, "cause", cause_record(&outcome->cause), "ranks",
-                  outcome->ranks ? json_incref(outcome->ranks) : json_array(), "allreduce",
-                  outcome->allreduce, "cluster", outcome->cluster);
-    AUTO_FREE char *text = json_document(report);
-    if (file_check_writable(path) < 0 && outcome->exit_code == EXIT_USAGE)
-        return; /* that is the error which is about to be printed */
-    if (file_replace(path, text) < 0)
-        say_warning("cannot write the report '%s': %s", path, strerror(errno));
+    enum { MOST = 64 };
+    AUTO_FREE char *command = proc_command(proc);
+    outcome->cut_off = outcome->cut_off ? outcome->cut_off : json_array();
+    for (size_t i = 0; i < json_array_size(outcome->cut_off); i++)
+        if (json_get_int(json_array_get(outcome->cut_off, i), "pid") == proc->pid)
+            return;
+    if (json_array_size(outcome->cut_off) < MOST)
+        json_array_append_new(outcome->cut_off, json_pack("{si so}", "pid", proc->pid, "command",
+                                                          json_text(command)));
 }
 
-void outcome_announce(const struct outcome *outcome, const char *report)
+void outcome_write_report(const struct outcome *outcome, struct result_file *file)
 {
-    if (report)
-        write_report(outcome, report);
-    if (outcome->cause.kind)
-        say_always("%s", outcome->cause.message);
+    json_auto_t *report =
+        json_pack("{si si si so so sO? sO? so}", "schema", 1, "exit_code", outcome->exit_code,
+                  "attempts", outcome->attempts, "cause", cause_record(&outcome->cause), "ranks",
+                  outcome->ranks ? json_incref(outcome->ranks) : json_array(), "allreduce",
+                  outcome->allreduce, "cluster", outcome->cluster, "cut_off",
+                  outcome->cut_off ? json_incref(outcome->cut_off) : json_array());
+    AUTO_FREE char *text = json_document(report);
+    struct error err;
+    if (result_file_write(file, text, &err) < 0)
+        say_warning("%s", err.text);
 }
 
 void outcome_free(struct outcome *outcome)
@@ -86,4 +92,5 @@ void outcome_free(struct outcome *outcome)
     json_decref(outcome->ranks);
     json_decref(outcome->allreduce);
     json_decref(outcome->cluster);
+    json_decref(outcome->cut_off);
 }

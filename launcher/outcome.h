@@ -3,6 +3,8 @@
 
 #include "base/error.h"
 #include "base/json.h"
+#include "base/proc.h"
+#include "launcher/result_file.h"
 
 struct cause {
     const char *kind; /* NULL if the job succeeded */
@@ -21,6 +23,7 @@ struct outcome {
     json_t *ranks;
     json_t *allreduce;
     json_t *cluster; /* the all-reduce across the nodes */
+    json_t *cut_off; /* the processes that we ended before they were done; NULL for none */
 };
 
 /* Takes the message over. */
@@ -29,6 +32,6 @@ void outcome_set_cause(struct outcome *outcome, int exit_code, const char *kind,
 void outcome_from_verdict(struct outcome *outcome, const json_t *verdict);
 /* For a job that ended before, or without, its ranks. */
 void outcome_from_error(struct outcome *outcome, const struct error *err);
-/* Prints the last lines, and writes the report unless its path is NULL. */
-void outcome_announce(const struct outcome *outcome, const char *report);
+void outcome_note_cut_off(struct outcome *outcome, const struct proc *proc);
+void outcome_write_report(const struct outcome *outcome, struct result_file *file);
 void outcome_free(struct outcome *outcome);

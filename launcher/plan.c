@@ -119,8 +119,7 @@ char *plan_prefix(const struct plan *plan, int local_rank)
 
 char *plan_error_file(const struct plan *plan, int local_rank)
 {
-    return plan->attempt_dir ? xformat("%s/%d/error.json", plan->attempt_dir, local_rank)
-                             : xstrdup("");
+    return plan->error_dir ? xformat("%s/%d/error.json", plan->error_dir, local_rank) : xstrdup("");
 }
 
 static void add_elastic(struct strv *variables, const struct plan *plan, int local_rank)

@@ -15,8 +15,11 @@ struct plan {
     struct membership membership;
     int attempt; /* from 0 */
     int max_restarts;
+    const char *run_folder; /* NULL if no log files are wanted */
+    const char *log_dir;    /* this attempt's folder in it, which may be missing for now */
+    bool wants_error_files;
     /* Each of these is NULL if there is nowhere to write. */
-    const char *attempt_dir;
+    const char *error_dir;
     const char *scratch;
     const char *hook_folder;
     const char *hook_address;

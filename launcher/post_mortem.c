@@ -207,6 +207,39 @@ static void adopt_sentence(struct ruling *found, const struct evidence *evidence
             found->who = &evidence->witnesses[i];
 }
 
+/* Whether the rank's failure shows nothing but a lost connection. */
+static bool may_have_needed_store(const struct evidence *evidence, const struct witness *rank)
+{
+    static const char *const signs[] = {"DistStoreError", "DistNetworkError", "TCPStore",
+                                        "Broken pipe", "Connection reset by peer"};
+    const json_t *exception = witness_exception(rank);
+    AUTO_FREE char *words = exception ? xformat("%s %s", json_get_text(exception, "type"),
+                                                json_get_text(exception, "text"))
+                                      : xstrdup(last_lines(rank->output ? rank->output : "", 60));
+    for (size_t i = 0; i < COUNT_OF(signs); i++)
+        if (strstr(words, signs[i]) && !starts_with(words, "BrokenPipeError"))
+            return true;
+    /* Without the hook and its output, an error of Python or of C++ cannot be told from these. */
+    bool unexplained = !*words && (status_exit_code(rank->status) == 1 ||
+                                   status_exit_code(rank->status) == EXIT_SIGNAL_BASE + SIGABRT);
+    return (unexplained && rank->exit_code < 0) || blame_echo(rank, evidence->fewest);
+}
+
+static bool blame_store(struct ruling *found, const struct evidence *evidence, struct blame blame,
+                        const json_t *first_node)
+{
+    const struct witness *failed = blame.guilt == GUILT_FAILED ? blame.who : first_to_die(evidence);
+    if (!*json_get_text(first_node, "store") || !may_have_needed_store(evidence, failed))
+        return false;
+    *found = (struct ruling){
+        .kind = "store", .exit_code = EXIT_UNFIT, .host = json_get_text(first_node, "host")};
+    text_printf(&found->text,
+                "PyTorch's store on %s %s, and ranks that need it fail\nnext: find what "
+                "killed it, such as pkill python or a lack of RAM",
+                found->host, json_get_text(first_node, "store"));
+    return true;
+}
+
 static void find_cause(struct ruling *found, const struct evidence *evidence,
                        const json_t *testimonies)
 {
@@ -221,7 +254,7 @@ static void find_cause(struct ruling *found, const struct evidence *evidence,
     struct blame blame = {0};
     if (!found->kind && first_to_die(evidence))
         blame = blame_find(evidence->witnesses, evidence->count);
-    if (blame.who)
+    if (blame.who && !blame_store(found, evidence, blame, json_array_get(testimonies, 0)))
         accuse(found, evidence, blame);
 }
 

@@ -5,13 +5,10 @@
 #include "health/visible.h"
 #include "launcher/allreduce.h"
 #include "launcher/precheck_probe.h"
-#include "launcher/program.h"
 #include "launcher/supervisor.h"
 #include "launcher/survey.h"
 
-#include <errno.h>
 #include <string.h>
-#include <unistd.h>
 
 struct precheck {
     struct job *job;
@@ -266,22 +263,8 @@ static int run(struct precheck *check)
 void precheck_prepare(struct job *job)
 {
     const struct config *config = job->config;
-    if (!config->check.enabled || config->dry_run || config->no_python)
-        return;
-    AUTO_FREE char *python = program_find_python(config, &(struct error){0});
-    if (python)
-        survey_libraries(&job->library_search, python, config->env);
-}
-
-int precheck_library_files(const struct check_config *config, struct error *err)
-{
-    const char *const libraries[][2] = {{"--nccl-lib", config->nccl_lib},
-                                        {"--cudart-lib", config->cudart_lib}};
-    for (size_t i = 0; i < COUNT_OF(libraries); i++)
-        if (libraries[i][1] && strchr(libraries[i][1], '/') && access(libraries[i][1], R_OK) < 0)
-            return FAIL(err, EXIT_USAGE, "%s '%s': %s; give the path of the library's file",
-                        libraries[i][0], libraries[i][1], strerror(errno));
-    return 0;
+    if (config->check.enabled && !config->dry_run && config->files.python)
+        survey_libraries(&job->library_search, config->files.python, config->env);
 }
 
 int precheck_run(struct job *job, struct precheck_result *result, struct error *err)

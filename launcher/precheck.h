@@ -6,8 +6,6 @@
 #include "launcher/cluster_check.h"
 #include "launcher/job.h"
 
-/* Refuses an --nccl-lib or --cudart-lib that is not there. */
-int precheck_library_files(const struct check_config *config, struct error *err);
 /* Starts the search for the libraries, to run beside the reading of the GPUs. */
 void precheck_prepare(struct job *job);
 /* What the check between nodes builds on. */

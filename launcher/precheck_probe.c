@@ -2,6 +2,7 @@
 
 #include "health/workaround.h"
 #include "launcher/allreduce.h"
+#include "launcher/file_task.h"
 #include "launcher/loop.h"
 #include "rendezvous/interface.h"
 
@@ -25,7 +26,8 @@ static char *find_workaround(const struct job *job, const struct probe_plan *pla
     AUTO_STRV struct strv inherited = strv_copy(plan->env);
     if (job->config->nccl_ifname) /* the ranks would get it again from the option */
         env_unset(&inherited, "NCCL_SOCKET_IFNAME");
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(inherited.items);
+    AUTO_NCCL_SETTINGS struct nccl_settings settings =
+        nccl_settings_read(inherited.items, file_task_read);
     struct diagnosis diagnosis = allreduce_diagnosis(plan, &interfaces, &settings, began);
     diagnosis.files_last = job->config->check.apply_fix;
     return hung_in_first_allreduce(failed)
@@ -45,7 +47,7 @@ static bool changes_network(const struct strv *changes)
 
 static bool changes_file(const struct strv *changes, char *const *env)
 {
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env);
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env, file_task_read);
     for (size_t i = 0; i < changes->count; i++) {
         const struct nccl_setting *removed = nccl_settings_find(&settings, changes->items[i]);
         if (removed && removed->files.count)

@@ -135,6 +135,8 @@ struct probe_verdict probe_run(const struct probe_plan *plan)
         for (size_t i = 0; i < count; i++)
             ranks[i].output = xstrdup(text_get(&helpers[i].output));
         verdict = probe_judge(plan, ranks, run.first_failed, run.out_of_patience);
+        for (size_t i = 0; i < count; i++)
+            verdict.killed |= helper_was_killed(&helpers[i]);
         verdict.stage = run.stage;
         memcpy(verdict.seconds, run.seconds, sizeof verdict.seconds);
         AUTO_TEXT struct text times = {0};

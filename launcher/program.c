@@ -130,10 +130,9 @@ static int check_script(const struct config *config, struct error *err)
                 script_advice(config, script));
 }
 
-char *program_explain(const char *path, int cause)
+char *program_explain(const char *path, int cause, bool exists)
 {
     const char *advice = "check the name and PATH";
-    bool exists = access(path, F_OK) == 0;
     if (cause == EACCES)
         advice = "make it executable with chmod +x";
     else if (cause == EMFILE)
@@ -160,7 +159,7 @@ char *program_find(const struct config *config, struct error *err)
         AUTO_FREE char *why =
             config->sharing.wait > 0 && parse_duration(name, &(double){0})
                 ? xformat("cannot run '%s'; %s", name, script_advice(config, name))
-                : program_explain(name, cause);
+                : program_explain(name, cause, access(name, F_OK) == 0);
         error_set(err, exit_code_for(cause), "%s", why);
     }
     return path;

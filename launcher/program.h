@@ -9,4 +9,4 @@ char *program_find_python(const struct config *config, struct error *err);
 /* The file to execute: the interpreter, or with --no-python the program. */
 char *program_find(const struct config *config, struct error *err);
 /* Why execve failed with this errno, and what to do. */
-char *program_explain(const char *path, int cause);
+char *program_explain(const char *path, int cause, bool exists);

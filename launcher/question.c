@@ -8,15 +8,23 @@
 
 static int open_questions;
 
-void question_open(struct question *question, const struct helper_spec *spec, json_t *request)
+static void start(struct question *question)
 {
     struct error err;
+    if (helper_start(&question->helper, &question->spec, &err) < 0)
+        question->problem = xstrdup(err.text);
+}
+
+void question_open(struct question *question, const struct helper_spec *spec, json_t *request)
+{
     /* What is asked after a stop signal is part of the ending. */
     *question =
         (struct question){.name = spec->name, .stoppable = !supervisor_stop_requests()->first};
     open_questions++;
-    if (helper_start(&question->helper, spec, &err) < 0)
-        question->problem = xstrdup(err.text);
+    question->env = strv_copy(spec->env);
+    question->spec = *spec;
+    question->spec.env = question->env.items;
+    start(question);
     question_ask_more(question, request);
 }
 
@@ -24,10 +32,10 @@ void question_ask_more(struct question *question, json_t *request)
 {
     question->since = loop_now();
     question->asked_at = clock_now();
+    json_decref(question->request);
+    question->request = request;
     if (request && !question->problem)
-        channel_send(question->helper.channel.fd, request);
-    else
-        json_decref(request);
+        channel_send(question->helper.channel.fd, json_incref(request));
 }
 
 json_t *question_await(struct question *question, const char *field, double timeout,
@@ -53,7 +61,12 @@ json_t *question_await(struct question *question, const char *field, double time
         }
         if (question->stoppable && supervisor_check_stop(err) < 0)
             return NULL;
-        if (!helper->child.running) {
+        if (helper_was_killed(helper) && question->restarts++ < HELPER_RESTARTS) {
+            helper_close(helper);
+            start(question);
+            question_ask_more(question, json_incref(question->request));
+            deadline = question->since + timeout;
+        } else if (!helper->child.running) {
             AUTO_FREE char *how = helper_describe_end(helper);
             error_set(err, EXIT_UNFIT, "failed while %s: the helper %s", stage, how);
             return NULL;
@@ -80,6 +93,8 @@ void question_close(struct question *question)
         return;
     helper_close(&question->helper);
     free_at(&question->problem);
+    strv_free(&question->env);
+    json_decref(question->request);
     question->name = NULL;
     if (--open_questions == 0)
         supervisor_sweep(SECONDS_TO_DIE);

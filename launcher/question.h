@@ -3,12 +3,17 @@
  * Closing the last open one kills every child, so no rank or probe may run meanwhile. */
 #pragma once
 
+#include "base/strv.h"
 #include "launcher/helper.h"
 
 struct question {
     struct helper helper;
     const char *name; /* NULL unless it is open */
     bool stoppable;
+    struct helper_spec spec; /* with the last request, to start it again if it is killed */
+    struct strv env;
+    json_t *request;
+    int restarts;
     char *problem;   /* why it could not be started */
     double since;    /* when it was last asked something, by loop_now */
     double asked_at; /* the same, by clock_now */

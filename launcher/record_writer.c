@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define SECONDS_FOR_THE_DISK 3
@@ -41,17 +42,26 @@ static int replace(const char *folder, const char *text, bool sync)
     }
     int cause = errno;
     unlink(draft);
+    /* On a full disk the record's own block is the only room. */
+    struct stat old;
+    if ((cause == ENOSPC || cause == EDQUOT) && stat(path, &old) == 0) {
+        AUTO_FREE char *padded = xformat("%-*s", (int)old.st_size, text);
+        if (strlen(padded) <= (size_t)old.st_blocks * 512 &&
+            file_write(path, O_NOFOLLOW, padded) == 0)
+            return 0;
+    }
     errno = cause;
     return -1;
 }
 
-static void save(const char *text, bool sync)
+/* Gives whether it did. */
+static bool save(const char *text, bool sync)
 {
     static bool warned;
     AUTO_FREE char *folder = record_folder(writer.env, true);
     if (folder && replace(folder, text, sync) == 0) {
         records_prune(folder);
-        return;
+        return true;
     }
     int cause = errno;
     AUTO_FREE char *state = record_state_folder(writer.env);
@@ -61,6 +71,14 @@ static void save(const char *text, bool sync)
                     "GPULAUNCH_STATE_DIR names another folder",
                     writer.id, state, strerror(cause));
     warned = true;
+    return false;
+}
+
+static bool is_missing(void)
+{
+    AUTO_FREE char *state = record_state_folder(writer.env);
+    AUTO_FREE char *path = xformat("%s/jobs-%u/%s.json", state ? state : "", geteuid(), writer.id);
+    return access(path, F_OK) < 0;
 }
 
 static void await_change(double seconds)
@@ -72,14 +90,22 @@ static void await_change(double seconds)
 static void *keep_writing(void *unused)
 {
     double began = clock_now();
+    double next_rewrite = 0;
+    bool saved = false;
     pthread_mutex_lock(&writer.lock);
     for (;;) {
         if (writer.written == writer.handed)
-            await_change(RECORD_REWRITE_SECONDS);
+            await_change(1);
         unsigned version = writer.handed;
-        AUTO_FREE char *text = xstrdup(writer.text);
+        bool due = version != writer.written || clock_now() >= next_rewrite;
         pthread_mutex_unlock(&writer.lock);
-        save(text, clock_now() - began > WORTH_A_SYNC);
+        if (due || (saved && is_missing())) {
+            pthread_mutex_lock(&writer.lock);
+            AUTO_FREE char *text = xstrdup(writer.text);
+            pthread_mutex_unlock(&writer.lock);
+            saved = save(text, clock_now() - began > WORTH_A_SYNC);
+            next_rewrite = clock_now() + (saved ? RECORD_REWRITE_SECONDS : SECONDS_FOR_THE_DISK);
+        }
         pthread_mutex_lock(&writer.lock);
         writer.written = version;
         pthread_cond_broadcast(&writer.changed);

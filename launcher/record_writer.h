@@ -1,5 +1,6 @@
 /* Writes one job's record on a thread, so that a stuck home folder holds up nothing else. The
- * thread also prunes, and rewrites the record every minute as a sign of life. */
+ * thread also prunes, makes the record again if it is removed, and rewrites it every minute as a
+ * sign of life. */
 #pragma once
 
 #include "base/json.h"

@@ -4,6 +4,8 @@
 #include "launcher/cluster_launch.h"
 #include "launcher/console.h"
 #include "launcher/gpu_memory.h"
+#include "launcher/gpu_queue.h"
+#include "launcher/journal.h"
 #include "launcher/precheck.h"
 #include "launcher/supervisor.h"
 
@@ -34,12 +36,28 @@ static void announce(const struct job *job, enum sequel sequel)
                job_max_restarts(job));
 }
 
-static int run_attempt(struct job *job, const struct site *site, struct error *err)
+static int meet_other_nodes(struct job *job, struct precheck_result *checked, struct error *err)
+{
+    for (int gpus = GPUS_TAKEN_OUTSIDE_ROUND; gpus == GPUS_TAKEN_OUTSIDE_ROUND;) {
+        int gave_up = cluster_join(job, err);
+        if (gave_up < 0 || (gpus = gpu_queue_take_again(job, gave_up, err)) < 0)
+            return -1;
+        if (gpus == GPUS_KEPT)
+            break;
+        job_adopt_gpus(job);
+        journal_starting(job);
+        precheck_result_free(checked);
+        if (precheck_run(job, checked, err) < 0)
+            return -1;
+    }
+    return cluster_prepare_attempt(job, precheck_site(job, checked), err);
+}
+
+static int run_attempt(struct job *job, struct precheck_result *checked, struct error *err)
 {
     if (supervisor_check_stop(err) < 0)
         return -1;
-    if ((!job->cluster || cluster_prepare_attempt(job, site, err) == 0) &&
-        attempt_run(job, err) == 0) {
+    if ((!job->cluster || meet_other_nodes(job, checked, err) == 0) && attempt_run(job, err) == 0) {
         gpu_memory_confirm(job);
         return 0;
     }
@@ -72,7 +90,7 @@ int restarts_run(struct job *job, struct error *err)
     for (bool first = true;; first = false) {
         AUTO_PRECHECK struct precheck_result checked = {0};
         if (((first || job->allocation.used.count) && precheck_run(job, &checked, err) < 0) ||
-            run_attempt(job, precheck_site(job, &checked), err) < 0)
+            run_attempt(job, &checked, err) < 0)
             return -1;
         enum sequel sequel = choose_sequel(job);
         /* Ranks that were stopped only to form the job anew have not finished. */

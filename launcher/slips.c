@@ -51,7 +51,8 @@ static void review_reach(struct slips *slips, const struct watch_state *watch, b
 {
     for (size_t i = 0; i < watch->count; i++)
         slips->timeout_settled |= watch->witnesses[i].formed_group;
-    if (slips->timeout_settled || (!finished && loop_now() < 5 * SECONDS_TO_FORM_A_GROUP))
+    if (slips->timeout_settled ||
+        (!finished && loop_now() < watch->began + (5 * SECONDS_TO_FORM_A_GROUP)))
         return;
     slips->timeout_settled = true;
     say_warning("--nccl-timeout has reached no process group; it cannot reach one behind exec, a "

@@ -10,9 +10,7 @@
 
 static bool has_variables(const struct proc *task, const struct strv *wanted)
 {
-    AUTO_TEXT struct text content = {0};
-    proc_read_memory(task, "environ", &content);
-    AUTO_STRV struct strv env = proc_split(&content);
+    AUTO_STRV struct strv env = proc_environment(task);
     for (size_t i = 0; i < wanted->count; i++)
         if (!strv_has(&env, wanted->items[i]))
             return false;

@@ -7,7 +7,6 @@
 #include <sys/socket.h>
 #include <sys/wait.h>
 
-#define MOST_RESTARTS 3
 #define NO_SOCKET 77 /* as in store.py */
 
 static int start(struct store *store, struct error *err)
@@ -44,30 +43,24 @@ void store_watch(struct store *store)
         return;
     json_decref(helper_next(&store->helper));
     AUTO_FREE char *how = helper_describe_end(&store->helper);
-    bool killed = WIFSIGNALED(store->helper.child.status);
-    bool lost_socket = status_exit_code(store->helper.child.status) == NO_SOCKET && !store->binds;
+    int status = store->helper.child.status;
     helper_close(&store->helper);
-    struct error err;
-    if (lost_socket) {
+    if (status_exit_code(status) == NO_SOCKET && !store->binds) {
         store->binds = true;
         shutdown(store->port->socket,
                  SHUT_RD); /* stops listening, so that torch can bind the port */
-        if (start(store, &err) == 0)
+        if (start(store, &(struct error){0}) == 0)
             return;
-    }
-    if (killed && store->restarts++ < MOST_RESTARTS && start(store, &err) == 0) {
-        say_warning("PyTorch's store %s; a new one was started, but ranks that were connected will "
-                    "fail if they use it again",
-                    how);
-        return;
     }
     say_warning(
         "PyTorch's store %s\nthe job goes on unless a rank needs it to form a process group", how);
     helper_close(&store->helper);
     store->gone = true;
+    store->death = WIFSIGNALED(status) ? status_describe(status) : NULL;
 }
 
 void store_close(struct store *store)
 {
+    free_at(&store->death);
     helper_close(&store->helper);
 }

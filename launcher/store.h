@@ -9,15 +9,16 @@ struct store {
     struct helper helper;
     struct helper_spec spec;
     struct port *port;
-    int restarts;
     bool binds; /* it makes its own socket */
-    bool gone;  /* for good */
+    bool gone;
+    char *death; /* how it was killed, if it was */
 };
 
 /* `python`, `env` and `port` must outlive the store. */
 int store_start(struct store *store, const char *python, char *const *env, struct port *port,
                 struct error *err);
-/* Deals with its death, which alone never ends the job: running ranks may not need it again. */
+/* Deals with its death, which alone never ends the job: running ranks may not need it again.
+ * It is not started again, since it would be empty. */
 void store_watch(struct store *store);
 /* Takes a zeroed store. */
 void store_close(struct store *store);

@@ -1,7 +1,6 @@
 #include "launcher/stream.h"
 
 #include "base/clock.h"
-#include "base/file.h"
 #include "launcher/console.h"
 
 #include <errno.h>
@@ -14,19 +13,23 @@
 /* print() writes its text and its newline apart. A prompt or a progress bar has no newline. */
 #define HOLD_SECONDS 0.1
 
-void stream_file_failed(struct stream_shared *shared)
+void stream_file_failed(struct stream_shared *shared, const struct log_file *file)
 {
     if (!shared->file_failed)
-        say_warning("cannot write a log file: %s; the job goes on, and the logs will have gaps",
-                    strerror(errno));
+        say_warning("cannot write '%s': %s; the job goes on, and what the log files do not take "
+                    "goes to the console",
+                    file->path, strerror(errno));
     shared->file_failed = true;
 }
 
-/* Every write is tried, since space may come back. */
-static void store(struct stream_shared *shared, int file, const char *bytes, size_t length)
+/* Gives how much is stored. Every write is tried, since space may come back. */
+static size_t store(struct stream_shared *shared, struct log_file *file, const char *bytes,
+                    size_t length)
 {
-    if (file >= 0 && file_write_all(file, bytes, length) < 0)
-        stream_file_failed(shared);
+    size_t stored = file->path ? log_file_write(file, bytes, length) : 0;
+    if (file->path && stored < length)
+        stream_file_failed(shared, file);
+    return stored;
 }
 
 static void filter_line(struct stream *stream)
@@ -39,7 +42,7 @@ static void filter_line(struct stream *stream)
             text_printf(&copy, "%s", stream->prefix);
             text_add(&copy, line->data, line->length - (line->data[line->length - 1] == '\n'));
             text_add(&copy, "\n", 1);
-            store(stream->shared, stream->shared->filtered[stream->console - 1], copy.data,
+            store(stream->shared, &stream->shared->filtered[stream->console - 1], copy.data,
                   copy.length);
             break;
         }
@@ -60,32 +63,28 @@ static void filter(struct stream *stream, const char *bytes, size_t length)
     }
 }
 
-/* With no file, the console is the only copy, so the rank waits for it, as it would uncaptured. */
-static bool deliver(struct stream *stream, size_t length, enum outlet_manner manner)
+/* For the only copy the rank waits, as it would uncaptured. */
+static void show(struct stream *stream, size_t length)
 {
-    while (!outlet_write(stream->console, &stream->source, stream->held.data, length, manner)) {
-        if (stream->file >= 0)
-            return false;
-        if (atomic_load(&stream->shared->finishing))
-            return outlet_write(stream->console, &stream->source, stream->held.data, length,
-                                OUTLET_RESERVE);
-        usleep(20000);
-    }
-    return true;
-}
-
-static void show(struct stream *stream, size_t length, enum outlet_manner manner)
-{
-    if (length && !deliver(stream, length, manner)) {
-        if (!stream->shared->dropped && stream->file >= 0)
-            say_warning("the console is not being read, so some teed output is left out of it; the "
-                        "log files get everything");
-        stream->shared->dropped += length;
+    struct stream_shared *shared = stream->shared;
+    for (bool taken = !length; !taken;) {
+        enum outlet_manner manner = OUTLET_COPY;
+        if (stream->unstored)
+            manner = atomic_load(&shared->finishing) ? OUTLET_ONLY_COPY_NOW : OUTLET_ONLY_COPY;
+        taken = outlet_write(stream->console, &stream->source, stream->held.data, length, manner);
+        if (taken || stream->unstored)
+            continue;
+        if (!shared->dropped)
+            say_warning("the console is too slow, so some teed output is left out of it; the log "
+                        "files get everything");
+        shared->dropped += length;
+        break;
     }
     text_drop_front(&stream->held, length);
+    stream->unstored &= stream->held.length || !stream->file.path;
 }
 
-static void tee(struct stream *stream, const char *bytes, size_t length, enum outlet_manner manner)
+static void tee(struct stream *stream, const char *bytes, size_t length)
 {
     const char *newline = memrchr(bytes, '\n', length);
     size_t unfinished =
@@ -93,8 +92,7 @@ static void tee(struct stream *stream, const char *bytes, size_t length, enum ou
     if (newline || !stream->held.length)
         stream->held_since = clock_now();
     text_add(&stream->held, bytes, length);
-    show(stream, stream->held.length - (unfinished < CHUNK ? unfinished : 0), manner);
-    filter(stream, bytes, length);
+    show(stream, stream->held.length - (unfinished < CHUNK && !stream->raw ? unfinished : 0));
 }
 
 static void keep_tail(struct text *tail, const char *bytes, size_t length)
@@ -105,18 +103,24 @@ static void keep_tail(struct text *tail, const char *bytes, size_t length)
         text_drop_front(tail, tail->length - TAIL);
 }
 
-bool stream_read(struct stream *stream, enum outlet_manner manner)
+bool stream_read(struct stream *stream)
 {
     char bytes[CHUNK];
-    ssize_t length = stream->pipe < 0 ? -1 : read(stream->pipe, bytes, sizeof bytes);
-    if (length == 0)
-        stream_end(stream);
-    if (length <= 0)
+    ssize_t result = stream->pipe < 0 ? -1 : read(stream->pipe, bytes, sizeof bytes);
+    if (result == 0) /* the file stays open, so that it can be made again until the attempt ends */
+        close_at(&stream->pipe);
+    if (result <= 0)
         return false;
-    store(stream->shared, stream->file, bytes, (size_t)length);
-    keep_tail(&stream->tail, bytes, (size_t)length);
-    if (stream->teed)
-        tee(stream, bytes, (size_t)length, manner);
+    size_t length = (size_t)result;
+    size_t stored = store(stream->shared, &stream->file, bytes, length);
+    stream->unstored |= stored < length;
+    keep_tail(&stream->tail, bytes, length);
+    if (stream->teed) {
+        tee(stream, bytes, length);
+        filter(stream, bytes, length);
+    } else if (stored < length) {
+        tee(stream, bytes + stored, length - stored);
+    }
     return true;
 }
 
@@ -124,24 +128,31 @@ double stream_release(struct stream *stream, double now)
 {
     /* We may have been the slow one, and the rest of the line be waiting in the pipe. */
     if (stream->held.length && now >= stream->held_since + HOLD_SECONDS)
-        stream_read(stream, OUTLET_PATIENT);
+        stream_read(stream);
     if (stream->held.length && now >= stream->held_since + HOLD_SECONDS)
-        show(stream, stream->held.length, OUTLET_PATIENT);
+        show(stream, stream->held.length);
     return stream->held.length ? stream->held_since + HOLD_SECONDS : INFINITY;
 }
 
 void stream_end(struct stream *stream)
 {
-    if (stream->held.length || stream->source.mid_line)
+    if (!stream->raw && (stream->held.length || stream->source.mid_line))
         text_add(&stream->held, "\n", 1);
-    show(stream, stream->held.length, OUTLET_AT_ONCE);
+    show(stream, stream->held.length);
     filter_line(stream);
     close_at(&stream->pipe);
-    close_at(&stream->file);
+    if (log_file_close(&stream->file) == 0)
+        return;
+    if (stream->teed && !stream->shared->dropped)
+        stream_file_failed(stream->shared, &stream->file);
+    else
+        output_note_loss("cannot keep '%s': %s", stream->file.path, strerror(errno));
 }
 
 void stream_free(struct stream *stream)
 {
+    close_at(&stream->pipe);
+    log_file_free(&stream->file);
     free(stream->prefix);
     text_free(&stream->held);
     text_free(&stream->line);

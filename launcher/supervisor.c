@@ -17,6 +17,8 @@
 
 /* timeout, sudo and `uv run` deliver one Ctrl-C twice. */
 #define SAME_CTRL_C 0.1
+#define SECONDS_FOR_A_STILL_CONSOLE 5
+#define SECONDS_TO_WAIT_AFTER_A_STOP 10
 
 static struct {
     const struct config *config;
@@ -25,6 +27,7 @@ static struct {
     int signals;
     struct stop_requests stop;
     double last_ctrl_c;
+    bool gave_up_on_console;
 } self;
 
 sigset_t supervisor_signals(const struct config *config)
@@ -81,18 +84,21 @@ static void obey(int signal)
 static void on_orphaned(void *unused)
 {
     (void)unused;
-    scratch_remove();
-    warden_sweep(self.config->env);
+    warden_sweep();
+    escapees_refresh();
+    scratch_close();
     outlet_flush(0.1);
     _exit(EXIT_SIGNAL_BASE + SIGKILL);
 }
 
+/* One read, and of each signal only the last, so that no stream of them keeps the loop here. */
 static void on_command(void *unused)
 {
-    unsigned char signal;
-    ssize_t length;
-    while ((length = read(self.commands, &signal, 1)) == 1)
-        obey(signal);
+    unsigned char signals[4096];
+    ssize_t length = read(self.commands, signals, sizeof signals);
+    for (ssize_t i = 0; i < length; i++)
+        if (!memchr(signals + i + 1, signals[i], (size_t)(length - i - 1)))
+            obey(signals[i]);
     if (length == 0)
         on_orphaned(unused);
 }
@@ -103,7 +109,8 @@ static void on_signal(void *unused)
 {
     (void)unused;
     pid_t sender;
-    for (int signal; (signal = signals_read(self.signals, &sender));) {
+    for (int signal, reads = 0; reads < NSIG && (signal = signals_read(self.signals, &sender));
+         reads++) {
         if (signal == SIGCHLD)
             children_reap(sender); /* of several deaths, the kernel keeps the first one's pid */
         else if (supervisor_stops_on(self.config, signal) && !self.stop.first)
@@ -124,20 +131,49 @@ static int open_sources(struct error *err)
     return 0;
 }
 
-/* The job is gone by now, so waiting holds nothing up but the exit. */
-static void flush_output(const struct config *config)
+struct patience supervisor_patience(void)
 {
-    bool only_copy =
-        !config->output.log_dir &&
-        memcmp(config->output.tee, (unsigned char[MAX_LOCAL_RANKS]){0}, MAX_LOCAL_RANKS) != 0;
-    int requests = self.stop.count;
-    for (int seconds = only_copy ? 30 : 5; seconds > 0 && self.stop.count == requests; seconds--) {
-        if (outlet_flush(1))
-            return;
+    return (struct patience){loop_now(), self.stop.count};
+}
+
+bool supervisor_is_impatient(const struct patience *patience)
+{
+    bool urged = self.stop.count != patience->requests || self.stop.ctrl_cs >= 2;
+    return self.stop.first &&
+           loop_now() >= patience->began + (urged ? 1 : SECONDS_TO_WAIT_AFTER_A_STOP);
+}
+
+static void give_up_on_console(struct backlog backlog)
+{
+    self.gave_up_on_console = true;
+    outlet_discard();
+    if (backlog.only_copy)
+        output_note_loss("the console has not taken the last %s",
+                         show_size(backlog.only_copy).text);
+    else
+        say_warning("the console has not taken the last of the output");
+}
+
+void supervisor_flush_output(void)
+{
+    struct patience patience = supervisor_patience();
+    bool announced = false;
+    outlet_check_log();
+    while (!outlet_flush(self.gave_up_on_console ? 0.5 : 0.02) && !self.gave_up_on_console) {
+        struct backlog backlog = outlet_backlog();
+        bool late = loop_now() > patience.began + SECONDS_FOR_A_STILL_CONSOLE;
+        if (supervisor_is_impatient(&patience) ||
+            (late && !backlog.only_copy && backlog.still_for > SECONDS_FOR_A_STILL_CONSOLE)) {
+            give_up_on_console(backlog);
+        } else if (late && backlog.only_copy && !announced) {
+            say_always(
+                "waiting for the console to take the last %s of output, which is in no file; "
+                "Ctrl-C drops it",
+                show_size(backlog.only_copy).text);
+            announced = true;
+        }
         supervisor_wait(loop_now());
     }
-    say_warning("the console is not being read, so the last of the output is left out of it");
-    outlet_flush(0.1);
 }
 
 int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline)
@@ -163,7 +199,8 @@ int supervisor_main(const struct config *config, supervised_work *work, int comm
         say_warning("this kernel does not hand orphans to gpulaunch: a daemon, or the child of "
                     "a rank that succeeded, may outlive the job");
     int exit_code = work(config);
-    flush_output(config);
+    supervisor_flush_output();
+    escapees_refresh(); /* our exit fires the tripwires, and none may be left on a server */
     return exit_code;
 }
 

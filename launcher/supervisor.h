@@ -31,5 +31,15 @@ const struct stop_requests *supervisor_stop_requests(void);
 /* If the launcher has been told to stop, fails with that signal's exit code. After Ctrl-Z it
  * first waits, so that nothing new is started. */
 int supervisor_check_stop(struct error *err);
+/* For a wait on a disk or a console, which a stop signal must cut short. */
+struct patience {
+    double began;
+    int requests;
+};
+
+struct patience supervisor_patience(void);
+bool supervisor_is_impatient(const struct patience *patience);
+/* Waits for the console. For the only copy of some output, only a stop signal ends that. */
+void supervisor_flush_output(void);
 /* Kills every child and waits for them, naming those that outlast `seconds`. */
 void supervisor_sweep(double seconds);

@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/host.h"
 #include "launcher/advice.h"
+#include "launcher/file_task.h"
 #include "launcher/loop.h"
 #include "launcher/program.h"
 #include "rendezvous/wire.h"
@@ -25,7 +26,9 @@ static json_t *rank_record(const struct watch_state *watch, size_t i, double shi
         advice_add(&advice, watch, witness);
     json_object_set_new(record, "advice", json_text(text_get(&advice)));
     if (rank->child.exec_errno) {
-        AUTO_FREE char *why = program_explain(watch->plan->program, rank->child.exec_errno);
+        AUTO_FREE char *content = file_task_read(watch->plan->program);
+        AUTO_FREE char *why =
+            program_explain(watch->plan->program, rank->child.exec_errno, content != NULL);
         json_object_set_new(record, "exec_failure", json_text(why));
     }
     return record;
@@ -45,6 +48,8 @@ json_t *testimony_give(const struct watch_state *watch, double shift)
         json_array_append_new(ranks, record);
     }
     json_t *testimony = json_pack("{so so}", "ranks", ranks, "host", json_text(host_name()));
+    if (watch->store_death)
+        json_object_set_new(testimony, "store", json_text(watch->store_death));
     const struct sentence *sentence = &watch->sentence;
     if (sentence->kind)
         json_object_set_new(testimony, "sentence",

@@ -1,8 +1,10 @@
 #include "launcher/warden.h"
 
+#include "base/shared_server.h"
 #include "base/signals.h"
 #include "base/spawn.h"
 #include "base/sweep.h"
+#include "base/task.h"
 #include "launcher/console.h"
 #include "launcher/scratch.h"
 #include "launcher/supervisor.h"
@@ -25,15 +27,14 @@ void warden_take_post(const char *name)
     prctl(PR_SET_PDEATHSIG, SIGCONT);
 }
 
-void warden_sweep(char *const *env)
+void warden_sweep(void)
 {
     if (!sweep_all(EMERGENCY_SWEEP_SECONDS)) {
-        AUTO_PIDS struct pids left = proc_own_children();
+        AUTO_PIDS struct pids left = job_children(NULL);
         AUTO_TEXT struct text text = {0};
         sweep_describe_survivors(&text, &left);
         say_warning("%s", text_get(&text));
     }
-    scratch_prune(env);
 }
 
 /* Gives the supervisor's wait status, or -1 if the front died first. */
@@ -50,10 +51,15 @@ static int watch(const struct config *config, pid_t supervisor, int commands)
         poll(sources, COUNT_OF(sources), signals < 0 ? 100 : -1);
         if (sources[0].revents)
             return -1;
-        for (int signal; (signal = signals_read(signals, NULL));)
+        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL)); reads++)
             if (signal != SIGCHLD)
                 kill(supervisor, signal);
     }
+}
+
+static void prune(void *env)
+{
+    scratch_prune(env);
 }
 
 int warden_main(const struct config *config, supervised_work *work, int commands)
@@ -78,7 +84,10 @@ int warden_main(const struct config *config, supervised_work *work, int commands
         sweep_all(0.5);
         return WEXITSTATUS(status);
     }
-    warden_sweep(config->env);
+    warden_sweep();
+    struct task *pruning = task_start_or_run(prune, (void *)config->env);
+    task_wait(pruning, 1);
+    task_drop(&pruning, NULL);
     if (status < 0)
         return EXIT_SIGNAL_BASE + SIGKILL;
     say_always("the job was ended because the launcher's supervisor (pid %d) was killed by %s",

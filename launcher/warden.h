@@ -10,5 +10,5 @@
 int warden_main(const struct config *config, supervised_work *work, int commands);
 /* Makes this process a subreaper in a session of its own, woken when its parent dies. */
 void warden_take_post(const char *name);
-/* Kills and reaps everything below this process, and removes the files of dead jobs. */
-void warden_sweep(char *const *env);
+/* Kills and reaps everything of the job below this process. */
+void warden_sweep(void);

@@ -6,24 +6,13 @@
 #include "health/straggler.h"
 #include "launcher/console.h"
 
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #define SECONDS_FOR_STACKS 2
 
-/* Made in advance, so that utime() works on it; dated 0, so that any touch shows. */
-static void make_heartbeat_file(const struct plan *plan, int local_rank)
-{
-    AUTO_FREE char *path = plan_heartbeat_file(plan, local_rank);
-    AUTO_CLOSE int fd = path ? open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600) : -1;
-    if (fd >= 0)
-        futimens(fd, (struct timespec[2]){{0}, {0}});
-}
-
 void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *ranks,
-                const char *scratch)
+                const struct scratch *scratch)
 {
     size_t count = (size_t)plan->membership.local_ranks;
     *watch = (struct watch_state){
@@ -31,18 +20,19 @@ void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *rank
         .ranks = ranks,
         .count = count,
         .witnesses = xcalloc(count, sizeof *watch->witnesses),
-        .touched_at = xcalloc(count, sizeof *watch->touched_at),
+        .scratch = scratch,
+        .touches = xcalloc(count, sizeof *watch->touches),
         .heartbeat.limits = plan->config->limits,
         .oom = oom_read(),
+        .began = loop_now(),
         .next_look = loop_now() + heartbeat_interval(&plan->config->limits),
     };
     for (size_t i = 0; i < count; i++) {
         witness_init(&watch->witnesses[i], plan->membership.first_rank + (int)i);
         watch->witnesses[i].in_kernel_since = watch->witnesses[i].suspended_since = loop_now();
-        make_heartbeat_file(plan, (int)i);
     }
-    hook_open(&watch->hook, plan->config->hook ? scratch : NULL, watch->witnesses, count);
-    plan->hook_folder = watch->hook.folder;
+    hook_open(&watch->hook, plan->hook_folder != NULL, watch->witnesses, count);
+    plan->hook_folder = watch->hook.watch ? plan->hook_folder : NULL;
     plan->hook_address = watch->hook.address.text;
 }
 
@@ -73,14 +63,10 @@ void watch_sync(struct watch_state *watch)
 
 static void look_at_file(struct watch_state *watch, size_t i)
 {
-    AUTO_FREE char *path = plan_heartbeat_file(watch->plan, (int)i);
-    struct stat info;
-    struct timespec *last = &watch->touched_at[i];
-    if (path && stat(path, &info) == 0 &&
-        (info.st_mtim.tv_sec != last->tv_sec || info.st_mtim.tv_nsec != last->tv_nsec)) {
-        *last = info.st_mtim;
+    unsigned touches = scratch_touches(watch->scratch, i);
+    if (touches != watch->touches[i] || (touches && scratch_is_stalled(watch->scratch)))
         witness_touch(&watch->witnesses[i], loop_now());
-    }
+    watch->touches[i] = touches;
 }
 
 static pid_t reporting_pid(const struct watch_state *watch, const struct witness *witness)
@@ -239,12 +225,11 @@ void watch_store_gone(struct watch_state *watch)
     for (size_t i = 0; i < watch->count && !watch->sentence.kind; i++)
         if (watch->witnesses[i].joining &&
             loop_now() > watch->witnesses[i].moved_at + SECONDS_FOR_STACKS)
-            watch->sentence =
-                (struct sentence){"check", NULL,
-                                  xformat("rank %d waits for PyTorch's store, which could not be "
-                                          "started; see the warning above",
-                                          watch->witnesses[i].rank),
-                                  EXIT_UNFIT};
+            watch->sentence = (struct sentence){
+                watch->store_death ? "store" : "check", NULL,
+                xformat("rank %d waits for PyTorch's store, which has ended; see the warning above",
+                        watch->witnesses[i].rank),
+                EXIT_UNFIT};
 }
 
 void watch_freeze(struct watch_state *watch)
@@ -259,6 +244,6 @@ void watch_close(struct watch_state *watch)
     for (size_t i = 0; i < watch->count; i++)
         witness_free(&watch->witnesses[i]);
     free(watch->witnesses);
-    free(watch->touched_at);
+    free(watch->touches);
     free(watch->sentence.message);
 }

@@ -6,6 +6,7 @@
 #include "health/host_memory.h"
 #include "launcher/hook.h"
 #include "launcher/ranks.h"
+#include "launcher/scratch.h"
 
 /* An end that we decided, and no rank's death. */
 struct sentence {
@@ -20,15 +21,18 @@ struct watch_state {
     struct ranks *ranks;
     struct witness *witnesses;
     size_t count;
-    struct timespec *touched_at;
+    const struct scratch *scratch;
+    unsigned *touches; /* of each heartbeat file, at the last look */
     struct hook hook;
     struct heartbeat heartbeat;
     struct oom_counters oom;
+    double began; /* by loop_now */
     double next_look;
     struct pulse_verdict pending; /* on a silent rank; it waits for the ranks' stacks */
     enum pulse suspicion;         /* of a stall or a hang, for launcher/hearing.h */
     double stacks_due;
-    bool death_seen; /* on this node */
+    bool death_seen;         /* on this node */
+    const char *store_death; /* how PyTorch's store was killed, or NULL */
     bool in_inquest;
     double inquest_began;
     struct sentence sentence;
@@ -36,7 +40,7 @@ struct watch_state {
 
 /* Before the ranks start. Fills in the plan's hook. `watch` must stay in place. */
 void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *ranks,
-                const char *scratch);
+                const struct scratch *scratch);
 /* Call while the ranks run. Returns whether they must now be stopped. */
 bool watch_step(struct watch_state *watch);
 /* After a victim's death on another node: returns whether the ranks have had their say. */

@@ -51,6 +51,7 @@ static void hear_pong(struct client *client, const json_t *message)
     }
     client->lease_from = client->pinged_at;
     client->awaits_pong = false;
+    client->others_write = json_get_bool(message, "writing");
 }
 
 static void hear(struct client *client, json_t *message)
@@ -93,6 +94,10 @@ static void review_silence(struct client *client)
     double silent = client->now - client->lease_from;
     bool protected = !terms_elastic(terms) && !client->alarmed && !client->alarm &&
                      !client->ending && !client->quitting;
+    /* The link may be back by now, so the wait of a job that is stopping begins anew. */
+    client->protected_at = protected ? client->now : client->protected_at;
+    protected |= client->protected_at > client->lease_from &&
+                 client->now < client->protected_at + terms->silence;
     AUTO_FREE char *why = xformat("has been silent for %s", show_duration(silent).text);
     if (silent >= terms->silence &&
         (!protected || earlier(silent, client->still) >= terms->link_timeout)) {
@@ -119,6 +124,7 @@ static double ping_due(const struct client *client)
 
 static void follow_link(struct client *client)
 {
+    link_tend(client->link);
     link_pump(client->link);
     for (json_t *message; (message = link_next(client->link)); json_decref(message))
         hear(client, message);
@@ -131,7 +137,9 @@ static void follow_link(struct client *client)
         client->pinged_at = client->now;
         client->pinged_clock = clock_now();
         client->awaits_pong = true;
-        link_send(client->link, "ping", json_pack("{sf}", "still", earlier(client->still, 1e9)));
+        link_send(
+            client->link, "ping",
+            json_pack("{sf sb}", "still", earlier(client->still, 1e9), "writing", client->writing));
     }
     if (!client->server &&
         (client->warned || client->now - client->lease_from >= client->terms.silence))
@@ -177,7 +185,7 @@ void client_ready(struct client *client)
         *kept[i] = NULL;
     }
     json_object_clear(client->answers);
-    client->alarmed = client->quiet = false;
+    client->alarmed = client->quiet = client->writing = false;
     client->ready = true;
     client->said_ready = false;
     say_ready(client);

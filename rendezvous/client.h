@@ -44,6 +44,9 @@ struct client {
     bool awaits_pong;
     double lease_from;
     bool warned;
+    double protected_at; /* when a silence was last borne, since the ranks might be training */
+    bool writing;        /* set by the owner: its ranks have been told to stop, and are saving */
+    bool others_write;
     double clock_offset; /* the endpoint's clock_now, less ours */
     double clock_doubt;
 

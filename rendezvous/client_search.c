@@ -7,12 +7,14 @@
 
 #include "base/clock.h"
 #include "base/host.h"
+#include "base/proc.h"
 #include "rendezvous/interface.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <unistd.h>
 
 #define SECONDS_TO_CONNECT 4
 #define SECONDS_TO_GREET 15
@@ -54,7 +56,7 @@ static void call(struct client *client, int fd, const char *callee, int port)
 static void try_listening(struct client *client)
 {
     struct terms *terms = &client->terms;
-    struct port port;
+    struct port port = PORT_NONE;
     struct error err;
     int choice = 0;
     while (choice < terms->port_choices && port_reserve(&port, terms->port + choice, true, &err))
@@ -109,7 +111,8 @@ static void introduce(struct client *client)
     client->search.introduced = true;
     client->lease_from = client->pinged_at = client->now;
     link_send(client->search.call, "join",
-              json_pack("{ss so sb si si si si so so}", "purpose", terms->purpose, "run_id",
+              json_pack("{sI so ss so sb si si si si so so}", "uid", (json_int_t)geteuid(), "user",
+                        json_text(user_name(geteuid()).text), "purpose", terms->purpose, "run_id",
                         json_text(terms->run_id), "static", terms->is_static, "least", terms->least,
                         "most", terms->most, "node_rank", terms->node_rank, "ranks",
                         terms->local_ranks, "host", json_text(host_name()), "local_addr",

@@ -1,13 +1,21 @@
 #include "rendezvous/link.h"
 
+#include "base/clock.h"
+
 #include <errno.h>
 #include <limits.h>
+#include <linux/sockios.h>
 #include <netinet/tcp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 
 #define MOST_UNSENT (4 * WIRE_MESSAGE_MAX)
+#define LONGEST_PAUSE 5 /* seconds; the link ends if in an outage we cannot run for this long */
+#ifndef TCP_RTO_MAX_MS
+#define TCP_RTO_MAX_MS 44
+#endif
 
 static void end(struct link *link, int error)
 {
@@ -16,9 +24,23 @@ static void end(struct link *link, int error)
     link->ended = true;
 }
 
+/* TCP would give up after a quarter of an hour, even while the ranks train on. */
+static void set_user_timeout(struct link *link, double seconds)
+{
+    if (link->user_timeout != seconds)
+        setsockopt(link->fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
+                   &(int){(int)earlier(INT_MAX, seconds * 1000)}, sizeof(int));
+    link->user_timeout = seconds;
+}
+
 static void flush(struct link *link)
 {
     struct text *out = &link->wire.out;
+    int unacknowledged = 1;
+    if (out->length && ioctl(link->fd, SIOCOUTQ, &unacknowledged) == 0 && !unacknowledged) {
+        link->clean_at = clock_now();
+        set_user_timeout(link, INFINITY);
+    }
     ssize_t sent = out->length ? send(link->fd, out->data, out->length, MSG_NOSIGNAL) : 0;
     if (sent >= 0) {
         text_drop_front(out, (size_t)sent);
@@ -39,15 +61,28 @@ static void flush(struct link *link)
 struct link *link_open(int fd, int epoll, void *tag, bool is_endpoint, const char *secret)
 {
     struct link *link = xcalloc(1, sizeof *link);
-    *link = (struct link){.fd = fd, .epoll = epoll, .tag = tag};
+    *link = (struct link){.fd = fd, .epoll = epoll, .tag = tag, .clean_at = clock_now()};
     setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    /* TCP would give up after a quarter of an hour, even while the ranks train on. */
-    setsockopt(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, &(int){INT_MAX}, sizeof(int));
+    set_user_timeout(link, INFINITY);
+    link->resends_soon =
+        setsockopt(fd, IPPROTO_TCP, TCP_RTO_MAX_MS, &(int){1000}, sizeof(int)) == 0;
     if (epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {tag}}) < 0)
         end(link, errno);
     wire_open(&link->wire, is_endpoint, secret);
     flush(link);
     return link;
+}
+
+/* TCP doubles its pauses, so after a minute's outage it would resend only a minute later. Before
+ * Linux 6.15 the one way to shorten them is the user timeout, since no pause goes beyond that. */
+void link_tend(struct link *link)
+{
+    double waited = clock_now() - link->clean_at;
+    struct tcp_info info = {0};
+    if (link->resends_soon || waited < LONGEST_PAUSE)
+        return;
+    getsockopt(link->fd, IPPROTO_TCP, TCP_INFO, &info, &(socklen_t){sizeof info});
+    set_user_timeout(link, info.tcpi_retransmits ? waited + LONGEST_PAUSE : INFINITY);
 }
 
 void link_pump(struct link *link)

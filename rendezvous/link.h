@@ -10,12 +10,17 @@ struct link {
     void *tag; /* what epoll gives back for it */
     struct wire wire;
     bool wants_room;
+    bool resends_soon; /* the kernel bounds its pauses by itself */
+    double clean_at;   /* when all that we had sent was last known to have arrived, by clock_now */
+    double user_timeout;
     bool ended;
     int error; /* 0 if the other end closed it in good order */
 };
 
 /* Takes the descriptor over. */
 struct link *link_open(int fd, int epoll, void *tag, bool is_endpoint, const char *secret);
+/* Call several times a second, so that a link which comes back is used at once. */
+void link_tend(struct link *link);
 /* One read, and as much writing as the socket takes. */
 void link_pump(struct link *link);
 json_t *link_next(struct link *link);

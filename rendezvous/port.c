@@ -29,10 +29,16 @@ static int bind_family(struct port *port, int family, int number)
     return 0;
 }
 
+static int bind_port(struct port *port, int number)
+{
+    if (bind_family(port, AF_INET6, number) == 0)
+        return 0;
+    return errno == EADDRINUSE ? -1 : bind_family(port, AF_INET, number);
+}
+
 static int try_reserve(struct port *port, int number, bool listening)
 {
-    if (bind_family(port, AF_INET6, number) < 0 &&
-        (errno == EADDRINUSE || bind_family(port, AF_INET, number) < 0))
+    if (bind_port(port, number) < 0)
         return -1;
     /* Two sockets that are bound but not listening do not exclude each other. The claim does. */
     AUTO_FREE char *name = xformat("port/%d", port->number);
@@ -42,9 +48,21 @@ static int try_reserve(struct port *port, int number, bool listening)
     return listening ? listen(port->socket, 65535) : 0;
 }
 
+static int port_renew(struct port *port, bool listening)
+{
+    shutdown(port->socket, SHUT_RDWR); /* a child may still have a copy */
+    close_at(&port->socket);
+    if (bind_port(port, port->number) == 0 && (!listening || listen(port->socket, 65535) == 0))
+        return 0;
+    close_at(&port->socket);
+    return -1;
+}
+
 int port_reserve(struct port *port, int number, bool listening, struct error *err)
 {
-    *port = PORT_NONE;
+    if (number && number == port->number && port->claim >= 0 && port_renew(port, listening) == 0)
+        return 0;
+    port_release(port);
     for (int tries = number ? 1 : 20; tries > 0; tries--) {
         if (try_reserve(port, number, listening) == 0)
             return 0;
@@ -55,6 +73,12 @@ int port_reserve(struct port *port, int number, bool listening, struct error *er
               strerror(cause));
     errno = cause;
     return -1;
+}
+
+void port_hold(struct port *port)
+{
+    if (port->claim >= 0 || port->socket >= 0)
+        port_renew(port, true);
 }
 
 bool port_has_caller(const struct port *port)

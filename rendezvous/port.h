@@ -14,8 +14,11 @@ struct port {
 #define PORT_NONE ((struct port){.socket = -1, .claim = -1})
 
 /* Takes `number`, or any free port for 0. Without `listening`, the socket lets a server that sets
- * SO_REUSEADDR, as PyTorch's does, bind the port beside it. The cause stays in errno. */
+ * SO_REUSEADDR, as PyTorch's does, bind the port beside it. The cause stays in errno. `port` is
+ * PORT_NONE or one that is held; for the same number it is kept, with a new socket. */
 int port_reserve(struct port *port, int number, bool listening, struct error *err);
+/* Between attempts, if it is reserved: keeps any other program from binding it. */
+void port_hold(struct port *port);
 /* Whether a connection waits to be accepted. */
 bool port_has_caller(const struct port *port);
 void port_release(struct port *port);

@@ -11,7 +11,8 @@
 
 #define REVIEW_EVERY 0.2
 #define SECONDS_TO_INTRODUCE 15
-#define SECONDS_TO_KILL 2 /* for a node that has lost its link, or whose lease has run out */
+#define SECONDS_OF_WRITING 5 /* that one ping vouches for */
+#define SECONDS_TO_KILL 2    /* for a node that has lost its link, or whose lease has run out */
 
 void server_tell(struct server *server, enum audience audience, const char *kind, json_t *fields)
 {
@@ -94,7 +95,11 @@ static void hear(struct server *server, struct guest *guest, const json_t *messa
         door_admit(server, guest, message);
     } else if (strcmp(kind, "ping") == 0) {
         guest->moved = server->now - json_get_number(message, "still");
-        link_send(guest->link, "pong", json_pack("{sf}", "clock", clock_now()));
+        if (json_get_bool(message, "writing"))
+            server->writing_until = server->now + SECONDS_OF_WRITING;
+        link_send(guest->link, "pong",
+                  json_pack("{sf sb}", "clock", clock_now(), "writing",
+                            server->now < server->writing_until));
     } else if (strcmp(kind, "ready") == 0) {
         round_ready(&server->round, (size_t)guest->seat);
     } else if (strcmp(kind, "quit") == 0) {
@@ -132,6 +137,10 @@ static void review_silence(struct server *server, struct guest *guest, double st
     AUTO_FREE char *why = xformat("has been silent for %s", show_duration(silent).text);
     bool protected = !terms_elastic(terms) && server->round.phase != ROUND_STOPPING &&
                      server->round.phase != ROUND_OVER;
+    /* The link may be back by now, so the wait of a job that is stopping begins anew. */
+    guest->protected_at = protected ? server->now : guest->protected_at;
+    protected |=
+        guest->protected_at > guest->heard && server->now < guest->protected_at + terms->silence;
     if (silent >= terms->silence && (!protected || earlier(silent, still) >= terms->link_timeout)) {
         lose(server, guest, DEPARTURE_UNSURE, why);
     } else if (guest->warned != (silent >= terms->silence)) {
@@ -160,6 +169,7 @@ static void review(struct server *server)
             serve(server, guest); /* its words may be waiting behind a crowd's */
         if (!guest->link || guest->is_host)
             continue;
+        link_tend(guest->link);
         if (guest->seat < 0 && silent > SECONDS_TO_INTRODUCE)
             link_close(&guest->link);
         else if (guest->seat >= 0 && (guest->warned || silent >= server->terms->silence))

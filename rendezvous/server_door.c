@@ -1,10 +1,13 @@
 /* Strangers cost the job nothing: their number, time, bytes and our complaints are all bounded. */
 #include "rendezvous/server_state.h"
 
+#include "base/proc.h"
+
 #include <errno.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
+#include <unistd.h>
 
 #define MOST_COMPLAINTS 20
 
@@ -82,6 +85,14 @@ static char *other_job(const struct terms *terms, const json_t *join)
         return xformat("it belongs to another job: its --rdzv-id is '%.100s', and the endpoint's "
                        "'%.100s'; give each job a port of its own",
                        json_get_text(join, "run_id"), terms->run_id);
+    /* Either may differ between the machines of one user. */
+    bool same_user = json_get_int(join, "uid") == geteuid() ||
+                     strcmp(json_get_text(join, "user"), user_name(geteuid()).text) == 0;
+    if (!same_user && !terms->secret && strcmp(terms->run_id, "none") == 0)
+        return xformat(
+            "it belongs to another job: its user is %.40s, and the endpoint's is %s; give "
+            "each job a port of its own, or all nodes of one job the same --rdzv-id",
+            json_get_text(join, "user"), user_name(geteuid()).text);
     if (strcmp(json_get_text(join, "purpose"), terms->purpose) != 0)
         return xformat("it belongs to another job: it is a %.20s, and the endpoint's is a %s",
                        json_get_text(join, "purpose"), terms->purpose);

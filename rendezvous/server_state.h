@@ -15,7 +15,8 @@ struct guest {
     union address near; /* the address by which it reached us */
     union address far;
     double heard;
-    double moved; /* when its ranks last made progress */
+    double moved;        /* when its ranks last made progress */
+    double protected_at; /* when its silence was last borne, since its ranks might be training */
     bool warned;
     bool idle;
     int left_out_of; /* the round of which it has been told that */
@@ -34,6 +35,7 @@ struct server {
     size_t count;
     json_t *exchanges; /* by key: {"posts", "count"}, or true once it is answered */
     bool quiet;
+    double writing_until; /* some node's ranks are saving their work */
     struct strv complaints;
     char *roster;
     double roster_at;

@@ -14,7 +14,7 @@
 #include "base/json.h"
 #include "base/text.h"
 
-enum { WIRE_VERSION = 1, WIRE_MAC = 32 };
+enum { WIRE_VERSION = 2, WIRE_MAC = 32 };
 #define WIRE_MESSAGE_MAX ((size_t)4 << 20)
 #define WIRE_STRANGER_MAX ((size_t)16 << 10)
 

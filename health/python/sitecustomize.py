@@ -1,7 +1,7 @@
 """gpulaunch's hook into a rank's Python. It only reports; the launcher judges.
 
 This part runs at every start, so it is small and imports nothing. reporter.py, beside it, is
-loaded when there is something to say. A failure in either costs a feature, never the job.
+run when there is something to say. A failure in either costs a feature, never the job.
 """
 
 import atexit
@@ -25,14 +25,14 @@ if TYPE_CHECKING:
     from typing import Any
 
 reporter: "dict[str, Any]" = {}
+sources: "list[bytes]" = []
 
 
 def tell(event: str, *arguments: object) -> None:
     try:
         if not reporter:
             names = {"__name__": "gpulaunch_reporter"}
-            with open(f"{HERE}/reporter.py", "rb") as file:
-                exec(compile(file.read(), file.name, "exec"), names)
+            exec(compile(sources[0], f"{HERE}/reporter.py", "exec"), names)
             reporter.update(names)
             reporter["configure"](SETTINGS, PID, VISIBLE)
         reporter[event](*arguments)
@@ -85,6 +85,12 @@ def on_exit() -> None:
 
 
 def install() -> None:
+    # Read now: by the time it is needed, the folder may have stalled or been cleaned.
+    try:
+        with open(f"{HERE}/reporter.py", "rb") as file:
+            sources.append(file.read())
+    except OSError:
+        return
     previous = sys.excepthook
 
     def excepthook(kind: "Any", error: BaseException, traceback: "Any") -> None:

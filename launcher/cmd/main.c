@@ -1,8 +1,10 @@
 #include "base/file.h"
+#include "base/secret.h"
 #include "health/judge.h"
 #include "health/monitor.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/completion.h"
+#include "launcher/config_terms.h"
 #include "launcher/help.h"
 
 #include <stdio.h>
@@ -45,9 +47,13 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
     }
     if (options.values[OPT_PRINT_COMPLETION])
         return completion_print(options.values[OPT_PRINT_COMPLETION], err);
-    return config_read(&config, &options, invoked_as, environ, err) < 0
-               ? -1
-               : commands[command](&config, err);
+    if (config_read(&config, &options, invoked_as, environ, err) < 0)
+        return -1;
+    secret_remember(config.meeting.terms.secret);
+    bool launches = (command == COMMAND_RUN || command == COMMAND_EXEC) && config.command.count;
+    if ((launches || command == COMMAND_CHECK) && config_find_files(&config, launches, err) < 0)
+        return -1;
+    return commands[command](&config, err);
 }
 
 int main(int argc, char **argv)
@@ -59,6 +65,8 @@ int main(int argc, char **argv)
             prctl(PR_SET_NAME, "gl-helper"); /* or ps would call it "exe" */
             return helpers[i].main();
         }
+    secret_remember(env_get(environ, SECRET_VARIABLE));
+    secret_remember_words(argv);
     enum command command = COMMAND_RUN;
     char *const *args = argv + 1;
     AUTO_FREE char *word = argc > 1 ? xstrndup(argv[1], strcspn(argv[1], "\r")) : NULL;

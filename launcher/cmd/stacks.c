@@ -9,7 +9,8 @@ int command_stacks(const struct config *config, struct error *err)
     if (config->command.count > 1)
         return FAIL(err, EXIT_USAGE, "stacks takes one job, but was also given '%s'",
                     config->command.items[1]);
-    json_auto_t *job = control_find(config->env, config->command.items[0], err);
+    json_auto_t *all = NULL;
+    json_auto_t *job = control_find(config->env, &all, config->command.items[0], err);
     if (!job)
         return -1;
     AUTO_TEXT struct text name = {0};

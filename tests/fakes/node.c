@@ -162,6 +162,13 @@ int node_visible(int *gpus)
     return count;
 }
 
+void node_count(const char *name)
+{
+    int log = open(node_path("%s", name), O_CREAT | O_WRONLY | O_APPEND | O_CLOEXEC, 0666);
+    dprintf(log, ".");
+    close(log);
+}
+
 void node_hold(int gpu, long long bytes)
 {
     static int files[MOST_GPUS];

@@ -5,6 +5,7 @@
  *   held/       a locked file for each process with a context; a forked child keeps it, as it
  *               keeps a real GPU's memory
  *   event-waits a byte for each wait for NVML's events
+ *   nvml-starts a byte for each nvmlInit
  *   contexts    a line "GPU PID" for every context that was ever made
  *
  * A FAULT is {"call": NAME, "do": "hang", "crash", {"until": FILE} or a result code}, and applies
@@ -42,6 +43,8 @@ struct holder {
     bool planted;
 };
 
+/* Adds a byte to this file. */
+void node_count(const char *name);
 void node_hold(int gpu, long long bytes);
 int node_holders(int gpu, struct holder *holders, int most);
 long long node_used(int gpu);

@@ -40,6 +40,8 @@ nvmlReturn_t nvmlInit_v2(void)
 {
     int fault = node_config() ? node_fault(__func__, -1, 0) : NVML_ERROR_DRIVER_NOT_LOADED;
     started = !fault;
+    if (started)
+        node_count("nvml-starts");
     return (nvmlReturn_t)fault;
 }
 

@@ -30,9 +30,7 @@ nvmlReturn_t nvmlDeviceRegisterEvents(nvmlDevice_t device, unsigned long long ty
 nvmlReturn_t nvmlEventSetWait_v2(nvmlEventSet_t set, nvmlEventData_t *data, unsigned milliseconds)
 {
     ENTER(NULL);
-    int log = open(node_path("event-waits"), O_CREAT | O_WRONLY | O_APPEND | O_CLOEXEC, 0666);
-    dprintf(log, ".");
-    close(log);
+    node_count("event-waits");
     for (unsigned waited = 0; waited < milliseconds; waited += 20) {
         char line[64];
         set->file = set->file ? set->file : fopen(node_path("xids"), "re");

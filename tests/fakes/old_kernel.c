@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* From here on, every architecture has the same numbers. */
-enum { FIRST_OF_LINUX_5 = 424, CLONE3 = 435 };
+enum { FIRST_OF_LINUX_5 = 424, CLONE3 = 435, RTO_MAX_MS = 44 };
 
 #define REFUSE(test, number, error)                                                                \
     BPF_JUMP(BPF_JMP | (test) | BPF_K, number, 0, 1),                                              \
@@ -28,11 +28,14 @@ int main(int argc, char **argv)
         REFUSE(BPF_JGE, FIRST_OF_LINUX_5, error),
         REFUSE(BPF_JEQ, SYS_copy_file_range, error),
         REFUSE(BPF_JEQ, SYS_execveat, error),
-        REFUSE(BPF_JEQ, SYS_getrandom, error),
+        REFUSE(BPF_JEQ, SYS_getrandom, ENOSYS), /* Docker has always allowed it */
         REFUSE(BPF_JEQ, SYS_membarrier, error),
         REFUSE(BPF_JEQ, SYS_memfd_create, error),
         REFUSE(BPF_JEQ, SYS_renameat2, error),
         REFUSE(BPF_JEQ, SYS_statx, error),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_setsockopt, 0, 3),
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, args[2])),
+        REFUSE(BPF_JEQ, RTO_MAX_MS, ENOPROTOOPT),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct sock_fprog program = {sizeof filter / sizeof *filter, filter};

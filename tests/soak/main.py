@@ -63,6 +63,8 @@ class Soak:
         trial.enter_phase()
         trial.strike()
         code = trial.finish()
+        if not plan.faults:
+            trial.check_work(code)
         if code >= 0 and not plan.total_kill:
             assert lab.processes() == {}, "the launcher returned before its job was gone"
         wait_until(lambda: not lab.processes(), "the job's processes to go")
@@ -70,7 +72,7 @@ class Soak:
         sidecar = int((lab.path / "sidecar").read_text())
         assert state(sidecar) in ("S", "R", "D"), "the launcher's inherited child was harmed"
         self.others.kill(sidecar)
-        if plan.total_kill:
+        if plan.total_kill or {"temporary folder stalled", "no descriptor"} & set(plan.hazards):
             assert lab.launch("--no-python", "true").wait() == 0  # the next launch clears up
         # Zombies wait for the namespace's first process, and the kernel's lists are no snapshots.
         wait_until(lambda: not self.changes(), "nothing to be left")
@@ -78,6 +80,7 @@ class Soak:
         lab.close()
         shutil.rmtree(lab.path)
         self.tally[f"exit {code}"] += 1
+        self.tally.update(plan.hazards)
         self.tally.update(f"faults in {plan.phase}" for _ in trial.struck)
         self.tally.update(f"{fault.signal.name} to {fault.target}" for fault in trial.struck)
 

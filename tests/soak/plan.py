@@ -1,8 +1,10 @@
 """What a seed means: a job, and the faults that strike it."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from signal import SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, Signals
+
+from hazards import HAZARDS
 
 PHASES = ("start", "check", "spawn", "run", "restart", "teardown", "finish")
 LAUNCHER = ("gpulaunch", "gl-warden", "gl-supervisor")
@@ -29,6 +31,7 @@ class Plan:
     options: list[str]
     console: str
     faults: list[Fault]
+    hazards: list[str] = field(default_factory=list)
 
     def kills(self, name):
         return any(f.signal == SIGKILL and f.target in (name, "launcher") for f in self.faults)
@@ -39,8 +42,27 @@ class Plan:
         return self.kills("gl-warden") and (self.kills("gl-supervisor") or self.kills("gpulaunch"))
 
 
+def make_healthy_plan(seed, dice):
+    """Nobody signals this job, so it must succeed, and keep all that it has written."""
+    options = (["--tee=3"], ["--redirects=3", "--log-dir=logs"], ["--tee=3", "--log-dir=logs"])
+    return Plan(
+        seed=seed,
+        phase="run",
+        ranks=dice.randint(1, 3),
+        gpus=dice.random() < 0.3,
+        restarts=0,
+        traits=[trait for trait in ("flood", "writer", "logger", "tmux") if dice.random() < 0.4],
+        options=dice.choice(options),
+        console=dice.choices(("file", "slow", "full"), (60, 25, 15))[0],
+        faults=[],
+        hazards=dice.sample(list(HAZARDS), dice.randint(1, 3)),
+    )
+
+
 def make_plan(seed):
     dice = random.Random(seed)
+    if seed % 4 == 3:
+        return make_healthy_plan(seed, dice)
     phase = PHASES[seed % len(PHASES)]
     signals = (SIGKILL, SIGKILL, SIGKILL, SIGSTOP, SIGSTOP, SIGTERM, SIGINT, SIGHUP)
     targets = TARGETS[3:] if phase in ("start", "check") else TARGETS
@@ -61,5 +83,7 @@ def make_plan(seed):
     if plan.total_kill and "daemon" in plan.traits:
         plan.traits.remove("daemon")  # too new for a tripwire: see docs/containment.md
     if plan.console == "blocked" and plan.options == ["--tee=3"]:
-        plan.options.append("--log-dir=logs")  # or the launcher waits 30 s for a reader
+        plan.options.append("--log-dir=logs")  # or the launcher rightly waits for a reader
+    if dice.random() < 0.3:
+        plan.hazards = [dice.choice([name for name in HAZARDS if name != "helpers killed"])]
     return plan

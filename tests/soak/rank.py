@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 import time
 
@@ -30,7 +31,25 @@ def save_and_exit(number, _):
     os._exit(128 + number)
 
 
+def write_checkpoint():
+    wait_for("finishing")
+    with open(f"checkpoint{RANK}", "wb", 0) as file:
+        for _ in range(10):
+            file.write(bytes(50_000))
+            time.sleep(0.03)
+
+
+note("id", os.environ["GPULAUNCH_JOB_ID"])
 note(f"rank{me}")
+if "logger" in traits:
+    logger = subprocess.Popen(["tee", f"copy{RANK}"], stdin=subprocess.PIPE)
+    os.dup2(logger.stdin.fileno(), 1)
+if "writer" in traits:
+    fork(f"child{me}-writer", write_checkpoint, daemon=True)
+if "tmux" in traits and RANK == 0:
+    os.system("tmux -S tmux.sock new-session -d sleep 1000")
+with contextlib.suppress(BrokenPipeError):
+    os.write(1, b"first words\n")
 if "stubborn" in traits:
     ignore(signal.SIGTERM, signal.SIGINT)
 # A fault may kill a child before it has said that it runs.
@@ -46,4 +65,6 @@ note(f"ready{me}")
 if "flood" in traits:
     flood()
 wait_for("finish")
+with contextlib.suppress(BrokenPipeError):
+    os.write(1, b"\nlast words\n")
 note("finishing")

@@ -3,10 +3,13 @@
 import contextlib
 import json
 import os
+import threading
 import time
+from pathlib import Path
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from fake_node import FakeNode
+from hazards import HAZARDS
 from lab import FAKES, GPULAUNCH, ROOT, wait_until
 from plan import LAUNCHER
 
@@ -18,11 +21,15 @@ class Trial:
     def __init__(self, plan, lab, sidecar_mark):
         self.plan, self.lab = plan, lab
         self.struck = []
+        self.tmp = Path(lab.env["TMPDIR"])
+        (lab.path / "logs").mkdir()
         # The leak check stops the threads at exit, and hangs if a SIGCONT undoes that.
         lab.env["ASAN_OPTIONS"] += ":detect_leaks=0"
         self.node = FakeNode(lab.path / "node", FAKES)
         words = [f"--nproc-per-node={plan.ranks}", f"--max-restarts={plan.restarts}"]
-        words += ["--shutdown-timeout=0.2", "--linger=0.1", *plan.options]
+        words += ["--report=report.json", *plan.options]
+        if plan.faults:
+            words += ["--shutdown-timeout=0.2", "--linger=0.1"]
         if plan.gpus:
             lab.env |= self.node.env
             words.append(f"--gpus=0-{plan.ranks - 1}")
@@ -30,8 +37,21 @@ class Trial:
         streams = {} if plan.console == "file" else {"stdout": self.pipe[1], "stderr": self.pipe[1]}
         if plan.console == "closed":
             os.close(self.pipe.pop(0))
+        elif plan.console == "full":
+            self.pipe.append(os.open("/dev/full", os.O_WRONLY))
+            streams = {"stdout": self.pipe[2]}
         command = (GPULAUNCH, *words, ROOT / "tests/soak/rank.py", *plan.traits)
         self.job = lab.spawn("sh", "-c", WITH_SIDECAR, "sh", sidecar_mark, *command, **streams)
+        self.shown = []
+        self.reader = threading.Thread(target=self.read_slowly, daemon=True)
+        if plan.console == "slow":
+            os.close(self.pipe.pop())
+            self.reader.start()
+
+    def read_slowly(self):
+        while piece := os.read(self.pipe[0], 65536):
+            self.shown.append(piece)
+            time.sleep(0.01)
 
     def noted(self, pattern):
         return [json.loads(file.read_text()) for file in sorted(self.lab.path.glob(pattern))]
@@ -75,6 +95,8 @@ class Trial:
             self.lab.tell("finish")
 
     def strike(self):
+        for name in self.plan.hazards:
+            HAZARDS[name](self)
         for fault in self.plan.faults:
             time.sleep(fault.delay)
             pids = self.find(fault.target)
@@ -103,6 +125,29 @@ class Trial:
         if doomed and self.plan.phase != "finish":
             assert code != 0, "a job that was killed reported success"
         return code
+
+    def check_work(self, code):
+        """For a healthy job."""
+        plan, path = self.plan, self.lab.path
+        filed = "--log-dir=logs" in plan.options
+        lost = plan.console == "full" and not filed
+        assert code == (125 if lost else 0), self.job.err
+        if plan.console == "slow":
+            self.reader.join()
+        kept = self.job.out.encode() + b"".join(self.shown)
+        if filed:
+            kept = b"".join(log.read_bytes() for log in path.glob("logs/*_*/*/*/stdout.log"))
+        assert lost or kept.count(b"first words") == kept.count(b"last words") == plan.ranks
+        for rank in range(plan.ranks):
+            assert "logger" not in plan.traits or "last words" in (path / f"copy{rank}").read_text()
+            assert (
+                "writer" not in plan.traits
+                or (path / f"checkpoint{rank}").stat().st_size == 500_000
+            )
+        assert "report's path taken" not in plan.hazards or self.lab.report == "mine"
+        if (path / "tmux.sock").exists():
+            assert self.lab.spawn("tmux", "-S", "tmux.sock", "kill-server").wait() == 0
+            wait_until(lambda: not self.lab.processes(), "tmux to go")
 
     def close(self):
         for end in self.pipe:

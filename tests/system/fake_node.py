@@ -52,7 +52,6 @@ class FakeNode:
     def touched(self):
         return sorted({gpu for gpu, _ in self.contexts})
 
-    @property
-    def event_waits(self):
-        log = self.path / "event-waits"
+    def count(self, name):
+        log = self.path / name
         return log.stat().st_size if log.exists() else 0

@@ -125,7 +125,7 @@ def test_check_finds_a_slow_node_without_a_floor(lab, sites):
 
 
 def test_check_fails_everywhere_for_one_nodes_fault(lab, sites):
-    sites[1].gpu(0, ecc=3)
+    sites[1].gpu(0, ecc=3, recovery=1)
     for findings in check(lab, sites, 1):
         assert "gpu.ecc" in findings["cluster.nodes"]["summary"]
 

@@ -139,7 +139,9 @@ def test_ranks_that_take_memory_on_anothers_gpu(lab, node):
     body = """
         import ctypes
         cuda = ctypes.CDLL("libcudart.so.13")
-        assert cuda.cudaSetDevice(RANK) == 0 and (RANK != 2 or cuda.cudaSetDevice(0) == 0)
+        for device in [RANK, 0] if RANK == 2 else [RANK]:
+            assert cuda.cudaSetDevice(device) == 0
+            assert cuda.cudaMalloc(ctypes.byref(ctypes.c_void_p()), ctypes.c_size_t(100 << 20)) == 0
         wait_for("go")
     """
     job = lab.ranks(3, body, "--gpus", "1,2,3", "--no-check")

@@ -147,8 +147,8 @@ def test_a_rank_that_is_listed_on_its_peers_gpu_with_no_memory_took_none(lab, ho
     job = host.train("0,1", "--no-check")
     wait_until(lambda: lab.has("rank0") and lab.has("rank1"))
     # The monitor reads every list between two waits for events.
-    waits = host.node.event_waits
-    wait_until(lambda: host.node.event_waits > waits + 1)
+    waits = host.node.count("event-waits")
+    wait_until(lambda: host.node.count("event-waits") > waits + 1)
     lab.tell("go")
     assert "also took memory" not in job.ends(0).err
 

@@ -1,10 +1,11 @@
 """Jobs across network namespaces."""
 
+import errno
 import re
 import signal
 
 import pytest
-from lab import OLD_TORCH, ROOT, TORCH_PYTHON, state, wait_until
+from lab import FAKES, OLD_TORCH, ROOT, TORCH_PYTHON, proc_file, state, wait_until
 from nodes import BRISK, MEMBER, Nodes, all_end
 
 SUM = """
@@ -95,6 +96,30 @@ def test_a_fixed_job_outlives_a_partition(lab, network):
     for job in jobs:
         job.says("no longer silent")
     lab.tell("done")
+    all_end(jobs, 0)
+
+
+@pytest.mark.parametrize("kernel", [(), (FAKES / "old_kernel", errno.ENOSYS)], ids=["new", "old"])
+def test_a_link_that_comes_back_is_used_at_once(lab, network, kernel):
+    def resending():
+        """How often, and the seconds until the next time."""
+        rows = [line.split() for line in proc_file(jobs[1].pid, "net/tcp").splitlines()[1:]]
+        return max((int(row[6], 16), int(row[5][3:], 16) / 100) for row in rows)
+
+    network.add(), network.add()
+    body = "note(f'rank{RANK}'); wait_for('fail'); sys.exit(not RANK and os.environ['TORCHELASTIC_RESTART_COUNT'] == '0')"
+    nodes = Nodes(
+        lab, 2, body, "--max-restarts=1", "--rdzv-conf=keep_alive_interval=3", host="10.7.0.1"
+    )
+    jobs = [nodes.start(n, prefix=(*network.machines[n].prefix, *kernel)) for n in range(2)]
+    lab.rank_pids(2)
+    network.machines[1].run("ip neigh change 10.7.0.1 dev lan0 nud permanent")  # as behind a router
+    network.cut(1)
+    wait_until(lambda: resending()[0] >= 6)
+    assert resending()[1] < 6  # TCP by itself would now pause for 13 s
+    jobs[0].says("has been silent")
+    network.mend(1)
+    lab.tell("fail")
     all_end(jobs, 0)
 
 

@@ -115,7 +115,7 @@ def test_a_node_that_has_finished_may_go(lab):
     host, early = nodes.start_all(2)
     early.says("ranks have finished")
     early.signal(signal.SIGKILL)
-    host.says("closed its connection")
+    host.says("(closed|lost) its connection")  # a reset, if it died with a pong unread
     lab.tell("done")
     host.ends(0)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 
@@ -195,3 +196,78 @@ def test_what_native_code_printed_is_explained(lab, stream):
     body = f"os.write({stream}, b'NCCL WARN Duplicate GPU detected : rank 0 and rank 1\\n'); os.abort()"
     job = lab.ranks(1, body, "--redirects", 3, "--log-dir", "logs").ends(134)
     assert "cause: two ranks chose one GPU" in job.err and "its last output:" in job.err
+
+
+def test_a_slow_console_does_not_hold_up_a_rank_with_files(lab):
+    body = "os.write(1, b'line\\n' * 4_000_000); note('printed')"
+    job = lab.ranks(1, body, "--tee", 1, "--log-dir", "logs", stdout=subprocess.PIPE)
+    taken = []
+    wait_until(
+        lambda: taken.append(os.read(job.process.stdout.fileno(), 100)) or lab.has("printed")
+    )
+    job.signal(signal.SIGINT)
+    wait_until(lambda: job.signal(signal.SIGINT) or not job.running)
+    job.process.stdout.close()
+    assert len(b"".join(taken)) < 2_000_000
+    assert (lab.path / "logs/latest/attempt_0/0/stdout.log").stat().st_size == 20_000_000
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_the_only_copy_waits_for_its_reader_until_ctrl_c(lab, reads):
+    job = lab.ranks(1, "print('line\\n' * 100_000)", "--tee", 1, stdout=subprocess.PIPE)
+    job.says("waiting for the console to take the last")
+    if reads:
+        assert job.process.communicate()[0].count(b"line") == 100_000
+        job.ends(0)
+    else:
+        job.signal(signal.SIGINT)
+        assert "the console has not taken the last" in job.ends(125).err
+        job.process.stdout.close()
+
+
+def test_output_that_is_lost_is_said_at_once_and_stops_no_rank(lab):
+    with open("/dev/full", "w") as full:
+        body = "print('result'); wait_for('go'); note('finished')"
+        job = lab.ranks(1, body, "--tee", 1, "--max-restarts", 1, stdout=full)
+    job.says("output is lost: cannot write to the console: No space left")
+    lab.tell("go")
+    job.ends(125)
+    assert lab.has("finished")
+    assert (lab.report["attempts"], lab.report["cause"]["kind"]) == (1, "output")
+
+
+@pytest.mark.parametrize("options", [["-r1"], ["-t1", "--local-ranks-filter=5"]])
+def test_what_a_full_disk_does_not_take_goes_to_the_console(lab, unshare, options):
+    script = lab.script("for i in range(2000): print('x' * 99)")
+    line = 'mkdir logs && mount -t tmpfs -o size=16k none logs && "$@" && cat logs/latest/*/*/stdout.log'
+    job = lab.spawn(*unshare, "sh", "-c", line, "sh", GPULAUNCH, *options, "--log-dir=logs", script)
+    assert job.ends(0).out.count("x") == 2000 * 99
+
+
+@pytest.mark.parametrize("removal", ["shutil.rmtree('logs')", "os.rename('logs', 'rotated')"])
+def test_a_removed_log_folder_is_made_again(lab, removal):
+    body = f"""
+        import glob, shutil
+        attempt = os.environ["TORCHELASTIC_RESTART_COUNT"]
+        print("before", attempt)
+        if attempt == "0":
+            while not [name for name in glob.glob("logs/*/*/*/*.log") if os.path.getsize(name)]:
+                time.sleep(0.01)
+            {removal}
+        print("after", attempt)
+        sys.exit(attempt == "0")
+    """
+    lab.ranks(1, body, "-r1", "--log-dir=logs", "--max-restarts=1").ends(0)
+    kept = "".join(file.read_text() for file in lab.path.glob("*/*_*/attempt_*/0/stdout.log"))
+    assert sorted(kept.splitlines()) == ["after 0", "after 1", "before 0", "before 1"]
+    (run,) = lab.path.glob("logs/*_*")
+    assert run.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("options", [[], ["--tee=3"]])
+@pytest.mark.parametrize("to_pipe", [True, False])
+def test_our_lines_begin_on_a_new_line(lab, options, to_pipe):
+    body = "sys.stderr.write('\\r 41%|####'); sys.stderr.flush(); os._exit(1)"
+    job = lab.ranks(1, body, *options, **{"stderr": subprocess.PIPE} if to_pipe else {})
+    err = job.process.communicate()[1].decode() if to_pipe else job.ends(1).err
+    assert re.search(r"41%\|####\n+gpulaunch: rank 0", err) and (to_pipe or "\n\n" not in err)

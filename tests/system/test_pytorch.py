@@ -4,7 +4,7 @@ import re
 import sys
 
 import pytest
-from lab import OLD_TORCH, ROOT, TORCH_PYTHON, free_port, proc_file, wait_until
+from lab import OLD_TORCH, ROOT, TORCH_PYTHON, free_port, proc_file
 
 
 def test_the_ddp_sample_learns(lab):
@@ -95,17 +95,25 @@ def test_with_no_python_rank_0_hosts_the_store(lab):
     lab.launch("--nproc-per-node", 2, "--no-python", TORCH_PYTHON, script).ends(0)
 
 
-def test_a_killed_store_is_replaced(lab):
-    job = lab.torch_ranks(
-        1, "wait_for('go'); dist.init_process_group('gloo'); dist.destroy_process_group()"
-    )
-    (store,) = wait_until(
-        lambda: [pid for pid in lab.processes() if "helper=store" in proc_file(pid, "cmdline")]
-    )
+@pytest.mark.parametrize(
+    ("before", "after", "code", "kind"),
+    [
+        ("pass", "dist.init_process_group('gloo')", 125, "store"),
+        ("dist.init_process_group('gloo')", "dist.new_group([0, 1])", 125, "store"),
+        ("dist.init_process_group('gloo')", "1 / RANK; dist.barrier()", 1, "exception"),
+        ("dist.init_process_group('gloo')", "dist.all_reduce(torch.ones(1)); os._exit(0)", 0, None),
+    ],
+)
+def test_no_rank_is_blamed_for_the_death_of_the_store(lab, before, after, code, kind):
+    job = lab.torch_ranks(2, f"{before}\nnote(f'rank{{RANK}}'); wait_for('go')\n{after}")
+    lab.rank_pids(2)
+    (store,) = [pid for pid in lab.processes() if "helper=store" in proc_file(pid, "cmdline")]
     lab.kill(store)
-    job.says("store was killed by SIGKILL; a new one was started")
+    job.says("store was killed by SIGKILL")
     lab.tell("go")
-    job.ends(0)
+    job.ends(code)
+    cause = lab.report["cause"] or {}
+    assert (cause.get("kind"), cause.get("rank")) == (kind, 0 if kind == "exception" else None)
 
 
 def test_a_store_without_torch_says_so_only_if_it_is_needed(lab):

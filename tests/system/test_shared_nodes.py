@@ -73,3 +73,35 @@ def test_the_time_limit_holds_while_a_lost_node_is_awaited(lab):
     lost.signal(signal.SIGTERM)
     assert host.wait() == 124
     assert nodes.report(0)["cause"]["kind"] == "time-limit"
+
+
+@pytest.mark.parametrize("size", [2, "2:3"])
+def test_a_c10d_node_holds_nothing_while_it_waits_for_the_others(lab, servers, size):
+    options = (*AUTO, "--wait", "--rdzv-conf=last_call_timeout=0")
+    nodes = Nodes(lab, size, MEMBER, *options, backend="c10d")
+    servers[0].gpu(0, used=GIB)
+    host = nodes.start(0, "--rdzv-conf=is_host=1,last_call_timeout=0", env=servers[0].env)
+    host.says("waiting: the job needs")
+    guest = nodes.start(1, "--rdzv-conf=is_host=0", env=servers[1].env)
+    guest.says("waiting for the endpoint")
+    line = "touch between; until [ -e go ]; do sleep 0.01; done"
+    between = lab.launch(*AUTO, "--wait", "--no-python", "sh", "-c", line, env=servers[1].env)
+    wait_until(lambda: lab.has("between"))
+    servers[0].gpu(0, used=0)
+    guest.says("reserved by")
+    assert not lab.has("n1.0.of2")
+    lab.tell("go")
+    nodes.member(1, 2)
+    lab.tell("done")
+    all_end([between, host, guest], 0)
+
+
+def test_a_node_that_joins_late_counts_its_own_attempts(lab):
+    nodes = Nodes(lab, "1:2", MEMBER, "--rdzv-conf=last_call_timeout=0", backend="c10d")
+    first = nodes.host()
+    nodes.member(0, 1)
+    late = nodes.start(1)
+    nodes.member(1, 2), nodes.member(0, 2)
+    lab.tell("done")
+    all_end([first, late], 0)
+    assert [nodes.report(n)["attempts"] for n in range(2)] == [2, 1]

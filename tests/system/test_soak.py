@@ -52,7 +52,7 @@ def test_memory_and_descriptors_stay_flat_over_restarts(lab, node, gpus):
         if attempt in ({early}, {late}):
             note(f"paused{{attempt}}-{{RANK}}")
             wait_for(f"go{{attempt}}")
-        else:
+        elif attempt % 10 == 1:  # each gets a moment to finish
             fork(f"daemon{{RANK}}", daemon=True)
         if attempt < {late}:
             raise ValueError(attempt)

@@ -196,8 +196,10 @@ def test_an_inherited_interface_that_is_absent_is_named_with_its_source(lab):
 
 def test_users_text_stays_text(lab):
     name = os.fsdecode(b'a"\x1b[2J\xff\n.py')
-    job = lab.launch("--report", "report.json", name).ends(127)
+    job = lab.launch(name).ends(127)
     assert "\x1b" not in job.err and "\\x1b[2J\\xff" in job.err
+    lab.write(name, "no program", executable=True)
+    lab.launch("--report", "report.json", "--no-python", f"./{name}").ends(126)
     assert 'a"\x1b[2J\ufffd\n.py' in lab.report["cause"]["message"]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import json
+import os
 import socket
 import struct
 
@@ -32,7 +33,7 @@ class Peer:
 
     def __init__(self, nodes):
         self.socket = call(nodes)
-        own = b"gpulaunch/\1\0" + bytes(48)
+        own = b"gpulaunch/\2\0" + bytes(48)
         self.greetings = own + self.socket.recv(GREETING, socket.MSG_WAITALL)
         self.socket.sendall(own + self.derive(b"pn"))
         assert self.socket.recv(32, socket.MSG_WAITALL) == self.derive(b"pe")
@@ -42,6 +43,7 @@ class Peer:
         return hmac.digest(b"", use + self.greetings, hashlib.sha256)
 
     def send(self, **message):
+        message = {"uid": os.geteuid()} | message
         body = json.dumps(message).encode()
         mac = hmac.digest(self.derive(b"kn"), struct.pack(">Q", self.count) + body, hashlib.sha256)
         self.count += 1
@@ -109,7 +111,7 @@ def test_a_peers_words_stay_text(lab):
 
 @pytest.mark.parametrize(
     ("greeting", "words"),
-    [(b"gpulaunch/\2", "another version of the protocol"), (b"SSH-2.0-x\r\n", "is no gpulaunch")],
+    [(b"gpulaunch/\1", "another version of the protocol"), (b"SSH-2.0-x\r\n", "is no gpulaunch")],
 )
 def test_what_listens_is_named(lab, greeting, words):
     nodes = Nodes(lab, 2)
@@ -135,3 +137,31 @@ def test_a_spare_steps_in_for_a_node_that_dies_with_words_unread(lab):
     lab.tell("done")
     all_end([host, spare], 0)
     assert nodes.member(1, 2)["TORCHELASTIC_RESTART_COUNT"] == "0"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-8"])
+def test_a_secret_file_that_was_saved_on_windows(lab, encoding):
+    mark = "\ufeff" * (encoding != "utf-16")
+    (lab.path / "secret").write_bytes(f"{mark}first line\r\nsécond\r\n".encode(encoding))
+    nodes = Nodes(lab, 2, "pass")
+    all_end(
+        [
+            nodes.start(0, "--secret-file=secret"),
+            nodes.start(1, env={"GPULAUNCH_SECRET": "first line\nsécond"}),
+        ],
+        0,
+    )
+
+
+@pytest.mark.parametrize(("options", "code"), [([], 125), (["--rdzv-id=shared"], 0)])
+def test_another_user_joins_only_a_job_with_an_id(lab, options, code):
+    stranger = ("unshare", "--map-user=54321", "--map-group=54321")
+    if lab.spawn(*stranger, "true").wait() != 0:
+        pytest.skip("this system lets us make no user namespace")
+    nodes = Nodes(lab, 2, "pass", *options, backend="c10d")
+    host = nodes.host()
+    other = nodes.start(1, prefix=stranger, env={"HOME": None}).ends(code, alone=False)
+    if code:
+        assert "its user is 54321" in other.err
+        nodes.start(1).ends(0, alone=False)
+    host.ends(0)

@@ -136,3 +136,24 @@ def test_closing_the_terminal_ends_the_job(lab, terminal):
     terminal.fd = -1
     wait_until(lambda: not lab.processes())
     assert lab.read("got") == signal.SIGHUP
+
+
+@pytest.mark.parametrize("options", ["", "--tee 3"])
+def test_the_modes_that_a_killed_rank_has_set_are_undone(lab, terminal, options):
+    before = termios.tcgetattr(terminal.fd)
+    lab.script("import tty; tty.setcbreak(0); idle()")
+    terminal.type(f"$GL {options} train.py\n")
+    (rank,) = lab.rank_pids(1)
+    assert termios.tcgetattr(terminal.fd) != before
+    lab.kill(rank)
+    terminal.exit_code_is(137)
+    assert termios.tcgetattr(terminal.fd) == before
+
+
+def test_a_job_in_the_background_leaves_the_modes_alone(lab, terminal):
+    lab.script("note('rank0'); wait_for('go')")
+    terminal.type("$GL train.py </dev/null &\n")
+    lab.rank_pids(1)
+    terminal.type("stty -echo; touch go; wait; echo waited\n")
+    terminal.shows(r"\nwaited")
+    assert not termios.tcgetattr(terminal.fd)[3] & termios.ECHO

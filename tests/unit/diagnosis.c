@@ -110,6 +110,12 @@ static struct probe_verdict run_hang(const struct probe_plan *plan)
     return verdict;
 }
 
+static char *no_file(const char *path)
+{
+    (void)path;
+    return NULL;
+}
+
 /* Gives the cure that a launch finds. `now` then counts from the end of NCCL's start. */
 static char *cure_at_a_launch(bool with_own_settings)
 {
@@ -117,7 +123,7 @@ static char *cure_at_a_launch(bool with_own_settings)
     AUTO_STRV struct strv env = strv_split(
         with_own_settings ? "NCCL_ALGO=Ring NCCL_P2P_LEVEL=SYS NCCL_PROTO=LL NCCL_IB_TC=1" : "A=1",
         " ");
-    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env.items);
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env.items, no_file);
     struct diagnosis diagnosis = {.plan = {.gpus = {(const struct gpu *[]){&(struct gpu){0}}, 1},
                                            .env = env.items,
                                            .timeout = TIMEOUT,

@@ -87,3 +87,37 @@ TEST(the_first_ctrl_c_does_not_disturb_a_checkpoint)
     ck_assert(lifecycle_step(&life, &seen) & ACTION_KILL);
     ck_assert_int_eq(life.ending, ENDING_FAILURE);
 }
+
+/* When the job is first killed or told to stop, if it shows `seen` from the start. */
+static double ends_at(struct observation seen, unsigned harm)
+{
+    struct lifecycle life = {
+        .grace = 30, .longest_grace = 600, .linger = 30, .longest_linger = 1800};
+    seen.anything = true;
+    while (!(lifecycle_step(&life, &seen) & harm))
+        seen.now += 0.25;
+    return seen.now;
+}
+
+TEST(a_writer_gets_more_time_but_not_for_ever)
+{
+    struct observation left = {.strays = 1};
+    ck_assert(ends_at(left, ACTION_STOP_STRAYS) == 30 &&
+              ends_at(left, ACTION_KILL_GPU_HOLDERS) == 2);
+    left.writing = true;
+    ck_assert(ends_at(left, HARM) == 1800 && ends_at(left, ACTION_KILL) == 1830);
+    struct observation stopped = {.ranks = 1, .signal = SIGTERM};
+    ck_assert(ends_at(stopped, ACTION_KILL) == 30);
+    stopped.writing = true;
+    ck_assert(ends_at(stopped, ACTION_KILL) == 600);
+    stopped.ctrl_cs = 2;
+    ck_assert(ends_at(stopped, ACTION_KILL) < 1);
+}
+
+TEST(a_dead_ranks_child_gets_a_moment)
+{
+    struct observation left = {.strays = 1, .failed = true};
+    ck_assert(ends_at(left, ACTION_STOP_STRAYS) == 1 && ends_at(left, ACTION_KILL) == 3);
+    left.runnable = true;
+    ck_assert(ends_at(left, ACTION_STOP_STRAYS) == 5);
+}

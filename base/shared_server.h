@@ -1,0 +1,17 @@
+/* tmux, screen and ssh's connection masters. A job may happen to start one, but the user's other
+ * work then runs through it, so neither it nor anything that came from it is part of the job. */
+#pragma once
+
+#include "base/proc.h"
+
+bool is_shared_server(const struct proc *proc);
+/* The tmux or screen server that has set these variables, or 0. */
+pid_t shared_server_named_in(char *const *env);
+
+/* A session that this process has started is always the job's. */
+void job_note_session(pid_t session);
+void job_forget_sessions(void);
+/* As proc_own_children, less those that are not the job's. `spared`, unless NULL, gets those. */
+struct pids job_children(struct pids *spared);
+/* All of the job that is below this process, parents first. */
+struct proc *job_descendants(size_t *count);

@@ -1,0 +1,20 @@
+/* The file of --report or --junit. It replaces only an empty file or an earlier result of ours.
+ *
+ * The earlier one is removed at the start, so whatever is there at the end was written meanwhile,
+ * as by another node that was given the same path. Ours then goes beside it, to NAME.from-HOST.EXT.
+ */
+#pragma once
+
+#include "base/error.h"
+
+#include <stdbool.h>
+
+struct result_file;
+
+/* Changes nothing, and may block. `option` and `path` must last, as the result does. */
+struct result_file *result_file_check(const char *option, const char *path, struct error *err);
+/* For the supervisor, once the command line is known to be good: an earlier run's success must not
+ * outlive a kill of this one. Takes NULL, and acts once. */
+void result_file_begin(struct result_file *file);
+bool result_file_has_begun(const struct result_file *file);
+int result_file_write(struct result_file *file, const char *content, struct error *err);

@@ -1,0 +1,142 @@
+"""What is still being written when a job ends is finished, and so are a rank's last words."""
+
+import json
+import signal
+import socket
+import threading
+
+import pytest
+from lab import state, wait_until
+from nodes import Nodes, all_end
+from server import Server
+
+# 160 kB a second, until the test says that it is done.
+WRITERS = """
+import contextlib, socket
+def pour(write, name):
+    while not os.path.exists("done"):
+        write(bytes(16000))
+        time.sleep(0.1)
+    note(f"{name}.whole")
+def save(name="checkpoint"):
+    with open(name + ".pt", "wb", 0) as file:
+        pour(file.write, name)
+def upload():
+    pour(socket.create_connection(("127.0.0.1", int(sys.argv[1]))).sendall, "upload")
+def monitor():
+    while True:
+        print("loss 0.1", flush=True)
+        time.sleep(1)
+"""
+
+
+@pytest.fixture
+def sink():
+    def swallow():
+        with listener.accept()[0] as connection:
+            while connection.recv(1 << 20):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=swallow, daemon=True).start()
+        yield listener.getsockname()[1]
+
+
+def test_the_default_limits_give_way_to_a_writer_and_to_nothing_else(lab, sink):
+    """All at once, since each takes the 30 s of a default."""
+
+    def start(name, body, *args):
+        return lab.launch(f"--report={name}.json", lab.script(WRITERS + body, f"{name}.py"), *args)
+
+    def on_sigterm(work):
+        return f"signal.signal(signal.SIGTERM, lambda *_: sys.exit({work}))\n"
+
+    writer = start("writer", "fork('w', save)")
+    uploader = start("uploader", "fork('u', upload, daemon=True)", sink)
+    saver = start("saver", on_sigterm("save('last')") + "note('s'); forever()")
+    body = WRITERS + on_sigterm("save('shared') if RANK else wait_for('shared.whole')")
+    nodes = Nodes(lab, 2, body + "note(f'rank{RANK}'); forever()").start_all(2)
+    deaf = start("deaf", "ignore(signal.SIGTERM); note('d'); monitor()")
+    logger = start("logger", "wait_for('go'); fork('m', monitor)")
+    for name in "w", "u", "s", "d", "rank0", "rank1":
+        lab.read(name)
+    for job in saver, *nodes, deaf:
+        job.signal(signal.SIGTERM)
+    lab.tell("go")
+    assert "--shutdown-timeout gives more time" in deaf.ends(143, alone=False).err
+    assert "after --linger 30 s" in logger.ends(0, alone=False).err
+    for job, pid in (writer, "w"), (uploader, "u"), (saver, "s"):
+        job.says(rf"pid {lab.read(pid)} .* is still writing; waiting up to")
+    nodes[0].says("the job is still writing")
+    lab.tell("done")
+    for job, code in (writer, 0), (uploader, 0), (saver, 143):
+        job.ends(code, alone=False)
+    all_end(nodes, 143)
+    assert all(lab.has(f"{name}.whole") for name in ("checkpoint", "upload", "last", "shared"))
+    assert [
+        rank["exit_code"] for rank in json.loads((lab.path / "n0.json").read_text())["ranks"]
+    ] == [0]
+    for name, cut in ("writer", 0), ("saver", 0), ("deaf", 1), ("logger", 1):
+        assert len(json.loads((lab.path / f"{name}.json").read_text())["cut_off"]) == cut
+
+
+def test_an_explicit_linger_wins_and_what_it_cuts_off_is_named(lab):
+    job = lab.ranks(1, WRITERS + "fork('w', save)", "--linger", 3).ends(0)
+    (cut,) = lab.report["cut_off"]
+    assert cut["pid"] == lab.read("w") and "while it still writes" in job.err
+    assert f"(cut off: {cut['command']})" in lab.launch("ps").ends(0).out
+
+
+def test_an_explicit_shutdown_timeout_wins(lab):
+    body = WRITERS + "ignore(signal.SIGTERM); note('rank0'); save()"
+    job = lab.ranks(1, body, "--shutdown-timeout", 3)
+    lab.rank_pids(1)
+    job.signal(signal.SIGTERM)
+    assert "while the job still writes; --shutdown-timeout" in job.ends(143).err
+
+
+def test_a_writer_that_holds_a_gpu(lab, node):
+    server = Server(lab, node)
+    body = WRITERS + "from gpu_user import *\nhold(0); fork('w', save)"
+    job = server.launch(lab.script(body))
+    job.says("is still writing")
+    wait_until(lambda: (lab.path / "checkpoint.pt").stat().st_size > 700_000 or not job.running)
+    lab.tell("done")
+    assert "killing" not in job.ends(0, alone=False).err and lab.has("checkpoint.whole")
+
+
+@pytest.mark.parametrize("logger", ["tee log", "sleep 0.3; exec tee log"])
+def test_a_failed_ranks_logger_gets_its_last_words(lab, logger):
+    line = f"exec > >({logger}) 2>&1; seq 20000; echo last words; exit 1"
+    job = lab.launch("--no-python", "bash", "-c", line).ends(1)
+    assert (lab.path / "log").read_text().endswith("last words\n") and "last words" in job.out
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("wrapper", ["exec > >(tee log); exec {}", "{} | tee log"])
+def test_a_stopped_rank_can_print_through_its_logger(lab, wrapper, number):
+    script = lab.script(f"""
+        def save(*_):
+            wait_for("go")
+            print("saved", flush=True)
+            os._exit(0)
+        signal.signal({number}, save)
+        idle()
+    """)
+    job = lab.launch("--no-python", "bash", "-c", wrapper.format(f"python3 {script}"))
+    wait_until(lambda: lab.has("rank0") and "tee" in lab.processes().values())
+    job.signal(number)
+    job.says("waiting up to")
+    lab.tell("go")
+    job.ends(128 + number)
+    assert (lab.path / "log").read_text() == "saved\n"
+
+
+def test_a_failed_ranks_child_finishes_its_checkpoint(lab):
+    job = lab.ranks(1, WRITERS + "fork('w', save); sys.exit(1)")
+    wait_until(lambda: lab.has("w") and lab.has("checkpoint.pt"))
+    wait_until(lambda: (lab.path / "checkpoint.pt").stat().st_size > 600_000 or not job.running)
+    assert state(lab.read("w"))
+    lab.tell("done")
+    job.ends(1)
+    assert lab.has("checkpoint.whole")
