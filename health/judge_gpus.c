@@ -178,7 +178,7 @@ static void judge_presence(struct findings *findings, const struct facts *facts)
     int wanted = facts->expected_gpus ? facts->expected_gpus : 1;
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, &shown);
-    if (count >= wanted)
+    if (count && count >= wanted)
         PASS(findings, GPU_COUNT, "%s (%s)", which.data, shown.gpus[0]->name);
     else if (count + lost >= wanted)
         SKIP(findings, GPU_COUNT, "see gpu.lost");

@@ -4,6 +4,7 @@
 #include "base/secret.h"
 #include "launcher/console.h"
 #include "launcher/file_task.h"
+#include "launcher/output_loss.h"
 #include "launcher/stream.h"
 
 #include <errno.h>

@@ -11,7 +11,7 @@
 #include "launcher/journal.h"
 #include "launcher/logs.h"
 #include "launcher/network.h"
-#include "launcher/outlet.h"
+#include "launcher/output_loss.h"
 #include "launcher/plan.h"
 #include "launcher/precheck.h"
 #include "launcher/reservation.h"

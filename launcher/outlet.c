@@ -3,12 +3,12 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "launcher/console.h"
+#include "launcher/output_loss.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -51,7 +51,6 @@ static struct {
     struct log_file log; /* the writer thread's */
     struct strv spare_paths;
     struct strv files;
-    char *_Atomic loss;
 } outlet = {.lock = PTHREAD_MUTEX_INITIALIZER,
             .lanes = {{.fd = STDOUT_FILENO}, {.fd = STDERR_FILENO}}};
 
@@ -368,23 +367,4 @@ void outlet_discard(void)
         }
     }
     pthread_mutex_unlock(&outlet.lock);
-}
-
-void output_note_loss(const char *format, ...)
-{
-    va_list args;
-    va_start(args, format);
-    char *text = xvformat(format, args);
-    va_end(args);
-    if (atomic_compare_exchange_strong(&outlet.loss, &(char *){NULL}, text))
-        say_warning("some of the ranks' output is lost: %s\nno rank is stopped for this, but the "
-                    "exit code will not be 0",
-                    text);
-    else
-        free(text);
-}
-
-const char *output_loss(void)
-{
-    return outlet.loss;
 }

@@ -44,8 +44,3 @@ void outlet_check_log(void);
 struct backlog outlet_backlog(void);
 /* Drops the ranks' output that is queued. */
 void outlet_discard(void);
-
-/* For any thread: some of the ranks' output is nowhere. The first call warns. */
-void output_note_loss(const char *format, ...) PRINTF_LIKE(1, 2);
-/* The first call's text, or NULL. */
-const char *output_loss(void);

@@ -74,9 +74,8 @@ static int choose_idle_gpus(struct precheck *check)
         int result = 0;
         bool mig = gpu->is_slice || gpu->mig_enabled;
         bool loaded = check->config->forced && !mig;
-        if (loaded && !json_array_size(gpu->processes)) { /* it only looks busy, if at all */
-            gpu_set_add(&check->plan.gpus, gpu);
-        } else if (gpu_is_busy(gpu)) {
+        /* Memory and load alone only make it look busy. */
+        if (loaded ? json_array_size(gpu->processes) > 0 : gpu_is_busy(gpu)) {
             gpu_describe_users(&users, gpu);
             result = concern(check, !loaded, "%s is in use by %s%s%s", gpu_label(gpu).text,
                              users.data, loaded ? "" : left_out,

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "launcher/console.h"
+#include "launcher/output_loss.h"
 
 #include <errno.h>
 #include <stdlib.h>

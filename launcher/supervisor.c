@@ -8,6 +8,7 @@
 #include "launcher/escapees.h"
 #include "launcher/loop.h"
 #include "launcher/outlet.h"
+#include "launcher/output_loss.h"
 #include "launcher/scratch.h"
 #include "launcher/warden.h"
 
