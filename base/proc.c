@@ -71,7 +71,7 @@ bool proc_parse_stat(const char *line, struct proc *proc)
     if (!open || !close || close < open)
         return false;
     /* Numbered as in proc(5). */
-    unsigned long long fields[34];
+    unsigned long long fields[35];
     const char *at = close + 1;
     for (size_t i = 3; i < COUNT_OF(fields); i++) {
         if (*at != ' ' || !at[1])
@@ -90,6 +90,7 @@ bool proc_parse_stat(const char *line, struct proc *proc)
         .started = fields[22],
         .address_space = fields[23],
         .ignored_signals = fields[33],
+        .caught_signals = fields[34],
     };
     snprintf(proc->name, sizeof proc->name, "%.*s", (int)(close - open - 1), open + 1);
     return true;

@@ -30,6 +30,7 @@ struct proc {
     unsigned long long worked;          /* ticks on a CPU, with those of its reaped children */
     unsigned long long address_space;   /* in bytes */
     unsigned long long ignored_signals; /* bit n-1 for signal n */
+    unsigned long long caught_signals;
     char name[64];
 };
 

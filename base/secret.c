@@ -11,15 +11,22 @@
 #define DIGITS "0123456789"
 #define NAME "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_-" DIGITS
 #define END_OF_VALUE " \t\n'\";&|"
-#define SHORTEST_REMEMBERED 6 /* a shorter one would be found inside other words */
+#define SHORTEST_REMEMBERED 4
+#define SHORTEST_INSIDE_WORDS 12
 #define SHORTEST_RANDOM 16
 
 static struct strv remembered;
 
+/* A name, such as llama-3.1-8b-instruct, has only short parts. */
 static bool looks_random(const char *value, size_t length)
 {
-    return length >= SHORTEST_RANDOM && strspn(value, NAME "+=.") >= length &&
-           strcspn(value, DIGITS) < length;
+    size_t longest = 0;
+    for (size_t i = 0, run = 0; i < length; i++) {
+        run = isalnum((unsigned char)value[i]) ? run + 1 : 0;
+        longest = run > longest ? run : longest;
+    }
+    bool is_uuid = length == 36 && strspn(value, DIGITS "abcdef-") >= length;
+    return (longest >= SHORTEST_RANDOM || is_uuid) && strspn(value, NAME "+=./") >= length;
 }
 
 /* By whole words, with any separators and in any case: --hf-token, HF_TOKEN and hfToken. */
@@ -37,11 +44,13 @@ static bool name_ends_in(const char *name, size_t length, const char *ending)
 
 static bool is_secret(const char *name, size_t name_length, const char *value, size_t length)
 {
-    static const char *const always[] = {
-        "password", "passwd",   "passphrase", "secret",   "apikey",   "accesskey",   "secretkey",
-        "hftoken",  "hubtoken", "authtoken",  "apitoken", "bottoken", "accesstoken", "bearer"};
+    static const char *const always[] = {"password",    "passwd",    "passphrase", "secret",
+                                         "apikey",      "accesskey", "secretkey",  "hftoken",
+                                         "hubtoken",    "authtoken", "apitoken",   "bottoken",
+                                         "accesstoken", "bearer",    "dbpass",     "sessiontoken",
+                                         "wandbtoken",  "wandbkey",  "storagekey"};
     AUTO_FREE char *copy = xstrndup(value, length);
-    if (!length || strchr("$(", *value) || parse_bool(copy, &(bool){0}))
+    if (!length || starts_with(value, HIDDEN) || parse_bool(copy, &(bool){0}))
         return false;
     for (size_t i = 0; i < COUNT_OF(always); i++)
         if (name_ends_in(name, name_length, always[i]))
@@ -62,7 +71,7 @@ static bool has_token_prefix(const char *word, size_t length)
         capitals += isupper((unsigned char)word[i]) != 0;
     for (size_t i = 0; i < COUNT_OF(prefixes); i++)
         if (starts_with(word, prefixes[i]))
-            return length >= 24 && capitals >= 4 && strcspn(word + strlen(prefixes[i]), "_-") >= 10;
+            return capitals >= 4 && looks_random(word, length);
     return false;
 }
 
@@ -81,12 +90,20 @@ static struct span secret_at(const char *at, size_t length)
         const char *user = after + strlen("://");
         const char *end = memrchr(user, '@', strcspn(user, "/" END_OF_VALUE));
         const char *colon = end ? memchr(user, ':', (size_t)(end - user)) : NULL;
-        return colon ? (struct span){colon + 1, (size_t)(end - colon) - 1} : (struct span){0};
+        if (colon)
+            return (struct span){colon + 1, (size_t)(end - colon) - 1};
+        return end && looks_random(user, (size_t)(end - user))
+                   ? (struct span){user, (size_t)(end - user)}
+                   : (struct span){0};
     }
     bool takes_next = *at == '-' || strncasecmp(at, "Bearer ", strlen("Bearer ")) == 0;
-    if (*after != '=' && !(*after == ' ' && takes_next && after[1] != '-'))
+    bool in_json = (*after == '"' || *after == '\'') && after[1] == ':';
+    const char *value = in_json ? after + 2 + strspn(after + 2, " ") : after + 1;
+    if (in_json ? *value != *after
+                : *after != '=' && !(*after == ' ' && takes_next && *value != '-'))
         return (struct span){0};
-    const char *value = after + 1;
+    if (*value == '$' || starts_with(value, "\"$")) /* a shell's variable */
+        return (struct span){0};
     bool quoted = *value == '\'' || *value == '"';
     size_t size =
         quoted ? (size_t)(strchrnul(value + 1, *value) - value) - 1 : strcspn(value, END_OF_VALUE);
@@ -169,8 +186,12 @@ char *secret_hide(const char *text)
         struct text after = {0};
         const char *rest = before;
         for (const char *at; (at = strstr(rest, remembered.items[i]));) {
-            text_printf(&after, "%.*s" HIDDEN, (int)(at - rest), rest);
-            rest = at + strlen(remembered.items[i]);
+            size_t length = strlen(remembered.items[i]);
+            bool inside = (at > before && isalnum((unsigned char)at[-1])) ||
+                          isalnum((unsigned char)at[length]);
+            text_printf(&after, "%.*s%s", (int)(at - rest), rest,
+                        inside && length < SHORTEST_INSIDE_WORDS ? remembered.items[i] : HIDDEN);
+            rest = at + length;
         }
         text_printf(&after, "%s", rest);
         safe = text_take(&after);

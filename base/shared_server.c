@@ -6,10 +6,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static struct pids own_sessions;
-static bool server_seen;
+static bool windows_seen;        /* a tmux or screen has been below us */
+static struct strv master_pipes; /* the other ends of those that ssh masters hold */
+static struct pids shared_groups;
 
 static bool listens_on_unix_socket(pid_t pid)
 {
@@ -61,6 +64,13 @@ pid_t shared_server_named_in(char *const *env)
     return tmux_named_in(env) ? tmux_named_in(env) : screen_named_in(env);
 }
 
+static bool shares_our_stderr(pid_t pid)
+{
+    AUTO_FREE char *ours = file_link("/proc/self/fd/2");
+    AUTO_FREE char *its = file_link("/proc/%d/fd/2", pid);
+    return ours && its && strcmp(ours, its) == 0 && strcmp(ours, "/dev/null") != 0;
+}
+
 /* What outlives its window is handed to us, like any orphan below us. */
 static bool came_from_a_server(const struct proc *orphan)
 {
@@ -69,17 +79,78 @@ static bool came_from_a_server(const struct proc *orphan)
     pid_t screen = screen_named_in(env.items);
     if ((tmux && tmux != tmux_named_in(environ)) || (screen && screen != screen_named_in(environ)))
         return true;
-    /* It hides its variables, as setproctitle does, so it may have. */
-    return server_seen && orphan->address_space && !env_get(env.items, "GPULAUNCH_JOB_ID");
+    /* One that hides its variables, as setproctitle does, may have; unless it has our output. */
+    return windows_seen && orphan->address_space && !env_get(env.items, "GPULAUNCH_JOB_ID") &&
+           !shares_our_stderr(orphan->pid);
+}
+
+/* "r" or "w", and the pipe; or "" for anything else. */
+static char *pipe_end(pid_t pid, const char *fd, bool other_end)
+{
+    struct stat info;
+    AUTO_FREE char *path = xformat("/proc/%d/fd/%s", pid, fd);
+    AUTO_FREE char *link = file_link("%s", path);
+    if (!link || !starts_with(link, "pipe:") || lstat(path, &info) < 0)
+        return xstrdup("");
+    return xformat("%c%s", ((info.st_mode & S_IWUSR) != 0) != other_end ? 'w' : 'r', link);
+}
+
+static void note_server(const struct proc *server)
+{
+    bool is_master = strcmp(server->name, "ssh") == 0;
+    windows_seen |= !is_master;
+    AUTO_STRV struct strv fds =
+        is_master ? file_list("/proc/%d/fd", server->pid) : (struct strv){0};
+    for (size_t i = 0; i < fds.count; i++) {
+        AUTO_FREE char *end = pipe_end(server->pid, fds.items[i], true);
+        if (*end)
+            strv_add(&master_pipes, end);
+    }
+}
+
+/* A master's connection may run through its ProxyJump or ProxyCommand, which stays in the process
+ * group of whoever ran ssh. */
+static bool is_masters_proxy(const struct proc *proc)
+{
+    AUTO_FREE char *input = master_pipes.count ? pipe_end(proc->pid, "0", false) : NULL;
+    if (!input || !strv_has(&master_pipes, input))
+        return false;
+    /* `ssh -W` moves its output to another descriptor. */
+    AUTO_STRV struct strv fds = file_list("/proc/%d/fd", proc->pid);
+    bool proxy = false;
+    for (size_t i = 0; i < fds.count && !proxy; i++) {
+        AUTO_FREE char *end = pipe_end(proc->pid, fds.items[i], false);
+        proxy = *end == 'w' && strv_has(&master_pipes, end);
+    }
+    if (proxy && !pids_has(&shared_groups, proc->group))
+        pids_add(&shared_groups, proc->group);
+    return proxy;
 }
 
 static bool is_spared(const struct proc *proc)
 {
+    if (is_masters_proxy(proc))
+        return true;
     if (pids_has(&own_sessions, proc->session) || proc->session == getsid(0))
         return false;
-    bool server = is_shared_server(proc);
-    server_seen |= server;
-    return server || (proc->parent == getpid() && came_from_a_server(proc));
+    return is_shared_server(proc) || (proc->parent == getpid() && came_from_a_server(proc));
+}
+
+/* A server is a daemon, and so our own child. */
+static void find_servers(const struct pids *children)
+{
+    strv_free(&master_pipes);
+    for (size_t i = 0; i < children->count; i++) {
+        struct proc proc;
+        if (!pids_has(&own_sessions, getsid(children->items[i])) &&
+            proc_read(children->items[i], &proc) && is_shared_server(&proc))
+            note_server(&proc);
+    }
+}
+
+bool job_group_is_shared(pid_t group)
+{
+    return pids_has(&shared_groups, group);
 }
 
 void job_note_session(pid_t session)
@@ -96,12 +167,11 @@ struct pids job_children(struct pids *spared)
 {
     AUTO_PIDS struct pids all = proc_own_children();
     struct pids children = {0};
-    AUTO_FREE struct proc *others = xcalloc(all.count, sizeof *others);
-    for (size_t i = 0; i < all.count; i++)
-        if (!pids_has(&own_sessions, getsid(all.items[i])) && proc_read(all.items[i], &others[i]))
-            server_seen |= is_shared_server(&others[i]);
+    find_servers(&all);
     for (size_t i = 0; i < all.count; i++) {
-        if (!others[i].pid || !is_spared(&others[i]))
+        struct proc proc;
+        bool surely_own = !master_pipes.count && pids_has(&own_sessions, getsid(all.items[i]));
+        if (surely_own || !proc_read(all.items[i], &proc) || !is_spared(&proc))
             pids_add(&children, all.items[i]);
         else if (spared)
             pids_add(spared, all.items[i]);
@@ -111,5 +181,7 @@ struct pids job_children(struct pids *spared)
 
 struct proc *job_descendants(size_t *count)
 {
+    AUTO_PIDS struct pids children = proc_own_children();
+    find_servers(&children);
     return proc_descendants(getpid(), is_spared, count);
 }

@@ -15,3 +15,5 @@ void job_forget_sessions(void);
 struct pids job_children(struct pids *spared);
 /* All of the job that is below this process, parents first. */
 struct proc *job_descendants(size_t *count);
+/* Whether either of the two has found a process in this group that is not the job's. */
+bool job_group_is_shared(pid_t group);

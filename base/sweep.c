@@ -13,6 +13,14 @@ void sweep_signal_group(pid_t child, int signal)
 {
     /* Until its setsid, a new child is still in our own group. */
     pid_t group = getpgid(child);
+    if (job_group_is_shared(group)) {
+        size_t count;
+        AUTO_FREE struct proc *job = job_descendants(&count);
+        for (size_t i = 0; i < count; i++)
+            if (job[i].group == group)
+                proc_signal(&job[i], signal);
+        return;
+    }
     if (group <= 1 || group == getpgrp() || kill(-group, signal) < 0 || signal == SIGKILL)
         kill(child, signal);
 }

@@ -15,19 +15,21 @@
 #define LEAST_RATE 50e3 /* bytes a second: half of a slow writer's, since its pace varies */
 #define LEAST_CREDIT 0.75
 #define LONGEST_PAUSE 30
-#define SHORT_PAUSE 3
 #define WORTH_A_SYNC (1 << 20)
 #define LEAST_CPU_SHARE 0.1
-
-/* None of these sees every way of writing, so the largest counts. */
-enum counter { DIRTIED, POSITIONS, WRITTEN, SENT, COUNTERS };
 
 struct activity_sample {
     pid_t pid;
     unsigned long long started;
     unsigned long long worked;
-    double counters[COUNTERS];
-    double moved; /* in all */
+    /* Bytes. None of these counts sees every way of writing. */
+    double dirtied;    /* in the page cache; tmpfs has none */
+    double written;    /* by write(), to anything */
+    double sent;       /* through TCP */
+    double positions;  /* of the files that it has open for writing */
+    double unfinished; /* the same, without logs */
+    double moved;      /* in all */
+    double credit;     /* the seconds of pause that this excuses */
 };
 
 struct sockets {
@@ -54,28 +56,34 @@ static double sent_through(const char *link, struct sockets *sockets, bool only_
 }
 
 /* Read from /proc alone, since the file's own disk may be the slow one. */
-static double position_if_written(pid_t pid, const char *fd, const char *link)
+static void note_file(struct activity_sample *sample, const char *fd, const char *link)
 {
     if (*link != '/' || (starts_with(link, "/dev/") && !starts_with(link, "/dev/shm/")))
-        return 0;
-    AUTO_FREE char *info = file_read("/proc/%d/fdinfo/%s", pid, fd);
-    return ((int)field(info, "flags:", 8) & O_ACCMODE) == O_RDONLY ? 0 : field(info, "pos:", 10);
+        return;
+    AUTO_FREE char *info = file_read("/proc/%d/fdinfo/%s", sample->pid, fd);
+    int flags = (int)field(info, "flags:", 8);
+    double position = (flags & O_ACCMODE) == O_RDONLY ? 0 : field(info, "pos:", 10);
+    sample->positions += position;
+    if (!(flags & O_APPEND) && strtol(fd, NULL, 10) > STDERR_FILENO)
+        sample->unfinished += position;
 }
 
 static struct activity_sample take_sample(const struct proc *proc, struct sockets *sockets,
                                           bool of_ranks)
 {
-    struct activity_sample sample = {proc->pid, proc->started, proc->worked, {0}, 0};
     AUTO_FREE char *io = file_read("/proc/%d/io", proc->pid);
-    sample.counters[DIRTIED] = field(io, "\nwrite_bytes:", 10);
-    sample.counters[WRITTEN] = of_ranks ? 0 : field(io, "wchar:", 10);
+    struct activity_sample sample = {.pid = proc->pid,
+                                     .started = proc->started,
+                                     .worked = proc->worked,
+                                     .dirtied = field(io, "\nwrite_bytes:", 10),
+                                     .written = field(io, "wchar:", 10)};
     AUTO_STRV struct strv fds = file_list("/proc/%d/fd", proc->pid);
     for (size_t i = 0; i < fds.count; i++) {
         AUTO_FREE char *link = file_link("/proc/%d/fd/%s", proc->pid, fds.items[i]);
         if (link && starts_with(link, "socket:"))
-            sample.counters[SENT] += sent_through(link, sockets, of_ranks);
+            sample.sent += sent_through(link, sockets, of_ranks);
         else if (link)
-            sample.counters[POSITIONS] += position_if_written(proc->pid, fds.items[i], link);
+            note_file(&sample, fds.items[i], link);
     }
     return sample;
 }
@@ -89,18 +97,28 @@ static struct activity_sample sample_before(const struct activity *activity,
                                             const struct activity_sample *now)
 {
     if (activity->sampled_at == 0) {
+        /* We may have come upon it between two bursts. */
         struct activity_sample first = *now;
-        first.moved =
-            activity->of_ranks ? 0 : later(now->counters[DIRTIED], now->counters[POSITIONS]);
+        first.moved = earlier(now->unfinished, later(now->dirtied, now->written));
+        first.credit = first.moved >= WORTH_A_SYNC ? first.moved / LEAST_RATE : 0;
         return first;
     }
     const struct activity_sample *before =
         bsearch(now, activity->samples, activity->count, sizeof *now, by_pid);
     if (before && before->started == now->started)
         return *before;
-    /* It is new, but the files and sockets that it inherited are not. */
-    return (struct activity_sample){
-        .counters = {[POSITIONS] = now->counters[POSITIONS], [SENT] = now->counters[SENT]}};
+    return (struct activity_sample){.sent = now->sent}; /* it may have inherited its sockets */
+}
+
+static double bytes_between(const struct activity_sample *before, const struct activity_sample *now,
+                            bool of_ranks)
+{
+    double written = now->written - before->written;
+    /* A position also moves when the file is opened again, or another process writes to it. */
+    if (of_ranks)
+        written = earlier(written, now->positions - before->positions);
+    return later(later(0, written),
+                 later(now->dirtied - before->dirtied, now->sent - before->sent));
 }
 
 static void sample_job(struct activity *activity, double seconds)
@@ -109,36 +127,30 @@ static void sample_job(struct activity *activity, double seconds)
     AUTO_FREE struct proc *job = children_list(true, &count);
     struct activity_sample *samples = xcalloc(count, sizeof *samples);
     struct sockets sockets = {0};
-    double bytes = 0;
-    double most = 0;
+    double most_credit = 0;
     double ticks = 0;
     for (size_t i = 0; i < count; i++) {
-        samples[i] = take_sample(&job[i], &sockets, activity->of_ranks);
-        struct activity_sample before = sample_before(activity, &samples[i]);
-        double moved = 0;
-        for (int counter = 0; counter < COUNTERS; counter++)
-            moved = later(moved, samples[i].counters[counter] - before.counters[counter]);
-        samples[i].moved = before.moved + moved;
-        /* fsync moves no counter, for as long as the disk takes. */
-        if (samples[i].moved >= WORTH_A_SYNC && proc_has_thread_in_kernel(job[i].pid))
-            moved = later(moved, 2 * LEAST_RATE * seconds);
-        activity->writer =
-            moved > later(most, LEAST_RATE * seconds) ? job[i].pid : activity->writer;
-        most = later(most, moved);
-        bytes += moved;
-        ticks += later(0, (double)samples[i].worked - (double)before.worked);
+        struct activity_sample *now = &samples[i];
+        *now = take_sample(&job[i], &sockets, activity->of_ranks);
+        struct activity_sample before = sample_before(activity, now);
+        double bytes = bytes_between(&before, now, activity->of_ranks);
+        now->moved = before.moved + bytes;
+        now->credit =
+            earlier(LONGEST_PAUSE, later(0, before.credit - seconds) + (bytes / LEAST_RATE));
+        /* Neither fsync nor a write that waits for its reader moves a count. */
+        if ((now->moved >= WORTH_A_SYNC && proc_has_thread_in_kernel(now->pid)) ||
+            children_filter_has_output(&job[i]))
+            now->credit = later(now->credit, 2 * LEAST_CREDIT);
+        activity->writer = now->credit > most_credit ? now->pid : activity->writer;
+        most_credit = later(most_credit, now->credit);
+        ticks += later(0, (double)now->worked - (double)before.worked);
     }
     qsort(samples, count, sizeof *samples, by_pid);
     free(sockets.items);
     free(activity->samples);
     activity->samples = samples;
     activity->count = count;
-    activity->credit =
-        earlier(LONGEST_PAUSE, later(0, activity->credit - seconds) + (bytes / LEAST_RATE));
-    activity->short_credit =
-        earlier(SHORT_PAUSE, later(0, activity->short_credit - seconds) + (bytes / LEAST_RATE));
-    activity->writing = activity->credit >= LEAST_CREDIT;
-    activity->writing_now = activity->short_credit >= LEAST_CREDIT;
+    activity->writing = most_credit >= LEAST_CREDIT;
     activity->computing = ticks > LEAST_CPU_SHARE * seconds * (double)sysconf(_SC_CLK_TCK);
 }
 

@@ -12,12 +12,10 @@ struct activity {
     size_t count;
     double began; /* 0 before the first step */
     double sampled_at;
-    double credit, short_credit; /* the seconds of pause that what was written excuses */
 
-    bool writing;     /* with pauses of up to half a minute */
-    bool writing_now; /* with pauses of up to three seconds */
+    bool writing;
     bool computing;
-    pid_t writer; /* the one that last wrote most */
+    pid_t writer; /* the one that has written most of late */
 };
 
 /* Call on every turn while the attempt ends. A quick end costs nothing. */

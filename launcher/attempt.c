@@ -15,6 +15,7 @@
 #include "launcher/narration.h"
 #include "launcher/network.h"
 #include "launcher/outlet.h"
+#include "launcher/output_loss.h"
 #include "launcher/store.h"
 #include "launcher/supervisor.h"
 #include "launcher/verdict.h"
@@ -192,19 +193,21 @@ static struct observation observe(struct attempt *attempt)
     if (phase == PHASE_STOPPING || (phase == PHASE_LINGERING && !seen.training))
         activity_step(activity, phase == PHASE_STOPPING, seen.now);
     seen.writing = activity->writing;
-    seen.writing_now = activity->writing_now;
     seen.computing = activity->computing;
     if (attempt->job->cluster)
         observe_cluster(attempt, &seen);
     return seen;
 }
 
-static void note_cut_off(struct outcome *outcome)
+static void note_cut_off(struct outcome *outcome, bool killing)
 {
     size_t count;
     AUTO_FREE struct proc *left = children_list(true, &count);
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
         outcome_note_cut_off(outcome, &left[i]);
+        if (killing && children_filter_has_output(&left[i]))
+            output_note_loss("%s (pid %d) had not passed all of it on", left[i].name, left[i].pid);
+    }
 }
 
 static void act(struct attempt *attempt, unsigned actions)
@@ -213,7 +216,7 @@ static void act(struct attempt *attempt, unsigned actions)
     narrate(&attempt->life, &attempt->ranks, &attempt->activity, attempt->job->cluster != NULL,
             actions);
     if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING))
-        note_cut_off(outcome);
+        note_cut_off(outcome, actions & ACTION_SAY_KILLING);
     if (actions & ACTION_STOP_RANKS) {
         children_on_orphan_end(NULL, NULL); /* from now on a failure is our doing */
         loop_pause_clock(false);            /* or after Ctrl-Z here the grace would never run out */

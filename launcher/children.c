@@ -5,6 +5,8 @@
 #include "base/sweep.h"
 #include "launcher/console.h"
 
+#include <fcntl.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -152,11 +154,11 @@ void children_signal_ranks(int signal)
 
 void children_signal_job(int signal)
 {
+    size_t count;
+    AUTO_FREE struct proc *all = job_descendants(&count);
     for (size_t i = 0; i < children.count; i++)
         if (running_rank(i))
             sweep_signal_group(running_rank(i), signal);
-    size_t count;
-    AUTO_FREE struct proc *all = job_descendants(&count);
     for (size_t i = 0; i < count; i++)
         if (!find_running(all[i].group))
             proc_signal(&all[i], signal);
@@ -177,6 +179,14 @@ static bool is_log_filter(const struct proc *proc)
     AUTO_FREE char *input = file_link("/proc/%d/fd/0", proc->pid);
     AUTO_FREE char *ours = file_link("/proc/self/fd/0");
     return input && starts_with(input, "pipe:") && (!ours || strcmp(input, ours) != 0);
+}
+
+bool children_filter_has_output(const struct proc *proc)
+{
+    AUTO_FREE char *input = xformat("/proc/%d/fd/0", proc->pid);
+    AUTO_CLOSE int fd = is_log_filter(proc) ? open(input, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
+    /* With no writer left, only its own last write keeps it alive. */
+    return fd >= 0 && poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;
 }
 
 struct snapshot {
@@ -260,11 +270,11 @@ void children_stop_strays(int signal_of_ranks, bool only_heirs)
 
 void children_kill(void)
 {
+    AUTO_PIDS struct pids strays = adopted();
     /* These are known without /proc. */
     for (size_t i = 0; i < children.count; i++)
         if (children.started[i].child->running)
             sweep_signal_group(children.started[i].child->pid, SIGKILL);
-    AUTO_PIDS struct pids strays = adopted();
     for (size_t i = 0; i < strays.count; i++)
         sweep_signal_group(strays.items[i], SIGKILL);
 }

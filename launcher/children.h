@@ -33,6 +33,8 @@ void children_signal_job(int signal);
 void children_stop_ranks(int signal);
 /* Sends SIGTERM to the strays that no stop signal has reached yet. */
 void children_stop_strays(int signal_of_ranks, bool only_heirs);
+/* Whether it is a filter such as tee, which has yet to pass something on. */
+bool children_filter_has_output(const struct proc *proc);
 /* SIGKILL for all, helpers too. Repeat it while children_remain. */
 void children_kill(void);
 bool children_remain(void);

@@ -32,8 +32,8 @@ int config_find_files(struct config *config, bool launches, struct error *err)
 {
     struct config_files *files = &config->files;
     const char *result = launches ? config->report : config->check.junit;
-    if (result &&
-        !(files->result = result_file_check(launches ? "--report" : "--junit", result, err)))
+    if (result && !(files->result = result_file_check(launches ? "--report" : "--junit", result,
+                                                      config->env, err)))
         return -1;
     if (check_libraries(&config->check, err) < 0)
         return -1;

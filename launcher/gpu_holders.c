@@ -14,6 +14,7 @@
 #define SCAN_EVERY 0.2
 #define REST_PER_WORK 200 /* reading a process's mappings is slow */
 #define LONGEST_REST 3
+#define SECONDS_TO_OBEY 15 /* a SIGTERM from the command */
 
 struct descendant {
     struct proc proc;
@@ -21,6 +22,7 @@ struct descendant {
     bool holds;   /* it does, or did */
     bool trainer; /* it, or a process below it, has held a GPU */
     bool outlived_command;
+    bool served_command; /* it was a trainer while the command still ran */
 };
 
 /* In a container NVML's pids may be the host's, so its word counts only with an open file. */
@@ -46,6 +48,13 @@ static bool was_stopped(const struct descendant *ended, int status)
            (signal == SIGKILL && !ended->outlived_command);
 }
 
+/* The signal shows as pending for as long as the process takes to die. */
+static bool is_being_killed(const struct proc *proc)
+{
+    AUTO_FREE char *pending = proc_status(proc->pid, "ShdPnd");
+    return !pending || (strtoull(pending, NULL, 16) >> (SIGKILL - 1) & 1);
+}
+
 /* The other trainers may be runs of their own, so they go on. */
 static void note_end(void *context, pid_t pid, int status)
 {
@@ -60,7 +69,12 @@ static void note_end(void *context, pid_t pid, int status)
         xformat("pid %d (%s), which the command left in the background%s, %s", pid, ended->command,
                 ended->trainer ? " and which held a GPU" : "", how);
     say_warning("%s", text);
-    if (ended->trainer && !holders->failure) {
+    /* torchrun, for one, answers `kill` with exit code 1. */
+    bool may_have_obeyed = ended->served_command &&
+                           (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
+                           (holders->command_ended_at == 0 ||
+                            loop_now() < holders->command_ended_at + SECONDS_TO_OBEY);
+    if (ended->trainer && !may_have_obeyed && !holders->failure) {
         holders->failure = xstrdup(text);
         holders->exit_code = status_exit_code(status);
     }
@@ -99,8 +113,8 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
     for (size_t i = 0; i < count; i++) {
         struct descendant *own = &known[i];
         *own = renew(holders, &job[i]);
-        own->outlived_command |= !command_runs && job[i].address_space &&
-                                 loop_now() > holders->command_ended_at + SCAN_EVERY;
+        own->outlived_command |=
+            !command_runs && !own->outlived_command && !is_being_killed(&job[i]);
         const struct descendant *parent = find(known, i, job[i].parent);
         /* Known trainers and their many data loaders are read again only where that decides. */
         bool settled = own->holds || (parent && parent->holds);
@@ -112,9 +126,12 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
         for (struct descendant *up = own; own->holds && up; up = find(known, i, up->proc.parent))
             up->trainer = true;
     }
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        known[i].served_command |=
+            known[i].trainer && loop_now() <= (command_runs ? INFINITY : holders->command_ended_at);
         if (known[i].holds)
             gpu_monitor_review_mappings(monitor, &job[i]);
+    }
     forget(holders);
     holders->known = known;
     holders->count = count;
@@ -193,7 +210,7 @@ void gpu_holders_name_spared(void)
         else
             text_printf(
                 &text,
-                " is left running: it was started in tmux or screen, and may be your other work");
+                " is left running: it may be your other work, from a server that the job started");
         name_if_holder(&text, &top);
         for (size_t j = 0; j < count; j++)
             name_if_holder(&text, &below[j]);

@@ -40,8 +40,8 @@ static unsigned wait_for_writer(struct lifecycle *life, const struct observation
 static unsigned stop_strays(struct lifecycle *life, const struct observation *seen)
 {
     double moment = MOMENT;
-    if (seen->writing_now || seen->runnable)
-        moment = seen->writing_now ? life->grace : MOMENT_ON_A_BUSY_MACHINE;
+    if (seen->writing || seen->runnable)
+        moment = seen->writing ? life->grace : MOMENT_ON_A_BUSY_MACHINE;
     life->strays_told |= life->ending != ENDING_FAILURE || life->adopted || seen->signal ||
                          seen->now >= life->began + earlier(moment, life->grace / 2);
     return life->strays_told ? ACTION_STOP_STRAYS : ACTION_STOP_HEIRS;
@@ -120,7 +120,7 @@ static unsigned while_stopping(struct lifecycle *life, const struct observation 
                        life->ending != ENDING_SUCCESS && !life->adopted;
     if (only_strays && life->strays_told)
         life->deadline = earlier(life->deadline, seen->now + STRAY_GRACE);
-    if ((only_strays ? seen->writing_now : seen->writing) && life->deadline < seen->now + 1)
+    if (seen->writing && life->deadline < seen->now + 1)
         actions |= wait_for_writer(life, seen);
     if (seen->now >= life->deadline || seen->ctrl_cs >= 2)
         return ACTION_SAY_KILLING | start_killing(life, seen);

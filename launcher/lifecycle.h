@@ -33,13 +33,13 @@ struct observation {
     int ranks; /* still running */
     int heirs; /* see struct census */
     int strays;
-    bool runnable;                        /* a stray is, so it may have output to pass on */
-    bool writing, writing_now, computing; /* see struct activity */
-    bool training;                        /* a stray holds a GPU; only looked at with `adopts` */
-    bool elsewhere; /* other nodes' ranks run, and may need this node's store */
-    bool anything;  /* any child at all, helpers too */
-    bool failed;    /* a rank failed, or the job was condemned */
-    int signal;     /* the latest by which the launcher was told to stop, or 0 */
+    bool runnable;           /* a stray is, so it may have output to pass on */
+    bool writing, computing; /* see struct activity */
+    bool training;           /* a stray holds a GPU; only looked at with `adopts` */
+    bool elsewhere;          /* other nodes' ranks run, and may need this node's store */
+    bool anything;           /* any child at all, helpers too */
+    bool failed;             /* a rank failed, or the job was condemned */
+    int signal;              /* the latest by which the launcher was told to stop, or 0 */
     int ctrl_cs;
 };
 

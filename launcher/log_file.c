@@ -34,6 +34,14 @@ static bool is_removed(int fd)
     return fstat(fd, &info) < 0 || !info.st_nlink || (path && starts_with(path_name(path), ".nfs"));
 }
 
+static bool have_one_owner(int fd, int other)
+{
+    struct stat first;
+    struct stat second;
+    errno = EACCES;
+    return fstat(fd, &first) == 0 && fstat(other, &second) == 0 && first.st_uid == second.st_uid;
+}
+
 static int copy(int from, int to)
 {
     char bytes[65536];
@@ -52,10 +60,12 @@ int log_file_open(struct log_file *file)
     AUTO_FREE char *folder = path_folder(file->path);
     if (log_make_folder(folder, file->private_folder) < 0)
         return -1;
+    /* Anyone can plant a file or a link in /tmp. */
+    int guard = file->fd < 0 ? O_EXCL : O_NOFOLLOW | O_NONBLOCK;
     AUTO_CLOSE int fd =
-        open(file->path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | (file->private ? O_EXCL : 0),
+        open(file->path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | (file->private ? guard : 0),
              file->private ? 0600 : 0666);
-    if (fd < 0)
+    if (fd < 0 || (file->private && file->fd >= 0 && !have_one_owner(fd, file->fd)))
         return -1;
     bool is_new = lseek(fd, 0, SEEK_END) == 0;
     if (file->fd >= 0 && is_removed(file->fd) && copy(file->fd, fd) < 0) {

@@ -34,6 +34,7 @@ struct result_file {
     struct stat before; /* zero if there was no file */
     struct earlier *earlier;
     size_t count;
+    char step[96], task[32]; /* under srun, a mark of who wrote it */
     struct task *removal;
     char *content;
     char *written_to;
@@ -83,6 +84,10 @@ static const char *extension(const char *path)
 
 static void note_earlier(struct result_file *file, const char *path, const struct stat *info)
 {
+    AUTO_FREE char *start = *file->step ? file_read("%s", path) : NULL;
+    const char *mark = start ? strstr(start, file->step) : NULL;
+    if (mark && !starts_with(mark + strlen(file->step), file->task))
+        return; /* another task of this step has been quicker */
     *APPEND(file->earlier, file->count) = (struct earlier){xstrdup(path), *info};
 }
 
@@ -90,7 +95,7 @@ static void note_other_nodes_results(struct result_file *file)
 {
     const char *name = path_name(file->target);
     AUTO_FREE char *folder = path_folder(file->target);
-    AUTO_FREE char *prefix = xformat("%.*s.from-", (int)(extension(name) - name), name);
+    AUTO_FREE char *prefix = xformat("%.*s.also-from-", (int)(extension(name) - name), name);
     AUTO_STRV struct strv names = file_list("%s", folder);
     for (size_t i = 0; i < names.count; i++) {
         AUTO_FREE char *path = xformat("%s/%s", folder, names.items[i]);
@@ -119,11 +124,40 @@ static const char *find_obstacle(struct result_file *file)
     return file->own_fd < 0 && access(file->path, W_OK) < 0 ? strerror(errno) : NULL;
 }
 
-struct result_file *result_file_check(const char *option, const char *path, struct error *err)
+static long slurm_number(char *const *env, const char *name)
+{
+    return env_get(env, name) ? strtol(env_get(env, name), NULL, 10) : 0;
+}
+
+static void note_slurm_task(struct result_file *file, char *const *env)
+{
+    if (!env_get(env, "SLURM_STEP_ID"))
+        return;
+    snprintf(file->step, sizeof file->step, "job %ld, restart %ld, step %ld, task ",
+             slurm_number(env, "SLURM_JOB_ID"), slurm_number(env, "SLURM_RESTART_COUNT"),
+             slurm_number(env, "SLURM_STEP_ID"));
+    snprintf(file->task, sizeof file->task, "%ld\"", slurm_number(env, "SLURM_PROCID"));
+}
+
+/* Either format takes the mark as its second line. */
+static char *with_mark(const struct result_file *file, const char *content)
+{
+    if (!*file->step)
+        return xstrdup(content);
+    int first = (int)strcspn(content, "\n") + 1;
+    bool xml = *content == '<';
+    return xformat("%.*s%s\"%s%s%s\n%s", first, content,
+                   xml ? "<!-- slurm: " : "  \"slurm\": ", file->step, file->task,
+                   xml ? " -->" : ",", content + first);
+}
+
+struct result_file *result_file_check(const char *option, const char *path, char *const *env,
+                                      struct error *err)
 {
     static struct result_file file; /* a thread that we gave up on may use it until we exit */
     file = (struct result_file){
         .option = option, .path = path, .own_fd = -1, .target = path_behind_links(path)};
+    note_slurm_task(&file, env);
     const char *obstacle = find_obstacle(&file);
     if (obstacle) {
         error_set(err, EXIT_USAGE, "%s '%s': %s; name a file in a folder that you can write to",
@@ -139,7 +173,7 @@ struct result_file *result_file_check(const char *option, const char *path, stru
                   option, path, option, option, strcmp(option, "--junit") ? "json" : "xml");
         return NULL;
     }
-    if (file.before.st_nlink)
+    if (file.before.st_size > 0) /* an empty one may be open, as the log of a tee */
         note_earlier(&file, file.target, &file.before);
     note_other_nodes_results(&file);
     return &file;
@@ -243,7 +277,7 @@ static int write_beside(struct result_file *file)
     for (int number = 1;; number++) {
         AUTO_FREE char *count = number > 1 ? xformat("-%d", number) : xstrdup("");
         free(file->written_to);
-        file->written_to = xformat("%.*s.from-%s%s%s", (int)(end - file->target), file->target,
+        file->written_to = xformat("%.*s.also-from-%s%s%s", (int)(end - file->target), file->target,
                                    host_name(), count, end);
         int result = publish(file, file->written_to);
         if (result == 0 || errno != EEXIST)
@@ -269,7 +303,7 @@ static void write_result(void *context)
 int result_file_write(struct result_file *file, const char *content, struct error *err)
 {
     result_file_begin(file);
-    file->content = xstrdup(content);
+    file->content = with_mark(file, content);
     struct task *task = task_start_or_run(write_result, file);
     int cause = file_task_await(task, SECONDS_TO_WRITE) ? file->cause : ETIMEDOUT;
     task_drop(&task, NULL);

@@ -1,7 +1,8 @@
 /* The file of --report or --junit. It replaces only an empty file or an earlier result of ours.
  *
  * The earlier one is removed at the start, so whatever is there at the end was written meanwhile,
- * as by another node that was given the same path. Ours then goes beside it, to NAME.from-HOST.EXT.
+ * as by another node that was given the same path. Ours then goes beside it, to
+ * NAME.also-from-HOST.EXT.
  */
 #pragma once
 
@@ -12,7 +13,8 @@
 struct result_file;
 
 /* Changes nothing, and may block. `option` and `path` must last, as the result does. */
-struct result_file *result_file_check(const char *option, const char *path, struct error *err);
+struct result_file *result_file_check(const char *option, const char *path, char *const *env,
+                                      struct error *err);
 /* For the supervisor, once the command line is known to be good: an earlier run's success must not
  * outlive a kill of this one. Takes NULL, and acts once. */
 void result_file_begin(struct result_file *file);

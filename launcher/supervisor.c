@@ -163,7 +163,11 @@ void supervisor_flush_output(void)
     while (!outlet_flush(self.gave_up_on_console ? 0.5 : 0.02) && !self.gave_up_on_console) {
         struct backlog backlog = outlet_backlog();
         bool late = loop_now() > patience.began + SECONDS_FOR_A_STILL_CONSOLE;
-        if (supervisor_is_impatient(&patience) ||
+        /* Where nobody is at a terminal, a reader that moves is worth the time of a checkpoint. */
+        bool worth_more = backlog.only_copy && backlog.still_for < SECONDS_FOR_A_STILL_CONSOLE &&
+                          !self.stop.ctrl_cs && self.stop.count == patience.requests &&
+                          loop_now() < patience.began + self.config->longest_shutdown;
+        if ((supervisor_is_impatient(&patience) && !worth_more) ||
             (late && !backlog.only_copy && backlog.still_for > SECONDS_FOR_A_STILL_CONSOLE)) {
             give_up_on_console(backlog);
         } else if (late && backlog.only_copy && !announced) {

@@ -59,3 +59,19 @@ def test_a_rank_that_takes_another_gpu_is_named_and_a_neighbour_is_not(lab, serv
     job.says(r"r.py\) has taken GPU 3.*\n.*its script probably sets")
     lab.tell("go")
     assert job.ends(0, alone=False).err.count("has taken") == 1
+
+
+def test_a_server_that_answers_the_commands_kill_with_an_error_is_no_failure(lab, server):
+    then = "signal.signal(signal.SIGTERM, lambda *_: (wait_for('go'), sys.exit(1))); note('up'); forever()"
+    line = f"{trainer(lab, 's', 0, then)} & until [ -e up ]; do sleep 0.01; done; kill $!"
+    job = server.launch("exec", "--no-check", "sh", "-c", line)
+    job.says("the command is done")
+    lab.tell("go")
+    assert "exited with code 1" in job.ends(0, alone=False).err
+
+
+def test_a_server_that_the_command_kills_as_it_ends_is_no_failure(lab, server):
+    then = "big = bytearray(b'x') * 2**28; note('up'); forever()"
+    line = f"{trainer(lab, 's', 0, then)} & until [ -e up ]; do sleep 0.01; done; kill -9 $!"
+    job = server.launch("exec", "--no-check", "sh", "-c", line)
+    assert "warning" not in job.ends(0, alone=False).err

@@ -75,3 +75,13 @@ def test_tokens_and_passwords_are_in_no_line_report_or_record(lab):
     assert not [word for word in (TOKEN, "correct-horse", "s3same!") if word in said]
     assert "--hf-token (secret) db=postgres://ann:(secret)@db/runs" in said and "<eos>" in said
     assert TOKEN in (lab.path / "logs/latest/attempt_0/0/stderr.log").read_text()
+
+
+def test_a_detached_jobs_log_that_an_editor_has_replaced(lab):
+    job = detach(lab, "print('before'); wait_for('go'); print('after')", "--report=report.json")
+    log = records(lab) / f"{job}.log"
+    wait_until(lambda: "before" in log.read_text())
+    lab.write("edited", "edited\n").rename(log)
+    lab.tell("go")
+    wait_until(lambda: not lab.processes())
+    assert "after" in log.read_text() and lab.report["exit_code"] == 0

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import stat
+from xml.etree import ElementTree
 
 import pytest
 from lab import GPULAUNCH
@@ -82,7 +83,7 @@ def test_a_file_that_our_output_goes_to(lab):
 
 def test_a_file_that_the_job_itself_has_written(lab):
     job = lab.ranks(1, "note('report.json', 'accuracy')").ends(0)
-    beside = f"report.from-{socket.gethostname()}.json"
+    beside = f"report.also-from-{socket.gethostname()}.json"
     assert lab.report == "accuracy" and exit_code(lab.path / beside) == 0 and beside in job.err
 
 
@@ -94,3 +95,26 @@ def test_nodes_that_are_given_one_path(lab):
     for size in 3, 2:
         all_end(Nodes(lab, size, "pass").start_all(size, "--report=all.json"), 0)
         assert ranks() == list(range(size)) and lab.has("all.json")
+
+
+def test_reports_with_similar_names_stay(lab):
+    for name in "eval.from-scratch.json", "eval.json":
+        lab.launch("--report", name, *TRUE).ends(0)
+    assert lab.has("eval.from-scratch.json")
+
+
+def test_an_empty_file_stays_the_same_file(lab):
+    with lab.write("log", "").open() as kept_open:
+        lab.launch("--report", "log", *TRUE).ends(0)
+        assert json.load(kept_open)["exit_code"] == 0
+
+
+@pytest.mark.parametrize(
+    "command", [("--report=out", *TRUE), ("check", "--junit=out", "--no-python")]
+)
+def test_tasks_of_one_slurm_step_that_do_not_overlap(lab, healthy, command):
+    for step, task, files in (0, 0, 1), (0, 1, 2), (0, 1, 2), (1, 1, 1):
+        env = {"SLURM_JOB_ID": 7, "SLURM_STEP_ID": step, "SLURM_PROCID": task}
+        lab.launch(command[0], "--standalone", *command[1:], env=env).ends(0)
+        assert len(list(lab.path.glob("out*"))) == files
+    (ElementTree.parse if "check" in command else exit_code)(lab.path / "out")

@@ -3,6 +3,7 @@
 import json
 import signal
 import socket
+import subprocess
 import threading
 
 import pytest
@@ -140,3 +141,32 @@ def test_a_failed_ranks_child_finishes_its_checkpoint(lab):
     lab.tell("done")
     job.ends(1)
     assert lab.has("checkpoint.whole")
+
+
+def test_a_failed_ranks_logger_may_wait_for_its_reader(lab):
+    line = "exec > >(tee log); seq 20000; echo last words; exit 1"
+    job = lab.launch("--no-python", "bash", "-c", line, stdout=subprocess.PIPE)
+    job.says(r"\(tee log\) is still writing")
+    assert job.process.communicate()[0].endswith(b"last words\n")
+    assert "killing" not in job.ends(1).err
+
+
+def test_a_writer_between_two_bursts(lab, node):
+    body = """
+        from gpu_user import *
+        def save():
+            with open("checkpoint", "wb", 0) as file:
+                file.write(bytes(4 << 20))
+                note("paused")
+                time.sleep(4)
+                file.write(bytes(4 << 20))
+        hold(0); fork("w", save); wait_for("paused")
+    """
+    Server(lab, node).launch(lab.script(body)).ends(0, alone=False)
+    assert (lab.path / "checkpoint").stat().st_size == 8 << 20
+
+
+def test_a_monitor_that_opens_a_large_log_again_and_again_is_no_writer(lab):
+    lab.write("big.log", "x" * 3_000_000)
+    line = "while :; do (sleep .3; echo x; sleep .3) >>big.log; done &"
+    assert "still writ" not in lab.launch("--linger=3", "--no-python", "sh", "-c", line).ends(0).err

@@ -38,7 +38,7 @@ def open_window(spawn, command):
 @pytest.mark.parametrize("server_commands", SERVERS, indirect=True)
 def test_windows_and_what_outlived_them_go_on(lab, server_commands, end):
     start, window = server_commands
-    body = f"os.system({start!r}); fork('own', daemon=True); note('rank0'); wait_for('go')"
+    body = f"os.system({start!r}); note('own', subprocess.Popen(['sleep', '99'], env={{}}, start_new_session=True).pid); note('rank0'); wait_for('go')"
     job = lab.ranks(1, f"{body}; sys.exit({int(end == 'failure')})", "--linger=0")
     lab.rank_pids(1)
     work = lab.script(
@@ -105,11 +105,15 @@ def ssh(lab):
     return f"ssh -F none -i key -p {port} -oStrictHostKeyChecking=no -oUserKnownHostsFile=/dev/null 127.0.0.1"
 
 
-@pytest.mark.parametrize("master", ["-oControlMaster=auto -oControlPersist=60 true", "-fNM"])
+@pytest.mark.parametrize("master", ["-oControlMaster=auto -oControlPersist=60 true", "-fNM", "-J"])
 def test_an_ssh_master_stays_and_a_tunnel_goes(lab, ssh, master):
-    job = lab.ranks(1, f"os.system('{ssh} -S mux {master}; {ssh} -fN'); idle()")
+    if master == "-J":  # what ProxyJump does, but with our options
+        master = f'-oProxyCommand="{ssh} -W %h:%p" -oControlMaster=auto -oControlPersist=60 true'
+    job = lab.ranks(1, f"os.system('{ssh} -S mux {master}; {ssh} -fN'); fork('own'); idle()")
     lab.rank_pids(1)
     job.signal(signal.SIGTERM)
     assert "started this ssh server" in job.ends(143, alone=False).err
+    assert not state(lab.read("own"))
+    lab.spawn(*ssh.split(), "-S", "mux", "-oProxyCommand=false", "true").ends(0, alone=False)
     lab.spawn(*ssh.split(), "-S", "mux", "-O", "exit").ends(0, alone=False)
     wait_until(lambda: "ssh" not in lab.processes().values())

@@ -15,6 +15,13 @@ static const char *const commands[][2] = {
     {"--uri|https://ann:p@ss@host/x", "--uri|https://ann:(secret)@host/x"},
     {"https://host/x?token=abc&n=1", "https://host/x?token=(secret)&n=1"},
     {"-H|Authorization: Bearer abc.def", "-H|Authorization: Bearer (secret)"},
+    {"--gitlab-token|AbCdEfGhIjKlMnOpQ/rs+t=", "--gitlab-token|(secret)"},
+    {"--password|$uper1234", "--password|(secret)"},
+    {"{\"api_key\": \"a b\",\"lr\":\"3\"}", "{\"api_key\": \"(secret)\",\"lr\":\"3\"}"},
+    {"https://0123456789abcdef0123@github.com/a", "https://(secret)@github.com/a"},
+    {"sk-proj-aBcDeFgHiJkLmNoPqRsT", "(secret)"},
+    {"--metric_key|eval_recall_at_10|--eos-token|reserved_special_token_0", NULL},
+    {"--s3-key|train-00000-of-00010.parquet|--cache-key|llama-3.1-8b-instruct", NULL},
     {"--max-tokens|4096|--tokenizer|gpt2|--eos_token|</s>|--mask-token=MASK", NULL},
     {"--use_auth_token|True|--password|--verbose", NULL},
     {"--token-file|t.txt|--secret-file=s|--label-key|caption", NULL},
@@ -29,4 +36,11 @@ TABLE_TEST(what_is_plainly_a_secret, commands)
     AUTO_STRV struct strv safe = secret_hide_in_words(words.items);
     for (size_t i = 0; i < wanted.count; i++)
         ck_assert_str_eq(safe.items[i], wanted.items[i]);
+}
+
+TEST(a_short_secret_is_not_found_inside_other_words)
+{
+    secret_remember("pw123");
+    AUTO_FREE char *safe = secret_hide("'pw123' in pw1234.txt");
+    ck_assert_str_eq(safe, "'(secret)' in pw1234.txt");
 }
