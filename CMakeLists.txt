@@ -34,15 +34,16 @@ if(GPULAUNCH_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link)
 endif()
 
-# Each folder is a static library. Its python/*.py become strings that its scripts.h declares.
+# Each top folder is a static library. Its Python files become strings: NAME.py is NAME_py.
 function(add_layer name)
-  file(GLOB sources CONFIGURE_DEPENDS ${name}/*.c)
-  file(GLOB scripts CONFIGURE_DEPENDS ${name}/python/*.py)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.c)
+  file(GLOB_RECURSE scripts CONFIGURE_DEPENDS ${name}/*.py)
+  list(FILTER sources EXCLUDE REGEX "/cmd/main\\.c$")
   foreach(script IN LISTS scripts)
     get_filename_component(stem ${script} NAME_WE)
     add_custom_command(OUTPUT ${stem}_py.c DEPENDS ${script} scripts/embed.cmake VERBATIM
       COMMAND ${CMAKE_COMMAND} -DINPUT=${script} -DOUTPUT=${stem}_py.c -DNAME=${stem}_py
-        -DHEADER=${name}/scripts.h -P ${PROJECT_SOURCE_DIR}/scripts/embed.cmake)
+        -P ${PROJECT_SOURCE_DIR}/scripts/embed.cmake)
     list(APPEND sources ${stem}_py.c)
   endforeach()
   add_library(${name} STATIC ${sources})
@@ -50,13 +51,12 @@ function(add_layer name)
   target_link_libraries(${name} PUBLIC ${ARGN})
 endfunction()
 
-add_layer(base dep::jansson dep::uv Threads::Threads ${CMAKE_DL_LIBS})
+add_layer(base dep::jansson dep::uv Threads::Threads m ${CMAKE_DL_LIBS})
 add_layer(health base)
 add_layer(rendezvous base dep::nettle)
 add_layer(launcher health rendezvous)
 
-file(GLOB commands CONFIGURE_DEPENDS launcher/cmd/*.c)
-add_executable(gpulaunch ${commands})
+add_executable(gpulaunch launcher/cmd/main.c)
 target_link_libraries(gpulaunch PRIVATE launcher)
 
 include(packaging/install.cmake)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "base/tripwire.h"
+#include "base/kill_pipe.h"
 
 #include <sched.h>
 

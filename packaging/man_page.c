@@ -46,7 +46,7 @@ static void print_options(void)
 #define SECTION(title) print_section(title);
 #define OPTION(id, name, letter, value, flags, help)                                               \
     print_option(name, letter, value, #flags, help);
-#include "launcher/options.def"
+#include "launcher/config/options.def"
 }
 
 int main(void)

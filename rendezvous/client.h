@@ -4,7 +4,7 @@
 
 #include "base/strv.h"
 #include "rendezvous/link.h"
-#include "rendezvous/lookup.h"
+#include "rendezvous/resolver.h"
 #include "rendezvous/round.h"
 #include "rendezvous/server.h"
 

@@ -1,7 +1,7 @@
 /* This node's place in a job, for one attempt. One node is the simplest membership. */
 #pragma once
 
-#include "rendezvous/terms.h"
+#include "rendezvous/settings.h"
 
 struct membership {
     int node_rank;

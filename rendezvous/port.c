@@ -1,6 +1,6 @@
 #include "rendezvous/port.h"
 
-#include "base/claim.h"
+#include "base/abstract_socket.h"
 #include "base/file.h"
 #include "base/proc.h"
 #include "rendezvous/address.h"

@@ -7,7 +7,7 @@
  * itself swept, or be gone for certain. */
 #pragma once
 
-#include "rendezvous/terms.h"
+#include "rendezvous/settings.h"
 
 #include <stddef.h>
 

@@ -1,4 +1,4 @@
-#include "rendezvous/server_state.h"
+#include "rendezvous/server_internal.h"
 
 #include "base/clock.h"
 

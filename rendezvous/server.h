@@ -16,7 +16,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "rendezvous/port.h"
-#include "rendezvous/terms.h"
+#include "rendezvous/settings.h"
 
 /* Turns the members' posts, by node rank and null where there is none, into the answer to all. Its
  * field "each", if any, is an array of which each node gets its own entry, as "own". The posts of

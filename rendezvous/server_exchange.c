@@ -1,5 +1,5 @@
 /* An exchange is answered when all members have posted, or as many as a post's "among" says. */
-#include "rendezvous/server_state.h"
+#include "rendezvous/server_internal.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 #include "rendezvous/slurm.h"
 
 #include "base/parse.h"
-#include "rendezvous/hostlist.h"
-#include "rendezvous/terms.h"
+#include "rendezvous/settings.h"
+#include "rendezvous/slurm_hostlist.h"
 
 #include <limits.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-# Writes the file INPUT into the C file OUTPUT as the string NAME, which HEADER declares.
+# Writes the file INPUT into the C file OUTPUT as the string NAME.
 file(READ "${INPUT}" bytes HEX)
 string(REGEX REPLACE "(..)" "'\\\\x\\1'," bytes "${bytes}")
-file(WRITE "${OUTPUT}" "#include \"${HEADER}\"\nconst char ${NAME}[] = {${bytes}0};\n")
+file(WRITE "${OUTPUT}" "const char ${NAME}[] = {${bytes}0};\n")

@@ -1,7 +1,7 @@
-#include "launcher/checkup.h"
+#include "launcher/check/full.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/front.h"
-#include "launcher/standby.h"
+#include "launcher/cmd/idle_task.h"
+#include "launcher/process/front.h"
 
 int command_check(const struct config *config, struct error *err)
 {

@@ -1,6 +1,6 @@
-#include "launcher/cleanup.h"
+#include "launcher/cmd/cleanup.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/front.h"
+#include "launcher/process/front.h"
 
 int command_clean(const struct config *config, struct error *err)
 {

@@ -1,7 +1,7 @@
 /* The commands. Each gets the validated configuration, and returns the exit code, or -1. */
 #pragma once
 
-#include "launcher/config.h"
+#include "launcher/config/config.h"
 
 /* Also exec. */
 int command_run(const struct config *config, struct error *err);

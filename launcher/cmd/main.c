@@ -1,11 +1,11 @@
 #include "base/file.h"
 #include "base/secret.h"
-#include "health/judge.h"
-#include "health/monitor.h"
+#include "health/checks/checks.h"
+#include "health/gpus/monitor_helper.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/completion.h"
-#include "launcher/config_terms.h"
-#include "launcher/help.h"
+#include "launcher/config/completion.h"
+#include "launcher/config/help.h"
+#include "launcher/config/rdzv_conf.h"
 
 #include <stdio.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 #include "base/file.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/front.h"
-#include "launcher/overview.h"
+#include "launcher/cmd/ps_data.h"
+#include "launcher/process/front.h"
 
 #include <string.h>
 #include <sys/ioctl.h>

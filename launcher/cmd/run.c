@@ -1,7 +1,7 @@
 #include "launcher/cmd/commands.h"
-#include "launcher/detach.h"
-#include "launcher/job.h"
-#include "launcher/standby.h"
+#include "launcher/cmd/idle_task.h"
+#include "launcher/job/detach.h"
+#include "launcher/job/state.h"
 
 int command_run(const struct config *config, struct error *err)
 {

@@ -1,7 +1,7 @@
 /* What other launchers, and strangers, send. */
-#include "launcher/cluster.h"
-#include "launcher/outcome.h"
-#include "rendezvous/server_state.h"
+#include "launcher/cluster/cluster.h"
+#include "launcher/job/outcome.h"
+#include "rendezvous/server_internal.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <sys/eventfd.h>

@@ -1,6 +1,6 @@
 /* What other users, and damaged records, can put before `ps` and `--gpus auto`. */
-#include "launcher/overview.h"
-#include "launcher/reservation.h"
+#include "launcher/cmd/ps_data.h"
+#include "launcher/gpus/reservation.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <string.h>

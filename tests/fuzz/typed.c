@@ -2,13 +2,13 @@
 #include "base/parse.h"
 #include "base/proc.h"
 #include "base/signals.h"
-#include "health/nccl_settings.h"
-#include "health/visible.h"
-#include "launcher/gpu_list.h"
-#include "launcher/plan.h"
+#include "health/gpus/nccl_settings.h"
+#include "health/gpus/visible.h"
+#include "launcher/gpus/list.h"
+#include "launcher/ranks/environment.h"
 #include "rendezvous/endpoint.h"
-#include "rendezvous/hostlist.h"
 #include "rendezvous/interface.h"
+#include "rendezvous/slurm_hostlist.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <math.h>

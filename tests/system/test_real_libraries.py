@@ -40,7 +40,7 @@ def test_the_search_finds_what_torch_really_loads(lab, rival):
     }
     env = {rival: values.get(rival)}
     lab.spawn(TORCH_PYTHON, lab.script(LOADED), env=env).ends(0)
-    search = ROOT / "health/python/find_libraries.py"
+    search = ROOT / "health/probe/python/find_libraries.py"
     found = json.loads(
         lab.spawn("sh", "-c", '"$@" 3>&1', "sh", TORCH_PYTHON, search, env=env).ends(0).out
     )
@@ -55,7 +55,14 @@ def test_a_torch_folder_that_is_a_link(lab):
     """Its $ORIGIN/../.. is beside the folder itself, and not beside the link."""
     (lab.path / "site").mkdir()
     (lab.path / "site/torch").symlink_to(WHEELS.parent / "torch")
-    search = ("sh", "-c", '"$@" 3>&1', "sh", lab.python, ROOT / "health/python/find_libraries.py")
+    search = (
+        "sh",
+        "-c",
+        '"$@" 3>&1',
+        "sh",
+        lab.python,
+        ROOT / "health/probe/python/find_libraries.py",
+    )
     found = json.loads(lab.spawn(*search, env={"PYTHONPATH": lab.path / "site"}).ends(0).out)
     assert os.path.samefile(found["libraries"]["nccl"], REAL_NCCL)
     assert os.path.samefile(found["libraries"]["cudart"], REAL_CUDART)

@@ -1,4 +1,4 @@
-#include "health/blame.h"
+#include "health/ranks/root_cause.h"
 #include "tests/unit/unit.h"
 
 #include <signal.h>

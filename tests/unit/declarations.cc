@@ -15,8 +15,8 @@
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 extern "C" {
-#include "health/nccl.h"
-#include "health/nvml.h"
+#include "health/gpus/nccl.h"
+#include "health/gpus/nvml.h"
 }
 
 namespace

@@ -1,5 +1,5 @@
 #include "base/clock.h"
-#include "health/workaround.h"
+#include "health/probe/workaround.h"
 #include "tests/unit/unit.h"
 
 /* An imaginary node of eight GPUs, where a probe that hangs costs its whole timeout. */

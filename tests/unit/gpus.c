@@ -1,6 +1,6 @@
 #include "base/strv.h"
-#include "health/visible.h"
-#include "launcher/gpu_list.h"
+#include "health/gpus/visible.h"
+#include "launcher/gpus/list.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>

@@ -1,5 +1,5 @@
-#include "health/heartbeat.h"
-#include "health/straggler.h"
+#include "health/ranks/heartbeat.h"
+#include "health/ranks/hung_rank.h"
 #include "tests/unit/unit.h"
 
 static struct witness ranks[2];

@@ -1,4 +1,4 @@
-#include "launcher/lifecycle.h"
+#include "launcher/job/shutdown.h"
 #include "tests/unit/unit.h"
 
 #include <signal.h>

@@ -1,5 +1,5 @@
-#include "launcher/mixer.h"
 #include "base/strv.h"
+#include "launcher/console/line_merge.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>

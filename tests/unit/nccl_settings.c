@@ -1,4 +1,4 @@
-#include "health/nccl_settings.h"
+#include "health/gpus/nccl_settings.h"
 #include "rendezvous/interface.h"
 #include "tests/unit/unit.h"
 

@@ -1,6 +1,6 @@
-#include "health/narrow_nodes.h"
-#include "rendezvous/hostlist.h"
+#include "health/probe/narrow_nodes.h"
 #include "rendezvous/slurm.h"
+#include "rendezvous/slurm_hostlist.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "launcher/numa.h"
+#include "launcher/gpus/numa.h"
 #include "base/file.h"
 #include "tests/unit/unit.h"
 

@@ -1,6 +1,6 @@
 #include "base/text.h"
-#include "launcher/config.h"
-#include "launcher/plan.h"
+#include "launcher/config/config.h"
+#include "launcher/ranks/environment.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>

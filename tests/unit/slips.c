@@ -1,5 +1,5 @@
-#include "launcher/slips.h"
-#include "launcher/loop.h"
+#include "launcher/process/loop.h"
+#include "launcher/watch/misuse_warnings.h"
 #include "tests/unit/unit.h"
 
 TEST(nccl_timeout_has_five_minutes_from_the_ranks_start_to_reach_them)

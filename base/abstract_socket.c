@@ -1,0 +1,61 @@
+#include "base/abstract_socket.h"
+
+#include "base/text.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/un.h>
+
+static int open_socket(const char *name, bool as_holder)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, CLAIM_PREFIX "%s", name);
+    socklen_t size =
+        (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1));
+    AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (fd < 0 || (as_holder ? bind(fd, (struct sockaddr *)&address, size)
+                             : connect(fd, (struct sockaddr *)&address, size)) < 0)
+        return -1;
+    return take_fd(&fd);
+}
+
+int claim_name(const char *name)
+{
+    return open_socket(name, true);
+}
+
+int claim_connect(const char *name)
+{
+    return open_socket(name, false);
+}
+
+bool claim_is_listening(const char *name)
+{
+    AUTO_CLOSE int fd = claim_connect(name);
+    return fd >= 0 || errno != ECONNREFUSED;
+}
+
+struct ucred claim_peer(int fd)
+{
+    struct ucred peer = {.uid = (uid_t)-1};
+    getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
+    return peer;
+}
+
+int claim_list(struct strv *names, const char *prefix, pid_t pid)
+{
+    AUTO_FREE char *path = pid ? xformat("/proc/%d/net/unix", pid) : xstrdup("/proc/net/unix");
+    AUTO_FREE char *mark = xformat(" @" CLAIM_PREFIX "%s", prefix);
+    FILE *table = fopen(path, "re");
+    if (!table)
+        return -1;
+    for (char line[512]; fgets(line, sizeof line, table);) {
+        *strchrnul(line, '\n') = '\0';
+        const char *found = strstr(line, mark);
+        if (found)
+            strv_add(names, found + strlen(mark));
+    }
+    fclose(table);
+    return 0;
+}

@@ -1,0 +1,87 @@
+#include "base/kill_children.h"
+
+#include "base/clock.h"
+#include "base/shared_server.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+void sweep_signal_group(pid_t child, int signal)
+{
+    /* Until its setsid, a new child is still in our own group. */
+    pid_t group = getpgid(child);
+    if (job_group_is_shared(group)) {
+        size_t count;
+        AUTO_FREE struct proc *job = job_descendants(&count);
+        for (size_t i = 0; i < count; i++)
+            if (job[i].group == group)
+                proc_signal(&job[i], signal);
+        return;
+    }
+    if (group <= 1 || group == getpgrp() || kill(-group, signal) < 0 || signal == SIGKILL)
+        kill(child, signal);
+}
+
+bool sweep_adopts_orphans(void)
+{
+    int subreaper = 0;
+    return prctl(PR_GET_CHILD_SUBREAPER, &subreaper) == 0 && subreaper;
+}
+
+bool sweep_has_children(void)
+{
+    siginfo_t info;
+    return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
+}
+
+bool sweep_all(double seconds)
+{
+    double deadline = clock_now() + seconds;
+    sigset_t ended;
+    sigemptyset(&ended);
+    sigaddset(&ended, SIGCHLD);
+    for (;;) {
+        while (waitpid(-1, NULL, WNOHANG) > 0)
+            ;
+        if (!sweep_has_children())
+            return true;
+        AUTO_PIDS struct pids spared = {0};
+        AUTO_PIDS struct pids children = job_children(&spared);
+        if (spared.count && !children.count)
+            return true;
+        for (size_t i = 0; i < children.count; i++)
+            sweep_signal_group(children.items[i], SIGKILL);
+        if (clock_now() >= deadline)
+            return false;
+        /* An adoption comes with no signal, hence the timeout. */
+        struct timespec pause = clock_timespec(0.01);
+        sigtimedwait(&ended, NULL, &pause);
+    }
+}
+
+static const char *why_it_survives(pid_t pid, char state)
+{
+    if (kill(pid, 0) < 0 && errno == EPERM)
+        return "it runs as another user, who must end it";
+    if (state == 'D')
+        return "it is stuck in the kernel, and ends when its device or file system answers; see "
+               "dmesg";
+    if (state == 'Z')
+        return "one of its threads is stuck in the kernel, or a debugger holds it; see dmesg";
+    return "it has SIGKILL pending, and ends when the kernel lets it";
+}
+
+void sweep_describe_survivors(struct text *text, const struct pids *survivors)
+{
+    for (size_t i = 0; i < survivors->count; i++) {
+        struct proc proc = {.state = '?'};
+        proc_read(survivors->items[i], &proc);
+        text_item(text, "\n", "cannot kill ");
+        proc_describe(text, survivors->items[i], false);
+        text_printf(text, ", in state %c: %s", proc.state,
+                    why_it_survives(survivors->items[i], proc.state));
+    }
+}

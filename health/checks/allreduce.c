@@ -1,0 +1,148 @@
+#include "health/checks/checks.h"
+
+#include "base/clock.h"
+#include "health/known_errors.h"
+#include "health/probe/workaround.h"
+
+#include <string.h>
+
+#define LEAST_TELLING_BYTES (64LL << 20) /* below this, latency holds any link back */
+
+static void add_table(struct text *text, const json_t *rows)
+{
+    text_printf(text, "\n%10s %12s %12s %12s", "size", "time", "algbw GB/s", "busbw GB/s");
+    size_t i;
+    const json_t *row;
+    json_array_foreach (rows, i, row)
+        text_printf(text, "\n%10s %9.1f us %12.2f %12.2f",
+                    show_size((uint64_t)json_get_int(row, "bytes")).text,
+                    json_get_number(row, "seconds") * 1e6, json_get_number(row, "algbw_gbps"),
+                    json_get_number(row, "busbw_gbps"));
+}
+
+static void judge_bandwidth(struct findings *findings, struct diagnosis *diagnosis,
+                            const struct gpu_set *gpus, const struct probe_verdict *verdict,
+                            double floor)
+{
+    const char *link = "";
+    double typical = verdict->bytes >= LEAST_TELLING_BYTES
+                         ? judge_typical_busbw(gpus, verdict->ranks, &link)
+                         : 0;
+    double wanted = verdict->busbw < floor ? floor : typical / 2;
+    AUTO_TEXT struct text text = {0};
+    text_printf(&text, "bus bandwidth %.2f GB/s at %s", verdict->busbw,
+                show_size((uint64_t)verdict->bytes).text);
+    if (verdict->busbw < floor)
+        text_printf(&text, ", below --min-busbw %g", floor);
+    else if (verdict->busbw < wanted)
+        text_printf(&text, ", far below the %.0f GB/s or more that such %s links give", typical,
+                    link);
+    /* A subset may be a little slower than the whole without being at fault. */
+    struct gpu_set slow =
+        verdict->busbw < wanted
+            ? diagnosis_narrow(diagnosis, gpus, earlier(wanted, 1.5 * verdict->busbw), &text)
+            : (struct gpu_set){0};
+    if (json_array_size(json_object_get(findings->allreduce, "sizes")))
+        add_table(&text, json_object_get(findings->allreduce, "sizes"));
+    if (!slow.count)
+        PASS(findings, ALLREDUCE_BANDWIDTH, "%s", text.data);
+    else
+        finding_note(findings, FIND_ALLREDUCE_BANDWIDTH,
+                     verdict->busbw < floor ? STATUS_FAIL : STATUS_WARN,
+                     "nvidia-smi topo -m; see also allreduce.transport, gpu.pcie, gpu.nvlink and "
+                     "settings.nccl",
+                     "%s", text.data)
+            ->gpus = slow;
+}
+
+static void judge_transport(struct findings *findings, const struct probe_verdict *verdict)
+{
+    AUTO_STRV struct strv all = {0};
+    AUTO_TEXT struct text list = {0};
+    for (size_t i = 0; i < json_array_size(verdict->ranks); i++) {
+        AUTO_STRV struct strv own =
+            strv_split(json_get_text(json_array_get(verdict->ranks, i), "transports"), " ");
+        for (size_t j = 0; j < own.count; j++) {
+            if (!strv_has(&all, own.items[j]))
+                text_item(&list, ", ", "%s", own.items[j]);
+            strv_add(&all, own.items[j]);
+        }
+    }
+    if (list.length && json_get_bool(json_array_get(verdict->ranks, 0), "nvls"))
+        text_printf(&list, "; NVLS is available");
+    if (strstr(text_get(&list), "NET/Socket"))
+        WARN(findings, ALLREDUCE_TRANSPORT,
+             "export NCCL_P2P_DISABLE=0 NCCL_SHM_DISABLE=0  # see settings.nccl",
+             "%s: GPUs of one node talk through TCP", list.data);
+    else if (list.length)
+        PASS(findings, ALLREDUCE_TRANSPORT, "%s", list.data);
+    SKIP(findings, ALLREDUCE_TRANSPORT, "NCCL's log did not name it");
+}
+
+/* Faults of the whole node, which NVML does not always show and no subset escapes. */
+static bool has_other_root(struct findings *findings, const char *failure)
+{
+    if (strstr(failure, "system not yet initialized"))
+        FAULT(findings, DRIVER_FABRIC, FABRIC_FIX, "%s", failure);
+    else if (strstr(failure, "nvmlDeviceGetHandleByIndex") ||
+             strstr(failure, "nvmlDeviceGetP2PStatus"))
+        FAULT(findings, GPU_LOST, LOST_FIX,
+              "NCCL opens every GPU of the node, and one does not answer: %s", failure);
+    else
+        return false;
+    findings_skip(findings, FIND_ALLREDUCE_SUMS, FIND_ALLREDUCE_BANDWIDTH,
+                  "NCCL cannot start on this node");
+    return true;
+}
+
+static void judge_failure(struct findings *findings, struct diagnosis *diagnosis,
+                          const struct gpu_set *gpus, const struct probe_verdict *verdict)
+{
+    AUTO_TEXT struct text text = {0};
+    AUTO_TEXT struct text fix = {0};
+    text_printf(&text, "%s", verdict->failure);
+    struct gpu_set guilty = diagnosis_narrow(diagnosis, gpus, 0, &text);
+    AUTO_FREE char *variables = workaround_find(diagnosis, gpus, verdict, &fix);
+    const struct signature *signature = signature_find(verdict->failure);
+    if (!variables && signature && !signature->echo)
+        text_item(&fix, "\n", "%s: %s", signature->cause, signature->next_step);
+    else if (!variables)
+        text_item(&fix, "\n", "%ssee sudo dmesg | grep -i xid",
+                  guilty.count < gpus->count ? "leave what is at fault out of --gpus, and " : "");
+    FAULT(findings, ALLREDUCE_SUMS, fix.data, "%s", text.data)->gpus = guilty;
+    findings_skip(findings, FIND_ALLREDUCE_TRANSPORT, FIND_ALLREDUCE_BANDWIDTH,
+                  "see allreduce.sums");
+}
+
+void judge_allreduce(struct findings *findings, struct diagnosis *diagnosis,
+                     const struct gpu_set *gpus, const struct probe_verdict *verdict, double floor)
+{
+    if (verdict->status != PROBE_PASSED) {
+        if (!has_other_root(findings, verdict->failure))
+            judge_failure(findings, diagnosis, gpus, verdict);
+        return;
+    }
+    AUTO_TEXT struct text which = {0};
+    gpu_set_describe(&which, gpus);
+    /* Corruption comes and goes, so one good run does not clear it. */
+    bool corrupt = verdict->failure && strstr(verdict->failure, "wrong sum");
+    struct finding *sums =
+        verdict->failure
+            ? finding_note(
+                  findings, FIND_ALLREDUCE_SUMS, corrupt ? STATUS_FAIL : STATUS_WARN,
+                  corrupt ? "sudo dmesg | grep -i xid; then check each GPU alone, several times"
+                          : "look at software.nccl and software.cudart",
+                  "it passes through PyTorch, but in our own probe %s", verdict->failure)
+            : PASS(findings, ALLREDUCE_SUMS, "every element of %s is right on %s",
+                   show_size((uint64_t)verdict->bytes).text, which.data);
+    for (size_t i = 0; i < gpus->count; i++)
+        gpu_set_add(&sums->gpus, gpus->gpus[i]);
+    judge_gpus_under_load(findings, gpus, verdict->ranks);
+    if (gpus->count == 1) {
+        findings_skip(findings, FIND_ALLREDUCE_TRANSPORT, FIND_ALLREDUCE_BANDWIDTH,
+                      "one GPU has no bus bandwidth");
+        return;
+    }
+    judge_transport(findings, verdict);
+    judge_bandwidth(findings, diagnosis, gpus, verdict, floor);
+}

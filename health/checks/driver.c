@@ -1,0 +1,60 @@
+#include "health/checks/checks.h"
+#include "health/gpus/nvml.h"
+
+static bool judge_devices(struct findings *findings, const struct facts *facts)
+{
+    const json_t *denied = json_object_get(facts->host, "denied_devices");
+    for (size_t i = 0; i < json_array_size(denied); i++)
+        FAULT(findings, DRIVER_DEVICES,
+              "join the group that owns it (ls -l /dev/nvidia*), or: sudo chmod a+rw /dev/nvidia*",
+              "%s cannot be opened by this user", json_string_value(json_array_get(denied, i)));
+    if (json_get_int(facts->host, "devices") > 0)
+        PASS(findings, DRIVER_DEVICES, "the device files can be opened");
+    SKIP(findings, DRIVER_DEVICES, "there is no /dev/nvidia* here");
+    return json_array_size(denied) == 0;
+}
+
+static void judge_runtime(struct findings *findings, const struct facts *facts)
+{
+    json_int_t runtime = json_get_int(facts->software, "cudart_version");
+    /* The runtime's own view counts a forward-compatibility package too. */
+    json_int_t driver = json_get_int(facts->software, "driver_cuda_version");
+    driver = driver > 0 ? driver : json_get_int(facts->inventory->document, "cuda_version");
+    if (runtime <= 0 || driver <= 0) {
+        SKIP(findings, DRIVER_RUNTIME, "no CUDA runtime to compare the driver with");
+        return;
+    }
+    enum status status = STATUS_PASS;
+    if (driver / 1000 < runtime / 1000)
+        status = json_get_bool(facts->software, "cudart_guessed") ? STATUS_WARN : STATUS_FAIL;
+    AUTO_FREE char *fix =
+        xformat("install a torch built for CUDA %lld, or have the driver upgraded", driver / 1000);
+    finding_note(findings, FIND_DRIVER_RUNTIME, status, status == STATUS_PASS ? NULL : fix,
+                 "the driver serves CUDA %lld.%lld, and the runtime is %lld.%lld", driver / 1000,
+                 driver % 1000 / 10, runtime / 1000, runtime % 1000 / 10);
+}
+
+void judge_driver(struct findings *findings, const struct facts *facts)
+{
+    const struct inventory *inventory = facts->inventory;
+    bool accessible = judge_devices(findings, facts);
+    if (inventory->driver == DRIVER_READY) {
+        PASS(findings, DRIVER_PRESENT, "NVIDIA driver %s",
+             json_get_text(inventory->document, "driver_version"));
+        PASS(findings, DRIVER_MATCH, "its library and kernel module match");
+        judge_runtime(findings, facts);
+    } else if (json_get_int(inventory->document, "code") == NV_VERSION_MISMATCH) {
+        FAULT(findings, DRIVER_MATCH, "sudo reboot", "%s\nkernel module: %s\nlibrary: %s",
+              inventory->problem, json_get_text(facts->host, "kernel_module"),
+              json_get_text(inventory->document, "library"));
+    } else if (accessible) {
+        FAULT(findings, DRIVER_PRESENT,
+              inventory->driver == DRIVER_ABSENT
+                  ? "install the NVIDIA driver; in Docker add --gpus all, and under Slurm "
+                    "--gres=gpu:N"
+                  : "nvidia-smi; sudo dmesg | grep -i -e nvrm -e xid",
+              "%s", inventory->problem);
+    }
+    if (inventory->driver != DRIVER_READY)
+        findings_skip(findings, FIND_DRIVER_PRESENT, FIND_GPU_USERS, "needs a working driver");
+}

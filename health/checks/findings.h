@@ -1,0 +1,59 @@
+/* The result of `gpulaunch check`: one finding for each id of findings.def.
+ *
+ * A finding fails only if NCCL cannot work on those GPUs, the hardware is faulty, or a limit that
+ * the user stated is missed. What could not be read is skipped, never passed. */
+#pragma once
+
+#include "health/gpus/inventory.h"
+
+enum finding_id {
+#define FINDING(constant, id) FIND_##constant,
+#include "health/checks/findings.def"
+    FINDING_COUNT
+};
+
+/* In rising order of gravity. */
+enum status { STATUS_NONE, STATUS_SKIP, STATUS_PASS, STATUS_WARN, STATUS_FAIL };
+
+struct finding {
+    enum status status;
+    struct text summary;
+    struct text fix;
+    struct gpu_set gpus;
+    double seconds; /* of the stage that it is the first to report */
+};
+
+struct findings {
+    struct finding items[FINDING_COUNT];
+    json_t *allreduce;
+    json_t *cluster; /* the all-reduce across the nodes */
+    bool probed;     /* an all-reduce was run, whatever came of it */
+    double seconds;  /* of the whole check */
+};
+
+extern const char *const finding_ids[FINDING_COUNT];
+
+/* A graver status replaces what the finding said; an equal one adds to it. `fix` may be NULL. */
+struct finding *finding_note(struct findings *findings, enum finding_id id, enum status status,
+                             const char *fix, const char *format, ...) PRINTF_LIKE(5, 6);
+/* Adds a GPU to those that it names, unless something graver than `status` has been found. */
+void finding_list_gpu(struct finding *finding, enum status status, const struct gpu *gpu);
+/* Skips those from `first` to `last` that have nothing to say yet. */
+void findings_skip(struct findings *findings, enum finding_id first, enum finding_id last,
+                   const char *why);
+/* Whether some finding has failed on this GPU. */
+bool findings_condemn(const struct findings *findings, const struct gpu *gpu);
+size_t findings_count(const struct findings *findings, enum status status);
+void findings_free(struct findings *findings);
+
+#define PASS(findings, id, ...) finding_note(findings, FIND_##id, STATUS_PASS, NULL, __VA_ARGS__)
+#define SKIP(findings, id, ...) finding_note(findings, FIND_##id, STATUS_SKIP, NULL, __VA_ARGS__)
+#define WARN(findings, id, fix, ...)                                                               \
+    finding_note(findings, FIND_##id, STATUS_WARN, fix, __VA_ARGS__)
+#define FAULT(findings, id, fix, ...)                                                              \
+    finding_note(findings, FIND_##id, STATUS_FAIL, fix, __VA_ARGS__)
+
+/* The three reports. */
+char *findings_for_terminal(const struct findings *findings, bool colour);
+char *findings_as_json(const struct findings *findings);
+char *findings_as_junit(const struct findings *findings);

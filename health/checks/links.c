@@ -1,0 +1,150 @@
+/* The findings on NVLink and PCIe, and the bandwidth that those links should give. */
+#include "base/clock.h"
+#include "health/checks/checks.h"
+
+#include <string.h>
+
+#define SHARE_OF_NCCLS_FIGURE 0.75 /* that every published result at 256 MiB reaches */
+#define FASTEST_PCIE 22            /* between CPU sockets, no generation does better */
+
+/* A module on a board, whose NVLinks are wired. A PCIe card has them only through a bridge. */
+static bool is_sxm(const struct gpu *gpu)
+{
+    static const char *const modules[] = {"SXM", "HBM3", " H20", " H800", "B200", "B300"};
+    if (strcasestr(gpu->name, "PCIe") || strstr(gpu->name, "NVL"))
+        return false;
+    for (size_t i = 0; i < COUNT_OF(modules); i++)
+        if (strstr(gpu->name, modules[i]))
+            return true;
+    return json_get_int(gpu->readings, "fabric_state") > 0 && !strstr(gpu->name, "GH200");
+}
+
+static void judge_nvlink(struct findings *findings, const struct inventory *inventory,
+                         const struct gpu *gpu)
+{
+    json_int_t active = json_get_int(gpu->readings, "nvlinks_active");
+    /* Some models leave links unused, so only a twin shows how many to expect. */
+    json_int_t usual = 0;
+    int twins = 0;
+    for (const struct gpu *twin = inventory->gpus; twin < inventory->gpus + inventory->count;
+         twin++) {
+        json_int_t own = json_get_int(twin->readings, "nvlinks_active");
+        if (own >= 0 && !twin->mig_enabled && strcmp(twin->name, gpu->name) == 0) {
+            usual = own > usual ? own : usual;
+            twins++;
+        }
+    }
+    if (active < 0 || gpu->mig_enabled) /* MIG turns the links off */
+        return;
+    if (active == 0 && !is_sxm(gpu))
+        SKIP(findings, GPU_NVLINK, "no NVLink is up, as on any PCIe card without a bridge");
+    else if (active < usual)
+        finding_list_gpu(
+            WARN(findings, GPU_NVLINK,
+                 "nvidia-smi nvlink --status; then have the GPU reset, or its bridge reseated",
+                 "%s: %lld of %lld NVLinks are up", gpu_label(gpu).text, active, usual),
+            STATUS_WARN, gpu);
+    else if (active == 0 && twins > 1)
+        finding_list_gpu(
+            WARN(findings, GPU_NVLINK, "nvidia-smi nvlink --status; " FABRIC_FIX,
+                 "no NVLink is up on any of these SXM GPUs, so they talk through PCIe"),
+            STATUS_WARN, gpu);
+    else if (active > 0)
+        PASS(findings, GPU_NVLINK, "%lld NVLinks are up on each%s", usual,
+             is_sxm(gpu) ? "" : " that has a bridge");
+}
+
+void judge_nvlinks(struct findings *findings, const struct facts *facts)
+{
+    for (size_t i = 0; i < facts->gpus->count; i++)
+        judge_nvlink(findings, facts->inventory, facts->gpus->gpus[i]);
+}
+
+/* An idle GPU narrows its link to save power. */
+static json_int_t width_under_load(const json_t *ranks, size_t rank)
+{
+    return json_get_int(json_object_get(json_array_get(ranks, rank), "load"), "pcie_width");
+}
+
+/* Many slots and cloud machines have fewer lanes than the card, by design. */
+static json_int_t possible_width(const struct gpu_set *gpus, const json_t *ranks, size_t rank)
+{
+    const struct gpu *gpu = gpus->gpus[rank];
+    json_int_t card = json_get_int(gpu->readings, "pcie_max_width");
+    json_int_t width = json_get_int(gpu->readings, "pcie_port_width");
+    bool port_known = width > 0;
+    for (size_t i = 0; !port_known && i < gpus->count; i++)
+        if (strcmp(gpus->gpus[i]->name, gpu->name) == 0 && width_under_load(ranks, i) > width)
+            width = width_under_load(ranks, i);
+    return card < width ? card : width;
+}
+
+void judge_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks)
+{
+    for (size_t i = 0; i < gpus->count; i++) {
+        json_int_t width = width_under_load(ranks, i);
+        json_int_t possible = possible_width(gpus, ranks, i);
+        if (json_get_bool(gpus->gpus[i]->readings, "numa_node"))
+            SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
+        else if (width > 0 && width < possible)
+            finding_list_gpu(WARN(findings, GPU_PCIE,
+                                  "reseat the card or its riser, or move it to a full-width slot",
+                                  "%s: the link is x%lld under load, of x%lld",
+                                  gpu_label(gpus->gpus[i]).text, width, possible),
+                             STATUS_WARN, gpus->gpus[i]);
+        else if (width > 0 && possible > 0)
+            PASS(findings, GPU_PCIE, "x%lld under load", width);
+    }
+}
+
+/* NCCL's own figures, in GB/s, from its graph/topo.h. */
+static double speed_of_a_link(json_int_t capability)
+{
+    if (capability >= 100)
+        return 40;
+    if (capability == 86 || capability == 75)
+        return 12;
+    return capability >= 70 ? 20 : 18;
+}
+
+/* How many of its links carry an all-reduce on `gpus`. */
+static double links_into(const struct gpu_set *gpus, const struct gpu *gpu)
+{
+    const json_t *ends = json_object_get(gpu->readings, "nvlink_ends");
+    int links = 0;
+    for (size_t i = 0; i < json_array_size(ends); i++) {
+        const char *end = json_string_value(json_array_get(ends, i));
+        links += strcmp(end, "switch") == 0;
+        for (size_t j = 0; *end && j < gpus->count; j++)
+            links += same_bus_id(end, gpus->gpus[j]->bus_id);
+    }
+    if (links)
+        return links;
+    /* An old driver or a virtual machine does not say where they lead. They are shared between its
+     * peers, and a board has at least three, even if we are shown fewer. */
+    uint64_t peers =
+        (uint64_t)json_get_int(gpu->readings, "nvlink_peers") & ~(1ULL << gpu->index % 64);
+    return (double)json_array_size(ends) * (double)(gpus->count - 1) /
+           later(3, __builtin_popcountll(peers));
+}
+
+double judge_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link)
+{
+    bool all_linked = true;
+    double nvlink = INFINITY;
+    double pcie = FASTEST_PCIE;
+    for (size_t i = 0; i < gpus->count; i++) {
+        const struct gpu *gpu = gpus->gpus[i];
+        for (size_t j = 0; j < i; j++)
+            all_linked &= gpu_has_peer(gpu, "nvlink_peers", gpus->gpus[j]);
+        nvlink = earlier(nvlink, SHARE_OF_NCCLS_FIGURE * links_into(gpus, gpu) *
+                                     speed_of_a_link(json_get_int(gpu->readings, "capability")));
+        json_int_t generation = json_get_int(gpu->readings, "pcie_max_generation");
+        json_int_t width = width_under_load(ranks, i);
+        pcie = earlier(pcie, generation > 0 && generation < 16 && width > 0
+                                 ? 0.75 * (double)(1 << generation) * (double)width / 16
+                                 : 0);
+    }
+    *link = all_linked ? "NVLink" : "PCIe";
+    return all_linked ? nvlink : pcie;
+}

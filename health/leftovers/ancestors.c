@@ -1,0 +1,119 @@
+#include "health/leftovers/ancestors.h"
+
+#include "base/file.h"
+#include "base/shared_server.h"
+
+#include <errno.h>
+#include <signal.h>
+#include <string.h>
+
+#define DEEPEST 1000 /* pids that were reused during the scan could make a ring */
+
+bool same_job(const struct process *a, const struct process *b)
+{
+    return a->job && b->job && a->origin == b->origin && strcmp(a->job, b->job) == 0;
+}
+
+static bool is_launchers_name(const char *name)
+{
+    /* clang-format off */
+    static const char *const names[] = {
+        "gl-supervisor", "gl-warden", "torchrun", "pt_elastic", "torch.distributed.run",
+        "torch.distributed.launch", "accelerate", "accelerate-launch", "deepspeed",
+        "deepspeed.launcher.launch", "srun", "slurmstepd", "mpirun", "mpiexec", "mpiexec.hydra",
+        "orterun", "orted", "prterun", "prted", "hydra_pmi_proxy",
+    };
+    /* clang-format on */
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        if (strcmp(name, names[i]) == 0)
+            return true;
+    return false;
+}
+
+static bool is_launcher(const struct process *process)
+{
+    if (is_launchers_name(process->proc.name))
+        return true;
+    AUTO_STRV struct strv words = proc_words(&process->proc);
+    /* The program; and for Python its script or module, which is the first word that is no option.
+     */
+    for (size_t i = 0; i < words.count; i++) {
+        const char *word = words.items[i];
+        if (is_launchers_name(path_name(word)) || strstr(word, "/torch/distributed/"))
+            return true;
+        if (i ? *word != '-' : !starts_with(path_name(word), "python"))
+            break;
+    }
+    return false;
+}
+
+const struct process *lineage_launcher(const struct roster *roster, const struct process *process)
+{
+    struct process *above = roster_find(roster, process->proc.parent);
+    for (int depth = 0; above && depth < DEEPEST; depth++) {
+        if (!same_job(above, process) && !above->launcher_known) {
+            above->is_launcher = is_launcher(above);
+            above->launcher_known = true;
+        }
+        if (!same_job(above, process) && above->is_launcher)
+            return above;
+        above = roster_find(roster, above->proc.parent);
+    }
+    return NULL;
+}
+
+/* screen may have a group of its own, which hides its variables. */
+static bool has_passed_mark_on(const struct process *server, const struct process *process)
+{
+    return server && (server->opaque || same_job(server, process)) &&
+           is_shared_server(&server->proc);
+}
+
+const struct process *lineage_server(const struct roster *roster, const struct process *process)
+{
+    /* It may have outlived its window. */
+    const struct process *above = roster_find(roster, process->server);
+    if (has_passed_mark_on(above, process))
+        return above;
+    above = process;
+    for (int depth = 0; above && depth < DEEPEST; depth++) {
+        if (has_passed_mark_on(above, process))
+            return above;
+        above = roster_find(roster, above->proc.parent);
+    }
+    return NULL;
+}
+
+/* Any program can be a launcher through torch's elastic_launch, but only with torch loaded. */
+static bool may_have_torch(struct process *process)
+{
+    AUTO_TEXT struct text maps = {0};
+    if (!process->torch_known)
+        process->may_have_torch =
+            !proc_read_memory(&process->proc, "maps", &maps) || strstr(maps.data, "/libtorch");
+    process->torch_known = true;
+    return process->may_have_torch;
+}
+
+const char *lineage_doubt(const struct roster *roster, const struct process *process)
+{
+    const struct process *top = process;
+    struct process *above;
+    for (int depth = 0; (above = roster_find(roster, top->proc.parent)) &&
+                        above->origin == process->origin && depth < DEEPEST;
+         depth++)
+        top = above;
+    /* With hidepid, another user's process is not listed. A launcher has its ranks' user. */
+    if (!above)
+        return top->proc.parent > 0 && kill(top->proc.parent, 0) < 0 && errno == EPERM
+                   ? NULL
+                   : "its parent cannot be seen from here, and may be its launcher";
+    if (process_user(above) != process_user(top))
+        return NULL;
+    if (process->origin == ORIGIN_OLD_LAUNCHER && above->proc.session == top->proc.session)
+        return "whoever started it may still be its parent";
+    /* systemd --user lets nobody read its mappings. */
+    if (strcmp(above->proc.name, "systemd") != 0 && may_have_torch(above))
+        return "its parent may have torch loaded, and so be its launcher";
+    return NULL;
+}

@@ -1,0 +1,15 @@
+/* Who is above a rank: a launcher that still looks after it, or only whoever adopted it. The parent
+ * need not be pid 1, since any subreaper adopts orphans. */
+#pragma once
+
+#include "health/leftovers/process_table.h"
+
+/* The nearest ancestor that is a launcher, srun or mpirun by its name, and that does not itself
+ * belong to the process's job; or NULL. */
+const struct process *lineage_launcher(const struct roster *roster, const struct process *process);
+/* The tmux, screen or ssh master that a job started, and from which this process may merely have
+ * inherited the job's mark; or NULL. */
+const struct process *lineage_server(const struct roster *roster, const struct process *process);
+/* Why the process above its job might be a launcher by another name; NULL if it cannot be. */
+const char *lineage_doubt(const struct roster *roster, const struct process *process);
+bool same_job(const struct process *a, const struct process *b);

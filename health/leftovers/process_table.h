@@ -1,0 +1,78 @@
+/* This machine's processes at one moment: which job each belongs to by its variables, and which
+ * GPUs it holds. It only reads /proc; health/leftovers/leftovers.h judges. */
+#pragma once
+
+#include "base/proc.h"
+#include "health/gpus/inventory.h"
+
+#define AUTO_ROSTER __attribute__((cleanup(roster_free)))
+
+enum origin {
+    ORIGIN_NONE,
+    ORIGIN_GPULAUNCH,
+    ORIGIN_TORCHRUN,     /* and torch.distributed.launch since torch 1.9 */
+    ORIGIN_OLD_LAUNCHER, /* known only by a command line, which a person could also have typed */
+};
+
+enum fate {
+    FATE_SPARED,
+    FATE_UNSURE,   /* listed, and never killed */
+    FATE_ORPHAN,   /* listed, and killed only when named */
+    FATE_LEFTOVER, /* killed after a yes */
+};
+
+struct process {
+    struct proc proc;
+    bool opaque; /* its variables could not be read */
+    bool stuck;  /* in the kernel, so that its memory cannot be read */
+    bool wiped;  /* it has overwritten them, as setproctitle does */
+
+    enum origin origin;
+    char *job;    /* equal for the processes of one job */
+    char *place;  /* GPULAUNCH_JOB_PLACE, or NULL */
+    pid_t server; /* the tmux or screen that its variables name, or 0 */
+    int local_rank;
+    int local_size; /* 0 if not known */
+
+    bool holds;      /* it may keep a GPU's memory from being freed */
+    bool unreadable; /* its open files could not be read */
+    /* A bit for each GPU, by nvidia-smi's index. */
+    uint64_t opened, mapped, listed;
+
+    /* What health/leftovers/ancestors.h has found out, so that it looks only once. */
+    bool launcher_known, torch_known;
+    bool is_launcher, may_have_torch;
+
+    enum fate fate;
+    char *why;
+};
+
+struct roster {
+    struct process *items; /* by pid */
+    size_t count;
+};
+
+enum roster_depth {
+    ROSTER_MARKED, /* open files are read only of jobs' processes, and of those that NVML lists */
+    ROSTER_ALL,
+};
+
+struct roster roster_take(const struct inventory *inventory, enum roster_depth depth);
+/* Deepens one of ROSTER_MARKED by the processes that are large enough to have started CUDA. */
+void roster_read_the_rest(struct roster *roster, const struct inventory *inventory);
+struct process *roster_find(const struct roster *roster, pid_t pid);
+void roster_free(struct roster *roster);
+
+/* -1 if it is gone. */
+uid_t process_user(const struct process *process);
+/* As a shell command. */
+char *process_command(const struct process *process);
+/* Whether a pid that NVML lists can be this process. In a container it may be another's number. */
+bool process_may_be_listed(const struct process *process);
+/* The GPUs on which it has memory. CUDA opens every card's file, so an open file counts only for a
+ * process that shows nothing better. */
+uint64_t process_gpus(const struct process *process);
+/* 0 for an index that does not fit. */
+uint64_t gpu_bit(const struct gpu *gpu);
+/* The N of its /dev/nvidiaN, which need not be its index. */
+int gpu_minor(const struct gpu *gpu);

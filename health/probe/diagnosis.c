@@ -1,0 +1,126 @@
+#include "health/probe/diagnosis.h"
+
+#include "base/clock.h"
+#include "health/probe/subset.h"
+
+#define LEARNT_FACTOR 3
+#define LEAST_LEARNT 30
+
+/* The longest that such a probe is expected to take. */
+static double set_limits(struct probe_plan *plan, const struct diagnosis *diagnosis)
+{
+    if (plan->patience > 0) {
+        double needed = diagnosis->setup + plan->patience;
+        plan->timeout = earlier(plan->timeout, diagnosis->deadline - diagnosis->now());
+        return needed;
+    }
+    if (diagnosis->slowest_pass > 0 && plan->depth == PROBE_PLAIN)
+        plan->timeout =
+            earlier(plan->timeout, later(LEAST_LEARNT, LEARNT_FACTOR * diagnosis->slowest_pass *
+                                                           (double)plan->gpus.count));
+    if (plan->depth == PROBE_DEEP)
+        plan->timeout *= 2; /* it does the work of several */
+    return plan->timeout;
+}
+
+struct probe_verdict diagnosis_probe(struct diagnosis *diagnosis, const struct gpu_set *gpus,
+                                     const char *variables, enum probe_depth depth)
+{
+    struct probe_plan plan = diagnosis->plan;
+    plan.gpus = *gpus;
+    plan.depth = depth;
+    /* A probe cut short would pass for a hang, so it is not begun. */
+    if (diagnosis->now() + set_limits(&plan, diagnosis) > diagnosis->deadline)
+        return (struct probe_verdict){.status = PROBE_INTERRUPTED};
+    AUTO_STRV struct strv env = strv_copy(plan.env);
+    AUTO_STRV struct strv changes = strv_split(variables, " ");
+    AUTO_STRV struct strv without = {0};
+    env_merge(&env, &changes);
+    for (size_t i = 0; i < changes.count; i++) {
+        const struct nccl_setting *own = nccl_settings_find(diagnosis->settings, changes.items[i]);
+        if (own && own->files.count && !env_get(env.items, own->name))
+            strv_add(&without, own->name);
+    }
+    plan.env = env.items;
+    plan.without = without.items;
+    double began = diagnosis->now();
+    struct probe_verdict verdict = diagnosis->run(&plan);
+    if (verdict.status == PROBE_PASSED && depth == PROBE_PLAIN)
+        diagnosis->slowest_pass = later(
+            diagnosis->slowest_pass, later(diagnosis->now() - began, 1e-3) / (double)gpus->count);
+    diagnosis->reproduced |=
+        verdict.status != PROBE_PASSED && verdict.status != PROBE_INTERRUPTED && !*variables;
+    if (verdict.status == PROBE_PASSED && !*variables)
+        diagnosis->healthy_busbw = later(diagnosis->healthy_busbw, verdict.busbw);
+    return verdict;
+}
+
+struct search {
+    struct diagnosis *diagnosis;
+    const struct gpu_set *all;
+    double least_busbw;
+    bool unfinished;
+};
+
+/* Subsets are masks over search->all. */
+static struct gpu_set members(const struct search *search, uint64_t mask)
+{
+    struct gpu_set set = {0};
+    for (size_t i = 0; i < search->all->count; i++)
+        if (i >= 64 || (mask >> i & 1))
+            gpu_set_add(&set, search->all->gpus[i]);
+    return set;
+}
+
+static bool is_bad(void *context, uint64_t mask)
+{
+    struct search *search = context;
+    AUTO_GPU_SET struct gpu_set set = members(search, mask);
+    if (search->unfinished || set.count < (search->least_busbw > 0 ? 2U : 1U))
+        return false;
+    AUTO_VERDICT struct probe_verdict verdict =
+        diagnosis_probe(search->diagnosis, &set, "", PROBE_PLAIN);
+    search->unfinished |= verdict.status == PROBE_INTERRUPTED;
+    return verdict.status != PROBE_PASSED || verdict.busbw < search->least_busbw;
+}
+
+/* A bad pair may be one bad GPU, which takes any partner down, or a sample of a bad whole. */
+static uint64_t cross_examine(struct search *search, uint64_t pair)
+{
+    uint64_t everyone = subset_first(search->all->count);
+    uint64_t others = everyone & ~pair;
+    uint64_t third = others & -others;
+    uint64_t first = pair & -pair;
+    bool first_bad = is_bad(search, first | third);
+    bool second_bad = is_bad(search, (pair ^ first) | third);
+    if (first_bad == second_bad)
+        return first_bad ? everyone : pair;
+    return first_bad ? first : pair ^ first;
+}
+
+struct gpu_set diagnosis_narrow(struct diagnosis *diagnosis, const struct gpu_set *gpus,
+                                double least_busbw, struct text *story)
+{
+    struct search search = {diagnosis, gpus, least_busbw, gpus->count > 64};
+    if (gpus->count == 1)
+        return members(&search, 1);
+    uint64_t guilty = subset_smallest(gpus->count, is_bad, &search);
+    if (__builtin_popcountll(guilty) == 2 && gpus->count > 2)
+        guilty = cross_examine(&search, guilty);
+    /* It is the culprit only if the others are sound without it. */
+    uint64_t others = subset_first(gpus->count) & ~guilty;
+    bool general = others ? is_bad(&search, others) : gpus->count > 2;
+    guilty = general ? UINT64_MAX : guilty;
+    struct gpu_set set = members(&search, search.unfinished ? UINT64_MAX : guilty);
+    AUTO_TEXT struct text which = {0};
+    gpu_set_describe(&which, &set);
+    if (search.unfinished)
+        text_printf(story, "\nit could not be narrowed down: time ran out, or someone took a GPU");
+    else if (set.count == 2 && !general)
+        text_printf(story, "\nthe fault is between %s", which.data);
+    else if (set.count < gpus->count)
+        text_printf(story, "\nthe fault follows %s", which.data);
+    else
+        text_printf(story, "\nno one GPU or pair is to blame");
+    return set;
+}

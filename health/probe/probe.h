@@ -1,0 +1,112 @@
+/* The all-reduce probe: its plan, and the verdict on what its ranks report.
+ *
+ * Each rank is a fresh process. It reads one request, then sends
+ *     {"stage": NAME}                       before each step;
+ *     {"offer": X}                          and waits for {"offers": probe_digest of all X};
+ *     {"error": TEXT} or {"result": {...}}  last.
+ * The supervisor relays the offers and owns the deadline, so the ranks may block. */
+#pragma once
+
+#include "base/strv.h"
+#include "health/gpus/inventory.h"
+
+#define PROBE_BYTES (256LL << 20)
+#define AUTO_VERDICT __attribute__((cleanup(probe_verdict_free)))
+
+enum probe_depth {
+    PROBE_PLAIN,
+    PROBE_TABLE, /* also smaller sizes, the transport, and readings under load */
+    PROBE_DEEP,  /* other collectives, copies and a sustained run in place of the smaller sizes */
+};
+
+/* This node's part in a probe on several. */
+struct probe_span {
+    int first_rank;
+    int ranks;
+    const char *host; /* this node's address */
+    /* One takes over this node's offers; the other gives those of all nodes, or NULL until then. */
+    void (*post)(struct probe_span *span, json_t *offers);
+    json_t *(*take)(struct probe_span *span);
+    bool (*is_called_off)(struct probe_span *span);
+};
+
+struct probe_plan {
+    struct probe_span *span; /* NULL on one node */
+    enum probe_depth depth;
+    struct gpu_set gpus; /* one rank each */
+    bool forced;         /* they are loaded although they look busy */
+    const char *nccl;    /* files; NULL or "" for the loader's */
+    const char *cudart;
+    const char *python; /* set to go through PyTorch */
+    char *const *env;
+    char *const *without; /* names that NCCL is not to take from nccl.conf; may be NULL */
+    double timeout;
+    double patience; /* a shorter limit for the first all-reduce alone; 0 for none */
+};
+
+enum probe_stage {
+    STAGE_START,
+    STAGE_LOAD,
+    STAGE_DEVICE,
+    STAGE_INIT,
+    STAGE_ALLOCATE,
+    STAGE_VERIFY,
+    STAGE_MEASURE,
+    STAGE_COLLECTIVES,
+    STAGE_COPIES,
+    STAGE_SUSTAIN,
+    STAGE_COUNT
+};
+
+/* What one rank has told us. */
+struct probe_progress {
+    enum probe_stage stage;
+    json_t *offer;
+    json_t *last_word; /* its error or result */
+    char *ended;       /* how its process ended, if that came first */
+    char *output;
+};
+
+enum probe_status {
+    PROBE_PASSED,
+    PROBE_NO_LIBRARY,
+    PROBE_ERROR,
+    PROBE_WRONG_SUM,
+    PROBE_HUNG,
+    PROBE_INTERRUPTED
+};
+
+struct probe_verdict {
+    bool killed; /* a rank was, by someone else */
+    enum probe_status status;
+    char *failure;               /* the stage, the GPU and the library's words */
+    enum probe_stage stage;      /* that all ranks reached */
+    double seconds[STAGE_COUNT]; /* in each, by the last rank */
+    int64_t bytes;
+    double algbw; /* GB/s, as nccl-tests defines them */
+    double busbw;
+    json_t *ranks; /* their results */
+};
+
+/* The ranks' environment. It shows the plan's cards alone, by UUID, whatever CUDA's order is. */
+struct strv probe_environment(const struct probe_plan *plan);
+json_t *probe_request(const struct probe_plan *plan, size_t rank);
+/* All that the ranks read of each other's offers: the first, the least and the greatest. */
+json_t *probe_digest(const json_t *offers);
+/* Fills in the bandwidths, from `bytes` and the ranks' mean time. */
+void probe_rate(struct probe_verdict *verdict, double seconds, double ranks);
+void probe_note(struct probe_progress *progress, json_t *message);
+bool probe_failed(const struct probe_progress *progress);
+void probe_progress_free(struct probe_progress *progress);
+
+/* `first_failed` is the rank whose failure came first, or -1. */
+struct probe_verdict probe_judge(const struct probe_plan *plan, const struct probe_progress *ranks,
+                                 int first_failed, bool out_of_patience);
+/* Adds "load 0.120 s, device 0.450 s, ...". */
+void probe_describe_times(struct text *text, const struct probe_verdict *verdict);
+/* The "allreduce" object of the reports, for a probe that passed. */
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_verdict *verdict);
+void probe_verdict_free(struct probe_verdict *verdict);
+
+/* The helper that is one rank. */
+int probe_helper_main(void);

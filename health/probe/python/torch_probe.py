@@ -1,0 +1,139 @@
+"""One rank of the all-reduce check, through PyTorch. It speaks the protocol of health/probe/probe.h.
+
+A torch that has NCCL built in is checked by this alone, so it keeps to the calls of torch 1.8.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+import time
+from datetime import timedelta
+from typing import Any
+
+PERIOD = 1021 * 7
+
+
+class Channel:
+    def __init__(self) -> None:
+        self.stream = socket.socket(fileno=3).makefile("rw", encoding="utf-8")
+
+    def send(self, **message: object) -> None:
+        self.stream.write(json.dumps(message) + "\n")
+        self.stream.flush()
+
+    def receive(self) -> Any:
+        return json.loads(self.stream.readline())
+
+    def gather(self, offer: object) -> Any:
+        self.send(offer=offer)
+        return self.receive()["offers"]
+
+
+def join(channel: Channel, request: dict[str, Any]) -> None:
+    import torch
+    import torch.distributed as dist
+
+    rank, ranks, host = request["rank"], request["ranks"], request["host"]
+    patience = timedelta(days=1)  # the supervisor owns the deadline
+    # Each store is told of one rank, or rank 0's would wait for ranks that do not know its port.
+    if rank == 0:
+        with socket.socket() as reserved:
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(("", 0))
+            port = reserved.getsockname()[1]
+            store = dist.TCPStore(host, port, 1, True, patience)
+        channel.gather([host, port])
+    else:
+        host, port = channel.gather(None)[0]
+        store = dist.TCPStore(host, port, 1, False, patience)
+    channel.send(stage="init")
+    if request["without"]:  # see leave_out_settings in probe_session.c
+        torch.cuda.nccl.unique_id()  # type: ignore[no-untyped-call]
+        for name in request["without"]:
+            del os.environ[name]
+    # Torch 2.5 logs a bare store's repr(), which raises where no name server answers.
+    wrapped = dist.PrefixStore("probe", store)
+    dist.init_process_group("nccl", store=wrapped, rank=rank, world_size=ranks, timeout=patience)
+    # Torch starts NCCL at the first collective, and that time is not the first all-reduce's.
+    dist.all_reduce(torch.zeros(1, device="cuda"), async_op=True)
+
+
+def nccl_version() -> str:
+    import torch
+
+    version = torch.cuda.nccl.version()  # type: ignore[no-untyped-call]
+    if isinstance(version, int):  # before torch 1.10
+        scale = 1000 if version < 10000 else 10000
+        version = (version // scale, version % scale // 100, version % 100)
+    return ".".join(map(str, version[:3]))
+
+
+def probe(channel: Channel, request: dict[str, Any]) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_nccl_available()):
+        channel.send(error=f"torch {torch.__version__} was built without NCCL", missing=True)
+        return
+    channel.send(stage="device")
+    torch.cuda.set_device(request["device"])
+    device = torch.device("cuda", request["device"])
+    join(channel, request)
+
+    channel.send(stage="allocate")
+    if hasattr(torch.cuda, "mem_get_info"):
+        free = torch.cuda.mem_get_info(device)[0]
+    else:
+        free = torch.cuda.get_device_properties(device).total_memory
+    size = min(request["bytes"], min(channel.gather(free)) // 4)
+    count = size // 4
+    position = torch.arange(PERIOD, device=device)
+
+    def pattern(ranks: range) -> torch.Tensor:
+        weight = sum(rank % 64 for rank in ranks)
+        values = len(ranks) * (position % 1021 + 1) + weight * (position % 7 + 1)
+        return values.float().repeat(count // PERIOD + 1)[:count]
+
+    channel.send(stage="verify")
+    data = pattern(range(request["rank"], request["rank"] + 1))
+    dist.all_reduce(data)
+    wrong = int((data != pattern(range(request["ranks"]))).sum())
+    if wrong:
+        channel.send(error=f"wrong sum in {wrong} of {count} elements", wrong=True)
+        return
+
+    def timed(rounds: int) -> float:
+        start = time.perf_counter()
+        for _ in range(rounds):
+            dist.all_reduce(data)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / rounds
+
+    channel.send(stage="measure")
+    data.zero_()
+    slowest = max(channel.gather(timed(1)))
+    seconds = timed(max(2, min(20, int(1 / slowest))))
+    channel.send(result={"bytes": count * 4, "seconds": seconds, "nccl_version": nccl_version()})
+    dist.destroy_process_group()
+
+
+def main() -> None:
+    channel = Channel()
+    request = channel.receive()
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "False"
+    # Torch's NCCL back end chooses its device from LOCAL_RANK, whatever set_device said.
+    os.environ["LOCAL_RANK"] = str(request["device"])
+    channel.send(stage="load")
+    try:
+        probe(channel, request)
+    except Exception as error:
+        # A call that this torch lacks says nothing of the GPUs.
+        missing = isinstance(error, (AttributeError, TypeError))
+        channel.send(error=f"{type(error).__name__}: {error}"[:2000], missing=missing)
+    os._exit(0)  # after a failure, torch's own clean-up may wait for the peers
+
+
+if __name__ == "__main__":
+    main()

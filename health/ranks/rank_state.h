@@ -1,0 +1,86 @@
+/* All that is known of one rank, from its hook, its heartbeat file and its process.
+ *
+ * Every message of the hook has "rank" and "time", and some of:
+ *     "group": true         it entered init_process_group; "joined": true when that has ended
+ *     "beat": {...}         alive; with "collectives" if countable, and under "nccl" the count of
+ *                           each NCCL group; null if the hook gives up
+ *     "stack": [...]        when asked, and while its counters stand still
+ *     "left": true          it destroyed the world group, maybe with an "exit_code" on its way
+ *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled
+ *     "usage_error": TEXT   argparse refused its arguments
+ *     "exiting", "cuda", "debugging": BOOL;  "visible": TEXT;  "longer_timeout": SECONDS */
+#pragma once
+
+#include "base/json.h"
+#include "health/known_errors.h"
+
+#include <sys/types.h>
+
+struct witness {
+    int rank;
+
+    /* Its process. */
+    bool running;
+    bool stopped; /* we told it to stop while it ran */
+    int status;
+    double ended_at;
+    bool suspended; /* by SIGSTOP or the like */
+    bool traced;
+    bool in_kernel;     /* in uninterruptible sleep */
+    const char *output; /* the end of it, if captured */
+
+    /* Liveness and progress. These times are on the job's clock. */
+    pid_t reporter;
+    bool beating;
+    bool touched;
+    double heard_at;
+    double moved_at;
+    double suspended_since;
+    double in_kernel_since;
+    bool warned_silent;
+    json_int_t collectives; /* -1 if not counted */
+    bool joining;           /* inside init_process_group, with nothing to count yet */
+    json_t *nccl;           /* collectives launched, by NCCL group */
+    bool debugging;
+    json_t *stack; /* NULL unless it is current */
+    bool answered; /* since stacks were last asked for */
+
+    /* Its end. These times are clock_now's, and 0 for never. */
+    json_t *exception;
+    bool provisional;
+    double hung_up_at; /* when the reporter's connection ended */
+    char *usage_error;
+    double failed_at;
+    double left_at;
+    bool exiting;
+    int exit_code; /* of a sys.exit on its way; else -1 */
+
+    /* For the common slips. */
+    bool formed_group;
+    bool uses_gpu;
+    char *visible;
+    double longer_timeout;
+};
+
+void witness_init(struct witness *witness, int rank);
+void witness_note(struct witness *witness, const json_t *message, pid_t sender, double now);
+/* The reporter has exited, or exec'd, so its silence means nothing. */
+void witness_hang_up(struct witness *witness);
+void witness_touch(struct witness *witness, double now);
+/* For an end that turns out not to have been the rank's. */
+void witness_forget_end(struct witness *witness);
+void witness_free(struct witness *witness);
+/* What blame and a hang report need. The shifts are added to its times of either clock. */
+json_t *witness_to_json(const struct witness *witness, double job_shift, double shift);
+/* Its `output` points into the record. */
+void witness_from_json(struct witness *witness, const json_t *record);
+
+enum echo exception_echo(const json_t *exception);
+/* Whether it has an exception that nothing handled. */
+bool witness_raised(const struct witness *witness);
+/* The exception to show: the last, unless that only echoes while an earlier one does not. */
+const json_t *witness_exception(const struct witness *witness);
+/* By NCCL group, the fewest collectives that any of its ranks has launched. */
+json_t *witness_fewest_launched(const struct witness *all, size_t count);
+/* What it waits in, or NULL if it is elsewhere or its stack is unknown. */
+const char *witness_waits_in(const struct witness *witness, const json_t *fewest);

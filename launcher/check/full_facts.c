@@ -1,0 +1,187 @@
+#include "launcher/check/full_facts.h"
+
+#include "base/clock.h"
+#include "health/embedded.h"
+#include "launcher/check/allreduce.h"
+#include "launcher/gpus/query.h"
+#include "launcher/process/file_task.h"
+#include "launcher/process/supervisor.h"
+#include "launcher/ranks/environment.h"
+#include "launcher/records/result_file.h"
+#include "rendezvous/interface.h"
+
+#define SECONDS_FOR_A_NAME 5
+
+enum topic { LIBRARIES, TORCH, NAME, HOST, SOFTWARE, TOPICS };
+
+struct reading {
+    struct checkup_facts *node;
+    const struct config *config;
+    struct findings *findings;
+    struct question questions[TOPICS];
+};
+
+static const json_t *keep(struct checkup_facts *node, json_t *answer, const struct error *err)
+{
+    json_t *kept = answer ? answer : json_pack("{so}", "problem", json_text(err->text));
+    json_array_append_new(node->answers, kept);
+    return kept;
+}
+
+static const json_t *finish(struct reading *reading, enum topic topic, enum finding_id timed)
+{
+    struct error err;
+    struct question *question = &reading->questions[topic];
+    double timeout = reading->config->check.timeout;
+    say_progress("reading: %s", question->name);
+    json_t *answer = question_finish(
+        question, topic == NAME ? earlier(timeout, SECONDS_FOR_A_NAME) : timeout, &err);
+    reading->findings->items[timed].seconds = question->seconds;
+    return keep(reading->node, answer, &err);
+}
+
+static void ask_python(struct reading *reading)
+{
+    const struct config *config = reading->config;
+    struct checkup_facts *node = reading->node;
+    struct error err;
+    if (config->files.why_no_python) {
+        error_set(&err, EXIT_NOT_FOUND, "%s", config->files.why_no_python);
+        node->facts.libraries = keep(node, NULL, &err);
+    }
+    if (!(node->python = config->files.python))
+        return;
+    survey_libraries(&reading->questions[LIBRARIES], node->python, config->env);
+    AUTO_STRV struct strv no_gpus = strv_copy(config->env);
+    env_set(&no_gpus, "CUDA_VISIBLE_DEVICES", "%s", "");
+    question_open(&reading->questions[TORCH],
+                  &(struct helper_spec){.name = "torch",
+                                        .python = node->python,
+                                        .source = torch_facts_py,
+                                        .env = no_gpus.items},
+                  NULL);
+}
+
+static int choose_gpus(struct reading *reading, struct error *err)
+{
+    const struct config *config = reading->config;
+    struct checkup_facts *node = reading->node;
+    say_progress("reading: the GPUs");
+    reading->findings->items[FIND_DRIVER_PRESENT].seconds =
+        survey_gpus(&node->inventory, &(struct survey){.env = config->env,
+                                                       .timeout = config->check.timeout,
+                                                       .depth = INVENTORY_ALL,
+                                                       .in_order = true});
+    if (supervisor_check_stop(err) < 0)
+        return -1;
+    /* With no driver, or a lost GPU among those named, the findings say what is wrong. */
+    if (node->inventory.driver == DRIVER_READY &&
+        allocation_make(&node->allocation, config, &node->inventory, err) < 0) {
+        allocation_free(&node->allocation);
+        if (err->exit_code == EXIT_USAGE)
+            return -1;
+    }
+    /* The whole node is every card, in nvidia-smi's order, whichever of them CUDA shows. */
+    for (size_t i = 0; node->facts.whole_node && i < node->inventory.count; i++)
+        if (!node->inventory.gpus[i].is_slice && !*node->inventory.gpus[i].fault)
+            gpu_set_add(&node->gpus, &node->inventory.gpus[i]);
+    for (size_t i = 0; !node->facts.whole_node && i < node->allocation.visible.count; i++)
+        gpu_set_add(&node->gpus, node->allocation.visible.gpus[i]);
+    node->allocation.ranks = 1;
+    AUTO_STRV struct strv variables = plan_job_variables(config, &node->allocation, "check");
+    node->env = strv_copy(config->env);
+    env_merge(&node->env, &variables);
+    return 0;
+}
+
+static void read_settings(struct checkup_facts *node)
+{
+    node->interfaces = interface_list();
+    node->settings = nccl_settings_read(node->env.items, file_task_read);
+    const struct nccl_setting *pattern = nccl_settings_find(&node->settings, "NCCL_SOCKET_IFNAME");
+    node->facts.predicted_interface =
+        interface_nccl_choice(pattern ? pattern->value : "", &node->interfaces);
+}
+
+static void ask_host(struct reading *reading)
+{
+    const struct checkup_facts *node = reading->node;
+    json_t *gpus = json_array();
+    for (size_t i = 0; i < node->gpus.count; i++)
+        json_array_append_new(gpus,
+                              json_pack("{ss sI}", "bus_id", node->gpus.gpus[i]->bus_id, "minor",
+                                        json_get_int(node->gpus.gpus[i]->readings, "minor")));
+    question_open(&reading->questions[HOST],
+                  &(struct helper_spec){.name = "host", .env = node->env.items},
+                  json_pack("{so}", "gpus", gpus));
+}
+
+static void ask_software(struct reading *reading)
+{
+    const struct checkup_facts *node = reading->node;
+    json_t *names = json_array();
+    for (size_t i = 0; i < node->settings.count; i++)
+        if (!nccl_name_is_known(node->settings.items[i].name))
+            json_array_append_new(names, json_text(node->settings.items[i].name));
+    struct probe_plan files;
+    allreduce_choose_libraries(&files, &reading->config->check, node->facts.libraries);
+    question_open(&reading->questions[SOFTWARE],
+                  &(struct helper_spec){.name = "software", .env = node->env.items},
+                  json_pack("{so so so}", "nccl", json_text(files.nccl), "cudart",
+                            json_text(files.cudart), "names", names));
+}
+
+static int read_all(struct reading *reading, struct error *err)
+{
+    struct checkup_facts *node = reading->node;
+    struct facts *facts = &node->facts;
+    ask_python(reading);
+    question_open(&reading->questions[NAME],
+                  &(struct helper_spec){.name = "name", .env = reading->config->env}, NULL);
+    if (choose_gpus(reading, err) < 0)
+        return -1;
+    result_file_begin(reading->config->files.result);
+    read_settings(node);
+    ask_host(reading);
+    if (node->python)
+        facts->libraries = finish(reading, LIBRARIES, FIND_SOFTWARE_TORCH);
+    ask_software(reading);
+    facts->software = finish(reading, SOFTWARE, FIND_SOFTWARE_NCCL);
+    facts->host = finish(reading, HOST, FIND_HOST_SHM);
+    facts->name = finish(reading, NAME, FIND_HOST_NAME);
+    if (*json_get_text(facts->libraries, "torch"))
+        facts->torch = finish(reading, TORCH, FIND_SOFTWARE_IMPORT);
+    return supervisor_check_stop(err);
+}
+
+int checkup_facts_read(struct checkup_facts *node, const struct config *config,
+                       struct findings *findings, struct error *err)
+{
+    node->answers = json_array();
+    node->facts = (struct facts){
+        .env = config->env,
+        .inventory = &node->inventory,
+        .gpus = &node->gpus,
+        .whole_node = !config->gpus && !env_get(config->env, "CUDA_VISIBLE_DEVICES"),
+        .forced = config->check.forced,
+        .expected_gpus = config->check.expected_gpus,
+        .settings = &node->settings,
+        .interfaces = &node->interfaces,
+    };
+    struct reading reading = {.node = node, .config = config, .findings = findings};
+    int result = read_all(&reading, err);
+    for (enum topic topic = 0; topic < TOPICS; topic++)
+        question_close(&reading.questions[topic]);
+    return result;
+}
+
+void checkup_facts_free(struct checkup_facts *node)
+{
+    json_decref(node->answers);
+    nccl_settings_free(&node->settings);
+    strv_free(&node->interfaces);
+    strv_free(&node->env);
+    gpu_set_free(&node->gpus);
+    allocation_free(&node->allocation);
+    inventory_free(&node->inventory);
+}

@@ -1,0 +1,185 @@
+/* NCCL and gloo keep their own choice of interface, which is often the fast one, unless it is
+ * loopback or virtual, or another node cannot reach it. Then they get the interface of the link
+ * between the launchers, which is known to work. What the user has set always stands. */
+#include "launcher/check/multinode.h"
+
+#include "base/host.h"
+#include "health/gpus/nccl_settings.h"
+#include "launcher/console/messages.h"
+#include "launcher/process/file_task.h"
+#include "launcher/process/supervisor.h"
+#include "rendezvous/interface.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+
+#define SECONDS_FOR_A_NAME 2
+#define SECONDS_TO_REACH 4
+
+enum library { NCCL, GLOO, LIBRARIES };
+static const char *const variables[] = {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"};
+
+static struct label link_interface(const struct cluster *cluster)
+{
+    union address own = address_parse(cluster_own_address(cluster).text);
+    return interface_of(&own);
+}
+
+static char *users_value(char *const *env, enum library library)
+{
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env, file_task_read);
+    const struct nccl_setting *setting = nccl_settings_find(&settings, variables[NCCL]);
+    const char *value =
+        library == GLOO ? env_get(env, variables[GLOO]) : (setting ? setting->value : NULL);
+    return value && *value ? xstrdup(value) : NULL;
+}
+
+static bool follow_link(struct cluster *cluster, char *const *env, enum library library)
+{
+    AUTO_FREE char *users = users_value(env, library);
+    struct label name = link_interface(cluster);
+    if (users || !*name.text || env_get(cluster->variables.items, variables[library]))
+        return false;
+    AUTO_STRV struct strv names = interface_list();
+    bool ambiguous = library == NCCL && interface_count_matches(name.text, &names) > 1;
+    env_set(&cluster->variables, variables[library], "%s%s", ambiguous ? "=" : "", name.text);
+    return true;
+}
+
+bool cluster_follow_link(struct cluster *cluster, char *const *env)
+{
+    AUTO_STRV struct strv names = interface_list();
+    const char *own = interface_nccl_choice("", &names);
+    return json_get_bool(cluster->client.start, "apart") && own &&
+           strcmp(own, link_interface(cluster).text) != 0 && follow_link(cluster, env, NCCL);
+}
+
+/* Gloo takes the first address of the host's name, and failing that loopback. */
+static union address gloos_choice(const struct cluster *cluster)
+{
+    for (double deadline = loop_now() + SECONDS_FOR_A_NAME; !lookup_result(cluster->own_name) &&
+                                                            loop_now() < deadline &&
+                                                            !cluster_is_stopping(cluster);)
+        supervisor_wait(loop_now() + 0.01);
+    const struct resolved *found = lookup_result(cluster->own_name);
+    return found && found->count ? found->addresses[0] : address_from(NULL);
+}
+
+/* The address that the library will hand to its peers. */
+static union address choice_of(const struct cluster *cluster, char *const *env,
+                               enum library library)
+{
+    AUTO_FREE char *users = users_value(env, library);
+    const char *value = users ? users : env_get(cluster->variables.items, variables[library]);
+    if (library == GLOO && !value)
+        return gloos_choice(cluster);
+    AUTO_STRV struct strv names = interface_list();
+    AUTO_FREE char *first = value ? xstrndup(value, strcspn(value, ",")) : NULL;
+    const char *name = library == GLOO ? first : interface_nccl_choice(value ? value : "", &names);
+    return interface_address(name ? name : "");
+}
+
+/* Each node tries the next one's addresses. */
+json_t *cluster_judge_doors(const json_t *posts)
+{
+    json_t *each = json_array();
+    for (size_t node = 0; node < json_array_size(posts); node++)
+        json_array_append(each, json_array_get(posts, (node + 1) % json_array_size(posts)));
+    return json_pack("{so}", "each", each);
+}
+
+json_t *cluster_judge_reach(const json_t *posts)
+{
+    json_t *answer = json_object();
+    for (size_t node = json_array_size(posts); node-- > 0;)
+        json_object_update(answer, json_array_get(posts, node));
+    return answer;
+}
+
+static void knock(struct cluster *cluster, const json_t *door, json_t *failures)
+{
+    struct pollfd calls[LIBRARIES];
+    int errors[LIBRARIES];
+    int port = (int)json_get_int(door, "port");
+    for (int i = 0; i < LIBRARIES; i++) {
+        union address address = address_parse(json_get_text(door, variables[i]));
+        calls[i] = (struct pollfd){address_dial(address, port), POLLOUT, 0};
+        errors[i] = calls[i].fd < 0 ? errno : 0;
+    }
+    double deadline = loop_now() + SECONDS_TO_REACH;
+    for (int i = 0; i < LIBRARIES; i++) {
+        while (!errors[i] && poll(&calls[i], 1, 0) == 0) {
+            supervisor_wait(loop_now() + 0.005);
+            errors[i] = loop_now() >= deadline || cluster_is_stopping(cluster) ? ETIMEDOUT : 0;
+        }
+        if (!errors[i])
+            getsockopt(calls[i].fd, SOL_SOCKET, SO_ERROR, &errors[i], &(socklen_t){sizeof(int)});
+        close_at(&calls[i].fd);
+        const char *address = json_get_text(door, variables[i]);
+        AUTO_FREE char *text =
+            xformat("%s cannot reach %.64s at %.64s, port %d (%s)", host_name(),
+                    json_get_text(door, "host"), address, port, strerror(errors[i]));
+        if (errors[i] && *address && port > 0)
+            json_object_set_new(failures, variables[i], json_text(text));
+    }
+}
+
+/* Gives, by variable, a case in which that library's choice could not be reached. */
+static json_t *try_choices(struct cluster *cluster, char *const *env, int number, struct error *err)
+{
+    struct port port = PORT_NONE;
+    port_reserve(&port, 0, true, err);
+    json_t *own = json_pack("{si so}", "port", port.number, "host", json_text(host_name()));
+    for (enum library i = NCCL; i < LIBRARIES; i++) {
+        union address address = choice_of(cluster, env, i);
+        json_object_set_new(own, variables[i], json_text(address_text(&address).text));
+    }
+    json_auto_t *door = cluster_agree(cluster, cluster_key("door", number).text, own, err);
+    json_auto_t *failures = json_object();
+    if (door)
+        knock(cluster, json_object_get(door, "own"), failures);
+    json_t *answer =
+        door ? cluster_agree(cluster, cluster_key("reach", number).text, json_incref(failures), err)
+             : NULL;
+    port_release(&port);
+    return answer;
+}
+
+int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct findings *findings,
+                              struct error *err)
+{
+    if (!json_get_bool(cluster->client.start, "apart")) {
+        SKIP(findings, CLUSTER_NETWORK, "all launchers are on one machine");
+        return 0;
+    }
+    struct label link = link_interface(cluster);
+    for (enum library i = NCCL; i < LIBRARIES; i++) {
+        union address address = choice_of(cluster, env, i);
+        struct label name = interface_of(&address);
+        bool unfit = !address_is_public(&address) || !*name.text ||
+                     (interface_is_virtual(name.text) && strcmp(name.text, link.text) != 0);
+        if (unfit && follow_link(cluster, env, i))
+            say("setting %s=%s: its own choice, %s, does not lead to other nodes", variables[i],
+                link.text, *name.text ? name.text : "loopback");
+    }
+    json_auto_t *first = try_choices(cluster, env, 0, err);
+    for (enum library i = NCCL; i < LIBRARIES; i++)
+        if (json_object_get(first, variables[i]) && follow_link(cluster, env, i))
+            say("setting %s=%s: %s", variables[i], link.text, json_get_text(first, variables[i]));
+    json_auto_t *last =
+        json_object_size(first) ? try_choices(cluster, env, 1, err) : json_incref(first);
+    if (!last)
+        return -1;
+    for (enum library i = NCCL; i < LIBRARIES; i++)
+        if (json_object_get(last, variables[i]))
+            WARN(findings, CLUSTER_NETWORK,
+                 "name an interface that reaches the other nodes, and open the firewall between "
+                 "them",
+                 "%s, which is where %s leads", json_get_text(last, variables[i]), variables[i]);
+    PASS(findings, CLUSTER_NETWORK, "each node reaches the next where NCCL and gloo will listen");
+    for (size_t i = 0; i < cluster->variables.count; i++)
+        PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", cluster->variables.items[i]);
+    return 0;
+}

@@ -1,0 +1,129 @@
+#include "launcher/check/multinode.h"
+
+#include "base/host.h"
+#include "launcher/check/probe_run.h"
+
+#include <stdio.h>
+
+struct relay {
+    struct probe_span span;
+    struct spread *spread;
+    int nodes;
+    int step;
+};
+
+static struct label key_of(const struct relay *relay, const char *name, int step)
+{
+    struct label key;
+    snprintf(key.text, sizeof key.text, "%s/%d/%d", name, relay->spread->probes, step);
+    return key;
+}
+
+static void post_offers(struct probe_span *span, json_t *offers)
+{
+    struct relay *relay = (struct relay *)span;
+    cluster_post(relay->spread->cluster, key_of(relay, "offers", relay->step).text,
+                 json_pack("{so}", "offers", offers), relay->nodes);
+}
+
+static json_t *take_offers(struct probe_span *span)
+{
+    struct relay *relay = (struct relay *)span;
+    json_auto_t *answer =
+        cluster_take(relay->spread->cluster, key_of(relay, "offers", relay->step).text);
+    relay->step += answer != NULL;
+    return json_incref(json_object_get(answer, "offers"));
+}
+
+static bool is_called_off(struct probe_span *span)
+{
+    struct relay *relay = (struct relay *)span;
+    const struct cluster *cluster = relay->spread->cluster;
+    return cluster_is_stopping(cluster) ||
+           json_object_get(cluster->client.answers, key_of(relay, "probe", 0).text);
+}
+
+json_t *cluster_judge_offers(const json_t *posts)
+{
+    json_auto_t *offers = json_array();
+    for (size_t node = 0; node < json_array_size(posts); node++)
+        json_array_extend(offers, json_object_get(json_array_get(posts, node), "offers"));
+    return json_pack("{so}", "offers", probe_digest(offers));
+}
+
+/* The first failure is posted so that it is answered at once, which ends the others' wait. */
+json_t *cluster_judge_probe(const json_t *posts)
+{
+    double ranks = 0;
+    double seconds = 0;
+    json_int_t bytes = 0;
+    for (size_t node = 0; node < json_array_size(posts); node++) {
+        json_t *post = json_array_get(posts, node);
+        if (json_object_get(post, "failure"))
+            return json_incref(post);
+        ranks += json_get_number(post, "ranks");
+        seconds += json_get_number(post, "seconds") * json_get_number(post, "ranks");
+        bytes = json_is_object(post) ? json_get_int(post, "bytes") : bytes;
+    }
+    return json_pack("{si sI sf sf}", "status", PROBE_PASSED, "bytes", bytes, "ranks", ranks,
+                     "seconds", ranks > 0 ? seconds / ranks : 0);
+}
+
+static void take_part(struct relay *relay)
+{
+    struct spread *spread = relay->spread;
+    struct cluster *cluster = spread->cluster;
+    AUTO_STRV struct strv env = strv_copy(spread->site->env);
+    env_merge(&env, &cluster->variables);
+    struct probe_plan plan = spread->site->plan;
+    plan.depth = PROBE_PLAIN;
+    plan.env = env.items;
+    plan.python = spread->through_torch ? spread->site->python : NULL;
+    plan.span = &relay->span;
+    AUTO_VERDICT struct probe_verdict verdict = probe_run(&plan);
+    if (is_called_off(&relay->span))
+        return;
+    bool passed = verdict.status == PROBE_PASSED;
+    AUTO_FREE char *failure = xformat("on node %d (%s), %s", cluster->membership.node_rank,
+                                      host_name(), verdict.failure ? verdict.failure : "");
+    double seconds = verdict.algbw > 0 ? (double)verdict.bytes / verdict.algbw / 1e9 : 0;
+    cluster_post(
+        cluster, key_of(relay, "probe", 0).text,
+        passed ? json_pack("{sI si sf}", "bytes", (json_int_t)verdict.bytes, "ranks",
+                           (int)plan.gpus.count, "seconds", seconds)
+               : json_pack("{si so}", "status", verdict.status, "failure", json_text(failure)),
+        passed ? relay->nodes : 1);
+}
+
+struct probe_verdict cluster_probe(struct spread *spread, struct node_set nodes)
+{
+    struct cluster *cluster = spread->cluster;
+    struct label own = cluster_own_address(cluster);
+    struct relay relay = {.span = {.host = own.text,
+                                   .post = post_offers,
+                                   .take = take_offers,
+                                   .is_called_off = is_called_off},
+                          .spread = spread};
+    spread->probes++;
+    for (int node = nodes.first; node < nodes.end; node++) {
+        if (node == nodes.except)
+            continue;
+        if (node == cluster->membership.node_rank)
+            relay.span.first_rank = relay.span.ranks;
+        relay.span.ranks += (int)json_integer_value(
+            json_array_get(json_object_get(spread->facts, "gpus"), (size_t)node));
+        relay.nodes++;
+    }
+    if (node_set_has(nodes, cluster->membership.node_rank))
+        take_part(&relay);
+    json_auto_t *answer = cluster_await(cluster, key_of(&relay, "probe", 0).text, spread->err);
+    if (!answer)
+        return (struct probe_verdict){.status = PROBE_INTERRUPTED};
+    if (json_object_get(answer, "failure"))
+        return (struct probe_verdict){
+            .status = json_get_int(answer, "status") == PROBE_HUNG ? PROBE_HUNG : PROBE_ERROR,
+            .failure = xstrdup(json_get_text(answer, "failure"))};
+    struct probe_verdict verdict = {.status = PROBE_PASSED, .bytes = json_get_int(answer, "bytes")};
+    probe_rate(&verdict, json_get_number(answer, "seconds"), json_get_number(answer, "ranks"));
+    return verdict;
+}

@@ -1,0 +1,132 @@
+#include "launcher/check/preflight_probe.h"
+
+#include "health/probe/workaround.h"
+#include "launcher/check/allreduce.h"
+#include "launcher/process/file_task.h"
+#include "launcher/process/loop.h"
+#include "rendezvous/interface.h"
+
+#include <string.h>
+
+static void replace(struct probe_verdict *verdict, struct probe_verdict newer)
+{
+    probe_verdict_free(verdict);
+    *verdict = newer;
+}
+
+static bool hung_in_first_allreduce(const struct probe_verdict *verdict)
+{
+    return verdict->status == PROBE_HUNG && verdict->stage == STAGE_VERIFY;
+}
+
+static char *find_workaround(const struct job *job, const struct probe_plan *plan,
+                             const struct probe_verdict *failed, double began, struct text *advice)
+{
+    AUTO_STRV struct strv interfaces = interface_list();
+    AUTO_STRV struct strv inherited = strv_copy(plan->env);
+    if (job->config->nccl_ifname) /* the ranks would get it again from the option */
+        env_unset(&inherited, "NCCL_SOCKET_IFNAME");
+    AUTO_NCCL_SETTINGS struct nccl_settings settings =
+        nccl_settings_read(inherited.items, file_task_read);
+    struct diagnosis diagnosis = allreduce_diagnosis(plan, &interfaces, &settings, began);
+    diagnosis.files_last = job->config->check.apply_fix;
+    return hung_in_first_allreduce(failed)
+               ? workaround_find_quickly(&diagnosis, failed, advice)
+               : workaround_find(&diagnosis, &plan->gpus, failed, advice);
+}
+
+/* Such a cure for one node would cut it off from the others, or slow them all. */
+static bool changes_network(const struct strv *changes)
+{
+    for (size_t i = 0; i < changes->count; i++)
+        if (strstr(changes->items[i], "_IB_") || strstr(changes->items[i], "IFNAME") ||
+            !strchr(changes->items[i], '='))
+            return true;
+    return false;
+}
+
+static bool changes_file(const struct strv *changes, char *const *env)
+{
+    AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env, file_task_read);
+    for (size_t i = 0; i < changes->count; i++) {
+        const struct nccl_setting *removed = nccl_settings_find(&settings, changes->items[i]);
+        if (removed && removed->files.count)
+            return true;
+    }
+    return false;
+}
+
+static void apply(struct job *job, struct probe_plan *plan, const char *found,
+                  struct probe_verdict *verdict)
+{
+    AUTO_STRV struct strv changes = strv_split(found, " ");
+    if (changes_file(&changes, plan->env)) {
+        say_warning("--apply-fix does not edit nccl.conf; make that change, and launch again");
+        return;
+    }
+    if (job->cluster && changes_network(&changes)) {
+        say_warning("--apply-fix does not change the network, or remove a setting, on one node of "
+                    "several");
+        return;
+    }
+    for (size_t i = 0; i < changes.count; i++)
+        if (!strchr(changes.items[i], '='))
+            strv_add(&job->unset, changes.items[i]);
+    env_merge(&job->workaround, &changes);
+    env_merge(&job->env, &changes);
+    plan->env = job->env.items;
+    replace(verdict, allreduce_run_again(plan));
+}
+
+static void run_with_whole_timeout(const struct probe_plan *plan, struct probe_verdict *hung)
+{
+    say("no setting was found to cure it; giving it the whole --check-timeout of %s",
+        show_duration(plan->timeout).text);
+    struct probe_verdict again = allreduce_run_again(plan);
+    /* What holds the GPU now may be the probe that hung, which the driver does not let die. */
+    if (again.status == PROBE_INTERRUPTED)
+        probe_verdict_free(&again);
+    else
+        replace(hung, again);
+}
+
+static void add_advice(struct probe_verdict *verdict, const char *advice)
+{
+    char *both = xformat("%s\nfix: %s\nif your script sets this itself, set it before gpulaunch "
+                         "instead: the check cannot see what the script will do",
+                         verdict->failure, advice);
+    free_at(&verdict->failure);
+    verdict->failure = both;
+}
+
+struct probe_verdict precheck_probe(struct job *job, struct probe_plan *plan,
+                                    const json_t *libraries)
+{
+    const struct check_config *config = &job->config->check;
+    double began = loop_now();
+    AUTO_TEXT struct text advice = {0};
+    AUTO_FREE char *found = NULL;
+    plan->patience = WORKAROUND_PATIENCE;
+    struct probe_verdict verdict = allreduce_run(plan, config, libraries, job->python);
+    plan->patience = 0;
+    bool hung = hung_in_first_allreduce(&verdict);
+    if (hung) {
+        say("the first all-reduce has not finished after %s; looking for a setting that cures it",
+            show_duration(verdict.seconds[STAGE_VERIFY]).text);
+        found = find_workaround(job, plan, &verdict, began, &advice);
+    }
+    if (hung && !found && verdict.seconds[STAGE_VERIFY] >= WORKAROUND_PATIENCE)
+        run_with_whole_timeout(plan, &verdict);
+    if (!found)
+        allreduce_ask_torch(plan, libraries, job->python, &verdict);
+    if (config->apply_fix && allreduce_failed(&verdict)) {
+        say_warning("the check failed, so --apply-fix looks for a workaround: %s", verdict.failure);
+        found = hung ? found : find_workaround(job, plan, &verdict, began, &advice);
+        say_warning("--apply-fix: %s", text_get(&advice));
+        if (found)
+            apply(job, plan, found, &verdict);
+    } else if (found) {
+        add_advice(&verdict, advice.data);
+    }
+    return verdict;
+}

@@ -1,0 +1,7 @@
+/* Runs one probe of health/probe/probe.h to its verdict. All of its processes are gone on return.
+ */
+#pragma once
+
+#include "health/probe/probe.h"
+
+struct probe_verdict probe_run(const struct probe_plan *plan);

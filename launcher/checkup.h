@@ -1,7 +1,0 @@
-/* `gpulaunch check`: gathers the facts through helpers, has them judged, and reports. */
-#pragma once
-
-#include "launcher/config.h"
-
-/* Runs in the supervisor. */
-int checkup_run(const struct config *config);

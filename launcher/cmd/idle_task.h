@@ -1,0 +1,7 @@
+/* One of srun's further tasks on a node. It starts nothing, and ends with the node's first task,
+ * since Slurm may be set to end a step soon after any of its tasks has. */
+#pragma once
+
+#include "launcher/config/config.h"
+
+int standby_run(const struct config *config);

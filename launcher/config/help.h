@@ -1,0 +1,6 @@
+#pragma once
+
+#include "launcher/config/options.h"
+
+/* Prints --help on standard output, from the option table. */
+void help_print(enum command command);

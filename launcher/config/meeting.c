@@ -1,0 +1,166 @@
+#include "launcher/config/meeting.h"
+
+#include "base/file.h"
+#include "base/parse.h"
+#include "launcher/config/config.h"
+#include "launcher/config/rdzv_conf.h"
+#include "rendezvous/address.h"
+#include "rendezvous/endpoint.h"
+
+#include <limits.h>
+#include <string.h>
+#include <unistd.h>
+
+#define STATIC_PORT 29500
+#define C10D_PORT 29400
+
+static void read_nodes(struct terms *terms, struct reader *reader)
+{
+    const char *nodes = value_given(reader, OPT_NNODES) ? "" : "1";
+    value_word(reader, OPT_NNODES, &nodes);
+    const char *colon = strchr(nodes, ':');
+    AUTO_FREE char *first = xstrndup(nodes, strcspn(nodes, ":"));
+    if (!parse_int(first, 1, INT_MAX, &terms->least) ||
+        !parse_int(colon ? colon + 1 : first, terms->least, INT_MAX, &terms->most))
+        value_reject(reader, OPT_NNODES, "give a number of nodes, or MIN:MAX with 0 < MIN <= MAX");
+    else if (terms->least > 1 && value_given(reader, OPT_STANDALONE))
+        value_reject(reader, OPT_NNODES, "--standalone means one node; leave out one of the two");
+    else if (value_given(reader, OPT_STANDALONE))
+        terms->most = 1;
+    else if (terms->most > MAX_NODES)
+        value_reject(reader, OPT_NNODES, "a job has at most %d nodes", MAX_NODES);
+    if (terms->is_static && terms->least < terms->most && !reader->failed) {
+        say_warning("--nnodes %s: a static job waits for all %d, as under torchrun; an elastic one "
+                    "needs --rdzv-backend c10d",
+                    nodes, terms->most);
+        terms->least = terms->most;
+    }
+    terms->node_rank = terms->is_static ? 0 : -1;
+    value_int(reader, OPT_NODE_RANK, 0, INT_MAX, &terms->node_rank);
+    if (!terms->is_static && terms->node_rank >= terms->most)
+        terms->node_rank = -1; /* torchrun ignores it there */
+    else if (terms->node_rank >= terms->most && terms->most == 1)
+        value_reject(reader, OPT_NODE_RANK, "the only node of a job is node 0; see --nnodes");
+    else if (terms->node_rank >= terms->most)
+        value_reject(reader, OPT_NODE_RANK, "the nodes are 0 to %d; see --nnodes", terms->most - 1);
+}
+
+static const char *read_host(struct reader *reader, enum option_id id, int *port)
+{
+    const char *text = NULL;
+    value_word(reader, id, &text);
+    char *host = text ? endpoint_parse(text, port) : NULL;
+    if (text && !host)
+        value_reject(reader, id, "write HOST, HOST:PORT or [IPV6]:PORT, with a port up to 65535");
+    const char *kept = host ? value_keep(reader, host) : "";
+    return *kept ? kept : NULL;
+}
+
+static bool read_backend(struct reader *reader)
+{
+    const char *backend = "static";
+    value_word(reader, OPT_RDZV_BACKEND, &backend);
+    if (value_given(reader, OPT_STANDALONE))
+        return false;
+    if (strcmp(backend, "static") != 0 && strcmp(backend, "c10d") != 0)
+        value_reject(
+            reader, OPT_RDZV_BACKEND,
+            "etcd and other back ends are Python plug-ins; use c10d, which needs no server");
+    return strcmp(backend, "static") == 0;
+}
+
+static void read_place(struct meeting_config *meeting, struct reader *reader)
+{
+    struct terms *terms = &meeting->terms;
+    int port = -1;
+    const char *master = read_host(reader, OPT_MASTER_ADDR, &port);
+    const char *port_text = NULL;
+    value_word(reader, OPT_MASTER_PORT, &port_text);
+    if (port_text)
+        value_int(reader, OPT_MASTER_PORT, 0, 65535, &port);
+    int endpoint_port = -1;
+    const char *endpoint = read_host(reader, OPT_RDZV_ENDPOINT, &endpoint_port);
+    port = endpoint_port >= 0 || (endpoint && !terms->is_static) ? endpoint_port : port;
+    const char *local = read_host(reader, OPT_LOCAL_ADDR, &(int){0});
+    const char *id = "none";
+    value_text(reader, OPT_RDZV_ID, &id);
+
+    terms->host = endpoint ? endpoint : (master ? master : "127.0.0.1");
+    terms->port = port >= 0 ? port : (terms->is_static ? STATIC_PORT : C10D_PORT);
+    terms->local_addr = terms->is_static ? NULL : local;
+    terms->run_id = id;
+    if (terms->most > 1 && terms->port == 0)
+        value_reject(reader,
+                     endpoint_port == 0 ? OPT_RDZV_ENDPOINT
+                                        : (port_text ? OPT_MASTER_PORT : OPT_MASTER_ADDR),
+                     "the other nodes could not find a port that is left to chance; give one");
+    if (value_given(reader, OPT_STANDALONE)) {
+        meeting->address = local;
+    } else if (!terms->is_static || terms->most > 1) {
+        meeting->address = local;
+        meeting->run_id = id;
+    } else if (!endpoint && port < 0) { /* torchrun takes this for --standalone */
+        meeting->address = local ? local : master;
+        meeting->address_is_hint = !local;
+    } else {
+        meeting->address = endpoint ? endpoint : master;
+        meeting->port = port < 0 ? 0 : port;
+        meeting->run_id = id;
+    }
+}
+
+static void follow_srun(struct config *config, const struct slurm_step *step, struct reader *reader)
+{
+    struct meeting_config *meeting = &config->meeting;
+    meeting->slurm = step->role;
+    if (step->role == SLURM_WRAPPED && step->launchers > 1 && step->rank == 0)
+        say("this is not srun's own task, so each node runs a job of its own; for one job on all "
+            "%d, "
+            "start gpulaunch with exec, or give --nnodes",
+            step->launchers);
+    if (step->role < SLURM_LAUNCHER)
+        return;
+    if (step->crowded && step->role == SLURM_LAUNCHER && step->rank == 0)
+        say_warning(
+            "srun has started several tasks on a node; the first starts the ranks, on its "
+            "own share of the CPUs, and the others only wait: give srun --ntasks-per-node=1");
+    meeting->run_id = meeting->terms.run_id = value_keep(reader, xstrdup(step->id.text));
+    meeting->terms.least = meeting->terms.most = step->launchers;
+    meeting->terms.node_rank = step->rank;
+    meeting->terms.host = value_keep(reader, xstrdup(step->host));
+    meeting->terms.port = step->port;
+    meeting->terms.port_choices = SLURM_PORT_CHOICES;
+}
+
+static void read_slurm(struct config *config, struct reader *reader)
+{
+    bool told = strcmp(path_name(config->invoked_as), "torchrun") == 0;
+    for (enum option_id id = OPT_STANDALONE; id <= OPT_LOCAL_ADDR; id++)
+        told |= value_given(reader, id);
+    struct slurm_step step;
+    if (reader->failed)
+        return;
+    if (slurm_read(&step, config->env, told ? 0 : getpid(), reader->err) < 0)
+        reader->failed = true;
+    else if (!told)
+        follow_srun(config, &step, reader);
+    const struct terms *terms = &config->meeting.terms;
+    union address address = address_parse(terms->host);
+    if (step.role && step.launchers > 1 && terms->most > 1 &&
+        (strcasecmp(terms->host, "localhost") == 0 ||
+         (address.any.sa_family && !address_is_public(&address))))
+        say_warning("the nodes are to meet at %s, which on each of Slurm's %d nodes is that node "
+                    "itself; name the first node, or leave out all rendezvous options",
+                    terms->host, step.launchers);
+}
+
+void config_read_meeting(struct config *config, struct reader *reader)
+{
+    struct terms *terms = &config->meeting.terms;
+    *terms = (struct terms){.is_static = read_backend(reader), .port_choices = 1};
+    read_nodes(terms, reader);
+    read_place(&config->meeting, reader);
+    read_slurm(config, reader);
+    config_read_settings(terms, reader);
+    config_read_secret(terms, reader);
+}

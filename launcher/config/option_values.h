@@ -1,0 +1,32 @@
+/* Turns an option's text into a typed value. Each reader leaves `value` alone if the option was
+ * not given, and does nothing after an earlier one has failed, so that calls can stand in a row. */
+#pragma once
+
+#include "base/strv.h"
+#include "launcher/config/options.h"
+
+struct reader {
+    const struct options *options;
+    char *const *env;
+    struct strv *strings; /* owns the texts that are handed out */
+    struct error *err;
+    bool failed;
+};
+
+bool value_given(const struct reader *reader, enum option_id id);
+/* Fails with "--option 'value': " and the reason. */
+void value_reject(struct reader *reader, enum option_id id, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+/* Takes a string over, for as long as the configuration lives. */
+const char *value_keep(struct reader *reader, char *text);
+
+void value_int(struct reader *reader, enum option_id id, int min, int max, int *value);
+void value_duration(struct reader *reader, enum option_id id, double *value);
+/* A cleaned word; an empty one counts as not given. */
+void value_word(struct reader *reader, enum option_id id, const char **value);
+/* The position in `choices`, which ends in NULL. Case does not matter. */
+void value_choice(struct reader *reader, enum option_id id, const char *const *choices, int *value);
+/* As typed, less the carriage return that a Windows script leaves. */
+void value_text(struct reader *reader, enum option_id id, const char **value);
+/* With a leading ~/ expanded, which shells do not do after "--option=". */
+void value_path(struct reader *reader, enum option_id id, const char **value);

@@ -1,0 +1,234 @@
+#include "launcher/config/options.h"
+
+#include "base/parse.h"
+#include "base/text.h"
+#include "launcher/gpus/list.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+
+const struct option_spec option_specs[OPTION_COUNT] = {
+#define SECTION(title)
+#define OPTION(id, name, letter, value, flags, help) {name, letter, value, flags, help},
+#include "launcher/config/options.def"
+};
+
+const char *const command_names[COMMAND_COUNT] = {"run",  "check",  "exec", "ps",
+                                                  "logs", "stacks", "stop", "clean"};
+
+bool option_applies(const struct option_spec *spec, enum command command)
+{
+    return command == COMMAND_RUN ? !(spec->flags & NOT_RUN)
+                                  : spec->flags & (unsigned)CHECK_TOO << (command - COMMAND_CHECK);
+}
+
+static void set(struct options *options, int id, const char *value, const char *source)
+{
+    free(options->values[id]);
+    free(options->sources[id]);
+    options->values[id] = xstrdup(value);
+    options->sources[id] = source ? xstrdup(source) : xformat("--%s", option_specs[id].name);
+}
+
+static int unknown_option(const char *name, const char *typed, struct error *err)
+{
+    const char *names[OPTION_COUNT + 1] = {0};
+    for (int id = 0; id < OPTION_COUNT; id++)
+        names[id] = option_specs[id].name;
+    const char *nearest = parse_nearest(name, names);
+    if (nearest)
+        return FAIL(err, EXIT_USAGE, "unknown option '%s'; did you mean --%s?", typed, nearest);
+    return FAIL(err, EXIT_USAGE,
+                "unknown option '%s'; the script's own options go after the script, and gpulaunch "
+                "--help lists ours",
+                typed);
+}
+
+static char *long_name(const char *word)
+{
+    word += strspn(word, "-");
+    char *name = xstrndup(word, strcspn(word, "=\r"));
+    for (char *c = name; (c = strchr(c, '_'));)
+        *c = '-';
+    return name;
+}
+
+static int find_long(const char *word, struct error *err)
+{
+    AUTO_FREE char *name = long_name(word);
+    AUTO_TEXT struct text matches = {0};
+    int found = -1;
+    int count = 0;
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        if (strcmp(option_specs[id].name, name) == 0)
+            return id;
+        if (*name && (option_specs[id].flags & TORCHRUN) &&
+            starts_with(option_specs[id].name, name)) {
+            text_item(&matches, " or ", "--%s", option_specs[id].name);
+            found = id;
+            count++;
+        }
+    }
+    if (count > 1)
+        return FAIL(err, EXIT_USAGE, "'%s' is ambiguous: write %s", word, text_get(&matches));
+    return count ? found : unknown_option(name, word, err);
+}
+
+static bool is_option(const char *word)
+{
+    return word[0] == '-' && word[1] && !isdigit((unsigned char)word[1]) && word[1] != '.';
+}
+
+/* After `clean --gpus 0,1` a number is a pid. */
+static bool is_pid(const struct options *options, const char *word)
+{
+    const char *list = options->values[OPT_GPUS];
+    return options->command == COMMAND_CLEAN && isdigit((unsigned char)*word) && *list &&
+           !strchr(",-", list[strlen(list) - 1]);
+}
+
+/* The shell splits an unquoted `--gpus 1, 2, 3` into three words. */
+static void take_rest_of_list(struct options *options, char *const **args)
+{
+    /* A launch's last word is its script. */
+    bool launches = options->command == COMMAND_RUN || options->command == COMMAND_EXEC;
+    while (**args && ((*args)[1] || !launches) && gpu_list_continues(**args) &&
+           !is_pid(options, **args)) {
+        AUTO_FREE char *joined = xformat("%s %s", options->values[OPT_GPUS], *(*args)++);
+        set(options, OPT_GPUS, joined, NULL);
+    }
+}
+
+static int take_value(struct options *options, int id, const char *attached, char *const **args,
+                      struct error *err)
+{
+    const struct option_spec *spec = &option_specs[id];
+    if (!spec->value && attached)
+        return FAIL(err, EXIT_USAGE, "--%s is a switch and takes no value; leave out '=%s'",
+                    spec->name, attached);
+    if (spec->value && !attached && !(spec->flags & OPTIONAL_VALUE)) {
+        if (!**args || (is_option(**args) && !strchr(**args, ' ')))
+            return FAIL(err, EXIT_USAGE, "--%s needs a value: --%s %s", spec->name, spec->name,
+                        spec->value);
+        attached = *(*args)++;
+    }
+    set(options, id, attached ? attached : "", NULL);
+    if (id == OPT_GPUS)
+        take_rest_of_list(options, args);
+    return 0;
+}
+
+static int take_letters(struct options *options, const char *word, char *const **args,
+                        struct error *err)
+{
+    for (const char *letter = word + 1; *letter && *letter != '\r'; letter++) {
+        int id = 0;
+        while (id < OPTION_COUNT && option_specs[id].letter != *letter)
+            id++;
+        if (id == OPTION_COUNT) {
+            AUTO_FREE char *name = long_name(word);
+            return unknown_option(name, word, err);
+        }
+        if (option_specs[id].value)
+            return take_value(options, id, letter[1] ? letter + 1 + (letter[1] == '=') : NULL, args,
+                              err);
+        set(options, id, "", NULL);
+    }
+    return 0;
+}
+
+static int take_long(struct options *options, const char *word, char *const **args,
+                     struct error *err)
+{
+    int id = find_long(word, err);
+    const char *equals = strchr(word, '=');
+    return id < 0 ? -1 : take_value(options, id, equals ? equals + 1 : NULL, args, err);
+}
+
+static char *variable_name(const struct option_spec *spec)
+{
+    char *name = xformat("%s_%s", spec->flags & TORCHRUN ? "PET" : "GPULAUNCH", spec->name);
+    for (char *c = name; *c; c++)
+        *c = (char)(*c == '-' ? '_' : toupper((unsigned char)*c));
+    return name;
+}
+
+static int take_variable(struct options *options, int id, char *const *env, struct error *err)
+{
+    const struct option_spec *spec = &option_specs[id];
+    AUTO_FREE char *name = variable_name(spec);
+    const char *value = env_get(env, name);
+    /* Kubeflow turns a switch on with an empty PET_ variable. An empty one of ours is unset, but
+     * for the GPUs, where guessing could put a job on someone else's card. */
+    if (!value || (!*value && !(spec->flags & TORCHRUN) && id != OPT_GPUS))
+        return 0;
+    bool on = true;
+    int number;
+    if (!spec->value && *value && !parse_bool(value, &on) && !parse_int(value, 1, 9999, &number))
+        return FAIL(err, EXIT_USAGE, "%s='%s' is neither on nor off; use 1 or 0", name, value);
+    if (on)
+        set(options, id, spec->value ? value : "", name);
+    return 0;
+}
+
+static int refuse_option(const struct option_spec *spec, enum command command, struct error *err)
+{
+    AUTO_TEXT struct text takers = {0};
+    if (option_applies(spec, COMMAND_RUN))
+        return FAIL(err, EXIT_USAGE, "--%s is an option of a launch; see gpulaunch %s --help",
+                    spec->name, command_names[command]);
+    for (enum command other = COMMAND_CHECK; other < COMMAND_COUNT; other++)
+        if (option_applies(spec, other))
+            text_item(&takers, " and ", "gpulaunch %s", command_names[other]);
+    if (command == COMMAND_RUN)
+        return FAIL(err, EXIT_USAGE,
+                    "--%s is an option of %s; the script's own options go after the script",
+                    spec->name, text_get(&takers));
+    return FAIL(err, EXIT_USAGE, "--%s is an option of %s; see gpulaunch %s --help", spec->name,
+                text_get(&takers), command_names[command]);
+}
+
+static bool reads_variable(const struct option_spec *spec, enum command command)
+{
+    /* Under exec, PET_ variables are meant for the launcher that the command starts. */
+    return option_applies(spec, command) && !(spec->flags & NO_VARIABLE) &&
+           !(command == COMMAND_EXEC && (spec->flags & TORCHRUN));
+}
+
+int options_parse(struct options *options, enum command command, char *const *args,
+                  char *const *env, struct error *err)
+{
+    *options = (struct options){.command = command, .operands = strv_copy(NULL)};
+    for (bool ended = false; *args;) {
+        const char *word = *args++;
+        bool separator = !ended && strcmp(word, "--") == 0;
+        if (!ended && !separator && is_option(word)) {
+            if ((word[1] == '-' ? take_long : take_letters)(options, word, &args, err) < 0)
+                return -1;
+            continue;
+        }
+        if (!separator || command < COMMAND_EXEC)
+            strv_add(&options->operands, word);
+        ended |= separator || command < COMMAND_PS;
+    }
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        const struct option_spec *spec = &option_specs[id];
+        if (options->values[id] && !option_applies(spec, command))
+            return refuse_option(spec, command, err);
+        if (!options->values[id] && reads_variable(spec, command) &&
+            take_variable(options, id, env, err) < 0)
+            return -1;
+    }
+    return 0;
+}
+
+void options_free(struct options *options)
+{
+    strv_free(&options->operands);
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        free(options->values[id]);
+        free(options->sources[id]);
+    }
+    *options = (struct options){0};
+}

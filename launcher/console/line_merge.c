@@ -1,0 +1,42 @@
+#include "launcher/console/line_merge.h"
+
+#include <string.h>
+
+static size_t until_line_end(const char *bytes, size_t length)
+{
+    size_t i = 0;
+    while (i < length && bytes[i] != '\n' && bytes[i] != '\r')
+        i++;
+    return i;
+}
+
+void mixer_add(struct mixer *mixer, struct text *out, struct source *source, const char *bytes,
+               size_t length)
+{
+    const char *end = bytes + length;
+    size_t prefix_length = strlen(source->prefix);
+    if (length && mixer->open != source && source->mid_line && *bytes == '\n') {
+        bytes++; /* another source has already ended that line */
+        source->mid_line = false;
+    }
+    if (bytes == end)
+        return;
+    if (mixer->open != source) {
+        /* Progress bars draw over each other, as on a shared terminal, and do not pile up. */
+        if (mixer->open && !(mixer->is_bar && *bytes == '\r'))
+            text_add(out, "\n", 1);
+        *mixer = (struct mixer){.at_margin = true};
+    }
+    while (bytes < end) {
+        size_t plain = until_line_end(bytes, (size_t)(end - bytes));
+        int ending = bytes + plain < end ? (unsigned char)bytes[plain] : '\0';
+        if (mixer->at_margin && (plain || (ending == '\n' && !mixer->open)))
+            text_add(out, source->prefix, prefix_length);
+        text_add(out, bytes, plain + (ending != '\0'));
+        bytes += plain + (ending != '\0');
+        mixer->at_margin = ending != '\0';
+        mixer->is_bar = ending == '\r' || (mixer->is_bar && ending != '\n');
+        mixer->open = ending == '\n' ? NULL : source;
+    }
+    source->mid_line = mixer->open != NULL;
+}

@@ -1,0 +1,195 @@
+#include "launcher/gpus/auto_pick.h"
+
+#include "health/checks/checks.h"
+#include "health/gpus/nvml.h"
+#include "health/gpus/visible.h"
+
+#include <string.h>
+
+/* Each outweighs all that the next can add up to. */
+#define COST_OF_SHARING 1e9
+#define COST_OF_OTHER_MODEL 1e5
+#define COST_OF_NO_NVLINK 100
+
+static int64_t free_memory(const struct gpu *gpu)
+{
+    return json_get_int(gpu->readings, "memory_free");
+}
+
+/* Adds why no wait would make it fit, if so. */
+static void describe_unfitness(struct text *why, const struct gpu *gpu,
+                               const struct findings *findings)
+{
+    if (gpu->mig_enabled)
+        text_printf(why, "is in MIG mode");
+    else if (!gpu->processes && gpu->memory_used < 0)
+        text_printf(why, "does not say whether it is in use");
+    for (int id = 0; id < FINDING_COUNT && !why->length; id++)
+        if (id != FIND_DRIVER_FABRIC && findings->items[id].status == STATUS_FAIL &&
+            gpu_set_position(&findings->items[id].gpus, gpu) >= 0)
+            text_printf(why, "is unhealthy (%s); see gpulaunch check", finding_ids[id]);
+}
+
+static bool has_room(const struct gpu *gpu, const struct config *config)
+{
+    return config->sharing.min_free && free_memory(gpu) >= config->sharing.min_free &&
+           !gpu_is_exclusive(gpu);
+}
+
+/* Adds who keeps us from it, if anyone does. */
+static void describe_holders(struct text *why, const struct gpu *gpu, const struct config *config,
+                             const struct reservations *reserved)
+{
+    bool shareable = has_room(gpu, config);
+    if (gpu_awaits_fabric(gpu)) {
+        text_printf(why, "has not yet been set up by the fabric manager");
+    } else if (gpu_is_busy(gpu) && !shareable) {
+        text_printf(why, "is in use by ");
+        gpu_describe_users(why, gpu);
+    }
+    for (size_t i = 0; i < reserved->count; i++) {
+        const struct reservation *other = &reserved->items[i];
+        if (other->inherited || strcmp(other->uuid, gpu->uuid) != 0 ||
+            (shareable && gpu_is_busy(gpu) && other->age >= SECONDS_TO_SETTLE))
+            continue;
+        text_printf(why, "%s", why->length ? "; " : "is ");
+        reservation_describe(why, other);
+    }
+}
+
+static double distance(const struct gpu *a, const struct gpu *b)
+{
+    const json_t *pcie =
+        json_array_get(json_object_get(a->readings, "pcie_distances"), (size_t)b->index);
+    double cost = strcmp(a->name, b->name) == 0 ? 0 : COST_OF_OTHER_MODEL;
+    if (gpu_has_peer(a, "nvlink_peers", b))
+        return cost;
+    return cost + COST_OF_NO_NVLINK + (pcie ? json_number_value(pcie) : (double)NV_ACROSS_SOCKETS);
+}
+
+static double cost_of_adding(const struct gpu_set *group, const struct gpu *gpu)
+{
+    double cost = 0;
+    if (gpu_is_busy(gpu))
+        cost = COST_OF_SHARING - ((double)free_memory(gpu) / (double)(1LL << 44));
+    for (size_t i = 0; i < group->count; i++)
+        cost += distance(group->gpus[i], gpu);
+    return cost;
+}
+
+/* Adds the nearest neighbour until there are enough. Gives the group's cost. */
+static double grow(struct gpu_set *group, const struct gpu *seed, const struct gpu_set *available,
+                   size_t count)
+{
+    double total = 0;
+    for (const struct gpu *next = seed; next && group->count < count;) {
+        total += cost_of_adding(group, next);
+        gpu_set_add(group, next);
+        next = NULL;
+        for (size_t i = 0; i < available->count; i++) {
+            const struct gpu *gpu = available->gpus[i];
+            if (gpu_set_position(group, gpu) < 0 &&
+                (!next || cost_of_adding(group, gpu) < cost_of_adding(group, next)))
+                next = gpu;
+        }
+    }
+    return total;
+}
+
+static void pick_closest(struct gpu_set *picked, const struct gpu_set *available, size_t count)
+{
+    const struct gpu *best = NULL;
+    double least = 0;
+    for (size_t i = 0; i < available->count; i++) {
+        AUTO_GPU_SET struct gpu_set group = {0};
+        double cost = grow(&group, available->gpus[i], available, count);
+        if (!best || cost < least) {
+            best = available->gpus[i];
+            least = cost;
+        }
+    }
+    AUTO_GPU_SET struct gpu_set group = {0};
+    grow(&group, best, available, count);
+    for (size_t i = 0; i < available->count; i++)
+        if (gpu_set_position(&group, available->gpus[i]) >= 0)
+            gpu_set_add(picked, available->gpus[i]);
+}
+
+/* In nvidia-smi's order, so that all launchers reach for their seats in one order. */
+static struct gpu_set inside_fence(const struct inventory *inventory, char *const *env,
+                                   struct text *report)
+{
+    AUTO_GPU_SET struct gpu_set visible = visible_gpus(inventory, env, NULL);
+    const char *fence = env_get(env, "CUDA_VISIBLE_DEVICES");
+    struct gpu_set inside = {0};
+    for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
+        if (gpu_set_position(&visible, gpu) >= 0)
+            gpu_set_add(&inside, gpu);
+        else if (*gpu->fault && !fence)
+            text_printf(report, "\n%s cannot be used: %s", gpu_label(gpu).text, gpu->fault);
+    }
+    if (fence && inside.count < inventory->count)
+        text_printf(report, "\nthe inherited CUDA_VISIBLE_DEVICES='%.200s' allows %zu", fence,
+                    inside.count);
+    if (!inventory->count)
+        text_printf(report, "\n%s", *inventory->problem ? inventory->problem : "there is no GPU");
+    return inside;
+}
+
+void gpu_pick_describe_need(struct text *text, const struct config *config,
+                            const struct gpu_set *wanted)
+{
+    const struct sharing_config *sharing = &config->sharing;
+    if (wanted) {
+        gpu_set_describe(text, wanted);
+        text_printf(text, " to be idle%s", sharing->min_free ? ", or to have" : "");
+    } else {
+        text_printf(text, "%d %sGPU%s%s", sharing->auto_count, sharing->min_free ? "" : "idle ",
+                    plural((size_t)sharing->auto_count), sharing->min_free ? " with" : "");
+    }
+    if (sharing->min_free)
+        text_printf(text, " %s free", show_size((uint64_t)sharing->min_free).text);
+}
+
+enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
+                   const struct inventory *inventory, const struct gpu_set *wanted,
+                   const struct reservations *reserved, struct error *err)
+{
+    AUTO_TEXT struct text report = {0};
+    AUTO_GPU_SET struct gpu_set inside = {0};
+    AUTO_GPU_SET struct gpu_set available = {0};
+    struct findings findings = {0};
+    if (!wanted) {
+        inside = inside_fence(inventory, config->env, &report);
+        judge_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &inside});
+    }
+    const struct gpu_set *candidates = wanted ? wanted : &inside;
+    size_t count = wanted ? wanted->count : (size_t)config->sharing.auto_count;
+    size_t fit = 0;
+    for (size_t i = 0; i < candidates->count; i++) {
+        const struct gpu *gpu = candidates->gpus[i];
+        AUTO_TEXT struct text why = {0};
+        if (!wanted)
+            describe_unfitness(&why, gpu, &findings);
+        if (!why.length && gpu->memory_total >= 0 && gpu->memory_total < config->sharing.min_free)
+            text_printf(&why, "has only %s in all", show_size((uint64_t)gpu->memory_total).text);
+        fit += !why.length;
+        if (!why.length)
+            describe_holders(&why, gpu, config, reserved);
+        if (why.length)
+            text_printf(&report, "\n%s %.400s", gpu_label(gpu).text, why.data);
+        else
+            gpu_set_add(&available, gpu);
+    }
+    findings_free(&findings);
+    if (available.count >= count) {
+        pick_closest(picked, &available, count);
+        return PICKED;
+    }
+    AUTO_TEXT struct text need = {0};
+    gpu_pick_describe_need(&need, config, wanted);
+    error_set(err, EXIT_UNFIT, "the job needs %s, and %zu %s available%s%s", text_get(&need),
+              available.count, available.count == 1 ? "is" : "are", report.length ? ":" : "",
+              text_get(&report));
+    return fit < count ? PICK_NEVER : PICK_LATER;
+}

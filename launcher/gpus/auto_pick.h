@@ -1,0 +1,24 @@
+/* Which GPUs `--gpus auto` and `--wait` may take, and which of those go best together.
+ *
+ * A GPU is available if it is idle and unreserved. With --min-free so is one that has that much
+ * free, once every job that has reserved it has had the time to take its memory. auto also leaves
+ * out what `gpulaunch check` would fail, and prefers, in this order: idle cards, one model, NVLink,
+ * the nearest PCIe switch, free memory, low numbers. */
+#pragma once
+
+#include "launcher/config/config.h"
+#include "launcher/gpus/reservation.h"
+
+enum pick {
+    PICKED,
+    PICK_LATER, /* others hold them */
+    PICK_NEVER, /* no wait would help */
+};
+
+/* `wanted` is a given list, or NULL for auto. Unless PICKED, the error says who holds what. */
+enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
+                   const struct inventory *inventory, const struct gpu_set *wanted,
+                   const struct reservations *reserved, struct error *err);
+/* Adds "2 idle GPUs", or "GPUs 1,2 to be idle". */
+void gpu_pick_describe_need(struct text *text, const struct config *config,
+                            const struct gpu_set *wanted);

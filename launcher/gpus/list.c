@@ -1,0 +1,197 @@
+#include "launcher/gpus/list.h"
+
+#include "base/parse.h"
+#include "base/strv.h"
+#include "health/gpus/visible.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#define DIGITS "0123456789"
+#define HEX DIGITS "abcdefABCDEF"
+
+struct selection {
+    const struct inventory *inventory;
+    char *const *env;
+    struct gpu_set fence;
+    struct gpu_set *chosen;
+    struct error *err;
+};
+
+static struct strv split_items(const char *typed)
+{
+    AUTO_FREE char *clean = parse_clean(typed);
+    AUTO_TEXT struct text tight = {0};
+    /* "0 - 3" and "cuda: 1" are one item each, but "0 -1" is two. */
+    for (const char *c = clean; *c; c++) {
+        bool after_mark = tight.length && strchr("-:", tight.data[tight.length - 1]);
+        if (*c != ' ' || !(after_mark || starts_with(c + strspn(c, " "), "- ")))
+            text_add(&tight, c, 1);
+    }
+    return strv_split(text_get(&tight), ",; \t\r\n[](){}'\"");
+}
+
+static bool skip_word(const char **at, const char *word)
+{
+    bool found = strncasecmp(*at, word, strlen(word)) == 0;
+    *at += found ? strlen(word) : 0;
+    return found;
+}
+
+static bool scan_index(const char **at, long *index)
+{
+    if (!skip_word(at, "cuda:") && !skip_word(at, "gpu:"))
+        skip_word(at, "gpu");
+    size_t digits = strspn(*at, DIGITS);
+    *index = strtol(*at, NULL, 10);
+    *at += digits;
+    return digits > 0 && digits < 8;
+}
+
+static bool scan_range(const char *item, long *first, long *last)
+{
+    if (!scan_index(&item, first))
+        return false;
+    *last = *first;
+    return (!skip_word(&item, "-") || scan_index(&item, last)) && !*item;
+}
+
+/* PyTorch prints a UUID without its "GPU-". */
+static bool is_uuid(const char *item)
+{
+    bool prefixed = skip_word(&item, "GPU-") || skip_word(&item, "MIG-");
+    return (prefixed ? *item != '\0' : strspn(item, HEX) == 8) && !item[strspn(item, HEX "-")];
+}
+
+bool gpu_list_continues(const char *word)
+{
+    AUTO_STRV struct strv items = split_items(word);
+    long first;
+    long last;
+    for (size_t i = 0; i < items.count; i++)
+        if (!scan_range(items.items[i], &first, &last) && !is_uuid(items.items[i]) &&
+            strcmp(items.items[i], "-") != 0)
+            return false;
+    /* A module may be called gpu0 or deadbeef. */
+    return *word && (!isalpha((unsigned char)*word) || strpbrk(word, ":,-"));
+}
+
+static bool is_inside(const struct gpu_set *fence, const struct gpu *gpu)
+{
+    for (size_t i = 0; i < fence->count; i++)
+        if (fence->gpus[i] == gpu ||
+            (!fence->gpus[i]->is_slice && fence->gpus[i]->index == gpu->index))
+            return true;
+    return false;
+}
+
+static int refuse_outsider(const struct selection *selection, const struct gpu *gpu,
+                           const char *inherited)
+{
+    AUTO_TEXT struct text allowed = {0};
+    for (size_t i = 0; i < selection->fence.count; i++)
+        text_item(&allowed, ", ", "%s = cuda:%zu", gpu_label(selection->fence.gpus[i]).text, i);
+    return FAIL(selection->err, EXIT_USAGE,
+                "%s is outside the inherited CUDA_VISIBLE_DEVICES='%s', which allows %s\n"
+                "--gpus takes nvidia-smi's numbers (GPU N), not a script's (cuda:N); choose among "
+                "those allowed, or unset the variable if no scheduler set it",
+                gpu_label(gpu).text, inherited, allowed.length ? text_get(&allowed) : "no GPU");
+}
+
+static int choose(const struct selection *selection, const struct gpu *gpu)
+{
+    const char *inherited = env_get(selection->env, "CUDA_VISIBLE_DEVICES");
+    if (*gpu->fault)
+        return FAIL(selection->err, EXIT_UNFIT,
+                    "%s cannot be used: %s; choose another, and show this to the administrator",
+                    gpu_label(gpu).text, gpu->fault);
+    if (inherited && !is_inside(&selection->fence, gpu))
+        return refuse_outsider(selection, gpu, inherited);
+    if (gpu_set_position(selection->chosen, gpu) >= 0)
+        return FAIL(selection->err, EXIT_USAGE,
+                    "%s is named twice; for several ranks on one GPU, add --nproc-per-node",
+                    gpu_label(gpu).text);
+    gpu_set_add(selection->chosen, gpu);
+    return 0;
+}
+
+static int choose_index(const struct selection *selection, long index)
+{
+    const struct inventory *inventory = selection->inventory;
+    for (size_t i = 0; i < inventory->count; i++)
+        if (inventory->gpus[i].index == index && !inventory->gpus[i].is_slice)
+            return choose(selection, &inventory->gpus[i]);
+    return FAIL(selection->err, EXIT_USAGE, "there is no GPU %ld", index);
+}
+
+static int choose_uuid(const struct selection *selection, const char *item)
+{
+    const struct gpu *found = NULL;
+    size_t skipped = strspn(item, HEX) == 8 ? strlen("GPU-") : 0;
+    for (size_t i = 0; i < selection->inventory->count; i++) {
+        const struct gpu *gpu = &selection->inventory->gpus[i];
+        if (strlen(gpu->uuid) < skipped ||
+            strncasecmp(gpu->uuid + skipped, item, strlen(item)) != 0)
+            continue;
+        if (found)
+            return FAIL(selection->err, EXIT_USAGE, "several UUIDs begin with %s; type more of it",
+                        item);
+        found = gpu;
+    }
+    return found ? choose(selection, found)
+                 : FAIL(selection->err, EXIT_USAGE, "no GPU has the UUID %s", item);
+}
+
+static int choose_all(const struct selection *selection)
+{
+    bool fenced = env_get(selection->env, "CUDA_VISIBLE_DEVICES") != NULL;
+    const struct inventory *inventory = selection->inventory;
+    for (size_t i = 0; i < (fenced ? selection->fence.count : inventory->count); i++) {
+        const struct gpu *gpu = fenced ? selection->fence.gpus[i] : &inventory->gpus[i];
+        if ((fenced || gpu_set_position(&selection->fence, gpu) >= 0) && choose(selection, gpu) < 0)
+            return -1;
+    }
+    if (selection->chosen->count)
+        return 0;
+    return FAIL(selection->err, EXIT_USAGE, "no GPU is available%s",
+                fenced ? " inside the inherited CUDA_VISIBLE_DEVICES" : "");
+}
+
+static int choose_item(const struct selection *selection, const char *item)
+{
+    long first;
+    long last;
+    if (strcasecmp(item, "all") == 0)
+        return choose_all(selection);
+    if (is_uuid(item))
+        return choose_uuid(selection, item);
+    if (!scan_range(item, &first, &last))
+        return FAIL(
+            selection->err, EXIT_USAGE,
+            "'%.100s' is no GPU number, range or UUID; write 1,2,3 or 0-3, or all or auto:N alone",
+            item);
+    if (last < first)
+        return FAIL(selection->err, EXIT_USAGE,
+                    "the range %s runs backwards; write %ld-%ld, or list the GPUs", item, last,
+                    first);
+    for (long index = first; index <= last; index++)
+        if (choose_index(selection, index) < 0)
+            return -1;
+    return 0;
+}
+
+int gpu_list_select(const char *typed, const struct inventory *inventory, char *const *env,
+                    struct gpu_set *chosen, struct error *err)
+{
+    AUTO_GPU_SET struct gpu_set fence = visible_gpus(inventory, env, NULL);
+    AUTO_STRV struct strv items = split_items(typed);
+    struct selection selection = {inventory, env, fence, chosen, err};
+    if (!items.count)
+        return FAIL(err, EXIT_USAGE, "the list is empty; write 1,2,3 or 0-3 or all");
+    for (size_t i = 0; i < items.count; i++)
+        if (choose_item(&selection, items.items[i]) < 0)
+            return -1;
+    return 0;
+}

@@ -1,0 +1,71 @@
+#include "launcher/gpus/query.h"
+
+#include "base/clock.h"
+#include "base/strv.h"
+#include "health/embedded.h"
+#include "launcher/process/supervisor.h"
+
+#include <string.h>
+
+#define SECONDS_FOR_A_CHANGE 5 /* of a reading that is about to */
+#define SECONDS_FOR_CUDA 20
+
+/* CUDA opens every card, so one that is not the job's can keep it from answering. */
+static bool read_order(struct inventory *inventory, struct question *question,
+                       const struct survey *survey)
+{
+    json_auto_t *order = json_incref(survey->known_order);
+    if (!order) {
+        question_ask_more(question, json_pack("{sb}", "all_cards", true));
+        order = question_await(question, "order", earlier(survey->timeout, SECONDS_FOR_CUDA),
+                               &(struct error){0});
+    }
+    order = order ? order : json_array();
+    inventory_set_order(inventory, order);
+    return !json_is_array(order) || json_array_size(order) > 0;
+}
+
+/* A guess at what the inherited numbers mean could put the job on someone else's card. */
+static void read_inherited_order(struct inventory *inventory, const struct survey *survey)
+{
+    struct question question;
+    question_open(&question, &(struct helper_spec){.name = "inventory", .env = survey->env},
+                  json_object());
+    json_auto_t *order = question_await(&question, "order", survey->timeout, &(struct error){0});
+    question_close(&question);
+    if (json_array_size(order))
+        json_object_set(inventory->document, "inherited_order", order);
+}
+
+double survey_gpus(struct inventory *inventory, const struct survey *survey)
+{
+    struct error err;
+    struct question question;
+    question_open(&question, &(struct helper_spec){.name = "inventory", .env = survey->env},
+                  json_pack("{si sf}", "depth", survey->depth, "patience",
+                            earlier(survey->timeout / 4, SECONDS_FOR_A_CHANGE)));
+    json_t *answer = question_await(&question, "inventory", survey->timeout, &err);
+    if (answer) {
+        inventory_from_json(inventory, answer);
+    } else {
+        AUTO_FREE char *problem = xformat(
+            "the NVIDIA driver (NVML) %s; see whether nvidia-smi answers, and what dmesg says",
+            err.text);
+        inventory_set_broken(inventory, problem);
+    }
+    const char *inherited = env_get(survey->env, "CUDA_VISIBLE_DEVICES");
+    bool unanswered = survey->in_order && inventory->count > 1 && (!inherited || *inherited) &&
+                      !read_order(inventory, &question, survey);
+    question_close(&question);
+    if (unanswered && inherited && !strstr(inherited, "GPU-") && !strstr(inherited, "MIG-") &&
+        !supervisor_stop_requests()->first)
+        read_inherited_order(inventory, survey);
+    return question.seconds;
+}
+
+void survey_libraries(struct question *question, const char *python, char *const *env)
+{
+    struct helper_spec spec = {
+        .name = "libraries", .python = python, .source = find_libraries_py, .env = env};
+    question_open(question, &spec, NULL);
+}

@@ -1,0 +1,19 @@
+/* Asks helpers what this node has. */
+#pragma once
+
+#include "health/gpus/inventory.h"
+#include "launcher/process/question.h"
+
+struct survey {
+    char *const *env;
+    double timeout;
+    enum inventory_depth depth;
+    bool in_order;       /* CUDA is asked how it numbers the cards */
+    json_t *known_order; /* an earlier inventory's "cuda_order", which spares that; or NULL */
+};
+
+/* A driver that hangs or crashes gives an inventory that says so. Gives the seconds that it took.
+ */
+double survey_gpus(struct inventory *inventory, const struct survey *survey);
+/* Opens the question that health/probe/python/find_libraries.py answers. */
+void survey_libraries(struct question *question, const char *python, char *const *env);

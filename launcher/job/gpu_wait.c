@@ -1,0 +1,283 @@
+#include "launcher/job/gpu_wait.h"
+
+#include "base/abstract_socket.h"
+#include "base/clock.h"
+#include "base/host.h"
+#include "launcher/gpus/auto_pick.h"
+#include "launcher/gpus/query.h"
+#include "launcher/job/multinode.h"
+#include "launcher/job/status.h"
+#include "launcher/process/supervisor.h"
+#include "launcher/ranks/environment.h"
+
+#define OPTIONAL_SURVEY_SECONDS 10
+#define SECONDS_TO_GATHER 1 /* for another launcher to get all of its seats, or give them up */
+#define LONGEST_REST 3
+#define SECONDS_FOR_EACH_WAITER 0.5
+#define LONGEST_SHARED_REST 120
+#define WAITER_PREFIX "waiter/"
+#define NOTICE_EVERY 600
+#define SECONDS_FOR_THE_DRIVER 600 /* to answer again, once it has failed a waiter */
+
+/* With `same_order`, as while a job waits, CUDA is not asked again. */
+static int survey(struct job *job, enum inventory_depth depth, bool same_order, struct error *err)
+{
+    const struct config *config = job->config;
+    bool needed = config->gpus || config->check.enabled || config->count == COUNT_GPUS ||
+                  config->count == COUNT_AUTO;
+    json_auto_t *order = json_incref(json_object_get(job->inventory.document, "cuda_order"));
+    allocation_free(&job->allocation);
+    inventory_free(&job->inventory);
+    job->check_began = loop_now();
+    survey_gpus(&job->inventory,
+                &(struct survey){
+                    .env = config->env,
+                    .timeout = needed ? config->check.timeout
+                                      : earlier(config->check.timeout, OPTIONAL_SURVEY_SECONDS),
+                    .depth = depth,
+                    .in_order = true,
+                    .known_order = same_order && json_array_size(order) ? order : NULL});
+    return supervisor_check_stop(err);
+}
+
+static int allocate(struct job *job, const char *list, struct error *err)
+{
+    return allocation_make_from(&job->allocation, job->config, list, &job->inventory, err) < 0
+               ? -1
+               : plan_check(job->config, &job->allocation, err);
+}
+
+static char *uuid_list(const struct gpu_set *gpus)
+{
+    struct text list = {0};
+    for (size_t i = 0; i < gpus->count; i++)
+        text_item(&list, ",", "%s", gpus->gpus[i]->uuid);
+    return text_take(&list);
+}
+
+/* Unequal rests keep launchers that collided from colliding again. */
+static void rest(double seconds)
+{
+    unsigned char chance;
+    random_bytes(&chance, sizeof chance);
+    supervisor_pause(seconds * (0.5 + (chance / 512.0)));
+}
+
+static bool someone_is_gathering(const struct reservations *reserved)
+{
+    for (size_t i = 0; i < reserved->count; i++)
+        if (!*reserved->items[i].job)
+            return true;
+    return false;
+}
+
+static enum pick reserve(struct gpu_set *picked, const struct job *job,
+                         const struct gpu_set *wanted, struct error *err)
+{
+    for (double deadline = loop_now() + SECONDS_TO_GATHER;; rest(0.02)) {
+        AUTO_RESERVATIONS struct reservations seen = reservations_read(job->config->env);
+        enum pick pick;
+        while ((pick = gpu_pick(picked, job->config, &job->inventory, wanted, &seen, err)) ==
+                   PICKED &&
+               !reservation_try(picked, &seen, job->id.text))
+            gpu_set_free(picked);
+        if (pick != PICK_LATER || !someone_is_gathering(&seen) || loop_now() >= deadline)
+            return pick;
+    }
+}
+
+static enum pick try_once(struct job *job, bool same_order, struct error *err)
+{
+    const struct config *config = job->config;
+    AUTO_GPU_SET struct gpu_set picked = {0};
+    bool is_auto = config->sharing.auto_count > 0;
+    if (survey(job, is_auto || config->sharing.min_free ? INVENTORY_ALL : INVENTORY_FAULTS,
+               same_order, err) < 0)
+        return PICK_NEVER;
+    if (is_auto && !config->dry_run && job->inventory.driver != DRIVER_BROKEN) {
+        enum pick pick = reserve(&picked, job, NULL, err);
+        AUTO_FREE char *list = uuid_list(&picked);
+        return pick == PICKED && allocate(job, list, err) < 0 ? PICK_NEVER : pick;
+    }
+    if (allocate(job, is_auto ? NULL : config->gpus, err) < 0)
+        return PICK_NEVER;
+    if (config->dry_run)
+        return PICKED;
+    if (config->sharing.wait >= 0)
+        return reserve(&picked, job, &job->allocation.used, err);
+    reservation_join(&job->allocation.used, job->id.text);
+    return PICKED;
+}
+
+/* A night's wait asks the driver thousands of times, and must survive one bad answer. */
+static enum pick try_again(struct job *job, double *failing_since, struct error *err)
+{
+    enum pick pick = try_once(job, true, err);
+    if (pick != PICK_NEVER || job->inventory.driver == DRIVER_READY ||
+        supervisor_stop_requests()->first) {
+        *failing_since = INFINITY;
+        return pick;
+    }
+    if (isinf(*failing_since))
+        say_warning("%s\nwaiting on, for up to %s of that", err->text,
+                    show_duration(SECONDS_FOR_THE_DRIVER).text);
+    *failing_since = earlier(*failing_since, loop_now());
+    return loop_now() < *failing_since + SECONDS_FOR_THE_DRIVER ? PICK_LATER : PICK_NEVER;
+}
+
+static bool waits_together(const struct config *config)
+{
+    const struct terms *terms = &config->meeting.terms;
+    return config->sharing.wait >= 0 && terms->most > 1 && terms->is_static && !config->dry_run;
+}
+
+const char *gpu_queue_purpose(const struct config *config)
+{
+    return waits_together(config) ? "launch with --wait" : "launch";
+}
+
+static int meet(struct job *job, struct error *err)
+{
+    const struct config *config = job->config;
+    if (try_once(job, false, err) == PICK_NEVER)
+        return -1;
+    reservation_release();
+    int gpus = config->sharing.auto_count;
+    int ranks = gpus ? allocation_count_ranks(config, gpus) : job->allocation.ranks;
+    if (!(job->cluster = cluster_open(config, gpu_queue_purpose(config), ranks, err)) ||
+        cluster_join(job, err) < 0)
+        return -1;
+    job->cluster->unused = true;
+    return 0;
+}
+
+static enum pick agree(struct cluster *cluster, enum pick own, int turn, struct error *err)
+{
+    AUTO_FREE char *lack = xformat("on node %d (%s) %s", cluster->membership.node_rank, host_name(),
+                                   own == PICKED ? "" : err->text);
+    json_auto_t *answer = cluster_agree(
+        cluster, cluster_key("gpus", turn).text,
+        own == PICKED ? json_object() : json_pack("{so}", "lack", json_text(lack)), err);
+    if (!answer)
+        return PICK_NEVER;
+    if (!json_object_get(answer, "lack"))
+        return PICKED;
+    if (cluster->config->sharing.wait >= 0)
+        reservation_release();
+    error_set(err, EXIT_UNFIT, "%s", json_get_text(answer, "lack"));
+    return PICK_LATER;
+}
+
+static void enter_queue(struct job *job)
+{
+    AUTO_TEXT struct text need = {0};
+    gpu_pick_describe_need(&need, job->config,
+                           job->config->sharing.auto_count ? NULL : &job->allocation.used);
+    if (job->cluster)
+        text_printf(&need, ", and the other nodes' GPUs");
+    journal_queued(job, text_get(&need));
+}
+
+/* However many jobs wait on this host, together they ask the driver twice a second or so. */
+static void rest_in_queue(double waited, double left)
+{
+    double began = loop_now();
+    rest(earlier(earlier(0.2 + (waited / 4), LONGEST_REST), left + 0.01));
+    while (!supervisor_stop_requests()->first && loop_now() < began + left) {
+        AUTO_STRV struct strv waiters = {0};
+        claim_list(&waiters, WAITER_PREFIX, 0);
+        double more = began + earlier(left, LONGEST_SHARED_REST) - loop_now();
+        more =
+            earlier(more, began + (SECONDS_FOR_EACH_WAITER * (double)waiters.count) - loop_now());
+        if (more <= 0 || waiters.count < 2)
+            return;
+        rest(earlier(more, LONGEST_REST) + 0.2);
+    }
+}
+
+static int take(struct job *job, int first_turn, struct error *err)
+{
+    const struct sharing_config *sharing = &job->config->sharing;
+    double began = loop_now();
+    double next_notice = began;
+    double failing_since = INFINITY;
+    AUTO_CLOSE int waiter = -1;
+    for (int turn = first_turn;; turn++) {
+        bool queued = turn > first_turn;
+        enum pick pick = queued ? try_again(job, &failing_since, err) : try_once(job, false, err);
+        if (job->cluster && pick != PICK_NEVER)
+            pick = agree(job->cluster, pick, turn, err);
+        double waited = loop_now() - began;
+        if (pick == PICKED && queued)
+            say("got the GPUs after %s", show_duration(waited).text);
+        /* A card that was lost meanwhile has moved CUDA's numbers. */
+        if (pick == PICKED && queued)
+            return gpu_queue_renew(job, err);
+        if (pick != PICK_LATER)
+            return pick == PICKED ? 0 : -1;
+        if (sharing->wait < 0)
+            return FAIL(err, EXIT_UNFIT, "%s\n--wait waits for them%s; gpulaunch ps shows more",
+                        err->text, sharing->min_free ? "" : ", and --min-free SIZE shares them");
+        if (waited >= sharing->wait)
+            return FAIL(err, EXIT_UNFIT, "--wait gave up after %s: %s",
+                        show_duration(sharing->wait).text, err->text);
+        if (loop_now() >= next_notice) {
+            say("waiting%s%s: %s", isinf(sharing->wait) ? "" : " up to ",
+                isinf(sharing->wait) ? "" : show_duration(sharing->wait - waited).text, err->text);
+            next_notice = loop_now() + NOTICE_EVERY;
+        }
+        if (!queued) {
+            AUTO_FREE char *name = xformat(WAITER_PREFIX "%s", job->id.text);
+            waiter = claim_name(name);
+            enter_queue(job);
+        }
+        rest_in_queue(waited, sharing->wait - waited);
+        if (supervisor_check_stop(err) < 0)
+            return -1;
+    }
+}
+
+int gpu_queue_take(struct job *job, struct error *err)
+{
+    return waits_together(job->config) && meet(job, err) < 0 ? -1 : take(job, 0, err);
+}
+
+/* The others of an elastic job need not wait for it. */
+static int leave_and_queue(struct job *job, struct error *err)
+{
+    say("this node's GPUs were taken while it waited for the other nodes");
+    cluster_close(&job->cluster);
+    if (take(job, 0, err) < 0)
+        return -1;
+    job->cluster = cluster_open(job->config, "launch", job->allocation.ranks, err);
+    return job->cluster ? GPUS_TAKEN_OUTSIDE_ROUND : -1;
+}
+
+int gpu_queue_take_again(struct job *job, bool gave_up, struct error *err)
+{
+    const struct terms *terms = &job->config->meeting.terms;
+    if (terms->is_static)
+        return GPUS_KEPT;
+    enum pick own = gave_up ? try_once(job, false, err) : PICKED;
+    if (own == PICK_LATER && terms_elastic(terms) && !job->cluster->client.server)
+        return leave_and_queue(job, err);
+    enum pick all = own == PICK_NEVER ? own : agree(job->cluster, own, 0, err);
+    if (all == PICK_LATER && job->config->sharing.wait >= 0)
+        return take(job, 1, err) < 0 ? -1 : GPUS_TAKEN;
+    if (all == PICK_LATER)
+        say("waiting: %s", err->text);
+    for (int turn = 1; all == PICK_LATER; turn++)
+        all = agree(job->cluster, PICKED, turn, err);
+    if (all != PICKED)
+        return -1;
+    return gave_up ? GPUS_TAKEN : GPUS_KEPT;
+}
+
+int gpu_queue_renew(struct job *job, struct error *err)
+{
+    const struct config *config = job->config;
+    AUTO_FREE char *same = uuid_list(&job->allocation.used);
+    return survey(job, INVENTORY_FAULTS, false, err) < 0
+               ? -1
+               : allocate(job, config->sharing.auto_count ? same : config->gpus, err);
+}

@@ -1,9 +1,0 @@
-/* The all-reduce of the check before the start, with what is tried when it does not pass. */
-#pragma once
-
-#include "health/probe.h"
-#include "launcher/job.h"
-
-/* Where a setting is known to cure a failure and was not applied, adds that to its text. */
-struct probe_verdict precheck_probe(struct job *job, struct probe_plan *plan,
-                                    const json_t *libraries);

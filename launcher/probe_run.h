@@ -1,6 +1,0 @@
-/* Runs one probe of health/probe.h to its verdict. All of its processes are gone on return. */
-#pragma once
-
-#include "health/probe.h"
-
-struct probe_verdict probe_run(const struct probe_plan *plan);

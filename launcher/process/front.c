@@ -1,0 +1,126 @@
+#include "launcher/process/front.h"
+
+#include "base/clock.h"
+#include "base/signals.h"
+#include "base/spawn.h"
+#include "launcher/console/messages.h"
+#include "launcher/console/writer.h"
+#include "launcher/process/supervisor.h"
+#include "launcher/process/terminal_modes.h"
+#include "launcher/process/warden.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define SECONDS_AFTER_GRACE 120 /* more than all of the supervisor's own waits after the grace */
+
+void front_fill_closed_streams(void)
+{
+    int fd;
+    while ((fd = open("/dev/null", O_RDWR)) >= 0 && fd <= STDERR_FILENO)
+        ;
+    close_at(&fd);
+}
+
+static void relay(int to_supervisor, int signal)
+{
+    unsigned char byte = (unsigned char)signal;
+    ssize_t unused = write(to_supervisor, &byte, 1);
+    (void)unused;
+}
+
+/* Stops the job, then ourselves, as the shell expects; and goes on after fg or bg. */
+static void suspend(int to_supervisor)
+{
+    sigset_t stop;
+    sigemptyset(&stop);
+    sigaddset(&stop, SIGTSTP);
+    relay(to_supervisor, SIGTSTP);
+    raise(SIGTSTP);
+    sigprocmask(SIG_UNBLOCK, &stop, NULL);
+    sigprocmask(SIG_BLOCK, &stop, NULL);
+}
+
+/* Gives the warden's wait status; or, negated, the stop signal that the supervisor has not acted
+ * on. */
+static int wait_for_warden(const struct config *config, pid_t warden, int signals,
+                           int to_supervisor)
+{
+    int stop_signal = 0;
+    double before = clock_now();
+    for (double waited = 0; waited < config->longest_shutdown + SECONDS_AFTER_GRACE;) {
+        int status;
+        /* Any child: as a container's first process we inherit orphans. */
+        for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
+            if (pid == warden)
+                return status;
+        poll(&(struct pollfd){.fd = signals, .events = POLLIN}, 1, stop_signal ? 1000 : -1);
+        /* A turn takes longer only if we were suspended, which does not count. */
+        double now = clock_now();
+        waited += stop_signal ? earlier(now - before, 1) : 0;
+        before = now;
+        bool resumed = false;
+        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL));
+             reads++) {
+            resumed |= signal == SIGTSTP;
+            if (!stop_signal && supervisor_stops_on(config, signal))
+                stop_signal = signal;
+            if (signal == SIGTSTP)
+                suspend(to_supervisor);
+            else if (signal != SIGCHLD)
+                relay(to_supervisor, signal);
+        }
+        /* Last: `kill %1` sends SIGTERM and then SIGCONT, and nothing may start in between. */
+        if (resumed)
+            relay(to_supervisor, SIGCONT);
+    }
+    return -stop_signal;
+}
+
+int front_run(const struct config *config, supervised_work *work)
+{
+    front_fill_closed_streams();
+    outlet_inspect();
+    struct terminal_modes modes = terminal_modes_read();
+    sigset_t relayed = supervisor_signals(config);
+    signals_take_over();
+    int commands[2];
+    int alive[2]; /* open for as long as the warden or the supervisor lives */
+    pid_t warden = -1;
+    AUTO_CLOSE int signals = signals_open(&relayed);
+    if (signals < 0 || pipe2(commands, O_CLOEXEC | O_NONBLOCK) < 0 || pipe2(alive, O_CLOEXEC) < 0 ||
+        (warden = fork()) < 0) {
+        say_always(
+            "cannot start: %s; see the limits on processes and open files (ulimit -u, ulimit -n)",
+            strerror(errno));
+        return EXIT_UNFIT;
+    }
+    if (warden == 0) {
+        close_at(&signals);
+        close(commands[1]);
+        close(alive[0]);
+        exit(warden_main(config, work, commands[0]));
+    }
+    close(commands[0]);
+    close(alive[1]);
+    int status = wait_for_warden(config, warden, signals, commands[1]);
+    close(commands[1]); /* whichever of the two still lives now sweeps */
+    if (status < 0 || WIFSIGNALED(status))
+        poll(&(struct pollfd){.fd = alive[0]}, 1, (EMERGENCY_SWEEP_SECONDS + 5) * 1000);
+    terminal_modes_restore(&modes);
+    if (status < 0) {
+        say_always("the supervisor did not act on %s, so the job was killed",
+                   signal_name(-status).text);
+        return EXIT_SIGNAL_BASE - status;
+    }
+    if (WIFSIGNALED(status)) {
+        say_always("the job was ended because the launcher's warden (pid %d) was killed by %s",
+                   warden, signal_name(WTERMSIG(status)).text);
+    }
+    return status_exit_code(status);
+}

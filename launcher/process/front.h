@@ -1,0 +1,18 @@
+/* The launcher's three processes.
+ *
+ *     front        what the shell started. It relays signals and gives the exit code. It never
+ *                  sweeps, since it may have inherited children that are not the job's.
+ *     warden       sweeps the job if the supervisor or the front dies.
+ *     supervisor   runs the job, and sweeps it if the warden or the front dies.
+ *
+ * If all three die at once, the kernel fires the tripwires. */
+#pragma once
+
+#include "launcher/config/config.h"
+
+typedef int supervised_work(const struct config *config);
+
+/* Runs `work` in a supervisor, and returns its exit code once nothing of the job is left. */
+int front_run(const struct config *config, supervised_work *work);
+/* Otherwise a file of ours would take a closed stream's number, and get the ranks' output. */
+void front_fill_closed_streams(void);

@@ -1,0 +1,39 @@
+/* A child that does for the supervisor what might hang: this executable again, or one of our
+ * scripts on the ranks' Python. It talks on a channel, and the end of its output is kept. */
+#pragma once
+
+#include "base/channel.h"
+#include "base/spawn.h"
+#include "launcher/process/loop.h"
+
+#define HELPER_RESTARTS 2 /* of one that is killed before it has answered */
+
+struct helper_spec {
+    const char *name;
+    const char *python; /* with `source`; NULL for this executable */
+    const char *source;
+    char *const *env;
+    int socket; /* becomes its descriptor 4; 0 for none */
+};
+
+struct helper {
+    struct child child;
+    struct channel channel;
+    struct watch *channel_watch;
+    int output_fd;
+    struct watch *output_watch;
+    struct text output;
+    json_t *inbox;
+    double heard_at; /* when its last message came, by clock_now */
+};
+
+/* `helper` must stay in place until helper_close, which a zeroed or failed one also accepts. */
+int helper_start(struct helper *helper, const struct helper_spec *spec, struct error *err);
+/* The next message, or NULL. Once the process has ended, NULL means that no more will come. */
+json_t *helper_next(struct helper *helper);
+/* By someone else, which says nothing about its work, as a crash would. */
+bool helper_was_killed(const struct helper *helper);
+/* How it ended, with its last words. */
+char *helper_describe_end(const struct helper *helper);
+/* Kills it, without waiting. */
+void helper_close(struct helper *helper);

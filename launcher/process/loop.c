@@ -1,0 +1,165 @@
+#include "launcher/process/loop.h"
+
+#include "base/alloc.h"
+#include "base/clock.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+#include <uv.h>
+
+#define LONGEST_TURN 0.25
+#define FROZEN_AFTER 0.75 /* a turn that is this late was not merely slow */
+
+struct watch {
+    uv_poll_t poll;
+    void (*ready)(void *);
+    void *context;
+    double rests_until; /* 0 while it is polled */
+};
+
+static struct {
+    uv_loop_t uv;
+    uv_timer_t timer;
+    double (*step)(void *);
+    void *context;
+    double rest;
+    double now;
+    double awake;
+    double woke;
+    double worked;
+    bool paused;
+    bool any_resting;
+} loop;
+
+/* libuv aborts if, after its epoll and io_uring descriptors, it cannot open a pipe. */
+static bool has_descriptors(void)
+{
+    int fds[4];
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        fds[i] = dup(STDERR_FILENO);
+    bool enough = fds[COUNT_OF(fds) - 1] >= 0;
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        close_at(&fds[i]);
+    return enough;
+}
+
+int loop_open(struct error *err)
+{
+    int result = has_descriptors() ? uv_loop_init(&loop.uv) : UV_EMFILE;
+    if (result < 0)
+        return FAIL(err, EXIT_UNFIT, "cannot make an event loop: %s; see ulimit -n",
+                    uv_strerror(result));
+    uv_timer_init(&loop.uv, &loop.timer);
+    loop.woke = clock_now();
+    return 0;
+}
+
+static void on_ready(uv_poll_t *poll, int status, int events)
+{
+    (void)status, (void)events; /* the reader meets any error itself */
+    const struct watch *watch = poll->data;
+    watch->ready(watch->context);
+}
+
+struct watch *loop_watch(int fd, void (*ready)(void *), void *context)
+{
+    struct watch *watch = xcalloc(1, sizeof *watch);
+    if (uv_poll_init(&loop.uv, &watch->poll, fd) < 0) {
+        free(watch);
+        return NULL;
+    }
+    watch->poll.data = watch;
+    watch->ready = ready;
+    watch->context = context;
+    uv_poll_start(&watch->poll, UV_READABLE, on_ready);
+    return watch;
+}
+
+void loop_rest(struct watch *watch)
+{
+    uv_poll_stop(&watch->poll);
+    watch->rests_until = clock_now() + 0.1;
+    loop.any_resting = true;
+}
+
+static void wake_if_rested(uv_handle_t *handle, void *unused)
+{
+    (void)unused;
+    struct watch *watch = handle->type == UV_POLL && !uv_is_closing(handle) ? handle->data : NULL;
+    if (watch && watch->rests_until > clock_now()) {
+        loop.any_resting = true;
+    } else if (watch && watch->rests_until > 0) {
+        watch->rests_until = 0;
+        uv_poll_start(&watch->poll, UV_READABLE, on_ready);
+    }
+}
+
+static void on_closed(uv_handle_t *handle)
+{
+    free(handle->data);
+}
+
+void loop_unwatch(struct watch **watch)
+{
+    if (*watch)
+        uv_close((uv_handle_t *)&(*watch)->poll, on_closed);
+    *watch = NULL;
+}
+
+static void on_timer(uv_timer_t *timer)
+{
+    uv_stop(timer->loop); /* older libuv runs timers first, and would then block */
+}
+
+void loop_turn(double deadline)
+{
+    double planned =
+        loop.paused ? LONGEST_TURN : later(0, earlier(LONGEST_TURN, deadline - loop.now));
+    planned = loop.step ? earlier(planned, loop.rest) : planned;
+    if (loop.any_resting) {
+        loop.any_resting = false;
+        uv_walk(&loop.uv, wake_if_rested, NULL);
+    }
+    uv_update_time(&loop.uv);
+    uv_timer_start(&loop.timer, on_timer, (uint64_t)((planned * 1000) + 0.999), 0);
+    bool was_paused = loop.paused;
+    uv_run(&loop.uv, UV_RUN_ONCE);
+    double woke = clock_now();
+    double elapsed = woke - loop.woke;
+    loop.woke = woke;
+    double worked = clock_worked();
+    double explained = planned + (worked - loop.worked);
+    loop.worked = worked;
+    elapsed = elapsed > explained + FROZEN_AFTER ? explained : elapsed;
+    loop.awake += elapsed;
+    loop.now += was_paused ? 0 : elapsed;
+    if (loop.step)
+        loop.rest = loop.step(loop.context);
+}
+
+void loop_after_each_turn(double (*step)(void *), void *context)
+{
+    loop.step = step;
+    loop.context = context;
+    loop.rest = 0;
+}
+
+double loop_awake(void)
+{
+    return loop.awake;
+}
+
+double loop_now(void)
+{
+    return loop.now;
+}
+
+void loop_pause_clock(bool paused)
+{
+    loop.paused = paused;
+}
+
+bool loop_is_paused(void)
+{
+    return loop.paused;
+}

@@ -1,0 +1,251 @@
+#include "launcher/process/supervisor.h"
+
+#include "base/clock.h"
+#include "base/kill_children.h"
+#include "base/signals.h"
+#include "launcher/console/messages.h"
+#include "launcher/console/output_loss.h"
+#include "launcher/console/writer.h"
+#include "launcher/process/children.h"
+#include "launcher/process/loop.h"
+#include "launcher/process/other_groups.h"
+#include "launcher/process/tmpdir.h"
+#include "launcher/process/warden.h"
+
+#include <errno.h>
+#include <string.h>
+#include <unistd.h>
+
+/* timeout, sudo and `uv run` deliver one Ctrl-C twice. */
+#define SAME_CTRL_C 0.1
+#define SECONDS_FOR_A_STILL_CONSOLE 5
+#define SECONDS_TO_WAIT_AFTER_A_STOP 10
+
+static struct {
+    const struct config *config;
+    int commands;
+    int lifeline;
+    int signals;
+    struct stop_requests stop;
+    double last_ctrl_c;
+    bool gave_up_on_console;
+} self;
+
+sigset_t supervisor_signals(const struct config *config)
+{
+    static const int passed_on[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH};
+    sigset_t set = config->stop_signals;
+    for (size_t i = 0; i < COUNT_OF(passed_on); i++)
+        sigaddset(&set, passed_on[i]);
+    for (int signal = 1; signal < SIGRTMIN; signal++)
+        if (signal != SIGTERM && sigismember(&set, signal) == 1 && signal_is_ignored(signal))
+            sigdelset(&set, signal);
+    sigaddset(&set, SIGCHLD);
+    return set;
+}
+
+bool supervisor_stops_on(const struct config *config, int signal)
+{
+    return sigismember(&config->stop_signals, signal) == 1;
+}
+
+static void request_stop(int signal)
+{
+    self.stop.first = self.stop.first ? self.stop.first : signal;
+    self.stop.latest = signal;
+    self.stop.count++;
+    loop_pause_clock(false);
+}
+
+void supervisor_request_stop(void)
+{
+    request_stop(SIGTERM);
+}
+
+static void obey(int signal)
+{
+    if (signal == SIGINT && (!self.stop.ctrl_cs || clock_now() - self.last_ctrl_c > SAME_CTRL_C)) {
+        self.stop.ctrl_cs++;
+        self.last_ctrl_c = clock_now();
+    }
+    if (supervisor_stops_on(self.config, signal)) {
+        request_stop(signal);
+    } else if (signal == SIGTSTP || signal == SIGCONT) {
+        /* The kernel discards SIGTSTP in a group that has no terminal. */
+        children_signal_job(signal == SIGTSTP ? SIGSTOP : SIGCONT);
+        loop_pause_clock(signal == SIGTSTP);
+    } else if (signal == SIGWINCH) {
+        children_signal_job(signal);
+    } else {
+        children_signal_ranks(signal); /* sent to the group, it would kill DataLoader workers */
+    }
+}
+
+/* The front or the warden was killed: the user wants it all gone, now. */
+static void on_orphaned(void *unused)
+{
+    (void)unused;
+    warden_sweep();
+    escapees_refresh();
+    scratch_close();
+    outlet_flush(0.1);
+    _exit(EXIT_SIGNAL_BASE + SIGKILL);
+}
+
+/* One read, and of each signal only the last, so that no stream of them keeps the loop here. */
+static void on_command(void *unused)
+{
+    unsigned char signals[4096];
+    ssize_t length = read(self.commands, signals, sizeof signals);
+    for (ssize_t i = 0; i < length; i++)
+        if (!memchr(signals + i + 1, signals[i], (size_t)(length - i - 1)))
+            obey(signals[i]);
+    if (length == 0)
+        on_orphaned(unused);
+}
+
+/* A scheduler or pkill signals the front as well, so what comes here directly is not passed on,
+ * and is no second Ctrl-C. */
+static void on_signal(void *unused)
+{
+    (void)unused;
+    pid_t sender;
+    for (int signal, reads = 0; reads < NSIG && (signal = signals_read(self.signals, &sender));
+         reads++) {
+        if (signal == SIGCHLD)
+            children_reap(sender); /* of several deaths, the kernel keeps the first one's pid */
+        else if (supervisor_stops_on(self.config, signal) && !self.stop.first)
+            request_stop(signal);
+    }
+}
+
+static int open_sources(struct error *err)
+{
+    sigset_t wanted = supervisor_signals(self.config);
+    if (loop_open(err) < 0)
+        return -1;
+    if ((self.signals = signals_open(&wanted)) < 0 || !loop_watch(self.signals, on_signal, NULL) ||
+        !loop_watch(self.commands, on_command, NULL) ||
+        !loop_watch(self.lifeline, on_orphaned, NULL))
+        return FAIL(err, EXIT_UNFIT, "cannot watch for signals: %s; see ulimit -n",
+                    strerror(errno));
+    return 0;
+}
+
+struct patience supervisor_patience(void)
+{
+    return (struct patience){loop_now(), self.stop.count};
+}
+
+bool supervisor_is_impatient(const struct patience *patience)
+{
+    bool urged = self.stop.count != patience->requests || self.stop.ctrl_cs >= 2;
+    return self.stop.first &&
+           loop_now() >= patience->began + (urged ? 1 : SECONDS_TO_WAIT_AFTER_A_STOP);
+}
+
+static void give_up_on_console(struct backlog backlog)
+{
+    self.gave_up_on_console = true;
+    outlet_discard();
+    if (backlog.only_copy)
+        output_note_loss("the console has not taken the last %s",
+                         show_size(backlog.only_copy).text);
+    else
+        say_warning("the console has not taken the last of the output");
+}
+
+void supervisor_flush_output(void)
+{
+    struct patience patience = supervisor_patience();
+    bool announced = false;
+    outlet_check_log();
+    while (!outlet_flush(self.gave_up_on_console ? 0.5 : 0.02) && !self.gave_up_on_console) {
+        struct backlog backlog = outlet_backlog();
+        bool late = loop_now() > patience.began + SECONDS_FOR_A_STILL_CONSOLE;
+        /* Where nobody is at a terminal, a reader that moves is worth the time of a checkpoint. */
+        bool worth_more = backlog.only_copy && backlog.still_for < SECONDS_FOR_A_STILL_CONSOLE &&
+                          !self.stop.ctrl_cs && self.stop.count == patience.requests &&
+                          loop_now() < patience.began + self.config->longest_shutdown;
+        if ((supervisor_is_impatient(&patience) && !worth_more) ||
+            (late && !backlog.only_copy && backlog.still_for > SECONDS_FOR_A_STILL_CONSOLE)) {
+            give_up_on_console(backlog);
+        } else if (late && backlog.only_copy && !announced) {
+            say_always(
+                "waiting for the console to take the last %s of output, which is in no file; "
+                "Ctrl-C drops it",
+                show_size(backlog.only_copy).text);
+            announced = true;
+        }
+        supervisor_wait(loop_now());
+    }
+}
+
+int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline)
+{
+    warden_take_post("gl-supervisor");
+    spawn_raise_file_limit();
+    self.config = config;
+    self.commands = commands;
+    self.lifeline = lifeline;
+    struct error err;
+    if (open_sources(&err) < 0) {
+        say_always("%s", err.text);
+        return err.exit_code;
+    }
+    bool wired = tripwire_works();
+    console_set_verbosity(config->verbosity);
+    outlet_start();
+    if (!wired)
+        say_warning(
+            "this kernel does not signal a process group when a pipe closes: if all three of "
+            "gpulaunch's processes are killed at once, the ranks' children will outlive them");
+    if (!sweep_adopts_orphans())
+        say_warning("this kernel does not hand orphans to gpulaunch: a daemon, or the child of "
+                    "a rank that succeeded, may outlive the job");
+    int exit_code = work(config);
+    supervisor_flush_output();
+    escapees_refresh(); /* our exit fires the tripwires, and none may be left on a server */
+    return exit_code;
+}
+
+void supervisor_wait(double deadline)
+{
+    loop_turn(deadline);
+    escapees_scan();
+}
+
+void supervisor_pause(double seconds)
+{
+    int requests = self.stop.count;
+    for (double until = loop_now() + seconds; loop_now() < until && self.stop.count == requests;)
+        supervisor_wait(until);
+}
+
+const struct stop_requests *supervisor_stop_requests(void)
+{
+    return &self.stop;
+}
+
+int supervisor_check_stop(struct error *err)
+{
+    while (loop_is_paused())
+        supervisor_wait(INFINITY);
+    if (!self.stop.first)
+        return 0;
+    return FAIL(err, EXIT_SIGNAL_BASE + self.stop.first, "stopped by %s",
+                signal_name(self.stop.first).text);
+}
+
+void supervisor_sweep(double seconds)
+{
+    double deadline = loop_now() + seconds;
+    while (children_remain()) {
+        children_kill();
+        if (loop_now() >= deadline) {
+            children_abandon();
+            return;
+        }
+        supervisor_wait(loop_now() + 0.01); /* an adoption comes with no signal */
+    }
+}

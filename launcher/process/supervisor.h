@@ -1,0 +1,45 @@
+/* The third of the three processes of launcher/process/front.h.
+ *
+ * Its work is written as plain sequential code that waits only through supervisor_wait, which
+ * meanwhile reaps children, passes signals on and watches the front and the warden. */
+#pragma once
+
+#include "launcher/process/front.h"
+
+#include <signal.h>
+
+/* How the launcher has been told to stop. */
+struct stop_requests {
+    int first; /* the signal, or 0 */
+    int latest;
+    int count;
+    int ctrl_cs;
+};
+
+/* The signals that the launcher acts on. One that was ignored at the start (nohup) is left out. */
+sigset_t supervisor_signals(const struct config *config);
+bool supervisor_stops_on(const struct config *config, int signal);
+int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline);
+
+/* Returns when something may have happened, and by `deadline` (of loop_now) at the latest. */
+void supervisor_wait(double deadline);
+/* Waits for all of `seconds`, unless a stop signal comes. */
+void supervisor_pause(double seconds);
+/* As if SIGTERM had come. */
+void supervisor_request_stop(void);
+const struct stop_requests *supervisor_stop_requests(void);
+/* If the launcher has been told to stop, fails with that signal's exit code. After Ctrl-Z it
+ * first waits, so that nothing new is started. */
+int supervisor_check_stop(struct error *err);
+/* For a wait on a disk or a console, which a stop signal must cut short. */
+struct patience {
+    double began;
+    int requests;
+};
+
+struct patience supervisor_patience(void);
+bool supervisor_is_impatient(const struct patience *patience);
+/* Waits for the console. For the only copy of some output, only a stop signal ends that. */
+void supervisor_flush_output(void);
+/* Kills every child and waits for them, naming those that outlast `seconds`. */
+void supervisor_sweep(double seconds);

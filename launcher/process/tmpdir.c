@@ -1,0 +1,282 @@
+#include "launcher/process/tmpdir.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/host.h"
+#include "health/embedded.h"
+#include "launcher/process/file_task.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define ROOTS 4
+#define SECONDS_TO_ANSWER 3
+#define OLDEST_FILE 3600 /* seconds; cleaners go by age */
+
+struct heartbeat_file {
+    char *path;
+    struct timespec modified;
+    atomic_uint touches;
+};
+
+struct scratch {
+    size_t root;
+    char *home;
+    char *path;
+    char *hook_folder;
+    char *error_folder;
+    bool wants_hook, wants_errors;
+    struct heartbeat_file *heartbeats;
+    size_t ranks;
+    int lock; /* -1 unless the folder is there */
+    int closing;
+    double interval;
+    _Atomic double looked_at;
+    struct task *keeper;
+};
+
+static struct scratch *current;
+static atomic_bool awaited[ROOTS]; /* a thread has yet to hear from that root */
+
+/* With the host's name, because a folder's lock does not reach across NFS. NULL for no root. */
+static char *home_at(size_t root, char *const *env)
+{
+    const char *const roots[ROOTS] = {env_get(env, "TMPDIR"), "/tmp", "/var/tmp", "/dev/shm"};
+    /* A colon would split the hook's entry in PYTHONPATH. */
+    return roots[root] && roots[root][0] == '/' && !strchr(roots[root], ':')
+               ? xformat("%s/gpulaunch-%u-%s", roots[root], geteuid(), host_name())
+               : NULL;
+}
+
+/* Anyone can plant a folder or a link in /tmp. */
+static bool is_private(const char *home)
+{
+    struct stat info;
+    return lstat(home, &info) == 0 && S_ISDIR(info.st_mode) && info.st_uid == geteuid() &&
+           !(info.st_mode & (S_IWGRP | S_IWOTH));
+}
+
+static int lock_folder(const char *path)
+{
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    return fd >= 0 && flock(fd, LOCK_EX | LOCK_NB) == 0 ? take_fd(&fd) : -1;
+}
+
+static void prune(const char *home)
+{
+    if (!is_private(home))
+        return;
+    AUTO_STRV struct strv jobs = file_list("%s", home);
+    for (size_t i = 0; i < jobs.count; i++) {
+        AUTO_FREE char *path = xformat("%s/%s", home, jobs.items[i]);
+        AUTO_CLOSE int lock = lock_folder(path);
+        if (lock >= 0)
+            file_remove_tree(path);
+    }
+    rmdir(home);
+}
+
+void scratch_prune(char *const *env)
+{
+    for (size_t root = 0; root < ROOTS; root++) {
+        AUTO_FREE char *home = home_at(root, env);
+        if (home)
+            prune(home);
+    }
+}
+
+static bool make_folder(struct scratch *scratch)
+{
+    /* Another launcher's pruning can remove either folder before we hold the lock. */
+    for (int tries = 0; tries < 20; tries++) {
+        if (mkdir(scratch->home, 0700) < 0 && errno != EEXIST)
+            return false;
+        close_at(&scratch->lock);
+        if (is_private(scratch->home) && (mkdir(scratch->path, 0700) == 0 || errno == EEXIST) &&
+            (scratch->lock = lock_folder(scratch->path)) >= 0 && access(scratch->path, F_OK) == 0)
+            return true;
+        usleep(1000);
+    }
+    return false;
+}
+
+/* A little in the past, so that a touch within the same tick of the clock shows. */
+static bool date_heartbeat(struct heartbeat_file *file)
+{
+    struct timespec past = {time(NULL) - 2, 0};
+    struct stat info;
+    AUTO_CLOSE int fd = open(file->path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    if (fd < 0 || futimens(fd, (struct timespec[2]){past, past}) < 0 || fstat(fd, &info) < 0)
+        return false;
+    file->modified = info.st_mtim;
+    return true;
+}
+
+static bool make_hook_file(const char *folder, const char *name, const char *source)
+{
+    AUTO_FREE char *path = xformat("%s/%s", folder, name);
+    return access(path, F_OK) == 0 ||
+           (file_make_folders(folder) == 0 && file_replace(path, source) == 0);
+}
+
+static bool make_files(struct scratch *scratch)
+{
+    bool made = !scratch->wants_hook ||
+                (make_hook_file(scratch->hook_folder, "reporter.py", reporter_py) &&
+                 make_hook_file(scratch->hook_folder, "sitecustomize.py", sitecustomize_py));
+    for (size_t i = 0; made && scratch->wants_errors && i < scratch->ranks; i++) {
+        AUTO_FREE char *folder = xformat("%s/%zu", scratch->error_folder, i);
+        made = access(folder, F_OK) == 0 || file_make_folders(folder) == 0;
+    }
+    return made;
+}
+
+static void remove_folder(struct scratch *scratch)
+{
+    if (scratch->lock >= 0) {
+        file_remove_tree(scratch->path);
+        close_at(&scratch->lock);
+        file_remove_tree(scratch->path); /* in case the lock had the last descriptor */
+    } else {
+        rmdir(scratch->path);
+    }
+    rmdir(scratch->home);
+}
+
+static void make(void *context)
+{
+    struct scratch *scratch = context;
+    prune(scratch->home);
+    bool made = make_folder(scratch) && make_files(scratch);
+    for (size_t i = 0; made && i < scratch->ranks; i++)
+        made = date_heartbeat(&scratch->heartbeats[i]);
+    if (!made)
+        remove_folder(scratch);
+    awaited[scratch->root] = false;
+}
+
+static void look_at(struct heartbeat_file *file)
+{
+    struct stat info;
+    bool missing = stat(file->path, &info) < 0;
+    /* The rank may have tried in vain. */
+    if (missing ? file->touches > 0
+                : memcmp(&info.st_mtim, &file->modified, sizeof file->modified) != 0)
+        file->touches++;
+    if (missing || info.st_mtime < time(NULL) - OLDEST_FILE)
+        date_heartbeat(file);
+    else
+        file->modified = info.st_mtim;
+}
+
+static void keep(void *context)
+{
+    struct scratch *scratch = context;
+    double next_review = clock_now() + 1;
+    while (poll(&(struct pollfd){.fd = scratch->closing, .events = POLLIN}, 1,
+                (int)(scratch->interval * 1000)) < 1) {
+        bool gone = !is_private(scratch->home) || access(scratch->path, F_OK) < 0;
+        if (gone && !make_folder(scratch))
+            continue;
+        for (size_t i = 0; i < scratch->ranks; i++)
+            look_at(&scratch->heartbeats[i]);
+        if (gone || clock_now() >= next_review) {
+            make_files(scratch);
+            next_review = clock_now() + 1;
+        }
+        scratch->looked_at = clock_now();
+    }
+    remove_folder(scratch);
+}
+
+static void free_scratch(void *context)
+{
+    struct scratch *scratch = context;
+    if (scratch->lock >= 0) /* it was made too late */
+        remove_folder(scratch);
+    for (size_t i = 0; i < scratch->ranks; i++)
+        free(scratch->heartbeats[i].path);
+    close_at(&scratch->closing);
+    free(scratch->heartbeats);
+    free(scratch->home);
+    free(scratch->path);
+    free(scratch->hook_folder);
+    free(scratch->error_folder);
+    free(scratch);
+}
+
+static struct scratch *open_at(size_t root, const struct plan *plan, int number)
+{
+    AUTO_FREE char *home = home_at(root, plan->config->env);
+    if (!home || atomic_exchange(&awaited[root], true))
+        return NULL;
+    size_t ranks = (size_t)plan->membership.local_ranks;
+    struct scratch *scratch = xcalloc(1, sizeof *scratch);
+    char *path = xformat("%s/%s.%d", home, plan->job_id, number);
+    *scratch = (struct scratch){
+        .root = root,
+        .home = xstrdup(home),
+        .path = path,
+        .hook_folder = xformat("%s/gpulaunch-hook", path),
+        .error_folder = xformat("%s/attempt_%d", path, number),
+        .wants_hook = plan->config->hook,
+        .wants_errors = plan->wants_error_files && !plan->error_dir,
+        .heartbeats = xcalloc(ranks, sizeof *scratch->heartbeats),
+        .ranks = ranks,
+        .lock = -1,
+        .closing = eventfd(0, EFD_CLOEXEC),
+        .interval =
+            earlier(heartbeat_interval(&plan->config->limits), later(0.25, (double)ranks / 500)),
+    };
+    for (size_t i = 0; i < ranks; i++)
+        scratch->heartbeats[i].path = plan_heartbeat_file(&(struct plan){.scratch = path}, (int)i);
+    struct task *making = task_start_or_run(make, scratch);
+    bool made = file_task_await(making, SECONDS_TO_ANSWER) && scratch->lock >= 0;
+    task_drop(&making, made ? NULL : free_scratch);
+    return made ? scratch : NULL;
+}
+
+struct scratch *scratch_open(struct plan *plan, int number)
+{
+    for (size_t root = 0; root < ROOTS && !current; root++)
+        current = open_at(root, plan, number);
+    if (!current)
+        return NULL;
+    current->looked_at = clock_now();
+    current->keeper = current->closing < 0 ? NULL : task_start(keep, current);
+    plan->scratch = current->path;
+    plan->hook_folder = current->wants_hook ? current->hook_folder : NULL;
+    plan->error_dir = current->wants_errors ? current->error_folder : plan->error_dir;
+    return current;
+}
+
+unsigned scratch_touches(const struct scratch *scratch, size_t local_rank)
+{
+    return scratch ? scratch->heartbeats[local_rank].touches : 0;
+}
+
+bool scratch_is_stalled(const struct scratch *scratch)
+{
+    return scratch && clock_now() > scratch->looked_at + (3 * scratch->interval);
+}
+
+void scratch_close(void)
+{
+    struct scratch *scratch = current;
+    current = NULL;
+    if (scratch && scratch->keeper) {
+        eventfd_write(scratch->closing, 1);
+        task_wait(scratch->keeper, 1);
+        task_drop(&scratch->keeper, free_scratch);
+    } else if (scratch) {
+        free_scratch(scratch);
+    }
+}

@@ -1,0 +1,252 @@
+#include "launcher/ranks/capture.h"
+
+#include "base/clock.h"
+#include "base/secret.h"
+#include "launcher/console/messages.h"
+#include "launcher/console/output_loss.h"
+#include "launcher/process/file_task.h"
+#include "launcher/ranks/stream.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#define SECONDS_BEFORE_A_RESTART 5
+#define SECONDS_AT_THE_END 600
+
+struct capture {
+    const struct plan *plan;
+    struct stream_shared shared;
+    /* Two for each rank, and last the one that under --detach stands for our own streams. One that
+     * is not captured has no `shared`. */
+    struct stream *streams;
+    size_t count;
+    int common_pipe; /* the ranks' end of that last one */
+    char **tails;
+    int wake;
+    struct task *pump;
+};
+
+/* The threads of attempts that have ended, and whose disk had not answered by then. */
+static struct {
+    struct capture **items;
+    size_t count;
+} unfinished;
+
+static const char *const names[] = {NULL, "stdout", "stderr"};
+
+static struct log_file log_named(const struct plan *plan, char *name)
+{
+    AUTO_FREE char *owned = name;
+    return (struct log_file){.path = xformat("%s/%s", plan->log_dir, owned),
+                             .private_folder = xstrdup(plan->run_folder),
+                             .fd = -1};
+}
+
+struct capture *capture_new(const struct plan *plan)
+{
+    struct capture *capture = xcalloc(1, sizeof *capture);
+    capture->plan = plan;
+    capture->wake = capture->common_pipe = -1;
+    capture->count = (2 * (size_t)plan->membership.local_ranks) + 1;
+    capture->streams = xcalloc(capture->count, sizeof *capture->streams);
+    capture->tails = xcalloc(capture->count, sizeof *capture->tails);
+    for (size_t i = 0; i < capture->count; i++)
+        capture->streams[i] = (struct stream){.pipe = -1, .file = LOG_FILE_NONE};
+    for (int i = 0; i < 2; i++) {
+        const struct strv *filters = &plan->config->output.duplicates[i];
+        capture->shared.filters[i] = strv_copy(filters->items);
+        capture->shared.filtered[i] =
+            filters->count && plan->log_dir
+                ? log_named(plan, xformat("filtered_%s.log", names[i + 1]))
+                : LOG_FILE_NONE;
+    }
+    return capture;
+}
+
+/* Gives the rank's end. Takes `prefix` over. */
+static int open_stream(struct capture *capture, struct stream *stream, int console, char *prefix)
+{
+    int ends[2] = {-1, -1};
+    if (pipe2(ends, O_CLOEXEC) == 0)
+        fcntl(ends[0], F_SETFL, O_NONBLOCK);
+    *stream = (struct stream){.shared = &capture->shared,
+                              .pipe = ends[0],
+                              .file = LOG_FILE_NONE,
+                              .console = console,
+                              .source.prefix = prefix};
+    stream->prefix = prefix;
+    return ends[1];
+}
+
+/* If the ranks wrote to the file of --detach by themselves, a full disk would end them. */
+static int join_common_pipe(struct capture *capture)
+{
+    struct stream *stream = &capture->streams[capture->count - 1];
+    if (!stream->shared) {
+        capture->common_pipe = open_stream(capture, stream, STDERR_FILENO, xstrdup(""));
+        stream->raw = true;
+    }
+    return capture->common_pipe < 0 ? -1 : fcntl(capture->common_pipe, F_DUPFD_CLOEXEC, 0);
+}
+
+static int connect_stream(struct capture *capture, int rank, int console, int *fd,
+                          struct error *err)
+{
+    const struct plan *plan = capture->plan;
+    const struct output_config *output = &plan->config->output;
+    struct stream *stream = &capture->streams[(2 * rank) + console - 1];
+    bool teed = output->tee[rank] & console;
+    bool filed = plan->log_dir && (teed || (output->redirects[rank] & console));
+    if (output->hidden[rank] && !filed) {
+        *fd = SPAWN_NULL;
+        return 0;
+    }
+    if (teed || filed) {
+        *fd = open_stream(capture, stream, console, plan_prefix(plan, rank));
+        stream->teed = teed && !output->hidden[rank];
+        if (filed)
+            stream->file = log_named(plan, xformat("%d/%s.log", rank, names[console]));
+    } else if (outlet_has_log()) {
+        *fd = join_common_pipe(capture);
+    } else {
+        *fd = SPAWN_INHERIT;
+        outlet_share(console);
+    }
+    if (*fd < 0)
+        return FAIL(err, EXIT_UNFIT, "cannot capture rank %d's output: %s; see ulimit -n", rank,
+                    strerror(errno));
+    return 0;
+}
+
+int capture_connect(struct capture *capture, int local_rank, int *fds, struct error *err)
+{
+    int reader = capture->plan->config->output.stdin_rank;
+    fds[0] = reader < 0 || reader == local_rank ? SPAWN_INHERIT : SPAWN_NULL;
+    if (connect_stream(capture, local_rank, STREAM_OUT, &fds[1], err) < 0)
+        return -1;
+    return connect_stream(capture, local_rank, STREAM_ERR, &fds[2], err);
+}
+
+/* Returns false when told to finish. */
+static bool pump_once(struct capture *capture, struct pollfd *sources)
+{
+    double next = clock_now() + LOG_FILE_CHECK_EVERY;
+    log_file_check(&capture->shared.filtered[0]);
+    log_file_check(&capture->shared.filtered[1]);
+    for (size_t i = 0; i < capture->count; i++) {
+        log_file_check(&capture->streams[i].file);
+        next = earlier(next, stream_release(&capture->streams[i], clock_now()));
+        sources[i] = (struct pollfd){.fd = capture->streams[i].pipe, .events = POLLIN};
+    }
+    sources[capture->count] = (struct pollfd){.fd = capture->wake, .events = POLLIN};
+    poll(sources, capture->count + 1, (int)(later(0, next - clock_now()) * 1000) + 1);
+    for (size_t i = 0; i < capture->count; i++)
+        if (sources[i].revents)
+            stream_read(&capture->streams[i]);
+    return !atomic_load(&capture->shared.finishing);
+}
+
+static void pump(void *context)
+{
+    struct capture *capture = context;
+    AUTO_FREE struct pollfd *sources = xcalloc(capture->count + 1, sizeof *sources);
+    while (pump_once(capture, sources))
+        ;
+    for (struct stream *stream = capture->streams; stream < capture->streams + capture->count;
+         stream++) {
+        /* Bounded, since a writer that could not be killed may go on. */
+        for (int reads = 0; reads < 64 && stream_read(stream); reads++)
+            ;
+        if (stream->shared)
+            stream_end(stream);
+    }
+    log_file_close(&capture->shared.filtered[0]);
+    log_file_close(&capture->shared.filtered[1]);
+    if (capture->shared.dropped)
+        say_warning("%s of teed output was left out of the console",
+                    show_size(capture->shared.dropped).text);
+}
+
+int capture_start(struct capture *capture, struct error *err)
+{
+    bool any = false;
+    close_at(&capture->common_pipe);
+    for (size_t i = 0; i < capture->count; i++)
+        any |= capture->streams[i].shared != NULL;
+    if (any && !capture->pump &&
+        ((capture->wake = eventfd(0, EFD_CLOEXEC)) < 0 ||
+         !(capture->pump = task_start(pump, capture))))
+        return FAIL(err, EXIT_UNFIT,
+                    "cannot start a thread for the ranks' output; see ulimit -u and ulimit -n");
+    return 0;
+}
+
+void capture_finish(struct capture *capture)
+{
+    outlet_share(-1);
+    capture_start(capture, &(struct error){0}); /* if only some ranks could be started */
+    atomic_store(&capture->shared.finishing, true);
+    if (capture->pump && eventfd_write(capture->wake, 1) == 0 &&
+        file_task_await(capture->pump, SECONDS_BEFORE_A_RESTART))
+        task_drop(&capture->pump, NULL);
+}
+
+const char *capture_tail(struct capture *capture, int local_rank)
+{
+    const struct stream *out = &capture->streams[2 * (size_t)local_rank];
+    const struct stream *err = out + 1;
+    if (capture->pump || !err->shared)
+        return NULL;
+    AUTO_TEXT struct text tail = {0};
+    /* NCCL logs to standard output, but the last words are usually on standard error. */
+    for (const struct stream *stream = out; stream <= err; stream++) {
+        for (size_t i = 0; i < stream->tail.length; i++)
+            text_add(&tail,
+                     stream->tail.data[i] && stream->tail.data[i] != '\r' ? &stream->tail.data[i]
+                                                                          : "\n",
+                     1);
+        if (tail.length && tail.data[tail.length - 1] != '\n')
+            text_add(&tail, "\n", 1);
+    }
+    free(capture->tails[local_rank]);
+    return capture->tails[local_rank] = secret_hide(text_get(&tail));
+}
+
+void capture_free(struct capture *capture)
+{
+    if (capture && capture->pump)
+        *APPEND(unfinished.items, unfinished.count) = capture;
+    if (!capture || capture->pump)
+        return;
+    for (size_t i = 0; i < capture->count; i++) {
+        stream_free(&capture->streams[i]);
+        free(capture->tails[i]);
+    }
+    for (int i = 0; i < 2; i++) {
+        log_file_free(&capture->shared.filtered[i]);
+        strv_free(&capture->shared.filters[i]);
+    }
+    close_at(&capture->wake);
+    free(capture->streams);
+    free(capture->tails);
+    free(capture);
+}
+
+void capture_await_files(void)
+{
+    for (size_t i = 0; i < unfinished.count && !output_loss(); i++) {
+        if (task_wait(unfinished.items[i]->pump, 0))
+            continue;
+        say_always("waiting up to %s for the log files' disk to take the last output; Ctrl-C ends "
+                   "the wait",
+                   show_duration(SECONDS_AT_THE_END).text);
+        if (!file_task_await(unfinished.items[i]->pump, SECONDS_AT_THE_END))
+            output_note_loss("the log files' disk does not answer");
+    }
+}

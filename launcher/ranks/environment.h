@@ -1,0 +1,52 @@
+/* Each rank's command and variables, as torchrun gives them. Pure. */
+#pragma once
+
+#include "launcher/gpus/allocation.h"
+#include "rendezvous/membership.h"
+
+#define AUTO_RANK_SPEC __attribute__((cleanup(rank_spec_free)))
+
+struct plan {
+    const struct config *config;
+    const struct allocation *allocation;
+    const char *program; /* the file to execute */
+    const char *job_id;
+    const char *run_id;
+    struct membership membership;
+    int attempt; /* from 0 */
+    int max_restarts;
+    const char *run_folder; /* NULL if no log files are wanted */
+    const char *log_dir;    /* this attempt's folder in it, which may be missing for now */
+    bool wants_error_files;
+    /* Each of these is NULL if there is nowhere to write. */
+    const char *error_dir;
+    const char *scratch;
+    const char *hook_folder;
+    const char *hook_address;
+    const char *timer_file;
+    const struct strv *workaround;
+    const struct strv *unset; /* names that --apply-fix removes */
+};
+
+struct rank_spec {
+    struct strv argv;
+    struct strv variables; /* to be written over the launcher's environment */
+};
+
+/* The variables that all ranks, and the probes before them, have in common. */
+struct strv plan_job_variables(const struct config *config, const struct allocation *allocation,
+                               const char *job_id);
+struct rank_spec plan_rank(const struct plan *plan, int local_rank);
+/* Refuses what no rank could be given. */
+int plan_check(const struct config *config, const struct allocation *allocation, struct error *err);
+/* The prefix of a rank's teed lines. */
+char *plan_prefix(const struct plan *plan, int local_rank);
+/* "" if there is nowhere to write. */
+char *plan_error_file(const struct plan *plan, int local_rank);
+/* NULL if there is nowhere to write. */
+char *plan_heartbeat_file(const struct plan *plan, int local_rank);
+void rank_spec_free(struct rank_spec *spec);
+
+/* Python's string.Template.safe_substitute: $name and ${name} are replaced from the NAME=VALUE
+ * items of `values`, $$ becomes $, and all else stays. */
+char *plan_substitute(const char *template, const struct strv *values);

@@ -1,0 +1,131 @@
+#include "launcher/ranks/ranks.h"
+
+#include "base/host.h"
+#include "base/signals.h"
+#include "launcher/config/rdzv_conf.h"
+#include "launcher/process/children.h"
+
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+/* Binding only tunes, so a rank that cannot be bound runs unbound. */
+static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank)
+{
+    static bool warned;
+    struct error err;
+    if (plan->config->numa == NUMA_NONE)
+        return false;
+    *cpus = cpus_allowed();
+    if (numa_narrow(cpus, plan->config->numa, &plan->allocation->visible, (size_t)local_rank,
+                    "/sys", &err) == 0)
+        return true;
+    if (!warned)
+        say_warning("--numa-binding: local rank %d, and any like it, runs unbound: %s", local_rank,
+                    err.text);
+    warned = true;
+    return false;
+}
+
+static int start_rank(struct rank *rank, const struct plan *plan, struct capture *capture,
+                      struct error *err)
+{
+    AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
+    AUTO_STRV struct strv env = strv_copy(plan->config->env);
+    env_merge(&env, &spec.variables);
+    env_merge(&env, plan->unset);
+    env_merge(&env, plan->workaround);
+    /* Scripts print their environment into their logs. A command may start a launcher, though. */
+    if (!plan->config->exec)
+        env_unset(&env, SECRET_VARIABLE);
+    struct cpus cpus;
+    struct spawn spawn = {
+        .program = plan->program,
+        .argv = spec.argv.items,
+        .env = env.items,
+        .cpus = find_cpus(&cpus, plan, rank->local) ? cpus.words : NULL,
+        .cpus_size = sizeof cpus,
+    };
+    int result = capture_connect(capture, rank->local, spawn.fds, err);
+    if (result == 0)
+        result = children_spawn(&spawn, ROLE_RANK, &rank->child, err);
+    for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++)
+        if (spawn.fds[fd] > STDERR_FILENO)
+            close(spawn.fds[fd]);
+    return result;
+}
+
+int ranks_start(struct ranks *ranks, const struct plan *plan, struct capture *capture,
+                struct error *err)
+{
+    ranks->count = plan->membership.local_ranks;
+    ranks->items = xcalloc((size_t)ranks->count, sizeof *ranks->items);
+    for (int i = 0; i < ranks->count; i++)
+        ranks->items[i] = (struct rank){.number = plan->membership.first_rank + i,
+                                        .local = i,
+                                        .gpu = allocation_gpu(plan->allocation, i)};
+    for (int i = 0; i < ranks->count; i++)
+        if (start_rank(&ranks->items[i], plan, capture, err) < 0)
+            return -1;
+    return capture_start(capture, err);
+}
+
+int ranks_running(const struct ranks *ranks)
+{
+    int running = 0;
+    for (int i = 0; i < ranks->count; i++)
+        running += ranks->items[i].child.running;
+    return running;
+}
+
+const struct rank *ranks_first_failed(const struct ranks *ranks)
+{
+    const struct rank *first = NULL;
+    for (int i = 0; i < ranks->count; i++) {
+        const struct rank *rank = &ranks->items[i];
+        if (rank->child.status && !rank->stopped &&
+            (!first || rank->child.ended_at < first->child.ended_at))
+            first = rank;
+    }
+    return first;
+}
+
+void ranks_stop(struct ranks *ranks, int signal)
+{
+    for (int i = 0; i < ranks->count; i++)
+        ranks->items[i].stopped |= ranks->items[i].child.running;
+    children_stop_ranks(signal);
+}
+
+json_t *ranks_as_json(const struct ranks *ranks)
+{
+    json_t *records = json_array();
+    for (int i = 0; i < ranks->count; i++) {
+        const struct rank *rank = &ranks->items[i];
+        const struct child *child = &rank->child;
+        bool signalled = !child->running && WIFSIGNALED(child->status);
+        json_array_append_new(
+            records,
+            json_pack("{si si so si so so so sb}", "rank", rank->number, "local_rank", rank->local,
+                      "host", json_text(host_name()), "pid", child->pid, "gpu",
+                      json_known(rank->gpu ? rank->gpu->index : -1), "exit_code",
+                      json_known(child->running ? -1 : status_exit_code(child->status)), "signal",
+                      json_text(signalled ? signal_name(WTERMSIG(child->status)).text : NULL),
+                      "stopped", rank->stopped));
+    }
+    return records;
+}
+
+void ranks_free(struct ranks *ranks)
+{
+    for (int i = 0; i < ranks->count; i++)
+        children_forget(&ranks->items[i].child);
+    free(ranks->items);
+    *ranks = (struct ranks){0};
+}
+
+void rank_describe(struct text *text, const struct rank *rank)
+{
+    text_printf(text, "rank %d (pid %d%s%s)", rank->number, rank->child.pid, rank->gpu ? ", " : "",
+                rank->gpu ? gpu_label(rank->gpu).text : "");
+}

@@ -1,0 +1,66 @@
+#include "launcher/ranks/torch_store.h"
+
+#include "base/strv.h"
+#include "launcher/console/messages.h"
+#include "launcher/ranks/embedded.h"
+
+#include <sys/socket.h>
+#include <sys/wait.h>
+
+#define NO_SOCKET 77 /* as in store.py */
+
+static int start(struct store *store, struct error *err)
+{
+    AUTO_STRV struct strv env = strv_copy(store->spec.env);
+    env_set(&env, "CUDA_VISIBLE_DEVICES", "%s", "");
+    env_set(&env, "OMP_NUM_THREADS", "1");
+    /* Inherited from an outer launcher, this would make a failed bind pass in silence. */
+    env_unset(&env, "TORCHELASTIC_USE_AGENT_STORE");
+    env_set(&env, "MASTER_PORT", "%d", store->port->number);
+    env_set(&env, "GPULAUNCH_STORE_BINDS", "%s", store->binds ? "1" : "");
+    struct helper_spec spec = store->spec;
+    spec.env = env.items;
+    return helper_start(&store->helper, &spec, err);
+}
+
+int store_start(struct store *store, const char *python, char *const *env, struct port *port,
+                struct error *err)
+{
+    *store = (struct store){
+        .spec = {.name = "store",
+                 .python = python,
+                 .source = store_py,
+                 .env = env,
+                 .socket = port->socket},
+        .port = port,
+    };
+    return start(store, err);
+}
+
+void store_watch(struct store *store)
+{
+    if (!store->helper.inbox || store->helper.child.running)
+        return;
+    json_decref(helper_next(&store->helper));
+    AUTO_FREE char *how = helper_describe_end(&store->helper);
+    int status = store->helper.child.status;
+    helper_close(&store->helper);
+    if (status_exit_code(status) == NO_SOCKET && !store->binds) {
+        store->binds = true;
+        shutdown(store->port->socket,
+                 SHUT_RD); /* stops listening, so that torch can bind the port */
+        if (start(store, &(struct error){0}) == 0)
+            return;
+    }
+    say_warning(
+        "PyTorch's store %s\nthe job goes on unless a rank needs it to form a process group", how);
+    helper_close(&store->helper);
+    store->gone = true;
+    store->death = WIFSIGNALED(status) ? status_describe(status) : NULL;
+}
+
+void store_close(struct store *store)
+{
+    free_at(&store->death);
+    helper_close(&store->helper);
+}

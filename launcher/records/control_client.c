@@ -1,0 +1,97 @@
+#include "launcher/records/control_client.h"
+
+#include "base/abstract_socket.h"
+#include "base/parse.h"
+#include "launcher/records/record.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <string.h>
+#include <unistd.h>
+
+#define SECONDS_TO_ANSWER 15
+
+static int connect_to(const char *id)
+{
+    AUTO_FREE char *name = xformat(JOB_LOCK_PREFIX "%s", id);
+    AUTO_CLOSE int fd = claim_connect(name);
+    if (fd < 0 || claim_peer(fd).uid == geteuid())
+        return take_fd(&fd);
+    errno = EACCES;
+    return -1;
+}
+
+json_t *control_find(char *const *env, json_t **all, const char *typed, struct error *err)
+{
+    json_t *record = record_find(env, all, typed, false, err);
+    AUTO_FREE char *id = parse_clean(typed ? typed : "");
+    AUTO_CLOSE int fd = !record && record_is_id(id) ? connect_to(id) : -1;
+    return fd < 0 ? record : json_pack("{ss ss sb}", "id", id, "state", "running", "here", true);
+}
+
+static bool is_readable(const struct channel *channel, double seconds)
+{
+    return poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, (int)(seconds * 1000)) >
+           0;
+}
+
+static struct proc find_front(int fd)
+{
+    struct proc supervisor;
+    struct proc warden;
+    struct proc front;
+    return proc_read(claim_peer(fd).pid, &supervisor) && proc_read(supervisor.parent, &warden) &&
+                   proc_read(warden.parent, &front)
+               ? front
+               : (struct proc){0};
+}
+
+json_t *control_call(struct call *call, const json_t *record, const char *question,
+                     struct error *err)
+{
+    const char *id = json_get_text(record, "id");
+    struct channel *channel = &call->channel;
+    *call = (struct call){.channel.fd = -1};
+    if (!json_get_bool(record, "here")) {
+        error_set(
+            err, EXIT_UNFIT,
+            "job %s was started on %s, in another host or container; run gpulaunch %s %s there", id,
+            json_get_text(record, "host"), question, id);
+        return NULL;
+    }
+    if ((channel->fd = connect_to(id)) < 0 && errno != ECONNREFUSED) {
+        error_set(err, EXIT_UNFIT, "cannot reach job %s: %s; see gpulaunch ps", id,
+                  strerror(errno));
+        return NULL;
+    }
+    call->front = find_front(channel->fd);
+    if (channel->fd < 0 || channel_send(channel->fd, json_pack("{ss}", "ask", question)) < 0)
+        return json_object();
+    json_t *answer;
+    while (!(answer = channel_next(channel))) {
+        if (!is_readable(channel, SECONDS_TO_ANSWER)) {
+            error_set(err, EXIT_UNFIT,
+                      "job %s has not answered in %d s: it may be ending, frozen, or stuck on a "
+                      "file system; the request stands, and gpulaunch ps shows what became of it",
+                      id, SECONDS_TO_ANSWER);
+            return NULL;
+        }
+        if (channel_fill(channel) == 0)
+            return json_object();
+    }
+    return answer;
+}
+
+bool control_await_end(struct call *call, double seconds)
+{
+    struct channel *channel = &call->channel;
+    if (channel->fd >= 0 && !(is_readable(channel, seconds) && channel_fill(channel) == 0))
+        return false;
+    /* After Ctrl-Z the front stays, holding nothing, until its shell continues it. */
+    struct proc now;
+    for (int naps = 0; naps < 500 && proc_is_alive(&call->front) &&
+                       proc_read(call->front.pid, &now) && now.state != 'T';
+         naps++)
+        poll(NULL, 0, 10);
+    return true;
+}

@@ -1,0 +1,173 @@
+#include "launcher/watch/activity.h"
+
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/tcp_sent.h"
+#include "launcher/process/children.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define FIRST_SAMPLE_AFTER 0.1
+#define SAMPLE_EVERY 0.5
+#define LEAST_RATE 50e3 /* bytes a second: half of a slow writer's, since its pace varies */
+#define LEAST_CREDIT 0.75
+#define LONGEST_PAUSE 30
+#define WORTH_A_SYNC (1 << 20)
+#define LEAST_CPU_SHARE 0.1
+
+struct activity_sample {
+    pid_t pid;
+    unsigned long long started;
+    unsigned long long worked;
+    /* Bytes. None of these counts sees every way of writing. */
+    double dirtied;    /* in the page cache; tmpfs has none */
+    double written;    /* by write(), to anything */
+    double sent;       /* through TCP */
+    double positions;  /* of the files that it has open for writing */
+    double unfinished; /* the same, without logs */
+    double moved;      /* in all */
+    double credit;     /* the seconds of pause that this excuses */
+};
+
+struct sockets {
+    struct tcp_sent *items;
+    size_t count;
+    bool read;
+};
+
+static double field(const char *lines, const char *label, int base)
+{
+    const char *at = lines ? strstr(lines, label) : NULL;
+    return at ? (double)strtoull(at + strlen(label), NULL, base) : 0;
+}
+
+static double sent_through(const char *link, struct sockets *sockets, bool only_web)
+{
+    if (!sockets->read)
+        sockets->items = tcp_sent_read(&sockets->count);
+    sockets->read = true;
+    const struct tcp_sent *socket =
+        tcp_sent_find(sockets->items, sockets->count, (unsigned)field(link, "socket:[", 10));
+    bool counts = socket && (!only_web || socket->remote_port == 443 || socket->remote_port == 80);
+    return counts ? (double)socket->bytes : 0;
+}
+
+/* Read from /proc alone, since the file's own disk may be the slow one. */
+static void note_file(struct activity_sample *sample, const char *fd, const char *link)
+{
+    if (*link != '/' || (starts_with(link, "/dev/") && !starts_with(link, "/dev/shm/")))
+        return;
+    AUTO_FREE char *info = file_read("/proc/%d/fdinfo/%s", sample->pid, fd);
+    int flags = (int)field(info, "flags:", 8);
+    double position = (flags & O_ACCMODE) == O_RDONLY ? 0 : field(info, "pos:", 10);
+    sample->positions += position;
+    if (!(flags & O_APPEND) && strtol(fd, NULL, 10) > STDERR_FILENO)
+        sample->unfinished += position;
+}
+
+static struct activity_sample take_sample(const struct proc *proc, struct sockets *sockets,
+                                          bool of_ranks)
+{
+    AUTO_FREE char *io = file_read("/proc/%d/io", proc->pid);
+    struct activity_sample sample = {.pid = proc->pid,
+                                     .started = proc->started,
+                                     .worked = proc->worked,
+                                     .dirtied = field(io, "\nwrite_bytes:", 10),
+                                     .written = field(io, "wchar:", 10)};
+    AUTO_STRV struct strv fds = file_list("/proc/%d/fd", proc->pid);
+    for (size_t i = 0; i < fds.count; i++) {
+        AUTO_FREE char *link = file_link("/proc/%d/fd/%s", proc->pid, fds.items[i]);
+        if (link && starts_with(link, "socket:"))
+            sample.sent += sent_through(link, sockets, of_ranks);
+        else if (link)
+            note_file(&sample, fds.items[i], link);
+    }
+    return sample;
+}
+
+static int by_pid(const void *a, const void *b)
+{
+    return ((const struct activity_sample *)a)->pid - ((const struct activity_sample *)b)->pid;
+}
+
+static struct activity_sample sample_before(const struct activity *activity,
+                                            const struct activity_sample *now)
+{
+    if (activity->sampled_at == 0) {
+        /* We may have come upon it between two bursts. */
+        struct activity_sample first = *now;
+        first.moved = earlier(now->unfinished, later(now->dirtied, now->written));
+        first.credit = first.moved >= WORTH_A_SYNC ? first.moved / LEAST_RATE : 0;
+        return first;
+    }
+    const struct activity_sample *before =
+        bsearch(now, activity->samples, activity->count, sizeof *now, by_pid);
+    if (before && before->started == now->started)
+        return *before;
+    return (struct activity_sample){.sent = now->sent}; /* it may have inherited its sockets */
+}
+
+static double bytes_between(const struct activity_sample *before, const struct activity_sample *now,
+                            bool of_ranks)
+{
+    double written = now->written - before->written;
+    /* A position also moves when the file is opened again, or another process writes to it. */
+    if (of_ranks)
+        written = earlier(written, now->positions - before->positions);
+    return later(later(0, written),
+                 later(now->dirtied - before->dirtied, now->sent - before->sent));
+}
+
+static void sample_job(struct activity *activity, double seconds)
+{
+    size_t count;
+    AUTO_FREE struct proc *job = children_list(true, &count);
+    struct activity_sample *samples = xcalloc(count, sizeof *samples);
+    struct sockets sockets = {0};
+    double most_credit = 0;
+    double ticks = 0;
+    for (size_t i = 0; i < count; i++) {
+        struct activity_sample *now = &samples[i];
+        *now = take_sample(&job[i], &sockets, activity->of_ranks);
+        struct activity_sample before = sample_before(activity, now);
+        double bytes = bytes_between(&before, now, activity->of_ranks);
+        now->moved = before.moved + bytes;
+        now->credit =
+            earlier(LONGEST_PAUSE, later(0, before.credit - seconds) + (bytes / LEAST_RATE));
+        /* Neither fsync nor a write that waits for its reader moves a count. */
+        if ((now->moved >= WORTH_A_SYNC && proc_has_thread_in_kernel(now->pid)) ||
+            children_filter_has_output(&job[i]))
+            now->credit = later(now->credit, 2 * LEAST_CREDIT);
+        activity->writer = now->credit > most_credit ? now->pid : activity->writer;
+        most_credit = later(most_credit, now->credit);
+        ticks += later(0, (double)now->worked - (double)before.worked);
+    }
+    qsort(samples, count, sizeof *samples, by_pid);
+    free(sockets.items);
+    free(activity->samples);
+    activity->samples = samples;
+    activity->count = count;
+    activity->writing = most_credit >= LEAST_CREDIT;
+    activity->computing = ticks > LEAST_CPU_SHARE * seconds * (double)sysconf(_SC_CLK_TCK);
+}
+
+void activity_step(struct activity *activity, bool of_ranks, double now)
+{
+    if (activity->began == 0) {
+        activity->began = now;
+        activity->of_ranks = of_ranks;
+    }
+    bool first = activity->sampled_at == 0;
+    if (now < (first ? activity->began + FIRST_SAMPLE_AFTER : activity->sampled_at + SAMPLE_EVERY))
+        return;
+    sample_job(activity, first ? SAMPLE_EVERY : now - activity->sampled_at);
+    activity->sampled_at = now;
+}
+
+void activity_free(struct activity *activity)
+{
+    free_at(&activity->samples);
+}

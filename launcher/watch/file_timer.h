@@ -1,0 +1,25 @@
+/* The server of torchrun's file timers: with TORCHELASTIC_ENABLE_FILE_TIMER=1, a rank writes
+ * {"pid", "scope_id", "expiration_time", "signal"} to a FIFO, and gets that signal if it has not
+ * released the timer in time. */
+#pragma once
+
+#include "base/channel.h"
+#include "base/task.h"
+#include "launcher/watch/rank_watch.h"
+
+struct file_timer {
+    char *path; /* NULL if off */
+    struct channel channel;
+    struct watch *watch;
+    json_t *timers;      /* by pid and scope */
+    struct task *making; /* the FIFO is made again if a cleaner has removed it */
+    struct fifo *fifo;
+    double next_check;
+};
+
+/* A failure is a warning. `timer` must stay in place. */
+void file_timer_open(struct file_timer *timer, char *const *env, const char *scratch);
+/* Signals the owner of an expired timer, and ends the attempt. */
+void file_timer_step(struct file_timer *timer, struct watch_state *watch);
+/* Takes a zeroed one. */
+void file_timer_close(struct file_timer *timer);

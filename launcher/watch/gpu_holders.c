@@ -1,0 +1,219 @@
+#include "launcher/watch/gpu_holders.h"
+
+#include "base/clock.h"
+#include "base/kill_children.h"
+#include "base/shared_server.h"
+#include "launcher/console/messages.h"
+#include "launcher/process/children.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+
+#define SCAN_EVERY 0.2
+#define REST_PER_WORK 200 /* reading a process's mappings is slow */
+#define LONGEST_REST 3
+#define SECONDS_TO_OBEY 15 /* a SIGTERM from the command */
+
+struct descendant {
+    struct proc proc;
+    char *command;
+    bool holds;   /* it does, or did */
+    bool trainer; /* it, or a process below it, has held a GPU */
+    bool outlived_command;
+    bool served_command; /* it was a trainer while the command still ran */
+};
+
+/* In a container NVML's pids may be the host's, so its word counts only with an open file. */
+static enum gpu_use use_of(const struct proc *proc, const struct pids *listed)
+{
+    enum gpu_use use = proc_gpu_use(proc);
+    return use != GPU_UNUSED && pids_has(listed, proc->pid) ? GPU_HELD : use;
+}
+
+static struct descendant *find(struct descendant *all, size_t count, pid_t pid)
+{
+    for (size_t i = 0; i < count; i++)
+        if (all[i].proc.pid == pid)
+            return &all[i];
+    return NULL;
+}
+
+/* A script may well stop a server that it started, and before it ends even with SIGKILL. */
+static bool was_stopped(const struct descendant *ended, int status)
+{
+    int signal = status_exit_code(status) - EXIT_SIGNAL_BASE;
+    return signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
+           (signal == SIGKILL && !ended->outlived_command);
+}
+
+/* The signal shows as pending for as long as the process takes to die. */
+static bool is_being_killed(const struct proc *proc)
+{
+    AUTO_FREE char *pending = proc_status(proc->pid, "ShdPnd");
+    return !pending || (strtoull(pending, NULL, 16) >> (SIGKILL - 1) & 1);
+}
+
+/* The other trainers may be runs of their own, so they go on. */
+static void note_end(void *context, pid_t pid, int status)
+{
+    struct gpu_holders *holders = context;
+    struct descendant *ended = find(holders->known, holders->count, pid);
+    holders->next_scan = 0;
+    if (!ended || !status || was_stopped(ended, status) ||
+        !(ended->trainer || ended->outlived_command))
+        return;
+    AUTO_FREE char *how = status_describe(status);
+    AUTO_FREE char *text =
+        xformat("pid %d (%s), which the command left in the background%s, %s", pid, ended->command,
+                ended->trainer ? " and which held a GPU" : "", how);
+    say_warning("%s", text);
+    /* torchrun, for one, answers `kill` with exit code 1. */
+    bool may_have_obeyed = ended->served_command &&
+                           (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
+                           (holders->command_ended_at == 0 ||
+                            loop_now() < holders->command_ended_at + SECONDS_TO_OBEY);
+    if (ended->trainer && !may_have_obeyed && !holders->failure) {
+        holders->failure = xstrdup(text);
+        holders->exit_code = status_exit_code(status);
+    }
+}
+
+void gpu_holders_follow(struct gpu_holders *holders)
+{
+    children_on_orphan_end(note_end, holders);
+}
+
+static void forget(struct gpu_holders *holders)
+{
+    for (size_t i = 0; i < holders->count; i++)
+        free(holders->known[i].command);
+    free_at(&holders->known);
+}
+
+static struct descendant renew(struct gpu_holders *holders, const struct proc *proc)
+{
+    struct descendant *before = find(holders->known, holders->count, proc->pid);
+    if (!before || before->proc.started != proc->started)
+        return (struct descendant){.proc = *proc, .command = proc_command(proc)};
+    struct descendant now = *before;
+    now.command = strcmp(now.proc.name, proc->name) ? proc_command(proc) : xstrdup(now.command);
+    now.proc = *proc;
+    return now;
+}
+
+static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs)
+{
+    size_t count;
+    AUTO_FREE struct proc *job = children_list(true, &count);
+    AUTO_PIDS struct pids listed = gpu_monitor_pids(monitor);
+    struct descendant *known = xcalloc(count, sizeof *known);
+    holders->any = false;
+    for (size_t i = 0; i < count; i++) {
+        struct descendant *own = &known[i];
+        *own = renew(holders, &job[i]);
+        own->outlived_command |=
+            !command_runs && !own->outlived_command && !is_being_killed(&job[i]);
+        const struct descendant *parent = find(known, i, job[i].parent);
+        /* Known trainers and their many data loaders are read again only where that decides. */
+        bool settled = own->holds || (parent && parent->holds);
+        if (settled && (command_runs || holders->any))
+            continue;
+        enum gpu_use use = use_of(&job[i], &listed);
+        holders->any |= !command_runs && (use == GPU_HELD || use == GPU_PERHAPS_HELD);
+        own->holds |= use == GPU_HELD;
+        for (struct descendant *up = own; own->holds && up; up = find(known, i, up->proc.parent))
+            up->trainer = true;
+    }
+    for (size_t i = 0; i < count; i++) {
+        known[i].served_command |=
+            known[i].trainer && loop_now() <= (command_runs ? INFINITY : holders->command_ended_at);
+        if (known[i].holds)
+            gpu_monitor_review_mappings(monitor, &job[i]);
+    }
+    forget(holders);
+    holders->known = known;
+    holders->count = count;
+}
+
+void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs)
+{
+    if (!command_runs && holders->command_ended_at == 0) {
+        holders->command_ended_at = loop_now();
+        holders->next_scan = 0;
+    }
+    double began = clock_now();
+    if (began < holders->next_scan)
+        return;
+    scan(holders, monitor, command_runs);
+    holders->next_scan =
+        clock_now() +
+        later(SCAN_EVERY, earlier((clock_now() - began) * REST_PER_WORK, LONGEST_REST));
+}
+
+void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
+                      struct outcome *outcome)
+{
+    if (clock_now() < holders->next_scan)
+        return;
+    size_t count;
+    AUTO_FREE struct proc *strays = children_list(false, &count);
+    AUTO_PIDS struct pids listed = gpu_monitor_pids(monitor);
+    for (size_t i = 0; i < count; i++) {
+        if (pids_has(&holders->killed, strays[i].pid) || use_of(&strays[i], &listed) != GPU_HELD)
+            continue;
+        AUTO_TEXT struct text who = {0};
+        proc_describe(&who, strays[i].pid, false);
+        say_warning("killing %s, which the ranks left behind, and which is idle and holds a GPU",
+                    who.data);
+        outcome_note_cut_off(outcome, &strays[i]);
+        proc_signal(&strays[i], SIGKILL);
+        pids_add(&holders->killed, strays[i].pid);
+    }
+    holders->next_scan = clock_now() + 1;
+}
+
+void gpu_holders_free(struct gpu_holders *holders)
+{
+    forget(holders);
+    pids_free(&holders->killed);
+    free(holders->failure);
+}
+
+static void name_if_holder(struct text *text, const struct proc *proc)
+{
+    if (proc_gpu_use(proc) < GPU_PERHAPS_HELD)
+        return;
+    text_printf(text, "\n");
+    proc_describe(text, proc->pid, false);
+    text_printf(text, " holds a GPU there");
+}
+
+void gpu_holders_name_spared(void)
+{
+    AUTO_PIDS struct pids spared = {0};
+    AUTO_PIDS struct pids own = sweep_has_children() ? job_children(&spared) : (struct pids){0};
+    for (size_t i = 0; i < spared.count; i++) {
+        struct proc top;
+        size_t count;
+        if (!proc_read(spared.items[i], &top))
+            continue;
+        AUTO_TEXT struct text text = {0};
+        AUTO_FREE struct proc *below = proc_descendants(top.pid, NULL, &count);
+        proc_describe(&text, top.pid, false);
+        if (is_shared_server(&top))
+            text_printf(&text,
+                        " is left running: the job started this %.*s server, but your other work "
+                        "may use it",
+                        (int)strcspn(top.name, ":-"), top.name);
+        else
+            text_printf(
+                &text,
+                " is left running: it may be your other work, from a server that the job started");
+        name_if_holder(&text, &top);
+        for (size_t j = 0; j < count; j++)
+            name_if_holder(&text, &below[j]);
+        say_always("%s", text.data);
+    }
+}

@@ -1,0 +1,29 @@
+/* The job's processes that hold a GPU and are no ranks: the trainers that the command of `exec`
+ * starts, and what ranks leave behind. */
+#pragma once
+
+#include "launcher/job/outcome.h"
+#include "launcher/watch/gpu_monitor.h"
+
+struct gpu_holders {
+    struct descendant *known; /* under exec, all of the command's */
+    size_t count;
+    double next_scan;
+    double command_ended_at; /* 0 while it runs */
+    bool any;                /* of the strays held one at the last scan */
+    struct pids killed;
+    char *failure; /* of the first trainer in the background that failed by itself, or NULL */
+    int exit_code;
+};
+
+/* For exec, before the command starts. `holders` must stay in place. */
+void gpu_holders_follow(struct gpu_holders *holders);
+/* For exec, on every turn. */
+void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs);
+/* Kills the strays that hold a GPU, and notes them as cut off. */
+void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
+                      struct outcome *outcome);
+void gpu_holders_free(struct gpu_holders *holders);
+/* At the end of the job: names the servers that are left running, and the GPU holders under them.
+ */
+void gpu_holders_name_spared(void);

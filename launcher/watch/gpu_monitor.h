@@ -1,0 +1,32 @@
+/* What NVML says of the job's GPUs while the ranks run: Xid events, and who takes memory where. */
+#pragma once
+
+#include "base/proc.h"
+#include "launcher/process/helper.h"
+#include "launcher/watch/rank_watch.h"
+
+struct gpu_monitor {
+    struct helper helper;
+    const struct allocation *allocation;
+    struct strv xids; /* a line for each kind of event on each GPU */
+    json_t *jobs;     /* for each GPU, what NVML last listed */
+    bool warned;
+    char *const *env;
+    double started_at;
+    struct gpu_set others; /* that CUDA_VISIBLE_DEVICES keeps the job from */
+    struct gpu_set others_taken;
+};
+
+/* A monitor that cannot start costs only its warnings. `env` must outlive it. */
+void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *allocation,
+                       const struct inventory *inventory, char *const *env);
+void gpu_monitor_step(struct gpu_monitor *monitor, struct watch_state *watch);
+/* Starts it again if it was killed. Call only while the job runs. */
+void gpu_monitor_revive(struct gpu_monitor *monitor);
+/* Warns if this process has taken a GPU outside the job's. In a container NVML does not show that.
+ */
+void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder);
+/* The pids that NVML last listed on the GPUs. */
+struct pids gpu_monitor_pids(const struct gpu_monitor *monitor);
+/* Takes a zeroed monitor. */
+void gpu_monitor_close(struct gpu_monitor *monitor);

@@ -1,0 +1,128 @@
+#include "launcher/watch/hook_server.h"
+
+#include "base/abstract_socket.h"
+#include "base/channel.h"
+#include "base/host.h"
+#include "base/secret.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define CONNECTIONS_PER_RANK 8
+
+struct hook_connection {
+    struct hook *hook;
+    struct channel channel;
+    struct watch *watch; /* NULL once it has ended */
+    pid_t pid;
+};
+
+static void note(const struct hook_connection *connection, json_t *message)
+{
+    secret_hide_in_json(message);
+    struct hook *hook = connection->hook;
+    json_int_t local_rank = json_get_int(message, "rank");
+    if (!hook->deaf && local_rank >= 0 && (size_t)local_rank < hook->count)
+        witness_note(&hook->witnesses[local_rank], message, connection->pid, loop_now());
+}
+
+static void end_connection(struct hook_connection *connection)
+{
+    struct hook *hook = connection->hook;
+    loop_unwatch(&connection->watch);
+    channel_close(&connection->channel);
+    for (size_t i = 0; i < hook->count && !hook->deaf; i++)
+        if (hook->witnesses[i].reporter == connection->pid)
+            witness_hang_up(&hook->witnesses[i]);
+}
+
+static bool read_connection(struct hook_connection *connection)
+{
+    int length = connection->watch ? channel_fill(&connection->channel) : -1;
+    for (json_t *message; (message = channel_next(&connection->channel)); json_decref(message))
+        note(connection, message);
+    if (length == 0)
+        end_connection(connection);
+    return length > 0;
+}
+
+static void on_message(void *connection)
+{
+    read_connection(connection);
+}
+
+static struct hook_connection *free_slot(struct hook *hook)
+{
+    for (size_t i = 0; i < hook->connection_count; i++)
+        if (!hook->connections[i]->watch)
+            return hook->connections[i];
+    if (hook->connection_count >= CONNECTIONS_PER_RANK * hook->count)
+        return NULL;
+    return *APPEND(hook->connections, hook->connection_count) =
+               xcalloc(1, sizeof(struct hook_connection));
+}
+
+static void on_connection(void *context)
+{
+    struct hook *hook = context;
+    for (int accepted = 0; accepted < 1024; accepted++) {
+        AUTO_CLOSE int fd = accept4(hook->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+        if (fd < 0) {
+            if (errno == EMFILE || errno == ENFILE)
+                loop_rest(hook->watch);
+            return;
+        }
+        /* Anyone on the machine can reach an abstract socket. */
+        struct ucred peer = claim_peer(fd);
+        struct hook_connection *connection;
+        if (peer.uid != geteuid() || !(connection = free_slot(hook)))
+            continue;
+        *connection = (struct hook_connection){
+            hook, {.fd = fd}, loop_watch(fd, on_message, connection), peer.pid};
+        take_fd(&fd);
+    }
+}
+
+void hook_open(struct hook *hook, bool wanted, struct witness *witnesses, size_t count)
+{
+    *hook = (struct hook){.address = random_uuid(), .witnesses = witnesses, .count = count};
+    AUTO_CLOSE int listener = wanted ? claim_name(hook->address.text) : -1;
+    if (listener >= 0 && listen(listener, 65535) == 0 &&
+        (hook->watch = loop_watch(listener, on_connection, hook)))
+        hook->listener = take_fd(&listener);
+}
+
+void hook_drain(struct hook *hook)
+{
+    if (hook->watch)
+        on_connection(hook);
+    /* Bounded, against a rank that never stops talking. */
+    for (size_t i = 0; i < hook->connection_count; i++)
+        for (int reads = 0; reads < 32 && read_connection(hook->connections[i]); reads++)
+            ;
+}
+
+void hook_ask_stacks(struct hook *hook)
+{
+    hook_drain(hook);
+    for (size_t i = 0; i < hook->count; i++)
+        hook->witnesses[i].answered = false;
+    for (size_t i = 0; i < hook->connection_count; i++)
+        if (hook->connections[i]->watch)
+            channel_send(hook->connections[i]->channel.fd, json_object());
+}
+
+void hook_close(struct hook *hook)
+{
+    if (!hook->watch)
+        return;
+    for (size_t i = 0; i < hook->connection_count; i++) {
+        end_connection(hook->connections[i]);
+        free(hook->connections[i]);
+    }
+    free(hook->connections);
+    loop_unwatch(&hook->watch);
+    close_at(&hook->listener);
+}

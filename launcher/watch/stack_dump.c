@@ -1,0 +1,103 @@
+#include "launcher/watch/stack_dump.h"
+
+#include "base/clock.h"
+#include "base/shared_server.h"
+#include "health/ranks/hung_rank.h"
+
+#include <string.h>
+
+#define SECONDS_TO_ANSWER 2
+#define MOST_PROCESSES 32
+
+static const char *state_in_words(char state)
+{
+    if (state == 'T' || state == 't')
+        return "stopped";
+    if (state == 'D')
+        return "waiting for a device or a disk";
+    return state == 'R' ? "running" : "asleep";
+}
+
+static void describe_processes(struct text *text, const struct watch_state *watch)
+{
+    size_t count;
+    size_t shown = 0;
+    AUTO_FREE struct proc *all = job_descendants(&count);
+    for (int rank = 0; rank < watch->ranks->count; rank++) {
+        const struct witness *witness = &watch->witnesses[rank];
+        AUTO_PIDS struct pids family = {0};
+        pids_add(&family, watch->ranks->items[rank].child.pid);
+        for (size_t i = 0; witness->running && !witness->beating && i < count; i++) {
+            if (all[i].state == 'Z' ||
+                !(pids_has(&family, all[i].pid) || pids_has(&family, all[i].parent)))
+                continue;
+            pids_add(&family, all[i].pid);
+            if (shown++ >= MOST_PROCESSES)
+                continue;
+            text_printf(text, "\nrank %d has ", witness->rank);
+            proc_describe(text, all[i].pid, false);
+            text_printf(text, ": %s", state_in_words(all[i].state));
+        }
+    }
+    if (shown > MOST_PROCESSES)
+        text_printf(text, "\nand %zu more processes", shown - MOST_PROCESSES);
+    if (shown)
+        text_printf(text, "\nfor a Python process with no stack here, try py-spy dump --pid PID");
+}
+
+static char *describe(const struct stacks *stacks, const struct watch_state *watch)
+{
+    AUTO_FREE struct witness *then = xcalloc(watch->count, sizeof *then);
+    for (size_t i = 0; i < watch->count; i++) {
+        json_t *stack = json_array_get(stacks->seen, i);
+        struct proc proc = {0};
+        then[i] = watch->witnesses[i];
+        then[i].answered = json_is_array(stack);
+        then[i].stack = then[i].answered ? stack : NULL;
+        proc_read(then[i].beating ? then[i].reporter : watch->ranks->items[i].child.pid, &proc);
+        then[i].suspended = proc.state == 'T';
+    }
+    struct text text = {0};
+    straggler_describe_stacks(&text, then, watch->count);
+    describe_processes(&text, watch);
+    int elsewhere = watch->plan->membership.world_size - watch->plan->membership.local_ranks;
+    if (elsewhere > 0)
+        text_printf(&text,
+                    "\nthe job has %d more rank%s on other nodes: run gpulaunch stacks there too",
+                    elsewhere, plural((size_t)elsewhere));
+    text_drop_front(&text, strlen("\n"));
+    return text_take(&text);
+}
+
+char *stacks_gather(struct stacks *stacks, struct watch_state *watch)
+{
+    if (!stacks->seen || json_array_size(stacks->seen) != watch->count) {
+        stacks_forget(stacks);
+        *stacks = (struct stacks){json_array(), clock_now() + SECONDS_TO_ANSWER};
+        for (size_t i = 0; i < watch->count; i++)
+            json_array_append_new(stacks->seen, json_null());
+        /* Asking again would void the answers on which a verdict is about to rest. */
+        if (watch->pending.kind == PULSE_NOTHING && !watch->death_seen)
+            hook_ask_stacks(&watch->hook);
+    }
+    bool complete = true;
+    for (size_t i = 0; i < watch->count; i++) {
+        const struct witness *rank = &watch->witnesses[i];
+        /* Kept, since the next beat of a rank that makes progress has no stack. */
+        if (rank->answered && rank->stack)
+            json_array_set(stacks->seen, i, rank->stack);
+        complete &=
+            !rank->running || !rank->beating || json_is_array(json_array_get(stacks->seen, i));
+    }
+    if (!complete && clock_now() < stacks->due)
+        return NULL;
+    char *text = describe(stacks, watch);
+    stacks_forget(stacks);
+    return text;
+}
+
+void stacks_forget(struct stacks *stacks)
+{
+    json_decref(stacks->seen);
+    stacks->seen = NULL;
+}

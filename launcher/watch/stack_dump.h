@@ -1,0 +1,14 @@
+/* Where every rank is now, for `gpulaunch stacks`. It sends no signal: the hook's thread answers,
+ * and of a rank without one /proc shows the processes. */
+#pragma once
+
+#include "launcher/watch/rank_watch.h"
+
+struct stacks {
+    json_t *seen; /* by local rank; NULL until they have been asked for */
+    double due;
+};
+
+/* Call on every turn of the loop until it gives the text. */
+char *stacks_gather(struct stacks *stacks, struct watch_state *watch);
+void stacks_forget(struct stacks *stacks);
