@@ -10,7 +10,7 @@
 static int open_socket(const char *name, bool as_holder)
 {
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, CLAIM_PREFIX "%s", name);
+    snprintf(address.sun_path + 1, sizeof address.sun_path - 1, ABSTRACT_PREFIX "%s", name);
     socklen_t size =
         (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1));
     AUTO_CLOSE int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -20,33 +20,33 @@ static int open_socket(const char *name, bool as_holder)
     return take_fd(&fd);
 }
 
-int claim_name(const char *name)
+int abstract_bind(const char *name)
 {
     return open_socket(name, true);
 }
 
-int claim_connect(const char *name)
+int abstract_connect(const char *name)
 {
     return open_socket(name, false);
 }
 
-bool claim_is_listening(const char *name)
+bool abstract_is_listening(const char *name)
 {
-    AUTO_CLOSE int fd = claim_connect(name);
+    AUTO_CLOSE int fd = abstract_connect(name);
     return fd >= 0 || errno != ECONNREFUSED;
 }
 
-struct ucred claim_peer(int fd)
+struct ucred abstract_peer(int fd)
 {
     struct ucred peer = {.uid = (uid_t)-1};
     getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &(socklen_t){sizeof peer});
     return peer;
 }
 
-int claim_list(struct strv *names, const char *prefix, pid_t pid)
+int abstract_list(struct strv *names, const char *prefix, pid_t pid)
 {
     AUTO_FREE char *path = pid ? xformat("/proc/%d/net/unix", pid) : xstrdup("/proc/net/unix");
-    AUTO_FREE char *mark = xformat(" @" CLAIM_PREFIX "%s", prefix);
+    AUTO_FREE char *mark = xformat(" @" ABSTRACT_PREFIX "%s", prefix);
     FILE *table = fopen(path, "re");
     if (!table)
         return -1;

@@ -12,7 +12,7 @@ static void *or_exit(void *memory)
 {
     if (!memory) {
         fputs("gpulaunch: out of memory\n", stderr);
-        _exit(EXIT_UNFIT);
+        _exit(EXIT_SETUP);
     }
     return memory;
 }

@@ -7,7 +7,7 @@
 
 int channel_send(int fd, json_t *message)
 {
-    AUTO_FREE char *line = json_line(message);
+    AUTO_FREE char *line = encode_line(message);
     json_decref(message);
     size_t length = strlen(line);
     return send(fd, line, length, MSG_NOSIGNAL) == (ssize_t)length ? 0 : -1;

@@ -27,13 +27,3 @@ static inline struct timespec clock_timespec(double seconds)
     time_t whole = (time_t)seconds;
     return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
 }
-
-static inline double earlier(double a, double b)
-{
-    return a < b ? a : b;
-}
-
-static inline double later(double a, double b)
-{
-    return a > b ? a : b;
-}

@@ -11,7 +11,7 @@ int dl_load(const char *file, const struct dl_symbol *symbols, void *table, stru
     for (; symbols->name; symbols++) {
         void *address = dlsym(library, symbols->name);
         if (!address && symbols->required)
-            return FAIL(err, EXIT_UNFIT, "%s has no %s", file, symbols->name);
+            return FAIL(err, EXIT_SETUP, "%s has no %s", file, symbols->name);
         memcpy((char *)table + symbols->offset, &address, sizeof address);
     }
     return 0;

@@ -6,7 +6,7 @@
 enum exit_code {
     EXIT_USAGE = 2,
     EXIT_TIMEOUT = 124,
-    EXIT_UNFIT = 125,
+    EXIT_SETUP = 125,
     EXIT_CANNOT_RUN = 126,
     EXIT_NOT_FOUND = 127,
     EXIT_SIGNAL_BASE = 128,

@@ -45,7 +45,7 @@ void random_bytes(void *bytes, size_t length)
     if (result < 0) {
         fprintf(stderr, "gpulaunch: no random bytes: %s; this needs getrandom or /dev/urandom\n",
                 uv_strerror(result));
-        _exit(EXIT_UNFIT);
+        _exit(EXIT_SETUP);
     }
 }
 

@@ -2,7 +2,7 @@
 
 #include "base/text.h"
 
-json_t *json_text(const char *bytes)
+json_t *encode_text(const char *bytes)
 {
     if (!bytes)
         return json_null();
@@ -11,35 +11,35 @@ json_t *json_text(const char *bytes)
     return json_string(text_get(&valid));
 }
 
-json_t *json_known(json_int_t number)
+json_t *encode_known(json_int_t number)
 {
     return number < 0 ? json_null() : json_integer(number);
 }
 
-void json_put_all(json_t *object, json_t *fields)
+void fields_add(json_t *object, json_t *fields)
 {
     json_object_update(object, fields);
     json_decref(fields);
 }
 
-const char *json_get_text(const json_t *object, const char *key)
+const char *field_text(const json_t *object, const char *key)
 {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : "";
 }
 
-json_int_t json_get_int(const json_t *object, const char *key)
+json_int_t field_int(const json_t *object, const char *key)
 {
     const json_t *value = json_object_get(object, key);
     return json_is_integer(value) ? json_integer_value(value) : -1;
 }
 
-double json_get_number(const json_t *object, const char *key)
+double field_number(const json_t *object, const char *key)
 {
     return json_number_value(json_object_get(object, key));
 }
 
-bool json_get_bool(const json_t *object, const char *key)
+bool field_bool(const json_t *object, const char *key)
 {
     const json_t *value = json_object_get(object, key);
     return json_is_true(value);
@@ -51,12 +51,12 @@ static char *dump(const json_t *value, size_t flags)
     return xformat("%s\n", text ? text : "null");
 }
 
-char *json_line(const json_t *value)
+char *encode_line(const json_t *value)
 {
     return dump(value, JSON_COMPACT);
 }
 
-char *json_document(const json_t *value)
+char *encode_document(const json_t *value)
 {
     return dump(value, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
 }

@@ -5,20 +5,20 @@
 #include <stdbool.h>
 
 /* A string from any bytes; null from NULL. Jansson itself refuses invalid UTF-8. */
-json_t *json_text(const char *bytes);
+json_t *encode_text(const char *bytes);
 /* null for a negative number, which means unknown throughout this project. */
-json_t *json_known(json_int_t number);
+json_t *encode_known(json_int_t number);
 
 /* Adds the fields of `fields`, which it takes over. Jansson has this only from 2.13 on. */
-void json_put_all(json_t *object, json_t *fields);
+void fields_add(json_t *object, json_t *fields);
 
 /* "" if the field is absent or no string. */
-const char *json_get_text(const json_t *object, const char *key);
+const char *field_text(const json_t *object, const char *key);
 /* -1 if the field is absent or no integer. */
-json_int_t json_get_int(const json_t *object, const char *key);
-double json_get_number(const json_t *object, const char *key);
-bool json_get_bool(const json_t *object, const char *key);
+json_int_t field_int(const json_t *object, const char *key);
+double field_number(const json_t *object, const char *key);
+bool field_bool(const json_t *object, const char *key);
 
 /* The value and a newline: on one line, or indented for people. */
-char *json_line(const json_t *value);
-char *json_document(const json_t *value);
+char *encode_line(const json_t *value);
+char *encode_document(const json_t *value);

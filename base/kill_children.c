@@ -9,7 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-void sweep_signal_group(pid_t child, int signal)
+void signal_child_group(pid_t child, int signal)
 {
     /* Until its setsid, a new child is still in our own group. */
     pid_t group = getpgid(child);
@@ -25,19 +25,19 @@ void sweep_signal_group(pid_t child, int signal)
         kill(child, signal);
 }
 
-bool sweep_adopts_orphans(void)
+bool is_subreaper(void)
 {
     int subreaper = 0;
     return prctl(PR_GET_CHILD_SUBREAPER, &subreaper) == 0 && subreaper;
 }
 
-bool sweep_has_children(void)
+bool has_children(void)
 {
     siginfo_t info;
     return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0;
 }
 
-bool sweep_all(double seconds)
+bool kill_all_children(double seconds)
 {
     double deadline = clock_now() + seconds;
     sigset_t ended;
@@ -46,14 +46,14 @@ bool sweep_all(double seconds)
     for (;;) {
         while (waitpid(-1, NULL, WNOHANG) > 0)
             ;
-        if (!sweep_has_children())
+        if (!has_children())
             return true;
         AUTO_PIDS struct pids spared = {0};
         AUTO_PIDS struct pids children = job_children(&spared);
         if (spared.count && !children.count)
             return true;
         for (size_t i = 0; i < children.count; i++)
-            sweep_signal_group(children.items[i], SIGKILL);
+            signal_child_group(children.items[i], SIGKILL);
         if (clock_now() >= deadline)
             return false;
         /* An adoption comes with no signal, hence the timeout. */
@@ -74,7 +74,7 @@ static const char *why_it_survives(pid_t pid, char state)
     return "it has SIGKILL pending, and ends when the kernel lets it";
 }
 
-void sweep_describe_survivors(struct text *text, const struct pids *survivors)
+void describe_survivors(struct text *text, const struct pids *survivors)
 {
     for (size_t i = 0; i < survivors->count; i++) {
         struct proc proc = {.state = '?'};

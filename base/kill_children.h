@@ -8,12 +8,12 @@
 #include "base/proc.h"
 
 /* Signals an unreaped child's whole process group. */
-void sweep_signal_group(pid_t child, int signal);
+void signal_child_group(pid_t child, int signal);
 /* False where the kernel has no subreapers, as in older releases of gVisor. */
-bool sweep_adopts_orphans(void);
-bool sweep_has_children(void);
+bool is_subreaper(void);
+bool has_children(void);
 /* Kills and reaps until no child of the job is left. False if some outlast `seconds`. Blocks
  * meanwhile. */
-bool sweep_all(double seconds);
+bool kill_all_children(double seconds);
 /* Adds a line for each: who it is, its state, and why that defies SIGKILL. */
-void sweep_describe_survivors(struct text *text, const struct pids *survivors);
+void describe_survivors(struct text *text, const struct pids *survivors);

@@ -6,40 +6,40 @@
 #include <signal.h>
 #include <unistd.h>
 
-int tripwire_open(struct tripwire *wire)
+int kill_pipe_open(struct kill_pipe *kill_pipe)
 {
-    *wire = TRIPWIRE_NONE;
-    return pipe2(wire->ends, O_CLOEXEC);
+    *kill_pipe = KILL_PIPE_NONE;
+    return pipe2(kill_pipe->ends, O_CLOEXEC);
 }
 
-static int set_on_both_ends(const struct tripwire *wire, int command, int value)
+static int set_on_both_ends(const struct kill_pipe *kill_pipe, int command, int value)
 {
-    int first = fcntl(wire->ends[0], command, value);
-    int second = fcntl(wire->ends[1], command, value);
+    int first = fcntl(kill_pipe->ends[0], command, value);
+    int second = fcntl(kill_pipe->ends[1], command, value);
     return first < 0 || second < 0 ? -1 : 0;
 }
 
 /* gVisor fires as soon as O_ASYNC is set on a writable end, so that comes before there is an owner.
  * Until it is armed, the wire carries a signal that does nothing. */
-int tripwire_aim(const struct tripwire *wire, pid_t group)
+int kill_pipe_set_group(const struct kill_pipe *kill_pipe, pid_t group)
 {
-    if (set_on_both_ends(wire, F_SETSIG, SIGURG) < 0 ||
-        set_on_both_ends(wire, F_SETFL, O_ASYNC) < 0)
+    if (set_on_both_ends(kill_pipe, F_SETSIG, SIGURG) < 0 ||
+        set_on_both_ends(kill_pipe, F_SETFL, O_ASYNC) < 0)
         return -1;
-    return set_on_both_ends(wire, F_SETOWN, -group);
+    return set_on_both_ends(kill_pipe, F_SETOWN, -group);
 }
 
-int tripwire_arm(const struct tripwire *wire)
+int kill_pipe_enable(const struct kill_pipe *kill_pipe)
 {
-    return set_on_both_ends(wire, F_SETSIG, SIGKILL);
+    return set_on_both_ends(kill_pipe, F_SETSIG, SIGKILL);
 }
 
-void tripwire_release(struct tripwire *wire)
+void kill_pipe_release(struct kill_pipe *kill_pipe)
 {
-    if (wire->ends[0] >= 0 || wire->ends[1] >= 0)
-        set_on_both_ends(wire, F_SETFL, 0);
-    close_at(&wire->ends[0]);
-    close_at(&wire->ends[1]);
+    if (kill_pipe->ends[0] >= 0 || kill_pipe->ends[1] >= 0)
+        set_on_both_ends(kill_pipe, F_SETFL, 0);
+    close_at(&kill_pipe->ends[0]);
+    close_at(&kill_pipe->ends[1]);
 }
 
 static bool fires_when_closing(int end)
@@ -47,17 +47,17 @@ static bool fires_when_closing(int end)
     sigset_t harmless;
     sigemptyset(&harmless);
     sigaddset(&harmless, SIGURG);
-    struct tripwire wire;
-    if (tripwire_open(&wire) < 0)
+    struct kill_pipe kill_pipe;
+    if (kill_pipe_open(&kill_pipe) < 0)
         return false;
-    if (tripwire_aim(&wire, getpid()) == 0)
-        close_at(&wire.ends[end]);
+    if (kill_pipe_set_group(&kill_pipe, getpid()) == 0)
+        close_at(&kill_pipe.ends[end]);
     bool fired = sigtimedwait(&harmless, NULL, &(struct timespec){0}) == SIGURG;
-    tripwire_release(&wire);
+    kill_pipe_release(&kill_pipe);
     return fired;
 }
 
-bool tripwire_works(void)
+bool kill_pipe_works(void)
 {
     return fires_when_closing(0) && fires_when_closing(1);
 }

@@ -8,19 +8,19 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
-struct tripwire {
+struct kill_pipe {
     int ends[2];
 };
 
-#define TRIPWIRE_NONE ((struct tripwire){{-1, -1}})
+#define KILL_PIPE_NONE ((struct kill_pipe){{-1, -1}})
 
-int tripwire_open(struct tripwire *wire);
+int kill_pipe_open(struct kill_pipe *kill_pipe);
 /* Aiming and arming are apart so that the caller can confirm the target in between.
  * Both may be called between fork and exec. */
-int tripwire_aim(const struct tripwire *wire, pid_t group);
-int tripwire_arm(const struct tripwire *wire);
+int kill_pipe_set_group(const struct kill_pipe *kill_pipe, pid_t group);
+int kill_pipe_enable(const struct kill_pipe *kill_pipe);
 /* Closes it without firing. */
-void tripwire_release(struct tripwire *wire);
+void kill_pipe_release(struct kill_pipe *kill_pipe);
 
 /* Tries one on this process's own group, which must hold nothing else. Signals must be blocked. */
-bool tripwire_works(void);
+bool kill_pipe_works(void);

@@ -261,8 +261,8 @@ bool proc_is_alive(const struct proc *proc)
 
 double proc_age(const struct proc *proc)
 {
-    return later(0, clock_read(CLOCK_BOOTTIME) -
-                        ((double)proc->started / (double)sysconf(_SC_CLK_TCK)));
+    return fmax(0, clock_read(CLOCK_BOOTTIME) -
+                       ((double)proc->started / (double)sysconf(_SC_CLK_TCK)));
 }
 
 struct strv proc_split(const struct text *content)

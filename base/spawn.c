@@ -38,15 +38,15 @@ static int place_descriptors(const int *wanted)
 }
 
 /* Other threads may hold locks at the fork, so only system calls from here on. */
-static _Noreturn void become(const struct spawn *spawn, const struct tripwire *wire, pid_t parent,
-                             int report)
+static _Noreturn void become(const struct spawn *spawn, const struct kill_pipe *kill_pipe,
+                             pid_t parent, int report)
 {
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    if (tripwire_aim(wire, getpid()) == 0)
-        tripwire_arm(wire);
+    if (kill_pipe_set_group(kill_pipe, getpid()) == 0)
+        kill_pipe_enable(kill_pipe);
     if (getppid() != parent)
-        _exit(EXIT_UNFIT); /* it died before we asked to be told */
+        _exit(EXIT_SETUP); /* it died before we asked to be told */
     if (report < SPAWN_FDS)
         report = fcntl(report, F_DUPFD_CLOEXEC, SPAWN_FDS);
     if (place_descriptors(spawn->fds) == 0) {
@@ -65,24 +65,24 @@ static _Noreturn void become(const struct spawn *spawn, const struct tripwire *w
     ssize_t unused = write(report, &cause, sizeof cause);
     (void)unused;
     if (cause == EMFILE)
-        _exit(EXIT_UNFIT);
+        _exit(EXIT_SETUP);
     _exit(cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }
 
 int spawn_child(const struct spawn *spawn, struct child *child, struct error *err)
 {
-    *child = (struct child){.exec_fd = -1, .wire = TRIPWIRE_NONE};
+    *child = (struct child){.exec_fd = -1, .kill_pipe = KILL_PIPE_NONE};
     int report[2] = {-1, -1};
     pid_t parent = getpid();
     pid_t pid = -1;
-    if (tripwire_open(&child->wire) == 0 && pipe2(report, O_CLOEXEC | O_NONBLOCK) == 0)
+    if (kill_pipe_open(&child->kill_pipe) == 0 && pipe2(report, O_CLOEXEC | O_NONBLOCK) == 0)
         pid = fork();
     if (pid == 0)
-        become(spawn, &child->wire, parent, report[1]);
+        become(spawn, &child->kill_pipe, parent, report[1]);
     close_at(&report[1]);
     child->exec_fd = report[0];
     if (pid < 0) {
-        error_set(err, EXIT_UNFIT,
+        error_set(err, EXIT_SETUP,
                   "cannot start %s: %s; see the limits on processes and open files (ulimit -u, "
                   "ulimit -n)",
                   spawn->argv[0], strerror(errno));
@@ -107,7 +107,7 @@ void child_ended(struct child *child, int status)
 void child_release(struct child *child)
 {
     close_at(&child->exec_fd);
-    tripwire_release(&child->wire);
+    kill_pipe_release(&child->kill_pipe);
 }
 
 int status_exit_code(int status)

@@ -26,7 +26,7 @@ struct child {
     int exec_errno; /* not 0 if the program never began */
     double ended_at;
     int exec_fd;
-    struct tripwire wire;
+    struct kill_pipe kill_pipe;
 };
 
 /* Raises this process's limit on open files. Children get the original. */

@@ -4,50 +4,50 @@
 
 #include <string.h>
 
-static const struct signature table[] = {
+static const struct known_error table[] = {
     {"port-in-use",
      "server socket has failed to listen|name: EADDRINUSE|RuntimeError: Address already in use",
      "another job, or a leftover of one, holds a port that the script chose itself",
      "let the script use MASTER_PORT, which gpulaunch keeps free, or choose another port",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"hang-up",
      "SignalException*got signal: 1\n|Received 1 death signal|Received Signals.SIGHUP death "
      "signal|closing signal SIGHUP",
      "the terminal closed under a torchrun inside this job, which stops even under nohup",
-     "let gpulaunch start the ranks itself, or use tmux", ECHO_NONE},
+     "let gpulaunch start the ranks itself, or use tmux", SECONDARY_NONE},
     {"killed", "failed (exitcode: -9)|is killed by signal: Killed|terminated with signal SIGKILL",
      "a child process got SIGKILL, usually because the host ran out of RAM (not GPU memory)",
-     "ask for more RAM, or use fewer ranks and loader workers", ECHO_NONE},
+     "ask for more RAM, or use fewer ranks and loader workers", SECONDARY_NONE},
     {"device-ordinal", "invalid device ordinal",
      "there are more ranks than visible GPUs, or the script uses RANK or nvidia-smi's number as a "
      "device",
-     "use set_device(LOCAL_RANK), and lower --nproc-per-node or name more --gpus", ECHO_NONE},
+     "use set_device(LOCAL_RANK), and lower --nproc-per-node or name more --gpus", SECONDARY_NONE},
     {"duplicate-gpu", "Duplicate GPU detected|Multiple Ranks are using the same GPU",
      "two ranks chose one GPU",
      "replace the fixed device with set_device(LOCAL_RANK); a script that reads args.local_rank "
      "needs --pass-local-rank",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"local-rank-dash", "unrecognized arguments:*--local-rank",
      "the script does not take --local-rank",
      "use --pass-local-rank=underscore if it takes --local_rank; if it reads LOCAL_RANK, leave the "
      "option out or add --use-env",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"local-rank-underscore", "unrecognized arguments:*--local_rank",
      "the script does not take --local_rank",
      "use --pass-local-rank=dash if it takes --local-rank; if it reads LOCAL_RANK, leave the "
      "option out or add --use-env",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"needs-local-rank-dash", "arguments are required:*--local-rank",
      "the script was written for torch.distributed.launch, which passed --local-rank",
-     "add --pass-local-rank before the script", ECHO_NONE},
+     "add --pass-local-rank before the script", SECONDARY_NONE},
     {"needs-local-rank-underscore", "arguments are required:*--local_rank",
      "the script was written for torch.distributed.launch, which passed --local_rank",
-     "add --pass-local-rank=underscore before the script", ECHO_NONE},
+     "add --pass-local-rank=underscore before the script", SECONDARY_NONE},
     {"store-unreachable",
      "client socket has timed out after|connection to the C10d store has failed",
      "nobody hosts PyTorch's store at that address, or it cannot be reached",
      "let the script use MASTER_ADDR and MASTER_PORT as they are set, and check the firewall",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"shm",
      "Error while creating shared memory segment|failed to extend /dev/shm/nccl-|posix_fallocate "
      "failed|is killed by signal: Bus error|insufficient shared memory (shm)|unable to * "
@@ -55,65 +55,65 @@ static const struct signature table[] = {
      "/dev/shm is probably too small or full",
      "start the container with --shm-size=1g or more (in Kubernetes, mount a memory-backed "
      "emptyDir there); NCCL_SHM_DISABLE=1 is a stopgap for NCCL alone",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"interface",
      "Connect to * failed : Software caused connection abort|no socket interface found|Unable to "
      "find address for|No route to host, exceeded error retry count",
      "the network interface is wrong, missing or loopback",
      "set --nccl-ifname and GLOO_SOCKET_IFNAME to an interface that reaches the other ranks",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"driver-mismatch", "Driver/library version mismatch",
      "the driver was upgraded while the old kernel module stayed loaded",
-     "reboot the node, and pin the driver's packages", ECHO_NONE},
+     "reboot the node, and pin the driver's packages", SECONDARY_NONE},
     {"fabric-manager", "system not yet initialized",
      "NVIDIA's fabric manager is missing, not ready, or of another version than the driver",
-     "have the administrator run the nvidia-fabricmanager that matches the driver", ECHO_NONE},
+     "have the administrator run the nvidia-fabricmanager that matches the driver", SECONDARY_NONE},
     {"no-nccl", "doesn't have NCCL built in|NCCL support is not compiled",
      "this torch was built without NCCL", "install a CUDA build of torch, or use the gloo back end",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"no-gpu",
      "only supported with GPUs, no GPUs found|requires at least one CUDA device|Found no NVIDIA "
      "driver|No CUDA GPUs are available",
      "the ranks see no usable GPU",
-     "check nvidia-smi and CUDA_VISIBLE_DEVICES; in Docker, add --gpus all", ECHO_NONE},
+     "check nvidia-smi and CUDA_VISIBLE_DEVICES; in Docker, add --gpus all", SECONDARY_NONE},
     {"nccl-shadowed", "undefined symbol: nccl", "an older NCCL shadows the one that torch needs",
      "keep one NCCL package (pip list | grep nccl), and look at LD_PRELOAD and LD_LIBRARY_PATH",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"driver-old",
      "driver on your system is too old|driver version is insufficient|forward compatibility was "
      "attempted|unsupported display driver / cuda driver",
      "this build of torch, or this image, does not fit the host's driver",
-     "use a build for an older CUDA, or have the driver upgraded", ECHO_NONE},
+     "use a build for an older CUDA, or have the driver upgraded", SECONDARY_NONE},
     {"gpu-memory", "CUDA out of memory|CUDA error: out of memory|Cuda failure*out of memory",
      "the GPU's memory ran out: the job is too large, or someone else is on the GPU",
-     "use a smaller batch, or a free GPU", ECHO_NONE},
+     "use a smaller batch, or a free GPU", SECONDARY_NONE},
     {"nvls", "Failed to bind NVLink SHARP|transport/nvls.cc*Cuda failure",
      "the fabric manager or an NVSwitch is at fault",
-     "set NCCL_NVLS_ENABLE=0, and have the node rebooted", ECHO_NONE},
+     "set NCCL_NVLS_ENABLE=0, and have the node rebooted", SECONDARY_NONE},
     {"imex", "MNNVL*is available but not working",
      "the GPUs can share memory across nodes (MNNVL), but IMEX is not set up for this job",
      "run nvidia-imex and give the job a channel in /dev/nvidia-caps-imex-channels, or set "
      "NCCL_MNNVL_ENABLE=0",
-     ECHO_NONE},
+     SECONDARY_NONE},
     {"memlock", "ibv_reg_mr*Cannot allocate memory",
      "the limit on locked memory is too low for InfiniBand",
-     "raise ulimit -l for the ranks; in Docker, add --ulimit memlock=-1", ECHO_NONE},
+     "raise ulimit -l for the ranks; in Docker, add --ulimit memlock=-1", SECONDARY_NONE},
     {"ib-unreachable",
      "Got completion*error 12|Got completion*status=12|Got completion*vendor err 129|"
      "IBV_WC_RETRY_EXC_ERR|Got completion*vendor_err=129",
      "the InfiniBand or RoCE adapters cannot reach each other, or a peer has died",
-     "set the right NCCL_IB_GID_INDEX (often 3), and check the fabric", ECHO_NONE},
+     "set the right NCCL_IB_GID_INDEX (often 3), and check the fabric", SECONDARY_NONE},
     {"ib-acs",
      "Got completion*error 4|Got completion*status=4|Got completion*vendor err 81|"
      "IBV_WC_LOC_PROT_ERR|Got completion*vendor_err=81",
      "PCI access control (ACS) probably blocks GPUDirect RDMA",
-     "have the administrator turn ACS off", ECHO_NONE},
+     "have the administrator turn ACS off", SECONDARY_NONE},
     {"nccl-mismatch", "Mismatched NCCL version|message truncated : receiving",
      "the ranks differ in their NCCL version, their NCCL settings or the calls that they make",
-     "use the same image and NCCL_* settings everywhere", ECHO_NONE},
+     "use the same image and NCCL_* settings everywhere", SECONDARY_NONE},
     {"exit-barrier", "Error waiting on exit barrier",
      "the nodes of a torchrun inside this job finished more than 300 s apart",
-     "make the ranks end together, with a barrier", ECHO_NONE},
+     "make the ranks end together, with a barrier", SECONDARY_NONE},
     {"collective-timeout",
      "timeout watchdog detected operation timeout|Operation timed out after|Watchdog caught "
      "collective operation timeout|NCCL operation timed out|collective operation "
@@ -123,19 +123,19 @@ static const struct signature table[] = {
      "some rank was slow, was stuck or skipped a collective",
      "if the slow step is meant, raise --nccl-timeout; otherwise see where the missing rank is "
      "(--hang-warn); if this was the first collective, try NCCL_P2P_DISABLE=1",
-     ECHO_TIMEOUT},
+     SECONDARY_TIMEOUT},
     /* A peer that dies while the mesh is being made causes this too. */
     {"gloo-mesh", "Gloo connectFullMesh failed",
      "gloo could not connect the ranks: a peer died, or the network interface is wrong or loopback",
-     "set GLOO_SOCKET_IFNAME to an interface that reaches the other ranks", ECHO_CLOSED},
+     "set GLOO_SOCKET_IFNAME to an interface that reaches the other ranks", SECONDARY_CLOSED},
     {"nccl-connect", "exceeded error retry count",
      "NCCL could not connect the ranks: the network interface is wrong or loopback, a firewall is "
      "in the way, or a peer died",
-     "set --nccl-ifname to an interface that reaches the other ranks", ECHO_CLOSED},
+     "set --nccl-ifname to an interface that reaches the other ranks", SECONDARY_CLOSED},
     /* Torch prints this as a warning too, before an unrelated failure. */
     {"unresolved-name", "network addresses of (*cannot be retrieved",
      "the master's name does not resolve",
-     "give --master-addr an IP address, or add the name to /etc/hosts", ECHO_NONE},
+     "give --master-addr an IP address, or add the name to /etc/hosts", SECONDARY_NONE},
     {"echo",
      "timeout watchdog detected operation error|nccl hit async error|gloo*Connection closed by "
      "peer|gloo*Connection reset by peer|gloo*Broken pipe|gloo*Socket "
@@ -143,10 +143,10 @@ static const struct signature table[] = {
      "closure|Connection closed by peer [|Failed to recv, got 0 bytes|ncclRemoteError|remote "
      "process exited|ncclSystemError|NCCL communicator was aborted",
      "this only echoes the failure of another rank, or of the network",
-     "look further up for the first error, or at the line after \"Last error:\"", ECHO_CLOSED},
+     "look further up for the first error, or at the line after \"Last error:\"", SECONDARY_CLOSED},
     {"wrapper", "ChildFailedError|error_file: <N/A>|closing signal SIGTERM",
      "this only wraps the failure of a process that the rank started",
-     "look further up for the first error", ECHO_NONE},
+     "look further up for the first error", SECONDARY_NONE},
 };
 
 static bool matches(const char *text, const char *pattern)
@@ -160,7 +160,7 @@ static bool matches(const char *text, const char *pattern)
     return true;
 }
 
-const struct signature *signature_find(const char *text)
+const struct known_error *known_error_find(const char *text)
 {
     AUTO_FREE char *lines = xformat("%s\n", text);
     for (size_t i = 0; i < COUNT_OF(table); i++) {
@@ -172,13 +172,13 @@ const struct signature *signature_find(const char *text)
     return NULL;
 }
 
-enum echo signature_echo(const char *text)
+enum secondary_error known_error_secondary(const char *text)
 {
-    const struct signature *signature = signature_find(text);
-    return signature ? signature->echo : ECHO_NONE;
+    const struct known_error *known_error = known_error_find(text);
+    return known_error ? known_error->secondary : SECONDARY_NONE;
 }
 
-const char *signature_xid(long long xid)
+const char *known_error_xid(long long xid)
 {
     switch (xid) {
     case 13:

@@ -4,19 +4,19 @@
 #include "base/text.h"
 
 /* An echo is what a rank says when the fault is another rank's. */
-enum echo { ECHO_NONE, ECHO_CLOSED, ECHO_TIMEOUT };
+enum secondary_error { SECONDARY_NONE, SECONDARY_CLOSED, SECONDARY_TIMEOUT };
 
-struct signature {
+struct known_error {
     const char *id;
     /* Alternatives are parted by '|'; '*' stands for any text. Case does not matter. */
     const char *patterns;
     const char *cause;
     const char *next_step;
-    enum echo echo;
+    enum secondary_error secondary;
 };
 
 /* The first row of the table that matches, or NULL. Echoes come last. */
-const struct signature *signature_find(const char *text);
-enum echo signature_echo(const char *text);
+const struct known_error *known_error_find(const char *text);
+enum secondary_error known_error_secondary(const char *text);
 /* What an Xid code of the NVIDIA driver means, and what to do. */
-const char *signature_xid(long long xid);
+const char *known_error_xid(long long xid);

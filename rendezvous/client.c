@@ -16,7 +16,7 @@ int client_open(struct client *client, double now, struct error *err)
     client->answers = json_object();
     client->clock_doubt = client->still = INFINITY;
     if ((client->epoll = epoll_create1(EPOLL_CLOEXEC)) < 0)
-        return FAIL(err, EXIT_UNFIT, "cannot link to the other nodes: %s; see ulimit -n",
+        return FAIL(err, EXIT_SETUP, "cannot link to the other nodes: %s; see ulimit -n",
                     strerror(errno));
     return 0;
 }
@@ -28,8 +28,8 @@ void client_give_up(struct client *client, const char *format, ...)
     AUTO_FREE char *text = xvformat(format, args);
     va_end(args);
     if (!client->ending)
-        client->ending = json_pack("{si ss so}", "exit_code", EXIT_UNFIT, "kind", "node", "message",
-                                   json_text(text));
+        client->ending = json_pack("{si ss so}", "exit_code", EXIT_SETUP, "kind", "node", "message",
+                                   encode_text(text));
     link_close(&client->link);
     link_close(&client->search.call);
 }
@@ -47,29 +47,29 @@ static void hear_pong(struct client *client, const json_t *message)
     client->clock_doubt += CLOCK_DRIFT * (client->pinged_at - client->lease_from);
     if (doubt < client->clock_doubt) {
         client->clock_doubt = doubt;
-        client->clock_offset = json_get_number(message, "clock") - (clock - doubt);
+        client->clock_offset = field_number(message, "clock") - (clock - doubt);
     }
     client->lease_from = client->pinged_at;
     client->awaits_pong = false;
-    client->others_write = json_get_bool(message, "writing");
+    client->others_write = field_bool(message, "writing");
 }
 
 static void hear(struct client *client, json_t *message)
 {
-    const char *kind = json_get_text(message, "is");
+    const char *kind = field_text(message, "is");
     json_t *value = json_object_get(message, "value");
     if (strcmp(kind, "pong") == 0)
         hear_pong(client, message);
     else if (strcmp(kind, "notice") == 0 && !client->quitting)
-        client->notice(json_get_text(message, "text"), json_get_bool(message, "warning"));
+        client->notice(field_text(message, "text"), field_bool(message, "warning"));
     else if (strcmp(kind, "start") == 0)
         keep(&client->start, message);
     else if (strcmp(kind, "end") == 0)
         keep(&client->ending, value);
-    else if (json_get_int(message, "round") != json_get_int(client->start, "round"))
+    else if (field_int(message, "round") != field_int(client->start, "round"))
         return;
     else if (strcmp(kind, "answer") == 0)
-        json_object_set(client->answers, json_get_text(message, "key"), value);
+        json_object_set(client->answers, field_text(message, "key"), value);
     else if (strcmp(kind, "stop") == 0)
         keep(&client->alarm, json_object_get(message, "alarm"));
     else if (strcmp(kind, "quiet") == 0)
@@ -81,33 +81,33 @@ static void hear(struct client *client, json_t *message)
 /* Even a link that was closed in good order may have been closed by something in between. */
 static void lose_endpoint(struct client *client, const char *why)
 {
-    AUTO_FREE char *endpoint = search_describe_endpoint(&client->terms);
-    client->cut_off = !client->terms.is_static && !client->ending;
+    AUTO_FREE char *endpoint = search_describe_endpoint(&client->rdzv);
+    client->cut_off = !client->rdzv.is_static && !client->ending;
     client_give_up(client, "%s at %s %s\nthe job cannot go on without it",
-                   client->terms.is_static ? "node 0" : "the endpoint's node", endpoint, why);
+                   client->rdzv.is_static ? "node 0" : "the endpoint's node", endpoint, why);
 }
 
 /* A management network can stall while InfiniBand trains on. */
 static void review_silence(struct client *client)
 {
-    const struct terms *terms = &client->terms;
+    const struct rdzv_settings *rdzv = &client->rdzv;
     double silent = client->now - client->lease_from;
-    bool protected = !terms_elastic(terms) && !client->alarmed && !client->alarm &&
+    bool protected = !rdzv_is_elastic(rdzv) && !client->alarmed && !client->alarm &&
                      !client->ending && !client->quitting;
     /* The link may be back by now, so the wait of a job that is stopping begins anew. */
     client->protected_at = protected ? client->now : client->protected_at;
     protected |= client->protected_at > client->lease_from &&
-                 client->now < client->protected_at + terms->silence;
+                 client->now < client->protected_at + rdzv->silence;
     AUTO_FREE char *why = xformat("has been silent for %s", show_duration(silent).text);
-    if (silent >= terms->silence &&
-        (!protected || earlier(silent, client->still) >= terms->link_timeout)) {
+    if (silent >= rdzv->silence &&
+        (!protected || fmin(silent, client->still) >= rdzv->link_timeout)) {
         lose_endpoint(client, why);
-    } else if (client->warned != (silent >= terms->silence)) {
+    } else if (client->warned != (silent >= rdzv->silence)) {
         client->warned = !client->warned;
         AUTO_FREE char *text =
             xformat("the endpoint's node %s; the job ends if that lasts %s in which the ranks are "
                     "seen to make no progress either",
-                    why, show_duration(terms->link_timeout).text);
+                    why, show_duration(rdzv->link_timeout).text);
         client->notice(client->warned ? text : "the endpoint's node is no longer silent",
                        client->warned);
     }
@@ -119,7 +119,7 @@ static double ping_due(const struct client *client)
         return INFINITY;
     /* The first few follow each other, to compare the clocks. */
     bool first = client->link->wire.counts[true] < 3;
-    return first ? client->now : client->pinged_at + earlier(1, client->terms.silence / 8);
+    return first ? client->now : client->pinged_at + fmin(1, client->rdzv.silence / 8);
 }
 
 static void follow_link(struct client *client)
@@ -139,10 +139,10 @@ static void follow_link(struct client *client)
         client->awaits_pong = true;
         link_send(
             client->link, "ping",
-            json_pack("{sf sb}", "still", earlier(client->still, 1e9), "writing", client->writing));
+            json_pack("{sf sb}", "still", fmin(client->still, 1e9), "writing", client->writing));
     }
     if (!client->server &&
-        (client->warned || client->now - client->lease_from >= client->terms.silence))
+        (client->warned || client->now - client->lease_from >= client->rdzv.silence))
         review_silence(client);
 }
 
@@ -174,7 +174,7 @@ double client_rest(const struct client *client)
     if (!search_goes_on(client) || client->search.call)
         return 0.25;
     double searched = client->now - client->search.began;
-    return later(client->search.retry_at - client->now, earlier(0.1, 0.002 + (searched / 10)));
+    return fmax(client->search.retry_at - client->now, fmin(0.1, 0.002 + (searched / 10)));
 }
 
 void client_ready(struct client *client)
@@ -201,7 +201,7 @@ void client_quit(struct client *client, const char *why, bool unfit)
 {
     if (!client->quitting)
         link_send(client->link, "quit",
-                  json_pack("{so sb}", "why", json_text(why), "unfit", unfit));
+                  json_pack("{so sb}", "why", encode_text(why), "unfit", unfit));
     client->quitting = true;
 }
 

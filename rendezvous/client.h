@@ -9,7 +9,7 @@
 #include "rendezvous/server.h"
 
 struct search {
-    struct lookup *lookup;
+    struct resolver *resolver;
     size_t next;       /* among its addresses, times the choices of port */
     struct link *call; /* until it has been welcomed */
     bool introduced;
@@ -25,8 +25,8 @@ struct search {
 };
 
 struct client {
-    struct terms terms;
-    server_judge *judge;
+    struct rdzv_settings rdzv;
+    server_reducer *judge;
     void (*notice)(const char *text, bool warning);
     int epoll;
     double now;
@@ -83,4 +83,4 @@ void search_step(struct client *client);
 bool search_goes_on(const struct client *client);
 void search_free(struct search *search);
 /* "HOST:PORT". */
-char *search_describe_endpoint(const struct terms *terms);
+char *search_describe_endpoint(const struct rdzv_settings *rdzv);

@@ -29,7 +29,7 @@ static void set_user_timeout(struct link *link, double seconds)
 {
     if (link->user_timeout != seconds)
         setsockopt(link->fd, IPPROTO_TCP, TCP_USER_TIMEOUT,
-                   &(int){(int)earlier(INT_MAX, seconds * 1000)}, sizeof(int));
+                   &(int){(int)fmin(INT_MAX, seconds * 1000)}, sizeof(int));
     link->user_timeout = seconds;
 }
 

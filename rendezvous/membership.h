@@ -23,12 +23,12 @@ static inline struct membership membership_alone(int ranks, const char *address,
 }
 
 /* What it will be if all nodes come, and are alike. */
-static inline struct membership membership_foreseen(const struct terms *terms, int ranks)
+static inline struct membership membership_foreseen(const struct rdzv_settings *rdzv, int ranks)
 {
-    struct membership membership = membership_alone(ranks, terms->host, terms->port);
-    membership.node_rank = terms->node_rank < 0 ? 0 : terms->node_rank;
-    membership.nodes = terms->most;
+    struct membership membership = membership_alone(ranks, rdzv->host, rdzv->port);
+    membership.node_rank = rdzv->node_rank < 0 ? 0 : rdzv->node_rank;
+    membership.nodes = rdzv->most;
     membership.first_rank = membership.node_rank * ranks;
-    membership.world_size = terms->most * ranks;
+    membership.world_size = rdzv->most * ranks;
     return membership;
 }

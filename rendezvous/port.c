@@ -42,8 +42,8 @@ static int try_reserve(struct port *port, int number, bool listening)
         return -1;
     /* Two sockets that are bound but not listening do not exclude each other. The claim does. */
     AUTO_FREE char *name = xformat("port/%d", port->number);
-    port->claim = claim_name(name);
-    if (port->claim < 0 && errno == EADDRINUSE)
+    port->lock = abstract_bind(name);
+    if (port->lock < 0 && errno == EADDRINUSE)
         return -1;
     return listening ? listen(port->socket, 65535) : 0;
 }
@@ -60,7 +60,7 @@ static int port_renew(struct port *port, bool listening)
 
 int port_reserve(struct port *port, int number, bool listening, struct error *err)
 {
-    if (number && number == port->number && port->claim >= 0 && port_renew(port, listening) == 0)
+    if (number && number == port->number && port->lock >= 0 && port_renew(port, listening) == 0)
         return 0;
     port_release(port);
     for (int tries = number ? 1 : 20; tries > 0; tries--) {
@@ -69,7 +69,7 @@ int port_reserve(struct port *port, int number, bool listening, struct error *er
         port_release(port);
     }
     int cause = errno;
-    error_set(err, EXIT_UNFIT, "cannot open a TCP port for the ranks to meet on: %s",
+    error_set(err, EXIT_SETUP, "cannot open a TCP port for the ranks to meet on: %s",
               strerror(cause));
     errno = cause;
     return -1;
@@ -77,7 +77,7 @@ int port_reserve(struct port *port, int number, bool listening, struct error *er
 
 void port_hold(struct port *port)
 {
-    if (port->claim >= 0 || port->socket >= 0)
+    if (port->lock >= 0 || port->socket >= 0)
         port_renew(port, true);
 }
 
@@ -89,7 +89,7 @@ bool port_has_caller(const struct port *port)
 void port_release(struct port *port)
 {
     close_at(&port->socket);
-    close_at(&port->claim);
+    close_at(&port->lock);
 }
 
 static bool describe_socket_owner(struct text *text, const char *inode)
@@ -130,7 +130,7 @@ void port_describe_holder(struct text *text, int number)
         return;
     /* A socket that is only bound is in neither table. */
     AUTO_FREE char *name = xformat("port/%d", number);
-    AUTO_CLOSE int claim = claim_name(name);
+    AUTO_CLOSE int lock = abstract_bind(name);
     text_printf(text, "%s",
-                claim < 0 ? "another gpulaunch job" : "a process that is not listening yet");
+                lock < 0 ? "another gpulaunch job" : "a process that is not listening yet");
 }

@@ -8,10 +8,10 @@
 struct port {
     int number;
     int socket; /* bound on every interface, as torchrun's store is */
-    int claim;
+    int lock;
 };
 
-#define PORT_NONE ((struct port){.socket = -1, .claim = -1})
+#define PORT_NONE ((struct port){.socket = -1, .lock = -1})
 
 /* Takes `number`, or any free port for 0. Without `listening`, the socket lets a server that sets
  * SO_REUSEADDR, as PyTorch's does, bind the port beside it. The cause stays in errno. `port` is

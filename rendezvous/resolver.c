@@ -5,59 +5,59 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-struct lookup {
+struct resolver {
     atomic_int owners;
     atomic_bool done;
     char *name;
     struct resolved result;
 };
 
-void lookup_drop(struct lookup **lookup)
+void resolver_drop(struct resolver **resolver)
 {
-    if (*lookup && atomic_fetch_sub(&(*lookup)->owners, 1) == 1) {
-        free((*lookup)->name);
-        free(*lookup);
+    if (*resolver && atomic_fetch_sub(&(*resolver)->owners, 1) == 1) {
+        free((*resolver)->name);
+        free(*resolver);
     }
-    *lookup = NULL;
+    *resolver = NULL;
 }
 
 static void *resolve(void *context)
 {
-    struct lookup *lookup = context;
-    struct resolved *result = &lookup->result;
+    struct resolver *resolver = context;
+    struct resolved *result = &resolver->result;
     struct addrinfo *found = NULL;
     int code =
-        getaddrinfo(lookup->name, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+        getaddrinfo(resolver->name, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     result->problem = gai_strerror(code);
     for (const struct addrinfo *entry = code ? NULL : found;
          entry && result->count < COUNT_OF(result->addresses); entry = entry->ai_next)
         result->addresses[result->count++] = address_from(entry->ai_addr);
     if (code == 0)
         freeaddrinfo(found);
-    lookup->done = true;
-    lookup_drop(&lookup);
+    resolver->done = true;
+    resolver_drop(&resolver);
     return NULL;
 }
 
-struct lookup *lookup_start(const char *name)
+struct resolver *resolver_start(const char *name)
 {
-    struct lookup *lookup = xcalloc(1, sizeof *lookup);
-    lookup->name = xstrdup(name);
-    lookup->result.addresses[0] = address_parse(name);
-    lookup->result.count = lookup->result.addresses[0].any.sa_family != AF_UNSPEC;
-    lookup->result.problem = "no thread could be started to look it up";
-    lookup->owners = 2;
+    struct resolver *resolver = xcalloc(1, sizeof *resolver);
+    resolver->name = xstrdup(name);
+    resolver->result.addresses[0] = address_parse(name);
+    resolver->result.count = resolver->result.addresses[0].any.sa_family != AF_UNSPEC;
+    resolver->result.problem = "no thread could be started to look it up";
+    resolver->owners = 2;
     pthread_t thread;
-    if (lookup->result.count || pthread_create(&thread, NULL, resolve, lookup) != 0) {
-        lookup->owners = 1;
-        lookup->done = true;
+    if (resolver->result.count || pthread_create(&thread, NULL, resolve, resolver) != 0) {
+        resolver->owners = 1;
+        resolver->done = true;
     } else {
         pthread_detach(thread);
     }
-    return lookup;
+    return resolver;
 }
 
-const struct resolved *lookup_result(const struct lookup *lookup)
+const struct resolved *resolver_result(const struct resolver *resolver)
 {
-    return lookup && lookup->done ? &lookup->result : NULL;
+    return resolver && resolver->done ? &resolver->result : NULL;
 }

@@ -9,8 +9,8 @@ struct resolved {
     const char *problem; /* if there are none */
 };
 
-struct lookup *lookup_start(const char *name);
+struct resolver *resolver_start(const char *name);
 /* NULL until it is known. */
-const struct resolved *lookup_result(const struct lookup *lookup);
+const struct resolved *resolver_result(const struct resolver *resolver);
 /* Does not wait. Takes NULL, and leaves it. */
-void lookup_drop(struct lookup **lookup);
+void resolver_drop(struct resolver **resolver);

@@ -6,60 +6,60 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define FOR_SEATS(seat, round)                                                                     \
-    for (size_t i_ = 0; i_ < (round)->count && ((seat) = &(round)->seats[i_]); i_++)
+#define FOR_SLOTS(slot, round)                                                                     \
+    for (size_t i_ = 0; i_ < (round)->count && ((slot) = &(round)->slots[i_]); i_++)
 
-void round_open(struct round *round, const struct terms *terms, double now)
+void round_open(struct round *round, const struct rdzv_settings *rdzv, double now)
 {
-    *round = (struct round){.terms = terms, .short_since = now, .quorum_since = INFINITY};
+    *round = (struct round){.rdzv = rdzv, .short_since = now, .quorum_since = INFINITY};
 }
 
-static bool is_present(const struct seat *seat)
+static bool is_present(const struct slot *slot)
 {
-    return seat->state != SEAT_FREE && !seat->leaving;
+    return slot->state != SLOT_FREE && !slot->leaving;
 }
 
-static bool is_ready(const struct seat *seat)
+static bool is_ready(const struct slot *slot)
 {
-    return seat->state == SEAT_READY && !seat->leaving;
+    return slot->state == SLOT_READY && !slot->leaving;
 }
 
-static size_t count_seats(const struct round *round, enum seat_state state)
+static size_t count_slots(const struct round *round, enum slot_state state)
 {
     size_t count = 0;
-    const struct seat *seat;
-    FOR_SEATS (seat, round)
-        count += seat->state == state;
+    const struct slot *slot;
+    FOR_SLOTS (slot, round)
+        count += slot->state == state;
     return count;
 }
 
 int round_present(const struct round *round)
 {
     int count = 0;
-    const struct seat *seat;
-    FOR_SEATS (seat, round)
-        count += is_present(seat);
+    const struct slot *slot;
+    FOR_SLOTS (slot, round)
+        count += is_present(slot);
     return count;
 }
 
 long round_holder(const struct round *round, int wanted)
 {
-    const struct seat *seat;
-    FOR_SEATS (seat, round)
-        if (wanted >= 0 && is_present(seat) && seat->wanted == wanted)
-            return seat - round->seats;
+    const struct slot *slot;
+    FOR_SLOTS (slot, round)
+        if (wanted >= 0 && is_present(slot) && slot->wanted == wanted)
+            return slot - round->slots;
     return -1;
 }
 
 size_t round_join(struct round *round, int wanted, int ranks, bool is_host)
 {
     size_t at = 0;
-    while (at < round->count && round->seats[at].state != SEAT_FREE)
+    while (at < round->count && round->slots[at].state != SLOT_FREE)
         at++;
     wanted = round_holder(round, wanted) < 0 ? wanted : -1;
     if (at == round->count)
-        (void)APPEND(round->seats, round->count);
-    round->seats[at] = (struct seat){.state = SEAT_PREPARING,
+        (void)APPEND(round->slots, round->count);
+    round->slots[at] = (struct slot){.state = SLOT_PREPARING,
                                      .is_host = is_host,
                                      .wanted = wanted,
                                      .ranks = ranks,
@@ -68,10 +68,10 @@ size_t round_join(struct round *round, int wanted, int ranks, bool is_host)
     return at;
 }
 
-void round_ready(struct round *round, size_t seat)
+void round_ready(struct round *round, size_t slot)
 {
-    if (round->seats[seat].state == SEAT_PREPARING)
-        round->seats[seat].state = SEAT_READY;
+    if (round->slots[slot].state == SLOT_PREPARING)
+        round->slots[slot].state = SLOT_READY;
 }
 
 bool round_alarm(struct round *round)
@@ -82,25 +82,25 @@ bool round_alarm(struct round *round)
     return true;
 }
 
-void round_swept(struct round *round, size_t seat)
+void round_node_ended(struct round *round, size_t slot)
 {
-    if (round->seats[seat].state == SEAT_MEMBER)
-        round->seats[seat].state = SEAT_SWEPT;
+    if (round->slots[slot].state == SLOT_MEMBER)
+        round->slots[slot].state = SLOT_ENDED;
 }
 
 /* A job of fixed size goes on with a spare, or spends a restart on waiting for the node to be
  * started again. Not after a silence: in such a job a node that is cut off keeps its ranks. */
 static bool survives(struct round *round, enum departure how)
 {
-    const struct terms *terms = round->terms;
-    if (terms_elastic(terms))
+    const struct rdzv_settings *rdzv = round->rdzv;
+    if (rdzv_is_elastic(rdzv))
         return true;
-    if (terms->is_static || how == DEPARTURE_UNSURE)
+    if (rdzv->is_static || how == DEPARTURE_UNSURE)
         return false;
-    if (round_present(round) >= terms->least)
+    if (round_present(round) >= rdzv->least)
         return true;
-    if (how == DEPARTURE_UNFIT || round->depleted ||
-        (!round->paid && round->restarts >= terms->max_restarts))
+    if (how == DEPARTURE_FAILED || round->depleted ||
+        (!round->paid && round->restarts >= rdzv->max_restarts))
         return false;
     round->restarts += !round->paid;
     round->paid = true;
@@ -109,16 +109,16 @@ static bool survives(struct round *round, enum departure how)
 
 enum loss round_depart(struct round *round, size_t at, enum departure how)
 {
-    struct seat *seat = &round->seats[at];
-    bool known = seat->leaving;
-    seat->leaving = true;
-    if (known || round->phase == ROUND_OVER || (seat->rank < 0 && !seat->is_host))
+    struct slot *slot = &round->slots[at];
+    bool known = slot->leaving;
+    slot->leaving = true;
+    if (known || round->phase == ROUND_OVER || (slot->rank < 0 && !slot->is_host))
         return LOSS_HARMLESS;
-    if (seat->finished && !seat->is_host) {
+    if (slot->finished && !slot->is_host) {
         round->depleted = true;
         return LOSS_HARMLESS;
     }
-    if (seat->is_host || !survives(round, how)) {
+    if (slot->is_host || !survives(round, how)) {
         round->phase = ROUND_OVER;
         return LOSS_FATAL;
     }
@@ -127,41 +127,41 @@ enum loss round_depart(struct round *round, size_t at, enum departure how)
     /* A failure that came first was most likely the ranks' way of noticing. */
     round->phase = ROUND_STOPPING;
     round->changing = true;
-    return LOSS_REFORMS;
+    return LOSS_RESTARTS;
 }
 
-void round_vacate(struct round *round, size_t seat, double gone_by)
+void round_vacate(struct round *round, size_t slot, double gone_by)
 {
-    if (round->seats[seat].state == SEAT_MEMBER)
-        round->fence = later(round->fence, gone_by);
-    round->seats[seat] = (struct seat){.state = SEAT_FREE, .rank = -1};
+    if (round->slots[slot].state == SLOT_MEMBER)
+        round->fence = fmax(round->fence, gone_by);
+    round->slots[slot] = (struct slot){.state = SLOT_FREE, .rank = -1};
 }
 
 /* The host, then the last round's members, then by arrival. */
 static int by_precedence(const void *left, const void *right)
 {
-    const struct seat *a = *(struct seat *const *)left;
-    const struct seat *b = *(struct seat *const *)right;
+    const struct slot *a = *(struct slot *const *)left;
+    const struct slot *b = *(struct slot *const *)right;
     if (a->is_host != b->is_host)
         return b->is_host - a->is_host;
-    if (a->veteran != b->veteran)
-        return b->veteran - a->veteran;
+    if (a->was_member != b->was_member)
+        return b->was_member - a->was_member;
     return (a->arrival > b->arrival) - (a->arrival < b->arrival);
 }
 
 static void start(struct round *round)
 {
-    AUTO_FREE struct seat **queue = xcalloc(round->count, sizeof(struct seat *));
-    AUTO_FREE struct seat **order = xcalloc(round->count, sizeof(struct seat *));
+    AUTO_FREE struct slot **queue = xcalloc(round->count, sizeof(struct slot *));
+    AUTO_FREE struct slot **order = xcalloc(round->count, sizeof(struct slot *));
     int nodes = 0;
-    struct seat *seat;
-    FOR_SEATS (seat, round) {
-        seat->rank = -1;
-        if (is_ready(seat))
-            queue[nodes++] = seat;
+    struct slot *slot;
+    FOR_SLOTS (slot, round) {
+        slot->rank = -1;
+        if (is_ready(slot))
+            queue[nodes++] = slot;
     }
-    qsort((void *)queue, (size_t)nodes, sizeof(struct seat *), by_precedence);
-    nodes = nodes < round->terms->most ? nodes : round->terms->most;
+    qsort((void *)queue, (size_t)nodes, sizeof(struct slot *), by_precedence);
+    nodes = nodes < round->rdzv->most ? nodes : round->rdzv->most;
     for (int i = 0; i < nodes; i++)
         if (queue[i]->wanted >= 0 && queue[i]->wanted < nodes)
             order[queue[i]->rank = queue[i]->wanted] = queue[i];
@@ -173,7 +173,7 @@ static void start(struct round *round)
     }
     round->world_size = 0;
     for (int i = 0; i < nodes && order[i]; i++) {
-        order[i]->state = SEAT_MEMBER;
+        order[i]->state = SLOT_MEMBER;
         order[i]->first_rank = round->world_size;
         round->world_size += order[i]->ranks;
     }
@@ -185,25 +185,25 @@ static void start(struct round *round)
 
 static enum round_event gather(struct round *round, double now)
 {
-    const struct terms *terms = round->terms;
+    const struct rdzv_settings *rdzv = round->rdzv;
     int ready = 0;
     bool awaited = false;
-    const struct seat *seat;
-    FOR_SEATS (seat, round) {
-        ready += is_ready(seat);
-        awaited |= is_present(seat) && !is_ready(seat) && (seat->veteran || seat->is_host);
+    const struct slot *slot;
+    FOR_SLOTS (slot, round) {
+        ready += is_ready(slot);
+        awaited |= is_present(slot) && !is_ready(slot) && (slot->was_member || slot->is_host);
     }
     /* A node that is here but not ready is bound by the limits of its own check. */
-    if (round_present(round) >= terms->least)
+    if (round_present(round) >= rdzv->least)
         round->short_since = now;
-    if (now - round->short_since > terms->join_timeout) {
+    if (now - round->short_since > rdzv->join_timeout) {
         round->phase = ROUND_OVER;
         return ROUND_EXPIRED;
     }
-    round->quorum_since = ready < terms->least ? INFINITY : earlier(round->quorum_since, now);
+    round->quorum_since = ready < rdzv->least ? INFINITY : fmin(round->quorum_since, now);
     bool last_call =
-        !round->number && ready < terms->most && now < round->quorum_since + terms->last_call;
-    if (ready < terms->least || awaited || last_call || now < round->fence)
+        !round->number && ready < rdzv->most && now < round->quorum_since + rdzv->last_call;
+    if (ready < rdzv->least || awaited || last_call || now < round->fence)
         return ROUND_NOTHING;
     start(round);
     return ROUND_STARTED;
@@ -211,11 +211,11 @@ static enum round_event gather(struct round *round, double now)
 
 bool round_has_room(const struct round *round)
 {
-    bool ending = round->depleted || round->terms->once;
-    const struct seat *seat;
-    FOR_SEATS (seat, round)
-        ending |= seat->finished;
-    return !ending && round->nodes < round->terms->most;
+    bool ending = round->depleted || round->rdzv->once;
+    const struct slot *slot;
+    FOR_SLOTS (slot, round)
+        ending |= slot->finished;
+    return !ending && round->nodes < round->rdzv->most;
 }
 
 enum round_event round_step(struct round *round, double now)
@@ -224,44 +224,44 @@ enum round_event round_step(struct round *round, double now)
         return gather(round, now);
     if (round->phase == ROUND_OVER)
         return ROUND_NOTHING;
-    if (!count_seats(round, SEAT_MEMBER))
-        return ROUND_SWEPT;
+    if (!count_slots(round, SLOT_MEMBER))
+        return ROUND_ENDED;
     bool newcomer = false;
-    const struct seat *seat;
-    FOR_SEATS (seat, round)
-        newcomer |= is_ready(seat);
+    const struct slot *slot;
+    FOR_SLOTS (slot, round)
+        newcomer |= is_ready(slot);
     if (!newcomer || !round_has_room(round) || !round_alarm(round))
         return ROUND_NOTHING;
     round->changing = true;
     return ROUND_GROWS;
 }
 
-enum sequel round_conclude(struct round *round, bool failed, bool final, double now)
+enum next_action round_conclude(struct round *round, bool failed, bool final, double now)
 {
-    const struct terms *terms = round->terms;
-    bool all_finished = count_seats(round, SEAT_SWEPT) == (size_t)round->nodes;
-    struct seat *seat;
-    FOR_SEATS (seat, round) {
-        seat->veteran = seat->state == SEAT_SWEPT;
-        all_finished &= !seat->veteran || seat->finished;
-        seat->finished = false;
-        seat->state = seat->veteran ? SEAT_PREPARING : seat->state;
+    const struct rdzv_settings *rdzv = round->rdzv;
+    bool all_finished = count_slots(round, SLOT_ENDED) == (size_t)round->nodes;
+    struct slot *slot;
+    FOR_SLOTS (slot, round) {
+        slot->was_member = slot->state == SLOT_ENDED;
+        all_finished &= !slot->was_member || slot->finished;
+        slot->finished = false;
+        slot->state = slot->was_member ? SLOT_PREPARING : slot->state;
     }
     /* Nobody starts a node again that has left with success. */
-    bool too_few = round->depleted && round_present(round) < terms->least;
-    enum sequel sequel = SEQUEL_NONE;
+    bool too_few = round->depleted && round_present(round) < rdzv->least;
+    enum next_action next_action = NEXT_END;
     if (round->changing && !all_finished && !final)
-        sequel = SEQUEL_REFORM;
-    else if (failed && !final && !too_few && round->restarts < terms->max_restarts)
-        sequel = SEQUEL_RESTART;
-    round->paid |= sequel == SEQUEL_RESTART;
-    round->restarts += sequel == SEQUEL_RESTART;
-    round->phase = sequel == SEQUEL_NONE ? ROUND_OVER : ROUND_GATHERING;
+        next_action = NEXT_NEW_NODES;
+    else if (failed && !final && !too_few && round->restarts < rdzv->max_restarts)
+        next_action = NEXT_RESTART;
+    round->paid |= next_action == NEXT_RESTART;
+    round->restarts += next_action == NEXT_RESTART;
+    round->phase = next_action == NEXT_END ? ROUND_OVER : ROUND_GATHERING;
     round->short_since = now;
-    return sequel;
+    return next_action;
 }
 
 void round_free(struct round *round)
 {
-    free(round->seats);
+    free(round->slots);
 }

@@ -12,29 +12,29 @@
 #include <stddef.h>
 
 enum round_phase { ROUND_GATHERING, ROUND_RUNNING, ROUND_STOPPING, ROUND_OVER };
-enum seat_state { SEAT_FREE, SEAT_PREPARING, SEAT_READY, SEAT_MEMBER, SEAT_SWEPT };
+enum slot_state { SLOT_FREE, SLOT_PREPARING, SLOT_READY, SLOT_MEMBER, SLOT_ENDED };
 
-struct seat {
-    enum seat_state state;
+struct slot {
+    enum slot_state state;
     bool is_host;
     int wanted; /* a node rank, or -1 */
     int ranks;
     long arrival;
-    bool veteran;  /* a member of the round before */
-    bool finished; /* its ranks have all succeeded */
+    bool was_member; /* a member of the round before */
+    bool finished;   /* its ranks have all succeeded */
     bool leaving;
     int rank; /* among the nodes of the latest round; -1 if it was not in it */
     int first_rank;
 };
 
 struct round {
-    const struct terms *terms;
+    const struct rdzv_settings *rdzv;
     enum round_phase phase;
     int number; /* from 1 */
     int restarts;
     int nodes;
     int world_size;
-    struct seat *seats;
+    struct slot *slots;
     size_t count;
     long arrivals;
     bool changing; /* it is stopping for a change of members, and not for a failure */
@@ -49,37 +49,37 @@ enum round_event {
     ROUND_NOTHING,
     ROUND_STARTED,
     ROUND_GROWS,   /* the members must stop, to take a newcomer in */
-    ROUND_SWEPT,   /* call round_conclude */
+    ROUND_ENDED,   /* call round_conclude */
     ROUND_EXPIRED, /* too few came */
 };
 
 enum departure {
     DEPARTURE_CLEAN,  /* its ranks are gone when its link closes */
-    DEPARTURE_UNFIT,  /* likewise, but starting it again would not help */
+    DEPARTURE_FAILED, /* likewise, but starting it again would not help */
     DEPARTURE_UNSURE, /* it was cut off */
 };
-enum loss { LOSS_HARMLESS, LOSS_REFORMS, LOSS_FATAL };
-enum sequel { SEQUEL_NONE, SEQUEL_RESTART, SEQUEL_REFORM };
+enum loss { LOSS_HARMLESS, LOSS_RESTARTS, LOSS_FATAL };
+enum next_action { NEXT_END, NEXT_RESTART, NEXT_NEW_NODES };
 
-void round_open(struct round *round, const struct terms *terms, double now);
+void round_open(struct round *round, const struct rdzv_settings *rdzv, double now);
 /* Gives its seat. */
 size_t round_join(struct round *round, int wanted, int ranks, bool is_host);
 /* The seat of the node that asked for this rank, or -1. */
 long round_holder(const struct round *round, int wanted);
-void round_ready(struct round *round, size_t seat);
+void round_ready(struct round *round, size_t slot);
 /* Returns whether this is what stops the round. */
 bool round_alarm(struct round *round);
-void round_swept(struct round *round, size_t seat);
+void round_node_ended(struct round *round, size_t slot);
 /* The node will not go on. It keeps its seat until round_vacate. */
-enum loss round_depart(struct round *round, size_t seat, enum departure how);
+enum loss round_depart(struct round *round, size_t slot, enum departure how);
 /* No rank of the node will be alive at `gone_by`. */
-void round_vacate(struct round *round, size_t seat, double gone_by);
+void round_vacate(struct round *round, size_t slot, double gone_by);
 /* Whether a newcomer would make the job form anew. */
 bool round_has_room(const struct round *round);
 /* Call until it gives nothing. */
 enum round_event round_step(struct round *round, double now);
 /* `final`: no restart would help. */
-enum sequel round_conclude(struct round *round, bool failed, bool final, double now);
+enum next_action round_conclude(struct round *round, bool failed, bool final, double now);
 /* The nodes that have joined and are not leaving. */
 int round_present(const struct round *round);
 void round_free(struct round *round);

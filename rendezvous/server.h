@@ -21,17 +21,17 @@
 /* Turns the members' posts, by node rank and null where there is none, into the answer to all. Its
  * field "each", if any, is an array of which each node gets its own entry, as "own". The posts of
  * the key "swept" give the verdict: {"exit_code", "kind", "message", "final", ...}. */
-typedef json_t *server_judge(const char *key, const json_t *posts);
+typedef json_t *server_reducer(const char *key, const json_t *posts);
 
 /* Takes over the port, which listens. `own` becomes the other end of its own node's link. */
-struct server *server_open(const struct terms *terms, struct port port, server_judge *judge,
-                           int *own, double now);
+struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
+                           server_reducer *judge, int *own, double now);
 /* Readable when server_step has work. It also needs a step a few times a second. */
 int server_fd(const struct server *server);
 void server_step(struct server *server, double now);
 /* Frees the port. The links stay. */
 void server_stop_listening(struct server *server);
 /* How many other nodes are linked. */
-size_t server_guests(const struct server *server);
+size_t server_peers(const struct server *server);
 /* Takes NULL, and leaves it. */
 void server_close(struct server **server);

@@ -30,27 +30,27 @@ void exchange_answer(struct server *server, const char *kind, json_t *fields, js
     json_object_set(message, "value", answer);
     json_object_set_new(message, "round", json_integer(server->round.number));
     for (size_t i = 0; i < server->count; i++) {
-        const struct seat *seat = guest_seat(server, server->guests[i]);
-        if (!seat || seat->rank < 0)
+        const struct slot *slot = peer_slot(server, server->peers[i]);
+        if (!slot || slot->rank < 0)
             continue;
         json_object_del(answer, "own");
-        json_object_set(answer, "own", json_array_get(each, (size_t)seat->rank));
-        link_send(server->guests[i]->link, kind, json_incref(message));
+        json_object_set(answer, "own", json_array_get(each, (size_t)slot->rank));
+        link_send(server->peers[i]->link, kind, json_incref(message));
     }
     json_object_del(answer, "own");
 }
 
-void exchange_post(struct server *server, const struct seat *seat, const char *key,
+void exchange_post(struct server *server, const struct slot *slot, const char *key,
                    const json_t *message)
 {
     json_t *exchange = exchange_of(server, key);
     json_t *posts = json_object_get(exchange, "posts");
     json_t *value = json_object_get(message, "value");
-    if (!json_is_null(json_array_get(posts, (size_t)seat->rank)) || !json_is_object(value))
+    if (!json_is_null(json_array_get(posts, (size_t)slot->rank)) || !json_is_object(value))
         return;
-    json_int_t count = json_get_int(exchange, "count") + 1;
-    json_int_t among = json_get_int(message, "among");
-    json_array_set(posts, (size_t)seat->rank, value);
+    json_int_t count = field_int(exchange, "count") + 1;
+    json_int_t among = field_int(message, "among");
+    json_array_set(posts, (size_t)slot->rank, value);
     json_object_set_new(exchange, "count", json_integer(count));
     /* The round says when all are swept, since some may have left. */
     if (count < (among > 0 ? among : server->round.nodes) || strcmp(key, "swept") == 0)

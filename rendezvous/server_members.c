@@ -7,22 +7,22 @@
 #define CHANGE_EVERY 1
 #define REPEAT_EVERY 30
 
-char *roster_name(const struct server *server, const struct guest *guest)
+char *members_name(const struct server *server, const struct peer *peer)
 {
-    const struct seat *seat = guest_seat(server, guest);
-    int rank = seat->rank >= 0 ? seat->rank : seat->wanted;
-    return rank >= 0 ? xformat("node %d (%s)", rank, guest->name) : xstrdup(guest->name);
+    const struct slot *slot = peer_slot(server, peer);
+    int rank = slot->rank >= 0 ? slot->rank : slot->wanted;
+    return rank >= 0 ? xformat("node %d (%s)", rank, peer->name) : xstrdup(peer->name);
 }
 
 static void add_names(struct text *text, const struct server *server, const char *label,
-                      enum seat_state state)
+                      enum slot_state state)
 {
     size_t count = 0;
     for (size_t i = 0; i < server->count; i++) {
-        const struct seat *seat = guest_seat(server, server->guests[i]);
-        if (!seat || seat->state != state || seat->leaving || ++count > NAMES_SHOWN)
+        const struct slot *slot = peer_slot(server, server->peers[i]);
+        if (!slot || slot->state != state || slot->leaving || ++count > NAMES_SHOWN)
             continue;
-        AUTO_FREE char *name = roster_name(server, server->guests[i]);
+        AUTO_FREE char *name = members_name(server, server->peers[i]);
         text_printf(text, "%s%s", count == 1 ? label : ", ", name);
     }
     if (count > NAMES_SHOWN)
@@ -31,11 +31,11 @@ static void add_names(struct text *text, const struct server *server, const char
 
 static void add_missing(struct text *text, const struct round *round)
 {
-    size_t most = (size_t)round->terms->most;
+    size_t most = (size_t)round->rdzv->most;
     AUTO_FREE int *numbers = xcalloc(most, sizeof *numbers);
     for (size_t i = 0; i < round->count; i++)
-        if (round->seats[i].state != SEAT_FREE && !round->seats[i].leaving)
-            numbers[round->seats[i].wanted] = 1;
+        if (round->slots[i].state != SLOT_FREE && !round->slots[i].leaving)
+            numbers[round->slots[i].wanted] = 1;
     size_t count = 0;
     for (size_t rank = 0; rank < most; rank++)
         if (!numbers[rank])
@@ -44,25 +44,25 @@ static void add_missing(struct text *text, const struct round *round)
     text_add_numbers(text, numbers, count);
 }
 
-char *roster_describe(const struct server *server)
+char *members_describe(const struct server *server)
 {
     const struct round *round = &server->round;
-    const struct terms *terms = server->terms;
-    int missing = terms->least - round_present(round);
+    const struct rdzv_settings *rdzv = server->rdzv;
+    int missing = rdzv->least - round_present(round);
     struct text text = {0};
-    if (missing > 0 && terms->is_static)
+    if (missing > 0 && rdzv->is_static)
         add_missing(&text, round);
     else if (missing > 0)
         text_printf(&text, "missing: %d more node%s", missing, plural((size_t)missing));
     else if (server->now < round->fence)
         text_printf(&text, "the node that was lost gets time to end its ranks");
-    else if (!round->number && round_present(round) < terms->most)
+    else if (!round->number && round_present(round) < rdzv->most)
         text_printf(&text, "enough have come, and up to %d more may within %s (last_call_timeout)",
-                    terms->most - round_present(round), show_duration(terms->last_call).text);
+                    rdzv->most - round_present(round), show_duration(rdzv->last_call).text);
     else
         text_printf(&text, "all have come");
-    add_names(&text, server, "; joined: ", SEAT_READY);
-    add_names(&text, server, "; joined, and still checking: ", SEAT_PREPARING);
+    add_names(&text, server, "; joined: ", SLOT_READY);
+    add_names(&text, server, "; joined, and still checking: ", SLOT_PREPARING);
     if (missing > 0 && server->door_shut)
         text_printf(&text, "; the endpoint has run out of file descriptors (ulimit -Hn)");
     return text_take(&text);
@@ -74,82 +74,83 @@ static void tell_those_left_out(struct server *server)
     if (round->phase != ROUND_RUNNING || round_has_room(round))
         return;
     for (size_t i = 0; i < server->count; i++) {
-        struct guest *guest = server->guests[i];
-        const struct seat *seat = guest_seat(server, guest);
-        if (!seat || seat->state != SEAT_READY || guest->left_out_of == round->number)
+        struct peer *peer = server->peers[i];
+        const struct slot *slot = peer_slot(server, peer);
+        if (!slot || slot->state != SLOT_READY || peer->left_out_of == round->number)
             continue;
-        guest->left_out_of = round->number;
+        peer->left_out_of = round->number;
         server_notice(
-            guest, false,
-            round->nodes >= server->terms->most
+            peer, false,
+            round->nodes >= server->rdzv->most
                 ? "the job is full; this node waits as a spare"
                 : "the job is too near its end to take this node in; it waits as a spare");
     }
 }
 
-void roster_announce(struct server *server)
+void members_announce(struct server *server)
 {
     tell_those_left_out(server);
     bool gathering = server->round.phase == ROUND_GATHERING;
     if (!gathering) {
-        free_at(&server->roster);
-        server->roster_at = server->now;
+        free_at(&server->members);
+        server->members_at = server->now;
     }
-    if (server->now < server->roster_at + CHANGE_EVERY)
+    if (server->now < server->members_at + CHANGE_EVERY)
         return;
-    AUTO_FREE char *roster = roster_describe(server);
-    if (server->roster && strcmp(roster, server->roster) == 0 &&
-        server->now < server->roster_at + REPEAT_EVERY)
+    AUTO_FREE char *members = members_describe(server);
+    if (server->members && strcmp(members, server->members) == 0 &&
+        server->now < server->members_at + REPEAT_EVERY)
         return;
-    AUTO_FREE char *text = xformat("waiting for the nodes: %s", roster);
-    server_tell(server, TO_ALL, "notice", json_pack("{so}", "text", json_text(text)));
-    free(server->roster);
-    server->roster = xstrdup(roster);
-    server->roster_at = server->now;
+    AUTO_FREE char *text = xformat("waiting for the nodes: %s", members);
+    server_tell(server, TO_ALL, "notice", json_pack("{so}", "text", encode_text(text)));
+    free(server->members);
+    server->members = xstrdup(members);
+    server->members_at = server->now;
 }
 
 /* Where `guest` finds node 0. `ours` is an address by which another machine has reached us. */
-static struct label master_for(const struct guest *guest, const struct guest *first,
+static struct label master_for(const struct peer *peer, const struct peer *first,
                                const union address *ours)
 {
     if (address_is_public(&first->far))
         return address_text(&first->far);
-    return address_text(address_is_public(&guest->near) ? &guest->near : ours);
+    return address_text(address_is_public(&peer->near) ? &peer->near : ours);
 }
 
-void roster_send_start(struct server *server)
+void members_send_start(struct server *server)
 {
     const struct round *round = &server->round;
-    const struct guest *first = NULL;
+    const struct peer *first = NULL;
     union address ours = address_parse("127.0.0.1");
     bool apart = false;
-    int veterans = 0;
+    int old_members = 0;
     for (size_t i = 0; i < server->count; i++) {
-        const struct guest *guest = server->guests[i];
-        const struct seat *seat = guest_seat(server, guest);
-        if (!seat || seat->state != SEAT_MEMBER)
+        const struct peer *peer = server->peers[i];
+        const struct slot *slot = peer_slot(server, peer);
+        if (!slot || slot->state != SLOT_MEMBER)
             continue;
-        first = seat->rank == 0 ? guest : first;
-        veterans += seat->veteran;
-        if (!apart && address_is_public(&guest->near)) {
-            ours = guest->near;
-            apart = !address_equal(&guest->near, &guest->far);
+        first = slot->rank == 0 ? peer : first;
+        old_members += slot->was_member;
+        if (!apart && address_is_public(&peer->near)) {
+            ours = peer->near;
+            apart = !address_equal(&peer->near, &peer->far);
         }
     }
     for (size_t i = 0; first && i < server->count; i++) {
-        struct guest *guest = server->guests[i];
-        const struct seat *seat = guest_seat(server, guest);
-        if (!seat || seat->state != SEAT_MEMBER)
+        struct peer *peer = server->peers[i];
+        const struct slot *slot = peer_slot(server, peer);
+        if (!slot || slot->state != SLOT_MEMBER)
             continue;
-        guest->idle = false;
-        struct label master = master_for(guest, first, &ours);
-        link_send(
-            guest->link, "start",
-            json_pack("{si si si si si si so ss sb sb sb}", "round", round->number, "restarts",
-                      round->restarts, "nodes", round->nodes, "node_rank", seat->rank, "world_size",
-                      round->world_size, "first_rank", seat->first_rank, "master",
-                      json_text(*first->local_addr ? first->local_addr : master.text), "endpoint",
-                      address_text(&ours).text, "apart", apart, "newcomer",
-                      veterans && !seat->veteran, "grown", veterans && veterans < round->nodes));
+        peer->idle = false;
+        struct label master = master_for(peer, first, &ours);
+        link_send(peer->link, "start",
+                  json_pack("{si si si si si si so ss sb sb sb}", "round", round->number,
+                            "restarts", round->restarts, "nodes", round->nodes, "node_rank",
+                            slot->rank, "world_size", round->world_size, "first_rank",
+                            slot->first_rank, "master",
+                            encode_text(*first->local_addr ? first->local_addr : master.text),
+                            "endpoint", address_text(&ours).text, "apart", apart, "newcomer",
+                            old_members && !slot->was_member, "grown",
+                            old_members && old_members < round->nodes));
     }
 }

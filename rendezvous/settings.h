@@ -6,7 +6,7 @@
 #define MAX_NODES 16384
 #define MAX_WORLD_SIZE (1 << 20)
 
-struct terms {
+struct rdzv_settings {
     /* All nodes must agree on these. */
     const char *purpose; /* "launch" or "check" */
     bool once;           /* the first round is the only one */
@@ -33,7 +33,7 @@ struct terms {
     double link_timeout; /* silence, and no progress either, that ends a job of fixed size */
 };
 
-static inline bool terms_elastic(const struct terms *terms)
+static inline bool rdzv_is_elastic(const struct rdzv_settings *rdzv)
 {
-    return terms->least < terms->most;
+    return rdzv->least < rdzv->most;
 }

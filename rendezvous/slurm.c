@@ -63,7 +63,7 @@ int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct erro
                     step->launchers, MAX_NODES);
     step->crowded = !bound && tasks > step->launchers;
     if (!bound && number(env, "SLURM_LOCALID") > 0)
-        step->role = SLURM_STANDBY;
+        step->role = SLURM_IDLE_TASK;
     snprintf(step->id.text, sizeof step->id.text, "%d.%d", job, part);
     snprintf(step->host, sizeof step->host, "%s", nodes.items[0]);
     step->port = FIRST_PORT + (SLURM_PORT_CHOICES * (int)((job + (97LL * part)) % PORT_SLOTS));

@@ -7,10 +7,10 @@
 #include <sys/types.h>
 
 enum slurm_role {
-    SLURM_NONE,     /* no step, or an interactive one */
-    SLURM_WRAPPED,  /* below one of srun's tasks, which may be running a sweep */
-    SLURM_LAUNCHER, /* a task that starts ranks */
-    SLURM_STANDBY,  /* a further task on a node whose GPUs the first task takes */
+    SLURM_NONE,      /* no step, or an interactive one */
+    SLURM_WRAPPED,   /* below one of srun's tasks, which may be running a sweep */
+    SLURM_LAUNCHER,  /* a task that starts ranks */
+    SLURM_IDLE_TASK, /* a further task on a node whose GPUs the first task takes */
 };
 
 /* Another job on the node may have the first. */

@@ -15,18 +15,18 @@ static void add_table(struct text *text, const json_t *rows)
     const json_t *row;
     json_array_foreach (rows, i, row)
         text_printf(text, "\n%10s %9.1f us %12.2f %12.2f",
-                    show_size((uint64_t)json_get_int(row, "bytes")).text,
-                    json_get_number(row, "seconds") * 1e6, json_get_number(row, "algbw_gbps"),
-                    json_get_number(row, "busbw_gbps"));
+                    show_size((uint64_t)field_int(row, "bytes")).text,
+                    field_number(row, "seconds") * 1e6, field_number(row, "algbw_gbps"),
+                    field_number(row, "busbw_gbps"));
 }
 
-static void judge_bandwidth(struct findings *findings, struct diagnosis *diagnosis,
-                            const struct gpu_set *gpus, const struct probe_verdict *verdict,
+static void check_bandwidth(struct findings *findings, struct diagnosis *diagnosis,
+                            const struct gpu_set *gpus, const struct probe_result *verdict,
                             double floor)
 {
     const char *link = "";
     double typical = verdict->bytes >= LEAST_TELLING_BYTES
-                         ? judge_typical_busbw(gpus, verdict->ranks, &link)
+                         ? check_typical_busbw(gpus, verdict->ranks, &link)
                          : 0;
     double wanted = verdict->busbw < floor ? floor : typical / 2;
     AUTO_TEXT struct text text = {0};
@@ -40,7 +40,7 @@ static void judge_bandwidth(struct findings *findings, struct diagnosis *diagnos
     /* A subset may be a little slower than the whole without being at fault. */
     struct gpu_set slow =
         verdict->busbw < wanted
-            ? diagnosis_narrow(diagnosis, gpus, earlier(wanted, 1.5 * verdict->busbw), &text)
+            ? diagnosis_narrow(diagnosis, gpus, fmin(wanted, 1.5 * verdict->busbw), &text)
             : (struct gpu_set){0};
     if (json_array_size(json_object_get(findings->allreduce, "sizes")))
         add_table(&text, json_object_get(findings->allreduce, "sizes"));
@@ -55,20 +55,20 @@ static void judge_bandwidth(struct findings *findings, struct diagnosis *diagnos
             ->gpus = slow;
 }
 
-static void judge_transport(struct findings *findings, const struct probe_verdict *verdict)
+static void check_transport(struct findings *findings, const struct probe_result *verdict)
 {
     AUTO_STRV struct strv all = {0};
     AUTO_TEXT struct text list = {0};
     for (size_t i = 0; i < json_array_size(verdict->ranks); i++) {
         AUTO_STRV struct strv own =
-            strv_split(json_get_text(json_array_get(verdict->ranks, i), "transports"), " ");
+            strv_split(field_text(json_array_get(verdict->ranks, i), "transports"), " ");
         for (size_t j = 0; j < own.count; j++) {
             if (!strv_has(&all, own.items[j]))
                 text_item(&list, ", ", "%s", own.items[j]);
             strv_add(&all, own.items[j]);
         }
     }
-    if (list.length && json_get_bool(json_array_get(verdict->ranks, 0), "nvls"))
+    if (list.length && field_bool(json_array_get(verdict->ranks, 0), "nvls"))
         text_printf(&list, "; NVLS is available");
     if (strstr(text_get(&list), "NET/Socket"))
         WARN(findings, ALLREDUCE_TRANSPORT,
@@ -95,31 +95,31 @@ static bool has_other_root(struct findings *findings, const char *failure)
     return true;
 }
 
-static void judge_failure(struct findings *findings, struct diagnosis *diagnosis,
-                          const struct gpu_set *gpus, const struct probe_verdict *verdict)
+static void check_failure(struct findings *findings, struct diagnosis *diagnosis,
+                          const struct gpu_set *gpus, const struct probe_result *verdict)
 {
     AUTO_TEXT struct text text = {0};
     AUTO_TEXT struct text fix = {0};
     text_printf(&text, "%s", verdict->failure);
-    struct gpu_set guilty = diagnosis_narrow(diagnosis, gpus, 0, &text);
+    struct gpu_set at_fault = diagnosis_narrow(diagnosis, gpus, 0, &text);
     AUTO_FREE char *variables = workaround_find(diagnosis, gpus, verdict, &fix);
-    const struct signature *signature = signature_find(verdict->failure);
-    if (!variables && signature && !signature->echo)
-        text_item(&fix, "\n", "%s: %s", signature->cause, signature->next_step);
+    const struct known_error *known_error = known_error_find(verdict->failure);
+    if (!variables && known_error && !known_error->secondary)
+        text_item(&fix, "\n", "%s: %s", known_error->cause, known_error->next_step);
     else if (!variables)
         text_item(&fix, "\n", "%ssee sudo dmesg | grep -i xid",
-                  guilty.count < gpus->count ? "leave what is at fault out of --gpus, and " : "");
-    FAULT(findings, ALLREDUCE_SUMS, fix.data, "%s", text.data)->gpus = guilty;
+                  at_fault.count < gpus->count ? "leave what is at fault out of --gpus, and " : "");
+    FAULT(findings, ALLREDUCE_SUMS, fix.data, "%s", text.data)->gpus = at_fault;
     findings_skip(findings, FIND_ALLREDUCE_TRANSPORT, FIND_ALLREDUCE_BANDWIDTH,
                   "see allreduce.sums");
 }
 
-void judge_allreduce(struct findings *findings, struct diagnosis *diagnosis,
-                     const struct gpu_set *gpus, const struct probe_verdict *verdict, double floor)
+void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
+                     const struct gpu_set *gpus, const struct probe_result *verdict, double floor)
 {
     if (verdict->status != PROBE_PASSED) {
         if (!has_other_root(findings, verdict->failure))
-            judge_failure(findings, diagnosis, gpus, verdict);
+            check_failure(findings, diagnosis, gpus, verdict);
         return;
     }
     AUTO_TEXT struct text which = {0};
@@ -137,12 +137,12 @@ void judge_allreduce(struct findings *findings, struct diagnosis *diagnosis,
                    show_size((uint64_t)verdict->bytes).text, which.data);
     for (size_t i = 0; i < gpus->count; i++)
         gpu_set_add(&sums->gpus, gpus->gpus[i]);
-    judge_gpus_under_load(findings, gpus, verdict->ranks);
+    check_gpus_under_load(findings, gpus, verdict->ranks);
     if (gpus->count == 1) {
         findings_skip(findings, FIND_ALLREDUCE_TRANSPORT, FIND_ALLREDUCE_BANDWIDTH,
                       "one GPU has no bus bandwidth");
         return;
     }
-    judge_transport(findings, verdict);
-    judge_bandwidth(findings, diagnosis, gpus, verdict, floor);
+    check_transport(findings, verdict);
+    check_bandwidth(findings, diagnosis, gpus, verdict, floor);
 }

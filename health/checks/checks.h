@@ -26,29 +26,29 @@ struct facts {
     const json_t *name;
 };
 
-void judge_driver(struct findings *findings, const struct facts *facts);
-void judge_gpus(struct findings *findings, const struct facts *facts);
+void check_driver(struct findings *findings, const struct facts *facts);
+void check_gpus(struct findings *findings, const struct facts *facts);
 /* `ranks` holds the results of a probe on `gpus`, with readings taken under load. */
-void judge_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
+void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
                            const json_t *ranks);
 /* Adds two lines for each fault that the driver reports of its memory or its fabric. */
-void judge_describe_faults(struct text *text, const struct gpu *gpu);
-void judge_software(struct findings *findings, const struct facts *facts);
+void check_describe_faults(struct text *text, const struct gpu *gpu);
+void check_software(struct findings *findings, const struct facts *facts);
 /* Whether the answer of find_libraries.py is of a torch that cannot use a GPU. */
-bool judge_torch_lacks_cuda(const json_t *libraries);
-void judge_host(struct findings *findings, const struct facts *facts);
-void judge_settings(struct findings *findings, const struct facts *facts);
+bool check_torch_lacks_cuda(const json_t *libraries);
+void check_host(struct findings *findings, const struct facts *facts);
+void check_settings(struct findings *findings, const struct facts *facts);
 
 /* judge_links.c. `ranks` is as above. */
-void judge_nvlinks(struct findings *findings, const struct facts *facts);
-void judge_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks);
+void check_nvlinks(struct findings *findings, const struct facts *facts);
+void check_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks);
 /* The bus bandwidth at 256 MiB that these GPUs' links give at the least; 0 if unknown. */
-double judge_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link);
+double check_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link);
 
 /* `verdict` is the first probe's, on `gpus`. Further probes narrow down what is wrong. */
-void judge_allreduce(struct findings *findings, struct diagnosis *diagnosis,
-                     const struct gpu_set *gpus, const struct probe_verdict *verdict, double floor);
-void judge_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus);
+void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
+                     const struct gpu_set *gpus, const struct probe_result *verdict, double floor);
+void check_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus);
 
 /* The helpers that read what the inventory and the probe do not. */
 int software_helper_main(void);

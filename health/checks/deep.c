@@ -2,14 +2,14 @@
 #include "base/clock.h"
 #include "health/checks/checks.h"
 
-static void judge_pairs(struct findings *findings, struct diagnosis *diagnosis,
+static void check_pairs(struct findings *findings, struct diagnosis *diagnosis,
                         const struct gpu_set *gpus)
 {
     AUTO_TEXT struct text matrix = {0};
     json_t *pairs = json_array();
     json_object_set_new(findings->allreduce, "pairs", pairs);
     enum status status = STATUS_PASS;
-    AUTO_GPU_SET struct gpu_set guilty = {0};
+    AUTO_GPU_SET struct gpu_set at_fault = {0};
     text_printf(&matrix, "bus bandwidth of each pair, in GB/s\n%6s", "GPU");
     for (size_t j = 0; j + 1 < gpus->count; j++)
         text_printf(&matrix, "%9d", gpus->gpus[j]->index);
@@ -17,7 +17,7 @@ static void judge_pairs(struct findings *findings, struct diagnosis *diagnosis,
         text_printf(&matrix, "\n%6d", gpus->gpus[i]->index);
         for (size_t j = 0; j < i; j++) {
             struct gpu_set pair = {(const struct gpu *[]){gpus->gpus[j], gpus->gpus[i]}, 2};
-            AUTO_VERDICT struct probe_verdict verdict =
+            AUTO_PROBE_RESULT struct probe_result verdict =
                 diagnosis_probe(diagnosis, &pair, "", PROBE_PLAIN);
             bool passed = verdict.status == PROBE_PASSED;
             json_array_append_new(pairs,
@@ -31,29 +31,29 @@ static void judge_pairs(struct findings *findings, struct diagnosis *diagnosis,
             text_printf(&matrix, "%9s", untried ? "untried" : "FAILED");
             status = untried && status != STATUS_FAIL ? STATUS_WARN : STATUS_FAIL;
             for (size_t k = 0; !untried && k < 2; k++)
-                if (gpu_set_position(&guilty, pair.gpus[k]) < 0)
-                    gpu_set_add(&guilty, pair.gpus[k]);
+                if (gpu_set_position(&at_fault, pair.gpus[k]) < 0)
+                    gpu_set_add(&at_fault, pair.gpus[k]);
         }
     }
     struct finding *finding = finding_note(
         findings, FIND_DEEP_PAIRS, status,
         status == STATUS_PASS ? NULL : "check such a pair alone: gpulaunch check --gpus A,B", "%s",
         matrix.data);
-    finding->gpus = guilty;
-    guilty = (struct gpu_set){0};
+    finding->gpus = at_fault;
+    at_fault = (struct gpu_set){0};
 }
 
-static void judge_copies(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks)
+static void check_copies(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks)
 {
     double best = 0;
     for (size_t i = 0; i < gpus->count; i++)
-        best = later(best, json_get_number(json_array_get(ranks, i), "to_gpu_gbps"));
+        best = fmax(best, field_number(json_array_get(ranks, i), "to_gpu_gbps"));
     for (size_t i = 0; i < gpus->count; i++) {
         const json_t *rank = json_array_get(ranks, i);
         AUTO_FREE char *line =
             xformat("%s: %.1f GB/s from the host, %.1f GB/s to it", gpu_label(gpus->gpus[i]).text,
-                    json_get_number(rank, "to_gpu_gbps"), json_get_number(rank, "to_host_gbps"));
-        if (json_get_number(rank, "to_gpu_gbps") < best / 2)
+                    field_number(rank, "to_gpu_gbps"), field_number(rank, "to_host_gbps"));
+        if (field_number(rank, "to_gpu_gbps") < best / 2)
             gpu_set_add(&WARN(findings, DEEP_COPIES, "see gpu.pcie, and nvidia-smi topo -m",
                               "%s, while another gets %.1f GB/s", line, best)
                              ->gpus,
@@ -62,19 +62,20 @@ static void judge_copies(struct findings *findings, const struct gpu_set *gpus, 
     }
 }
 
-static void judge_sustained(struct findings *findings, const json_t *rank)
+static void check_sustained(struct findings *findings, const json_t *rank)
 {
     const json_t *sustained = json_object_get(rank, "sustained");
-    double kept = json_get_number(sustained, "last_speed");
+    double kept = field_number(sustained, "last_speed");
     finding_note(findings, FIND_DEEP_SUSTAINED, kept < 0.8 ? STATUS_WARN : STATUS_PASS,
                  kept < 0.8 ? "see gpu.slowdown, and the node's cooling" : NULL,
                  "after %s of all-reduces, the speed is %.0f %% of the best",
-                 show_duration(json_get_number(sustained, "seconds")).text, 100 * kept);
+                 show_duration(field_number(sustained, "seconds")).text, 100 * kept);
 }
 
-void judge_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus)
+void check_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus)
 {
-    AUTO_VERDICT struct probe_verdict verdict = diagnosis_probe(diagnosis, gpus, "", PROBE_DEEP);
+    AUTO_PROBE_RESULT struct probe_result verdict =
+        diagnosis_probe(diagnosis, gpus, "", PROBE_DEEP);
     const json_t *first = json_array_get(verdict.ranks, 0);
     if (verdict.status != PROBE_PASSED && verdict.status != PROBE_INTERRUPTED &&
         verdict.status != PROBE_NO_LIBRARY) {
@@ -86,10 +87,10 @@ void judge_deep(struct findings *findings, struct diagnosis *diagnosis, const st
             if (gpus->count > 1)
                 PASS(findings, DEEP_COLLECTIVES, "%s: bus bandwidth %.2f GB/s", name,
                      json_number_value(busbw));
-        judge_copies(findings, gpus, verdict.ranks);
-        judge_sustained(findings, first);
-        judge_gpus_under_load(findings, gpus, verdict.ranks);
+        check_copies(findings, gpus, verdict.ranks);
+        check_sustained(findings, first);
+        check_gpus_under_load(findings, gpus, verdict.ranks);
     }
     if (gpus->count > 1)
-        judge_pairs(findings, diagnosis, gpus);
+        check_pairs(findings, diagnosis, gpus);
 }

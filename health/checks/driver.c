@@ -1,32 +1,32 @@
 #include "health/checks/checks.h"
 #include "health/gpus/nvml.h"
 
-static bool judge_devices(struct findings *findings, const struct facts *facts)
+static bool check_devices(struct findings *findings, const struct facts *facts)
 {
     const json_t *denied = json_object_get(facts->host, "denied_devices");
     for (size_t i = 0; i < json_array_size(denied); i++)
         FAULT(findings, DRIVER_DEVICES,
               "join the group that owns it (ls -l /dev/nvidia*), or: sudo chmod a+rw /dev/nvidia*",
               "%s cannot be opened by this user", json_string_value(json_array_get(denied, i)));
-    if (json_get_int(facts->host, "devices") > 0)
+    if (field_int(facts->host, "devices") > 0)
         PASS(findings, DRIVER_DEVICES, "the device files can be opened");
     SKIP(findings, DRIVER_DEVICES, "there is no /dev/nvidia* here");
     return json_array_size(denied) == 0;
 }
 
-static void judge_runtime(struct findings *findings, const struct facts *facts)
+static void check_runtime(struct findings *findings, const struct facts *facts)
 {
-    json_int_t runtime = json_get_int(facts->software, "cudart_version");
+    json_int_t runtime = field_int(facts->software, "cudart_version");
     /* The runtime's own view counts a forward-compatibility package too. */
-    json_int_t driver = json_get_int(facts->software, "driver_cuda_version");
-    driver = driver > 0 ? driver : json_get_int(facts->inventory->document, "cuda_version");
+    json_int_t driver = field_int(facts->software, "driver_cuda_version");
+    driver = driver > 0 ? driver : field_int(facts->inventory->document, "cuda_version");
     if (runtime <= 0 || driver <= 0) {
         SKIP(findings, DRIVER_RUNTIME, "no CUDA runtime to compare the driver with");
         return;
     }
     enum status status = STATUS_PASS;
     if (driver / 1000 < runtime / 1000)
-        status = json_get_bool(facts->software, "cudart_guessed") ? STATUS_WARN : STATUS_FAIL;
+        status = field_bool(facts->software, "cudart_guessed") ? STATUS_WARN : STATUS_FAIL;
     AUTO_FREE char *fix =
         xformat("install a torch built for CUDA %lld, or have the driver upgraded", driver / 1000);
     finding_note(findings, FIND_DRIVER_RUNTIME, status, status == STATUS_PASS ? NULL : fix,
@@ -34,19 +34,19 @@ static void judge_runtime(struct findings *findings, const struct facts *facts)
                  driver % 1000 / 10, runtime / 1000, runtime % 1000 / 10);
 }
 
-void judge_driver(struct findings *findings, const struct facts *facts)
+void check_driver(struct findings *findings, const struct facts *facts)
 {
     const struct inventory *inventory = facts->inventory;
-    bool accessible = judge_devices(findings, facts);
+    bool accessible = check_devices(findings, facts);
     if (inventory->driver == DRIVER_READY) {
         PASS(findings, DRIVER_PRESENT, "NVIDIA driver %s",
-             json_get_text(inventory->document, "driver_version"));
+             field_text(inventory->document, "driver_version"));
         PASS(findings, DRIVER_MATCH, "its library and kernel module match");
-        judge_runtime(findings, facts);
-    } else if (json_get_int(inventory->document, "code") == NV_VERSION_MISMATCH) {
+        check_runtime(findings, facts);
+    } else if (field_int(inventory->document, "code") == NV_VERSION_MISMATCH) {
         FAULT(findings, DRIVER_MATCH, "sudo reboot", "%s\nkernel module: %s\nlibrary: %s",
-              inventory->problem, json_get_text(facts->host, "kernel_module"),
-              json_get_text(inventory->document, "library"));
+              inventory->problem, field_text(facts->host, "kernel_module"),
+              field_text(inventory->document, "library"));
     } else if (accessible) {
         FAULT(findings, DRIVER_PRESENT,
               inventory->driver == DRIVER_ABSENT

@@ -48,7 +48,7 @@ void findings_skip(struct findings *findings, enum finding_id first, enum findin
             finding_note(findings, id, STATUS_SKIP, NULL, "%s", why);
 }
 
-bool findings_condemn(const struct findings *findings, const struct gpu *gpu)
+bool findings_fail_gpu(const struct findings *findings, const struct gpu *gpu)
 {
     for (int id = 0; id < FINDING_COUNT; id++)
         if (findings->items[id].status == STATUS_FAIL &&

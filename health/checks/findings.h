@@ -42,7 +42,7 @@ void finding_list_gpu(struct finding *finding, enum status status, const struct 
 void findings_skip(struct findings *findings, enum finding_id first, enum finding_id last,
                    const char *why);
 /* Whether some finding has failed on this GPU. */
-bool findings_condemn(const struct findings *findings, const struct gpu *gpu);
+bool findings_fail_gpu(const struct findings *findings, const struct gpu *gpu);
 size_t findings_count(const struct findings *findings, enum status status);
 void findings_free(struct findings *findings);
 

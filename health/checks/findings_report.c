@@ -83,17 +83,18 @@ char *findings_as_json(const struct findings *findings)
     for (int id = 0; id < FINDING_COUNT; id++) {
         const struct finding *finding = &findings->items[id];
         if (finding->status != STATUS_NONE)
-            json_array_append_new(list, json_pack("{ss ss so so so}", "id", finding_ids[id],
-                                                  "status", statuses[finding->status].name,
-                                                  "summary", json_text(text_get(&finding->summary)),
-                                                  "fix", json_text(text_get(&finding->fix)), "gpus",
-                                                  gpu_set_indices(&finding->gpus)));
+            json_array_append_new(list,
+                                  json_pack("{ss ss so so so}", "id", finding_ids[id], "status",
+                                            statuses[finding->status].name, "summary",
+                                            encode_text(text_get(&finding->summary)), "fix",
+                                            encode_text(text_get(&finding->fix)), "gpus",
+                                            gpu_set_indices(&finding->gpus)));
     }
     json_auto_t *document =
         json_pack("{si sb so so sO? sO?}", "schema", 1, "ok",
-                  !findings_count(findings, STATUS_FAIL), "host", json_text(host_name()),
+                  !findings_count(findings, STATUS_FAIL), "host", encode_text(host_name()),
                   "findings", list, "allreduce", findings->allreduce, "cluster", findings->cluster);
-    return json_document(document);
+    return encode_document(document);
 }
 
 static void add_xml(struct text *out, const char *raw)

@@ -86,7 +86,7 @@ static bool strikes(const struct rule *rule, json_int_t value, const struct gpu 
     case HAS_BITS:
         return value > 0 && (value & rule->value) != 0;
     case NOT_CONTAINED: /* a driver that has recovery actions knows whether they did harm */
-        return value > 0 && json_get_int(gpu->readings, "recovery") != 0;
+        return value > 0 && field_int(gpu->readings, "recovery") != 0;
     case EXCLUSIVE:
         return gpu_is_exclusive(gpu);
     case ABOVE:
@@ -102,14 +102,14 @@ static char *fix_for(const struct rule *rule, const struct gpu *gpu)
                   : xstrdup(rule->fix);
 }
 
-void judge_describe_faults(struct text *text, const struct gpu *gpu)
+void check_describe_faults(struct text *text, const struct gpu *gpu)
 {
     bool named[FINDING_COUNT] = {0};
     for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
         bool is_fault = rule->id == FIND_GPU_ECC || rule->id == FIND_GPU_REMAP ||
                         rule->id == FIND_GPU_RECOVERY || rule->id == FIND_DRIVER_FABRIC;
         if (!is_fault || named[rule->id] ||
-            !strikes(rule, json_get_int(gpu->readings, rule->reading), gpu))
+            !strikes(rule, field_int(gpu->readings, rule->reading), gpu))
             continue;
         named[rule->id] = true;
         AUTO_FREE char *fix = fix_for(rule, gpu);
@@ -126,9 +126,9 @@ static void apply(struct findings *findings, const struct rule *rule, const stru
     for (size_t i = 0; i < gpus->count; i++) {
         const struct gpu *gpu = gpus->gpus[i];
         json_int_t value =
-            json_get_int(ranks ? json_object_get(json_array_get(ranks, i), "load") : gpu->readings,
-                         rule->reading);
-        if (value < 0 || findings_condemn(findings, gpu))
+            field_int(ranks ? json_object_get(json_array_get(ranks, i), "load") : gpu->readings,
+                      rule->reading);
+        if (value < 0 || findings_fail_gpu(findings, gpu))
             continue;
         if (strikes(rule, value, gpu))
             gpu_set_add(&struck, gpu);
@@ -145,13 +145,13 @@ static void apply(struct findings *findings, const struct rule *rule, const stru
     }
 }
 
-static void judge_presence(struct findings *findings, const struct facts *facts)
+static void check_presence(struct findings *findings, const struct facts *facts)
 {
     int lost = 0;
     for (const struct gpu *gpu = facts->inventory->gpus;
          gpu < facts->inventory->gpus + facts->inventory->count; gpu++) {
         /* A card that a cgroup keeps from us is someone else's, and not lost. */
-        if (!*gpu->fault || json_get_int(gpu->readings, "fault_code") == NV_NO_PERMISSION)
+        if (!*gpu->fault || field_int(gpu->readings, "fault_code") == NV_NO_PERMISSION)
             continue;
         enum status status = facts->whole_node || !facts->gpus->count ? STATUS_FAIL : STATUS_WARN;
         finding_list_gpu(finding_note(findings, FIND_GPU_LOST, status, LOST_FIX, "%s: %s",
@@ -167,7 +167,7 @@ static void judge_presence(struct findings *findings, const struct facts *facts)
         else
             finding_list_gpu(
                 WARN(findings, GPU_LOST,
-                     json_get_bool(gpu->readings, "mps")
+                     field_bool(gpu->readings, "mps")
                          ? "to use it, start the MPS daemon with it in CUDA_VISIBLE_DEVICES"
                          : LOST_FIX,
                      "%s: nvidia-smi shows it, but CUDA does not", gpu_label(gpu).text),
@@ -188,7 +188,7 @@ static void judge_presence(struct findings *findings, const struct facts *facts)
               facts->expected_gpus ? "--expect-gpus is" : "NCCL needs at least", wanted);
 }
 
-static void judge_use(struct findings *findings, const struct gpu *gpu, bool forced)
+static void check_use(struct findings *findings, const struct gpu *gpu, bool forced)
 {
     AUTO_FREE char *mig_off =
         xformat("for NCCL, have MIG turned off: sudo nvidia-smi -mig 0 -i %d", gpu->index);
@@ -216,23 +216,23 @@ static void judge_use(struct findings *findings, const struct gpu *gpu, bool for
     }
 }
 
-void judge_gpus(struct findings *findings, const struct facts *facts)
+void check_gpus(struct findings *findings, const struct facts *facts)
 {
     if (facts->inventory->driver != DRIVER_READY)
         return;
-    judge_presence(findings, facts);
+    check_presence(findings, facts);
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         apply(findings, &rules[i], facts->gpus, NULL);
     for (size_t i = 0; i < facts->gpus->count; i++)
-        judge_use(findings, facts->gpus->gpus[i], facts->forced);
-    judge_nvlinks(findings, facts);
+        check_use(findings, facts->gpus->gpus[i], facts->forced);
+    check_nvlinks(findings, facts);
 }
 
-void judge_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
+void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
                            const json_t *ranks)
 {
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         if (rules[i].id == FIND_GPU_SLOWDOWN)
             apply(findings, &rules[i], gpus, ranks);
-    judge_pcie(findings, gpus, ranks);
+    check_pcie(findings, gpus, ranks);
 }

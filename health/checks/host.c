@@ -17,9 +17,9 @@ static struct label show_limit(json_int_t bytes)
     return bytes < 0 ? (struct label){"unlimited"} : show_size((uint64_t)bytes);
 }
 
-static void judge_limits(struct findings *findings, const struct facts *facts)
+static void check_limits(struct findings *findings, const struct facts *facts)
 {
-    json_int_t shm = json_get_int(facts->host, "shm_free");
+    json_int_t shm = field_int(facts->host, "shm_free");
     if (shm < LEAST_SHM)
         WARN(findings, HOST_SHM,
              "docker run --shm-size=1g  # in Kubernetes, mount an emptyDir with medium: Memory at "
@@ -28,7 +28,7 @@ static void judge_limits(struct findings *findings, const struct facts *facts)
              show_limit(shm < 0 ? 0 : shm).text);
     PASS(findings, HOST_SHM, "/dev/shm has %s free", show_limit(shm).text);
 
-    json_int_t locked = json_get_int(facts->host, "memlock");
+    json_int_t locked = field_int(facts->host, "memlock");
     bool rdma = json_array_size(json_object_get(facts->host, "ports")) > 0;
     if (locked >= 0 && locked < (rdma ? 4096 * MIB : MIB))
         WARN(findings, HOST_MEMLOCK, "ulimit -l unlimited  # in Docker: --ulimit memlock=-1",
@@ -36,13 +36,13 @@ static void judge_limits(struct findings *findings, const struct facts *facts)
              show_limit(locked).text);
     PASS(findings, HOST_MEMLOCK, "locked memory: %s", show_limit(locked).text);
 
-    json_int_t files = json_get_int(facts->host, "files");
+    json_int_t files = field_int(facts->host, "files");
     if (files >= 0 && files < LEAST_FILES)
         WARN(findings, HOST_FILES, "ulimit -n 65536", "only %lld files may be open", files);
     PASS(findings, HOST_FILES, "%lld files may be open", files);
 
-    json_int_t stack = json_get_int(facts->host, "stack");
-    const char *nccl = json_get_text(facts->software, "nccl_version");
+    json_int_t stack = field_int(facts->host, "stack");
+    const char *nccl = field_text(facts->software, "nccl_version");
     /* With no limit, glibc gives threads 2 MiB. */
     if (stack < 0 ? strverscmp(nccl, "2.28") < 0 : stack < 4 * MIB)
         WARN(findings, HOST_STACK, "ulimit -s 8192",
@@ -58,12 +58,12 @@ static bool may_use_p2p(const struct gpu_set *gpus)
     for (size_t i = 0; i < gpus->count; i++)
         for (size_t j = 0; j < i; j++)
             if (!gpu_has_peer(gpus->gpus[i], "peers_without_p2p", gpus->gpus[j]) &&
-                !json_get_bool(gpus->gpus[i]->readings, "numa_node"))
+                !field_bool(gpus->gpus[i]->readings, "numa_node"))
                 return true;
     return false;
 }
 
-static void judge_buses(struct findings *findings, const struct facts *facts)
+static void check_buses(struct findings *findings, const struct facts *facts)
 {
     if (!may_use_p2p(facts->gpus)) {
         findings_skip(findings, FIND_HOST_IOMMU, FIND_HOST_ACS,
@@ -73,7 +73,7 @@ static void judge_buses(struct findings *findings, const struct facts *facts)
     for (size_t i = 0; i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->gpus[i];
         const json_t *bus = json_object_get(json_object_get(facts->host, "buses"), gpu->bus_id);
-        if (starts_with(json_get_text(bus, "iommu"), "DMA"))
+        if (starts_with(field_text(bus, "iommu"), "DMA"))
             gpu_set_add(&WARN(findings, HOST_IOMMU, "on bare metal, boot with " IOMMU_OPTION,
                               "the IOMMU translates GPU traffic, which can slow or break transfers "
                               "between GPUs")
@@ -91,7 +91,7 @@ static void judge_buses(struct findings *findings, const struct facts *facts)
         }
         if (json_array_size(bridges))
             gpu_set_add(&findings->items[FIND_HOST_ACS].gpus, gpu);
-        else if (json_get_bool(bus, "acs_read"))
+        else if (field_bool(bus, "acs_read"))
             PASS(findings, HOST_ACS, "no PCI switch above the GPUs redirects their traffic");
         else if (bus)
             SKIP(findings, HOST_ACS,
@@ -108,40 +108,40 @@ static bool is_meant(const json_t *port, const struct nccl_settings *settings)
     if (off && strcmp(off->value, "1") == 0)
         return false;
     if (!list)
-        return strcmp(json_get_text(port, "layer"), "Ethernet") != 0 &&
-               !strstr(json_get_text(port, "physical"), "Disabled");
+        return strcmp(field_text(port, "layer"), "Ethernet") != 0 &&
+               !strstr(field_text(port, "physical"), "Disabled");
     AUTO_FREE char *adapter =
-        xstrndup(json_get_text(port, "name"), strcspn(json_get_text(port, "name"), ":"));
+        xstrndup(field_text(port, "name"), strcspn(field_text(port, "name"), ":"));
     return (strstr(list->value, adapter) != NULL) != (list->value[0] == '^');
 }
 
-static void judge_network(struct findings *findings, const struct facts *facts)
+static void check_network(struct findings *findings, const struct facts *facts)
 {
     size_t i;
     size_t active = 0;
     const json_t *port;
     json_array_foreach (json_object_get(facts->host, "ports"), i, port) {
-        if (strstr(json_get_text(port, "state"), "ACTIVE"))
+        if (strstr(field_text(port, "state"), "ACTIVE"))
             active++;
         else if (is_meant(port, facts->settings))
             WARN(findings, HOST_INFINIBAND,
                  "check its cable and the subnet manager (ibstat); if it is unused, leave it out "
                  "of NCCL_IB_HCA",
-                 "port %s is %s", json_get_text(port, "name"), json_get_text(port, "state"));
+                 "port %s is %s", field_text(port, "name"), field_text(port, "state"));
     }
     if (active)
         PASS(findings, HOST_INFINIBAND, "%zu active port%s", active, plural(active));
     SKIP(findings, HOST_INFINIBAND, "no InfiniBand or RoCE port is in use");
 }
 
-static void judge_name(struct findings *findings, const json_t *name)
+static void check_name(struct findings *findings, const json_t *name)
 {
     static const char fix[] = "for jobs on several nodes, map the name to this node's address in "
                               "/etc/hosts, or set GLOO_SOCKET_IFNAME";
-    const char *address = json_get_text(name, "address");
+    const char *address = field_text(name, "address");
     if (!*address)
         WARN(findings, HOST_NAME, fix, "%s does not resolve: %s", host_name(),
-             json_get_text(name, "problem"));
+             field_text(name, "problem"));
     else if (starts_with(address, "127.") || strcmp(address, "::1") == 0)
         WARN(findings, HOST_NAME, fix,
              "%s resolves to the loopback address %s, which other nodes cannot reach", host_name(),
@@ -150,15 +150,15 @@ static void judge_name(struct findings *findings, const json_t *name)
         PASS(findings, HOST_NAME, "%s is %s", host_name(), address);
 }
 
-void judge_host(struct findings *findings, const struct facts *facts)
+void check_host(struct findings *findings, const struct facts *facts)
 {
-    judge_name(findings, facts->name);
+    check_name(findings, facts->name);
     if (json_object_get(facts->host, "problem")) {
         findings_skip(findings, FIND_HOST_SHM, FIND_HOST_INFINIBAND,
-                      json_get_text(facts->host, "problem"));
+                      field_text(facts->host, "problem"));
         return;
     }
-    judge_limits(findings, facts);
-    judge_buses(findings, facts);
-    judge_network(findings, facts);
+    check_limits(findings, facts);
+    check_buses(findings, facts);
+    check_network(findings, facts);
 }

@@ -22,7 +22,7 @@ static json_t *first_line(char *content)
     AUTO_FREE char *owned = content;
     if (owned)
         owned[strcspn(owned, "\n")] = '\0';
-    return json_text(owned ? owned : "");
+    return encode_text(owned ? owned : "");
 }
 
 /* 1 if the bridge redirects, 0 if not, -1 if we may not read that far. */
@@ -61,7 +61,8 @@ static json_t *read_bus(const char *bus_id)
         if (redirects < 0)
             json_object_set_new(bus, "acs_read", json_false());
         if (redirects > 0)
-            json_array_append_new(json_object_get(bus, "acs_bridges"), json_text(path_name(path)));
+            json_array_append_new(json_object_get(bus, "acs_bridges"),
+                                  encode_text(path_name(path)));
     }
     return bus;
 }
@@ -78,7 +79,7 @@ static json_t *read_ports(void)
             AUTO_FREE char *port =
                 xformat("/sys/class/infiniband/%s/ports/%s", adapters.items[i], numbers.items[j]);
             json_array_append_new(ports,
-                                  json_pack("{so so so so}", "name", json_text(name), "state",
+                                  json_pack("{so so so so}", "name", encode_text(name), "state",
                                             first_line(file_read("%s/state", port)), "physical",
                                             first_line(file_read("%s/phys_state", port)), "layer",
                                             first_line(file_read("%s/link_layer", port))));
@@ -91,14 +92,14 @@ static void read_devices(json_t *answer, const json_t *gpus)
 {
     AUTO_STRV struct strv paths = strv_split("/dev/nvidiactl /dev/nvidia-uvm", " ");
     for (size_t i = 0; i < json_array_size(gpus); i++)
-        strv_addf(&paths, "/dev/nvidia%lld", json_get_int(json_array_get(gpus, i), "minor"));
+        strv_addf(&paths, "/dev/nvidia%lld", field_int(json_array_get(gpus, i), "minor"));
     json_t *denied = json_array();
     int found = 0;
     for (size_t i = 0; i < paths.count; i++) {
         if (access(paths.items[i], R_OK | W_OK) == 0)
             found++;
         else if (errno == EACCES || errno == EPERM)
-            json_array_append_new(denied, json_text(paths.items[i]));
+            json_array_append_new(denied, encode_text(paths.items[i]));
     }
     json_object_set_new(answer, "devices", json_integer(found));
     json_object_set_new(answer, "denied_devices", denied);
@@ -120,7 +121,7 @@ int host_helper_main(void)
     const json_t *gpus = json_object_get(request, "gpus");
     json_t *buses = json_object();
     for (size_t i = 0; i < json_array_size(gpus); i++) {
-        const char *bus_id = json_get_text(json_array_get(gpus, i), "bus_id");
+        const char *bus_id = field_text(json_array_get(gpus, i), "bus_id");
         json_object_set_new(buses, bus_id, read_bus(bus_id));
     }
     struct statvfs shm = {0};
@@ -147,5 +148,5 @@ int name_helper_main(void)
         freeaddrinfo(found);
     }
     return channel_send(CHANNEL_FD, json_pack("{s{ss so}}", "name", "address", address, "problem",
-                                              json_text(result ? gai_strerror(result) : ""))) < 0;
+                                              encode_text(result ? gai_strerror(result) : ""))) < 0;
 }

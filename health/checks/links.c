@@ -16,19 +16,19 @@ static bool is_sxm(const struct gpu *gpu)
     for (size_t i = 0; i < COUNT_OF(modules); i++)
         if (strstr(gpu->name, modules[i]))
             return true;
-    return json_get_int(gpu->readings, "fabric_state") > 0 && !strstr(gpu->name, "GH200");
+    return field_int(gpu->readings, "fabric_state") > 0 && !strstr(gpu->name, "GH200");
 }
 
-static void judge_nvlink(struct findings *findings, const struct inventory *inventory,
+static void check_nvlink(struct findings *findings, const struct inventory *inventory,
                          const struct gpu *gpu)
 {
-    json_int_t active = json_get_int(gpu->readings, "nvlinks_active");
+    json_int_t active = field_int(gpu->readings, "nvlinks_active");
     /* Some models leave links unused, so only a twin shows how many to expect. */
     json_int_t usual = 0;
     int twins = 0;
     for (const struct gpu *twin = inventory->gpus; twin < inventory->gpus + inventory->count;
          twin++) {
-        json_int_t own = json_get_int(twin->readings, "nvlinks_active");
+        json_int_t own = field_int(twin->readings, "nvlinks_active");
         if (own >= 0 && !twin->mig_enabled && strcmp(twin->name, gpu->name) == 0) {
             usual = own > usual ? own : usual;
             twins++;
@@ -54,24 +54,24 @@ static void judge_nvlink(struct findings *findings, const struct inventory *inve
              is_sxm(gpu) ? "" : " that has a bridge");
 }
 
-void judge_nvlinks(struct findings *findings, const struct facts *facts)
+void check_nvlinks(struct findings *findings, const struct facts *facts)
 {
     for (size_t i = 0; i < facts->gpus->count; i++)
-        judge_nvlink(findings, facts->inventory, facts->gpus->gpus[i]);
+        check_nvlink(findings, facts->inventory, facts->gpus->gpus[i]);
 }
 
 /* An idle GPU narrows its link to save power. */
 static json_int_t width_under_load(const json_t *ranks, size_t rank)
 {
-    return json_get_int(json_object_get(json_array_get(ranks, rank), "load"), "pcie_width");
+    return field_int(json_object_get(json_array_get(ranks, rank), "load"), "pcie_width");
 }
 
 /* Many slots and cloud machines have fewer lanes than the card, by design. */
 static json_int_t possible_width(const struct gpu_set *gpus, const json_t *ranks, size_t rank)
 {
     const struct gpu *gpu = gpus->gpus[rank];
-    json_int_t card = json_get_int(gpu->readings, "pcie_max_width");
-    json_int_t width = json_get_int(gpu->readings, "pcie_port_width");
+    json_int_t card = field_int(gpu->readings, "pcie_max_width");
+    json_int_t width = field_int(gpu->readings, "pcie_port_width");
     bool port_known = width > 0;
     for (size_t i = 0; !port_known && i < gpus->count; i++)
         if (strcmp(gpus->gpus[i]->name, gpu->name) == 0 && width_under_load(ranks, i) > width)
@@ -79,12 +79,12 @@ static json_int_t possible_width(const struct gpu_set *gpus, const json_t *ranks
     return card < width ? card : width;
 }
 
-void judge_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks)
+void check_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks)
 {
     for (size_t i = 0; i < gpus->count; i++) {
         json_int_t width = width_under_load(ranks, i);
         json_int_t possible = possible_width(gpus, ranks, i);
-        if (json_get_bool(gpus->gpus[i]->readings, "numa_node"))
+        if (field_bool(gpus->gpus[i]->readings, "numa_node"))
             SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
         else if (width > 0 && width < possible)
             finding_list_gpu(WARN(findings, GPU_PCIE,
@@ -123,12 +123,12 @@ static double links_into(const struct gpu_set *gpus, const struct gpu *gpu)
     /* An old driver or a virtual machine does not say where they lead. They are shared between its
      * peers, and a board has at least three, even if we are shown fewer. */
     uint64_t peers =
-        (uint64_t)json_get_int(gpu->readings, "nvlink_peers") & ~(1ULL << gpu->index % 64);
+        (uint64_t)field_int(gpu->readings, "nvlink_peers") & ~(1ULL << gpu->index % 64);
     return (double)json_array_size(ends) * (double)(gpus->count - 1) /
-           later(3, __builtin_popcountll(peers));
+           fmax(3, __builtin_popcountll(peers));
 }
 
-double judge_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link)
+double check_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link)
 {
     bool all_linked = true;
     double nvlink = INFINITY;
@@ -137,13 +137,13 @@ double judge_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, cons
         const struct gpu *gpu = gpus->gpus[i];
         for (size_t j = 0; j < i; j++)
             all_linked &= gpu_has_peer(gpu, "nvlink_peers", gpus->gpus[j]);
-        nvlink = earlier(nvlink, SHARE_OF_NCCLS_FIGURE * links_into(gpus, gpu) *
-                                     speed_of_a_link(json_get_int(gpu->readings, "capability")));
-        json_int_t generation = json_get_int(gpu->readings, "pcie_max_generation");
+        nvlink = fmin(nvlink, SHARE_OF_NCCLS_FIGURE * links_into(gpus, gpu) *
+                                  speed_of_a_link(field_int(gpu->readings, "capability")));
+        json_int_t generation = field_int(gpu->readings, "pcie_max_generation");
         json_int_t width = width_under_load(ranks, i);
-        pcie = earlier(pcie, generation > 0 && generation < 16 && width > 0
-                                 ? 0.75 * (double)(1 << generation) * (double)width / 16
-                                 : 0);
+        pcie = fmin(pcie, generation > 0 && generation < 16 && width > 0
+                              ? 0.75 * (double)(1 << generation) * (double)width / 16
+                              : 0);
     }
     *link = all_linked ? "NVLink" : "PCIe";
     return all_linked ? nvlink : pcie;

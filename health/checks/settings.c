@@ -3,20 +3,20 @@
 
 #include <string.h>
 
-static void judge_name(struct findings *findings, const struct facts *facts,
+static void check_name(struct findings *findings, const struct facts *facts,
                        const struct nccl_setting *setting)
 {
     if (nccl_name_is_known(setting->name) ||
-        json_get_bool(json_object_get(facts->software, "names_in_library"), setting->name))
+        field_bool(json_object_get(facts->software, "names_in_library"), setting->name))
         return;
     AUTO_FREE char *fix = nccl_name_advice(setting);
     WARN(findings, SETTINGS_NAMES, fix, "NCCL does not read '%s', from %s", setting->name,
          setting->source);
 }
 
-static void judge_lines(struct findings *findings, const struct facts *facts)
+static void check_lines(struct findings *findings, const struct facts *facts)
 {
-    bool old = strverscmp(json_get_text(facts->software, "nccl_version"), "2.30") < 0;
+    bool old = strverscmp(field_text(facts->software, "nccl_version"), "2.30") < 0;
     for (size_t i = 0; i < facts->settings->misread_count; i++) {
         const struct nccl_misread *misread = &facts->settings->misreads[i];
         AUTO_FREE char *fix =
@@ -38,7 +38,7 @@ static bool is_virtual(const char *name)
     return strcmp(name, "lo") == 0;
 }
 
-static void judge_interface(struct findings *findings, const struct facts *facts)
+static void check_interface(struct findings *findings, const struct facts *facts)
 {
     const struct nccl_setting *setting = nccl_settings_find(facts->settings, "NCCL_SOCKET_IFNAME");
     const char *better = NULL;
@@ -49,11 +49,11 @@ static void judge_interface(struct findings *findings, const struct facts *facts
     AUTO_FREE char *origin =
         setting ? xformat("NCCL_SOCKET_IFNAME='%s', from %s", setting->value, setting->source)
                 : xstrdup("NCCL's own choice");
-    const char *confirmed = json_get_text(facts->software, "interface");
+    const char *confirmed = field_text(facts->software, "interface");
     const char *chosen = *confirmed ? confirmed : facts->predicted_interface;
-    if (*json_get_text(facts->software, "bootstrap_problem") || !chosen)
+    if (*field_text(facts->software, "bootstrap_problem") || !chosen)
         FAULT(findings, SETTINGS_INTERFACE, fix, "NCCL finds no network interface with %s\n%s",
-              origin, json_get_text(facts->software, "bootstrap_problem"));
+              origin, field_text(facts->software, "bootstrap_problem"));
     else if (is_virtual(chosen))
         WARN(findings, SETTINGS_INTERFACE, fix,
              "%s (%s) is loopback or virtual, so other nodes cannot reach it", chosen, origin);
@@ -62,7 +62,7 @@ static void judge_interface(struct findings *findings, const struct facts *facts
              *confirmed ? "confirmed by the library" : "by NCCL's rules");
 }
 
-static void judge_visible(struct findings *findings, const struct facts *facts)
+static void check_visible(struct findings *findings, const struct facts *facts)
 {
     const char *value = env_get(facts->env, "CUDA_VISIBLE_DEVICES");
     AUTO_TEXT struct text dropped = {0};
@@ -85,18 +85,18 @@ static void judge_visible(struct findings *findings, const struct facts *facts)
              visible.count, plural(visible.count));
 }
 
-void judge_settings(struct findings *findings, const struct facts *facts)
+void check_settings(struct findings *findings, const struct facts *facts)
 {
     for (const struct nccl_setting *setting = facts->settings->items;
          setting && setting < facts->settings->items + facts->settings->count; setting++) {
         PASS(findings, SETTINGS_NCCL, "%s=%s, from %s", setting->name, setting->value,
              setting->source);
-        judge_name(findings, facts, setting);
+        check_name(findings, facts, setting);
     }
     if (!facts->settings->count)
         PASS(findings, SETTINGS_NCCL, "no NCCL_* setting is in force");
-    judge_lines(findings, facts);
+    check_lines(findings, facts);
     PASS(findings, SETTINGS_NAMES, "no name is misspelt");
-    judge_interface(findings, facts);
-    judge_visible(findings, facts);
+    check_interface(findings, facts);
+    check_visible(findings, facts);
 }

@@ -7,35 +7,34 @@
     "pip install --force-reinstall torch  # a CUDA build; or choose another interpreter with "     \
     "--python"
 
-static void judge_library(struct findings *findings, enum finding_id id, const json_t *software,
+static void check_library(struct findings *findings, enum finding_id id, const json_t *software,
                           const char *name, const char *version)
 {
     AUTO_FREE char *key = xformat("%s_problem", name);
     AUTO_FREE char *guessed = xformat("%s_guessed", name);
     AUTO_FREE char *fix =
         xformat("install a CUDA build of torch, or name the file with --%s-lib", name);
-    const char *problem = *json_get_text(software, "problem") ? json_get_text(software, "problem")
-                                                              : json_get_text(software, key);
+    const char *problem = *field_text(software, "problem") ? field_text(software, "problem")
+                                                           : field_text(software, key);
     if (*problem)
         finding_note(findings, id,
-                     json_get_bool(software, guessed) || !*json_get_text(software, key)
-                         ? STATUS_WARN
-                         : STATUS_FAIL,
+                     field_bool(software, guessed) || !*field_text(software, key) ? STATUS_WARN
+                                                                                  : STATUS_FAIL,
                      fix, "%s", problem);
     else
         finding_note(findings, id, STATUS_PASS, NULL, "%s at %s%s", version,
-                     json_get_text(software, name),
-                     json_get_bool(software, guessed) ? " (the loader's)" : "");
+                     field_text(software, name),
+                     field_bool(software, guessed) ? " (the loader's)" : "");
 }
 
 /* Returns whether a wrong NCCL explains why torch cannot be imported. */
-static bool judge_shadow(struct findings *findings, const struct facts *facts)
+static bool check_shadow(struct findings *findings, const struct facts *facts)
 {
-    const char *wanted = json_get_text(facts->libraries, "nccl_wanted");
-    const char *path = json_get_text(facts->libraries, "nccl");
-    const char *error = json_get_text(facts->torch, "error");
-    const char *version = strcmp(path, json_get_text(facts->software, "nccl")) == 0
-                              ? json_get_text(facts->software, "nccl_version")
+    const char *wanted = field_text(facts->libraries, "nccl_wanted");
+    const char *path = field_text(facts->libraries, "nccl");
+    const char *error = field_text(facts->torch, "error");
+    const char *version = strcmp(path, field_text(facts->software, "nccl")) == 0
+                              ? field_text(facts->software, "nccl_version")
                               : "";
     const char *wanted_version = strstr(wanted, "==");
     bool broken = strstr(error, "undefined symbol: nccl") != NULL;
@@ -74,12 +73,12 @@ static enum status fit(const char *architectures, json_int_t capability)
     return best;
 }
 
-static void judge_architecture(struct findings *findings, const struct facts *facts)
+static void check_architecture(struct findings *findings, const struct facts *facts)
 {
-    const char *built = json_get_text(facts->torch, "architectures");
+    const char *built = field_text(facts->torch, "architectures");
     for (size_t i = 0; *built && i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->gpus[i];
-        json_int_t capability = json_get_int(gpu->readings, "capability");
+        json_int_t capability = field_int(gpu->readings, "capability");
         enum status status = capability < 0 ? STATUS_SKIP : fit(built, capability);
         if (status == STATUS_PASS)
             PASS(findings, SOFTWARE_ARCH, "torch has kernels for sm_%lld", capability);
@@ -96,61 +95,60 @@ static void judge_architecture(struct findings *findings, const struct facts *fa
     SKIP(findings, SOFTWARE_ARCH, "needs a GPU, and a CUDA build of torch");
 }
 
-bool judge_torch_lacks_cuda(const json_t *libraries)
+bool check_torch_lacks_cuda(const json_t *libraries)
 {
-    return *json_get_text(libraries, "torch_version") && !*json_get_text(libraries, "cuda_version");
+    return *field_text(libraries, "torch_version") && !*field_text(libraries, "cuda_version");
 }
 
-static void judge_torch(struct findings *findings, const struct facts *facts)
+static void check_torch(struct findings *findings, const struct facts *facts)
 {
-    const char *cuda = json_get_text(facts->libraries, "cuda_version");
-    AUTO_FREE char *which =
-        xformat("torch %s at %s", json_get_text(facts->libraries, "torch_version"),
-                json_get_text(facts->libraries, "torch"));
-    if (judge_torch_lacks_cuda(facts->libraries))
+    const char *cuda = field_text(facts->libraries, "cuda_version");
+    AUTO_FREE char *which = xformat("torch %s at %s", field_text(facts->libraries, "torch_version"),
+                                    field_text(facts->libraries, "torch"));
+    if (check_torch_lacks_cuda(facts->libraries))
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without CUDA", which);
     else if (json_is_false(json_object_get(facts->torch, "nccl")))
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without NCCL", which);
     else
         PASS(findings, SOFTWARE_TORCH, "%s, for CUDA %s", which,
              *cuda ? cuda : "of an unknown version");
-    if (judge_shadow(findings, facts))
+    if (check_shadow(findings, facts))
         SKIP(findings, SOFTWARE_IMPORT, "see software.nccl-shadow");
-    else if (*json_get_text(facts->torch, "error"))
+    else if (*field_text(facts->torch, "error"))
         FAULT(findings, SOFTWARE_IMPORT, INSTALL_TORCH, "import torch fails: %s",
-              json_get_text(facts->torch, "error"));
-    else if (*json_get_text(facts->torch, "problem"))
+              field_text(facts->torch, "error"));
+    else if (*field_text(facts->torch, "problem"))
         WARN(findings, SOFTWARE_IMPORT,
              "python -c 'import torch'  # on a slow file system, raise --check-timeout",
-             "import torch %s", json_get_text(facts->torch, "problem"));
+             "import torch %s", field_text(facts->torch, "problem"));
     else
         PASS(findings, SOFTWARE_IMPORT, "import torch works");
-    judge_architecture(findings, facts);
+    check_architecture(findings, facts);
 }
 
-void judge_software(struct findings *findings, const struct facts *facts)
+void check_software(struct findings *findings, const struct facts *facts)
 {
-    json_int_t runtime = json_get_int(facts->software, "cudart_version");
+    json_int_t runtime = field_int(facts->software, "cudart_version");
     AUTO_FREE char *cudart = xformat("CUDA runtime %lld.%lld", runtime / 1000, runtime % 1000 / 10);
-    AUTO_FREE char *nccl = xformat("NCCL %s", json_get_text(facts->software, "nccl_version"));
-    if (json_get_bool(facts->libraries, "nccl_built_in") &&
-        json_get_bool(facts->software, "nccl_guessed")) {
+    AUTO_FREE char *nccl = xformat("NCCL %s", field_text(facts->software, "nccl_version"));
+    if (field_bool(facts->libraries, "nccl_built_in") &&
+        field_bool(facts->software, "nccl_guessed")) {
         PASS(findings, SOFTWARE_NCCL, "built into torch, so the all-reduce goes through PyTorch");
         PASS(findings, SOFTWARE_CUDART, "torch's own, for CUDA %s",
-             json_get_text(facts->libraries, "cuda_version"));
+             field_text(facts->libraries, "cuda_version"));
     } else {
-        judge_library(findings, FIND_SOFTWARE_CUDART, facts->software, "cudart", cudart);
-        judge_library(findings, FIND_SOFTWARE_NCCL, facts->software, "nccl", nccl);
+        check_library(findings, FIND_SOFTWARE_CUDART, facts->software, "cudart", cudart);
+        check_library(findings, FIND_SOFTWARE_NCCL, facts->software, "nccl", nccl);
     }
-    const char *python = json_get_text(facts->libraries, "python");
+    const char *python = field_text(facts->libraries, "python");
     if (*python)
         PASS(findings, SOFTWARE_PYTHON, "Python %s at %s",
-             json_get_text(facts->libraries, "python_version"), python);
+             field_text(facts->libraries, "python_version"), python);
     else if (facts->libraries)
         WARN(findings, SOFTWARE_PYTHON, "activate your environment, or give --python", "%s",
-             json_get_text(facts->libraries, "problem"));
-    if (*json_get_text(facts->libraries, "torch"))
-        judge_torch(findings, facts);
+             field_text(facts->libraries, "problem"));
+    if (*field_text(facts->libraries, "torch"))
+        check_torch(findings, facts);
     else if (*python)
         WARN(findings, SOFTWARE_TORCH,
              "activate your environment, or give --python; --no-python checks NCCL alone",

@@ -22,10 +22,10 @@ static void read_cudart(const char *file, json_t *answer)
     int version = 0;
     put(answer, "cudart_guessed", json_boolean(!*file));
     if (cudart_load(&cuda, file, &err) < 0) {
-        put(answer, "cudart_problem", json_text(err.text));
+        put(answer, "cudart_problem", encode_text(err.text));
         return;
     }
-    put(answer, "cudart", json_text(dl_path(&cuda)));
+    put(answer, "cudart", encode_text(dl_path(&cuda)));
     if (cuda.cudaRuntimeGetVersion && cuda.cudaRuntimeGetVersion(&version) == CU_SUCCESS)
         put(answer, "cudart_version", json_integer(version));
     if (cuda.cudaDriverGetVersion && cuda.cudaDriverGetVersion(&version) == CU_SUCCESS)
@@ -53,24 +53,24 @@ static void read_nccl(const json_t *request, json_t *answer)
     struct nccl nccl;
     struct error err;
     struct nc_id id;
-    put(answer, "nccl_guessed", json_boolean(!*json_get_text(request, "nccl")));
+    put(answer, "nccl_guessed", json_boolean(!*field_text(request, "nccl")));
     nccl_log_capture();
-    if (nccl_load(&nccl, json_get_text(request, "nccl"), &err) < 0) {
-        put(answer, "nccl_problem", json_text(err.text));
+    if (nccl_load(&nccl, field_text(request, "nccl"), &err) < 0) {
+        put(answer, "nccl_problem", encode_text(err.text));
         return;
     }
     AUTO_FREE char *version = nccl_version(&nccl);
-    put(answer, "nccl", json_text(dl_path(&nccl)));
-    put(answer, "nccl_version", json_text(version));
+    put(answer, "nccl", encode_text(dl_path(&nccl)));
+    put(answer, "nccl_version", encode_text(version));
     put(answer, "names_in_library", names_in(dl_path(&nccl), json_object_get(request, "names")));
     const char *words = nccl.ncclGetUniqueId(&id) != NC_SUCCESS && nccl.ncclGetLastError
                             ? nccl.ncclGetLastError(NULL)
                             : "";
     if (words && strstr(words, "no socket interface"))
-        put(answer, "bootstrap_problem", json_text(words));
+        put(answer, "bootstrap_problem", encode_text(words));
     AUTO_FREE char *interface = nccl_log_words_after("Bootstrap: Using", ": \n");
     AUTO_FREE char *older = nccl_log_words_after("Bootstrap : Using", ": \n");
-    put(answer, "interface", json_text(*interface ? interface : older));
+    put(answer, "interface", encode_text(*interface ? interface : older));
 }
 
 int software_helper_main(void)
@@ -78,7 +78,7 @@ int software_helper_main(void)
     struct channel channel = {.fd = CHANNEL_FD};
     const json_t *request = channel_receive(&channel);
     json_t *answer = json_object();
-    read_cudart(json_get_text(request, "cudart"), answer);
+    read_cudart(field_text(request, "cudart"), answer);
     read_nccl(request, answer);
     channel_send(CHANNEL_FD, json_pack("{so}", "software", answer));
     _exit(0); /* NCCL's listener thread still waits for ranks */

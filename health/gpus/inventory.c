@@ -10,26 +10,26 @@
 
 void inventory_from_json(struct inventory *inventory, json_t *document)
 {
-    const char *driver = json_get_text(document, "driver");
+    const char *driver = field_text(document, "driver");
     *inventory =
-        (struct inventory){.document = document, .problem = json_get_text(document, "problem")};
+        (struct inventory){.document = document, .problem = field_text(document, "problem")};
     if (strcmp(driver, "absent") != 0)
         inventory->driver = strcmp(driver, "ready") == 0 ? DRIVER_READY : DRIVER_BROKEN;
     size_t i;
     const json_t *record;
     json_array_foreach (json_object_get(document, "gpus"), i, record) {
         *APPEND(inventory->gpus, inventory->count) = (struct gpu){
-            .index = (int)json_get_int(record, "index"),
-            .pci_ordinal = (int)json_get_int(record, "pci_ordinal"),
-            .default_ordinal = (int)json_get_int(record, "default_ordinal"),
-            .uuid = json_get_text(record, "uuid"),
-            .name = json_get_text(record, "name"),
-            .bus_id = json_get_text(record, "bus_id"),
-            .fault = json_get_text(record, "fault"),
-            .mig_enabled = json_get_bool(record, "mig_enabled"),
-            .is_slice = json_get_bool(record, "is_slice"),
-            .memory_total = json_get_int(record, "memory_total"),
-            .memory_used = json_get_int(record, "memory_used"),
+            .index = (int)field_int(record, "index"),
+            .pci_ordinal = (int)field_int(record, "pci_ordinal"),
+            .default_ordinal = (int)field_int(record, "default_ordinal"),
+            .uuid = field_text(record, "uuid"),
+            .name = field_text(record, "name"),
+            .bus_id = field_text(record, "bus_id"),
+            .fault = field_text(record, "fault"),
+            .mig_enabled = field_bool(record, "mig_enabled"),
+            .is_slice = field_bool(record, "is_slice"),
+            .memory_total = field_int(record, "memory_total"),
+            .memory_used = field_int(record, "memory_used"),
             .processes = json_object_get(record, "processes"),
             .readings = record,
         };
@@ -37,7 +37,7 @@ void inventory_from_json(struct inventory *inventory, json_t *document)
     /* An MPS daemon numbers the devices anew. */
     bool mps = false;
     for (i = 0; i < inventory->count; i++)
-        mps |= json_get_bool(inventory->gpus[i].readings, "mps");
+        mps |= field_bool(inventory->gpus[i].readings, "mps");
     for (i = 0; i < inventory->count; i++)
         inventory->gpus[i].needs_uuid = mps;
 }
@@ -85,7 +85,7 @@ void inventory_set_order(struct inventory *inventory, json_t *order)
 void inventory_set_broken(struct inventory *inventory, const char *problem)
 {
     inventory_from_json(inventory,
-                        json_pack("{ss so}", "driver", "broken", "problem", json_text(problem)));
+                        json_pack("{ss so}", "driver", "broken", "problem", encode_text(problem)));
 }
 
 const struct gpu *inventory_find(const struct inventory *inventory, const char *uuid)
@@ -123,33 +123,33 @@ bool gpu_holds_job(const struct gpu *gpu)
 
 bool gpu_is_busy(const struct gpu *gpu)
 {
-    return gpu_holds_job(gpu) || json_get_int(gpu->readings, "unlisted_load") >= BUSY_LOAD;
+    return gpu_holds_job(gpu) || field_int(gpu->readings, "unlisted_load") >= BUSY_LOAD;
 }
 
 bool gpu_is_exclusive(const struct gpu *gpu)
 {
-    return json_get_int(gpu->readings, "compute_mode") > 0 && !json_get_bool(gpu->readings, "mps");
+    return field_int(gpu->readings, "compute_mode") > 0 && !field_bool(gpu->readings, "mps");
 }
 
 bool gpu_awaits_fabric(const struct gpu *gpu)
 {
-    json_int_t state = json_get_int(gpu->readings, "fabric_state");
+    json_int_t state = field_int(gpu->readings, "fabric_state");
     return state == NV_FABRIC_NOT_STARTED || state == NV_FABRIC_IN_PROGRESS;
 }
 
 int64_t gpu_job_memory(const struct gpu *gpu)
 {
-    return gpu->memory_used - (int64_t)json_get_number(gpu->readings, "memory_explained");
+    return gpu->memory_used - (int64_t)field_number(gpu->readings, "memory_explained");
 }
 
 int64_t gpu_idle_memory_limit(const struct gpu *gpu)
 {
-    return LEAST_CONTEXT + (int64_t)json_get_number(gpu->readings, "memory_slack");
+    return LEAST_CONTEXT + (int64_t)field_number(gpu->readings, "memory_slack");
 }
 
 bool gpu_has_peer(const struct gpu *gpu, const char *reading, const struct gpu *peer)
 {
-    json_int_t peers = json_get_int(gpu->readings, reading);
+    json_int_t peers = field_int(gpu->readings, reading);
     return peers > 0 && peer->index < 62 && (peers >> peer->index & 1);
 }
 
@@ -159,7 +159,7 @@ void gpu_describe_users(struct text *text, const struct gpu *gpu)
     size_t count = json_array_size(gpu->processes);
     for (size_t i = 0; i < count && i < SHOWN; i++) {
         struct proc proc;
-        pid_t pid = (pid_t)json_get_int(json_array_get(gpu->processes, i), "pid");
+        pid_t pid = (pid_t)field_int(json_array_get(gpu->processes, i), "pid");
         text_printf(text, "%s", i ? ", " : "");
         /* If what has this pid here plainly holds no GPU, the pid is from another namespace. */
         if (proc_read(pid, &proc) &&
@@ -174,8 +174,8 @@ void gpu_describe_users(struct text *text, const struct gpu *gpu)
         text_printf(text, "a process that cannot be seen from here");
     if (gpu->memory_used >= 0)
         text_printf(text, ", %s in use", show_size((uint64_t)gpu->memory_used).text);
-    if (json_get_int(gpu->readings, "unlisted_load") >= BUSY_LOAD)
-        text_printf(text, ", %lld %% load", json_get_int(gpu->readings, "unlisted_load"));
+    if (field_int(gpu->readings, "unlisted_load") >= BUSY_LOAD)
+        text_printf(text, ", %lld %% load", field_int(gpu->readings, "unlisted_load"));
 }
 
 struct label pci_sysfs_name(const char *bus_id)
@@ -238,7 +238,7 @@ json_t *gpu_set_uuids(const struct gpu_set *set)
 {
     json_t *uuids = json_array();
     for (size_t i = 0; i < set->count; i++)
-        json_array_append_new(uuids, json_text(set->gpus[i]->uuid));
+        json_array_append_new(uuids, encode_text(set->gpus[i]->uuid));
     return uuids;
 }
 

@@ -28,9 +28,9 @@ static int read_device(const struct reader *reader, nv_device device, json_t *re
     int result = nvml->nvmlDeviceGetUUID(device, text, sizeof text);
     if (result != NV_SUCCESS)
         return result;
-    put(record, "uuid", json_text(text));
+    put(record, "uuid", encode_text(text));
     bool named = NVML_TRY(nvml, nvmlDeviceGetName, device, text, sizeof text) == NV_SUCCESS;
-    put(record, "name", json_text(named ? text : "unknown model"));
+    put(record, "name", encode_text(named ? text : "unknown model"));
     nvml_read_users(nvml, device, record, reader->patience);
     return NV_SUCCESS;
 }
@@ -62,7 +62,7 @@ static void read_card(struct reader *reader, unsigned index)
         result = read_device(reader, card, record);
     if (result != NV_SUCCESS) {
         /* CUDA does not count a card that it cannot open, so later ones probably move down. */
-        put(record, "fault", json_text(nvml->nvmlErrorString(result)));
+        put(record, "fault", encode_text(nvml->nvmlErrorString(result)));
         put(record, "fault_code", json_integer(result));
         return;
     }
@@ -70,7 +70,7 @@ static void read_card(struct reader *reader, unsigned index)
     put(record, "default_ordinal", json_integer(reader->ordinal++));
     struct nv_pci pci;
     if (NVML_TRY(nvml, nvmlDeviceGetPciInfo_v3, card, &pci) == NV_SUCCESS)
-        put(record, "bus_id", json_text(pci.bus_id));
+        put(record, "bus_id", encode_text(pci.bus_id));
     if (reader->depth >= INVENTORY_USE)
         nvml_read_use(nvml, card, record);
     if (reader->depth >= INVENTORY_FAULTS)
@@ -104,14 +104,14 @@ static json_t *read_cuda_order(bool all_cards)
         char bus_id[32] = "";
         if (!cuda.cuDeviceGet(&device, ordinal))
             cuda.cuDeviceGetPCIBusId(bus_id, sizeof bus_id, device);
-        json_array_append_new(order, json_text(bus_id));
+        json_array_append_new(order, encode_text(bus_id));
     }
     return order;
 }
 
 static json_t *no_driver(const char *state, const char *problem, int code)
 {
-    return json_pack("{ss so si}", "driver", state, "problem", json_text(problem), "code", code);
+    return json_pack("{ss so si}", "driver", state, "problem", encode_text(problem), "code", code);
 }
 
 static json_t *failed_start(const struct nvml *nvml, int result)
@@ -125,7 +125,7 @@ static json_t *failed_start(const struct nvml *nvml, int result)
     json_t *inventory =
         no_driver(result == NV_DRIVER_NOT_LOADED ? "absent" : "broken", problem, result);
     AUTO_FREE char *library = realpath(dl_path(nvml), NULL); /* its name ends in its version */
-    put(inventory, "library", json_text(library));
+    put(inventory, "library", encode_text(library));
     return inventory;
 }
 
@@ -147,7 +147,7 @@ static json_t *read_inventory(struct reader *reader)
     json_t *inventory = json_pack("{ss so}", "driver", "ready", "gpus", reader->gpus);
     char version[NV_TEXT_SIZE];
     if (NVML_TRY(nvml, nvmlSystemGetDriverVersion, version, sizeof version) == NV_SUCCESS)
-        put(inventory, "driver_version", json_text(version));
+        put(inventory, "driver_version", encode_text(version));
     int cuda = 0;
     if (NVML_TRY(nvml, nvmlSystemGetCudaDriverVersion_v2, &cuda) == NV_SUCCESS)
         put(inventory, "cuda_version", json_integer(cuda));
@@ -162,9 +162,9 @@ int inventory_helper_main(void)
     struct reader reader = {0};
     /* NVML stays open meanwhile: without persistence mode, each GPU would have to start again. */
     for (json_t *request; (request = channel_receive(&channel)); json_decref(request)) {
-        reader.depth = json_get_int(request, "depth");
-        reader.patience = clock_now() + json_get_number(request, "patience");
-        bool all_cards = json_get_bool(request, "all_cards");
+        reader.depth = field_int(request, "depth");
+        reader.patience = clock_now() + field_number(request, "patience");
+        bool all_cards = field_bool(request, "all_cards");
         channel_send(CHANNEL_FD, reader.depth >= 0
                                      ? json_pack("{so}", "inventory", read_inventory(&reader))
                                      : json_pack("{so}", "order", read_cuda_order(all_cards)));

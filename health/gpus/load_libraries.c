@@ -53,7 +53,7 @@ static int load_any(const char *const *names, const struct dl_symbol *symbols, v
 static int load_named(const char *file, const struct dl_symbol *symbols, void *table,
                       struct error *err)
 {
-    return dl_load(file, symbols, table, err) < 0 ? FAIL(err, EXIT_UNFIT, "%s", err->text) : 0;
+    return dl_load(file, symbols, table, err) < 0 ? FAIL(err, EXIT_SETUP, "%s", err->text) : 0;
 }
 
 int cudart_load(struct cudart *cudart, const char *file, struct error *err)

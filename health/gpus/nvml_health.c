@@ -20,7 +20,7 @@ static void read_memory_health(const struct nvml *nvml, nv_device device, json_t
     unsigned long long errors = 0;
     if (NVML_TRY(nvml, nvmlDeviceGetTotalEccErrors, device, NV_UNCORRECTED, NV_SINCE_LOAD,
                  &errors) == NV_SUCCESS)
-        json_object_set_new(record, "ecc_uncorrected", json_known((json_int_t)errors));
+        json_object_set_new(record, "ecc_uncorrected", encode_known((json_int_t)errors));
     unsigned rows[4] = {0};
     int result =
         NVML_TRY(nvml, nvmlDeviceGetRemappedRows, device, &rows[0], &rows[1], &rows[2], &rows[3]);
@@ -66,11 +66,11 @@ static void read_nvlinks(const struct nvml *nvml, nv_device device, json_t *reco
         struct nv_pci pci = {0};
         NVML_TRY(nvml, nvmlDeviceGetNvLinkRemoteDeviceType, device, link, &type);
         NVML_TRY(nvml, nvmlDeviceGetNvLinkRemotePciInfo_v2, device, link, &pci);
-        json_array_append_new(ends, json_text(type == NV_LINK_TO_SWITCH ? "switch" : pci.bus_id));
+        json_array_append_new(ends, encode_text(type == NV_LINK_TO_SWITCH ? "switch" : pci.bus_id));
     }
     if (links)
-        json_put_all(record, json_pack("{sI sO}", "nvlinks_active",
-                                       (json_int_t)json_array_size(ends), "nvlink_ends", ends));
+        fields_add(record, json_pack("{sI sO}", "nvlinks_active", (json_int_t)json_array_size(ends),
+                                     "nvlink_ends", ends));
 }
 
 static void read_peers(const struct nvml *nvml, nv_device device, json_t *record)
@@ -106,7 +106,7 @@ static void read_peers(const struct nvml *nvml, nv_device device, json_t *record
 static void read_port_width(json_t *record)
 {
     AUTO_FREE char *text = file_read("/sys/bus/pci/devices/%s/../max_link_width",
-                                     pci_sysfs_name(json_get_text(record, "bus_id")).text);
+                                     pci_sysfs_name(field_text(record, "bus_id")).text);
     long width = text ? strtol(text, NULL, 10) : 0;
     if (width > 0 && width <= 16) /* a virtual machine's port says x32 */
         json_object_set_new(record, "pcie_port_width", json_integer(width));
@@ -130,7 +130,7 @@ void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record)
     unsigned long long reasons = 0;
     if (NVML_TRY(nvml, nvmlDeviceGetCurrentClocksEventReasons, device, &reasons) == NV_SUCCESS ||
         NVML_TRY(nvml, nvmlDeviceGetCurrentClocksThrottleReasons, device, &reasons) == NV_SUCCESS)
-        json_object_set_new(record, "slowdown", json_known((json_int_t)reasons));
+        json_object_set_new(record, "slowdown", encode_known((json_int_t)reasons));
 }
 
 void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double patience)

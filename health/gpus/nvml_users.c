@@ -40,7 +40,7 @@ static json_t *read_list(const struct nvml *nvml, nv_device device, list_call *v
         struct nv_process_v1 process; /* every later version begins so */
         memcpy(&process, (char *)entries + (i * stride), sizeof process);
         json_array_append_new(list, json_pack("{sI so}", "pid", (json_int_t)process.pid, "bytes",
-                                              json_known((json_int_t)process.bytes)));
+                                              encode_known((json_int_t)process.bytes)));
     }
     return list;
 }
@@ -48,7 +48,7 @@ static json_t *read_list(const struct nvml *nvml, nv_device device, list_call *v
 static bool lists(const json_t *list, const json_t *process)
 {
     for (size_t i = 0; i < json_array_size(list); i++)
-        if (json_get_int(json_array_get(list, i), "pid") == json_get_int(process, "pid"))
+        if (field_int(json_array_get(list, i), "pid") == field_int(process, "pid"))
             return true;
     return false;
 }
@@ -76,7 +76,7 @@ static bool is_mps_server(const struct nvml *nvml, const json_t *process, bool c
 {
     char name[256] = "";
     bool small = known_bytes(process) > 0 && known_bytes(process) < LEAST_CONTEXT;
-    if (NVML_TRY(nvml, nvmlSystemGetProcessName, (unsigned)json_get_int(process, "pid"), name,
+    if (NVML_TRY(nvml, nvmlSystemGetProcessName, (unsigned)field_int(process, "pid"), name,
                  sizeof name - 1) != NV_SUCCESS)
         return small && has_mps_daemon(); /* from a container, its pid has no name */
     return strcmp(path_name(name), "nvidia-cuda-mps-server") == 0 && (small || clients_listed);
@@ -150,7 +150,7 @@ static bool read_memory(const struct nvml *nvml, nv_device device, struct nv_mem
 static json_int_t lasting_load(const struct nvml *nvml, nv_device device, double patience)
 {
     struct nv_load load;
-    for (double until = earlier(patience, clock_now() + 1.5);; usleep(100000)) {
+    for (double until = fmin(patience, clock_now() + 1.5);; usleep(100000)) {
         if (NVML_TRY(nvml, nvmlDeviceGetUtilizationRates, device, &load) != NV_SUCCESS)
             return -1;
         if (load.gpu < BUSY_LOAD || clock_now() >= until)
@@ -174,15 +174,15 @@ void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, 
     if (numa || wsl || display || slack > LARGEST_DESKTOP)
         slack = numa || half < LARGEST_DESKTOP ? half : LARGEST_DESKTOP;
     bool go_by_load = slack > LEAST_CONTEXT && !json_array_size(users.jobs);
-    json_put_all(record,
-                 json_pack("{so* sb sb sb sI sI so}", "processes", users.jobs, "mps", users.mps,
-                           "numa_node", numa, "wsl", wsl, "memory_slack", slack, "memory_explained",
-                           (json_int_t)memory.reserved + users.desktop_bytes + users.server_bytes,
-                           "unlisted_load",
-                           json_known(go_by_load ? lasting_load(nvml, device, patience) : -1)));
+    fields_add(record,
+               json_pack("{so* sb sb sb sI sI so}", "processes", users.jobs, "mps", users.mps,
+                         "numa_node", numa, "wsl", wsl, "memory_slack", slack, "memory_explained",
+                         (json_int_t)memory.reserved + users.desktop_bytes + users.server_bytes,
+                         "unlisted_load",
+                         encode_known(go_by_load ? lasting_load(nvml, device, patience) : -1)));
     if (measured)
-        json_put_all(record,
-                     json_pack("{so so so}", "memory_total", json_known((json_int_t)memory.total),
-                               "memory_used", json_known((json_int_t)memory.used), "memory_free",
-                               json_known((json_int_t)memory.free)));
+        fields_add(record,
+                   json_pack("{so so so}", "memory_total", encode_known((json_int_t)memory.total),
+                             "memory_used", encode_known((json_int_t)memory.used), "memory_free",
+                             encode_known((json_int_t)memory.free)));
 }

@@ -47,9 +47,10 @@ static bool is_launcher(const struct process *process)
     return false;
 }
 
-const struct process *lineage_launcher(const struct roster *roster, const struct process *process)
+const struct process *ancestor_launcher(const struct process_table *table,
+                                        const struct process *process)
 {
-    struct process *above = roster_find(roster, process->proc.parent);
+    struct process *above = process_table_find(table, process->proc.parent);
     for (int depth = 0; above && depth < DEEPEST; depth++) {
         if (!same_job(above, process) && !above->launcher_known) {
             above->is_launcher = is_launcher(above);
@@ -57,7 +58,7 @@ const struct process *lineage_launcher(const struct roster *roster, const struct
         }
         if (!same_job(above, process) && above->is_launcher)
             return above;
-        above = roster_find(roster, above->proc.parent);
+        above = process_table_find(table, above->proc.parent);
     }
     return NULL;
 }
@@ -69,17 +70,18 @@ static bool has_passed_mark_on(const struct process *server, const struct proces
            is_shared_server(&server->proc);
 }
 
-const struct process *lineage_server(const struct roster *roster, const struct process *process)
+const struct process *ancestor_server(const struct process_table *table,
+                                      const struct process *process)
 {
     /* It may have outlived its window. */
-    const struct process *above = roster_find(roster, process->server);
+    const struct process *above = process_table_find(table, process->server);
     if (has_passed_mark_on(above, process))
         return above;
     above = process;
     for (int depth = 0; above && depth < DEEPEST; depth++) {
         if (has_passed_mark_on(above, process))
             return above;
-        above = roster_find(roster, above->proc.parent);
+        above = process_table_find(table, above->proc.parent);
     }
     return NULL;
 }
@@ -95,11 +97,11 @@ static bool may_have_torch(struct process *process)
     return process->may_have_torch;
 }
 
-const char *lineage_doubt(const struct roster *roster, const struct process *process)
+const char *ancestor_doubt(const struct process_table *table, const struct process *process)
 {
     const struct process *top = process;
     struct process *above;
-    for (int depth = 0; (above = roster_find(roster, top->proc.parent)) &&
+    for (int depth = 0; (above = process_table_find(table, top->proc.parent)) &&
                         above->origin == process->origin && depth < DEEPEST;
          depth++)
         top = above;

@@ -6,10 +6,12 @@
 
 /* The nearest ancestor that is a launcher, srun or mpirun by its name, and that does not itself
  * belong to the process's job; or NULL. */
-const struct process *lineage_launcher(const struct roster *roster, const struct process *process);
+const struct process *ancestor_launcher(const struct process_table *table,
+                                        const struct process *process);
 /* The tmux, screen or ssh master that a job started, and from which this process may merely have
  * inherited the job's mark; or NULL. */
-const struct process *lineage_server(const struct roster *roster, const struct process *process);
+const struct process *ancestor_server(const struct process_table *table,
+                                      const struct process *process);
 /* Why the process above its job might be a launcher by another name; NULL if it cannot be. */
-const char *lineage_doubt(const struct roster *roster, const struct process *process);
+const char *ancestor_doubt(const struct process_table *table, const struct process *process);
 bool same_job(const struct process *a, const struct process *b);

@@ -13,16 +13,16 @@
 #define IDLE_GPU_LOAD 0     /* percent */
 
 struct trial {
-    struct roster *roster;
+    struct process_table *table;
     const struct inventory *inventory;
-    const struct roster *before;
+    const struct process_table *before;
     double seconds;
     bool wants_second_look;
     struct groups groups;
 };
 
 PRINTF_LIKE(3, 4)
-static void decide(struct process *process, enum fate fate, const char *format, ...)
+static void decide(struct process *process, enum process_kind kind, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
@@ -30,7 +30,7 @@ static void decide(struct process *process, enum fate fate, const char *format, 
     va_end(args);
     free(process->why);
     process->why = why;
-    process->fate = fate;
+    process->kind = kind;
 }
 
 /* 1 if the job's lock is held, 0 if it is free, and -1 if it is out of our sight. */
@@ -40,37 +40,37 @@ static int lock_state(const struct process *process)
     struct label its_place = host_place(process->proc.pid);
     const char *place = process->place ? process->place : its_place.text;
     if (strcmp(place, host_place(0).text) == 0)
-        return claim_is_listening(name);
+        return abstract_is_listening(name);
     AUTO_STRV struct strv held = {0};
-    if (strcmp(place, its_place.text) != 0 || claim_list(&held, name, process->proc.pid) < 0)
+    if (strcmp(place, its_place.text) != 0 || abstract_list(&held, name, process->proc.pid) < 0)
         return -1;
     return held.count > 0;
 }
 
-static void judge_ours(struct trial *trial, struct process *process)
+static void check_ours(struct trial *trial, struct process *process)
 {
-    const struct process *launcher = lineage_launcher(trial->roster, process);
-    const struct process *server = lineage_server(trial->roster, process);
+    const struct process *launcher = ancestor_launcher(trial->table, process);
+    const struct process *server = ancestor_server(trial->table, process);
     struct group *job = groups_find(&trial->groups, BY_JOB, process, true);
     int lock = job->judged ? job->lock : lock_state(process);
     job->lock = lock;
     job->judged = lock >= 0; /* another of its processes may be where the lock can be seen */
     if (lock > 0)
-        decide(process, FATE_SPARED, "its gpulaunch job %.16s is alive", process->job);
+        decide(process, PROCESS_NORMAL, "its gpulaunch job %.16s is alive", process->job);
     else if (launcher) /* sbatch, for one, hands our mark on to a job of its own */
-        decide(process, starts_with(launcher->proc.name, "gl-") ? FATE_SPARED : FATE_UNSURE,
+        decide(process, starts_with(launcher->proc.name, "gl-") ? PROCESS_NORMAL : PROCESS_UNSURE,
                "it has the mark of gpulaunch job %.16s, but %s (pid %d) lives above it",
                process->job, launcher->proc.name, launcher->proc.pid);
     else if (lock < 0)
-        decide(process, FATE_UNSURE,
+        decide(process, PROCESS_UNSURE,
                "its gpulaunch job %.16s was started in another host or container", process->job);
     else if (server)
-        decide(process, FATE_ORPHAN,
+        decide(process, PROCESS_ORPHAN,
                "it has the mark of the dead gpulaunch job %.16s, but so has all that is started in "
                "%s (pid %d), which that job started",
                process->job, server->proc.name, server->proc.pid);
     else
-        decide(process, FATE_LEFTOVER, "its gpulaunch job %.16s is dead: the job's lock is free",
+        decide(process, PROCESS_LEFTOVER, "its gpulaunch job %.16s is dead: the job's lock is free",
                process->job);
 }
 
@@ -78,7 +78,7 @@ static void judge_ours(struct trial *trial, struct process *process)
  * session, and there the loaders show by a session that is their rank's alone and has no leader. */
 static bool outlived_its_rank(struct trial *trial, const struct process *process)
 {
-    const struct process *leader = roster_find(trial->roster, process->proc.session);
+    const struct process *leader = process_table_find(trial->table, process->proc.session);
     if (process->origin != ORIGIN_TORCHRUN || process->proc.session <= 0 ||
         (leader && proc_is_alive(&leader->proc)))
         return false;
@@ -89,10 +89,10 @@ static bool outlived_its_rank(struct trial *trial, const struct process *process
 }
 
 /* It could be of any job of its user. */
-static bool is_nameless(const struct roster *roster, const struct process *process)
+static bool is_nameless(const struct process_table *table, const struct process *process)
 {
     return process->wiped && !process->origin && process->holds &&
-           !lineage_launcher(roster, process);
+           !ancestor_launcher(table, process);
 }
 
 /* The first that no process has, or -1. One whose variables cannot be read might be that rank, and
@@ -121,13 +121,13 @@ static bool may_be_loading(const struct trial *trial, const struct process *memb
     for (size_t i = 0; i < trial->inventory->count; i++) {
         const struct gpu *gpu = &trial->inventory->gpus[i];
         if (!(process_gpus(member) & gpu_bit(gpu)) ||
-            json_get_int(gpu->readings, "load") <= IDLE_GPU_LOAD)
+            field_int(gpu->readings, "load") <= IDLE_GPU_LOAD)
             continue;
         size_t j;
         const json_t *entry;
         json_array_foreach (gpu->processes, j, entry) {
             const struct process *listed =
-                roster_find(trial->roster, (pid_t)json_get_int(entry, "pid"));
+                process_table_find(trial->table, (pid_t)field_int(entry, "pid"));
             if (!process_may_be_listed(listed) || same_job(listed, member))
                 return true;
         }
@@ -140,7 +140,7 @@ static bool may_be_loading(const struct trial *trial, const struct process *memb
 static void note_work(struct trial *trial, struct group *group, const struct process *member)
 {
     const struct process *then =
-        trial->before ? roster_find(trial->before, member->proc.pid) : NULL;
+        trial->before ? process_table_find(trial->before, member->proc.pid) : NULL;
     group->busy = group->busy || !then || then->proc.started != member->proc.started ||
                   member->proc.state != 'S' || member->stuck || may_be_loading(trial, member);
     group->ticks += group->busy ? 0 : member->proc.worked - then->proc.worked;
@@ -155,11 +155,11 @@ static void add_to_groups(struct trial *trial, const struct process *process)
 {
     struct groups *groups = &trial->groups;
     const struct process *then =
-        trial->before ? roster_find(trial->before, process->proc.pid) : NULL;
+        trial->before ? process_table_find(trial->before, process->proc.pid) : NULL;
     if (is_rank(process)) {
         struct group *job = groups_find(groups, BY_JOB, process, true);
         /* A rank's background child is adopted by others, and is still its job's. */
-        job->launcher = job->launcher ? job->launcher : lineage_launcher(trial->roster, process);
+        job->launcher = job->launcher ? job->launcher : ancestor_launcher(trial->table, process);
         variety_add(&job->local_sizes, process->local_size);
         if (process->proc.session == process->proc.pid)
             variety_add(&job->leading_ranks, process->local_rank);
@@ -170,7 +170,7 @@ static void add_to_groups(struct trial *trial, const struct process *process)
     /* One that is in the kernel hides its variables, so it is known by what it showed before. */
     if (is_rank(then) && !same_job(then, process))
         note_work(trial, groups_find(groups, BY_JOB, then, true), process);
-    if (is_nameless(trial->roster, process))
+    if (is_nameless(trial->table, process))
         note_work(trial, groups_find(groups, BY_USER, process, true), process);
     if (process->opaque)
         groups_find(groups, BY_NAME_AND_USER, process, true);
@@ -180,15 +180,15 @@ static void add_to_groups(struct trial *trial, const struct process *process)
 
 static void make_groups(struct trial *trial)
 {
-    const struct roster *roster = trial->roster;
+    const struct process_table *table = trial->table;
     bool any = false;
-    for (size_t i = 0; i < roster->count; i++)
-        any |= roster->items[i].holds || roster->items[i].listed;
-    for (size_t i = 0; any && i < roster->count; i++)
-        add_to_groups(trial, &roster->items[i]);
-    for (size_t i = 0; any && i < roster->count; i++)
-        if (is_rank(&roster->items[i]) && !outlived_its_rank(trial, &roster->items[i]))
-            groups_find(&trial->groups, BY_JOB_AND_RANK, &roster->items[i], true);
+    for (size_t i = 0; i < table->count; i++)
+        any |= table->items[i].holds || table->items[i].listed;
+    for (size_t i = 0; any && i < table->count; i++)
+        add_to_groups(trial, &table->items[i]);
+    for (size_t i = 0; any && i < table->count; i++)
+        if (is_rank(&table->items[i]) && !outlived_its_rank(trial, &table->items[i]))
+            groups_find(&trial->groups, BY_JOB_AND_RANK, &table->items[i], true);
 }
 
 static bool is_idle(struct trial *trial, const struct process *process)
@@ -202,32 +202,32 @@ static bool is_idle(struct trial *trial, const struct process *process)
            trial->seconds * IDLE_CPU_SHARE * (double)sysconf(_SC_CLK_TCK);
 }
 
-static void judge_rank(struct trial *trial, struct process *process)
+static void check_rank(struct trial *trial, struct process *process)
 {
     const struct process *launcher = groups_find(&trial->groups, BY_JOB, process, true)->launcher;
     if (launcher) {
-        decide(process, FATE_SPARED, "its launcher, pid %d, is alive", launcher->proc.pid);
+        decide(process, PROCESS_NORMAL, "its launcher, pid %d, is alive", launcher->proc.pid);
         return;
     }
-    const char *doubt = lineage_doubt(trial->roster, process);
+    const char *doubt = ancestor_doubt(trial->table, process);
     int missing = missing_rank(trial, process);
     bool certain = process->origin == ORIGIN_TORCHRUN;
     const char *name = certain ? "torchrun" : "torch.distributed.launch";
     if (doubt) {
-        decide(process, FATE_UNSURE, "no %s is above it, but %s", name, doubt);
+        decide(process, PROCESS_UNSURE, "no %s is above it, but %s", name, doubt);
     } else if (missing >= 0) {
-        decide(process, FATE_LEFTOVER, "its %s is gone, and so is local rank %d of its %d", name,
+        decide(process, PROCESS_LEFTOVER, "its %s is gone, and so is local rank %d of its %d", name,
                missing, process->local_size);
     } else if (!certain) {
-        decide(process, FATE_ORPHAN,
+        decide(process, PROCESS_ORPHAN,
                "no %s is above it, but no rank is known to be missing, and it may have been "
                "started by hand",
                name);
     } else if (trial->before && is_idle(trial, process)) {
-        decide(process, FATE_LEFTOVER, "its %s is gone, and its whole job has been idle for %s",
+        decide(process, PROCESS_LEFTOVER, "its %s is gone, and its whole job has been idle for %s",
                name, show_duration(trial->seconds).text);
     } else {
-        decide(process, FATE_ORPHAN,
+        decide(process, PROCESS_ORPHAN,
                "its %s is gone, but no rank is known to be missing, and the job is not idle", name);
         trial->wants_second_look = true;
     }
@@ -236,51 +236,51 @@ static void judge_rank(struct trial *trial, struct process *process)
 static void judge(struct trial *trial, struct process *process)
 {
     if (process->origin == ORIGIN_GPULAUNCH)
-        judge_ours(trial, process);
+        check_ours(trial, process);
     else if (process->origin)
-        judge_rank(trial, process);
+        check_rank(trial, process);
     else if (process->stuck && process->opaque && !process->unreadable &&
-             !lineage_launcher(trial->roster, process))
-        decide(process, FATE_UNSURE, "it is waiting in the kernel, so its variables were not read");
-    if (process->fate > FATE_UNSURE && !process->holds)
-        decide(process, FATE_UNSURE,
+             !ancestor_launcher(trial->table, process))
+        decide(process, PROCESS_UNSURE,
+               "it is waiting in the kernel, so its variables were not read");
+    if (process->kind > PROCESS_UNSURE && !process->holds)
+        decide(process, PROCESS_UNSURE,
                "%s; but it has no GPU's device file, so the pid that NVML lists may be another "
                "process's, outside this container",
                process->why);
 }
 
-static void judge_nameless(struct trial *trial)
+static void check_nameless(struct trial *trial)
 {
-    struct process *end = trial->roster->items + trial->roster->count;
-    for (const struct process *process = trial->roster->items; process < end; process++) {
-        struct group *nameless = process->fate > FATE_UNSURE
+    struct process *end = trial->table->items + trial->table->count;
+    for (const struct process *process = trial->table->items; process < end; process++) {
+        struct group *nameless = process->kind > PROCESS_UNSURE
                                      ? groups_find(&trial->groups, BY_USER, process, false)
                                      : NULL;
         if (nameless)
             nameless->condemned = process;
     }
-    for (struct process *process = trial->roster->items; process < end; process++) {
+    for (struct process *process = trial->table->items; process < end; process++) {
         const struct process *peer =
-            is_nameless(trial->roster, process)
+            is_nameless(trial->table, process)
                 ? groups_find(&trial->groups, BY_USER, process, true)->condemned
                 : NULL;
         if (peer)
-            decide(process, FATE_UNSURE,
+            decide(process, PROCESS_UNSURE,
                    "it has overwritten its variables, and may be of the same job as pid %d",
                    peer->proc.pid);
     }
 }
 
-bool leftovers_judge(struct roster *roster, const struct inventory *inventory,
-                     const struct roster *before, double seconds)
+bool leftovers_classify(struct process_table *table, const struct inventory *inventory,
+                        const struct process_table *before, double seconds)
 {
-    struct trial trial = {roster, inventory, before, seconds, false, {0}};
+    struct trial trial = {table, inventory, before, seconds, false, {0}};
     make_groups(&trial);
-    for (struct process *process = roster->items; process < roster->items + roster->count;
-         process++)
+    for (struct process *process = table->items; process < table->items + table->count; process++)
         if (process->holds || process->listed)
             judge(&trial, process);
-    judge_nameless(&trial);
+    check_nameless(&trial);
     groups_free(&trial.groups);
     return trial.wants_second_look;
 }

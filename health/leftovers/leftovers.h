@@ -13,5 +13,5 @@
 
 /* Sets each process's fate. Idleness shows only beside an earlier roster, taken `seconds` before;
  * with NULL for that, it returns whether a second look could change a fate. */
-bool leftovers_judge(struct roster *roster, const struct inventory *inventory,
-                     const struct roster *before, double seconds);
+bool leftovers_classify(struct process_table *table, const struct inventory *inventory,
+                        const struct process_table *before, double seconds);

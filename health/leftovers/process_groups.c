@@ -26,7 +26,7 @@ struct group *groups_find(struct groups *groups, enum grouping by, const struct 
                           bool create)
 {
     AUTO_FREE char *key = key_of(by, process);
-    json_int_t position = json_get_int(groups->index, key);
+    json_int_t position = field_int(groups->index, key);
     if (position >= 0 || !create)
         return position >= 0 ? groups->items[position] : NULL;
     groups->index = groups->index ? groups->index : json_object();

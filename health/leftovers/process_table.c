@@ -21,7 +21,7 @@ uint64_t gpu_bit(const struct gpu *gpu)
 
 int gpu_minor(const struct gpu *gpu)
 {
-    json_int_t minor = json_get_int(gpu->readings, "minor");
+    json_int_t minor = field_int(gpu->readings, "minor");
     return minor < 0 ? gpu->index : (int)minor;
 }
 
@@ -152,18 +152,18 @@ static int by_pid(const void *a, const void *b)
     return ((const struct process *)a)->proc.pid - ((const struct process *)b)->proc.pid;
 }
 
-struct process *roster_find(const struct roster *roster, pid_t pid)
+struct process *process_table_find(const struct process_table *table, pid_t pid)
 {
     struct process key = {.proc.pid = pid};
-    return roster->count ? bsearch(&key, roster->items, roster->count, sizeof key, by_pid) : NULL;
+    return table->count ? bsearch(&key, table->items, table->count, sizeof key, by_pid) : NULL;
 }
 
-static void note_listed(struct roster *roster, const struct gpu *gpu)
+static void note_listed(struct process_table *table, const struct gpu *gpu)
 {
     size_t i;
     const json_t *entry;
     json_array_foreach (gpu->processes, i, entry) {
-        struct process *process = roster_find(roster, (pid_t)json_get_int(entry, "pid"));
+        struct process *process = process_table_find(table, (pid_t)field_int(entry, "pid"));
         if (process)
             process->listed |= gpu_bit(gpu);
     }
@@ -174,13 +174,13 @@ static bool is_marked(const struct process *process)
     return process->origin || process->listed || process->wiped;
 }
 
-struct roster roster_take(const struct inventory *inventory, enum roster_depth depth)
+struct process_table process_table_read(const struct inventory *inventory, enum process_depth depth)
 {
     AUTO_PIDS struct pids all = proc_all();
-    struct roster roster = {.items = xcalloc(all.count, sizeof *roster.items)};
+    struct process_table table = {.items = xcalloc(all.count, sizeof *table.items)};
     int naps = 0;
     for (size_t i = 0; i < all.count; i++) {
-        struct process *process = &roster.items[roster.count];
+        struct process *process = &table.items[table.count];
         bool exists;
         for (int tries = 0; (exists = proc_read(all.items[i], &process->proc)) &&
                             process->proc.state == 'D' && tries < 5 && naps++ < MOST_NAPS;
@@ -188,34 +188,33 @@ struct roster roster_take(const struct inventory *inventory, enum roster_depth d
             poll(NULL, 0, 1);
         if (exists && process->proc.state != 'Z')
             read_origin(process);
-        roster.count += exists;
+        table.count += exists;
     }
-    qsort(roster.items, roster.count, sizeof *roster.items, by_pid);
+    qsort(table.items, table.count, sizeof *table.items, by_pid);
     for (size_t i = 0; i < inventory->count; i++)
-        note_listed(&roster, &inventory->gpus[i]);
-    for (struct process *process = roster.items; process < roster.items + roster.count; process++)
-        if (depth == ROSTER_ALL || is_marked(process))
+        note_listed(&table, &inventory->gpus[i]);
+    for (struct process *process = table.items; process < table.items + table.count; process++)
+        if (depth == READ_ALL || is_marked(process))
             read_devices(process, inventory);
-    return roster;
+    return table;
 }
 
-void roster_read_the_rest(struct roster *roster, const struct inventory *inventory)
+void process_table_read_the_rest(struct process_table *table, const struct inventory *inventory)
 {
-    for (struct process *process = roster->items; process < roster->items + roster->count;
-         process++)
+    for (struct process *process = table->items; process < table->items + table->count; process++)
         if (!is_marked(process) && process->proc.address_space >= LEAST_CUDA_SPACE)
             read_devices(process, inventory);
 }
 
-void roster_free(struct roster *roster)
+void process_table_free(struct process_table *table)
 {
-    for (size_t i = 0; i < roster->count; i++) {
-        free(roster->items[i].job);
-        free(roster->items[i].place);
-        free(roster->items[i].why);
+    for (size_t i = 0; i < table->count; i++) {
+        free(table->items[i].job);
+        free(table->items[i].place);
+        free(table->items[i].why);
     }
-    free(roster->items);
-    *roster = (struct roster){0};
+    free(table->items);
+    *table = (struct process_table){0};
 }
 
 uid_t process_user(const struct process *process)

@@ -5,7 +5,7 @@
 #include "base/proc.h"
 #include "health/gpus/inventory.h"
 
-#define AUTO_ROSTER __attribute__((cleanup(roster_free)))
+#define AUTO_PROCESS_TABLE __attribute__((cleanup(process_table_free)))
 
 enum origin {
     ORIGIN_NONE,
@@ -14,11 +14,11 @@ enum origin {
     ORIGIN_OLD_LAUNCHER, /* known only by a command line, which a person could also have typed */
 };
 
-enum fate {
-    FATE_SPARED,
-    FATE_UNSURE,   /* listed, and never killed */
-    FATE_ORPHAN,   /* listed, and killed only when named */
-    FATE_LEFTOVER, /* killed after a yes */
+enum process_kind {
+    PROCESS_NORMAL,
+    PROCESS_UNSURE,   /* listed, and never killed */
+    PROCESS_ORPHAN,   /* listed, and killed only when named */
+    PROCESS_LEFTOVER, /* killed after a yes */
 };
 
 struct process {
@@ -43,25 +43,26 @@ struct process {
     bool launcher_known, torch_known;
     bool is_launcher, may_have_torch;
 
-    enum fate fate;
+    enum process_kind kind;
     char *why;
 };
 
-struct roster {
+struct process_table {
     struct process *items; /* by pid */
     size_t count;
 };
 
-enum roster_depth {
-    ROSTER_MARKED, /* open files are read only of jobs' processes, and of those that NVML lists */
-    ROSTER_ALL,
+enum process_depth {
+    READ_MARKED, /* open files are read only of jobs' processes, and of those that NVML lists */
+    READ_ALL,
 };
 
-struct roster roster_take(const struct inventory *inventory, enum roster_depth depth);
-/* Deepens one of ROSTER_MARKED by the processes that are large enough to have started CUDA. */
-void roster_read_the_rest(struct roster *roster, const struct inventory *inventory);
-struct process *roster_find(const struct roster *roster, pid_t pid);
-void roster_free(struct roster *roster);
+struct process_table process_table_read(const struct inventory *inventory,
+                                        enum process_depth depth);
+/* Deepens one of READ_MARKED by the processes that are large enough to have started CUDA. */
+void process_table_read_the_rest(struct process_table *table, const struct inventory *inventory);
+struct process *process_table_find(const struct process_table *table, pid_t pid);
+void process_table_free(struct process_table *table);
 
 /* -1 if it is gone. */
 uid_t process_user(const struct process *process);

@@ -11,27 +11,27 @@ static double set_limits(struct probe_plan *plan, const struct diagnosis *diagno
 {
     if (plan->patience > 0) {
         double needed = diagnosis->setup + plan->patience;
-        plan->timeout = earlier(plan->timeout, diagnosis->deadline - diagnosis->now());
+        plan->timeout = fmin(plan->timeout, diagnosis->deadline - diagnosis->now());
         return needed;
     }
     if (diagnosis->slowest_pass > 0 && plan->depth == PROBE_PLAIN)
         plan->timeout =
-            earlier(plan->timeout, later(LEAST_LEARNT, LEARNT_FACTOR * diagnosis->slowest_pass *
-                                                           (double)plan->gpus.count));
+            fmin(plan->timeout, fmax(LEAST_LEARNT, LEARNT_FACTOR * diagnosis->slowest_pass *
+                                                       (double)plan->gpus.count));
     if (plan->depth == PROBE_DEEP)
         plan->timeout *= 2; /* it does the work of several */
     return plan->timeout;
 }
 
-struct probe_verdict diagnosis_probe(struct diagnosis *diagnosis, const struct gpu_set *gpus,
-                                     const char *variables, enum probe_depth depth)
+struct probe_result diagnosis_probe(struct diagnosis *diagnosis, const struct gpu_set *gpus,
+                                    const char *variables, enum probe_depth depth)
 {
     struct probe_plan plan = diagnosis->plan;
     plan.gpus = *gpus;
     plan.depth = depth;
     /* A probe cut short would pass for a hang, so it is not begun. */
     if (diagnosis->now() + set_limits(&plan, diagnosis) > diagnosis->deadline)
-        return (struct probe_verdict){.status = PROBE_INTERRUPTED};
+        return (struct probe_result){.status = PROBE_INTERRUPTED};
     AUTO_STRV struct strv env = strv_copy(plan.env);
     AUTO_STRV struct strv changes = strv_split(variables, " ");
     AUTO_STRV struct strv without = {0};
@@ -44,14 +44,14 @@ struct probe_verdict diagnosis_probe(struct diagnosis *diagnosis, const struct g
     plan.env = env.items;
     plan.without = without.items;
     double began = diagnosis->now();
-    struct probe_verdict verdict = diagnosis->run(&plan);
+    struct probe_result verdict = diagnosis->run(&plan);
     if (verdict.status == PROBE_PASSED && depth == PROBE_PLAIN)
-        diagnosis->slowest_pass = later(
-            diagnosis->slowest_pass, later(diagnosis->now() - began, 1e-3) / (double)gpus->count);
+        diagnosis->slowest_pass = fmax(diagnosis->slowest_pass,
+                                       fmax(diagnosis->now() - began, 1e-3) / (double)gpus->count);
     diagnosis->reproduced |=
         verdict.status != PROBE_PASSED && verdict.status != PROBE_INTERRUPTED && !*variables;
     if (verdict.status == PROBE_PASSED && !*variables)
-        diagnosis->healthy_busbw = later(diagnosis->healthy_busbw, verdict.busbw);
+        diagnosis->healthy_busbw = fmax(diagnosis->healthy_busbw, verdict.busbw);
     return verdict;
 }
 
@@ -78,7 +78,7 @@ static bool is_bad(void *context, uint64_t mask)
     AUTO_GPU_SET struct gpu_set set = members(search, mask);
     if (search->unfinished || set.count < (search->least_busbw > 0 ? 2U : 1U))
         return false;
-    AUTO_VERDICT struct probe_verdict verdict =
+    AUTO_PROBE_RESULT struct probe_result verdict =
         diagnosis_probe(search->diagnosis, &set, "", PROBE_PLAIN);
     search->unfinished |= verdict.status == PROBE_INTERRUPTED;
     return verdict.status != PROBE_PASSED || verdict.busbw < search->least_busbw;
@@ -104,14 +104,14 @@ struct gpu_set diagnosis_narrow(struct diagnosis *diagnosis, const struct gpu_se
     struct search search = {diagnosis, gpus, least_busbw, gpus->count > 64};
     if (gpus->count == 1)
         return members(&search, 1);
-    uint64_t guilty = subset_smallest(gpus->count, is_bad, &search);
-    if (__builtin_popcountll(guilty) == 2 && gpus->count > 2)
-        guilty = cross_examine(&search, guilty);
+    uint64_t at_fault = subset_smallest(gpus->count, is_bad, &search);
+    if (__builtin_popcountll(at_fault) == 2 && gpus->count > 2)
+        at_fault = cross_examine(&search, at_fault);
     /* It is the culprit only if the others are sound without it. */
-    uint64_t others = subset_first(gpus->count) & ~guilty;
+    uint64_t others = subset_first(gpus->count) & ~at_fault;
     bool general = others ? is_bad(&search, others) : gpus->count > 2;
-    guilty = general ? UINT64_MAX : guilty;
-    struct gpu_set set = members(&search, search.unfinished ? UINT64_MAX : guilty);
+    at_fault = general ? UINT64_MAX : at_fault;
+    struct gpu_set set = members(&search, search.unfinished ? UINT64_MAX : at_fault);
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, &set);
     if (search.unfinished)

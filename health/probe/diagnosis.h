@@ -7,7 +7,7 @@
 
 struct diagnosis {
     struct probe_plan plan; /* what every probe starts from */
-    struct probe_verdict (*run)(const struct probe_plan *plan);
+    struct probe_result (*run)(const struct probe_plan *plan);
     double (*now)(void);
     double deadline;               /* for all of it */
     const struct strv *interfaces; /* those that NCCL could use */
@@ -22,8 +22,8 @@ struct diagnosis {
 
 /* `variables` is "NAME=VALUE ...", where a NAME alone leaves that setting out. With no time left,
  * or a GPU taken meanwhile, the verdict is PROBE_INTERRUPTED. */
-struct probe_verdict diagnosis_probe(struct diagnosis *diagnosis, const struct gpu_set *gpus,
-                                     const char *variables, enum probe_depth depth);
+struct probe_result diagnosis_probe(struct diagnosis *diagnosis, const struct gpu_set *gpus,
+                                    const char *variables, enum probe_depth depth);
 /* The GPU, the pair, or else all of `gpus`, which together fail or stay under `least_busbw`.
  * Adds a line that says which. */
 struct gpu_set diagnosis_narrow(struct diagnosis *diagnosis, const struct gpu_set *gpus,

@@ -39,13 +39,13 @@ json_t *probe_request(const struct probe_plan *plan, size_t rank)
     const struct probe_span *span = plan->span ? plan->span : &alone;
     json_t *without = json_array();
     for (char *const *name = plan->without; name && *name; name++)
-        json_array_append_new(without, json_text(*name));
+        json_array_append_new(without, encode_text(*name));
     return json_pack("{si sf ss si si si so sI so so so}", "depth", plan->depth, "sustain",
                      plan->timeout < 240 ? plan->timeout / 8 : 30.0, "uuid",
                      plan->gpus.gpus[rank]->uuid, "rank", span->first_rank + (int)rank, "ranks",
-                     span->ranks, "device", (int)rank, "host", json_text(span->host), "bytes",
-                     PROBE_BYTES, "nccl", json_text(plan->nccl), "cudart", json_text(plan->cudart),
-                     "without", without);
+                     span->ranks, "device", (int)rank, "host", encode_text(span->host), "bytes",
+                     PROBE_BYTES, "nccl", encode_text(plan->nccl), "cudart",
+                     encode_text(plan->cudart), "without", without);
 }
 
 json_t *probe_digest(const json_t *offers)
@@ -61,7 +61,7 @@ json_t *probe_digest(const json_t *offers)
     return json_pack("[O? O? O?]", json_array_get(offers, 0), least, greatest);
 }
 
-void probe_rate(struct probe_verdict *verdict, double seconds, double ranks)
+void probe_rate(struct probe_result *verdict, double seconds, double ranks)
 {
     verdict->algbw = seconds > 1e-12 ? (double)verdict->bytes / seconds / 1e9 : 0;
     verdict->busbw = ranks >= 1 ? verdict->algbw * 2 * (ranks - 1) / ranks : 0;
@@ -70,7 +70,7 @@ void probe_rate(struct probe_verdict *verdict, double seconds, double ranks)
 void probe_note(struct probe_progress *progress, json_t *message)
 {
     for (size_t i = 0; i < COUNT_OF(stages); i++)
-        if (strcmp(stages[i].name, json_get_text(message, "stage")) == 0)
+        if (strcmp(stages[i].name, field_text(message, "stage")) == 0)
             progress->stage = (enum probe_stage)i;
     if (!progress->offer)
         progress->offer = json_incref(json_object_get(message, "offer"));
@@ -104,13 +104,13 @@ static void add_output(struct text *text, const struct probe_progress *progress)
         text_printf(text, "\nits last output: %s", tail);
 }
 
-static struct probe_verdict judge_failure(const struct gpu *gpu, const struct probe_progress *rank)
+static struct probe_result check_failure(const struct gpu *gpu, const struct probe_progress *rank)
 {
-    struct probe_verdict verdict = {.status = PROBE_ERROR};
-    const char *words = json_get_text(rank->last_word, "error");
-    if (json_get_bool(rank->last_word, "missing"))
-        return (struct probe_verdict){.status = PROBE_NO_LIBRARY, .failure = xstrdup(words)};
-    if (json_get_bool(rank->last_word, "wrong"))
+    struct probe_result verdict = {.status = PROBE_ERROR};
+    const char *words = field_text(rank->last_word, "error");
+    if (field_bool(rank->last_word, "missing"))
+        return (struct probe_result){.status = PROBE_NO_LIBRARY, .failure = xstrdup(words)};
+    if (field_bool(rank->last_word, "wrong"))
         verdict.status = PROBE_WRONG_SUM;
     struct text text = {0};
     text_printf(&text, "%s failed while %s (stage %s): ", gpu_label(gpu).text,
@@ -130,8 +130,8 @@ static int advance(const struct probe_progress *rank)
     return (2 * (int)rank->stage) + (rank->offer || rank->last_word);
 }
 
-static struct probe_verdict judge_hang(const struct probe_plan *plan,
-                                       const struct probe_progress *ranks, bool out_of_patience)
+static struct probe_result check_hang(const struct probe_plan *plan,
+                                      const struct probe_progress *ranks, bool verify_timed_out)
 {
     const struct probe_progress *last = ranks;
     for (size_t i = 0; i < plan->gpus.count; i++)
@@ -145,58 +145,59 @@ static struct probe_verdict judge_hang(const struct probe_plan *plan,
     gpu_set_describe(&text, &behind);
     text_printf(&text, " hung while %s (stage %s): no answer within %s%s",
                 stages[last->stage].doing, stages[last->stage].name,
-                show_duration(out_of_patience ? plan->patience : plan->timeout).text,
-                out_of_patience ? "" : " (--check-timeout)");
+                show_duration(verify_timed_out ? plan->patience : plan->timeout).text,
+                verify_timed_out ? "" : " (--check-timeout)");
     add_output(&text, last);
-    return (struct probe_verdict){.status = PROBE_HUNG, .failure = text_take(&text)};
+    return (struct probe_result){.status = PROBE_HUNG, .failure = text_take(&text)};
 }
 
-struct probe_verdict probe_judge(const struct probe_plan *plan, const struct probe_progress *ranks,
-                                 int first_failed, bool out_of_patience)
+struct probe_result probe_conclude(const struct probe_plan *plan,
+                                   const struct probe_progress *ranks, int first_failed,
+                                   bool verify_timed_out)
 {
     if (first_failed >= 0)
-        return judge_failure(plan->gpus.gpus[first_failed], &ranks[first_failed]);
+        return check_failure(plan->gpus.gpus[first_failed], &ranks[first_failed]);
     double count = (double)plan->gpus.count;
     double seconds = 0;
     for (size_t i = 0; i < plan->gpus.count; i++) {
         if (!result_of(&ranks[i]))
-            return judge_hang(plan, ranks, out_of_patience);
-        seconds += json_get_number(result_of(&ranks[i]), "seconds") / count;
+            return check_hang(plan, ranks, verify_timed_out);
+        seconds += field_number(result_of(&ranks[i]), "seconds") / count;
     }
-    struct probe_verdict verdict = {.status = PROBE_PASSED, .ranks = json_array()};
+    struct probe_result verdict = {.status = PROBE_PASSED, .ranks = json_array()};
     for (size_t i = 0; i < plan->gpus.count; i++)
         json_array_append(verdict.ranks, result_of(&ranks[i]));
-    verdict.bytes = json_get_int(result_of(ranks), "bytes");
+    verdict.bytes = field_int(result_of(ranks), "bytes");
     probe_rate(&verdict, seconds, count);
     return verdict;
 }
 
-void probe_describe_times(struct text *text, const struct probe_verdict *verdict)
+void probe_describe_times(struct text *text, const struct probe_result *verdict)
 {
     for (enum probe_stage stage = STAGE_START; stage <= verdict->stage; stage++)
         text_item(text, ", ", "%s %.3f s", stages[stage].name, verdict->seconds[stage]);
 }
 
-static json_t *size_row(json_int_t bytes, double seconds, const struct probe_verdict *verdict)
+static json_t *size_row(json_int_t bytes, double seconds, const struct probe_result *verdict)
 {
     double algbw = (double)bytes / seconds / 1e9;
     return json_pack("{sI sf sf sf}", "bytes", bytes, "seconds", seconds, "algbw_gbps", algbw,
                      "busbw_gbps", algbw * verdict->busbw / verdict->algbw);
 }
 
-static json_t *size_table(const struct probe_verdict *verdict)
+static json_t *size_table(const struct probe_result *verdict)
 {
     json_t *rows = json_array();
     const json_t *first = json_object_get(json_array_get(verdict->ranks, 0), "sizes");
     for (size_t size = 0; size < json_array_size(first); size++) {
         double seconds = 0;
         for (size_t rank = 0; rank < json_array_size(verdict->ranks); rank++)
-            seconds += json_get_number(
+            seconds += field_number(
                 json_array_get(json_object_get(json_array_get(verdict->ranks, rank), "sizes"),
                                size),
                 "seconds");
         json_array_append_new(rows,
-                              size_row(json_get_int(json_array_get(first, size), "bytes"),
+                              size_row(field_int(json_array_get(first, size), "bytes"),
                                        seconds / (double)json_array_size(verdict->ranks), verdict));
     }
     json_array_append_new(
@@ -204,7 +205,7 @@ static json_t *size_table(const struct probe_verdict *verdict)
     return rows;
 }
 
-json_t *probe_summary(const struct probe_plan *plan, const struct probe_verdict *verdict)
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *verdict)
 {
     /* One rank's all-reduce is a copy inside the card, and says nothing of any link. */
     bool linked = plan->gpus.count > 1;
@@ -213,16 +214,16 @@ json_t *probe_summary(const struct probe_plan *plan, const struct probe_verdict 
         "{so sI so so ss sO? sO? sb}", "gpus", gpu_set_indices(&plan->gpus), "bytes",
         (json_int_t)verdict->bytes, "algbw_gbps", linked ? json_real(verdict->algbw) : json_null(),
         "busbw_gbps", linked ? json_real(verdict->busbw) : json_null(), "nccl_version",
-        json_get_text(first, "nccl_version"), "nccl", json_object_get(first, "nccl"), "cudart",
+        field_text(first, "nccl_version"), "nccl", json_object_get(first, "nccl"), "cudart",
         json_object_get(first, "cudart"), "through_pytorch", plan->python != NULL);
     if (linked && plan->depth == PROBE_TABLE)
         json_object_set_new(summary, "sizes", size_table(verdict));
     return summary;
 }
 
-void probe_verdict_free(struct probe_verdict *verdict)
+void probe_result_free(struct probe_result *verdict)
 {
     free(verdict->failure);
     json_decref(verdict->ranks);
-    *verdict = (struct probe_verdict){0};
+    *verdict = (struct probe_result){0};
 }

@@ -11,7 +11,7 @@
 #include "health/gpus/inventory.h"
 
 #define PROBE_BYTES (256LL << 20)
-#define AUTO_VERDICT __attribute__((cleanup(probe_verdict_free)))
+#define AUTO_PROBE_RESULT __attribute__((cleanup(probe_result_free)))
 
 enum probe_depth {
     PROBE_PLAIN,
@@ -76,7 +76,7 @@ enum probe_status {
     PROBE_INTERRUPTED
 };
 
-struct probe_verdict {
+struct probe_result {
     bool killed; /* a rank was, by someone else */
     enum probe_status status;
     char *failure;               /* the stage, the GPU and the library's words */
@@ -94,19 +94,20 @@ json_t *probe_request(const struct probe_plan *plan, size_t rank);
 /* All that the ranks read of each other's offers: the first, the least and the greatest. */
 json_t *probe_digest(const json_t *offers);
 /* Fills in the bandwidths, from `bytes` and the ranks' mean time. */
-void probe_rate(struct probe_verdict *verdict, double seconds, double ranks);
+void probe_rate(struct probe_result *verdict, double seconds, double ranks);
 void probe_note(struct probe_progress *progress, json_t *message);
 bool probe_failed(const struct probe_progress *progress);
 void probe_progress_free(struct probe_progress *progress);
 
 /* `first_failed` is the rank whose failure came first, or -1. */
-struct probe_verdict probe_judge(const struct probe_plan *plan, const struct probe_progress *ranks,
-                                 int first_failed, bool out_of_patience);
+struct probe_result probe_conclude(const struct probe_plan *plan,
+                                   const struct probe_progress *ranks, int first_failed,
+                                   bool verify_timed_out);
 /* Adds "load 0.120 s, device 0.450 s, ...". */
-void probe_describe_times(struct text *text, const struct probe_verdict *verdict);
+void probe_describe_times(struct text *text, const struct probe_result *verdict);
 /* The "allreduce" object of the reports, for a probe that passed. */
-json_t *probe_summary(const struct probe_plan *plan, const struct probe_verdict *verdict);
-void probe_verdict_free(struct probe_verdict *verdict);
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *verdict);
+void probe_result_free(struct probe_result *verdict);
 
 /* The helper that is one rank. */
 int probe_helper_main(void);

@@ -34,7 +34,7 @@ static struct buffers allocate(struct session *session)
     CUDA_CALL(session, cudaMemGetInfo, &free_bytes, &total);
     /* Two buffers take half of what is free: NCCL allocates its own at the first collective. */
     double room = session_least(session, (double)free_bytes) / 4;
-    size_t bytes = (size_t)json_get_int(session->request, "bytes");
+    size_t bytes = (size_t)field_int(session->request, "bytes");
     while ((double)bytes > room && bytes > 4096)
         bytes /= 2;
     struct buffers buffers = {.count = bytes / sizeof(float)};
@@ -77,8 +77,8 @@ int probe_helper_main(void)
     AUTO_FREE char *version = nccl_version(&session.nccl);
     json_t *result =
         json_pack("{sI ss so so}", "bytes", (json_int_t)buffers.count * (json_int_t)sizeof(float),
-                  "nccl_version", version, "nccl", json_text(dl_path(&session.nccl)), "cudart",
-                  json_text(dl_path(&session.cuda)));
+                  "nccl_version", version, "nccl", encode_text(dl_path(&session.nccl)), "cudart",
+                  encode_text(dl_path(&session.cuda)));
     measure_all(&session, &buffers, result);
     channel_send(CHANNEL_FD, json_pack("{so}", "result", result));
     /* An orderly end lets NCCL remove its files in /dev/shm. */

@@ -40,7 +40,7 @@ static double timed(const struct session *session, const struct buffers *buffers
     double start = clock_now();
     enqueue(session, buffers, collective, rounds);
     session_wait(session);
-    return later(clock_now() - start, 1e-9) / rounds;
+    return fmax(clock_now() - start, 1e-9) / rounds;
 }
 
 double measure_all_reduce(const struct session *session, const struct buffers *buffers, int rounds)
@@ -55,7 +55,7 @@ static double measure(struct session *session, const struct buffers *buffers,
      * a measurement stays near a second. */
     timed(session, buffers, collective, 1);
     double slowest = session_greatest(session, timed(session, buffers, collective, 1));
-    return timed(session, buffers, collective, (int)later(2, earlier(MOST_ROUNDS, 1 / slowest)));
+    return timed(session, buffers, collective, (int)fmax(2, fmin(MOST_ROUNDS, 1 / slowest)));
 }
 
 static json_t *measure_smaller_sizes(struct session *session, const struct buffers *buffers)
@@ -76,12 +76,12 @@ static json_t *read_under_load(struct session *session, const struct buffers *bu
     struct nvml nvml;
     struct error err;
     nv_device device;
-    const char *uuid = json_get_text(session->request, "uuid");
+    const char *uuid = field_text(session->request, "uuid");
     bool readable = nvml_load(&nvml, &err) == 0 && nvml.nvmlInit_v2() == NV_SUCCESS &&
                     NVML_TRY(&nvml, nvmlDeviceGetHandleByUUID, uuid, &device) == NV_SUCCESS;
     json_t *load = json_object();
     enqueue(session, buffers, ALL_REDUCE,
-            (int)later(2, earlier(2 * MOST_ROUNDS, 0.1 / session_greatest(session, seconds))));
+            (int)fmax(2, fmin(2 * MOST_ROUNDS, 0.1 / session_greatest(session, seconds))));
     if (readable)
         nvml_read_load(&nvml, device, load);
     session_wait(session);
@@ -120,29 +120,29 @@ static void measure_copies(struct session *session, const struct buffers *buffer
                           up ? CU_HOST_TO_DEVICE : CU_DEVICE_TO_HOST);
             json_object_set_new(
                 result, up ? "to_gpu_gbps" : "to_host_gbps",
-                json_real((double)bytes * COPY_ROUNDS / later(clock_now() - start, 1e-9) / 1e9));
+                json_real((double)bytes * COPY_ROUNDS / fmax(clock_now() - start, 1e-9) / 1e9));
         }
     }
 }
 
 static json_t *sustain(struct session *session, const struct buffers *buffers, double seconds)
 {
-    double wanted = json_get_number(session->request, "sustain");
-    int rounds = (int)later(2, earlier(1000, wanted / 30 / session_greatest(session, seconds)));
+    double wanted = field_number(session->request, "sustain");
+    int rounds = (int)fmax(2, fmin(1000, wanted / 30 / session_greatest(session, seconds)));
     double best = INFINITY;
     double last = 1;
     double spent = 0;
     for (int slice = 0; slice < MOST_SLICES && spent < wanted; slice++) {
         last = session_greatest(session, measure_all_reduce(session, buffers, rounds));
-        best = earlier(best, last);
+        best = fmin(best, last);
         spent += last * rounds;
     }
-    return json_pack("{sf sf}", "seconds", spent, "last_speed", earlier(1, best / last));
+    return json_pack("{sf sf}", "seconds", spent, "last_speed", fmin(1, best / last));
 }
 
 void measure_all(struct session *session, const struct buffers *buffers, json_t *result)
 {
-    json_int_t depth = json_get_int(session->request, "depth");
+    json_int_t depth = field_int(session->request, "depth");
     channel_announce("measure");
     session_least(session, 0); /* the ranks take different times to compare */
     double seconds = measure(session, buffers, ALL_REDUCE);
@@ -159,7 +159,7 @@ void measure_all(struct session *session, const struct buffers *buffers, json_t 
     }
     if (depth >= PROBE_TABLE) {
         AUTO_FREE char *transports = nccl_log_words_after("] via ", " \n");
-        json_object_set_new(result, "transports", json_text(transports));
+        json_object_set_new(result, "transports", encode_text(transports));
         AUTO_FREE char *nvls = nccl_log_words_after("NVLS multicast support is", " \n");
         json_object_set_new(result, "nvls", json_boolean(starts_with(nvls, "available")));
         json_object_set_new(result, "load", read_under_load(session, buffers, seconds));

@@ -16,7 +16,7 @@ void session_fail(const char *flag, const char *format, ...)
     va_start(args, format);
     char *text = xvformat(format, args);
     va_end(args);
-    json_t *message = json_pack("{so}", "error", json_text(text));
+    json_t *message = json_pack("{so}", "error", encode_text(text));
     if (flag)
         json_object_set_new(message, flag, json_true());
     fflush(NULL);
@@ -31,7 +31,7 @@ void session_fail(const char *flag, const char *format, ...)
 /* A library that we found by ourselves may not be the job's, so its misfit proves nothing. */
 static const char *flag_misfit(const struct session *session, const char *library, bool too_new)
 {
-    return too_new && !*json_get_text(session->request, library) ? "missing" : NULL;
+    return too_new && !*field_text(session->request, library) ? "missing" : NULL;
 }
 
 void session_check_cuda(const struct session *session, const char *call, int result)
@@ -84,7 +84,7 @@ double session_least(struct session *session, double value)
 {
     json_auto_t *offers = gather(session, json_real(value));
     for (size_t i = 0; i < json_array_size(offers); i++)
-        value = earlier(value, json_number_value(json_array_get(offers, i)));
+        value = fmin(value, json_number_value(json_array_get(offers, i)));
     return value;
 }
 
@@ -97,19 +97,19 @@ static void load_libraries(struct session *session)
 {
     struct error err;
     channel_announce("load");
-    if (cudart_load(&session->cuda, json_get_text(session->request, "cudart"), &err) < 0 ||
-        nccl_load(&session->nccl, json_get_text(session->request, "nccl"), &err) < 0)
+    if (cudart_load(&session->cuda, field_text(session->request, "cudart"), &err) < 0 ||
+        nccl_load(&session->nccl, field_text(session->request, "nccl"), &err) < 0)
         session_fail(err.exit_code == EXIT_NOT_FOUND ? "missing" : NULL, "%s", err.text);
     bool complete = session->cuda.cudaMallocHost && session->nccl.ncclAllGather &&
                     session->nccl.ncclReduceScatter && session->nccl.ncclBroadcast;
-    if (json_get_int(session->request, "depth") == PROBE_DEEP && !complete)
+    if (field_int(session->request, "depth") == PROBE_DEEP && !complete)
         session_fail("missing", "the libraries lack calls that --deep needs");
 }
 
 static void open_device(struct session *session)
 {
     channel_announce("device");
-    int device = (int)json_get_int(session->request, "device");
+    int device = (int)field_int(session->request, "device");
     int count = 0;
     CUDA_CALL(session, cudaGetDeviceCount, &count);
     if (device >= count)
@@ -152,9 +152,9 @@ void session_open(struct session *session)
     *session = (struct session){.channel = {.fd = CHANNEL_FD}};
     if (!(session->request = channel_receive(&session->channel)))
         _exit(1);
-    session->rank = (int)json_get_int(session->request, "rank");
-    session->ranks = (int)json_get_int(session->request, "ranks");
-    if (json_get_int(session->request, "depth") >= PROBE_TABLE)
+    session->rank = (int)field_int(session->request, "rank");
+    session->ranks = (int)field_int(session->request, "ranks");
+    if (field_int(session->request, "depth") >= PROBE_TABLE)
         nccl_log_capture();
     load_libraries(session);
     open_device(session);

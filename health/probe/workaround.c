@@ -45,14 +45,14 @@ static bool passes(struct search *search, const char *variables)
     struct diagnosis *diagnosis = search->diagnosis;
     if (search->unfinished)
         return false;
-    AUTO_VERDICT struct probe_verdict verdict =
+    AUTO_PROBE_RESULT struct probe_result verdict =
         diagnosis_probe(diagnosis, search->gpus, variables, PROBE_PLAIN);
     search->last = verdict.status;
     search->unfinished = verdict.status == PROBE_INTERRUPTED;
     if (verdict.status != PROBE_PASSED)
         return false;
-    diagnosis->plan.patience = earlier(diagnosis->plan.patience,
-                                       later(LEAST_FOR_A_TRY, 3 * verdict.seconds[STAGE_VERIFY]));
+    diagnosis->plan.patience =
+        fmin(diagnosis->plan.patience, fmax(LEAST_FOR_A_TRY, 3 * verdict.seconds[STAGE_VERIFY]));
     if (search->end > 0)
         diagnosis->deadline = search->end - diagnosis->setup - diagnosis->plan.patience;
     free_at(&search->found);
@@ -103,9 +103,9 @@ static bool try_without_own_settings(struct search *search, bool in_files_too)
 static struct strv workarounds_between(const struct search *search, int first, int last)
 {
     const json_t *readings = search->gpus->gpus[0]->readings;
-    json_int_t capability = json_get_int(readings, "capability");
+    json_int_t capability = field_int(readings, "capability");
     bool lacks_nvswitch =
-        capability >= 0 && (capability < 90 || json_get_int(readings, "nvlinks_active") <= 0);
+        capability >= 0 && (capability < 90 || field_int(readings, "nvlinks_active") <= 0);
     struct strv variables = {0};
     for (int i = first; i <= last; i++)
         if (!lacks_nvswitch || (i != MNNVL && i != NVLS))
@@ -156,7 +156,7 @@ static bool try_cures_of_hangs(struct search *search, bool in_files_too)
            (search->last != PROBE_HUNG && try_one_by_one(search));
 }
 
-static void try_all(struct search *search, const struct probe_verdict *failed)
+static void try_all(struct search *search, const struct probe_result *failed)
 {
     bool files_last = search->diagnosis->files_last;
     bool cured = failed->status == PROBE_HUNG
@@ -209,7 +209,7 @@ static void advise(const struct search *search, struct text *fix)
 /* A fault that does not come back would be credited to whatever was tried first. */
 static bool passes_unchanged(const struct search *search)
 {
-    AUTO_VERDICT struct probe_verdict control =
+    AUTO_PROBE_RESULT struct probe_result control =
         diagnosis_probe(search->diagnosis, search->gpus, "", PROBE_PLAIN);
     return control.status == PROBE_PASSED;
 }
@@ -230,7 +230,7 @@ static char *conclude(struct search *search, bool intermittent, struct text *fix
 }
 
 char *workaround_find(struct diagnosis *diagnosis, const struct gpu_set *gpus,
-                      const struct probe_verdict *failed, struct text *fix)
+                      const struct probe_result *failed, struct text *fix)
 {
     struct search search = {.diagnosis = diagnosis, .gpus = gpus};
     try_all(&search, failed);
@@ -238,20 +238,20 @@ char *workaround_find(struct diagnosis *diagnosis, const struct gpu_set *gpus,
                     fix);
 }
 
-char *workaround_find_quickly(struct diagnosis *diagnosis, const struct probe_verdict *hung,
+char *workaround_find_quickly(struct diagnosis *diagnosis, const struct probe_result *hung,
                               struct text *fix)
 {
     struct search search = {.diagnosis = diagnosis, .gpus = &diagnosis->plan.gpus};
     struct probe_plan *plan = &diagnosis->plan;
-    diagnosis->deadline = earlier(diagnosis->deadline,
-                                  diagnosis->now() - hung->seconds[STAGE_VERIFY] + SECONDS_IN_ALL);
+    diagnosis->deadline =
+        fmin(diagnosis->deadline, diagnosis->now() - hung->seconds[STAGE_VERIFY] + SECONDS_IN_ALL);
     search.end = diagnosis->deadline;
     for (enum probe_stage stage = STAGE_START; stage < STAGE_VERIFY; stage++)
         diagnosis->setup += hung->seconds[stage];
-    plan->patience = earlier(SECONDS_FOR_A_TRY, plan->timeout);
+    plan->patience = fmin(SECONDS_FOR_A_TRY, plan->timeout);
     try_all(&search, hung);
     /* The all-reduce may be only slow, and quicker with the change; so it gets all that is left. */
-    plan->patience = later(plan->patience, search.end - diagnosis->now() - diagnosis->setup - 1);
+    plan->patience = fmax(plan->patience, search.end - diagnosis->now() - diagnosis->setup - 1);
     diagnosis->deadline = INFINITY; /* a healthy job must not be refused to save time */
     return conclude(&search, search.found && passes_unchanged(&search), fix);
 }

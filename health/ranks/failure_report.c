@@ -10,7 +10,7 @@
 
 #define LONGEST_MESSAGE 16384
 
-static char *how_it_ended(const struct witness *rank)
+static char *how_it_ended(const struct rank_state *rank)
 {
     return rank->running ? xstrdup("could not be killed") : status_describe(rank->status);
 }
@@ -28,13 +28,13 @@ static void add_first_lines(struct text *text, const char *words, int lines, int
 
 static void add_exception(struct text *text, const json_t *exception, int lines, int width)
 {
-    const char *words = json_get_text(exception, "text");
-    text_printf(text, "%.80s%s", json_get_text(exception, "type"), *words ? ": " : "");
+    const char *words = field_text(exception, "text");
+    text_printf(text, "%.80s%s", field_text(exception, "type"), *words ? ": " : "");
     add_first_lines(text, words, lines, width);
 }
 
 /* The code with which the rank ended, or would have if we had not stopped it. */
-static int own_exit_code(const struct witness *rank)
+static int own_exit_code(const struct rank_state *rank)
 {
     bool by_us =
         rank->running || (rank->stopped && (WIFSIGNALED(rank->status) || rank->status == 0));
@@ -44,10 +44,10 @@ static int own_exit_code(const struct witness *rank)
 }
 
 static const char *describe_failure(struct text *text, const struct evidence *evidence,
-                                    const struct witness *guilty)
+                                    const struct rank_state *at_fault)
 {
-    const json_t *exception = witness_exception(guilty);
-    const char *unrun = json_get_text(evidence_record(evidence, guilty), "exec_failure");
+    const json_t *exception = rank_state_exception(at_fault);
+    const char *unrun = field_text(evidence_record(evidence, at_fault), "exec_failure");
     text_printf(text, "failed first: ");
     if (exception) {
         text_printf(text, "it raised ");
@@ -55,27 +55,27 @@ static const char *describe_failure(struct text *text, const struct evidence *ev
         stack_describe(text, json_object_get(exception, "frames"), 6);
         return "exception";
     }
-    if (guilty->stopped) {
-        text_printf(text, "it was exiting with code %d", guilty->exit_code);
+    if (at_fault->stopped) {
+        text_printf(text, "it was exiting with code %d", at_fault->exit_code);
         return "exit";
     }
-    AUTO_FREE char *how = how_it_ended(guilty);
+    AUTO_FREE char *how = how_it_ended(at_fault);
     text_printf(text, "%s%s", *unrun ? "" : "it ", *unrun ? unrun : how);
-    if (guilty->usage_error && status_exit_code(guilty->status) == EXIT_USAGE) {
-        text_printf(text, "\nits arguments were refused: %.300s", guilty->usage_error);
-    } else if (guilty->output && *guilty->output) {
+    if (at_fault->usage_error && status_exit_code(at_fault->status) == EXIT_USAGE) {
+        text_printf(text, "\nits arguments were refused: %.300s", at_fault->usage_error);
+    } else if (at_fault->output && *at_fault->output) {
         text_printf(text, "\nits last output:\n  ");
-        add_first_lines(text, last_lines(guilty->output, 5), 5, 200);
+        add_first_lines(text, last_lines(at_fault->output, 5), 5, 200);
     }
-    return WIFSIGNALED(guilty->status) ? "signal" : "exit";
+    return WIFSIGNALED(at_fault->status) ? "signal" : "exit";
 }
 
 /* The one that failed first without being told to stop, or NULL. */
-static const struct witness *first_to_die(const struct evidence *evidence)
+static const struct rank_state *first_to_die(const struct evidence *evidence)
 {
-    const struct witness *first = NULL;
+    const struct rank_state *first = NULL;
     for (size_t i = 0; i < evidence->count; i++) {
-        const struct witness *rank = &evidence->witnesses[i];
+        const struct rank_state *rank = &evidence->states[i];
         if (rank->status && !rank->stopped && (!first || rank->ended_at < first->ended_at))
             first = rank;
     }
@@ -85,56 +85,57 @@ static const struct witness *first_to_die(const struct evidence *evidence)
 struct ruling {
     const char *kind;
     int exit_code;
-    const struct witness *who;
+    const struct rank_state *who;
     const json_t *exception;
     const char *host;
     struct text text;
 };
 
-static void accuse(struct ruling *found, const struct evidence *evidence, struct blame blame)
+static void accuse(struct ruling *found, const struct evidence *evidence,
+                   struct root_cause root_cause)
 {
     struct text *text = &found->text;
     /* For a guilty rank with no failure of its own, the advice and the exit code are its victim's.
      */
-    const struct witness *speaker =
-        blame.guilt == GUILT_FAILED ? blame.who : first_to_die(evidence);
-    const json_t *record = evidence_record(evidence, blame.who);
-    found->who = blame.who;
+    const struct rank_state *speaker =
+        root_cause.root_cause_kind == RANK_FAILED ? root_cause.who : first_to_die(evidence);
+    const json_t *record = evidence_record(evidence, root_cause.who);
+    found->who = root_cause.who;
     found->kind = "exit";
     found->exit_code = own_exit_code(speaker);
-    text_printf(text, "%s on %s ", json_get_text(record, "name"), json_get_text(record, "host"));
-    if (blame.guilt == GUILT_FAILED) {
-        found->kind = describe_failure(text, evidence, blame.who);
-        found->exception = witness_exception(blame.who);
-    } else if (blame.guilt == GUILT_LEFT) {
+    text_printf(text, "%s on %s ", field_text(record, "name"), field_text(record, "host"));
+    if (root_cause.root_cause_kind == RANK_FAILED) {
+        found->kind = describe_failure(text, evidence, root_cause.who);
+        found->exception = rank_state_exception(root_cause.who);
+    } else if (root_cause.root_cause_kind == RANK_LEFT) {
         text_printf(text,
                     "%s while the others still needed it\nnext: make every rank run the same "
                     "collectives, and the same number of batches",
-                    blame.who->stopped ? "left the process group" : "exited with code 0");
+                    root_cause.who->stopped ? "left the process group" : "exited with code 0");
     } else {
         found->kind = "hang";
         found->exit_code = EXIT_TIMEOUT;
         text_printf(text, "is the one that the others timed out waiting for%s",
-                    blame.who->suspended ? "; it was stopped by a signal" : "");
-        stack_describe(text, blame.who->stack, 6);
+                    root_cause.who->suspended ? "; it was stopped by a signal" : "");
+        stack_describe(text, root_cause.who->stack, 6);
     }
-    if (blame.guilt != GUILT_LEFT)
-        text_printf(text, "%s", json_get_text(evidence_record(evidence, speaker), "advice"));
+    if (root_cause.root_cause_kind != RANK_LEFT)
+        text_printf(text, "%s", field_text(evidence_record(evidence, speaker), "advice"));
 }
 
-static const char *role_of(const struct evidence *evidence, const struct witness *rank,
-                           const struct witness *guilty)
+static const char *role_of(const struct evidence *evidence, const struct rank_state *rank,
+                           const struct rank_state *at_fault)
 {
-    if (rank == guilty)
+    if (rank == at_fault)
         return "cause";
-    if (blame_echo(rank, evidence->fewest))
+    if (rank_secondary_error(rank, evidence->fewest))
         return "victim";
-    if (rank->stopped && !witness_raised(rank))
+    if (rank->stopped && !rank_state_raised(rank))
         return "stopped";
     return rank->status || rank->exception ? "failed" : "finished";
 }
 
-static char *describe_other(const struct witness *rank, const char *role)
+static char *describe_other(const struct rank_state *rank, const char *role)
 {
     struct text text = {0};
     if (strcmp(role, "finished") != 0)
@@ -145,12 +146,12 @@ static char *describe_other(const struct witness *rank, const char *role)
     if (strcmp(role, "victim") == 0 && rank->exception) {
         /* Its own text holds a source path and a port, which differ for each and say nothing. */
         text_printf(&text, "%s",
-                    exception_echo(witness_exception(rank)) == ECHO_TIMEOUT
+                    exception_secondary_error(rank_state_exception(rank)) == SECONDARY_TIMEOUT
                         ? "timed out in a collective"
                         : "lost the connection to a peer");
-    } else if (witness_raised(rank)) {
+    } else if (rank_state_raised(rank)) {
         text_printf(&text, "raised ");
-        add_exception(&text, witness_exception(rank), 1, 100);
+        add_exception(&text, rank_state_exception(rank), 1, 100);
     } else {
         AUTO_FREE char *how = how_it_ended(rank);
         text_printf(&text, "%s", how);
@@ -160,7 +161,7 @@ static char *describe_other(const struct witness *rank, const char *role)
 
 /* One line for each way in which the other ranks ended, the victims first. */
 static void describe_others(struct text *text, const struct evidence *evidence,
-                            const struct witness *guilty)
+                            const struct rank_state *at_fault)
 {
     static const char *const order[] = {"victim", "failed", "stopped", "finished"};
     enum { LINES_PER_ROLE = 4 };
@@ -168,9 +169,9 @@ static void describe_others(struct text *text, const struct evidence *evidence,
     for (size_t role = 0; role < COUNT_OF(order); role++) {
         AUTO_STRV struct strv ends = {0};
         AUTO_STRV struct strv told = {0};
-        for (const struct witness *rank = evidence->witnesses;
-             rank < evidence->witnesses + evidence->count; rank++) {
-            AUTO_FREE char *end = strcmp(role_of(evidence, rank, guilty), order[role]) == 0
+        for (const struct rank_state *rank = evidence->states;
+             rank < evidence->states + evidence->count; rank++) {
+            AUTO_FREE char *end = strcmp(role_of(evidence, rank, at_fault), order[role]) == 0
                                       ? describe_other(rank, order[role])
                                       : NULL;
             strv_add(&ends, end ? end : "");
@@ -182,7 +183,7 @@ static void describe_others(struct text *text, const struct evidence *evidence,
             size_t count = 0;
             for (size_t j = i; j < ends.count; j++)
                 if (strcmp(ends.items[i], ends.items[j]) == 0)
-                    numbers[count++] = evidence->witnesses[j].rank;
+                    numbers[count++] = evidence->states[j].rank;
             text_printf(text, "\nrank%s ", plural(count));
             text_add_numbers(text, numbers, count);
             text_printf(text, ": %s", ends.items[i]);
@@ -192,89 +193,91 @@ static void describe_others(struct text *text, const struct evidence *evidence,
 
 /* Of several nodes' sentences, one that names a rank. */
 static void adopt_sentence(struct ruling *found, const struct evidence *evidence,
-                           const json_t *testimony)
+                           const json_t *node_report)
 {
-    const json_t *sentence = json_object_get(testimony, "sentence");
-    if (!sentence || found->who || (found->kind && json_get_int(sentence, "rank") < 0))
+    const json_t *abort_reason = json_object_get(node_report, "sentence");
+    if (!abort_reason || found->who || (found->kind && field_int(abort_reason, "rank") < 0))
         return;
-    found->kind = json_get_text(sentence, "kind");
-    found->exit_code = (int)json_get_int(sentence, "exit_code");
-    found->host = json_get_text(testimony, "host");
+    found->kind = field_text(abort_reason, "kind");
+    found->exit_code = (int)field_int(abort_reason, "exit_code");
+    found->host = field_text(node_report, "host");
     text_free(&found->text);
-    text_printf(&found->text, "%s", json_get_text(sentence, "message"));
+    text_printf(&found->text, "%s", field_text(abort_reason, "message"));
     for (size_t i = 0; i < evidence->count; i++)
-        if (evidence->witnesses[i].rank == json_get_int(sentence, "rank"))
-            found->who = &evidence->witnesses[i];
+        if (evidence->states[i].rank == field_int(abort_reason, "rank"))
+            found->who = &evidence->states[i];
 }
 
 /* Whether the rank's failure shows nothing but a lost connection. */
-static bool may_have_needed_store(const struct evidence *evidence, const struct witness *rank)
+static bool may_have_needed_store(const struct evidence *evidence, const struct rank_state *rank)
 {
     static const char *const signs[] = {"DistStoreError", "DistNetworkError", "TCPStore",
                                         "Broken pipe", "Connection reset by peer"};
-    const json_t *exception = witness_exception(rank);
-    AUTO_FREE char *words = exception ? xformat("%s %s", json_get_text(exception, "type"),
-                                                json_get_text(exception, "text"))
-                                      : xstrdup(last_lines(rank->output ? rank->output : "", 60));
+    const json_t *exception = rank_state_exception(rank);
+    AUTO_FREE char *words =
+        exception ? xformat("%s %s", field_text(exception, "type"), field_text(exception, "text"))
+                  : xstrdup(last_lines(rank->output ? rank->output : "", 60));
     for (size_t i = 0; i < COUNT_OF(signs); i++)
         if (strstr(words, signs[i]) && !starts_with(words, "BrokenPipeError"))
             return true;
     /* Without the hook and its output, an error of Python or of C++ cannot be told from these. */
     bool unexplained = !*words && (status_exit_code(rank->status) == 1 ||
                                    status_exit_code(rank->status) == EXIT_SIGNAL_BASE + SIGABRT);
-    return (unexplained && rank->exit_code < 0) || blame_echo(rank, evidence->fewest);
+    return (unexplained && rank->exit_code < 0) || rank_secondary_error(rank, evidence->fewest);
 }
 
-static bool blame_store(struct ruling *found, const struct evidence *evidence, struct blame blame,
-                        const json_t *first_node)
+static bool blame_store(struct ruling *found, const struct evidence *evidence,
+                        struct root_cause root_cause, const json_t *first_node)
 {
-    const struct witness *failed = blame.guilt == GUILT_FAILED ? blame.who : first_to_die(evidence);
-    if (!*json_get_text(first_node, "store") || !may_have_needed_store(evidence, failed))
+    const struct rank_state *failed =
+        root_cause.root_cause_kind == RANK_FAILED ? root_cause.who : first_to_die(evidence);
+    if (!*field_text(first_node, "store") || !may_have_needed_store(evidence, failed))
         return false;
     *found = (struct ruling){
-        .kind = "store", .exit_code = EXIT_UNFIT, .host = json_get_text(first_node, "host")};
+        .kind = "store", .exit_code = EXIT_SETUP, .host = field_text(first_node, "host")};
     text_printf(&found->text,
                 "PyTorch's store on %s %s, and ranks that need it fail\nnext: find what "
                 "killed it, such as pkill python or a lack of RAM",
-                found->host, json_get_text(first_node, "store"));
+                found->host, field_text(first_node, "store"));
     return true;
 }
 
 static void find_cause(struct ruling *found, const struct evidence *evidence,
-                       const json_t *testimonies)
+                       const json_t *node_reports)
 {
-    int signal = (int)json_get_int(json_array_get(testimonies, 0), "signal");
+    int signal = (int)field_int(json_array_get(node_reports, 0), "signal");
     if (signal > 0) {
         *found = (struct ruling){.kind = "interrupted", .exit_code = EXIT_SIGNAL_BASE + signal};
         text_printf(&found->text, "stopped by %s", signal_name(signal).text);
         return;
     }
-    for (size_t node = 0; node < json_array_size(testimonies); node++)
-        adopt_sentence(found, evidence, json_array_get(testimonies, node));
-    struct blame blame = {0};
+    for (size_t node = 0; node < json_array_size(node_reports); node++)
+        adopt_sentence(found, evidence, json_array_get(node_reports, node));
+    struct root_cause root_cause = {0};
     if (!found->kind && first_to_die(evidence))
-        blame = blame_find(evidence->witnesses, evidence->count);
-    if (blame.who && !blame_store(found, evidence, blame, json_array_get(testimonies, 0)))
-        accuse(found, evidence, blame);
+        root_cause = root_cause_find(evidence->states, evidence->count);
+    if (root_cause.who &&
+        !blame_store(found, evidence, root_cause, json_array_get(node_reports, 0)))
+        accuse(found, evidence, root_cause);
 }
 
-json_t *post_mortem(const json_t *testimonies)
+json_t *failure_report(const json_t *node_reports)
 {
-    AUTO_EVIDENCE struct evidence evidence = evidence_gather(testimonies);
+    AUTO_EVIDENCE struct evidence evidence = evidence_gather(node_reports);
     struct ruling found = {0};
-    find_cause(&found, &evidence, testimonies);
+    find_cause(&found, &evidence, node_reports);
     json_t *each = json_array();
     bool final = false;
-    for (size_t node = 0, at = 0; node < json_array_size(testimonies); node++) {
-        const json_t *testimony = json_array_get(testimonies, node);
+    for (size_t node = 0, at = 0; node < json_array_size(node_reports); node++) {
+        const json_t *node_report = json_array_get(node_reports, node);
         json_t *roles = json_array();
-        while (json_array_size(roles) < json_array_size(json_object_get(testimony, "ranks")))
+        while (json_array_size(roles) < json_array_size(json_object_get(node_report, "ranks")))
             json_array_append_new(
-                roles, json_string(role_of(&evidence, &evidence.witnesses[at++], found.who)));
+                roles, json_string(role_of(&evidence, &evidence.states[at++], found.who)));
         json_array_append_new(each, roles);
-        final |= json_get_bool(testimony, "final");
+        final |= field_bool(node_report, "final");
         if (found.text.length < LONGEST_MESSAGE)
-            text_printf(&found.text, "%s", json_get_text(testimony, "xids"));
+            text_printf(&found.text, "%s", field_text(node_report, "xids"));
     }
     if (found.kind)
         describe_others(&found.text, &evidence, found.who);
@@ -283,9 +286,9 @@ json_t *post_mortem(const json_t *testimonies)
         return json_pack("{si so}", "exit_code", 0, "each", each);
     const json_t *record = evidence_record(&evidence, found.who);
     return json_pack("{si so so so so so sO? so? sb}", "exit_code", found.exit_code, "each", each,
-                     "kind", json_text(found.kind), "message", json_text(message), "rank",
-                     json_known(found.who ? found.who->rank : -1), "host",
-                     json_text(record ? json_get_text(record, "host") : found.host), "gpu",
+                     "kind", encode_text(found.kind), "message", encode_text(message), "rank",
+                     encode_known(found.who ? found.who->rank : -1), "host",
+                     encode_text(record ? field_text(record, "host") : found.host), "gpu",
                      json_object_get(record, "gpu"), "exception", json_deep_copy(found.exception),
                      "final", final);
 }

@@ -8,4 +8,4 @@
  * and the "signal" that told the launcher to stop. Gives {"exit_code"}, and after a failure "kind",
  * "message", "rank", "host", "gpu", "exception" and "final". "each" has every node's ranks' roles.
  */
-json_t *post_mortem(const json_t *testimonies);
+json_t *failure_report(const json_t *node_reports);

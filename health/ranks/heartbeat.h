@@ -20,30 +20,30 @@ struct heartbeat {
     bool warned_stalled;
 };
 
-enum pulse {
-    PULSE_NOTHING,
-    PULSE_SILENT,
-    PULSE_BACK,
-    PULSE_DEAD,
-    PULSE_STUCK,
-    PULSE_STALLED,
-    PULSE_RESUMED,
-    PULSE_HUNG
+enum liveness {
+    LIVENESS_NOTHING,
+    LIVENESS_SILENT,
+    LIVENESS_BACK,
+    LIVENESS_DEAD,
+    LIVENESS_STUCK,
+    LIVENESS_STALLED,
+    LIVENESS_RESUMED,
+    LIVENESS_HUNG
 };
 
-struct pulse_verdict {
-    enum pulse kind;
-    const struct witness *who; /* for the first four */
+struct liveness_change {
+    enum liveness kind;
+    const struct rank_state *who; /* for the first four */
     double seconds;
 };
 
 /* Gives each warning once, so call it until it gives nothing, or an end. */
-struct pulse_verdict heartbeat_judge(struct heartbeat *heartbeat, struct witness *ranks,
-                                     size_t count, double now);
+struct liveness_change heartbeat_check(struct heartbeat *heartbeat, struct rank_state *ranks,
+                                       size_t count, double now);
 /* Whether progress would show: some rank is in a process group, or has touched its file. */
-bool heartbeat_is_armed(const struct witness *ranks, size_t count);
+bool heartbeat_is_armed(const struct rank_state *ranks, size_t count);
 /* When a rank last made progress, or was excused. */
-double heartbeat_last_move(const struct heartbeat *heartbeat, const struct witness *ranks,
+double heartbeat_last_move(const struct heartbeat *heartbeat, const struct rank_state *ranks,
                            size_t count);
 /* How often the hook must beat for these limits. */
 double heartbeat_interval(const struct heartbeat_limits *limits);

@@ -7,17 +7,17 @@
 
 #define MOST_GROUPS 6
 
-static char *whereabouts(const struct witness *rank, const json_t *fewest)
+static char *whereabouts(const struct rank_state *rank, const json_t *fewest)
 {
     struct text text = {0};
-    const char *collective = witness_waits_in(rank, fewest);
+    const char *collective = rank_state_waits_in(rank, fewest);
     if (!rank->running)
         text_printf(&text, "already ended");
     else if (rank->suspended)
         text_printf(&text, "stopped by a signal");
-    else if (witness_raised(rank))
+    else if (rank_state_raised(rank))
         text_printf(&text, "raised %.80s, but has not exited",
-                    json_get_text(witness_exception(rank), "type"));
+                    field_text(rank_state_exception(rank), "type"));
     else if (!rank->beating)
         text_printf(&text, "%s",
                     rank->exiting ? "exiting"
@@ -39,17 +39,17 @@ struct places {
     size_t count;  /* of different places */
 };
 
-static struct places places_of(const struct witness *ranks, size_t count)
+static struct places places_of(const struct rank_state *ranks, size_t count)
 {
     struct places places = {.first = xcalloc(count, sizeof(size_t))};
-    json_auto_t *fewest = witness_fewest_launched(ranks, count);
+    json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
     json_auto_t *firsts = json_object();
     for (size_t i = 0; i < count; i++) {
         AUTO_FREE char *place = whereabouts(&ranks[i], fewest);
         strv_add(&places.words, place);
         if (!json_object_get(firsts, place))
             json_object_set_new_nocheck(firsts, place, json_integer((json_int_t)i));
-        places.first[i] = (size_t)json_get_int(firsts, place);
+        places.first[i] = (size_t)field_int(firsts, place);
     }
     places.count = json_object_size(firsts);
     return places;
@@ -62,7 +62,7 @@ static void places_free(struct places *places)
 }
 
 /* Higher is likelier. A rank that has ended may have timed out waiting. */
-static int suspicion(const struct witness *rank, const json_t *fewest)
+static int suspicion(const struct rank_state *rank, const json_t *fewest)
 {
     if (!rank->running)
         return rank->status == 0;
@@ -70,13 +70,13 @@ static int suspicion(const struct witness *rank, const json_t *fewest)
         return 0;
     if (rank->suspended || (rank->beating && !rank->answered))
         return 3;
-    return witness_waits_in(rank, fewest) ? 0 : 2;
+    return rank_state_waits_in(rank, fewest) ? 0 : 2;
 }
 
-static const struct witness *most_suspect(const struct witness *ranks, size_t count)
+static const struct rank_state *most_suspect(const struct rank_state *ranks, size_t count)
 {
-    json_auto_t *fewest = witness_fewest_launched(ranks, count);
-    const struct witness *likeliest = NULL;
+    json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
+    const struct rank_state *likeliest = NULL;
     int most = 0;
     bool alike = count > 1;
     for (size_t i = 0; i < count; i++) {
@@ -93,7 +93,7 @@ static const struct witness *most_suspect(const struct witness *ranks, size_t co
 }
 
 /* All wait, but one in another collective than the rest: it has skipped theirs. */
-static const struct witness *odd_one_out(const struct witness *ranks, size_t count)
+static const struct rank_state *odd_one_out(const struct rank_state *ranks, size_t count)
 {
     __attribute__((cleanup(places_free))) struct places places = places_of(ranks, count);
     size_t apart = 0;
@@ -103,21 +103,21 @@ static const struct witness *odd_one_out(const struct witness *ranks, size_t cou
             apart++, last = i;
     if (places.count != 2 || (apart != 1 && apart != count - 1))
         return NULL;
-    const struct witness *odd = &ranks[apart == 1 ? last : 0];
+    const struct rank_state *odd = &ranks[apart == 1 ? last : 0];
     return odd->running ? odd : NULL;
 }
 
-const struct witness *straggler_find(const struct witness *ranks, size_t count)
+const struct rank_state *hung_rank_find(const struct rank_state *ranks, size_t count)
 {
-    const struct witness *likeliest = most_suspect(ranks, count);
+    const struct rank_state *likeliest = most_suspect(ranks, count);
     return likeliest || count < 3 ? likeliest : odd_one_out(ranks, count);
 }
 
-void straggler_describe_stacks(struct text *text, const struct witness *ranks, size_t count)
+void hung_rank_describe_stacks(struct text *text, const struct rank_state *ranks, size_t count)
 {
     __attribute__((cleanup(places_free))) struct places places = places_of(ranks, count);
     AUTO_FREE int *numbers = xcalloc(count, sizeof *numbers);
-    const struct witness *straggler = straggler_find(ranks, count);
+    const struct rank_state *straggler = hung_rank_find(ranks, count);
     for (size_t i = 0, groups = 0; i < count; i++) {
         if (places.first[i] != i ||
             (++groups > MOST_GROUPS && !(straggler && places.first[straggler - ranks] == i)))

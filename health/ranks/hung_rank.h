@@ -6,6 +6,6 @@
 #include "health/ranks/rank_state.h"
 
 /* NULL if it cannot be told. */
-const struct witness *straggler_find(const struct witness *ranks, size_t count);
+const struct rank_state *hung_rank_find(const struct rank_state *ranks, size_t count);
 /* Adds the ranks, grouped by stack. */
-void straggler_describe_stacks(struct text *text, const struct witness *ranks, size_t count);
+void hung_rank_describe_stacks(struct text *text, const struct rank_state *ranks, size_t count);

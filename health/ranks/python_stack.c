@@ -4,7 +4,7 @@
 
 static const char *file_of(const json_t *frames, size_t i)
 {
-    return json_get_text(json_array_get(frames, i), "file");
+    return field_text(json_array_get(frames, i), "file");
 }
 
 static bool has_any(const char *text, const char *const *parts)
@@ -31,23 +31,23 @@ const char *stack_collective(const json_t *frames)
 {
     size_t count = json_array_size(frames);
     const json_t *last = json_array_get(frames, count - 1);
-    const char *file = json_get_text(last, "file");
+    const char *file = field_text(last, "file");
     if (strstr(file, "/torch/distributed/")) {
         /* The function that the script called says more than the helper that blocks. */
         for (size_t i = 0; i < count; i++)
             if (strstr(file_of(frames, i), "/torch/distributed/distributed_c10d.py"))
-                return json_get_text(json_array_get(frames, i), "function");
+                return field_text(json_array_get(frames, i), "function");
         /* Not all of the package waits for peers: it also writes checkpoints. */
         static const char *const waiting[] = {"/rendezvous.py", "collectives", "/fsdp/", NULL};
-        if (has_any(file, waiting) || strstr(json_get_text(last, "code"), ".wait()"))
-            return json_get_text(last, "function");
+        if (has_any(file, waiting) || strstr(field_text(last, "code"), ".wait()"))
+            return field_text(last, "function");
     }
     if (strstr(file, "/torch/nn/parallel/distributed.py"))
         return "DistributedDataParallel";
     if (strstr(file, "/torch/autograd/"))
         return "backward";
     /* The handle of an asynchronous collective waits in C, so the user's line is the last. */
-    return !is_library(file) && strstr(json_get_text(last, "code"), ".wait()") ? "wait()" : NULL;
+    return !is_library(file) && strstr(field_text(last, "code"), ".wait()") ? "wait()" : NULL;
 }
 
 bool stack_in_debugger(const json_t *frames)
@@ -65,12 +65,12 @@ bool stack_in_debugger(const json_t *frames)
 
 static void add_frame(struct text *text, const json_t *frame)
 {
-    const char *file = json_get_text(frame, "file");
+    const char *file = field_text(frame, "file");
     const char *package = strstr(file, "-packages/");
-    const char *code = json_get_text(frame, "code");
+    const char *code = field_text(frame, "code");
     text_printf(text, "\n  %.200s:%lld in %.80s%s%.160s",
-                package ? package + strlen("-packages/") : file, json_get_int(frame, "line"),
-                json_get_text(frame, "function"), *code ? ": " : "", code);
+                package ? package + strlen("-packages/") : file, field_int(frame, "line"),
+                field_text(frame, "function"), *code ? ": " : "", code);
 }
 
 void stack_describe(struct text *text, const json_t *frames, size_t most)

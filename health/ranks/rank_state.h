@@ -16,7 +16,7 @@
 
 #include <sys/types.h>
 
-struct witness {
+struct rank_state {
     int rank;
 
     /* Its process. */
@@ -62,25 +62,25 @@ struct witness {
     double longer_timeout;
 };
 
-void witness_init(struct witness *witness, int rank);
-void witness_note(struct witness *witness, const json_t *message, pid_t sender, double now);
+void rank_state_init(struct rank_state *state, int rank);
+void rank_state_note(struct rank_state *state, const json_t *message, pid_t sender, double now);
 /* The reporter has exited, or exec'd, so its silence means nothing. */
-void witness_hang_up(struct witness *witness);
-void witness_touch(struct witness *witness, double now);
+void rank_state_hang_up(struct rank_state *state);
+void rank_state_touch(struct rank_state *state, double now);
 /* For an end that turns out not to have been the rank's. */
-void witness_forget_end(struct witness *witness);
-void witness_free(struct witness *witness);
+void rank_state_forget_end(struct rank_state *state);
+void rank_state_free(struct rank_state *state);
 /* What blame and a hang report need. The shifts are added to its times of either clock. */
-json_t *witness_to_json(const struct witness *witness, double job_shift, double shift);
+json_t *rank_state_to_json(const struct rank_state *state, double job_shift, double shift);
 /* Its `output` points into the record. */
-void witness_from_json(struct witness *witness, const json_t *record);
+void rank_state_from_json(struct rank_state *state, const json_t *record);
 
-enum echo exception_echo(const json_t *exception);
+enum secondary_error exception_secondary_error(const json_t *exception);
 /* Whether it has an exception that nothing handled. */
-bool witness_raised(const struct witness *witness);
+bool rank_state_raised(const struct rank_state *state);
 /* The exception to show: the last, unless that only echoes while an earlier one does not. */
-const json_t *witness_exception(const struct witness *witness);
+const json_t *rank_state_exception(const struct rank_state *state);
 /* By NCCL group, the fewest collectives that any of its ranks has launched. */
-json_t *witness_fewest_launched(const struct witness *all, size_t count);
+json_t *rank_state_fewest_launched(const struct rank_state *all, size_t count);
 /* What it waits in, or NULL if it is elsewhere or its stack is unknown. */
-const char *witness_waits_in(const struct witness *witness, const json_t *fewest);
+const char *rank_state_waits_in(const struct rank_state *state, const json_t *fewest);

@@ -6,7 +6,7 @@
 
 enum form { FLAG, NUMBER, MOMENT, JOB_TIME, DOCUMENT };
 
-#define FIELD(name, form) {#name, offsetof(struct witness, name), form}
+#define FIELD(name, form) {#name, offsetof(struct rank_state, name), form}
 static const struct field {
     const char *name;
     size_t offset;
@@ -33,37 +33,37 @@ static json_t *write_field(const void *value, enum form form, double job_shift, 
     return time > 0 ? json_real(time + (form == MOMENT ? shift : job_shift)) : NULL;
 }
 
-json_t *witness_to_json(const struct witness *witness, double job_shift, double shift)
+json_t *rank_state_to_json(const struct rank_state *state, double job_shift, double shift)
 {
     json_t *record = json_object();
     for (const struct field *field = fields; field < fields + COUNT_OF(fields); field++)
         json_object_set_new(
             record, field->name,
-            write_field((const char *)witness + field->offset, field->form, job_shift, shift));
-    if (witness->usage_error)
-        json_object_set_new(record, "usage_error", json_text(witness->usage_error));
-    if (witness->output && witness->status && !witness->stopped)
-        json_object_set_new(record, "output", json_text(witness->output));
+            write_field((const char *)state + field->offset, field->form, job_shift, shift));
+    if (state->usage_error)
+        json_object_set_new(record, "usage_error", encode_text(state->usage_error));
+    if (state->output && state->status && !state->stopped)
+        json_object_set_new(record, "output", encode_text(state->output));
     return record;
 }
 
-void witness_from_json(struct witness *witness, const json_t *record)
+void rank_state_from_json(struct rank_state *state, const json_t *record)
 {
-    witness_init(witness, 0);
+    rank_state_init(state, 0);
     for (const struct field *field = fields; field < fields + COUNT_OF(fields); field++) {
-        void *value = (char *)witness + field->offset;
+        void *value = (char *)state + field->offset;
         if (field->form == FLAG)
-            *(bool *)value = json_get_bool(record, field->name);
+            *(bool *)value = field_bool(record, field->name);
         else if (field->form == NUMBER)
-            *(int *)value = (int)json_get_int(record, field->name);
+            *(int *)value = (int)field_int(record, field->name);
         else if (field->form == DOCUMENT)
             *(json_t **)value = json_incref(json_object_get(record, field->name));
         else
-            *(double *)value = json_get_number(record, field->name);
+            *(double *)value = field_number(record, field->name);
     }
-    if (witness->rank < 0 || witness->rank == INT_MAX) /* reports count on from it */
-        witness->rank = 0;
-    if (*json_get_text(record, "usage_error"))
-        witness->usage_error = xstrdup(json_get_text(record, "usage_error"));
-    witness->output = json_string_value(json_object_get(record, "output"));
+    if (state->rank < 0 || state->rank == INT_MAX) /* reports count on from it */
+        state->rank = 0;
+    if (*field_text(record, "usage_error"))
+        state->usage_error = xstrdup(field_text(record, "usage_error"));
+    state->output = json_string_value(json_object_get(record, "output"));
 }

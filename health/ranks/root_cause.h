@@ -10,20 +10,20 @@
 #include "health/known_errors.h"
 #include "health/ranks/rank_state.h"
 
-enum guilt { GUILT_FAILED, GUILT_LEFT, GUILT_AWAITED };
+enum root_cause_kind { RANK_FAILED, RANK_LEFT, RANK_AWAITED };
 
-struct blame {
-    const struct witness *who; /* NULL if no rank has failed */
-    enum guilt guilt;
+struct root_cause {
+    const struct rank_state *who; /* NULL if no rank has failed */
+    enum root_cause_kind root_cause_kind;
 };
 
 /* The witnesses must be as they were when the ranks were told to stop, but for their status. */
-struct blame blame_find(const struct witness *ranks, size_t count);
+struct root_cause root_cause_find(const struct rank_state *ranks, size_t count);
 /* For how many seconds after the first death it is worth holding the stop back, to hear more. */
-double blame_patience(const struct witness *ranks, size_t count);
+double root_cause_delay(const struct rank_state *ranks, size_t count);
 /* Whether all failures among these ranks are echoes, so that the cause may be on another node. */
-bool blame_lies_elsewhere(const struct witness *ranks, size_t count);
-/* As blame_patience, when the first death was such an echo on another node. */
-double blame_patience_for_echo(const struct witness *ranks, size_t count);
-/* `fewest` is witness_fewest_launched's. */
-enum echo blame_echo(const struct witness *rank, const json_t *fewest);
+bool root_cause_is_elsewhere(const struct rank_state *ranks, size_t count);
+/* As root_cause_delay, when the first death was such an echo on another node. */
+double root_cause_delay_after_secondary(const struct rank_state *ranks, size_t count);
+/* `fewest` is rank_state_fewest_launched's. */
+enum secondary_error rank_secondary_error(const struct rank_state *rank, const json_t *fewest);

@@ -11,27 +11,27 @@
 #include <string.h>
 #include <unistd.h>
 
-struct checkup {
+struct full_check {
     const struct config *config;
     double began;
-    struct checkup_facts node;
+    struct full_check_facts node;
     struct probe_plan plan;
     struct findings findings;
     struct cluster *cluster; /* NULL on one node */
 };
 
-static int gather(struct checkup *checkup, struct error *err)
+static int gather(struct full_check *full_check, struct error *err)
 {
-    const struct config *config = checkup->config;
-    if (checkup_facts_read(&checkup->node, config, &checkup->findings, err) < 0)
+    const struct config *config = full_check->config;
+    if (full_check_facts_read(&full_check->node, config, &full_check->findings, err) < 0)
         return -1;
-    if (config->meeting.terms.most > 1 &&
-        !(checkup->cluster = cluster_open(config, "check", 1, err)))
+    if (config->meeting.rdzv.most > 1 &&
+        !(full_check->cluster = cluster_open(config, "check", 1, err)))
         return -1;
-    checkup->plan = (struct probe_plan){.forced = config->check.forced,
-                                        .env = checkup->node.env.items,
-                                        .timeout = config->check.timeout,
-                                        .depth = PROBE_TABLE};
+    full_check->plan = (struct probe_plan){.forced = config->check.forced,
+                                           .env = full_check->node.env.items,
+                                           .timeout = config->check.timeout,
+                                           .depth = PROBE_TABLE};
     return 0;
 }
 
@@ -49,19 +49,19 @@ static const char *obstacle(const struct findings *findings)
 }
 
 /* Gives the reason if none was run. */
-static char *run_allreduce(struct checkup *checkup)
+static char *run_allreduce(struct full_check *full_check)
 {
-    const struct check_config *config = &checkup->config->check;
-    struct findings *findings = &checkup->findings;
-    struct probe_plan *plan = &checkup->plan;
-    const struct checkup_facts *node = &checkup->node;
+    const struct check_config *config = &full_check->config->check;
+    struct findings *findings = &full_check->findings;
+    struct probe_plan *plan = &full_check->plan;
+    const struct full_check_facts *node = &full_check->node;
     if (obstacle(findings))
         return xformat("see %s", obstacle(findings));
     for (size_t i = 0; i < node->gpus.count; i++) {
         const struct gpu *gpu = node->gpus.gpus[i];
         /* A slice has no number in CUDA's order, and neither has a card that CUDA does not show. */
         if ((plan->forced || !gpu_is_busy(gpu)) && gpu->pci_ordinal >= 0 && !gpu->mig_enabled &&
-            !findings_condemn(findings, gpu))
+            !findings_fail_gpu(findings, gpu))
             gpu_set_add(&plan->gpus, gpu);
     }
     if (!plan->gpus.count)
@@ -71,7 +71,7 @@ static char *run_allreduce(struct checkup *checkup)
     bool torch_works = findings->items[FIND_SOFTWARE_IMPORT].status == STATUS_PASS;
     const char *python = torch_works ? node->python : NULL;
     double began = loop_now();
-    AUTO_VERDICT struct probe_verdict verdict =
+    AUTO_PROBE_RESULT struct probe_result verdict =
         allreduce_run(plan, config, node->facts.libraries, python);
     allreduce_ask_torch(plan, node->facts.libraries, python, &verdict);
     if (verdict.status == PROBE_NO_LIBRARY || verdict.status == PROBE_INTERRUPTED)
@@ -80,37 +80,38 @@ static char *run_allreduce(struct checkup *checkup)
     if (verdict.status == PROBE_PASSED)
         findings->allreduce = probe_summary(plan, &verdict);
     struct diagnosis diagnosis =
-        allreduce_diagnosis(plan, &node->interfaces, &node->settings, checkup->began);
-    judge_allreduce(findings, &diagnosis, &plan->gpus, &verdict, config->min_busbw);
+        allreduce_diagnosis(plan, &node->interfaces, &node->settings, full_check->began);
+    check_allreduce(findings, &diagnosis, &plan->gpus, &verdict, config->min_busbw);
     findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;
     if (config->deep && verdict.status == PROBE_PASSED) {
         began = loop_now();
-        judge_deep(findings, &diagnosis, &plan->gpus);
+        check_deep(findings, &diagnosis, &plan->gpus);
         findings->items[FIND_DEEP_PAIRS].seconds = loop_now() - began;
     }
     return NULL;
 }
 
-static void check_cluster(struct checkup *checkup)
+static void check_cluster(struct full_check *full_check)
 {
-    struct findings *findings = &checkup->findings;
+    struct findings *findings = &full_check->findings;
     AUTO_TEXT struct text faults = {0};
     for (int id = 0; id < FINDING_COUNT; id++)
         if (findings->items[id].status == STATUS_FAIL)
             text_item(&faults, ", ", "%s", finding_ids[id]);
     struct site site = {
-        .plan = checkup->plan,
-        .env = checkup->node.env.items,
-        .driver = json_get_text(checkup->node.inventory.document, "driver_version"),
+        .plan = full_check->plan,
+        .env = full_check->node.env.items,
+        .driver = field_text(full_check->node.inventory.document, "driver_version"),
         .allreduce = findings->allreduce,
-        .python =
-            allreduce_torch_has_nccl(checkup->node.facts.libraries) ? checkup->node.python : NULL,
-        .insists = true,
+        .python = allreduce_torch_has_nccl(full_check->node.facts.libraries)
+                      ? full_check->node.python
+                      : NULL,
+        .must_pass = true,
         .thorough = true,
         .faults = text_get(&faults),
     };
     site.plan.gpus.count = findings->allreduce ? site.plan.gpus.count : 0;
-    cluster_diagnose(checkup->cluster, &site, findings);
+    cluster_diagnose(full_check->cluster, &site, findings);
 }
 
 /* A CI run must not pass untested. */
@@ -137,16 +138,16 @@ static void apply_strictness(struct findings *findings, const struct check_confi
     }
 }
 
-static void judge(struct checkup *checkup)
+static void judge(struct full_check *full_check)
 {
-    const struct check_config *config = &checkup->config->check;
-    struct findings *findings = &checkup->findings;
-    judge_driver(findings, &checkup->node.facts);
-    judge_gpus(findings, &checkup->node.facts);
-    judge_software(findings, &checkup->node.facts);
-    judge_host(findings, &checkup->node.facts);
-    judge_settings(findings, &checkup->node.facts);
-    AUTO_FREE char *skipped = run_allreduce(checkup);
+    const struct check_config *config = &full_check->config->check;
+    struct findings *findings = &full_check->findings;
+    check_driver(findings, &full_check->node.facts);
+    check_gpus(findings, &full_check->node.facts);
+    check_software(findings, &full_check->node.facts);
+    check_host(findings, &full_check->node.facts);
+    check_settings(findings, &full_check->node.facts);
+    AUTO_FREE char *skipped = run_allreduce(full_check);
     if (skipped)
         findings_skip(findings, FIND_ALLREDUCE_SUMS, FIND_ALLREDUCE_BANDWIDTH, skipped);
     if (config->deep)
@@ -154,45 +155,45 @@ static void judge(struct checkup *checkup)
                       "needs two GPUs on which our own probe passes");
     findings_skip(findings, FIND_GPU_PCIE, FIND_GPU_PCIE, "could not be read under load");
     findings_skip(findings, FIND_DRIVER_PRESENT, FIND_GPU_USERS, "these GPUs do not report it");
-    if (checkup->cluster)
-        check_cluster(checkup);
+    if (full_check->cluster)
+        check_cluster(full_check);
     apply_strictness(findings, config);
-    findings->seconds = loop_now() - checkup->began;
+    findings->seconds = loop_now() - full_check->began;
 }
 
-static int report(const struct checkup *checkup, struct error *err)
+static int report(const struct full_check *full_check, struct error *err)
 {
-    const struct config *config = checkup->config;
+    const struct config *config = full_check->config;
     const char *plain = env_get(config->env, "NO_COLOR");
     const char *terminal = env_get(config->env, "TERM");
     bool colour =
         isatty(STDOUT_FILENO) && !(plain && *plain) && !(terminal && strcmp(terminal, "dumb") == 0);
-    AUTO_FREE char *text = config->check.json ? findings_as_json(&checkup->findings)
-                                              : findings_for_terminal(&checkup->findings, colour);
-    outlet_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text),
-                 OUTLET_OWN_LINE);
+    AUTO_FREE char *text = config->check.json
+                               ? findings_as_json(&full_check->findings)
+                               : findings_for_terminal(&full_check->findings, colour);
+    writer_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text), WRITE_OWN_LINE);
     supervisor_flush_output();
-    AUTO_FREE char *junit = findings_as_junit(&checkup->findings);
+    AUTO_FREE char *junit = findings_as_junit(&full_check->findings);
     if (config->files.result && result_file_write(config->files.result, junit, err) < 0)
         return FAIL(err, EXIT_USAGE, "%s", err->text);
-    return findings_count(&checkup->findings, STATUS_FAIL) > 0;
+    return findings_count(&full_check->findings, STATUS_FAIL) > 0;
 }
 
-int checkup_run(const struct config *config)
+int full_check_run(const struct config *config)
 {
-    struct checkup checkup = {.config = config, .began = loop_now()};
+    struct full_check full_check = {.config = config, .began = loop_now()};
     struct error err;
-    console_show_progress(isatty(STDERR_FILENO));
-    int exit_code = gather(&checkup, &err);
+    messages_show_progress(isatty(STDERR_FILENO));
+    int exit_code = gather(&full_check, &err);
     if (exit_code == 0) {
-        judge(&checkup);
-        exit_code = supervisor_check_stop(&err) < 0 ? -1 : report(&checkup, &err);
+        judge(&full_check);
+        exit_code = supervisor_check_stop(&err) < 0 ? -1 : report(&full_check, &err);
     }
     if (exit_code < 0)
         say_always("%s", err.text);
-    cluster_close(&checkup.cluster);
-    findings_free(&checkup.findings);
-    gpu_set_free(&checkup.plan.gpus);
-    checkup_facts_free(&checkup.node);
+    cluster_close(&full_check.cluster);
+    findings_free(&full_check.findings);
+    gpu_set_free(&full_check.plan.gpus);
+    full_check_facts_free(&full_check.node);
     return exit_code < 0 ? err.exit_code : exit_code;
 }

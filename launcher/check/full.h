@@ -4,4 +4,4 @@
 #include "launcher/config/config.h"
 
 /* Runs in the supervisor. */
-int checkup_run(const struct config *config);
+int full_check_run(const struct config *config);

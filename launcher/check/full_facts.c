@@ -15,15 +15,15 @@
 enum topic { LIBRARIES, TORCH, NAME, HOST, SOFTWARE, TOPICS };
 
 struct reading {
-    struct checkup_facts *node;
+    struct full_check_facts *node;
     const struct config *config;
     struct findings *findings;
     struct question questions[TOPICS];
 };
 
-static const json_t *keep(struct checkup_facts *node, json_t *answer, const struct error *err)
+static const json_t *keep(struct full_check_facts *node, json_t *answer, const struct error *err)
 {
-    json_t *kept = answer ? answer : json_pack("{so}", "problem", json_text(err->text));
+    json_t *kept = answer ? answer : json_pack("{so}", "problem", encode_text(err->text));
     json_array_append_new(node->answers, kept);
     return kept;
 }
@@ -35,7 +35,7 @@ static const json_t *finish(struct reading *reading, enum topic topic, enum find
     double timeout = reading->config->check.timeout;
     say_progress("reading: %s", question->name);
     json_t *answer = question_finish(
-        question, topic == NAME ? earlier(timeout, SECONDS_FOR_A_NAME) : timeout, &err);
+        question, topic == NAME ? fmin(timeout, SECONDS_FOR_A_NAME) : timeout, &err);
     reading->findings->items[timed].seconds = question->seconds;
     return keep(reading->node, answer, &err);
 }
@@ -43,7 +43,7 @@ static const json_t *finish(struct reading *reading, enum topic topic, enum find
 static void ask_python(struct reading *reading)
 {
     const struct config *config = reading->config;
-    struct checkup_facts *node = reading->node;
+    struct full_check_facts *node = reading->node;
     struct error err;
     if (config->files.why_no_python) {
         error_set(&err, EXIT_NOT_FOUND, "%s", config->files.why_no_python);
@@ -51,7 +51,7 @@ static void ask_python(struct reading *reading)
     }
     if (!(node->python = config->files.python))
         return;
-    survey_libraries(&reading->questions[LIBRARIES], node->python, config->env);
+    query_libraries(&reading->questions[LIBRARIES], node->python, config->env);
     AUTO_STRV struct strv no_gpus = strv_copy(config->env);
     env_set(&no_gpus, "CUDA_VISIBLE_DEVICES", "%s", "");
     question_open(&reading->questions[TORCH],
@@ -65,13 +65,13 @@ static void ask_python(struct reading *reading)
 static int choose_gpus(struct reading *reading, struct error *err)
 {
     const struct config *config = reading->config;
-    struct checkup_facts *node = reading->node;
+    struct full_check_facts *node = reading->node;
     say_progress("reading: the GPUs");
     reading->findings->items[FIND_DRIVER_PRESENT].seconds =
-        survey_gpus(&node->inventory, &(struct survey){.env = config->env,
-                                                       .timeout = config->check.timeout,
-                                                       .depth = INVENTORY_ALL,
-                                                       .in_order = true});
+        query_gpus(&node->inventory, &(struct gpu_query){.env = config->env,
+                                                         .timeout = config->check.timeout,
+                                                         .depth = INVENTORY_ALL,
+                                                         .in_order = true});
     if (supervisor_check_stop(err) < 0)
         return -1;
     /* With no driver, or a lost GPU among those named, the findings say what is wrong. */
@@ -94,7 +94,7 @@ static int choose_gpus(struct reading *reading, struct error *err)
     return 0;
 }
 
-static void read_settings(struct checkup_facts *node)
+static void read_settings(struct full_check_facts *node)
 {
     node->interfaces = interface_list();
     node->settings = nccl_settings_read(node->env.items, file_task_read);
@@ -105,12 +105,12 @@ static void read_settings(struct checkup_facts *node)
 
 static void ask_host(struct reading *reading)
 {
-    const struct checkup_facts *node = reading->node;
+    const struct full_check_facts *node = reading->node;
     json_t *gpus = json_array();
     for (size_t i = 0; i < node->gpus.count; i++)
         json_array_append_new(gpus,
                               json_pack("{ss sI}", "bus_id", node->gpus.gpus[i]->bus_id, "minor",
-                                        json_get_int(node->gpus.gpus[i]->readings, "minor")));
+                                        field_int(node->gpus.gpus[i]->readings, "minor")));
     question_open(&reading->questions[HOST],
                   &(struct helper_spec){.name = "host", .env = node->env.items},
                   json_pack("{so}", "gpus", gpus));
@@ -118,22 +118,22 @@ static void ask_host(struct reading *reading)
 
 static void ask_software(struct reading *reading)
 {
-    const struct checkup_facts *node = reading->node;
+    const struct full_check_facts *node = reading->node;
     json_t *names = json_array();
     for (size_t i = 0; i < node->settings.count; i++)
         if (!nccl_name_is_known(node->settings.items[i].name))
-            json_array_append_new(names, json_text(node->settings.items[i].name));
+            json_array_append_new(names, encode_text(node->settings.items[i].name));
     struct probe_plan files;
     allreduce_choose_libraries(&files, &reading->config->check, node->facts.libraries);
     question_open(&reading->questions[SOFTWARE],
                   &(struct helper_spec){.name = "software", .env = node->env.items},
-                  json_pack("{so so so}", "nccl", json_text(files.nccl), "cudart",
-                            json_text(files.cudart), "names", names));
+                  json_pack("{so so so}", "nccl", encode_text(files.nccl), "cudart",
+                            encode_text(files.cudart), "names", names));
 }
 
 static int read_all(struct reading *reading, struct error *err)
 {
-    struct checkup_facts *node = reading->node;
+    struct full_check_facts *node = reading->node;
     struct facts *facts = &node->facts;
     ask_python(reading);
     question_open(&reading->questions[NAME],
@@ -149,13 +149,13 @@ static int read_all(struct reading *reading, struct error *err)
     facts->software = finish(reading, SOFTWARE, FIND_SOFTWARE_NCCL);
     facts->host = finish(reading, HOST, FIND_HOST_SHM);
     facts->name = finish(reading, NAME, FIND_HOST_NAME);
-    if (*json_get_text(facts->libraries, "torch"))
+    if (*field_text(facts->libraries, "torch"))
         facts->torch = finish(reading, TORCH, FIND_SOFTWARE_IMPORT);
     return supervisor_check_stop(err);
 }
 
-int checkup_facts_read(struct checkup_facts *node, const struct config *config,
-                       struct findings *findings, struct error *err)
+int full_check_facts_read(struct full_check_facts *node, const struct config *config,
+                          struct findings *findings, struct error *err)
 {
     node->answers = json_array();
     node->facts = (struct facts){
@@ -175,7 +175,7 @@ int checkup_facts_read(struct checkup_facts *node, const struct config *config,
     return result;
 }
 
-void checkup_facts_free(struct checkup_facts *node)
+void full_check_facts_free(struct full_check_facts *node)
 {
     json_decref(node->answers);
     nccl_settings_free(&node->settings);

@@ -4,7 +4,7 @@
 #include "health/checks/checks.h"
 #include "launcher/gpus/allocation.h"
 
-struct checkup_facts {
+struct full_check_facts {
     struct facts facts; /* which point into the rest */
     const char *python;
     struct inventory inventory;
@@ -17,7 +17,7 @@ struct checkup_facts {
 };
 
 /* Puts the time of each reading into the first finding that it gives. `node` must stay in place. */
-int checkup_facts_read(struct checkup_facts *node, const struct config *config,
-                       struct findings *findings, struct error *err);
+int full_check_facts_read(struct full_check_facts *node, const struct config *config,
+                          struct findings *findings, struct error *err);
 /* Also takes one that is zeroed or half read. */
-void checkup_facts_free(struct checkup_facts *node);
+void full_check_facts_free(struct full_check_facts *node);

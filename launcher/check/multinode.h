@@ -13,7 +13,7 @@ struct site {
     const char *driver;
     const json_t *allreduce; /* probe_summary's */
     const char *python;      /* if it has a torch with NCCL */
-    bool insists;            /* a failed all-reduce is to keep the job from starting */
+    bool must_pass;          /* a failed all-reduce is to keep the job from starting */
     bool strict;             /* so is a warning */
     bool needs_sums;         /* and so is an all-reduce that could not be run */
     bool thorough;           /* look for a slow node even without --min-busbw */
@@ -22,10 +22,10 @@ struct site {
 
 /* The demands of any one node hold for all, so that all decide alike. */
 struct cluster_result {
-    bool insists;
+    bool must_pass;
     bool strict;
     bool needs_sums;
-    int guilty; /* a node rank, or -1 */
+    int at_fault; /* a node rank, or -1 */
 };
 
 /* Fills in the cluster findings and findings->cluster, and sets cluster->variables. Fails only
@@ -50,7 +50,7 @@ json_t *cluster_judge_doors(const json_t *posts);
 json_t *cluster_judge_reach(const json_t *posts);
 
 /* cluster_probe.c: one all-reduce on the GPUs of some nodes. All nodes make the same calls. */
-struct spread {
+struct multinode_probe {
     struct cluster *cluster;
     const struct site *site;
     const json_t *facts; /* the answer */
@@ -58,6 +58,6 @@ struct spread {
     int probes;
     struct error *err;
 };
-struct probe_verdict cluster_probe(struct spread *spread, struct node_set nodes);
+struct probe_result cluster_probe(struct multinode_probe *multinode_probe, struct node_set nodes);
 json_t *cluster_judge_offers(const json_t *posts);
 json_t *cluster_judge_probe(const json_t *posts);

@@ -19,7 +19,7 @@ static bool is_each_nodes_own(const char *name)
 
 json_t *cluster_facts(const struct cluster *cluster, const struct site *site)
 {
-    json_t *has = json_pack("{so}", "the driver", json_text(site->driver));
+    json_t *has = json_pack("{so}", "the driver", encode_text(site->driver));
     if (site->allreduce)
         json_object_set(has, "NCCL", json_object_get(site->allreduce, "nccl_version"));
     AUTO_NCCL_SETTINGS struct nccl_settings settings =
@@ -27,25 +27,25 @@ json_t *cluster_facts(const struct cluster *cluster, const struct site *site)
     for (size_t i = 0; i < settings.count; i++)
         if (starts_with(settings.items[i].name, "NCCL_") &&
             !is_each_nodes_own(settings.items[i].name))
-            json_object_set_new(has, settings.items[i].name, json_text(settings.items[i].value));
+            json_object_set_new(has, settings.items[i].name, encode_text(settings.items[i].value));
     /* It may have waited long for the others. */
     size_t gpus = site->plan.gpus.count;
     gpus = gpus && allreduce_gpus_taken(&site->plan) ? 0 : gpus;
-    return json_pack("{so so si sb sb sb sb sb sb sf so}", "host", json_text(host_name()), "has",
+    return json_pack("{so so si sb sb sb sb sb sb sf so}", "host", encode_text(host_name()), "has",
                      has, "gpus", (int)gpus, "torch", site->python != NULL, "needs_torch",
-                     gpus && site->plan.python, "insists", site->insists, "strict", site->strict,
+                     gpus && site->plan.python, "insists", site->must_pass, "strict", site->strict,
                      "needs_sums", site->needs_sums, "thorough", site->thorough, "floor",
-                     cluster->config->check.min_busbw, "faults", json_text(site->faults));
+                     cluster->config->check.min_busbw, "faults", encode_text(site->faults));
 }
 
 static char *node_name(const json_t *posts, size_t node)
 {
-    return xformat("node %zu (%.64s)", node, json_get_text(json_array_get(posts, node), "host"));
+    return xformat("node %zu (%.64s)", node, field_text(json_array_get(posts, node), "host"));
 }
 
 static const char *value_on(const json_t *posts, size_t node, const char *name)
 {
-    const char *value = json_get_text(json_object_get(json_array_get(posts, node), "has"), name);
+    const char *value = field_text(json_object_get(json_array_get(posts, node), "has"), name);
     return *value ? value : (starts_with(name, "NCCL_") ? "unset" : "");
 }
 
@@ -84,7 +84,7 @@ static json_t *differences(const json_t *posts)
     const json_t *value;
     json_object_foreach (names, name, value)
         compare(&text, posts, name);
-    return json_text(text_get(&text));
+    return encode_text(text_get(&text));
 }
 
 json_t *cluster_judge_facts(const json_t *posts)
@@ -100,22 +100,22 @@ json_t *cluster_judge_facts(const json_t *posts)
         const json_t *post = json_array_get(posts, node);
         AUTO_FREE char *name = node_name(posts, node);
         json_array_append_new(json_object_get(answer, "gpus"),
-                              json_integer(json_get_int(post, "gpus")));
+                              json_integer(field_int(post, "gpus")));
         for (size_t i = 0; i < COUNT_OF(if_any); i++)
-            if (json_get_bool(post, if_any[i]))
+            if (field_bool(post, if_any[i]))
                 json_object_set_new(answer, if_any[i], json_true());
-        if (!json_get_bool(post, "torch"))
+        if (!field_bool(post, "torch"))
             json_object_del(answer, "torch");
-        if (json_get_int(post, "gpus") > 0)
+        if (field_int(post, "gpus") > 0)
             json_object_set_new(answer, "any_gpus", json_true());
         else if (lacking.length < 200)
             text_item(&lacking, ", ", "%s", name);
-        if (*json_get_text(post, "faults") && faults.length < 4000)
-            text_item(&faults, "\n", "%s: %.300s", name, json_get_text(post, "faults"));
-        floor = later(floor, json_get_number(post, "floor"));
+        if (*field_text(post, "faults") && faults.length < 4000)
+            text_item(&faults, "\n", "%s: %.300s", name, field_text(post, "faults"));
+        floor = fmax(floor, field_number(post, "floor"));
     }
     json_object_set_new(answer, "floor", json_real(floor));
-    json_object_set_new(answer, "faults", json_text(text_get(&faults)));
-    json_object_set_new(answer, "lacking", json_text(text_get(&lacking)));
+    json_object_set_new(answer, "faults", encode_text(text_get(&faults)));
+    json_object_set_new(answer, "lacking", encode_text(text_get(&lacking)));
     return answer;
 }

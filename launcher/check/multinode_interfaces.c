@@ -52,18 +52,18 @@ bool cluster_follow_link(struct cluster *cluster, char *const *env)
 {
     AUTO_STRV struct strv names = interface_list();
     const char *own = interface_nccl_choice("", &names);
-    return json_get_bool(cluster->client.start, "apart") && own &&
+    return field_bool(cluster->client.start, "apart") && own &&
            strcmp(own, link_interface(cluster).text) != 0 && follow_link(cluster, env, NCCL);
 }
 
 /* Gloo takes the first address of the host's name, and failing that loopback. */
 static union address gloos_choice(const struct cluster *cluster)
 {
-    for (double deadline = loop_now() + SECONDS_FOR_A_NAME; !lookup_result(cluster->own_name) &&
+    for (double deadline = loop_now() + SECONDS_FOR_A_NAME; !resolver_result(cluster->own_name) &&
                                                             loop_now() < deadline &&
                                                             !cluster_is_stopping(cluster);)
         supervisor_wait(loop_now() + 0.01);
-    const struct resolved *found = lookup_result(cluster->own_name);
+    const struct resolved *found = resolver_result(cluster->own_name);
     return found && found->count ? found->addresses[0] : address_from(NULL);
 }
 
@@ -102,9 +102,9 @@ static void knock(struct cluster *cluster, const json_t *door, json_t *failures)
 {
     struct pollfd calls[LIBRARIES];
     int errors[LIBRARIES];
-    int port = (int)json_get_int(door, "port");
+    int port = (int)field_int(door, "port");
     for (int i = 0; i < LIBRARIES; i++) {
-        union address address = address_parse(json_get_text(door, variables[i]));
+        union address address = address_parse(field_text(door, variables[i]));
         calls[i] = (struct pollfd){address_dial(address, port), POLLOUT, 0};
         errors[i] = calls[i].fd < 0 ? errno : 0;
     }
@@ -117,12 +117,12 @@ static void knock(struct cluster *cluster, const json_t *door, json_t *failures)
         if (!errors[i])
             getsockopt(calls[i].fd, SOL_SOCKET, SO_ERROR, &errors[i], &(socklen_t){sizeof(int)});
         close_at(&calls[i].fd);
-        const char *address = json_get_text(door, variables[i]);
+        const char *address = field_text(door, variables[i]);
         AUTO_FREE char *text =
             xformat("%s cannot reach %.64s at %.64s, port %d (%s)", host_name(),
-                    json_get_text(door, "host"), address, port, strerror(errors[i]));
+                    field_text(door, "host"), address, port, strerror(errors[i]));
         if (errors[i] && *address && port > 0)
-            json_object_set_new(failures, variables[i], json_text(text));
+            json_object_set_new(failures, variables[i], encode_text(text));
     }
 }
 
@@ -131,10 +131,10 @@ static json_t *try_choices(struct cluster *cluster, char *const *env, int number
 {
     struct port port = PORT_NONE;
     port_reserve(&port, 0, true, err);
-    json_t *own = json_pack("{si so}", "port", port.number, "host", json_text(host_name()));
+    json_t *own = json_pack("{si so}", "port", port.number, "host", encode_text(host_name()));
     for (enum library i = NCCL; i < LIBRARIES; i++) {
         union address address = choice_of(cluster, env, i);
-        json_object_set_new(own, variables[i], json_text(address_text(&address).text));
+        json_object_set_new(own, variables[i], encode_text(address_text(&address).text));
     }
     json_auto_t *door = cluster_agree(cluster, cluster_key("door", number).text, own, err);
     json_auto_t *failures = json_object();
@@ -150,7 +150,7 @@ static json_t *try_choices(struct cluster *cluster, char *const *env, int number
 int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct findings *findings,
                               struct error *err)
 {
-    if (!json_get_bool(cluster->client.start, "apart")) {
+    if (!field_bool(cluster->client.start, "apart")) {
         SKIP(findings, CLUSTER_NETWORK, "all launchers are on one machine");
         return 0;
     }
@@ -167,7 +167,7 @@ int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct 
     json_auto_t *first = try_choices(cluster, env, 0, err);
     for (enum library i = NCCL; i < LIBRARIES; i++)
         if (json_object_get(first, variables[i]) && follow_link(cluster, env, i))
-            say("setting %s=%s: %s", variables[i], link.text, json_get_text(first, variables[i]));
+            say("setting %s=%s: %s", variables[i], link.text, field_text(first, variables[i]));
     json_auto_t *last =
         json_object_size(first) ? try_choices(cluster, env, 1, err) : json_incref(first);
     if (!last)
@@ -177,7 +177,7 @@ int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct 
             WARN(findings, CLUSTER_NETWORK,
                  "name an interface that reaches the other nodes, and open the firewall between "
                  "them",
-                 "%s, which is where %s leads", json_get_text(last, variables[i]), variables[i]);
+                 "%s, which is where %s leads", field_text(last, variables[i]), variables[i]);
     PASS(findings, CLUSTER_NETWORK, "each node reaches the next where NCCL and gloo will listen");
     for (size_t i = 0; i < cluster->variables.count; i++)
         PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", cluster->variables.items[i]);

@@ -7,7 +7,7 @@
 
 struct relay {
     struct probe_span span;
-    struct spread *spread;
+    struct multinode_probe *multinode_probe;
     int nodes;
     int step;
 };
@@ -15,14 +15,14 @@ struct relay {
 static struct label key_of(const struct relay *relay, const char *name, int step)
 {
     struct label key;
-    snprintf(key.text, sizeof key.text, "%s/%d/%d", name, relay->spread->probes, step);
+    snprintf(key.text, sizeof key.text, "%s/%d/%d", name, relay->multinode_probe->probes, step);
     return key;
 }
 
 static void post_offers(struct probe_span *span, json_t *offers)
 {
     struct relay *relay = (struct relay *)span;
-    cluster_post(relay->spread->cluster, key_of(relay, "offers", relay->step).text,
+    cluster_post(relay->multinode_probe->cluster, key_of(relay, "offers", relay->step).text,
                  json_pack("{so}", "offers", offers), relay->nodes);
 }
 
@@ -30,7 +30,7 @@ static json_t *take_offers(struct probe_span *span)
 {
     struct relay *relay = (struct relay *)span;
     json_auto_t *answer =
-        cluster_take(relay->spread->cluster, key_of(relay, "offers", relay->step).text);
+        cluster_take(relay->multinode_probe->cluster, key_of(relay, "offers", relay->step).text);
     relay->step += answer != NULL;
     return json_incref(json_object_get(answer, "offers"));
 }
@@ -38,7 +38,7 @@ static json_t *take_offers(struct probe_span *span)
 static bool is_called_off(struct probe_span *span)
 {
     struct relay *relay = (struct relay *)span;
-    const struct cluster *cluster = relay->spread->cluster;
+    const struct cluster *cluster = relay->multinode_probe->cluster;
     return cluster_is_stopping(cluster) ||
            json_object_get(cluster->client.answers, key_of(relay, "probe", 0).text);
 }
@@ -61,9 +61,9 @@ json_t *cluster_judge_probe(const json_t *posts)
         json_t *post = json_array_get(posts, node);
         if (json_object_get(post, "failure"))
             return json_incref(post);
-        ranks += json_get_number(post, "ranks");
-        seconds += json_get_number(post, "seconds") * json_get_number(post, "ranks");
-        bytes = json_is_object(post) ? json_get_int(post, "bytes") : bytes;
+        ranks += field_number(post, "ranks");
+        seconds += field_number(post, "seconds") * field_number(post, "ranks");
+        bytes = json_is_object(post) ? field_int(post, "bytes") : bytes;
     }
     return json_pack("{si sI sf sf}", "status", PROBE_PASSED, "bytes", bytes, "ranks", ranks,
                      "seconds", ranks > 0 ? seconds / ranks : 0);
@@ -71,16 +71,16 @@ json_t *cluster_judge_probe(const json_t *posts)
 
 static void take_part(struct relay *relay)
 {
-    struct spread *spread = relay->spread;
-    struct cluster *cluster = spread->cluster;
-    AUTO_STRV struct strv env = strv_copy(spread->site->env);
+    struct multinode_probe *multinode_probe = relay->multinode_probe;
+    struct cluster *cluster = multinode_probe->cluster;
+    AUTO_STRV struct strv env = strv_copy(multinode_probe->site->env);
     env_merge(&env, &cluster->variables);
-    struct probe_plan plan = spread->site->plan;
+    struct probe_plan plan = multinode_probe->site->plan;
     plan.depth = PROBE_PLAIN;
     plan.env = env.items;
-    plan.python = spread->through_torch ? spread->site->python : NULL;
+    plan.python = multinode_probe->through_torch ? multinode_probe->site->python : NULL;
     plan.span = &relay->span;
-    AUTO_VERDICT struct probe_verdict verdict = probe_run(&plan);
+    AUTO_PROBE_RESULT struct probe_result verdict = probe_run(&plan);
     if (is_called_off(&relay->span))
         return;
     bool passed = verdict.status == PROBE_PASSED;
@@ -91,39 +91,40 @@ static void take_part(struct relay *relay)
         cluster, key_of(relay, "probe", 0).text,
         passed ? json_pack("{sI si sf}", "bytes", (json_int_t)verdict.bytes, "ranks",
                            (int)plan.gpus.count, "seconds", seconds)
-               : json_pack("{si so}", "status", verdict.status, "failure", json_text(failure)),
+               : json_pack("{si so}", "status", verdict.status, "failure", encode_text(failure)),
         passed ? relay->nodes : 1);
 }
 
-struct probe_verdict cluster_probe(struct spread *spread, struct node_set nodes)
+struct probe_result cluster_probe(struct multinode_probe *multinode_probe, struct node_set nodes)
 {
-    struct cluster *cluster = spread->cluster;
+    struct cluster *cluster = multinode_probe->cluster;
     struct label own = cluster_own_address(cluster);
     struct relay relay = {.span = {.host = own.text,
                                    .post = post_offers,
                                    .take = take_offers,
                                    .is_called_off = is_called_off},
-                          .spread = spread};
-    spread->probes++;
+                          .multinode_probe = multinode_probe};
+    multinode_probe->probes++;
     for (int node = nodes.first; node < nodes.end; node++) {
         if (node == nodes.except)
             continue;
         if (node == cluster->membership.node_rank)
             relay.span.first_rank = relay.span.ranks;
         relay.span.ranks += (int)json_integer_value(
-            json_array_get(json_object_get(spread->facts, "gpus"), (size_t)node));
+            json_array_get(json_object_get(multinode_probe->facts, "gpus"), (size_t)node));
         relay.nodes++;
     }
     if (node_set_has(nodes, cluster->membership.node_rank))
         take_part(&relay);
-    json_auto_t *answer = cluster_await(cluster, key_of(&relay, "probe", 0).text, spread->err);
+    json_auto_t *answer =
+        cluster_await(cluster, key_of(&relay, "probe", 0).text, multinode_probe->err);
     if (!answer)
-        return (struct probe_verdict){.status = PROBE_INTERRUPTED};
+        return (struct probe_result){.status = PROBE_INTERRUPTED};
     if (json_object_get(answer, "failure"))
-        return (struct probe_verdict){
-            .status = json_get_int(answer, "status") == PROBE_HUNG ? PROBE_HUNG : PROBE_ERROR,
-            .failure = xstrdup(json_get_text(answer, "failure"))};
-    struct probe_verdict verdict = {.status = PROBE_PASSED, .bytes = json_get_int(answer, "bytes")};
-    probe_rate(&verdict, json_get_number(answer, "seconds"), json_get_number(answer, "ranks"));
+        return (struct probe_result){
+            .status = field_int(answer, "status") == PROBE_HUNG ? PROBE_HUNG : PROBE_ERROR,
+            .failure = xstrdup(field_text(answer, "failure"))};
+    struct probe_result verdict = {.status = PROBE_PASSED, .bytes = field_int(answer, "bytes")};
+    probe_rate(&verdict, field_number(answer, "seconds"), field_number(answer, "ranks"));
     return verdict;
 }

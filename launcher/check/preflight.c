@@ -10,7 +10,7 @@
 
 #include <string.h>
 
-struct precheck {
+struct preflight {
     struct job *job;
     const struct check_config *config;
     struct probe_plan plan;
@@ -21,7 +21,7 @@ struct precheck {
 
 /* A warning, which is a failure where the user has asked for certainty. */
 PRINTF_LIKE(3, 4)
-static int concern(const struct precheck *check, bool unmeasured, const char *format, ...)
+static int concern(const struct preflight *check, bool unmeasured, const char *format, ...)
 {
     va_list args;
     va_start(args, format);
@@ -29,13 +29,13 @@ static int concern(const struct precheck *check, bool unmeasured, const char *fo
     va_end(args);
     const struct check_config *config = check->config;
     if (config->enabled && (config->strict || (unmeasured && config->min_busbw > 0)))
-        return FAIL(check->err, EXIT_UNFIT, "check failed: %s\nno rank was started, because of %s",
+        return FAIL(check->err, EXIT_SETUP, "check failed: %s\nno rank was started, because of %s",
                     text, config->strict ? "--strict" : "--min-busbw");
     say_warning("%s", text);
     return 0;
 }
 
-static int without_gpus(const struct precheck *check)
+static int without_gpus(const struct preflight *check)
 {
     const struct inventory *inventory = &check->job->inventory;
     if (inventory->driver == DRIVER_BROKEN)
@@ -48,7 +48,7 @@ static int without_gpus(const struct precheck *check)
     return 0;
 }
 
-static int review_visibility(const struct precheck *check)
+static int review_visibility(const struct preflight *check)
 {
     const struct job *job = check->job;
     AUTO_TEXT struct text dropped = {0};
@@ -64,7 +64,7 @@ static int review_visibility(const struct precheck *check)
     return 0;
 }
 
-static int choose_idle_gpus(struct precheck *check)
+static int choose_idle_gpus(struct preflight *check)
 {
     const struct gpu_set *used = &check->job->allocation.used;
     const char *left_out = check->config->enabled ? "; the check leaves it alone" : "";
@@ -96,7 +96,7 @@ static int choose_idle_gpus(struct precheck *check)
 }
 
 /* The `check` command that tests what this launch tested. */
-static char *check_command(const struct precheck *check)
+static char *check_command(const struct preflight *check)
 {
     const struct config *config = check->job->config;
     AUTO_TEXT struct text gpus = {0};
@@ -127,22 +127,22 @@ static char *check_command(const struct precheck *check)
     return strv_command(&words);
 }
 
-static struct label time_taken(const struct precheck *check)
+static struct label time_taken(const struct preflight *check)
 {
     return show_duration(loop_now() - check->job->check_began);
 }
 
-static int refuse(const struct precheck *check, const char *failure)
+static int refuse(const struct preflight *check, const char *failure)
 {
     AUTO_FREE char *command = check_command(check);
-    return FAIL(check->err, EXIT_UNFIT,
+    return FAIL(check->err, EXIT_SETUP,
                 "check failed: %.3000s\nthe check took %s, and no rank was started; --no-check "
                 "starts them anyway, "
                 "--apply-fix goes on with a workaround, and this finds the part at fault:\n%s",
                 failure, time_taken(check).text, command);
 }
 
-static int accept_verdict(struct precheck *check, const struct probe_verdict *verdict)
+static int accept_verdict(struct preflight *check, const struct probe_result *verdict)
 {
     check->passed = true;
     const struct gpu_set *gpus = &check->plan.gpus;
@@ -151,7 +151,7 @@ static int accept_verdict(struct precheck *check, const struct probe_verdict *ve
     json_decref(check->job->outcome.allreduce);
     check->job->outcome.allreduce = probe_summary(&check->plan, verdict);
     AUTO_FREE char *method = xformat("%s, NCCL %s%s", show_size((uint64_t)verdict->bytes).text,
-                                     json_get_text(check->job->outcome.allreduce, "nccl_version"),
+                                     field_text(check->job->outcome.allreduce, "nccl_version"),
                                      check->plan.python ? " through PyTorch" : "");
     double floor = check->config->min_busbw;
     if (gpus->count == 1) {
@@ -169,7 +169,7 @@ static int accept_verdict(struct precheck *check, const struct probe_verdict *ve
     return verdict->busbw < floor ? refuse(check, slow) : 0;
 }
 
-static int reject_verdict(const struct precheck *check, const struct probe_verdict *verdict)
+static int reject_verdict(const struct preflight *check, const struct probe_result *verdict)
 {
     if (verdict->status == PROBE_NO_LIBRARY)
         return concern(
@@ -186,10 +186,10 @@ static int reject_verdict(const struct precheck *check, const struct probe_verdi
     return refuse(check, verdict->failure);
 }
 
-static int probe(struct precheck *check)
+static int probe(struct preflight *check)
 {
-    AUTO_VERDICT struct probe_verdict verdict =
-        precheck_probe(check->job, &check->plan, check->libraries);
+    AUTO_PROBE_RESULT struct probe_result verdict =
+        preflight_probe(check->job, &check->plan, check->libraries);
     if (supervisor_check_stop(check->err) < 0)
         return -1;
     if (verdict.status != PROBE_PASSED)
@@ -202,7 +202,7 @@ static int probe(struct precheck *check)
 }
 
 /* The all-reduce can pass on a card that the driver knows to be faulty. */
-static int review_health(const struct precheck *check)
+static int review_health(const struct preflight *check)
 {
     const struct gpu_set *used = &check->job->allocation.used;
     AUTO_TEXT struct text faults = {0};
@@ -213,17 +213,17 @@ static int review_health(const struct precheck *check)
             card--;
         if (gpu_set_position(&cards, card) < 0) {
             gpu_set_add(&cards, card);
-            judge_describe_faults(&faults, card);
+            check_describe_faults(&faults, card);
         }
     }
     return faults.length ? concern(check, false, "%.3000s", faults.data) : 0;
 }
 
-static int read_libraries(struct precheck *check)
+static int read_libraries(struct preflight *check)
 {
     struct job *job = check->job;
     if (!job->library_search.name)
-        survey_libraries(&job->library_search, job->python, job->env.items);
+        query_libraries(&job->library_search, job->python, job->env.items);
     check->libraries = question_finish(&job->library_search, check->config->timeout, check->err);
     if (supervisor_check_stop(check->err) < 0)
         return -1;
@@ -231,17 +231,17 @@ static int read_libraries(struct precheck *check)
         return concern(check, true,
                        "the all-reduce check was skipped: the search for the NCCL of %s %s",
                        job->python, check->err->text);
-    if (judge_torch_lacks_cuda(check->libraries))
+    if (check_torch_lacks_cuda(check->libraries))
         return concern(
             check, false,
             "torch %s of %s was built without CUDA, so it cannot use these GPUs, and the "
             "check tests an NCCL that it will not load\ninstall a CUDA build of torch, "
             "or choose another interpreter with --python",
-            json_get_text(check->libraries, "torch_version"), job->python);
+            field_text(check->libraries, "torch_version"), job->python);
     return 0;
 }
 
-static int run(struct precheck *check)
+static int run(struct preflight *check)
 {
     const struct job *job = check->job;
     if (review_visibility(check) < 0)
@@ -259,16 +259,16 @@ static int run(struct precheck *check)
     return check->plan.gpus.count && (check->libraries || !job->python) ? probe(check) : 0;
 }
 
-void precheck_prepare(struct job *job)
+void preflight_prepare(struct job *job)
 {
     const struct config *config = job->config;
     if (config->check.enabled && !config->dry_run && config->files.python)
-        survey_libraries(&job->library_search, config->files.python, config->env);
+        query_libraries(&job->library_search, config->files.python, config->env);
 }
 
-int precheck_run(struct job *job, struct precheck_result *result, struct error *err)
+int preflight_run(struct job *job, struct preflight_result *result, struct error *err)
 {
-    struct precheck check = {
+    struct preflight check = {
         .job = job,
         .config = &job->config->check,
         .plan = {.forced = job->config->check.forced,
@@ -280,23 +280,23 @@ int precheck_run(struct job *job, struct precheck_result *result, struct error *
     question_close(&job->library_search);
     if (!check.passed)
         gpu_set_free(&check.plan.gpus);
-    *result = (struct precheck_result){.site.plan = check.plan, .libraries = check.libraries};
+    *result = (struct preflight_result){.site.plan = check.plan, .libraries = check.libraries};
     return status;
 }
 
-const struct site *precheck_site(const struct job *job, struct precheck_result *result)
+const struct site *preflight_site(const struct job *job, struct preflight_result *result)
 {
     const struct check_config *config = &job->config->check;
     struct site *site = &result->site;
     site->env = job->env.items;
-    site->driver = json_get_text(job->inventory.document, "driver_version");
+    site->driver = field_text(job->inventory.document, "driver_version");
     site->allreduce = site->plan.gpus.count ? job->outcome.allreduce : NULL;
     site->python = allreduce_torch_has_nccl(result->libraries) ? job->python : NULL;
-    site->insists = job->allocation.chosen || config->strict || config->min_busbw > 0;
+    site->must_pass = job->allocation.chosen || config->strict || config->min_busbw > 0;
     return site;
 }
 
-void precheck_result_free(struct precheck_result *result)
+void preflight_result_free(struct preflight_result *result)
 {
     gpu_set_free(&result->site.plan.gpus);
     json_decref(result->libraries);

@@ -7,15 +7,15 @@
 #include "launcher/job/state.h"
 
 /* Starts the search for the libraries, to run beside the reading of the GPUs. */
-void precheck_prepare(struct job *job);
+void preflight_prepare(struct job *job);
 /* What the check between nodes builds on. */
-struct precheck_result {
+struct preflight_result {
     struct site site;
     json_t *libraries;
 };
 
-#define AUTO_PRECHECK __attribute__((cleanup(precheck_result_free)))
-int precheck_run(struct job *job, struct precheck_result *result, struct error *err);
+#define AUTO_PRECHECK __attribute__((cleanup(preflight_result_free)))
+int preflight_run(struct job *job, struct preflight_result *result, struct error *err);
 /* Also for a zeroed result, where no check was run. */
-const struct site *precheck_site(const struct job *job, struct precheck_result *result);
-void precheck_result_free(struct precheck_result *result);
+const struct site *preflight_site(const struct job *job, struct preflight_result *result);
+void preflight_result_free(struct preflight_result *result);

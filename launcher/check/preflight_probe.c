@@ -8,19 +8,19 @@
 
 #include <string.h>
 
-static void replace(struct probe_verdict *verdict, struct probe_verdict newer)
+static void replace(struct probe_result *verdict, struct probe_result newer)
 {
-    probe_verdict_free(verdict);
+    probe_result_free(verdict);
     *verdict = newer;
 }
 
-static bool hung_in_first_allreduce(const struct probe_verdict *verdict)
+static bool hung_in_first_allreduce(const struct probe_result *verdict)
 {
     return verdict->status == PROBE_HUNG && verdict->stage == STAGE_VERIFY;
 }
 
 static char *find_workaround(const struct job *job, const struct probe_plan *plan,
-                             const struct probe_verdict *failed, double began, struct text *advice)
+                             const struct probe_result *failed, double began, struct text *advice)
 {
     AUTO_STRV struct strv interfaces = interface_list();
     AUTO_STRV struct strv inherited = strv_copy(plan->env);
@@ -57,7 +57,7 @@ static bool changes_file(const struct strv *changes, char *const *env)
 }
 
 static void apply(struct job *job, struct probe_plan *plan, const char *found,
-                  struct probe_verdict *verdict)
+                  struct probe_result *verdict)
 {
     AUTO_STRV struct strv changes = strv_split(found, " ");
     if (changes_file(&changes, plan->env)) {
@@ -78,19 +78,19 @@ static void apply(struct job *job, struct probe_plan *plan, const char *found,
     replace(verdict, allreduce_run_again(plan));
 }
 
-static void run_with_whole_timeout(const struct probe_plan *plan, struct probe_verdict *hung)
+static void run_with_whole_timeout(const struct probe_plan *plan, struct probe_result *hung)
 {
     say("no setting was found to cure it; giving it the whole --check-timeout of %s",
         show_duration(plan->timeout).text);
-    struct probe_verdict again = allreduce_run_again(plan);
+    struct probe_result again = allreduce_run_again(plan);
     /* What holds the GPU now may be the probe that hung, which the driver does not let die. */
     if (again.status == PROBE_INTERRUPTED)
-        probe_verdict_free(&again);
+        probe_result_free(&again);
     else
         replace(hung, again);
 }
 
-static void add_advice(struct probe_verdict *verdict, const char *advice)
+static void add_advice(struct probe_result *verdict, const char *advice)
 {
     char *both = xformat("%s\nfix: %s\nif your script sets this itself, set it before gpulaunch "
                          "instead: the check cannot see what the script will do",
@@ -99,15 +99,15 @@ static void add_advice(struct probe_verdict *verdict, const char *advice)
     verdict->failure = both;
 }
 
-struct probe_verdict precheck_probe(struct job *job, struct probe_plan *plan,
+struct probe_result preflight_probe(struct job *job, struct probe_plan *plan,
                                     const json_t *libraries)
 {
     const struct check_config *config = &job->config->check;
     double began = loop_now();
     AUTO_TEXT struct text advice = {0};
     AUTO_FREE char *found = NULL;
-    plan->patience = WORKAROUND_PATIENCE;
-    struct probe_verdict verdict = allreduce_run(plan, config, libraries, job->python);
+    plan->patience = FIRST_ALLREDUCE_TIMEOUT;
+    struct probe_result verdict = allreduce_run(plan, config, libraries, job->python);
     plan->patience = 0;
     bool hung = hung_in_first_allreduce(&verdict);
     if (hung) {
@@ -115,7 +115,7 @@ struct probe_verdict precheck_probe(struct job *job, struct probe_plan *plan,
             show_duration(verdict.seconds[STAGE_VERIFY]).text);
         found = find_workaround(job, plan, &verdict, began, &advice);
     }
-    if (hung && !found && verdict.seconds[STAGE_VERIFY] >= WORKAROUND_PATIENCE)
+    if (hung && !found && verdict.seconds[STAGE_VERIFY] >= FIRST_ALLREDUCE_TIMEOUT)
         run_with_whole_timeout(plan, &verdict);
     if (!found)
         allreduce_ask_torch(plan, libraries, job->python, &verdict);

@@ -5,5 +5,5 @@
 #include "launcher/job/state.h"
 
 /* Where a setting is known to cure a failure and was not applied, adds that to its text. */
-struct probe_verdict precheck_probe(struct job *job, struct probe_plan *plan,
+struct probe_result preflight_probe(struct job *job, struct probe_plan *plan,
                                     const json_t *libraries);

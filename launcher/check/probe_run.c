@@ -19,7 +19,7 @@ struct run {
     enum probe_stage stage; /* that all ranks have reached */
     double stage_began;
     double seconds[STAGE_COUNT];
-    bool out_of_patience;
+    bool verify_timed_out;
     bool posted; /* this node's offers wait for the others' */
 };
 
@@ -87,12 +87,12 @@ static void time_stage(struct run *run)
 static void supervise(struct run *run)
 {
     double deadline = loop_now() + run->plan->timeout;
-    for (double patience;; supervisor_wait(earlier(deadline, patience))) {
+    for (double patience;; supervisor_wait(fmin(deadline, patience))) {
         collect(run);
         time_stage(run);
         bool limited = run->plan->patience > 0 && run->stage == STAGE_VERIFY;
         patience = limited ? run->stage_began + run->plan->patience : INFINITY;
-        run->out_of_patience = loop_now() >= patience;
+        run->verify_timed_out = loop_now() >= patience;
         relay_offers(run);
         size_t answered = 0;
         size_t ended = 0;
@@ -101,20 +101,20 @@ static void supervise(struct run *run)
             ended += run->ranks[i].ended != NULL;
         }
         if (answered == run->count)
-            deadline = earlier(deadline, loop_now() + ORDERLY_END);
+            deadline = fmin(deadline, loop_now() + ORDERLY_END);
         if (run->first_failed >= 0 || ended == run->count ||
-            loop_now() >= earlier(deadline, patience) ||
+            loop_now() >= fmin(deadline, patience) ||
             (run->plan->span && run->plan->span->is_called_off(run->plan->span)) ||
             supervisor_stop_requests()->first)
             return;
     }
 }
 
-struct probe_verdict probe_run(const struct probe_plan *plan)
+struct probe_result probe_run(const struct probe_plan *plan)
 {
     struct error err;
     if (supervisor_check_stop(&err) < 0)
-        return (struct probe_verdict){.status = PROBE_INTERRUPTED, .failure = xstrdup(err.text)};
+        return (struct probe_result){.status = PROBE_INTERRUPTED, .failure = xstrdup(err.text)};
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, &plan->gpus);
     say_progress("all-reduce on %s, for up to %s", which.data, show_duration(plan->timeout).text);
@@ -127,14 +127,14 @@ struct probe_verdict probe_run(const struct probe_plan *plan)
                       .ranks = ranks,
                       .first_failed = -1,
                       .stage_began = loop_now()};
-    struct probe_verdict verdict = {.status = PROBE_ERROR};
+    struct probe_result verdict = {.status = PROBE_ERROR};
     if (start(&run, &err) < 0) {
         verdict.failure = xstrdup(err.text);
     } else {
         supervise(&run);
         for (size_t i = 0; i < count; i++)
             ranks[i].output = xstrdup(text_get(&helpers[i].output));
-        verdict = probe_judge(plan, ranks, run.first_failed, run.out_of_patience);
+        verdict = probe_conclude(plan, ranks, run.first_failed, run.verify_timed_out);
         for (size_t i = 0; i < count; i++)
             verdict.killed |= helper_was_killed(&helpers[i]);
         verdict.stage = run.stage;
@@ -149,6 +149,6 @@ struct probe_verdict probe_run(const struct probe_plan *plan)
         helper_close(&helpers[i]);
         probe_progress_free(&ranks[i]);
     }
-    supervisor_sweep(ORDERLY_END);
+    supervisor_kill_children(ORDERLY_END);
     return verdict;
 }

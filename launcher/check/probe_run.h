@@ -4,4 +4,4 @@
 
 #include "health/probe/probe.h"
 
-struct probe_verdict probe_run(const struct probe_plan *plan);
+struct probe_result probe_run(const struct probe_plan *plan);

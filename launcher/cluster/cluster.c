@@ -45,17 +45,17 @@ struct cluster *cluster_open(const struct config *config, const char *purpose, i
     struct client *client = &cluster->client;
     cluster->config = config;
     *client =
-        (struct client){.terms = config->meeting.terms, .judge = cluster_judge, .notice = notice};
-    client->terms.purpose = purpose;
-    client->terms.once = strcmp(purpose, "check") == 0;
-    client->terms.local_ranks = ranks;
-    client->terms.max_restarts = config->max_restarts;
+        (struct client){.rdzv = config->meeting.rdzv, .judge = cluster_judge, .notice = notice};
+    client->rdzv.purpose = purpose;
+    client->rdzv.once = strcmp(purpose, "check") == 0;
+    client->rdzv.local_ranks = ranks;
+    client->rdzv.max_restarts = config->max_restarts;
     if (client_open(client, loop_awake(), err) < 0) {
         cluster_close(&cluster);
         return NULL;
     }
     cluster->watch = loop_watch(client->epoll, on_readable, NULL);
-    cluster->own_name = lookup_start(host_name());
+    cluster->own_name = resolver_start(host_name());
     loop_after_each_turn(after_turn, cluster);
     return cluster;
 }
@@ -70,8 +70,8 @@ int cluster_call_off(struct cluster *cluster, struct error *err)
     cluster->called_off = true;
     if (supervisor_check_stop(err) < 0)
         return -1;
-    const char *why = json_get_text(cluster->client.ending, "message");
-    return FAIL(err, EXIT_UNFIT, "%s", *why ? why : "another node has stopped the job");
+    const char *why = field_text(cluster->client.ending, "message");
+    return FAIL(err, EXIT_SETUP, "%s", *why ? why : "another node has stopped the job");
 }
 
 void cluster_apply(struct cluster *cluster)
@@ -96,14 +96,14 @@ int cluster_await_place(struct cluster *cluster, double deadline, struct error *
     union address dialled = address_far(client->link ? client->link->fd : -1);
     cluster->master = address_text(&dialled);
     cluster->membership = (struct membership){
-        .node_rank = (int)json_get_int(client->start, "node_rank"),
-        .nodes = (int)json_get_int(client->start, "nodes"),
-        .first_rank = (int)json_get_int(client->start, "first_rank"),
-        .local_ranks = client->terms.local_ranks,
-        .world_size = (int)json_get_int(client->start, "world_size"),
-        .master_addr = client->terms.is_static && address_is_public(&dialled)
+        .node_rank = (int)field_int(client->start, "node_rank"),
+        .nodes = (int)field_int(client->start, "nodes"),
+        .first_rank = (int)field_int(client->start, "first_rank"),
+        .local_ranks = client->rdzv.local_ranks,
+        .world_size = (int)field_int(client->start, "world_size"),
+        .master_addr = client->rdzv.is_static && address_is_public(&dialled)
                            ? cluster->master.text
-                           : json_get_text(client->start, "master"),
+                           : field_text(client->start, "master"),
     };
     return 1;
 }
@@ -150,7 +150,7 @@ struct label cluster_own_address(const struct cluster *cluster)
     union address near = address_near(client->link ? client->link->fd : -1);
     struct label own = address_text(&near);
     if (!address_is_public(&near)) /* so this is the endpoint's machine */
-        snprintf(own.text, sizeof own.text, "%s", json_get_text(client->start, "endpoint"));
+        snprintf(own.text, sizeof own.text, "%s", field_text(client->start, "endpoint"));
     return own;
 }
 
@@ -175,11 +175,11 @@ void cluster_idle(struct cluster *cluster, bool finished)
     cluster->client.still = INFINITY;
 }
 
-const json_t *cluster_verdict(struct cluster *cluster, json_t *testimony)
+const json_t *cluster_verdict(struct cluster *cluster, json_t *node_report)
 {
     struct client *client = &cluster->client;
     cluster_idle(cluster, false);
-    client_send(client, "swept", json_pack("{so}", "value", testimony));
+    client_send(client, "swept", json_pack("{so}", "value", node_report));
     for (double say_at = loop_now() + 5; !client->verdict && !client->ending;) {
         if (supervisor_stop_requests()->first)
             return NULL;
@@ -192,17 +192,19 @@ const json_t *cluster_verdict(struct cluster *cluster, json_t *testimony)
     return client->verdict ? json_object_get(client->verdict, "value") : client->ending;
 }
 
-enum sequel cluster_sequel(const struct cluster *cluster)
+enum next_action cluster_next_action(const struct cluster *cluster)
 {
-    json_int_t sequel = json_get_int(cluster->client.verdict, "sequel");
-    return sequel == SEQUEL_RESTART || sequel == SEQUEL_REFORM ? (enum sequel)sequel : SEQUEL_NONE;
+    json_int_t next_action = field_int(cluster->client.verdict, "sequel");
+    return next_action == NEXT_RESTART || next_action == NEXT_NEW_NODES
+               ? (enum next_action)next_action
+               : NEXT_END;
 }
 
 void cluster_resign(struct cluster *cluster, const struct error *why)
 {
     struct client *client = &cluster->client;
     struct error ignored;
-    if (!client->ready && !terms_elastic(&client->terms) && !cluster_is_stopping(cluster)) {
+    if (!client->ready && !rdzv_is_elastic(&client->rdzv) && !cluster_is_stopping(cluster)) {
         say("this node cannot take part; waiting up to %d s to tell the others", SECONDS_TO_RESIGN);
         cluster_apply(cluster);
         cluster_await_place(cluster, loop_now() + SECONDS_TO_RESIGN, &ignored);
@@ -220,12 +222,12 @@ void cluster_close(struct cluster **at)
     client_quit(client, "has left", false);
     /* Closing first could reset a connection, and lose the verdict on its way. */
     for (double deadline = loop_now() + SECONDS_TO_PART;
-         client->server && server_guests(client->server) && loop_now() < deadline;)
+         client->server && server_peers(client->server) && loop_now() < deadline;)
         supervisor_wait(deadline);
     loop_after_each_turn(NULL, NULL);
     loop_unwatch(&cluster->watch);
     client_close(client);
-    lookup_drop(&cluster->own_name);
+    resolver_drop(&cluster->own_name);
     strv_free(&cluster->variables);
     free_at(at);
 }

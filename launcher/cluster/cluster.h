@@ -13,8 +13,8 @@
 struct cluster {
     const struct config *config;
     struct client client;
-    struct watch *watch;
-    struct lookup *own_name;
+    struct fd_watch *watch;
+    struct resolver *own_name;
     struct membership membership; /* of the current round, less the store's port */
     struct label master;
     bool unused; /* the nodes have only waited for their GPUs in this round */
@@ -54,8 +54,8 @@ double cluster_clock_shift(const struct cluster *cluster);
 void cluster_alarm(struct cluster *cluster, json_t *value);
 void cluster_idle(struct cluster *cluster, bool finished);
 /* Reports this node swept, and waits for the verdict. NULL after a stop signal. */
-const json_t *cluster_verdict(struct cluster *cluster, json_t *testimony);
-enum sequel cluster_sequel(const struct cluster *cluster);
+const json_t *cluster_verdict(struct cluster *cluster, json_t *node_report);
+enum next_action cluster_next_action(const struct cluster *cluster);
 
 /* Tells the others why this node cannot go on. Before the first round of a job of fixed size, it
  * waits a little for them, so that they need not wait for it. */

@@ -10,7 +10,7 @@ int command_check(const struct config *config, struct error *err)
                     "check takes no script, but was given '%s'; to launch a script named check, "
                     "write ./check",
                     config->command.items[0]);
-    if (config->meeting.slurm == SLURM_STANDBY)
-        return standby_run(config);
-    return front_run(config, checkup_run);
+    if (config->meeting.slurm == SLURM_IDLE_TASK)
+        return idle_task_run(config);
+    return front_run(config, full_check_run);
 }

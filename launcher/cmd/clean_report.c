@@ -24,7 +24,7 @@ static void add_identity(struct text *text, const struct process *process)
     for (char *c = command; (c = strchr(c, '\n'));)
         *c = ' ';
     text_printf(text, "  pid %d, user %s, started %s ago, on ", process->proc.pid,
-                inquiry_user(process_user(process)).text,
+                gpu_usage_user(process_user(process)).text,
                 show_duration(proc_age(&process->proc)).text);
     add_gpus(text, process_gpus(process) | process->listed);
     text_printf(text, "%s\n    %.*s%s\n", process->listed ? "" : " (not listed by nvidia-smi)",
@@ -37,12 +37,12 @@ void cleanup_describe_process(struct text *text, const struct process *process)
     text_printf(text, "    %s\n", process->why);
 }
 
-static void add_strangers(struct text *text, const struct roster *roster, const struct gpu *gpu)
+static void add_strangers(struct text *text, const struct process_table *table,
+                          const struct gpu *gpu)
 {
-    for (const struct process *other = roster->items; other < roster->items + roster->count;
-         other++) {
+    for (const struct process *other = table->items; other < table->items + table->count; other++) {
         if (!other->unreadable || !(other->listed & gpu_bit(gpu)) ||
-            lineage_launcher(roster, other))
+            ancestor_launcher(table, other))
             continue;
         text_printf(text,
                     "GPU %d has a process that you may not look into, and that may be healthy:\n",
@@ -50,35 +50,37 @@ static void add_strangers(struct text *text, const struct roster *roster, const 
         add_identity(text, other);
         if (process_user(other) != geteuid())
             text_printf(text, "    %s can run: gpulaunch clean --gpus %d\n",
-                        inquiry_user(process_user(other)).text, gpu->index);
+                        gpu_usage_user(process_user(other)).text, gpu->index);
         text_printf(text, "    the administrator can run: sudo gpulaunch clean --gpus %d\n",
                     gpu->index);
     }
 }
 
 /* Adds the pids that NVML lists and that hold no GPU here. */
-static void add_outsiders(struct text *pids, const struct roster *roster, const struct gpu *gpu)
+static void add_outsiders(struct text *pids, const struct process_table *table,
+                          const struct gpu *gpu)
 {
     size_t i;
     const json_t *entry;
     json_array_foreach (gpu->processes, i, entry)
-        if (!process_may_be_listed(roster_find(roster, (pid_t)json_get_int(entry, "pid"))))
-            text_item(pids, ", ", "%lld", json_get_int(entry, "pid"));
+        if (!process_may_be_listed(process_table_find(table, (pid_t)field_int(entry, "pid"))))
+            text_item(pids, ", ", "%lld", field_int(entry, "pid"));
 }
 
-void cleanup_advise_others(struct text *text, const struct inquiry *inquiry, const struct gpu *gpu)
+void cleanup_advise_others(struct text *text, const struct gpu_usage *gpu_usage,
+                           const struct gpu *gpu)
 {
-    const struct roster *roster = &inquiry->roster;
-    add_strangers(text, roster, gpu);
-    int64_t bytes = inquiry_unexplained(inquiry, gpu);
+    const struct process_table *table = &gpu_usage->table;
+    add_strangers(text, table, gpu);
+    int64_t bytes = gpu_usage_unexplained(gpu_usage, gpu);
     if (!bytes)
         return;
     AUTO_TEXT struct text holders = {0};
     AUTO_TEXT struct text outsiders = {0};
-    add_outsiders(&outsiders, roster, gpu);
-    for (size_t i = 0; i < roster->count && holders.length < 200; i++)
-        if (process_gpus(&roster->items[i]) & ~roster->items[i].listed & gpu_bit(gpu))
-            text_item(&holders, ", ", "%d", roster->items[i].proc.pid);
+    add_outsiders(&outsiders, table, gpu);
+    for (size_t i = 0; i < table->count && holders.length < 200; i++)
+        if (process_gpus(&table->items[i]) & ~table->items[i].listed & gpu_bit(gpu))
+            text_item(&holders, ", ", "%d", table->items[i].proc.pid);
     text_printf(text, "GPU %d has %s in use that ", gpu->index, show_size((uint64_t)bytes).text);
     if (holders.length)
         text_printf(text, "NVML lists under no process here. It may belong to pid %s, which %s",

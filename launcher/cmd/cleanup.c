@@ -22,10 +22,10 @@
 
 struct cleanup {
     const struct config *config;
-    struct inquiry seen;
+    struct gpu_usage seen;
     struct pids named;
     uint64_t gpus; /* of --gpus; 0 for all */
-    struct proc *doomed;
+    struct proc *to_kill;
     size_t count;
     uint64_t freed; /* the GPUs that the doomed are on */
 };
@@ -55,7 +55,7 @@ static int read_gpus(struct cleanup *cleanup, struct error *err)
     const char *typed = cleanup->config->gpus;
     AUTO_GPU_SET struct gpu_set chosen = {0};
     if (inventory->driver == DRIVER_BROKEN && typed)
-        return FAIL(err, EXIT_UNFIT, "%s\nwithout --gpus, clean goes by the device files alone",
+        return FAIL(err, EXIT_SETUP, "%s\nwithout --gpus, clean goes by the device files alone",
                     inventory->problem);
     if (inventory->driver == DRIVER_BROKEN)
         say_warning("%s\ngoing by the device files alone", inventory->problem);
@@ -78,14 +78,14 @@ static bool is_in_scope(const struct cleanup *cleanup, const struct process *pro
 static bool may_kill(const struct cleanup *cleanup, const struct process *process)
 {
     return process && is_in_scope(cleanup, process) &&
-           process->fate >= (cleanup->named.count ? FATE_ORPHAN : FATE_LEFTOVER);
+           process->kind >= (cleanup->named.count ? PROCESS_ORPHAN : PROCESS_LEFTOVER);
 }
 
 static int check_named(const struct cleanup *cleanup, struct error *err)
 {
     for (size_t i = 0; i < cleanup->named.count; i++) {
         pid_t pid = cleanup->named.items[i];
-        const struct process *process = roster_find(&cleanup->seen.roster, pid);
+        const struct process *process = process_table_find(&cleanup->seen.table, pid);
         if (may_kill(cleanup, process))
             continue;
         if (process && process->unreadable)
@@ -93,7 +93,7 @@ static int check_named(const struct cleanup *cleanup, struct error *err)
                         "pid %d is a process of %s that you may not look into, so nothing was "
                         "killed\nthey can run: gpulaunch clean %d\nthe administrator can run: sudo "
                         "gpulaunch clean %d",
-                        pid, inquiry_user(process_user(process)).text, pid, pid);
+                        pid, gpu_usage_user(process_user(process)).text, pid, pid);
         const char *why = "there is no such process";
         if (process && !is_in_scope(cleanup, process))
             why = "it is on none of --gpus";
@@ -112,18 +112,18 @@ static int check_named(const struct cleanup *cleanup, struct error *err)
 
 static void present(struct cleanup *cleanup)
 {
-    AUTO_TEXT struct text doomed = {0};
+    AUTO_TEXT struct text to_kill = {0};
     AUTO_TEXT struct text left = {0};
     AUTO_TEXT struct text orphans = {0};
-    const struct roster *roster = &cleanup->seen.roster;
-    for (const struct process *p = roster->items; p < roster->items + roster->count; p++) {
+    const struct process_table *table = &cleanup->seen.table;
+    for (const struct process *p = table->items; p < table->items + table->count; p++) {
         if (may_kill(cleanup, p)) {
-            cleanup_describe_process(&doomed, p);
-            *APPEND(cleanup->doomed, cleanup->count) = p->proc;
+            cleanup_describe_process(&to_kill, p);
+            *APPEND(cleanup->to_kill, cleanup->count) = p->proc;
             cleanup->freed |= process_gpus(p);
-        } else if (p->fate != FATE_SPARED && is_in_scope(cleanup, p)) {
+        } else if (p->kind != PROCESS_NORMAL && is_in_scope(cleanup, p)) {
             cleanup_describe_process(&left, p);
-            if (p->fate == FATE_ORPHAN)
+            if (p->kind == PROCESS_ORPHAN)
                 text_printf(&orphans, " %d", p->proc.pid);
         }
     }
@@ -132,11 +132,11 @@ static void present(struct cleanup *cleanup)
         text_printf(&all, "Left alone:\n%s", left.data);
     if (orphans.length)
         text_printf(&all, "To kill the orphaned ranks anyway: gpulaunch clean%s\n", orphans.data);
-    if (doomed.length)
-        text_printf(&all, "%s:\n%s", cleanup->named.count ? "Named" : "Leftovers", doomed.data);
+    if (to_kill.length)
+        text_printf(&all, "%s:\n%s", cleanup->named.count ? "Named" : "Leftovers", to_kill.data);
     else
         text_printf(&all, "No leftovers were found%s.\n", geteuid() ? " among your processes" : "");
-    inquiry_print(all.data);
+    gpu_usage_print(all.data);
 }
 
 /* Standard input is not made non-blocking for the loop, since that would reach the shell. */
@@ -164,19 +164,19 @@ static bool hears_yes(size_t count)
 /* A prompt can stand for hours, in which an idle job may wake or a pid be reused. */
 static int look_again(struct cleanup *cleanup, struct error *err)
 {
-    AUTO_INQUIRY struct inquiry now = {0};
-    if (inquiry_make(&now, cleanup->config, ROSTER_MARKED, SECONDS_TO_WATCH, err) < 0)
+    AUTO_GPU_USAGE struct gpu_usage now = {0};
+    if (gpu_usage_make(&now, cleanup->config, READ_MARKED, SECONDS_TO_WATCH, err) < 0)
         return -1;
     for (size_t i = cleanup->count; i-- > 0;) {
-        const struct process *process = roster_find(&now.roster, cleanup->doomed[i].pid);
-        bool same = process && process->proc.started == cleanup->doomed[i].started &&
+        const struct process *process = process_table_find(&now.table, cleanup->to_kill[i].pid);
+        bool same = process && process->proc.started == cleanup->to_kill[i].started &&
                     process->proc.state != 'Z';
         if (same && may_kill(cleanup, process))
             continue;
-        say_always("pid %d %s", cleanup->doomed[i].pid,
+        say_always("pid %d %s", cleanup->to_kill[i].pid,
                    same ? "no longer looks like a leftover, and is left alone"
                         : "has ended by itself");
-        cleanup->doomed[i] = cleanup->doomed[--cleanup->count];
+        cleanup->to_kill[i] = cleanup->to_kill[--cleanup->count];
     }
     return 0;
 }
@@ -185,12 +185,12 @@ static int look_again(struct cleanup *cleanup, struct error *err)
 static struct pids signal_and_wait(const struct cleanup *cleanup, int signal, double seconds)
 {
     for (size_t i = 0; i < cleanup->count; i++)
-        proc_signal(&cleanup->doomed[i], signal);
+        proc_signal(&cleanup->to_kill[i], signal);
     for (double deadline = loop_now() + seconds;; supervisor_pause(0.02)) {
         struct pids left = {0};
         for (size_t i = 0; i < cleanup->count; i++)
-            if (proc_is_alive(&cleanup->doomed[i]))
-                pids_add(&left, cleanup->doomed[i].pid);
+            if (proc_is_alive(&cleanup->to_kill[i]))
+                pids_add(&left, cleanup->to_kill[i].pid);
         if (!left.count || loop_now() >= deadline || supervisor_stop_requests()->first)
             return left;
         pids_free(&left);
@@ -199,7 +199,7 @@ static struct pids signal_and_wait(const struct cleanup *cleanup, int signal, do
 
 /* Whether one of the GPUs still has as much memory that is nobody's as it had before. */
 static bool describe_memory(struct text *text, const struct cleanup *cleanup,
-                            const struct inquiry *now)
+                            const struct gpu_usage *now)
 {
     bool pending = false;
     for (size_t i = 0; i < cleanup->seen.inventory.count; i++) {
@@ -213,10 +213,10 @@ static bool describe_memory(struct text *text, const struct cleanup *cleanup,
         }
         const char *verdict = "the memory came back";
         if (after->memory_used > before->memory_used - LEAST_CONTEXT) {
-            bool stuck = inquiry_unexplained(now, after) > 0;
+            bool stuck = gpu_usage_unexplained(now, after) > 0;
             verdict = stuck ? "the memory has not come back" : "no memory is left unaccounted for";
             pending |= stuck;
-        } else if (inquiry_unexplained(now, after)) {
+        } else if (gpu_usage_unexplained(now, after)) {
             verdict = "memory came back, but not all";
         }
         text_printf(text, "GPU %d: %s: %s in use, %s before.\n", before->index, verdict,
@@ -226,36 +226,37 @@ static bool describe_memory(struct text *text, const struct cleanup *cleanup,
     return pending;
 }
 
-static void advise(const struct cleanup *cleanup, const struct inquiry *inquiry, uint64_t except)
+static void advise(const struct cleanup *cleanup, const struct gpu_usage *gpu_usage,
+                   uint64_t except)
 {
     AUTO_TEXT struct text text = {0};
-    for (size_t i = 0; i < inquiry->inventory.count; i++) {
-        const struct gpu *gpu = &inquiry->inventory.gpus[i];
+    for (size_t i = 0; i < gpu_usage->inventory.count; i++) {
+        const struct gpu *gpu = &gpu_usage->inventory.gpus[i];
         if (!gpu->is_slice && !(except & gpu_bit(gpu)) &&
             (!cleanup->config->gpus || (cleanup->gpus & gpu_bit(gpu))))
-            cleanup_advise_others(&text, inquiry, gpu);
+            cleanup_advise_others(&text, gpu_usage, gpu);
     }
-    inquiry_print(text_get(&text));
+    gpu_usage_print(text_get(&text));
 }
 
 static int confirm_memory(const struct cleanup *cleanup, struct error *err)
 {
     for (double deadline = loop_now() + SECONDS_TO_RETURN;; supervisor_pause(0.25)) {
-        AUTO_INQUIRY struct inquiry now = {0};
+        AUTO_GPU_USAGE struct gpu_usage now = {0};
         AUTO_TEXT struct text text = {0};
-        if (inquiry_make(&now, cleanup->config, ROSTER_ALL, 0, err) < 0)
+        if (gpu_usage_make(&now, cleanup->config, READ_ALL, 0, err) < 0)
             return -1;
         bool pending = describe_memory(&text, cleanup, &now);
         if (pending && loop_now() < deadline)
             continue;
-        inquiry_print(cleanup->freed ? text_get(&text)
-                                     : "Their GPUs are not known, so no memory was confirmed.\n");
+        gpu_usage_print(cleanup->freed ? text_get(&text)
+                                       : "Their GPUs are not known, so no memory was confirmed.\n");
         advise(cleanup, &now, 0);
         return pending;
     }
 }
 
-static int kill_doomed(const struct cleanup *cleanup, struct error *err)
+static int kill_all(const struct cleanup *cleanup, struct error *err)
 {
     AUTO_PIDS struct pids stubborn = signal_and_wait(cleanup, SIGTERM, SECONDS_AFTER_TERM);
     if (supervisor_check_stop(err) < 0)
@@ -264,9 +265,9 @@ static int kill_doomed(const struct cleanup *cleanup, struct error *err)
     AUTO_TEXT struct text text = {0};
     size_t killed = cleanup->count - survivors.count;
     text_printf(&text, "Killed %zu process%s.", killed, killed == 1 ? "" : "es");
-    sweep_describe_survivors(&text, &survivors);
+    describe_survivors(&text, &survivors);
     text_printf(&text, "\n");
-    inquiry_print(text.data);
+    gpu_usage_print(text.data);
     int result = confirm_memory(cleanup, err);
     return result ? result : survivors.count > 0;
 }
@@ -275,7 +276,7 @@ static int clean(struct cleanup *cleanup, struct error *err)
 {
     const struct config *config = cleanup->config;
     if (cleanup_read_pids(&cleanup->named, config, err) < 0 ||
-        inquiry_make(&cleanup->seen, config, ROSTER_ALL, SECONDS_TO_WATCH, err) < 0 ||
+        gpu_usage_make(&cleanup->seen, config, READ_ALL, SECONDS_TO_WATCH, err) < 0 ||
         read_gpus(cleanup, err) < 0 || check_named(cleanup, err) < 0)
         return -1;
     present(cleanup);
@@ -291,7 +292,7 @@ static int clean(struct cleanup *cleanup, struct error *err)
     }
     if (!config->sharing.yes && look_again(cleanup, err) < 0)
         return -1;
-    return kill_doomed(cleanup, err);
+    return kill_all(cleanup, err);
 }
 
 int cleanup_run(const struct config *config)
@@ -301,8 +302,8 @@ int cleanup_run(const struct config *config)
     int exit_code = clean(&cleanup, &err);
     if (exit_code < 0)
         say_always("%s", err.text);
-    inquiry_free(&cleanup.seen);
+    gpu_usage_free(&cleanup.seen);
     pids_free(&cleanup.named);
-    free(cleanup.doomed);
+    free(cleanup.to_kill);
     return exit_code < 0 ? err.exit_code : exit_code;
 }

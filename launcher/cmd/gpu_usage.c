@@ -11,55 +11,55 @@
 #include <stdio.h>
 #include <unistd.h>
 
-int64_t inquiry_unexplained(const struct inquiry *inquiry, const struct gpu *gpu)
+int64_t gpu_usage_unexplained(const struct gpu_usage *gpu_usage, const struct gpu *gpu)
 {
     int64_t rest = gpu_job_memory(gpu);
     size_t i;
     const json_t *entry;
     json_array_foreach (gpu->processes, i, entry) {
         if (!process_may_be_listed(
-                roster_find(&inquiry->roster, (pid_t)json_get_int(entry, "pid"))))
+                process_table_find(&gpu_usage->table, (pid_t)field_int(entry, "pid"))))
             continue;
-        if (json_get_int(entry, "bytes") < 0)
+        if (field_int(entry, "bytes") < 0)
             return 0; /* all of it may be this one's */
-        rest -= json_get_int(entry, "bytes");
+        rest -= field_int(entry, "bytes");
     }
     /* The driver's own tables grow with what is allocated, and are listed under nobody. */
     return rest > gpu_idle_memory_limit(gpu) + (gpu->memory_used / 50) ? rest : 0;
 }
 
-static void look(struct inquiry *inquiry, const struct config *config, enum roster_depth depth)
+static void look(struct gpu_usage *gpu_usage, const struct config *config, enum process_depth depth)
 {
-    survey_gpus(
-        &inquiry->inventory,
-        &(struct survey){.env = config->env,
-                         .timeout = config->check.timeout,
-                         .depth = INVENTORY_USE,
-                         .in_order = config->gpus && env_get(config->env, "CUDA_VISIBLE_DEVICES")});
-    inquiry->roster = roster_take(&inquiry->inventory, depth);
-    for (size_t i = 0; depth != ROSTER_ALL && i < inquiry->inventory.count; i++) {
-        if (inquiry_unexplained(inquiry, &inquiry->inventory.gpus[i])) {
-            roster_read_the_rest(&inquiry->roster, &inquiry->inventory);
+    query_gpus(&gpu_usage->inventory,
+               &(struct gpu_query){.env = config->env,
+                                   .timeout = config->check.timeout,
+                                   .depth = INVENTORY_USE,
+                                   .in_order = config->gpus &&
+                                               env_get(config->env, "CUDA_VISIBLE_DEVICES")});
+    gpu_usage->table = process_table_read(&gpu_usage->inventory, depth);
+    for (size_t i = 0; depth != READ_ALL && i < gpu_usage->inventory.count; i++) {
+        if (gpu_usage_unexplained(gpu_usage, &gpu_usage->inventory.gpus[i])) {
+            process_table_read_the_rest(&gpu_usage->table, &gpu_usage->inventory);
             return;
         }
     }
 }
 
-int inquiry_make(struct inquiry *inquiry, const struct config *config, enum roster_depth depth,
-                 double seconds, struct error *err)
+int gpu_usage_make(struct gpu_usage *gpu_usage, const struct config *config,
+                   enum process_depth depth, double seconds, struct error *err)
 {
-    look(inquiry, config, depth);
-    if (leftovers_judge(&inquiry->roster, &inquiry->inventory, NULL, 0) && seconds > 0) {
-        AUTO_INQUIRY struct inquiry before = *inquiry;
+    look(gpu_usage, config, depth);
+    if (leftovers_classify(&gpu_usage->table, &gpu_usage->inventory, NULL, 0) && seconds > 0) {
+        AUTO_GPU_USAGE struct gpu_usage before = *gpu_usage;
         supervisor_wait(loop_now()); /* so that the scan's own time does not count as watching */
         supervisor_pause(seconds);
-        look(inquiry, config, depth);
-        leftovers_judge(&inquiry->roster, &inquiry->inventory, &before.roster, seconds);
+        look(gpu_usage, config, depth);
+        leftovers_classify(&gpu_usage->table, &gpu_usage->inventory, &before.table, seconds);
     }
     return supervisor_check_stop(err);
 }
 
-struct label inquiry_user(uid_t uid)
+struct label gpu_usage_user(uid_t uid)
 {
     struct label name;
     const struct passwd *entry = getpwuid(uid);
@@ -70,16 +70,16 @@ struct label inquiry_user(uid_t uid)
     return name;
 }
 
-void inquiry_free(struct inquiry *inquiry)
+void gpu_usage_free(struct gpu_usage *gpu_usage)
 {
-    roster_free(&inquiry->roster);
-    inventory_free(&inquiry->inventory);
+    process_table_free(&gpu_usage->table);
+    inventory_free(&gpu_usage->inventory);
 }
 
-void inquiry_print(const char *text)
+void gpu_usage_print(const char *text)
 {
     AUTO_TEXT struct text safe = {0};
     text_add_printable(&safe, text);
-    outlet_flush(1);
+    writer_flush(1);
     file_write_all(STDOUT_FILENO, text_get(&safe), safe.length);
 }

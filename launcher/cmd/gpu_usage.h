@@ -5,20 +5,20 @@
 #include "health/leftovers/process_table.h"
 #include "launcher/config/config.h"
 
-#define AUTO_INQUIRY __attribute__((cleanup(inquiry_free)))
+#define AUTO_GPU_USAGE __attribute__((cleanup(gpu_usage_free)))
 
-struct inquiry {
+struct gpu_usage {
     struct inventory inventory;
-    struct roster roster;
+    struct process_table table;
 };
 
-/* Orphaned ranks, if there are any, are watched for `seconds`. With ROSTER_MARKED, large processes
+/* Orphaned ranks, if there are any, are watched for `seconds`. With READ_MARKED, large processes
  * are still read if those do not explain the GPUs' memory. Fails only on a stop signal. */
-int inquiry_make(struct inquiry *inquiry, const struct config *config, enum roster_depth depth,
-                 double seconds, struct error *err);
+int gpu_usage_make(struct gpu_usage *gpu_usage, const struct config *config,
+                   enum process_depth depth, double seconds, struct error *err);
 /* Memory in use that NVML does not list under a process that is here, nor a display server. */
-int64_t inquiry_unexplained(const struct inquiry *inquiry, const struct gpu *gpu);
-struct label inquiry_user(uid_t uid);
-void inquiry_free(struct inquiry *inquiry);
+int64_t gpu_usage_unexplained(const struct gpu_usage *gpu_usage, const struct gpu *gpu);
+struct label gpu_usage_user(uid_t uid);
+void gpu_usage_free(struct gpu_usage *gpu_usage);
 /* Prints on standard output, with nothing in it that can control the terminal. */
-void inquiry_print(const char *text);
+void gpu_usage_print(const char *text);

@@ -31,7 +31,7 @@ static bool find_first_task(char *const *env, struct proc *task)
     return false;
 }
 
-int standby_run(const struct config *config)
+int idle_task_run(const struct config *config)
 {
     /* The first task passes these on to the ranks; here they would end the task. */
     signal(SIGUSR1, SIG_IGN);

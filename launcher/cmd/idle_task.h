@@ -4,4 +4,4 @@
 
 #include "launcher/config/config.h"
 
-int standby_run(const struct config *config);
+int idle_task_run(const struct config *config);

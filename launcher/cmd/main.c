@@ -49,7 +49,7 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
         return completion_print(options.values[OPT_PRINT_COMPLETION], err);
     if (config_read(&config, &options, invoked_as, environ, err) < 0)
         return -1;
-    secret_remember(config.meeting.terms.secret);
+    secret_remember(config.meeting.rdzv.secret);
     bool launches = (command == COMMAND_RUN || command == COMMAND_EXEC) && config.command.count;
     if ((launches || command == COMMAND_CHECK) && config_find_files(&config, launches, err) < 0)
         return -1;

@@ -11,20 +11,20 @@
 
 static int show(const struct config *config)
 {
-    AUTO_INQUIRY struct inquiry inquiry = {0};
+    AUTO_GPU_USAGE struct gpu_usage gpu_usage = {0};
     struct error err;
-    if (inquiry_make(&inquiry, config, ROSTER_MARKED, SECONDS_TO_WATCH, &err) < 0)
+    if (gpu_usage_make(&gpu_usage, config, READ_MARKED, SECONDS_TO_WATCH, &err) < 0)
         return err.exit_code;
-    json_auto_t *overview = overview_make(&inquiry, config);
+    json_auto_t *overview = overview_make(&gpu_usage, config);
     struct winsize window = {0};
     ioctl(STDOUT_FILENO, TIOCGWINSZ, &window);
     AUTO_FREE char *text = config->check.json
-                               ? json_document(overview)
+                               ? encode_document(overview)
                                : overview_screen(overview, window.ws_col ? window.ws_col : 200);
     if (config->check.json)
         file_write_all(STDOUT_FILENO, text, strlen(text));
     else
-        inquiry_print(text);
+        gpu_usage_print(text);
     return 0;
 }
 

@@ -18,15 +18,15 @@ static void add_cells(struct table *table, const char *words)
 static struct label gibibytes(const json_t *object, const char *key)
 {
     struct label label = {"?"};
-    if (json_get_int(object, key) >= 0)
+    if (field_int(object, key) >= 0)
         snprintf(label.text, sizeof label.text, "%.1f",
-                 (double)json_get_int(object, key) / (double)(1 << 30));
+                 (double)field_int(object, key) / (double)(1 << 30));
     return label;
 }
 
 static struct label span(double seconds)
 {
-    struct label label = show_duration(later(1, earlier(seconds, 1e9)));
+    struct label label = show_duration(fmax(1, fmin(seconds, 1e9)));
     if (seconds >= 2 * 86400)
         snprintf(label.text, sizeof label.text, "%.0f days", seconds / 86400);
     return label;
@@ -40,33 +40,33 @@ static void begin_line(struct table *table, const json_t *gpu, size_t line)
             table_add(table, "%s", "");
         return;
     }
-    const char *uuid = json_get_text(gpu, "uuid");
-    table_add(table, "%lld%s%.*s", json_get_int(gpu, "index"), starts_with(uuid, "MIG-") ? " " : "",
+    const char *uuid = field_text(gpu, "uuid");
+    table_add(table, "%lld%s%.*s", field_int(gpu, "index"), starts_with(uuid, "MIG-") ? " " : "",
               starts_with(uuid, "MIG-") ? 12 : 0, uuid);
-    table_add(table, "%s", json_get_text(gpu, "state"));
+    table_add(table, "%s", field_text(gpu, "state"));
     table_add(table, "%s/%s", gibibytes(gpu, "memory_used").text,
               gibibytes(gpu, "memory_total").text);
-    if (json_get_int(gpu, "load") < 0)
+    if (field_int(gpu, "load") < 0)
         table_add(table, "?");
     else
-        table_add(table, "%lld%%", json_get_int(gpu, "load"));
+        table_add(table, "%lld%%", field_int(gpu, "load"));
 }
 
 static const char *mark_of(const json_t *process)
 {
-    if (json_get_bool(process, "leftover"))
+    if (field_bool(process, "leftover"))
         return "LEFTOVER ";
-    return json_get_bool(process, "orphan") ? "ORPHAN " : "";
+    return field_bool(process, "orphan") ? "ORPHAN " : "";
 }
 
 static void add_process(struct table *table, const json_t *process)
 {
-    const char *command = json_get_text(process, "command");
+    const char *command = field_text(process, "command");
     AUTO_FREE char *program = xstrndup(command, *command == '/' ? strcspn(command, " ") : 0);
-    bool is_here = json_get_int(process, "seconds") >= 0;
-    table_add(table, "%s", is_here ? json_get_text(process, "user") : "?");
-    table_add(table, "%lld", json_get_int(process, "pid"));
-    table_add(table, "%s", is_here ? span(json_get_number(process, "seconds")).text : "?");
+    bool is_here = field_int(process, "seconds") >= 0;
+    table_add(table, "%s", is_here ? field_text(process, "user") : "?");
+    table_add(table, "%lld", field_int(process, "pid"));
+    table_add(table, "%s", is_here ? span(field_number(process, "seconds")).text : "?");
     table_add(table, "%s%s", mark_of(process),
               is_here ? command + (path_name(program) - program)
                       : "(gone, or outside this container)");
@@ -82,7 +82,7 @@ static void add_remark(struct table *table, const char *remark)
 static bool shows_job(const json_t *processes, const char *job)
 {
     for (size_t i = 0; i < json_array_size(processes); i++)
-        if (strcmp(json_get_text(json_array_get(processes, i), "job"), job) == 0)
+        if (strcmp(field_text(json_array_get(processes, i), "job"), job) == 0)
             return true;
     return false;
 }
@@ -108,18 +108,18 @@ static bool add_gpu(struct table *table, const json_t *gpu)
         add_remark(table, more);
     }
     json_array_foreach (json_object_get(gpu, "reservations"), i, entry) {
-        if (shows_job(processes, json_get_text(entry, "job")))
+        if (shows_job(processes, field_text(entry, "job")))
             continue;
         begin_line(table, gpu, lines++);
-        table_add(table, "%s", json_get_text(entry, "user"));
+        table_add(table, "%s", field_text(entry, "user"));
         table_add(table, "%s", "");
-        table_add(table, "%s", span(json_get_number(entry, "seconds")).text);
-        table_add(table, "(reserved for job %s)", json_get_text(entry, "job"));
+        table_add(table, "%s", span(field_number(entry, "seconds")).text);
+        table_add(table, "(reserved for job %s)", field_text(entry, "job"));
     }
-    bool unlisted = !lines && strcmp(json_get_text(gpu, "state"), "busy") == 0;
+    bool unlisted = !lines && strcmp(field_text(gpu, "state"), "busy") == 0;
     if (!lines) {
         begin_line(table, gpu, 0);
-        add_remark(table, unlisted ? "(no process can be seen)" : json_get_text(gpu, "fault"));
+        add_remark(table, unlisted ? "(no process can be seen)" : field_text(gpu, "fault"));
     }
     return marked || unlisted;
 }
@@ -127,23 +127,23 @@ static bool add_gpu(struct table *table, const json_t *gpu)
 static void add_state(struct table *table, const json_t *job)
 {
     const json_t *cause = json_object_get(job, "cause");
-    const char *state = json_get_text(job, "state");
+    const char *state = field_text(job, "state");
     if (strcmp(state, "failed") != 0)
         table_add(table, "%.20s", state);
-    else if (json_get_int(cause, "rank") >= 0)
-        table_add(table, "exit %lld (rank %lld, %.12s)", json_get_int(job, "exit_code"),
-                  json_get_int(cause, "rank"), json_get_text(cause, "kind"));
+    else if (field_int(cause, "rank") >= 0)
+        table_add(table, "exit %lld (rank %lld, %.12s)", field_int(job, "exit_code"),
+                  field_int(cause, "rank"), field_text(cause, "kind"));
     else
-        table_add(table, "exit %lld (%.12s)", json_get_int(job, "exit_code"),
-                  strcmp(json_get_text(cause, "kind"), "check") ? json_get_text(cause, "kind")
-                                                                : "not started");
+        table_add(table, "exit %lld (%.12s)", field_int(job, "exit_code"),
+                  strcmp(field_text(cause, "kind"), "check") ? field_text(cause, "kind")
+                                                             : "not started");
 }
 
 static void add_job(struct table *table, const json_t *job, const char *host)
 {
     double now = clock_read(CLOCK_REALTIME);
-    double end = later(json_get_number(job, "ended"), json_get_number(job, "last_seen"));
-    double start = later(json_get_number(job, "created"), json_get_number(job, "started"));
+    double end = fmax(field_number(job, "ended"), field_number(job, "last_seen"));
+    double start = fmax(field_number(job, "created"), field_number(job, "started"));
     const json_t *gpus = json_object_get(job, "gpus");
     AUTO_FREE int *numbers = xcalloc(json_array_size(gpus), sizeof *numbers);
     AUTO_TEXT struct text place = {0};
@@ -153,15 +153,15 @@ static void add_job(struct table *table, const json_t *job, const char *host)
     json_array_foreach (gpus, i, item)
         numbers[i] = (int)(json_integer_value(item) & 0xffff);
     text_add_numbers(&place, numbers, json_array_size(gpus));
-    if (strcmp(json_get_text(job, "host"), host) != 0)
-        text_item(&place, " ", "on %.40s", json_get_text(job, "host"));
+    if (strcmp(field_text(job, "host"), host) != 0)
+        text_item(&place, " ", "on %.40s", field_text(job, "host"));
     json_array_foreach (json_object_get(job, "command"), i, item)
         if (json_is_string(item))
             strv_add(&words, json_string_value(item));
     AUTO_FREE char *command = strv_command(&words);
-    const char *need = end > 0 ? "" : json_get_text(job, "waits_for");
-    table_add(table, "%s", json_get_text(job, "id"));
-    table_add(table, "%s", *json_get_text(job, "name") ? json_get_text(job, "name") : "-");
+    const char *need = end > 0 ? "" : field_text(job, "waits_for");
+    table_add(table, "%s", field_text(job, "id"));
+    table_add(table, "%s", *field_text(job, "name") ? field_text(job, "name") : "-");
     add_state(table, job);
     table_add(table, "%s", place.length ? place.data : "-");
     table_add(table, "%s", span((end > 0 ? end : now) - start).text);
@@ -171,8 +171,7 @@ static void add_job(struct table *table, const json_t *job, const char *host)
     if (*need)
         text_printf(&remark, "(waits for %s) ", need);
     if (json_array_size(cut_off))
-        text_printf(&remark, "(cut off: %.40s",
-                    json_get_text(json_array_get(cut_off, 0), "command"));
+        text_printf(&remark, "(cut off: %.40s", field_text(json_array_get(cut_off, 0), "command"));
     if (json_array_size(cut_off) > 1)
         text_printf(&remark, ", and %zu more", json_array_size(cut_off) - 1);
     table_add(table, "%s%s%s", text_get(&remark), json_array_size(cut_off) ? ") " : "", command);
@@ -191,8 +190,8 @@ char *overview_screen(const json_t *overview, size_t width)
     json_array_foreach (json_object_get(overview, "gpus"), i, entry)
         needs_cleaning |= add_gpu(&gpus, entry);
     json_array_foreach (json_object_get(overview, "jobs"), i, entry)
-        add_job(&jobs, entry, json_get_text(overview, "host"));
-    const char *problem = json_get_text(overview, "problem");
+        add_job(&jobs, entry, field_text(overview, "host"));
+    const char *problem = field_text(overview, "problem");
     if (gpus.cells.count > gpus.columns)
         table_print(&text, &gpus, width);
     else

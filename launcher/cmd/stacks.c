@@ -17,18 +17,18 @@ int command_stacks(const struct config *config, struct error *err)
     record_describe(&name, job);
     if (!record_is_live(job))
         return FAIL(err, 1, "%s is not running (%s); see gpulaunch logs %s", name.data,
-                    json_get_text(job, "state"), json_get_text(job, "id"));
+                    field_text(job, "state"), field_text(job, "id"));
     struct call call;
     json_auto_t *answer = control_call(&call, job, "stacks", err);
     channel_close(&call.channel);
     if (!answer)
         return -1;
-    const char *state = json_get_text(answer, "state");
+    const char *state = field_text(answer, "state");
     if (!json_object_get(answer, "stacks"))
         return FAIL(err, 1, "%s has no running ranks: it is %s; see gpulaunch ps", name.data,
                     *state ? state : "over");
     AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, json_get_text(answer, "stacks"));
+    text_add_printable(&safe, field_text(answer, "stacks"));
     puts(text_get(&safe));
     return 0;
 }

@@ -14,35 +14,35 @@
 #define STATIC_PORT 29500
 #define C10D_PORT 29400
 
-static void read_nodes(struct terms *terms, struct reader *reader)
+static void read_nodes(struct rdzv_settings *rdzv, struct reader *reader)
 {
     const char *nodes = value_given(reader, OPT_NNODES) ? "" : "1";
     value_word(reader, OPT_NNODES, &nodes);
     const char *colon = strchr(nodes, ':');
     AUTO_FREE char *first = xstrndup(nodes, strcspn(nodes, ":"));
-    if (!parse_int(first, 1, INT_MAX, &terms->least) ||
-        !parse_int(colon ? colon + 1 : first, terms->least, INT_MAX, &terms->most))
+    if (!parse_int(first, 1, INT_MAX, &rdzv->least) ||
+        !parse_int(colon ? colon + 1 : first, rdzv->least, INT_MAX, &rdzv->most))
         value_reject(reader, OPT_NNODES, "give a number of nodes, or MIN:MAX with 0 < MIN <= MAX");
-    else if (terms->least > 1 && value_given(reader, OPT_STANDALONE))
+    else if (rdzv->least > 1 && value_given(reader, OPT_STANDALONE))
         value_reject(reader, OPT_NNODES, "--standalone means one node; leave out one of the two");
     else if (value_given(reader, OPT_STANDALONE))
-        terms->most = 1;
-    else if (terms->most > MAX_NODES)
+        rdzv->most = 1;
+    else if (rdzv->most > MAX_NODES)
         value_reject(reader, OPT_NNODES, "a job has at most %d nodes", MAX_NODES);
-    if (terms->is_static && terms->least < terms->most && !reader->failed) {
+    if (rdzv->is_static && rdzv->least < rdzv->most && !reader->failed) {
         say_warning("--nnodes %s: a static job waits for all %d, as under torchrun; an elastic one "
                     "needs --rdzv-backend c10d",
-                    nodes, terms->most);
-        terms->least = terms->most;
+                    nodes, rdzv->most);
+        rdzv->least = rdzv->most;
     }
-    terms->node_rank = terms->is_static ? 0 : -1;
-    value_int(reader, OPT_NODE_RANK, 0, INT_MAX, &terms->node_rank);
-    if (!terms->is_static && terms->node_rank >= terms->most)
-        terms->node_rank = -1; /* torchrun ignores it there */
-    else if (terms->node_rank >= terms->most && terms->most == 1)
+    rdzv->node_rank = rdzv->is_static ? 0 : -1;
+    value_int(reader, OPT_NODE_RANK, 0, INT_MAX, &rdzv->node_rank);
+    if (!rdzv->is_static && rdzv->node_rank >= rdzv->most)
+        rdzv->node_rank = -1; /* torchrun ignores it there */
+    else if (rdzv->node_rank >= rdzv->most && rdzv->most == 1)
         value_reject(reader, OPT_NODE_RANK, "the only node of a job is node 0; see --nnodes");
-    else if (terms->node_rank >= terms->most)
-        value_reject(reader, OPT_NODE_RANK, "the nodes are 0 to %d; see --nnodes", terms->most - 1);
+    else if (rdzv->node_rank >= rdzv->most)
+        value_reject(reader, OPT_NODE_RANK, "the nodes are 0 to %d; see --nnodes", rdzv->most - 1);
 }
 
 static const char *read_host(struct reader *reader, enum option_id id, int *port)
@@ -71,7 +71,7 @@ static bool read_backend(struct reader *reader)
 
 static void read_place(struct meeting_config *meeting, struct reader *reader)
 {
-    struct terms *terms = &meeting->terms;
+    struct rdzv_settings *rdzv = &meeting->rdzv;
     int port = -1;
     const char *master = read_host(reader, OPT_MASTER_ADDR, &port);
     const char *port_text = NULL;
@@ -80,23 +80,23 @@ static void read_place(struct meeting_config *meeting, struct reader *reader)
         value_int(reader, OPT_MASTER_PORT, 0, 65535, &port);
     int endpoint_port = -1;
     const char *endpoint = read_host(reader, OPT_RDZV_ENDPOINT, &endpoint_port);
-    port = endpoint_port >= 0 || (endpoint && !terms->is_static) ? endpoint_port : port;
+    port = endpoint_port >= 0 || (endpoint && !rdzv->is_static) ? endpoint_port : port;
     const char *local = read_host(reader, OPT_LOCAL_ADDR, &(int){0});
     const char *id = "none";
     value_text(reader, OPT_RDZV_ID, &id);
 
-    terms->host = endpoint ? endpoint : (master ? master : "127.0.0.1");
-    terms->port = port >= 0 ? port : (terms->is_static ? STATIC_PORT : C10D_PORT);
-    terms->local_addr = terms->is_static ? NULL : local;
-    terms->run_id = id;
-    if (terms->most > 1 && terms->port == 0)
+    rdzv->host = endpoint ? endpoint : (master ? master : "127.0.0.1");
+    rdzv->port = port >= 0 ? port : (rdzv->is_static ? STATIC_PORT : C10D_PORT);
+    rdzv->local_addr = rdzv->is_static ? NULL : local;
+    rdzv->run_id = id;
+    if (rdzv->most > 1 && rdzv->port == 0)
         value_reject(reader,
                      endpoint_port == 0 ? OPT_RDZV_ENDPOINT
                                         : (port_text ? OPT_MASTER_PORT : OPT_MASTER_ADDR),
                      "the other nodes could not find a port that is left to chance; give one");
     if (value_given(reader, OPT_STANDALONE)) {
         meeting->address = local;
-    } else if (!terms->is_static || terms->most > 1) {
+    } else if (!rdzv->is_static || rdzv->most > 1) {
         meeting->address = local;
         meeting->run_id = id;
     } else if (!endpoint && port < 0) { /* torchrun takes this for --standalone */
@@ -124,12 +124,12 @@ static void follow_srun(struct config *config, const struct slurm_step *step, st
         say_warning(
             "srun has started several tasks on a node; the first starts the ranks, on its "
             "own share of the CPUs, and the others only wait: give srun --ntasks-per-node=1");
-    meeting->run_id = meeting->terms.run_id = value_keep(reader, xstrdup(step->id.text));
-    meeting->terms.least = meeting->terms.most = step->launchers;
-    meeting->terms.node_rank = step->rank;
-    meeting->terms.host = value_keep(reader, xstrdup(step->host));
-    meeting->terms.port = step->port;
-    meeting->terms.port_choices = SLURM_PORT_CHOICES;
+    meeting->run_id = meeting->rdzv.run_id = value_keep(reader, xstrdup(step->id.text));
+    meeting->rdzv.least = meeting->rdzv.most = step->launchers;
+    meeting->rdzv.node_rank = step->rank;
+    meeting->rdzv.host = value_keep(reader, xstrdup(step->host));
+    meeting->rdzv.port = step->port;
+    meeting->rdzv.port_choices = SLURM_PORT_CHOICES;
 }
 
 static void read_slurm(struct config *config, struct reader *reader)
@@ -144,23 +144,23 @@ static void read_slurm(struct config *config, struct reader *reader)
         reader->failed = true;
     else if (!told)
         follow_srun(config, &step, reader);
-    const struct terms *terms = &config->meeting.terms;
-    union address address = address_parse(terms->host);
-    if (step.role && step.launchers > 1 && terms->most > 1 &&
-        (strcasecmp(terms->host, "localhost") == 0 ||
+    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
+    union address address = address_parse(rdzv->host);
+    if (step.role && step.launchers > 1 && rdzv->most > 1 &&
+        (strcasecmp(rdzv->host, "localhost") == 0 ||
          (address.any.sa_family && !address_is_public(&address))))
         say_warning("the nodes are to meet at %s, which on each of Slurm's %d nodes is that node "
                     "itself; name the first node, or leave out all rendezvous options",
-                    terms->host, step.launchers);
+                    rdzv->host, step.launchers);
 }
 
 void config_read_meeting(struct config *config, struct reader *reader)
 {
-    struct terms *terms = &config->meeting.terms;
-    *terms = (struct terms){.is_static = read_backend(reader), .port_choices = 1};
-    read_nodes(terms, reader);
+    struct rdzv_settings *rdzv = &config->meeting.rdzv;
+    *rdzv = (struct rdzv_settings){.is_static = read_backend(reader), .port_choices = 1};
+    read_nodes(rdzv, reader);
     read_place(&config->meeting, reader);
     read_slurm(config, reader);
-    config_read_settings(terms, reader);
-    config_read_secret(terms, reader);
+    config_read_settings(rdzv, reader);
+    config_read_secret(rdzv, reader);
 }

@@ -11,8 +11,8 @@ struct meeting_config {
     bool address_is_hint; /* torchrun would drop it, so it may be some other machine's */
     int port;             /* 0 for any */
 
-    const char *run_id; /* NULL for a new UUID */
-    struct terms terms; /* in force if terms.most is above 1 */
+    const char *run_id;        /* NULL for a new UUID */
+    struct rdzv_settings rdzv; /* in force if terms.most is above 1 */
     enum slurm_role slurm;
 };
 

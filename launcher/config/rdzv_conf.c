@@ -35,8 +35,8 @@ static const char *const keys[] = {"join_timeout",        "timeout",
                                    "store_type",          "rank",
                                    "use_libuv",           NULL};
 
-static void read_setting(struct terms *terms, double *durations, const char *key, const char *value,
-                         struct reader *reader)
+static void read_setting(struct rdzv_settings *rdzv, double *durations, const char *key,
+                         const char *value, struct reader *reader)
 {
     int id = 0;
     while (keys[id] && strcmp(keys[id], key) != 0)
@@ -54,18 +54,18 @@ static void read_setting(struct terms *terms, double *durations, const char *key
                strcasecmp(value, "t") != 0) {
         value_reject(reader, OPT_RDZV_CONF, "is_host takes 1 or 0");
     } else if (id == IS_HOST) {
-        terms->is_host = is_host || strcasecmp(value, "t") == 0;
+        rdzv->is_host = is_host || strcasecmp(value, "t") == 0;
     } else if (id == STORE_TYPE && strcasecmp(value, "tcp") != 0) {
         value_reject(reader, OPT_RDZV_CONF,
                      "the nodes meet over TCP only; leave out store_type, and give HOST:PORT");
     }
 }
 
-void config_read_settings(struct terms *terms, struct reader *reader)
+void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader)
 {
     double durations[DURATIONS] = {[LAST_CALL] = 30, [INTERVAL] = 5, [ATTEMPTS] = 3, [LINK] = 300};
     const char *text = "";
-    terms->is_host = -1;
+    rdzv->is_host = -1;
     value_word(reader, OPT_RDZV_CONF, &text);
     AUTO_STRV struct strv settings = strv_split(text, ",");
     for (size_t i = 0; i < settings.count; i++) {
@@ -73,22 +73,22 @@ void config_read_settings(struct terms *terms, struct reader *reader)
         char *equals = strchr(setting, '=');
         if (!equals || equals == setting || !equals[1]) {
             value_reject(reader, OPT_RDZV_CONF, "write KEY=VALUE,KEY=VALUE");
-        } else if (terms->most > 1) {
+        } else if (rdzv->most > 1) {
             *equals = '\0';
             AUTO_FREE char *key = parse_clean(setting);
             AUTO_FREE char *value = parse_clean(equals + 1);
-            read_setting(terms, durations, key, value, reader);
+            read_setting(rdzv, durations, key, value, reader);
         }
     }
     double usual = durations[STATIC_JOIN] > 0 ? durations[STATIC_JOIN] : 900;
-    usual = terms->is_static ? usual : 600;
-    terms->join_timeout = durations[JOIN] > 0 ? durations[JOIN] : usual;
-    terms->dial_timeout =
-        durations[READ] > 0 && durations[JOIN] == 0 ? durations[READ] : terms->join_timeout;
-    terms->last_call = durations[LAST_CALL];
+    usual = rdzv->is_static ? usual : 600;
+    rdzv->join_timeout = durations[JOIN] > 0 ? durations[JOIN] : usual;
+    rdzv->dial_timeout =
+        durations[READ] > 0 && durations[JOIN] == 0 ? durations[READ] : rdzv->join_timeout;
+    rdzv->last_call = durations[LAST_CALL];
     /* The links are served four times a second. */
-    terms->silence = later(1, earlier(LONGEST_WAIT, durations[INTERVAL] * durations[ATTEMPTS]));
-    terms->link_timeout = earlier(LONGEST_WAIT, durations[LINK]);
+    rdzv->silence = fmax(1, fmin(LONGEST_WAIT, durations[INTERVAL] * durations[ATTEMPTS]));
+    rdzv->link_timeout = fmin(LONGEST_WAIT, durations[LINK]);
 }
 
 /* An editor's byte-order mark and line endings are no part of it. */
@@ -122,7 +122,7 @@ static size_t from_utf16(char *bytes, size_t length, size_t room)
     return whole ? (size_t)(out - bytes) : SIZE_MAX;
 }
 
-static void read_secret_file(struct terms *terms, const char *path, struct reader *reader)
+static void read_secret_file(struct rdzv_settings *rdzv, const char *path, struct reader *reader)
 {
     char bytes[(2 * LONGEST_SECRET) + 4] = "";
     FILE *file = fopen(path, "re");
@@ -132,8 +132,8 @@ static void read_secret_file(struct terms *terms, const char *path, struct reade
         fclose(file);
     if (starts_with(bytes, "\xff\xfe") || starts_with(bytes, "\xfe\xff"))
         length = from_utf16(bytes, length, sizeof bytes - 1);
-    terms->secret = value_keep(reader, trimmed(bytes));
-    if (!problem && (length > LONGEST_SECRET || strlen(bytes) < length || !*terms->secret))
+    rdzv->secret = value_keep(reader, trimmed(bytes));
+    if (!problem && (length > LONGEST_SECRET || strlen(bytes) < length || !*rdzv->secret))
         problem = "it must hold a text of 1 to 4096 bytes";
     if (problem)
         value_reject(reader, OPT_SECRET_FILE,
@@ -141,20 +141,20 @@ static void read_secret_file(struct terms *terms, const char *path, struct reade
                      problem);
 }
 
-void config_read_secret(struct terms *terms, struct reader *reader)
+void config_read_secret(struct rdzv_settings *rdzv, struct reader *reader)
 {
     const char *path = NULL;
     const char *inherited = env_get(reader->env, SECRET_VARIABLE);
     value_path(reader, OPT_SECRET_FILE, &path);
-    if (terms->most <= 1)
+    if (rdzv->most <= 1)
         return;
     if (value_given(reader, OPT_SECRET_FILE))
-        read_secret_file(terms, path ? path : "", reader);
+        read_secret_file(rdzv, path ? path : "", reader);
     else if (inherited)
-        terms->secret = value_keep(reader, trimmed(inherited));
+        rdzv->secret = value_keep(reader, trimmed(inherited));
     /* Most likely a failed `$(cat FILE)`, which must not leave the job open in silence. */
-    if (terms->secret && !*terms->secret && !reader->failed) {
+    if (rdzv->secret && !*rdzv->secret && !reader->failed) {
         say_warning(SECRET_VARIABLE " is empty, so the nodes prove no secret");
-        terms->secret = NULL;
+        rdzv->secret = NULL;
     }
 }

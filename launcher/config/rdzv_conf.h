@@ -6,5 +6,5 @@
 
 #define SECRET_VARIABLE "GPULAUNCH_SECRET"
 
-void config_read_settings(struct terms *terms, struct reader *reader);
-void config_read_secret(struct terms *terms, struct reader *reader);
+void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader);
+void config_read_secret(struct rdzv_settings *rdzv, struct reader *reader);

@@ -8,11 +8,11 @@ struct source {
     bool mid_line;
 };
 
-struct mixer {
+struct line_merge {
     const struct source *open; /* whose line is unfinished */
     bool at_margin;            /* nothing has followed its last carriage return */
     bool is_bar;
 };
 
-void mixer_add(struct mixer *mixer, struct text *out, struct source *source, const char *bytes,
-               size_t length);
+void line_merge_add(struct line_merge *line_merge, struct text *out, struct source *source,
+                    const char *bytes, size_t length);

@@ -10,12 +10,12 @@ static enum verbosity chosen = VERBOSITY_NORMAL;
 
 static enum verbosity progress = VERBOSITY_VERBOSE;
 
-void console_show_progress(bool shown)
+void messages_show_progress(bool shown)
 {
     progress = shown ? VERBOSITY_NORMAL : VERBOSITY_VERBOSE;
 }
 
-void console_set_verbosity(enum verbosity verbosity)
+void messages_set_verbosity(enum verbosity verbosity)
 {
     chosen = verbosity;
 }
@@ -33,8 +33,8 @@ static void say_at(enum verbosity least, const char *label, const char *format, 
     AUTO_TEXT struct text out = {0};
     for (size_t i = 0; i < lines.count; i++)
         text_printf(&out, "gpulaunch: %s%s\n", i ? "  " : label, lines.items[i]);
-    outlet_write(STDERR_FILENO, &(struct source){.prefix = ""}, out.data, out.length,
-                 OUTLET_OWN_LINE);
+    writer_write(STDERR_FILENO, &(struct source){.prefix = ""}, out.data, out.length,
+                 WRITE_OWN_LINE);
 }
 
 #define DEFINE_SAY(name, least, label)                                                             \

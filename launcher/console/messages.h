@@ -8,9 +8,9 @@
 
 enum verbosity { VERBOSITY_QUIET, VERBOSITY_NORMAL, VERBOSITY_VERBOSE };
 
-void console_set_verbosity(enum verbosity verbosity);
+void messages_set_verbosity(enum verbosity verbosity);
 /* Otherwise say_progress speaks only with --verbose. */
-void console_show_progress(bool shown);
+void messages_show_progress(bool shown);
 
 void say(const char *format, ...) PRINTF_LIKE(1, 2); /* not with --quiet */
 void say_always(const char *format, ...) PRINTF_LIKE(1, 2);

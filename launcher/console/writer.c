@@ -23,15 +23,15 @@
 struct chunk {
     struct chunk *next;
     struct text text;
-    enum outlet_manner manner;
+    enum write_mode mode;
     bool after_ranks; /* which may have left a line unfinished */
 };
 
-struct lane {
+struct target {
     int fd;
     char *path; /* if it leads to a file */
     bool threaded;
-    struct mixer mixer;
+    struct line_merge line_merge;
     struct chunk *first, *last;
     bool writing;
     size_t unwritten; /* with what the thread has taken */
@@ -43,59 +43,59 @@ struct lane {
 
 static struct {
     bool started;
-    bool one_lane; /* both streams lead to one file */
+    bool one_target; /* both streams lead to one file */
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct lane lanes[2];
+    struct target targets[2];
     bool has_log;
     struct log_file log; /* the writer thread's */
     struct strv spare_paths;
     struct strv files;
-} outlet = {.lock = PTHREAD_MUTEX_INITIALIZER,
-            .lanes = {{.fd = STDOUT_FILENO}, {.fd = STDERR_FILENO}}};
+} writer = {.lock = PTHREAD_MUTEX_INITIALIZER,
+            .targets = {{.fd = STDOUT_FILENO}, {.fd = STDERR_FILENO}}};
 
-static struct lane *lane_of(int fd)
+static struct target *target_of(int fd)
 {
-    return &outlet.lanes[outlet.one_lane || fd == STDERR_FILENO];
+    return &writer.targets[writer.one_target || fd == STDERR_FILENO];
 }
 
-static bool is_only_copy(enum outlet_manner manner)
+static bool is_only_copy(enum write_mode mode)
 {
-    return manner == OUTLET_ONLY_COPY || manner == OUTLET_ONLY_COPY_NOW;
+    return mode == WRITE_ONLY_COPY || mode == WRITE_ONLY_COPY_NOW;
 }
 
 static void await_change(double deadline)
 {
     struct timespec until = clock_timespec(deadline);
-    pthread_cond_timedwait(&outlet.changed, &outlet.lock, &until);
+    pthread_cond_timedwait(&writer.changed, &writer.lock, &until);
 }
 
-static int put(const struct lane *lane, const char *bytes, size_t length)
+static int put(const struct target *target, const char *bytes, size_t length)
 {
-    if (!outlet.has_log)
-        return file_write_all(lane->fd, bytes, length);
-    log_file_check(&outlet.log);
-    for (size_t at = 0; (at += log_file_write(&outlet.log, bytes + at, length - at)) < length;) {
+    if (!writer.has_log)
+        return file_write_all(target->fd, bytes, length);
+    log_file_check(&writer.log);
+    for (size_t at = 0; (at += log_file_write(&writer.log, bytes + at, length - at)) < length;) {
         int cause = errno;
-        AUTO_FREE char *full = xstrdup(outlet.log.path);
-        if (log_file_move(&outlet.log, &outlet.spare_paths) < 0) {
+        AUTO_FREE char *full = xstrdup(writer.log.path);
+        if (log_file_move(&writer.log, &writer.spare_paths) < 0) {
             errno = cause;
             return -1;
         }
         say_warning("cannot write '%s': %s; the output goes on in '%s'", full, strerror(cause),
-                    outlet.log.path);
-        pthread_mutex_lock(&outlet.lock);
-        strv_add(&outlet.files, outlet.log.path);
-        pthread_mutex_unlock(&outlet.lock);
+                    writer.log.path);
+        pthread_mutex_lock(&writer.lock);
+        strv_add(&writer.files, writer.log.path);
+        pthread_mutex_unlock(&writer.lock);
     }
     return 0;
 }
 
 /* Only a file can tell. */
-static bool is_at_margin(const struct lane *lane)
+static bool is_at_margin(const struct target *target)
 {
-    AUTO_FREE char *own = xformat("/proc/self/fd/%d", lane->fd);
-    AUTO_CLOSE int fd = lane->path ? open(own, O_RDONLY | O_CLOEXEC) : -1;
+    AUTO_FREE char *own = xformat("/proc/self/fd/%d", target->fd);
+    AUTO_CLOSE int fd = target->path ? open(own, O_RDONLY | O_CLOEXEC) : -1;
     off_t end = fd < 0 ? -1 : lseek(fd, 0, SEEK_END);
     char last = 0;
     return end == 0 || (end > 0 && pread(fd, &last, 1, end - 1) == 1 && last == '\n');
@@ -108,24 +108,24 @@ static size_t next_piece(const char *bytes, size_t left)
     return newline ? (size_t)(newline - bytes) + 1 : left;
 }
 
-static void write_chunk(struct lane *lane, const struct chunk *chunk)
+static void write_chunk(struct target *target, const struct chunk *chunk)
 {
     const struct text *text = &chunk->text;
-    if (!text->length && outlet.has_log && log_file_open(&outlet.log) < 0)
-        output_note_loss("'%s' was removed, and cannot be made again: %s", outlet.log.path,
+    if (!text->length && writer.has_log && log_file_open(&writer.log) < 0)
+        output_note_loss("'%s' was removed, and cannot be made again: %s", writer.log.path,
                          strerror(errno));
-    if (chunk->after_ranks && !is_at_margin(lane))
-        put(lane, "\n", 1);
+    if (chunk->after_ranks && !is_at_margin(target))
+        put(target, "\n", 1);
     for (size_t at = 0, piece; at < text->length; at += piece) {
-        piece = lane->path ? text->length : next_piece(text->data + at, text->length - at);
-        if (put(lane, text->data + at, piece) < 0 && is_only_copy(chunk->manner))
+        piece = target->path ? text->length : next_piece(text->data + at, text->length - at);
+        if (put(target, text->data + at, piece) < 0 && is_only_copy(chunk->mode))
             output_note_loss("cannot write to %s: %s",
-                             outlet.has_log ? outlet.log.path : "the console", strerror(errno));
-        pthread_mutex_lock(&outlet.lock);
-        lane->unwritten -= piece;
-        lane->only_copy -= is_only_copy(chunk->manner) ? piece : 0;
-        lane->moved_at = clock_now();
-        pthread_mutex_unlock(&outlet.lock);
+                             writer.has_log ? writer.log.path : "the console", strerror(errno));
+        pthread_mutex_lock(&writer.lock);
+        target->unwritten -= piece;
+        target->only_copy -= is_only_copy(chunk->mode) ? piece : 0;
+        target->moved_at = clock_now();
+        pthread_mutex_unlock(&writer.lock);
     }
 }
 
@@ -135,236 +135,239 @@ static void free_chunk(struct chunk *chunk)
     free(chunk);
 }
 
-static struct chunk *take_chunk(struct lane *lane)
+static struct chunk *take_chunk(struct target *target)
 {
-    struct chunk *chunk = lane->first;
-    lane->first = chunk ? chunk->next : NULL;
-    lane->last = lane->first ? lane->last : NULL;
+    struct chunk *chunk = target->first;
+    target->first = chunk ? chunk->next : NULL;
+    target->last = target->first ? target->last : NULL;
     return chunk;
 }
 
-static void add_chunk(struct lane *lane, struct chunk *chunk)
+static void add_chunk(struct target *target, struct chunk *chunk)
 {
     chunk->next = NULL;
-    *(lane->last ? &lane->last->next : &lane->first) = chunk;
-    lane->last = chunk;
+    *(target->last ? &target->last->next : &target->first) = chunk;
+    target->last = chunk;
 }
 
-static void *write_lane(void *context)
+static void *write_target(void *context)
 {
-    struct lane *lane = context;
-    pthread_mutex_lock(&outlet.lock);
+    struct target *target = context;
+    pthread_mutex_lock(&writer.lock);
     for (;;) {
-        if (!lane->first)
-            await_change(clock_now() + (outlet.has_log ? LOG_FILE_CHECK_EVERY : 86400));
-        struct chunk *chunk = take_chunk(lane);
-        lane->writing = chunk != NULL;
-        pthread_mutex_unlock(&outlet.lock);
+        if (!target->first)
+            await_change(clock_now() + (writer.has_log ? LOG_FILE_CHECK_EVERY : 86400));
+        struct chunk *chunk = take_chunk(target);
+        target->writing = chunk != NULL;
+        pthread_mutex_unlock(&writer.lock);
         if (chunk) {
-            write_chunk(lane, chunk);
+            write_chunk(target, chunk);
             free_chunk(chunk);
-        } else if (outlet.has_log) {
-            log_file_check(&outlet.log);
+        } else if (writer.has_log) {
+            log_file_check(&writer.log);
         }
-        pthread_mutex_lock(&outlet.lock);
-        lane->writing = false;
+        pthread_mutex_lock(&writer.lock);
+        target->writing = false;
         if (chunk)
-            pthread_cond_broadcast(&outlet.changed);
+            pthread_cond_broadcast(&writer.changed);
     }
     return NULL;
 }
 
-static void hand_over(struct lane *lane)
+static void hand_over(struct target *target)
 {
-    pthread_t writer;
-    if (outlet.started && !lane->threaded && pthread_create(&writer, NULL, write_lane, lane) == 0) {
-        pthread_detach(writer);
-        lane->threaded = true;
+    pthread_t thread;
+    if (writer.started && !target->threaded &&
+        pthread_create(&thread, NULL, write_target, target) == 0) {
+        pthread_detach(thread);
+        target->threaded = true;
     }
-    if (lane->threaded) {
-        pthread_cond_broadcast(&outlet.changed);
+    if (target->threaded) {
+        pthread_cond_broadcast(&writer.changed);
         return;
     }
-    for (struct chunk *chunk; (chunk = take_chunk(lane)); free_chunk(chunk))
-        if (is_only_copy(chunk->manner) ||
-            poll(&(struct pollfd){.fd = lane->fd, .events = POLLOUT}, 1, 1000) == 1)
-            file_write_all(lane->fd, chunk->text.data, chunk->text.length);
-    lane->unwritten = lane->only_copy = 0;
+    for (struct chunk *chunk; (chunk = take_chunk(target)); free_chunk(chunk))
+        if (is_only_copy(chunk->mode) ||
+            poll(&(struct pollfd){.fd = target->fd, .events = POLLOUT}, 1, 1000) == 1)
+            file_write_all(target->fd, chunk->text.data, chunk->text.length);
+    target->unwritten = target->only_copy = 0;
 }
 
-void outlet_use_log(struct log_file log, struct strv spare_paths)
+void writer_use_log(struct log_file log, struct strv spare_paths)
 {
-    outlet.has_log = true;
-    outlet.log = log;
-    outlet.spare_paths = spare_paths;
+    writer.has_log = true;
+    writer.log = log;
+    writer.spare_paths = spare_paths;
 }
 
-bool outlet_has_log(void)
+bool writer_has_log(void)
 {
-    return outlet.has_log;
+    return writer.has_log;
 }
 
-void outlet_inspect(void)
+void writer_inspect(void)
 {
     struct stat streams[2] = {0};
     for (int i = 0; i < 2; i++) {
-        struct lane *lane = &outlet.lanes[i];
-        if (fstat(lane->fd, &streams[i]) == 0 && S_ISREG(streams[i].st_mode) && streams[i].st_nlink)
-            lane->path = file_link("/proc/self/fd/%d", lane->fd);
-        if (lane->path && !strv_has(&outlet.files, lane->path))
-            strv_add(&outlet.files, lane->path);
+        struct target *target = &writer.targets[i];
+        if (fstat(target->fd, &streams[i]) == 0 && S_ISREG(streams[i].st_mode) &&
+            streams[i].st_nlink)
+            target->path = file_link("/proc/self/fd/%d", target->fd);
+        if (target->path && !strv_has(&writer.files, target->path))
+            strv_add(&writer.files, target->path);
     }
-    outlet.one_lane =
+    writer.one_target =
         streams[0].st_dev == streams[1].st_dev && streams[0].st_ino == streams[1].st_ino;
 }
 
-bool outlet_is_file(int fd)
+bool writer_is_file(int fd)
 {
-    return outlet.lanes[fd == STDERR_FILENO].path != NULL;
+    return writer.targets[fd == STDERR_FILENO].path != NULL;
 }
 
-struct strv outlet_files(void)
+struct strv writer_files(void)
 {
-    pthread_mutex_lock(&outlet.lock);
-    struct strv files = strv_copy(outlet.files.items);
-    pthread_mutex_unlock(&outlet.lock);
+    pthread_mutex_lock(&writer.lock);
+    struct strv files = strv_copy(writer.files.items);
+    pthread_mutex_unlock(&writer.lock);
     return files;
 }
 
-void outlet_start(void)
+void writer_start(void)
 {
     pthread_condattr_t monotonic;
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&outlet.changed, &monotonic);
-    outlet.started = true;
-    outlet_check_log();
+    pthread_cond_init(&writer.changed, &monotonic);
+    writer.started = true;
+    writer_check_log();
 }
 
-void outlet_share(int fd)
+void writer_share(int fd)
 {
-    pthread_mutex_lock(&outlet.lock);
+    pthread_mutex_lock(&writer.lock);
     if (fd >= 0)
-        lane_of(fd)->shared_with_ranks = lane_of(fd)->after_ranks = true;
+        target_of(fd)->shared_with_ranks = target_of(fd)->after_ranks = true;
     else
-        outlet.lanes[0].shared_with_ranks = outlet.lanes[1].shared_with_ranks = false;
-    pthread_mutex_unlock(&outlet.lock);
+        writer.targets[0].shared_with_ranks = writer.targets[1].shared_with_ranks = false;
+    pthread_mutex_unlock(&writer.lock);
 }
 
-static bool wait_until_below(const struct lane *lane, size_t size, double seconds)
+static bool wait_until_below(const struct target *target, size_t size, double seconds)
 {
     for (double deadline = clock_now() + seconds;
-         lane->unwritten >= size && clock_now() < deadline;)
+         target->unwritten >= size && clock_now() < deadline;)
         await_change(deadline);
-    return lane->unwritten < size;
+    return target->unwritten < size;
 }
 
-static bool has_room(struct lane *lane, enum outlet_manner manner)
+static bool has_room(struct target *target, enum write_mode mode)
 {
-    if (manner == OUTLET_OWN_LINE)
-        return lane->unwritten - lane->only_copy < MOST_QUEUED + RESERVE;
-    if (is_only_copy(manner))
-        return manner == OUTLET_ONLY_COPY_NOW || wait_until_below(lane, MOST_QUEUED, 0.1);
+    if (mode == WRITE_OWN_LINE)
+        return target->unwritten - target->only_copy < MOST_QUEUED + RESERVE;
+    if (is_only_copy(mode))
+        return mode == WRITE_ONLY_COPY_NOW || wait_until_below(target, MOST_QUEUED, 0.1);
     /* Only a reader that keeps up with a disk is worth waiting for. */
-    lane->behind &= lane->unwritten > MOST_QUEUED / 2;
-    if (!lane->behind && lane->unwritten >= MOST_QUEUED)
-        lane->behind = !wait_until_below(lane, MOST_QUEUED - (1024 * KIB), lane->path ? 1 : 0.1);
-    return !lane->behind;
+    target->behind &= target->unwritten > MOST_QUEUED / 2;
+    if (!target->behind && target->unwritten >= MOST_QUEUED)
+        target->behind =
+            !wait_until_below(target, MOST_QUEUED - (1024 * KIB), target->path ? 1 : 0.1);
+    return !target->behind;
 }
 
 /* Short writes share a chunk, or the queue would take many times their size. */
-static struct chunk *chunk_for(struct lane *lane, enum outlet_manner manner)
+static struct chunk *chunk_for(struct target *target, enum write_mode mode)
 {
-    struct chunk *last = lane->last;
-    if (last && last->manner == manner && last->text.length && last->text.length < LARGEST_CHUNK)
+    struct chunk *last = target->last;
+    if (last && last->mode == mode && last->text.length && last->text.length < LARGEST_CHUNK)
         return last;
     struct chunk *chunk = xcalloc(1, sizeof *chunk);
-    chunk->manner = manner;
-    if (manner == OUTLET_OWN_LINE) {
-        chunk->after_ranks = lane->after_ranks;
-        lane->after_ranks = lane->shared_with_ranks;
+    chunk->mode = mode;
+    if (mode == WRITE_OWN_LINE) {
+        chunk->after_ranks = target->after_ranks;
+        target->after_ranks = target->shared_with_ranks;
     }
-    add_chunk(lane, chunk);
+    add_chunk(target, chunk);
     return chunk;
 }
 
-bool outlet_write(int fd, struct source *source, const char *bytes, size_t length,
-                  enum outlet_manner manner)
+bool writer_write(int fd, struct source *source, const char *bytes, size_t length,
+                  enum write_mode mode)
 {
-    struct lane *lane = lane_of(fd);
-    pthread_mutex_lock(&outlet.lock);
-    bool room = has_room(lane, manner);
+    struct target *target = target_of(fd);
+    pthread_mutex_lock(&writer.lock);
+    bool room = has_room(target, mode);
     if (room) {
-        if (!lane->unwritten)
-            lane->moved_at = clock_now();
-        struct text *queue = &chunk_for(lane, manner)->text;
+        if (!target->unwritten)
+            target->moved_at = clock_now();
+        struct text *queue = &chunk_for(target, mode)->text;
         size_t before = queue->length;
-        mixer_add(&lane->mixer, queue, source, bytes, length);
-        lane->unwritten += queue->length - before;
-        lane->only_copy += is_only_copy(manner) ? queue->length - before : 0;
-        hand_over(lane);
+        line_merge_add(&target->line_merge, queue, source, bytes, length);
+        target->unwritten += queue->length - before;
+        target->only_copy += is_only_copy(mode) ? queue->length - before : 0;
+        hand_over(target);
     }
-    pthread_mutex_unlock(&outlet.lock);
+    pthread_mutex_unlock(&writer.lock);
     return room;
 }
 
-void outlet_check_log(void)
+void writer_check_log(void)
 {
-    pthread_mutex_lock(&outlet.lock);
-    if (outlet.has_log) {
-        add_chunk(lane_of(STDERR_FILENO), xcalloc(1, sizeof(struct chunk)));
-        hand_over(lane_of(STDERR_FILENO));
+    pthread_mutex_lock(&writer.lock);
+    if (writer.has_log) {
+        add_chunk(target_of(STDERR_FILENO), xcalloc(1, sizeof(struct chunk)));
+        hand_over(target_of(STDERR_FILENO));
     }
-    pthread_mutex_unlock(&outlet.lock);
+    pthread_mutex_unlock(&writer.lock);
 }
 
 static bool is_idle(void)
 {
-    const struct lane *lanes = outlet.lanes;
-    return !lanes[0].first && !lanes[0].writing && !lanes[1].first && !lanes[1].writing;
+    const struct target *targets = writer.targets;
+    return !targets[0].first && !targets[0].writing && !targets[1].first && !targets[1].writing;
 }
 
-bool outlet_flush(double seconds)
+bool writer_flush(double seconds)
 {
-    pthread_mutex_lock(&outlet.lock);
+    pthread_mutex_lock(&writer.lock);
     for (double deadline = clock_now() + seconds; !is_idle() && clock_now() < deadline;)
         await_change(deadline);
     bool done = is_idle();
-    pthread_mutex_unlock(&outlet.lock);
+    pthread_mutex_unlock(&writer.lock);
     return done;
 }
 
-struct backlog outlet_backlog(void)
+struct backlog writer_backlog(void)
 {
     struct backlog backlog = {.still_for = INFINITY};
-    pthread_mutex_lock(&outlet.lock);
-    for (const struct lane *lane = outlet.lanes; lane < outlet.lanes + 2; lane++) {
-        backlog.bytes += lane->unwritten;
-        backlog.only_copy += lane->only_copy;
-        if (lane->unwritten)
-            backlog.still_for = earlier(backlog.still_for, clock_now() - lane->moved_at);
+    pthread_mutex_lock(&writer.lock);
+    for (const struct target *target = writer.targets; target < writer.targets + 2; target++) {
+        backlog.bytes += target->unwritten;
+        backlog.only_copy += target->only_copy;
+        if (target->unwritten)
+            backlog.still_for = fmin(backlog.still_for, clock_now() - target->moved_at);
     }
-    pthread_mutex_unlock(&outlet.lock);
+    pthread_mutex_unlock(&writer.lock);
     return backlog;
 }
 
-void outlet_discard(void)
+void writer_discard(void)
 {
-    pthread_mutex_lock(&outlet.lock);
-    for (struct lane *lane = outlet.lanes; lane < outlet.lanes + 2; lane++) {
-        struct lane old = *lane;
-        lane->first = lane->last = NULL;
+    pthread_mutex_lock(&writer.lock);
+    for (struct target *target = writer.targets; target < writer.targets + 2; target++) {
+        struct target old = *target;
+        target->first = target->last = NULL;
         for (struct chunk *chunk; (chunk = take_chunk(&old));) {
-            if (chunk->manner == OUTLET_OWN_LINE) {
+            if (chunk->mode == WRITE_OWN_LINE) {
                 chunk->after_ranks = true;
-                add_chunk(lane, chunk);
+                add_chunk(target, chunk);
                 continue;
             }
-            lane->unwritten -= chunk->text.length;
-            lane->only_copy -= is_only_copy(chunk->manner) ? chunk->text.length : 0;
-            lane->after_ranks = true;
+            target->unwritten -= chunk->text.length;
+            target->only_copy -= is_only_copy(chunk->mode) ? chunk->text.length : 0;
+            target->after_ranks = true;
             free_chunk(chunk);
         }
     }
-    pthread_mutex_unlock(&outlet.lock);
+    pthread_mutex_unlock(&writer.lock);
 }

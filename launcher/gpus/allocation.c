@@ -10,7 +10,7 @@ static int choose(struct allocation *allocation, const struct config *config, co
                   const struct inventory *inventory, struct error *err)
 {
     if (inventory->driver == DRIVER_BROKEN)
-        return FAIL(err, EXIT_UNFIT, "%s", inventory->problem);
+        return FAIL(err, EXIT_SETUP, "%s", inventory->problem);
     if (!list) {
         AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
         return gpu_pick(&allocation->visible, config, inventory, NULL, &reserved, err) == PICKED
@@ -69,7 +69,7 @@ int allocation_make_from(struct allocation *allocation, const struct config *con
                        (config->count == COUNT_DEFAULT && config->meeting.slurm == SLURM_LAUNCHER &&
                         env_get(config->env, "SLURM_STEP_GPUS"));
     if (counts_gpus && inventory->driver == DRIVER_BROKEN)
-        return FAIL(err, EXIT_UNFIT, "cannot count the GPUs for --nproc-per-node: %s",
+        return FAIL(err, EXIT_SETUP, "cannot count the GPUs for --nproc-per-node: %s",
                     inventory->problem);
     allocation->ranks = allocation_count_ranks(config, (int)allocation->visible.count);
     if (!allocation->ranks)

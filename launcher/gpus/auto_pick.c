@@ -13,7 +13,7 @@
 
 static int64_t free_memory(const struct gpu *gpu)
 {
-    return json_get_int(gpu->readings, "memory_free");
+    return field_int(gpu->readings, "memory_free");
 }
 
 /* Adds why no wait would make it fit, if so. */
@@ -161,7 +161,7 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
     struct findings findings = {0};
     if (!wanted) {
         inside = inside_fence(inventory, config->env, &report);
-        judge_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &inside});
+        check_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &inside});
     }
     const struct gpu_set *candidates = wanted ? wanted : &inside;
     size_t count = wanted ? wanted->count : (size_t)config->sharing.auto_count;
@@ -188,7 +188,7 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
     }
     AUTO_TEXT struct text need = {0};
     gpu_pick_describe_need(&need, config, wanted);
-    error_set(err, EXIT_UNFIT, "the job needs %s, and %zu %s available%s%s", text_get(&need),
+    error_set(err, EXIT_SETUP, "the job needs %s, and %zu %s available%s%s", text_get(&need),
               available.count, available.count == 1 ? "is" : "are", report.length ? ":" : "",
               text_get(&report));
     return fit < count ? PICK_NEVER : PICK_LATER;

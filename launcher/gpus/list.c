@@ -104,7 +104,7 @@ static int choose(const struct selection *selection, const struct gpu *gpu)
 {
     const char *inherited = env_get(selection->env, "CUDA_VISIBLE_DEVICES");
     if (*gpu->fault)
-        return FAIL(selection->err, EXIT_UNFIT,
+        return FAIL(selection->err, EXIT_SETUP,
                     "%s cannot be used: %s; choose another, and show this to the administrator",
                     gpu_label(gpu).text, gpu->fault);
     if (inherited && !is_inside(&selection->fence, gpu))

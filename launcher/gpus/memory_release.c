@@ -15,7 +15,7 @@ static bool was_a_rank(const struct job *job, json_int_t pid)
     size_t i;
     const json_t *rank;
     json_array_foreach (job->outcome.ranks, i, rank)
-        if (json_get_int(rank, "pid") == pid)
+        if (field_int(rank, "pid") == pid)
             return true;
     return false;
 }
@@ -24,18 +24,18 @@ static bool was_a_rank(const struct job *job, json_int_t pid)
 static int64_t unexplained(const struct job *job, const struct gpu *gpu, bool after)
 {
     /* Windows' programs, and the kernel's own pages on Grace, come and go under no process. */
-    if (gpu->memory_used < 0 || json_get_bool(gpu->readings, "wsl") ||
-        json_get_bool(gpu->readings, "numa_node"))
+    if (gpu->memory_used < 0 || field_bool(gpu->readings, "wsl") ||
+        field_bool(gpu->readings, "numa_node"))
         return -1;
     int64_t rest = gpu_job_memory(gpu);
     size_t i;
     const json_t *process;
     json_array_foreach (gpu->processes, i, process) {
-        if (was_a_rank(job, json_get_int(process, "pid")) || (after && children_any_abandoned()))
+        if (was_a_rank(job, field_int(process, "pid")) || (after && children_any_abandoned()))
             continue;
-        if (json_get_int(process, "bytes") < 0)
+        if (field_int(process, "bytes") < 0)
             return -1;
-        rest -= json_get_int(process, "bytes");
+        rest -= field_int(process, "bytes");
     }
     return rest < 0 ? 0 : rest;
 }
@@ -85,9 +85,9 @@ void gpu_memory_confirm(const struct job *job)
     for (;;) {
         AUTO_INVENTORY struct inventory now = {0};
         AUTO_TEXT struct text problems = {0};
-        survey_gpus(&now, &(struct survey){
-                              .env = job->env.items,
-                              .timeout = earlier(job->config->check.timeout, SECONDS_TO_ANSWER)});
+        query_gpus(&now, &(struct gpu_query){
+                             .env = job->env.items,
+                             .timeout = fmin(job->config->check.timeout, SECONDS_TO_ANSWER)});
         if (supervisor_stop_requests()->count != stop_requests)
             return;
         if (now.driver != DRIVER_READY) {

@@ -12,12 +12,12 @@
 
 /* CUDA opens every card, so one that is not the job's can keep it from answering. */
 static bool read_order(struct inventory *inventory, struct question *question,
-                       const struct survey *survey)
+                       const struct gpu_query *query)
 {
-    json_auto_t *order = json_incref(survey->known_order);
+    json_auto_t *order = json_incref(query->known_order);
     if (!order) {
         question_ask_more(question, json_pack("{sb}", "all_cards", true));
-        order = question_await(question, "order", earlier(survey->timeout, SECONDS_FOR_CUDA),
+        order = question_await(question, "order", fmin(query->timeout, SECONDS_FOR_CUDA),
                                &(struct error){0});
     }
     order = order ? order : json_array();
@@ -26,25 +26,25 @@ static bool read_order(struct inventory *inventory, struct question *question,
 }
 
 /* A guess at what the inherited numbers mean could put the job on someone else's card. */
-static void read_inherited_order(struct inventory *inventory, const struct survey *survey)
+static void read_inherited_order(struct inventory *inventory, const struct gpu_query *query)
 {
     struct question question;
-    question_open(&question, &(struct helper_spec){.name = "inventory", .env = survey->env},
+    question_open(&question, &(struct helper_spec){.name = "inventory", .env = query->env},
                   json_object());
-    json_auto_t *order = question_await(&question, "order", survey->timeout, &(struct error){0});
+    json_auto_t *order = question_await(&question, "order", query->timeout, &(struct error){0});
     question_close(&question);
     if (json_array_size(order))
         json_object_set(inventory->document, "inherited_order", order);
 }
 
-double survey_gpus(struct inventory *inventory, const struct survey *survey)
+double query_gpus(struct inventory *inventory, const struct gpu_query *query)
 {
     struct error err;
     struct question question;
-    question_open(&question, &(struct helper_spec){.name = "inventory", .env = survey->env},
-                  json_pack("{si sf}", "depth", survey->depth, "patience",
-                            earlier(survey->timeout / 4, SECONDS_FOR_A_CHANGE)));
-    json_t *answer = question_await(&question, "inventory", survey->timeout, &err);
+    question_open(&question, &(struct helper_spec){.name = "inventory", .env = query->env},
+                  json_pack("{si sf}", "depth", query->depth, "patience",
+                            fmin(query->timeout / 4, SECONDS_FOR_A_CHANGE)));
+    json_t *answer = question_await(&question, "inventory", query->timeout, &err);
     if (answer) {
         inventory_from_json(inventory, answer);
     } else {
@@ -53,17 +53,17 @@ double survey_gpus(struct inventory *inventory, const struct survey *survey)
             err.text);
         inventory_set_broken(inventory, problem);
     }
-    const char *inherited = env_get(survey->env, "CUDA_VISIBLE_DEVICES");
-    bool unanswered = survey->in_order && inventory->count > 1 && (!inherited || *inherited) &&
-                      !read_order(inventory, &question, survey);
+    const char *inherited = env_get(query->env, "CUDA_VISIBLE_DEVICES");
+    bool unanswered = query->in_order && inventory->count > 1 && (!inherited || *inherited) &&
+                      !read_order(inventory, &question, query);
     question_close(&question);
     if (unanswered && inherited && !strstr(inherited, "GPU-") && !strstr(inherited, "MIG-") &&
         !supervisor_stop_requests()->first)
-        read_inherited_order(inventory, survey);
+        read_inherited_order(inventory, query);
     return question.seconds;
 }
 
-void survey_libraries(struct question *question, const char *python, char *const *env)
+void query_libraries(struct question *question, const char *python, char *const *env)
 {
     struct helper_spec spec = {
         .name = "libraries", .python = python, .source = find_libraries_py, .env = env};

@@ -4,7 +4,7 @@
 #include "health/gpus/inventory.h"
 #include "launcher/process/question.h"
 
-struct survey {
+struct gpu_query {
     char *const *env;
     double timeout;
     enum inventory_depth depth;
@@ -14,6 +14,6 @@ struct survey {
 
 /* A driver that hangs or crashes gives an inventory that says so. Gives the seconds that it took.
  */
-double survey_gpus(struct inventory *inventory, const struct survey *survey);
+double query_gpus(struct inventory *inventory, const struct gpu_query *query);
 /* Opens the question that health/probe/python/find_libraries.py answers. */
-void survey_libraries(struct question *question, const char *python, char *const *env);
+void query_libraries(struct question *question, const char *python, char *const *env);

@@ -12,36 +12,36 @@
 #include <string.h>
 #include <unistd.h>
 
-#define MOST_SEATS 64
+#define MOST_SLOTS 64
 
 static struct {
     int *fds;
     size_t count;
 } held;
 
-static struct reservation *find(const struct reservations *all, const char *uuid, int seat)
+static struct reservation *find(const struct reservations *all, const char *uuid, int slot)
 {
     for (size_t i = 0; i < all->count; i++)
-        if (all->items[i].seat == seat && strcmp(all->items[i].uuid, uuid) == 0)
+        if (all->items[i].slot == slot && strcmp(all->items[i].uuid, uuid) == 0)
             return &all->items[i];
     return NULL;
 }
 
-static struct reservation *note(struct reservations *all, const char *uuid, int seat)
+static struct reservation *note(struct reservations *all, const char *uuid, int slot)
 {
-    struct reservation *known = find(all, uuid, seat);
+    struct reservation *known = find(all, uuid, slot);
     if (known)
         return known;
     struct reservation *added = APPEND(all->items, all->count);
     snprintf(added->uuid, sizeof added->uuid, "%s", uuid);
-    added->seat = seat;
+    added->slot = slot;
     return added;
 }
 
 struct reservations reservations_read(char *const *env)
 {
     AUTO_STRV struct strv names = {0};
-    claim_list(&names, "gpu/", 0);
+    abstract_list(&names, "gpu/", 0);
     return reservations_parse(&names, env);
 }
 
@@ -51,16 +51,16 @@ struct reservations reservations_parse(const struct strv *names, char *const *en
     const char *outer_job = env_get(env, "GPULAUNCH_JOB_ID");
     for (size_t i = 0; i < names->count; i++) {
         AUTO_STRV struct strv parts = strv_split(names->items[i], "/");
-        int seat;
+        int slot;
         double since;
-        if (parts.count < 2 || !parse_int(parts.items[1], 0, INT_MAX, &seat))
+        if (parts.count < 2 || !parse_int(parts.items[1], 0, INT_MAX, &slot))
             continue;
-        struct reservation *reservation = note(&all, parts.items[0], seat);
+        struct reservation *reservation = note(&all, parts.items[0], slot);
         if (parts.count < 5 || !parse_number(parts.items[4], &since))
             continue;
         reservation->user = (uid_t)strtoul(parts.items[2], NULL, 10);
         snprintf(reservation->job, sizeof reservation->job, "%s", parts.items[3]);
-        reservation->age = later(0, clock_read(CLOCK_REALTIME) - since);
+        reservation->age = fmax(0, clock_read(CLOCK_REALTIME) - since);
         reservation->inherited = outer_job && strcmp(outer_job, reservation->job) == 0;
     }
     return all;
@@ -85,47 +85,47 @@ void reservations_free(struct reservations *reservations)
 static bool hold(char *name)
 {
     AUTO_FREE char *owned = name;
-    int fd = claim_name(owned);
+    int fd = abstract_bind(owned);
     if (fd >= 0)
         *APPEND(held.fds, held.count) = fd;
     return fd >= 0 || errno != EADDRINUSE;
 }
 
-static bool take_seat(const struct gpu *gpu, int seat)
+static bool take_seat(const struct gpu *gpu, int slot)
 {
-    return hold(xformat("gpu/%s/%d", gpu->uuid, seat));
+    return hold(xformat("gpu/%s/%d", gpu->uuid, slot));
 }
 
-static void sign(const struct gpu *gpu, int seat, const char *job_id)
+static void sign(const struct gpu *gpu, int slot, const char *job_id)
 {
-    hold(xformat("gpu/%s/%d/%u/%s/%.1f", gpu->uuid, seat, geteuid(), job_id,
+    hold(xformat("gpu/%s/%d/%u/%s/%.1f", gpu->uuid, slot, geteuid(), job_id,
                  clock_read(CLOCK_REALTIME)));
 }
 
 bool reservation_try(const struct gpu_set *gpus, struct reservations *seen, const char *job_id)
 {
-    AUTO_FREE int *seats = xcalloc(gpus->count, sizeof *seats);
+    AUTO_FREE int *slots = xcalloc(gpus->count, sizeof *slots);
     for (size_t i = 0; i < gpus->count; i++) {
-        while (find(seen, gpus->gpus[i]->uuid, seats[i]))
-            seats[i]++;
-        if (!take_seat(gpus->gpus[i], seats[i])) {
-            note(seen, gpus->gpus[i]->uuid, seats[i]);
+        while (find(seen, gpus->gpus[i]->uuid, slots[i]))
+            slots[i]++;
+        if (!take_seat(gpus->gpus[i], slots[i])) {
+            note(seen, gpus->gpus[i]->uuid, slots[i]);
             reservation_release();
             return false;
         }
     }
     for (size_t i = 0; i < gpus->count; i++)
-        sign(gpus->gpus[i], seats[i], job_id);
+        sign(gpus->gpus[i], slots[i], job_id);
     return true;
 }
 
 void reservation_join(const struct gpu_set *gpus, const char *job_id)
 {
     for (size_t i = 0; i < gpus->count; i++) {
-        int seat = 0;
-        while (seat < MOST_SEATS && !take_seat(gpus->gpus[i], seat))
-            seat++;
-        sign(gpus->gpus[i], seat, job_id);
+        int slot = 0;
+        while (slot < MOST_SLOTS && !take_seat(gpus->gpus[i], slot))
+            slot++;
+        sign(gpus->gpus[i], slot, job_id);
     }
 }
 

@@ -21,7 +21,7 @@
 
 struct reservation {
     char uuid[64];
-    int seat;
+    int slot;
     char job[16]; /* "" while its launcher is still gathering seats */
     uid_t user;
     double age;

@@ -32,12 +32,12 @@ struct attempt {
     struct ranks ranks;
     struct capture *capture;
     struct file_timer timer;
-    struct watch_state watch;
+    struct rank_watch watch;
     struct gpu_monitor monitor;
     struct gpu_holders holders;
     struct activity activity;
-    struct hearing hearing;
-    struct lifecycle life;
+    struct hang_check hang_check;
+    struct shutdown shutdown;
     double finished_at; /* when this node's ranks had, while others' still ran */
     bool failed;
     bool failed_before_signal;
@@ -46,15 +46,15 @@ struct attempt {
 static int take_seat(struct attempt *attempt, struct membership *membership, struct error *err)
 {
     struct job *job = attempt->job;
-    const struct terms *terms = &job->config->meeting.terms;
+    const struct rdzv_settings *rdzv = &job->config->meeting.rdzv;
     bool listening = job->config->program != PROGRAM_NATIVE;
     if (job->cluster) {
-        attempt->number = (int)json_get_int(job->cluster->client.start, "round") - 1;
+        attempt->number = (int)field_int(job->cluster->client.start, "round") - 1;
         return cluster_take_seat(job->cluster, membership, &job->port, listening, err);
     }
-    if (terms->most > 1) {
+    if (rdzv->most > 1) {
         say("a dry run meets no other node, and takes each to have as many ranks as this one");
-        *membership = membership_foreseen(terms, job->allocation.ranks);
+        *membership = membership_foreseen(rdzv, job->allocation.ranks);
         return 0;
     }
     if (network_reserve_port(&job->port, job->config->meeting.port, listening, err) < 0)
@@ -69,11 +69,11 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
     const struct config *config = job->config;
     *attempt = (struct attempt){.job = job,
                                 .number = job->outcome.attempts,
-                                .life = {.grace = config->shutdown_timeout,
-                                         .longest_grace = config->longest_shutdown,
-                                         .linger = config->linger,
-                                         .longest_linger = config->longest_linger,
-                                         .adopts = config->exec}};
+                                .shutdown = {.grace = config->shutdown_timeout,
+                                             .longest_grace = config->longest_shutdown,
+                                             .linger = config->linger,
+                                             .longest_linger = config->longest_linger,
+                                             .adopts = config->exec}};
     struct membership membership;
     if (take_seat(attempt, &membership, err) < 0)
         return -1;
@@ -84,7 +84,7 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
         .job_id = job->id.text,
         .run_id = job->run_id,
         .membership = membership,
-        .attempt = job->cluster ? (int)json_get_int(job->cluster->client.start, "restarts")
+        .attempt = job->cluster ? (int)field_int(job->cluster->client.start, "restarts")
                                 : job->outcome.attempts,
         .max_restarts = job_max_restarts(job),
         .run_folder = job->run_folder,
@@ -95,7 +95,7 @@ static int make_plan(struct attempt *attempt, struct job *job, struct error *err
     return 0;
 }
 
-static const struct scratch *make_folders(struct attempt *attempt)
+static const struct tmpdir *make_folders(struct attempt *attempt)
 {
     struct plan *plan = &attempt->plan;
     if (plan->run_folder) {
@@ -104,7 +104,7 @@ static const struct scratch *make_folders(struct attempt *attempt)
         if (logs_make_attempt_folder(plan->run_folder, plan->log_dir, plan->membership.local_ranks))
             plan->error_dir = plan->log_dir;
     }
-    return scratch_open(plan, attempt->number);
+    return tmpdir_open(plan, attempt->number);
 }
 
 static char *show_command(const struct strv *argv)
@@ -117,7 +117,7 @@ static int start(struct attempt *attempt, struct error *err)
 {
     struct job *job = attempt->job;
     const struct membership *member = &attempt->plan.membership;
-    const struct scratch *scratch = make_folders(attempt);
+    const struct tmpdir *tmpdir = make_folders(attempt);
     if (supervisor_check_stop(err) < 0)
         return -1;
     AUTO_RANK_SPEC struct rank_spec first = plan_rank(&attempt->plan, 0);
@@ -127,15 +127,15 @@ static int start(struct attempt *attempt, struct error *err)
     say("starting %d rank%s%s at %s:%d: %.300s%s", member->local_ranks,
         plural((size_t)member->local_ranks), job->cluster ? share : "", member->master_addr,
         member->master_port, command, strlen(command) > 300 ? "..." : "");
-    outlet_flush(0.02); /* so that our lines come before the ranks' */
+    writer_flush(0.02); /* so that our lines come before the ranks' */
     if (job->config->program != PROGRAM_NATIVE && member->node_rank == 0 &&
         store_start(&attempt->store, job->python, job->env.items, &job->port, err) < 0)
         return -1;
-    watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, scratch);
+    watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, tmpdir);
     gpu_monitor_start(&attempt->monitor, &job->allocation, &job->inventory, job->env.items);
     if (job->config->exec)
         gpu_holders_follow(&attempt->holders);
-    file_timer_open(&attempt->timer, job->config->env, attempt->plan.scratch);
+    file_timer_open(&attempt->timer, job->config->env, attempt->plan.tmpdir);
     attempt->plan.timer_file = attempt->timer.path;
     attempt->capture = capture_new(&attempt->plan);
     return ranks_start(&attempt->ranks, &attempt->plan, attempt->capture, err);
@@ -145,8 +145,8 @@ static void observe_cluster(struct attempt *attempt, struct observation *seen)
 {
     struct cluster *cluster = attempt->job->cluster;
     const struct client *client = &cluster->client;
-    bool running = attempt->life.phase == PHASE_RUNNING;
-    if (!seen->ranks && !seen->heirs && !cluster->idle) {
+    bool running = attempt->shutdown.phase == PHASE_RUNNING;
+    if (!seen->ranks && !seen->rank_descendants && !cluster->idle) {
         bool finished = running && !ranks_first_failed(&attempt->ranks);
         cluster_idle(cluster, finished);
         attempt->finished_at = finished ? seen->now : 0;
@@ -160,8 +160,9 @@ static void observe_cluster(struct attempt *attempt, struct observation *seen)
         attempt->finished_at = 0;
     }
     /* The ranks here may be waiting for the one that writes the checkpoint. */
-    cluster->client.writing = attempt->life.phase == PHASE_STOPPING && seen->writing;
-    seen->writing |= attempt->life.phase == PHASE_STOPPING && client->link && client->others_write;
+    cluster->client.writing = attempt->shutdown.phase == PHASE_STOPPING && seen->writing;
+    seen->writing |=
+        attempt->shutdown.phase == PHASE_STOPPING && client->link && client->others_write;
     if (client->cut_off)
         seen->ctrl_cs = 2;
 }
@@ -178,14 +179,14 @@ static struct observation observe(struct attempt *attempt)
         .anything = children_remain(),
     };
     if (!seen.ranks) {
-        struct census census = children_census();
-        seen.heirs = census.heirs;
-        seen.strays = census.strays;
-        seen.runnable = census.runnable;
+        struct orphan_count orphan_count = children_count_orphans();
+        seen.rank_descendants = orphan_count.rank_descendants;
+        seen.orphans = orphan_count.orphans;
+        seen.runnable = orphan_count.runnable;
         gpu_monitor_step(&attempt->monitor, &attempt->watch);
     }
-    enum phase phase = attempt->life.phase;
-    if (attempt->life.adopts && (phase == PHASE_RUNNING || phase == PHASE_LINGERING)) {
+    enum phase phase = attempt->shutdown.phase;
+    if (attempt->shutdown.adopts && (phase == PHASE_RUNNING || phase == PHASE_LINGERING)) {
         gpu_holders_step(&attempt->holders, &attempt->monitor, seen.ranks > 0);
         seen.training = attempt->holders.any;
     }
@@ -213,7 +214,7 @@ static void note_cut_off(struct outcome *outcome, bool killing)
 static void act(struct attempt *attempt, unsigned actions)
 {
     struct outcome *outcome = &attempt->job->outcome;
-    narrate(&attempt->life, &attempt->ranks, &attempt->activity, attempt->job->cluster != NULL,
+    narrate(&attempt->shutdown, &attempt->ranks, &attempt->activity, attempt->job->cluster != NULL,
             actions);
     if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING))
         note_cut_off(outcome, actions & ACTION_SAY_KILLING);
@@ -221,10 +222,10 @@ static void act(struct attempt *attempt, unsigned actions)
         children_on_orphan_end(NULL, NULL); /* from now on a failure is our doing */
         loop_pause_clock(false);            /* or after Ctrl-Z here the grace would never run out */
         watch_freeze(&attempt->watch);
-        ranks_stop(&attempt->ranks, attempt->life.signal);
+        ranks_stop(&attempt->ranks, attempt->shutdown.signal);
     }
-    if (actions & (ACTION_STOP_STRAYS | ACTION_STOP_HEIRS))
-        children_stop_strays(attempt->life.signal, !(actions & ACTION_STOP_STRAYS));
+    if (actions & (ACTION_STOP_ORPHANS | ACTION_STOP_DESCENDANTS))
+        children_stop_orphans(attempt->shutdown.signal, !(actions & ACTION_STOP_ORPHANS));
     if (actions & ACTION_KILL_GPU_HOLDERS)
         gpu_holders_kill(&attempt->holders, &attempt->monitor, outcome);
     if (actions & ACTION_KILL)
@@ -243,10 +244,10 @@ static void look_after_ranks(struct attempt *attempt)
     attempt->failed_before_signal |=
         attempt->watch.death_seen && !supervisor_stop_requests()->first;
     if (!attempt->watch.death_seen)
-        hearing_step(&attempt->hearing, &attempt->watch, attempt->job->cluster);
-    attempt->failed |= attempt->watch.sentence.kind != NULL;
+        hang_check_step(&attempt->hang_check, &attempt->watch, attempt->job->cluster);
+    attempt->failed |= attempt->watch.abort_reason.kind != NULL;
     if (attempt->job->cluster && !supervisor_stop_requests()->first)
-        attempt->failed |= cluster_share_fate(attempt->job->cluster, &attempt->watch);
+        attempt->failed |= cluster_sync_failure(attempt->job->cluster, &attempt->watch);
     store_watch(&attempt->store);
     attempt->watch.store_death = attempt->store.death;
     if (attempt->store.gone && (attempt->store.death || port_has_caller(&attempt->job->port)))
@@ -258,14 +259,14 @@ static void look_after_ranks(struct attempt *attempt)
 static void supervise(struct attempt *attempt)
 {
     for (;;) {
-        if (attempt->life.phase == PHASE_RUNNING ||
-            (attempt->life.phase == PHASE_LINGERING && attempt->life.adopted))
+        if (attempt->shutdown.phase == PHASE_RUNNING ||
+            (attempt->shutdown.phase == PHASE_LINGERING && attempt->shutdown.adopted))
             look_after_ranks(attempt);
         struct observation seen = observe(attempt);
-        act(attempt, lifecycle_step(&attempt->life, &seen));
-        if (attempt->life.phase == PHASE_DONE)
+        act(attempt, shutdown_step(&attempt->shutdown, &seen));
+        if (attempt->shutdown.phase == PHASE_DONE)
             return;
-        supervisor_wait(lifecycle_wake(&attempt->life, loop_now()));
+        supervisor_wait(shutdown_wake(&attempt->shutdown, loop_now()));
     }
 }
 
@@ -274,9 +275,9 @@ static bool is_hopeless(const struct attempt *attempt)
     for (int i = 0; i < attempt->ranks.count; i++)
         if (attempt->ranks.items[i].child.exec_errno)
             return true;
-    const struct sentence *sentence = &attempt->watch.sentence;
-    return children_any_abandoned() ||
-           (sentence->who && sentence->who->in_kernel && attempt->job->config->limits.stuck > 0);
+    const struct abort_reason *abort_reason = &attempt->watch.abort_reason;
+    return children_any_abandoned() || (abort_reason->who && abort_reason->who->in_kernel &&
+                                        attempt->job->config->limits.stuck > 0);
 }
 
 static void conclude(struct attempt *attempt)
@@ -286,14 +287,14 @@ static void conclude(struct attempt *attempt)
     watch_sync(&attempt->watch);
     capture_finish(attempt->capture);
     for (int i = 0; attempt->failed && i < attempt->ranks.count; i++)
-        attempt->watch.witnesses[i].output = capture_tail(attempt->capture, i);
+        attempt->watch.states[i].output = capture_tail(attempt->capture, i);
     error_file_read(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
-    slips_review_ranks(&job->slips, &attempt->watch, attempt->life.ending == ENDING_SUCCESS);
-    job->hopeless |= is_hopeless(attempt);
+    misuse_review_ranks(&job->misuse, &attempt->watch, attempt->shutdown.ending == ENDING_SUCCESS);
+    job->no_restart |= is_hopeless(attempt);
     /* A signal that cuts the inquest short does not undo the failure before it. */
     verdict_reach(job, &attempt->watch, &attempt->monitor.xids,
-                  attempt->life.ending == ENDING_SIGNAL && !attempt->failed_before_signal);
+                  attempt->shutdown.ending == ENDING_SIGNAL && !attempt->failed_before_signal);
     if (!job->outcome.cause.kind && attempt->holders.failure)
         outcome_set_cause(&job->outcome, attempt->holders.exit_code,
                           attempt->holders.exit_code > EXIT_SIGNAL_BASE ? "signal" : "exit",
@@ -306,17 +307,17 @@ static void release(struct attempt *attempt)
     gpu_monitor_close(&attempt->monitor);
     file_timer_close(&attempt->timer);
     capture_free(attempt->capture);
-    hearing_close(&attempt->hearing);
+    hang_check_close(&attempt->hang_check);
     watch_close(&attempt->watch);
     ranks_free(&attempt->ranks);
     store_close(&attempt->store);
     port_hold(&attempt->job->port);
-    scratch_close();
+    tmpdir_close();
     free_at(&attempt->log_dir);
     activity_free(&attempt->activity);
     children_reset();
     gpu_holders_free(&attempt->holders);
-    escapees_refresh();
+    other_groups_refresh();
 }
 
 int attempt_run(struct job *job, struct error *err)
@@ -328,7 +329,7 @@ int attempt_run(struct job *job, struct error *err)
         supervise(&attempt);
         conclude(&attempt);
     } else if (attempt.capture) {
-        supervisor_sweep(5);
+        supervisor_kill_children(5);
         capture_finish(attempt.capture);
     }
     release(&attempt);
@@ -339,7 +340,7 @@ int attempt_print_plan(struct job *job, struct error *err)
 {
     struct attempt attempt;
     int result = make_plan(&attempt, job, err);
-    outlet_flush(1);
+    writer_flush(1);
     for (int i = 0; result == 0 && i < job->allocation.ranks; i++) {
         AUTO_RANK_SPEC struct rank_spec spec = plan_rank(&attempt.plan, i);
         AUTO_TEXT struct text line = {0};

@@ -16,14 +16,14 @@
 
 struct caller {
     struct channel channel;
-    struct watch *watch; /* NULL for a free place */
+    struct fd_watch *watch; /* NULL for a free place */
     bool wants_stacks;
 };
 
 static struct {
     int listener;
     int spare; /* a descriptor to give up, so that stop works when there is none left */
-    struct watch *watch;
+    struct fd_watch *watch;
     struct caller callers[MOST_CALLERS];
     const char *state;
     double stepped_at;
@@ -60,7 +60,7 @@ static void on_question(void *context)
     struct caller *caller = context;
     int length = channel_fill(&caller->channel);
     for (json_t *message; (message = channel_next(&caller->channel)); json_decref(message))
-        answer(caller, json_get_text(message, "ask"));
+        answer(caller, field_text(message, "ask"));
     if (length == 0) {
         loop_unwatch(&caller->watch);
         channel_close(&caller->channel);
@@ -80,7 +80,7 @@ static void on_call(void *unused)
     if (fd < 0 && errno != EAGAIN)
         loop_rest(control.watch);
     keep_spare();
-    if (fd < 0 || claim_peer(fd).uid != geteuid())
+    if (fd < 0 || abstract_peer(fd).uid != geteuid())
         return;
     for (struct caller *caller = control.callers; caller < control.callers + MOST_CALLERS;
          caller++) {
@@ -95,7 +95,7 @@ static void on_call(void *unused)
 void control_open(const char *job_id)
 {
     AUTO_FREE char *name = xformat(JOB_LOCK_PREFIX "%s", job_id);
-    control.listener = claim_name(name);
+    control.listener = abstract_bind(name);
     if (control.listener >= 0 && listen(control.listener, 128) == 0)
         control.watch = loop_watch(control.listener, on_call, NULL);
     keep_spare();
@@ -106,7 +106,7 @@ void control_set_state(const char *state)
     control.state = state;
 }
 
-void control_step(struct watch_state *watch)
+void control_step(struct rank_watch *watch)
 {
     control.stepped_at = loop_now();
     bool wanted = false;
@@ -120,7 +120,7 @@ void control_step(struct watch_state *watch)
     for (struct caller *caller = control.callers; text && caller < control.callers + MOST_CALLERS;
          caller++) {
         if (caller->wants_stacks)
-            channel_send(caller->channel.fd, json_pack("{so}", "stacks", json_text(text)));
+            channel_send(caller->channel.fd, json_pack("{so}", "stacks", encode_text(text)));
         caller->wants_stacks = false;
     }
 }

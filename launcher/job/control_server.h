@@ -11,4 +11,4 @@ void control_open(const char *job_id);
 /* `state` must be a constant. */
 void control_set_state(const char *state);
 /* On every turn of the loop while the ranks run: gathers stacks for those who asked. */
-void control_step(struct watch_state *watch);
+void control_step(struct rank_watch *watch);

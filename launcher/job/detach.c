@@ -34,7 +34,7 @@ bool detach_is_awaited(void)
 
 void detach_release(void)
 {
-    outlet_flush(0.2);
+    writer_flush(0.2);
     ssize_t unused = write(to_shell, "", 1);
     (void)unused;
     close_at(&to_shell);
@@ -123,7 +123,7 @@ int detach_run(const struct config *config, supervised_work *work, struct error 
     AUTO_STRV struct strv spares = spare_paths(config);
     __attribute__((cleanup(log_file_free))) struct log_file log;
     if (open_output(&log, config, &spares) < 0)
-        return FAIL(err, EXIT_UNFIT,
+        return FAIL(err, EXIT_SETUP,
                     "--detach has nowhere to keep the output: %s; set GPULAUNCH_STATE_DIR to a "
                     "folder that you can write to",
                     strerror(errno));
@@ -137,13 +137,13 @@ int detach_run(const struct config *config, supervised_work *work, struct error 
     int word[2];
     pid_t front;
     if (pipe2(word, O_CLOEXEC | O_NONBLOCK) < 0 || (front = fork()) < 0)
-        return FAIL(err, EXIT_UNFIT, "cannot detach: %s; see ulimit -u and ulimit -n",
+        return FAIL(err, EXIT_SETUP, "cannot detach: %s; see ulimit -u and ulimit -n",
                     strerror(errno));
     if (front == 0) {
         close(word[0]);
         to_shell = word[1];
         leave_the_terminal(log.fd);
-        outlet_use_log(log, strv_copy(spares.items));
+        writer_use_log(log, strv_copy(spares.items));
         log = LOG_FILE_NONE;
         return front_run(config, work);
     }
@@ -155,7 +155,7 @@ int detach_run(const struct config *config, supervised_work *work, struct error 
             unlink(log.path); /* all of it has been shown */
         return exit_code;
     }
-    console_set_verbosity(config->verbosity);
+    messages_set_verbosity(config->verbosity);
     if (starts_with(path_name(log.path), id.text))
         say("job %s is in the background; follow it with gpulaunch logs -f %s", id.text, id.text);
     else

@@ -37,16 +37,16 @@ static char *replace(char *const *args)
     return NULL;
 }
 
-void error_file_read(struct watch_state *watch)
+void error_file_read(struct rank_watch *watch)
 {
     errno = 0;
     for (size_t i = 0; i < watch->count && errno != ETIMEDOUT; i++) {
-        struct witness *rank = &watch->witnesses[i];
+        struct rank_state *rank = &watch->states[i];
         json_auto_t *record =
             rank->exception || rank->stopped || !rank->status ? NULL : load(watch->plan, (int)i);
         const json_t *message = json_object_get(record, "message");
-        const char *text = json_is_string(message) ? json_string_value(message)
-                                                   : json_get_text(message, "message");
+        const char *text =
+            json_is_string(message) ? json_string_value(message) : field_text(message, "message");
         if (!*text)
             continue;
         size_t length = strcspn(text, ": \n");
@@ -74,12 +74,12 @@ void error_file_pass_up(const struct outcome *outcome, const struct plan *plan)
         AUTO_FREE char *stamp = xformat("%lld", (long long)time(NULL));
         json_decref(record);
         record =
-            json_pack("{s{so s{ss ss}}}", "message", "message", json_text(outcome->cause.message),
+            json_pack("{s{so s{ss ss}}}", "message", "message", encode_text(outcome->cause.message),
                       "extraInfo", "py_callstack", "", "timestamp", stamp);
     }
     json_object_set_new(json_object_get(record, "message"), "errorCode",
                         json_integer(outcome->exit_code));
-    AUTO_FREE char *text = json_line(record);
+    AUTO_FREE char *text = encode_line(record);
     AUTO_FREE char *written = file_task_run(replace, (const char *[]){path, text, NULL});
     if (!written)
         say_warning("cannot write TORCHELASTIC_ERROR_FILE '%s': %s", path, strerror(errno));

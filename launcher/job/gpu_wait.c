@@ -10,7 +10,7 @@
 #include "launcher/process/supervisor.h"
 #include "launcher/ranks/environment.h"
 
-#define OPTIONAL_SURVEY_SECONDS 10
+#define OPTIONAL_QUERY_SECONDS 10
 #define SECONDS_TO_GATHER 1 /* for another launcher to get all of its seats, or give them up */
 #define LONGEST_REST 3
 #define SECONDS_FOR_EACH_WAITER 0.5
@@ -20,7 +20,7 @@
 #define SECONDS_FOR_THE_DRIVER 600 /* to answer again, once it has failed a waiter */
 
 /* With `same_order`, as while a job waits, CUDA is not asked again. */
-static int survey(struct job *job, enum inventory_depth depth, bool same_order, struct error *err)
+static int query(struct job *job, enum inventory_depth depth, bool same_order, struct error *err)
 {
     const struct config *config = job->config;
     bool needed = config->gpus || config->check.enabled || config->count == COUNT_GPUS ||
@@ -29,14 +29,14 @@ static int survey(struct job *job, enum inventory_depth depth, bool same_order, 
     allocation_free(&job->allocation);
     inventory_free(&job->inventory);
     job->check_began = loop_now();
-    survey_gpus(&job->inventory,
-                &(struct survey){
-                    .env = config->env,
-                    .timeout = needed ? config->check.timeout
-                                      : earlier(config->check.timeout, OPTIONAL_SURVEY_SECONDS),
-                    .depth = depth,
-                    .in_order = true,
-                    .known_order = same_order && json_array_size(order) ? order : NULL});
+    query_gpus(
+        &job->inventory,
+        &(struct gpu_query){.env = config->env,
+                            .timeout = needed ? config->check.timeout
+                                              : fmin(config->check.timeout, OPTIONAL_QUERY_SECONDS),
+                            .depth = depth,
+                            .in_order = true,
+                            .known_order = same_order && json_array_size(order) ? order : NULL});
     return supervisor_check_stop(err);
 }
 
@@ -91,8 +91,8 @@ static enum pick try_once(struct job *job, bool same_order, struct error *err)
     const struct config *config = job->config;
     AUTO_GPU_SET struct gpu_set picked = {0};
     bool is_auto = config->sharing.auto_count > 0;
-    if (survey(job, is_auto || config->sharing.min_free ? INVENTORY_ALL : INVENTORY_FAULTS,
-               same_order, err) < 0)
+    if (query(job, is_auto || config->sharing.min_free ? INVENTORY_ALL : INVENTORY_FAULTS,
+              same_order, err) < 0)
         return PICK_NEVER;
     if (is_auto && !config->dry_run && job->inventory.driver != DRIVER_BROKEN) {
         enum pick pick = reserve(&picked, job, NULL, err);
@@ -121,17 +121,17 @@ static enum pick try_again(struct job *job, double *failing_since, struct error 
     if (isinf(*failing_since))
         say_warning("%s\nwaiting on, for up to %s of that", err->text,
                     show_duration(SECONDS_FOR_THE_DRIVER).text);
-    *failing_since = earlier(*failing_since, loop_now());
+    *failing_since = fmin(*failing_since, loop_now());
     return loop_now() < *failing_since + SECONDS_FOR_THE_DRIVER ? PICK_LATER : PICK_NEVER;
 }
 
 static bool waits_together(const struct config *config)
 {
-    const struct terms *terms = &config->meeting.terms;
-    return config->sharing.wait >= 0 && terms->most > 1 && terms->is_static && !config->dry_run;
+    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
+    return config->sharing.wait >= 0 && rdzv->most > 1 && rdzv->is_static && !config->dry_run;
 }
 
-const char *gpu_queue_purpose(const struct config *config)
+const char *gpu_wait_purpose(const struct config *config)
 {
     return waits_together(config) ? "launch with --wait" : "launch";
 }
@@ -144,7 +144,7 @@ static int meet(struct job *job, struct error *err)
     reservation_release();
     int gpus = config->sharing.auto_count;
     int ranks = gpus ? allocation_count_ranks(config, gpus) : job->allocation.ranks;
-    if (!(job->cluster = cluster_open(config, gpu_queue_purpose(config), ranks, err)) ||
+    if (!(job->cluster = cluster_open(config, gpu_wait_purpose(config), ranks, err)) ||
         cluster_join(job, err) < 0)
         return -1;
     job->cluster->unused = true;
@@ -157,14 +157,14 @@ static enum pick agree(struct cluster *cluster, enum pick own, int turn, struct 
                                    own == PICKED ? "" : err->text);
     json_auto_t *answer = cluster_agree(
         cluster, cluster_key("gpus", turn).text,
-        own == PICKED ? json_object() : json_pack("{so}", "lack", json_text(lack)), err);
+        own == PICKED ? json_object() : json_pack("{so}", "lack", encode_text(lack)), err);
     if (!answer)
         return PICK_NEVER;
     if (!json_object_get(answer, "lack"))
         return PICKED;
     if (cluster->config->sharing.wait >= 0)
         reservation_release();
-    error_set(err, EXIT_UNFIT, "%s", json_get_text(answer, "lack"));
+    error_set(err, EXIT_SETUP, "%s", field_text(answer, "lack"));
     return PICK_LATER;
 }
 
@@ -175,23 +175,22 @@ static void enter_queue(struct job *job)
                            job->config->sharing.auto_count ? NULL : &job->allocation.used);
     if (job->cluster)
         text_printf(&need, ", and the other nodes' GPUs");
-    journal_queued(job, text_get(&need));
+    job_status_queued(job, text_get(&need));
 }
 
 /* However many jobs wait on this host, together they ask the driver twice a second or so. */
 static void rest_in_queue(double waited, double left)
 {
     double began = loop_now();
-    rest(earlier(earlier(0.2 + (waited / 4), LONGEST_REST), left + 0.01));
+    rest(fmin(fmin(0.2 + (waited / 4), LONGEST_REST), left + 0.01));
     while (!supervisor_stop_requests()->first && loop_now() < began + left) {
         AUTO_STRV struct strv waiters = {0};
-        claim_list(&waiters, WAITER_PREFIX, 0);
-        double more = began + earlier(left, LONGEST_SHARED_REST) - loop_now();
-        more =
-            earlier(more, began + (SECONDS_FOR_EACH_WAITER * (double)waiters.count) - loop_now());
+        abstract_list(&waiters, WAITER_PREFIX, 0);
+        double more = began + fmin(left, LONGEST_SHARED_REST) - loop_now();
+        more = fmin(more, began + (SECONDS_FOR_EACH_WAITER * (double)waiters.count) - loop_now());
         if (more <= 0 || waiters.count < 2)
             return;
-        rest(earlier(more, LONGEST_REST) + 0.2);
+        rest(fmin(more, LONGEST_REST) + 0.2);
     }
 }
 
@@ -212,14 +211,14 @@ static int take(struct job *job, int first_turn, struct error *err)
             say("got the GPUs after %s", show_duration(waited).text);
         /* A card that was lost meanwhile has moved CUDA's numbers. */
         if (pick == PICKED && queued)
-            return gpu_queue_renew(job, err);
+            return gpu_wait_renew(job, err);
         if (pick != PICK_LATER)
             return pick == PICKED ? 0 : -1;
         if (sharing->wait < 0)
-            return FAIL(err, EXIT_UNFIT, "%s\n--wait waits for them%s; gpulaunch ps shows more",
+            return FAIL(err, EXIT_SETUP, "%s\n--wait waits for them%s; gpulaunch ps shows more",
                         err->text, sharing->min_free ? "" : ", and --min-free SIZE shares them");
         if (waited >= sharing->wait)
-            return FAIL(err, EXIT_UNFIT, "--wait gave up after %s: %s",
+            return FAIL(err, EXIT_SETUP, "--wait gave up after %s: %s",
                         show_duration(sharing->wait).text, err->text);
         if (loop_now() >= next_notice) {
             say("waiting%s%s: %s", isinf(sharing->wait) ? "" : " up to ",
@@ -228,7 +227,7 @@ static int take(struct job *job, int first_turn, struct error *err)
         }
         if (!queued) {
             AUTO_FREE char *name = xformat(WAITER_PREFIX "%s", job->id.text);
-            waiter = claim_name(name);
+            waiter = abstract_bind(name);
             enter_queue(job);
         }
         rest_in_queue(waited, sharing->wait - waited);
@@ -237,7 +236,7 @@ static int take(struct job *job, int first_turn, struct error *err)
     }
 }
 
-int gpu_queue_take(struct job *job, struct error *err)
+int gpu_wait_take(struct job *job, struct error *err)
 {
     return waits_together(job->config) && meet(job, err) < 0 ? -1 : take(job, 0, err);
 }
@@ -253,13 +252,13 @@ static int leave_and_queue(struct job *job, struct error *err)
     return job->cluster ? GPUS_TAKEN_OUTSIDE_ROUND : -1;
 }
 
-int gpu_queue_take_again(struct job *job, bool gave_up, struct error *err)
+int gpu_wait_take_again(struct job *job, bool gave_up, struct error *err)
 {
-    const struct terms *terms = &job->config->meeting.terms;
-    if (terms->is_static)
+    const struct rdzv_settings *rdzv = &job->config->meeting.rdzv;
+    if (rdzv->is_static)
         return GPUS_KEPT;
     enum pick own = gave_up ? try_once(job, false, err) : PICKED;
-    if (own == PICK_LATER && terms_elastic(terms) && !job->cluster->client.server)
+    if (own == PICK_LATER && rdzv_is_elastic(rdzv) && !job->cluster->client.server)
         return leave_and_queue(job, err);
     enum pick all = own == PICK_NEVER ? own : agree(job->cluster, own, 0, err);
     if (all == PICK_LATER && job->config->sharing.wait >= 0)
@@ -273,11 +272,11 @@ int gpu_queue_take_again(struct job *job, bool gave_up, struct error *err)
     return gave_up ? GPUS_TAKEN : GPUS_KEPT;
 }
 
-int gpu_queue_renew(struct job *job, struct error *err)
+int gpu_wait_renew(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
     AUTO_FREE char *same = uuid_list(&job->allocation.used);
-    return survey(job, INVENTORY_FAULTS, false, err) < 0
+    return query(job, INVENTORY_FAULTS, false, err) < 0
                ? -1
                : allocate(job, config->sharing.auto_count ? same : config->gpus, err);
 }

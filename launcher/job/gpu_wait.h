@@ -8,13 +8,13 @@
 #include "launcher/job/state.h"
 
 /* Fills job->inventory and job->allocation, and job->cluster if the nodes wait together. */
-int gpu_queue_take(struct job *job, struct error *err);
+int gpu_wait_take(struct job *job, struct error *err);
 /* For cluster_open: nodes that wait together take a step that others do not. */
-const char *gpu_queue_purpose(const struct config *config);
+const char *gpu_wait_purpose(const struct config *config);
 enum { GPUS_KEPT, GPUS_TAKEN, GPUS_TAKEN_OUTSIDE_ROUND };
 
 /* For all nodes, once they have a place in a round. One that gave its GPUs up meanwhile takes some
  * again; if it has to queue for them, an elastic job goes on without it, and it must join anew. */
-int gpu_queue_take_again(struct job *job, bool gave_up, struct error *err);
+int gpu_wait_take_again(struct job *job, bool gave_up, struct error *err);
 /* Fills them afresh, with the GPUs that the job already has. */
-int gpu_queue_renew(struct job *job, struct error *err);
+int gpu_wait_renew(struct job *job, struct error *err);

@@ -9,51 +9,51 @@
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
 
-static enum sequel choose_sequel(const struct job *job)
+static enum next_action choose_sequel(const struct job *job)
 {
     if (supervisor_stop_requests()->first)
-        return SEQUEL_NONE;
+        return NEXT_END;
     if (job->cluster)
-        return cluster_sequel(job->cluster);
+        return cluster_next_action(job->cluster);
     if (!job->outcome.cause.kind || job->outcome.attempts > job->config->max_restarts ||
         job->outcome.cause.is_deadline)
-        return SEQUEL_NONE;
-    if (job->hopeless)
+        return NEXT_END;
+    if (job->no_restart)
         say_always("not restarting, since a new attempt would meet the same obstacle");
-    return job->hopeless ? SEQUEL_NONE : SEQUEL_RESTART;
+    return job->no_restart ? NEXT_END : NEXT_RESTART;
 }
 
-static void announce(const struct job *job, enum sequel sequel)
+static void announce(const struct job *job, enum next_action next_action)
 {
     const struct client *client = job->cluster ? &job->cluster->client : NULL;
-    if (sequel == SEQUEL_REFORM) {
+    if (next_action == NEXT_NEW_NODES) {
         say_always("forming the job anew");
         return;
     }
     say_always("%s", job->outcome.cause.message);
     say_always("restarting the ranks (restart %d of %d)",
-               client ? (int)json_get_int(client->verdict, "restarts") : job->outcome.attempts,
+               client ? (int)field_int(client->verdict, "restarts") : job->outcome.attempts,
                job_max_restarts(job));
 }
 
-static int meet_other_nodes(struct job *job, struct precheck_result *checked, struct error *err)
+static int meet_other_nodes(struct job *job, struct preflight_result *checked, struct error *err)
 {
     for (int gpus = GPUS_TAKEN_OUTSIDE_ROUND; gpus == GPUS_TAKEN_OUTSIDE_ROUND;) {
         int gave_up = cluster_join(job, err);
-        if (gave_up < 0 || (gpus = gpu_queue_take_again(job, gave_up, err)) < 0)
+        if (gave_up < 0 || (gpus = gpu_wait_take_again(job, gave_up, err)) < 0)
             return -1;
         if (gpus == GPUS_KEPT)
             break;
         job_adopt_gpus(job);
-        journal_starting(job);
-        precheck_result_free(checked);
-        if (precheck_run(job, checked, err) < 0)
+        job_status_starting(job);
+        preflight_result_free(checked);
+        if (preflight_run(job, checked, err) < 0)
             return -1;
     }
-    return cluster_prepare_attempt(job, precheck_site(job, checked), err);
+    return cluster_prepare_attempt(job, preflight_site(job, checked), err);
 }
 
-static int run_attempt(struct job *job, struct precheck_result *checked, struct error *err)
+static int run_attempt(struct job *job, struct preflight_result *checked, struct error *err)
 {
     if (supervisor_check_stop(err) < 0)
         return -1;
@@ -74,7 +74,7 @@ static int run_attempt(struct job *job, struct precheck_result *checked, struct 
 /* The others go on without this node, which keeps its own cause and exit code. */
 static int drop_out(struct job *job, struct error *err)
 {
-    error_set(err, EXIT_UNFIT, "a new attempt would meet the same obstacle on this node");
+    error_set(err, EXIT_SETUP, "a new attempt would meet the same obstacle on this node");
     if (!job->outcome.cause.kind)
         return -1;
     say_always("leaving the job: %s", err->text);
@@ -84,23 +84,23 @@ static int drop_out(struct job *job, struct error *err)
 
 int restarts_run(struct job *job, struct error *err)
 {
-    if (job->config->meeting.terms.most > 1 && !job->cluster &&
+    if (job->config->meeting.rdzv.most > 1 && !job->cluster &&
         !(job->cluster = cluster_open(job->config, "launch", job->allocation.ranks, err)))
         return -1;
     for (bool first = true;; first = false) {
-        AUTO_PRECHECK struct precheck_result checked = {0};
-        if (((first || job->allocation.used.count) && precheck_run(job, &checked, err) < 0) ||
+        AUTO_PRECHECK struct preflight_result checked = {0};
+        if (((first || job->allocation.used.count) && preflight_run(job, &checked, err) < 0) ||
             run_attempt(job, &checked, err) < 0)
             return -1;
-        enum sequel sequel = choose_sequel(job);
+        enum next_action next_action = choose_sequel(job);
         /* Ranks that were stopped only to form the job anew have not finished. */
-        if (sequel == SEQUEL_NONE)
-            return job->cluster && !job->outcome.cause.kind && cluster_sequel(job->cluster)
+        if (next_action == NEXT_END)
+            return job->cluster && !job->outcome.cause.kind && cluster_next_action(job->cluster)
                        ? supervisor_check_stop(err)
                        : 0;
-        if (job->hopeless && !job->outcome.cause.is_deadline)
+        if (job->no_restart && !job->outcome.cause.is_deadline)
             return drop_out(job, err);
-        announce(job, sequel);
+        announce(job, next_action);
         if (job_renew_gpus(job, err) < 0)
             return -1;
     }

@@ -17,16 +17,16 @@ int cluster_join(struct job *job, struct error *err)
     double end = job_deadline(job);
     cluster_apply(job->cluster);
     int placed =
-        cluster_await_place(job->cluster, earlier(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
+        cluster_await_place(job->cluster, fmin(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
     bool gives_up = !placed && job->config->sharing.wait >= 0 && !job->outcome.attempts &&
-                    !job->config->meeting.terms.is_static;
+                    !job->config->meeting.rdzv.is_static;
     if (gives_up)
         reservation_release();
     if (!placed) {
-        journal_queued(job, "the other nodes");
+        job_status_queued(job, "the other nodes");
         placed = cluster_await_place(job->cluster, end, err);
         if (placed > 0 && job->env.items)
-            journal_starting(job);
+            job_status_starting(job);
     }
     if (!placed)
         return FAIL(err, EXIT_TIMEOUT, "--time-limit has run out");
@@ -34,13 +34,13 @@ int cluster_join(struct job *job, struct error *err)
 }
 
 /* In an elastic job only the node at fault leaves: the one named, or else the newcomers. */
-static int bear_failure(struct cluster *cluster, int guilty, struct error *err)
+static int bear_failure(struct cluster *cluster, int at_fault, struct error *err)
 {
     const json_t *start = cluster->client.start;
-    bool someone_goes = guilty >= 0 || json_get_bool(start, "grown");
+    bool someone_goes = at_fault >= 0 || field_bool(start, "grown");
     bool we_go =
-        guilty >= 0 ? guilty == cluster->membership.node_rank : json_get_bool(start, "newcomer");
-    if (!terms_elastic(&cluster->client.terms) || !someone_goes || we_go)
+        at_fault >= 0 ? at_fault == cluster->membership.node_rank : field_bool(start, "newcomer");
+    if (!rdzv_is_elastic(&cluster->client.rdzv) || !someone_goes || we_go)
         return -1;
     while (!cluster_is_stopping(cluster))
         supervisor_wait(INFINITY);
@@ -62,12 +62,12 @@ static int review(struct job *job, const struct findings *findings,
         AUTO_FREE char *text =
             skipped ? xformat("no all-reduce was run across the nodes: %s", finding->summary.data)
                     : xformat("%s\nnext: %s", finding->summary.data, finding->fix.data);
-        if ((finding->status == STATUS_FAIL && result->insists) ||
+        if ((finding->status == STATUS_FAIL && result->must_pass) ||
             (skipped ? result->needs_sums : result->strict)) {
-            error_set(err, EXIT_UNFIT,
+            error_set(err, EXIT_SETUP,
                       "check failed: %.3500s\nno rank was started; --no-check starts them anyway",
                       text);
-            return bear_failure(job->cluster, result->guilty, err);
+            return bear_failure(job->cluster, result->at_fault, err);
         }
         say_warning("%s", text);
     }
@@ -110,40 +110,40 @@ int cluster_prepare_attempt(struct job *job, const struct site *site, struct err
 int cluster_take_seat(struct cluster *cluster, struct membership *membership, struct port *port,
                       bool listening, struct error *err)
 {
-    const struct terms *terms = &cluster->client.terms;
+    const struct rdzv_settings *rdzv = &cluster->client.rdzv;
     *membership = cluster->membership;
     if (membership->node_rank != 0) {
         port_release(port);
         port->number = 0;
     } else {
-        if (terms->is_static)
+        if (rdzv->is_static)
             server_stop_listening(cluster->client.server);
-        if (port_reserve(port, terms->is_static ? terms->port : 0, listening, err) < 0) {
+        if (port_reserve(port, rdzv->is_static ? rdzv->port : 0, listening, err) < 0) {
             AUTO_TEXT struct text holder = {0};
-            port_describe_holder(&holder, terms->port);
-            return terms->is_static ? FAIL(err, EXIT_UNFIT, "%s; port %d was taken by %s",
-                                           err->text, terms->port, holder.data)
-                                    : -1;
+            port_describe_holder(&holder, rdzv->port);
+            return rdzv->is_static ? FAIL(err, EXIT_SETUP, "%s; port %d was taken by %s", err->text,
+                                          rdzv->port, holder.data)
+                                   : -1;
         }
     }
     json_auto_t *answer =
         cluster_agree(cluster, "port", json_pack("{si}", "port", port->number), err);
-    membership->master_port = terms->is_static ? terms->port : (int)json_get_int(answer, "port");
+    membership->master_port = rdzv->is_static ? rdzv->port : (int)field_int(answer, "port");
     return answer ? 0 : -1;
 }
 
-bool cluster_share_fate(struct cluster *cluster, struct watch_state *watch)
+bool cluster_sync_failure(struct cluster *cluster, struct rank_watch *watch)
 {
     struct client *client = &cluster->client;
     /* Of ranks that have never reported, we cannot say that they make no progress. */
     if (!cluster->idle)
         client->still =
-            heartbeat_is_armed(watch->witnesses, watch->count) ? watch_stillness(watch) : 0;
-    if (watch->sentence.kind || watch->death_seen)
-        cluster_alarm(cluster, json_pack("{sb sb}", "death", !watch->sentence.kind, "echo",
-                                         !watch->sentence.kind &&
-                                             blame_lies_elsewhere(watch->witnesses, watch->count)));
+            heartbeat_is_armed(watch->states, watch->count) ? watch_stillness(watch) : 0;
+    if (watch->abort_reason.kind || watch->death_seen)
+        cluster_alarm(cluster, json_pack("{sb sb}", "death", !watch->abort_reason.kind, "echo",
+                                         !watch->abort_reason.kind &&
+                                             root_cause_is_elsewhere(watch->states, watch->count)));
     if (client->ending)
         return true;
-    return client->alarm && (!json_get_bool(client->alarm, "echo") || watch_hear_out(watch));
+    return client->alarm && (!field_bool(client->alarm, "echo") || watch_collect_errors(watch));
 }

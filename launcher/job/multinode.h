@@ -12,7 +12,7 @@ int cluster_take_seat(struct cluster *cluster, struct membership *membership, st
                       bool listening, struct error *err);
 /* Call while the ranks run. It tells the others of a failure here, and returns whether one
  * elsewhere means that the ranks must now be stopped. */
-bool cluster_share_fate(struct cluster *cluster, struct watch_state *watch);
+bool cluster_sync_failure(struct cluster *cluster, struct rank_watch *watch);
 /* Waits for a place in the next round, as a queued job if that takes long. Gives 1 if it has given
  * up its GPUs meanwhile, as it does with --wait under c10d. */
 int cluster_join(struct job *job, struct error *err);

@@ -5,6 +5,6 @@
 #include "launcher/ranks/ranks.h"
 #include "launcher/watch/activity.h"
 
-/* `actions` are lifecycle_step's. */
-void narrate(const struct lifecycle *life, const struct ranks *ranks,
+/* `actions` are shutdown_step's. */
+void narrate(const struct shutdown *shutdown, const struct ranks *ranks,
              const struct activity *activity, bool has_peers, unsigned actions);

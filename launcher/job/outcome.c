@@ -24,18 +24,18 @@ void outcome_from_verdict(struct outcome *outcome, const json_t *verdict)
     static const char *const kinds[] = {"exit", "signal",     "exception",   "heartbeat",
                                         "hang", "time-limit", "interrupted", "check",
                                         "node", "store"};
-    const char *named = json_get_text(verdict, "kind");
+    const char *named = field_text(verdict, "kind");
     const char *kind = *named ? "node" : NULL;
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         kind = strcmp(named, kinds[i]) == 0 ? kinds[i] : kind;
-    outcome_set_cause(outcome, (int)(json_get_int(verdict, "exit_code") & 255), kind,
-                      xstrdup(json_get_text(verdict, "message")));
+    outcome_set_cause(outcome, (int)(field_int(verdict, "exit_code") & 255), kind,
+                      xstrdup(field_text(verdict, "message")));
     struct cause *cause = &outcome->cause;
-    cause->rank = (int)json_get_int(verdict, "rank");
-    cause->gpu = (int)json_get_int(verdict, "gpu");
+    cause->rank = (int)field_int(verdict, "rank");
+    cause->gpu = (int)field_int(verdict, "gpu");
     cause->exception = json_incref(json_object_get(verdict, "exception"));
-    if (*json_get_text(verdict, "host"))
-        cause->host = xstrdup(json_get_text(verdict, "host"));
+    if (*field_text(verdict, "host"))
+        cause->host = xstrdup(field_text(verdict, "host"));
     size_t i;
     json_t *role;
     json_array_foreach (json_object_get(verdict, "own"), i, role)
@@ -53,9 +53,9 @@ static json_t *cause_record(const struct cause *cause)
 {
     if (!cause->kind)
         return json_null();
-    return json_pack("{ss so so so so sO?}", "kind", cause->kind, "rank", json_known(cause->rank),
-                     "host", json_text(cause->host ? cause->host : host_name()), "gpu",
-                     json_known(cause->gpu), "message", json_text(cause->message), "exception",
+    return json_pack("{ss so so so so sO?}", "kind", cause->kind, "rank", encode_known(cause->rank),
+                     "host", encode_text(cause->host ? cause->host : host_name()), "gpu",
+                     encode_known(cause->gpu), "message", encode_text(cause->message), "exception",
                      cause->exception);
 }
 
@@ -65,11 +65,11 @@ void outcome_note_cut_off(struct outcome *outcome, const struct proc *proc)
     AUTO_FREE char *command = proc_command(proc);
     outcome->cut_off = outcome->cut_off ? outcome->cut_off : json_array();
     for (size_t i = 0; i < json_array_size(outcome->cut_off); i++)
-        if (json_get_int(json_array_get(outcome->cut_off, i), "pid") == proc->pid)
+        if (field_int(json_array_get(outcome->cut_off, i), "pid") == proc->pid)
             return;
     if (json_array_size(outcome->cut_off) < MOST)
         json_array_append_new(outcome->cut_off, json_pack("{si so}", "pid", proc->pid, "command",
-                                                          json_text(command)));
+                                                          encode_text(command)));
 }
 
 void outcome_write_report(const struct outcome *outcome, struct result_file *file)
@@ -80,7 +80,7 @@ void outcome_write_report(const struct outcome *outcome, struct result_file *fil
                   outcome->ranks ? json_incref(outcome->ranks) : json_array(), "allreduce",
                   outcome->allreduce, "cluster", outcome->cluster, "cut_off",
                   outcome->cut_off ? json_incref(outcome->cut_off) : json_array());
-    AUTO_FREE char *text = json_document(report);
+    AUTO_FREE char *text = encode_document(report);
     struct error err;
     if (result_file_write(file, text, &err) < 0)
         say_warning("%s", err.text);

@@ -22,7 +22,7 @@ json_t *cluster_judge(const char *key, const json_t *posts)
         const char *name;
         json_t *(*judge)(const json_t *posts);
     } table[] = {
-        {"swept", post_mortem},         {"hearing", hearing_judge},
+        {"swept", failure_report},      {"hearing", hang_check_judge},
         {"facts", cluster_judge_facts}, {"door", cluster_judge_doors},
         {"reach", cluster_judge_reach}, {"offers", cluster_judge_offers},
         {"probe", cluster_judge_probe},

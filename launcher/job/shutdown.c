@@ -9,163 +9,166 @@
 #define NOTICE_EVERY 30
 #define MOMENT 1
 #define MOMENT_ON_A_BUSY_MACHINE 5
-#define STRAY_GRACE 2 /* after SIGTERM, for a dead rank's children that write nothing */
+#define ORPHAN_GRACE 2 /* after SIGTERM, for a dead rank's children that write nothing */
 #define IDLE_AFTER 2
 #define LEAST_KILL_WAIT 5
 #define MOST_KILL_WAIT 60
 
 static bool nobody_is_left(const struct observation *seen)
 {
-    return !seen->ranks && !seen->heirs && !seen->strays && !seen->elsewhere;
+    return !seen->ranks && !seen->rank_descendants && !seen->orphans && !seen->elsewhere;
 }
 
-static unsigned start_killing(struct lifecycle *life, const struct observation *seen)
+static unsigned start_killing(struct shutdown *shutdown, const struct observation *seen)
 {
-    life->phase = seen->anything ? PHASE_KILLING : PHASE_DONE;
+    shutdown->phase = seen->anything ? PHASE_KILLING : PHASE_DONE;
     /* The driver can take many seconds to free a large process's memory. */
-    life->deadline = seen->now + later(LEAST_KILL_WAIT, earlier(life->grace, MOST_KILL_WAIT));
+    shutdown->deadline = seen->now + fmax(LEAST_KILL_WAIT, fmin(shutdown->grace, MOST_KILL_WAIT));
     return seen->anything ? ACTION_KILL : 0;
 }
 
 /* Puts the deadline off, and gives whether that is news. */
-static unsigned wait_for_writer(struct lifecycle *life, const struct observation *seen)
+static unsigned wait_for_writer(struct shutdown *shutdown, const struct observation *seen)
 {
-    life->deadline = later(life->deadline, earlier(seen->now + 1, life->latest));
-    bool news = !life->told_of_writing && life->latest > seen->now;
-    life->told_of_writing = true;
+    shutdown->deadline = fmax(shutdown->deadline, fmin(seen->now + 1, shutdown->latest));
+    bool news = !shutdown->told_of_writing && shutdown->latest > seen->now;
+    shutdown->told_of_writing = true;
     return news ? ACTION_SAY_WRITING : 0;
 }
 
 /* A dead rank's children may be passing on its last words, or finishing its checkpoint. */
-static unsigned stop_strays(struct lifecycle *life, const struct observation *seen)
+static unsigned stop_orphans(struct shutdown *shutdown, const struct observation *seen)
 {
     double moment = MOMENT;
     if (seen->writing || seen->runnable)
-        moment = seen->writing ? life->grace : MOMENT_ON_A_BUSY_MACHINE;
-    life->strays_told |= life->ending != ENDING_FAILURE || life->adopted || seen->signal ||
-                         seen->now >= life->began + earlier(moment, life->grace / 2);
-    return life->strays_told ? ACTION_STOP_STRAYS : ACTION_STOP_HEIRS;
+        moment = seen->writing ? shutdown->grace : MOMENT_ON_A_BUSY_MACHINE;
+    shutdown->orphans_told |= shutdown->ending != ENDING_FAILURE || shutdown->adopted ||
+                              seen->signal ||
+                              seen->now >= shutdown->began + fmin(moment, shutdown->grace / 2);
+    return shutdown->orphans_told ? ACTION_STOP_ORPHANS : ACTION_STOP_DESCENDANTS;
 }
 
-static unsigned start_stopping(struct lifecycle *life, const struct observation *seen,
+static unsigned start_stopping(struct shutdown *shutdown, const struct observation *seen,
                                enum ending ending)
 {
-    life->ending = ending;
+    shutdown->ending = ending;
     if (nobody_is_left(seen))
-        return start_killing(life, seen);
-    life->phase = PHASE_STOPPING;
-    life->signal = ending == ENDING_SIGNAL ? seen->signal : SIGTERM;
-    life->began = seen->now;
-    life->deadline = seen->now + life->grace;
-    life->latest = ending == ENDING_SUCCESS ? life->deadline : seen->now + life->longest_grace;
-    life->told_of_writing = false;
-    life->next_notice = seen->now + QUIET_WAIT;
-    life->ctrl_cs = seen->ctrl_cs;
-    return ACTION_STOP_RANKS | stop_strays(life, seen);
+        return start_killing(shutdown, seen);
+    shutdown->phase = PHASE_STOPPING;
+    shutdown->signal = ending == ENDING_SIGNAL ? seen->signal : SIGTERM;
+    shutdown->began = seen->now;
+    shutdown->deadline = seen->now + shutdown->grace;
+    shutdown->latest =
+        ending == ENDING_SUCCESS ? shutdown->deadline : seen->now + shutdown->longest_grace;
+    shutdown->told_of_writing = false;
+    shutdown->next_notice = seen->now + QUIET_WAIT;
+    shutdown->ctrl_cs = seen->ctrl_cs;
+    return ACTION_STOP_RANKS | stop_orphans(shutdown, seen);
 }
 
-static unsigned while_lingering(struct lifecycle *life, const struct observation *seen)
+static unsigned while_lingering(struct shutdown *shutdown, const struct observation *seen)
 {
-    if (!seen->strays)
-        return start_killing(life, seen);
+    if (!seen->orphans)
+        return start_killing(shutdown, seen);
     if (seen->signal)
-        return start_stopping(life, seen, ENDING_SIGNAL);
-    if (life->adopted && seen->failed)
-        return start_stopping(life, seen, ENDING_FAILURE);
+        return start_stopping(shutdown, seen, ENDING_SIGNAL);
+    if (shutdown->adopted && seen->failed)
+        return start_stopping(shutdown, seen, ENDING_FAILURE);
     unsigned actions = 0;
-    if (life->adopted && seen->training) {
-        life->deadline = seen->now + later(life->linger, QUIET_LINGER);
-        life->latest = seen->now + life->longest_linger;
+    if (shutdown->adopted && seen->training) {
+        shutdown->deadline = seen->now + fmax(shutdown->linger, QUIET_LINGER);
+        shutdown->latest = seen->now + shutdown->longest_linger;
     } else if (seen->writing) {
-        actions |= wait_for_writer(life, seen);
-    } else if (life->adopted && seen->computing) { /* a trainer may load its data first */
-        life->deadline = later(life->deadline, earlier(seen->now + life->linger, life->latest));
+        actions |= wait_for_writer(shutdown, seen);
+    } else if (shutdown->adopted && seen->computing) { /* a trainer may load its data first */
+        shutdown->deadline =
+            fmax(shutdown->deadline, fmin(seen->now + shutdown->linger, shutdown->latest));
     }
-    if (seen->now >= life->deadline)
-        return ACTION_SAY_LINGER_OVER | start_stopping(life, seen, ENDING_SUCCESS);
+    if (seen->now >= shutdown->deadline)
+        return ACTION_SAY_LINGER_OVER | start_stopping(shutdown, seen, ENDING_SUCCESS);
     if (seen->writing || seen->computing)
-        life->busy_at = seen->now;
-    if (!life->adopted && seen->now >= life->busy_at + IDLE_AFTER)
+        shutdown->busy_at = seen->now;
+    if (!shutdown->adopted && seen->now >= shutdown->busy_at + IDLE_AFTER)
         actions |= ACTION_KILL_GPU_HOLDERS;
-    if (seen->now < life->next_notice)
+    if (seen->now < shutdown->next_notice)
         return actions;
-    life->next_notice = INFINITY;
+    shutdown->next_notice = INFINITY;
     return actions | ACTION_SAY_LINGERING;
 }
 
-static unsigned while_running(struct lifecycle *life, const struct observation *seen)
+static unsigned while_running(struct shutdown *shutdown, const struct observation *seen)
 {
     /* The signal first: a scheduler sends it to the ranks too, and their deaths are no failure. */
     if (seen->signal)
-        return start_stopping(life, seen, ENDING_SIGNAL);
+        return start_stopping(shutdown, seen, ENDING_SIGNAL);
     if (seen->failed)
-        return start_stopping(life, seen, ENDING_FAILURE);
+        return start_stopping(shutdown, seen, ENDING_FAILURE);
     if (seen->ranks || seen->elsewhere)
         return 0;
-    life->phase = PHASE_LINGERING;
-    life->adopted = life->adopts;
-    life->busy_at = seen->now;
-    life->deadline = seen->now + life->linger;
-    life->latest = seen->now + life->longest_linger;
-    life->next_notice = seen->now + QUIET_LINGER;
-    return while_lingering(life, seen);
+    shutdown->phase = PHASE_LINGERING;
+    shutdown->adopted = shutdown->adopts;
+    shutdown->busy_at = seen->now;
+    shutdown->deadline = seen->now + shutdown->linger;
+    shutdown->latest = seen->now + shutdown->longest_linger;
+    shutdown->next_notice = seen->now + QUIET_LINGER;
+    return while_lingering(shutdown, seen);
 }
 
-static unsigned while_stopping(struct lifecycle *life, const struct observation *seen)
+static unsigned while_stopping(struct shutdown *shutdown, const struct observation *seen)
 {
     if (nobody_is_left(seen))
-        return start_killing(life, seen);
-    unsigned actions = stop_strays(life, seen);
-    bool only_strays = !seen->ranks && !seen->heirs && !seen->elsewhere &&
-                       life->ending != ENDING_SUCCESS && !life->adopted;
-    if (only_strays && life->strays_told)
-        life->deadline = earlier(life->deadline, seen->now + STRAY_GRACE);
-    if (seen->writing && life->deadline < seen->now + 1)
-        actions |= wait_for_writer(life, seen);
-    if (seen->now >= life->deadline || seen->ctrl_cs >= 2)
-        return ACTION_SAY_KILLING | start_killing(life, seen);
-    if (seen->signal == SIGTERM && life->signal != SIGTERM) {
-        life->signal = SIGTERM; /* the ranks may be ignoring the first one */
+        return start_killing(shutdown, seen);
+    unsigned actions = stop_orphans(shutdown, seen);
+    bool only_orphans = !seen->ranks && !seen->rank_descendants && !seen->elsewhere &&
+                        shutdown->ending != ENDING_SUCCESS && !shutdown->adopted;
+    if (only_orphans && shutdown->orphans_told)
+        shutdown->deadline = fmin(shutdown->deadline, seen->now + ORPHAN_GRACE);
+    if (seen->writing && shutdown->deadline < seen->now + 1)
+        actions |= wait_for_writer(shutdown, seen);
+    if (seen->now >= shutdown->deadline || seen->ctrl_cs >= 2)
+        return ACTION_SAY_KILLING | start_killing(shutdown, seen);
+    if (seen->signal == SIGTERM && shutdown->signal != SIGTERM) {
+        shutdown->signal = SIGTERM; /* the ranks may be ignoring the first one */
         actions |= ACTION_STOP_RANKS;
     }
-    if ((seen->now >= life->next_notice && (life->strays_told || !only_strays)) ||
-        seen->ctrl_cs > life->ctrl_cs) {
-        life->next_notice = seen->now + NOTICE_EVERY;
-        life->ctrl_cs = seen->ctrl_cs;
+    if ((seen->now >= shutdown->next_notice && (shutdown->orphans_told || !only_orphans)) ||
+        seen->ctrl_cs > shutdown->ctrl_cs) {
+        shutdown->next_notice = seen->now + NOTICE_EVERY;
+        shutdown->ctrl_cs = seen->ctrl_cs;
         actions |= ACTION_SAY_WAITING;
     }
     return actions;
 }
 
-static unsigned while_killing(struct lifecycle *life, const struct observation *seen)
+static unsigned while_killing(struct shutdown *shutdown, const struct observation *seen)
 {
-    if (seen->anything && seen->now < life->deadline)
+    if (seen->anything && seen->now < shutdown->deadline)
         return ACTION_KILL;
-    life->phase = PHASE_DONE;
+    shutdown->phase = PHASE_DONE;
     return seen->anything ? ACTION_KILL | ACTION_ABANDON : 0;
 }
 
-unsigned lifecycle_step(struct lifecycle *life, const struct observation *seen)
+unsigned shutdown_step(struct shutdown *shutdown, const struct observation *seen)
 {
-    switch (life->phase) {
+    switch (shutdown->phase) {
     case PHASE_RUNNING:
-        return while_running(life, seen);
+        return while_running(shutdown, seen);
     case PHASE_LINGERING:
-        return while_lingering(life, seen);
+        return while_lingering(shutdown, seen);
     case PHASE_STOPPING:
-        return while_stopping(life, seen);
+        return while_stopping(shutdown, seen);
     case PHASE_KILLING:
-        return while_killing(life, seen);
+        return while_killing(shutdown, seen);
     case PHASE_DONE:
         break;
     }
     return 0;
 }
 
-double lifecycle_wake(const struct lifecycle *life, double now)
+double shutdown_wake(const struct shutdown *shutdown, double now)
 {
-    if (life->phase == PHASE_RUNNING)
+    if (shutdown->phase == PHASE_RUNNING)
         return INFINITY;
     /* An adoption comes with no signal, so the later phases poll. */
-    return earlier(life->deadline, now + (life->phase == PHASE_KILLING ? 0.01 : 0.1));
+    return fmin(shutdown->deadline, now + (shutdown->phase == PHASE_KILLING ? 0.01 : 0.1));
 }

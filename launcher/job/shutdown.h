@@ -16,7 +16,7 @@ enum ending { ENDING_SUCCESS, ENDING_FAILURE, ENDING_SIGNAL };
 
 enum action {
     ACTION_STOP_RANKS = 1 << 0, /* with lifecycle.signal */
-    ACTION_STOP_STRAYS = 1 << 1,
+    ACTION_STOP_ORPHANS = 1 << 1,
     ACTION_KILL_GPU_HOLDERS = 1 << 2,
     ACTION_KILL = 1 << 3,
     ACTION_ABANDON = 1 << 4,
@@ -25,14 +25,14 @@ enum action {
     ACTION_SAY_WAITING = 1 << 7,
     ACTION_SAY_KILLING = 1 << 8,
     ACTION_SAY_WRITING = 1 << 9,
-    ACTION_STOP_HEIRS = 1 << 10, /* the strays that stopped ranks have left */
+    ACTION_STOP_DESCENDANTS = 1 << 10, /* the strays that stopped ranks have left */
 };
 
 struct observation {
     double now;
-    int ranks; /* still running */
-    int heirs; /* see struct census */
-    int strays;
+    int ranks;            /* still running */
+    int rank_descendants; /* see struct census */
+    int orphans;
     bool runnable;           /* a stray is, so it may have output to pass on */
     bool writing, computing; /* see struct activity */
     bool training;           /* a stray holds a GPU; only looked at with `adopts` */
@@ -43,7 +43,7 @@ struct observation {
     int ctrl_cs;
 };
 
-struct lifecycle {
+struct shutdown {
     double grace, longest_grace;
     double linger, longest_linger;
     bool adopts; /* a command may leave its trainers in the background, and they become the job */
@@ -57,12 +57,12 @@ struct lifecycle {
     double began;   /* this phase */
     double latest;  /* that the deadline can be put off to */
     double busy_at; /* when the strays of a success last did anything */
-    bool strays_told;
+    bool orphans_told;
     double deadline;
     double next_notice;
 };
 
 /* Returns a set of actions. */
-unsigned lifecycle_step(struct lifecycle *life, const struct observation *seen);
+unsigned shutdown_step(struct shutdown *shutdown, const struct observation *seen);
 /* When to look again if nothing happens. */
-double lifecycle_wake(const struct lifecycle *life, double now);
+double shutdown_wake(const struct shutdown *shutdown, double now);

@@ -43,11 +43,11 @@ static int prepare(struct job *job, struct error *err)
         return -1;
     /* Only where GPUs are sure to be checked, and soon. */
     if (config->gpus && config->sharing.wait < 0)
-        precheck_prepare(job);
-    if (gpu_queue_take(job, err) < 0)
+        preflight_prepare(job);
+    if (gpu_wait_take(job, err) < 0)
         return -1;
     job_adopt_gpus(job);
-    slips_review_count(config, &job->allocation);
+    misuse_review_count(config, &job->allocation);
     return 0;
 }
 
@@ -59,7 +59,7 @@ double job_deadline(const struct job *job)
 
 int job_max_restarts(const struct job *job)
 {
-    return job->cluster ? job->cluster->client.terms.max_restarts : job->config->max_restarts;
+    return job->cluster ? job->cluster->client.rdzv.max_restarts : job->config->max_restarts;
 }
 
 static bool is_out_of_time(const struct job *job)
@@ -88,40 +88,40 @@ int job_renew_gpus(struct job *job, struct error *err)
     if (!job->allocation.used.count)
         return 0;
     int ranks = job->allocation.ranks;
-    precheck_prepare(job);
-    if (gpu_queue_renew(job, err) < 0)
-        return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_UNFIT : err->exit_code,
+    preflight_prepare(job);
+    if (gpu_wait_renew(job, err) < 0)
+        return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_SETUP : err->exit_code,
                     "cannot restart: %s", err->text);
     job_adopt_gpus(job);
     if (job->allocation.ranks != ranks)
         return FAIL(
-            err, EXIT_UNFIT,
+            err, EXIT_SETUP,
             "cannot restart: the job had %d GPUs, and now %d answer; see nvidia-smi and dmesg",
             ranks, job->allocation.ranks);
     return 0;
 }
 
-void job_step(struct job *job, struct watch_state *watch)
+void job_step(struct job *job, struct rank_watch *watch)
 {
     if (job->began < 0)
         job->began = loop_now();
-    slips_review_ranks(&job->slips, watch, false);
-    journal_step(job, watch);
+    misuse_review_ranks(&job->misuse, watch, false);
+    job_status_step(job, watch);
     /* Without --gpus the job may never touch a GPU, and if it has, NVML shows that by now. */
     if (!job->allocation.chosen && loop_now() > job->began + SECONDS_TO_SETTLE)
         reservation_release();
-    if (is_out_of_time(job) && !watch->sentence.kind &&
+    if (is_out_of_time(job) && !watch->abort_reason.kind &&
         (ranks_running(watch->ranks) || job->config->exec) && !ranks_first_failed(watch->ranks)) {
-        watch->sentence =
-            (struct sentence){"time-limit", NULL, describe_time_limit(job), EXIT_TIMEOUT};
-        job->hopeless = true;
+        watch->abort_reason =
+            (struct abort_reason){"time-limit", NULL, describe_time_limit(job), EXIT_TIMEOUT};
+        job->no_restart = true;
     }
 }
 
 static int run_command(struct job *job, struct error *err)
 {
-    AUTO_PRECHECK struct precheck_result checked = {0};
-    if (precheck_run(job, &checked, err) < 0 || supervisor_check_stop(err) < 0 ||
+    AUTO_PRECHECK struct preflight_result checked = {0};
+    if (preflight_run(job, &checked, err) < 0 || supervisor_check_stop(err) < 0 ||
         attempt_run(job, err) < 0)
         return -1;
     gpu_memory_confirm(job);
@@ -131,21 +131,21 @@ static int run_command(struct job *job, struct error *err)
 static int launch(struct job *job, struct error *err)
 {
     const struct config *config = job->config;
-    slips_review_settings(config);
+    misuse_review_settings(config);
     if (logs_make_run_folder(&job->run_folder, config, job->allocation.ranks, job->run_id, err) < 0)
         return -1;
-    journal_starting(job);
+    job_status_starting(job);
     return (config->exec ? run_command : restarts_run)(job, err);
 }
 
 /* So that they need not wait for it. A slip of the user's is shown at once instead. */
 static void tell_other_nodes(struct job *job, const struct error *err)
 {
-    const struct terms *terms = &job->config->meeting.terms;
-    if (!job->cluster && terms->most > 1 && !terms_elastic(terms) && !job->config->dry_run &&
-        err->exit_code == EXIT_UNFIT)
+    const struct rdzv_settings *rdzv = &job->config->meeting.rdzv;
+    if (!job->cluster && rdzv->most > 1 && !rdzv_is_elastic(rdzv) && !job->config->dry_run &&
+        err->exit_code == EXIT_SETUP)
         job->cluster =
-            cluster_open(job->config, gpu_queue_purpose(job->config), 1, &(struct error){0});
+            cluster_open(job->config, gpu_wait_purpose(job->config), 1, &(struct error){0});
     if (job->cluster)
         cluster_resign(job->cluster, err);
 }
@@ -161,14 +161,14 @@ static void announce_end(struct job *job)
         supervisor_flush_output();
     if (!outcome->cause.kind && output_loss())
         outcome_set_cause(
-            outcome, EXIT_UNFIT, "output",
+            outcome, EXIT_SETUP, "output",
             xformat("the ranks succeeded, but some of their output is lost: %s", output_loss()));
     if (report && (result_file_has_begun(report) || outcome->exit_code != EXIT_USAGE))
         outcome_write_report(outcome, report);
     if (outcome->cause.kind)
         say_always("%s", outcome->cause.message);
     supervisor_flush_output();
-    journal_ended(job);
+    job_status_ended(job);
 }
 
 int job_run(const struct config *config)
@@ -191,7 +191,7 @@ int job_run(const struct config *config)
         tell_other_nodes(&job, &err);
     }
     cluster_close(&job.cluster);
-    supervisor_sweep(5);
+    supervisor_kill_children(5);
     reservation_release();
     port_release(&job.port);
     announce_end(&job);

@@ -18,13 +18,13 @@ struct job {
     char *run_folder;       /* NULL if no log files are wanted */
     struct port port;       /* held across attempts */
     double began;           /* when the ranks first ran, by loop_now; -1 until then */
-    bool hopeless;          /* a restart would not help */
+    bool no_restart;        /* a restart would not help */
     struct strv workaround; /* the variables of --apply-fix */
     struct strv unset;      /* the names that it removes */
     struct question library_search;
     double check_began;      /* when the GPUs were last read, by loop_now */
     struct cluster *cluster; /* the other nodes; NULL on one node */
-    struct slips slips;
+    struct misuse misuse;
     struct outcome outcome;
 };
 
@@ -39,4 +39,4 @@ void job_adopt_gpus(struct job *job);
 /* Between attempts: reads the GPUs again. */
 int job_renew_gpus(struct job *job, struct error *err);
 /* Called on every turn of the loop while the ranks run. A sentence in `watch` ends them. */
-void job_step(struct job *job, struct watch_state *watch);
+void job_step(struct job *job, struct rank_watch *watch);

@@ -30,7 +30,7 @@ static json_t *now(void)
 /* Under --detach they change if a disk fills. Gives whether they have. */
 static bool update_output(void)
 {
-    AUTO_STRV struct strv files = outlet_files();
+    AUTO_STRV struct strv files = writer_files();
     json_t *listed = json_object_get(record, "output");
     size_t known = json_array_size(listed);
     for (size_t i = known; i < files.count; i++)
@@ -56,13 +56,13 @@ static void open_record(const struct job *job)
         return;
     AUTO_FREE char *folder = getcwd(NULL, 0);
     record = json_pack("{si ss so sn}", "schema", RECORD_SCHEMA, "id", job->id.text, "name",
-                       json_text(config->sharing.name), "state");
+                       encode_text(config->sharing.name), "state");
     put("command", command_words(config));
     put("folder", record_text(record, folder));
-    json_put_all(record, json_pack("{so ss so sn sn s[] s[] sn sn sn s[] sn}", "host",
-                                   json_text(host_name()), "place", host_place(0).text, "created",
-                                   now(), "started", "ended", "gpus", "gpu_uuids", "waits_for",
-                                   "exit_code", "cause", "output", "log_folder"));
+    fields_add(record, json_pack("{so ss so sn sn s[] s[] sn sn sn s[] sn}", "host",
+                                 encode_text(host_name()), "place", host_place(0).text, "created",
+                                 now(), "started", "ended", "gpus", "gpu_uuids", "waits_for",
+                                 "exit_code", "cause", "output", "log_folder"));
     result_file_begin(config->files.result);
     control_open(job->id.text);
 }
@@ -75,10 +75,10 @@ static void enter(const struct job *job, const char *state)
     record_write(record, job->config->env);
 }
 
-void journal_queued(struct job *job, const char *need)
+void job_status_queued(struct job *job, const char *need)
 {
     open_record(job);
-    put("waits_for", json_text(need));
+    put("waits_for", encode_text(need));
     enter(job, "queued");
     if (detach_is_awaited()) {
         record_flush();
@@ -86,7 +86,7 @@ void journal_queued(struct job *job, const char *need)
     }
 }
 
-void journal_starting(const struct job *job)
+void job_status_starting(const struct job *job)
 {
     open_record(job);
     put("waits_for", json_null());
@@ -96,7 +96,7 @@ void journal_starting(const struct job *job)
         put("log_folder", record_text(record, job->run_folder));
         put("redirected",
             json_boolean(logs_matter(&job->config->output, job->allocation.ranks) ||
-                         !outlet_is_file(STDOUT_FILENO) || !outlet_is_file(STDERR_FILENO)));
+                         !writer_is_file(STDOUT_FILENO) || !writer_is_file(STDERR_FILENO)));
     }
     enter(job, "starting");
 }
@@ -114,11 +114,11 @@ static bool all_have_begun(const struct ranks *ranks)
     return true;
 }
 
-void journal_step(const struct job *job, struct watch_state *watch)
+void job_status_step(const struct job *job, struct rank_watch *watch)
 {
     if (json_is_null(json_object_get(record, "started")))
         put("started", now());
-    if (update_output() || strcmp(json_get_text(record, "state"), "running") != 0)
+    if (update_output() || strcmp(field_text(record, "state"), "running") != 0)
         enter(job, "running");
     if (detach_is_awaited() && all_have_begun(watch->ranks)) {
         record_flush();
@@ -127,7 +127,7 @@ void journal_step(const struct job *job, struct watch_state *watch)
     control_step(watch);
 }
 
-void journal_ended(const struct job *job)
+void job_status_ended(const struct job *job)
 {
     enum { MOST_MESSAGE = 1000 };
     const struct cause *cause = &job->outcome.cause;
@@ -143,8 +143,8 @@ void journal_ended(const struct job *job)
     const char *state = "succeeded";
     if (cause->kind) {
         AUTO_FREE char *message = xstrndup(cause->message, MOST_MESSAGE);
-        put("cause", json_pack("{ss so so}", "kind", cause->kind, "rank", json_known(cause->rank),
-                               "message", json_text(message)));
+        put("cause", json_pack("{ss so so}", "kind", cause->kind, "rank", encode_known(cause->rank),
+                               "message", encode_text(message)));
         state = strcmp(cause->kind, "interrupted") == 0 ? "stopped" : "failed";
     }
     enter(job, state);

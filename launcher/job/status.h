@@ -5,8 +5,8 @@
 
 #include "launcher/job/state.h"
 
-void journal_queued(struct job *job, const char *need);
-void journal_starting(const struct job *job);
+void job_status_queued(struct job *job, const char *need);
+void job_status_starting(const struct job *job);
 /* On every turn of the loop while the ranks run. */
-void journal_step(const struct job *job, struct watch_state *watch);
-void journal_ended(const struct job *job);
+void job_status_step(const struct job *job, struct rank_watch *watch);
+void job_status_ended(const struct job *job);

@@ -5,5 +5,5 @@
 #include "launcher/watch/rank_watch.h"
 
 /* Fills job->outcome. `by_signal`: the ranks ended because the launcher was told to stop. */
-void verdict_reach(struct job *job, const struct watch_state *watch, const struct strv *xids,
+void verdict_reach(struct job *job, const struct rank_watch *watch, const struct strv *xids,
                    bool by_signal);

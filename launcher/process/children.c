@@ -22,8 +22,9 @@ static struct {
     struct started *started;
     size_t count;
     struct pids stopped_ranks; /* their groups */
-    struct pids heirs;         /* groups that were below those ranks, as behind timeout or setsid */
-    struct pids told;          /* groups of strays, and single processes, that got SIGTERM */
+    struct pids
+        rank_descendants; /* groups that were below those ranks, as behind timeout or setsid */
+    struct pids told;     /* groups of strays, and single processes, that got SIGTERM */
     struct pids abandoned;
     void (*orphan_ended)(void *context, pid_t pid, int status);
     void *context;
@@ -44,7 +45,7 @@ void children_forget(struct child *child)
     for (size_t i = 0; i < children.count; i++) {
         if (children.started[i].child == child) {
             if (child->running)
-                sweep_signal_group(child->pid, SIGKILL);
+                signal_child_group(child->pid, SIGKILL);
             child_release(child);
             children.started[i] = children.started[--children.count];
             return;
@@ -78,7 +79,7 @@ static pid_t end_failed_group(pid_t wanted)
 
 static bool reap(pid_t wanted)
 {
-    if (!sweep_adopts_orphans() && !(wanted = end_failed_group(wanted)))
+    if (!is_subreaper() && !(wanted = end_failed_group(wanted)))
         return false;
     int status;
     pid_t pid = waitpid(wanted, &status, WNOHANG);
@@ -113,17 +114,17 @@ static pid_t running_rank(size_t i)
 /* Our children that we did not start. What a helper leaves in its own group is the helper's. */
 static struct pids adopted(void)
 {
-    struct pids strays = {0};
-    if (!sweep_has_children())
-        return strays;
+    struct pids orphans = {0};
+    if (!has_children())
+        return orphans;
     AUTO_PIDS struct pids all = job_children(NULL);
     for (size_t i = 0; i < all.count; i++) {
         const struct started *leader = find_running(getpgid(all.items[i]));
         if (!find_running(all.items[i]) && !(leader && leader->role == ROLE_HELPER) &&
             !pids_has(&children.abandoned, all.items[i]))
-            pids_add(&strays, all.items[i]);
+            pids_add(&orphans, all.items[i]);
     }
-    return strays;
+    return orphans;
 }
 
 struct proc *children_list(bool with_ranks, size_t *count)
@@ -158,7 +159,7 @@ void children_signal_job(int signal)
     AUTO_FREE struct proc *all = job_descendants(&count);
     for (size_t i = 0; i < children.count; i++)
         if (running_rank(i))
-            sweep_signal_group(running_rank(i), signal);
+            signal_child_group(running_rank(i), signal);
     for (size_t i = 0; i < count; i++)
         if (!find_running(all[i].group))
             proc_signal(&all[i], signal);
@@ -205,11 +206,11 @@ static void tell_group(pid_t child, int signal, const struct snapshot *job)
         if (job->items[i].group == group && !is_log_filter(&job->items[i]))
             proc_signal(&job->items[i], signal);
     if (!has_filter)
-        sweep_signal_group(child, signal);
-    sweep_signal_group(child, SIGCONT);
+        signal_child_group(child, signal);
+    signal_child_group(child, SIGCONT);
 }
 
-static void record_heirs(const struct snapshot *job)
+static void record_descendants(const struct snapshot *job)
 {
     AUTO_PIDS struct pids family = {0};
     for (size_t i = 0; i < children.count; i++)
@@ -219,8 +220,8 @@ static void record_heirs(const struct snapshot *job)
         if (!pids_has(&family, job->items[i].parent))
             continue;
         pids_add(&family, job->items[i].pid);
-        if (!pids_has(&children.heirs, job->items[i].group))
-            pids_add(&children.heirs, job->items[i].group);
+        if (!pids_has(&children.rank_descendants, job->items[i].group))
+            pids_add(&children.rank_descendants, job->items[i].group);
     }
 }
 
@@ -228,7 +229,7 @@ void children_stop_ranks(int signal)
 {
     struct snapshot job;
     job.items = job_descendants(&job.count);
-    record_heirs(&job);
+    record_descendants(&job);
     for (size_t i = 0; i < children.count; i++) {
         if (running_rank(i)) {
             tell_group(running_rank(i), signal, &job);
@@ -245,12 +246,12 @@ static bool ignores(pid_t pid, int signal)
            (proc.ignored_signals >> (signal - 1) & 1) && !is_log_filter(&proc);
 }
 
-void children_stop_strays(int signal_of_ranks, bool only_heirs)
+void children_stop_orphans(int signal_of_ranks, bool only_descendants)
 {
-    AUTO_PIDS struct pids strays = adopted();
+    AUTO_PIDS struct pids orphans = adopted();
     struct snapshot job = {0};
-    for (size_t i = 0; i < strays.count; i++) {
-        pid_t pid = strays.items[i];
+    for (size_t i = 0; i < orphans.count; i++) {
+        pid_t pid = orphans.items[i];
         pid_t group = getpgid(pid);
         /* Nobody is told twice: a second signal would break into a checkpoint's handler. */
         if (pids_has(&children.stopped_ranks, group)) {
@@ -259,7 +260,7 @@ void children_stop_strays(int signal_of_ranks, bool only_heirs)
                 pids_add(&children.told, pid);
             }
         } else if (!pids_has(&children.told, group) &&
-                   (!only_heirs || pids_has(&children.heirs, group))) {
+                   (!only_descendants || pids_has(&children.rank_descendants, group))) {
             job.items = job.items ? job.items : job_descendants(&job.count);
             tell_group(pid, SIGTERM, &job);
             pids_add(&children.told, group);
@@ -270,13 +271,13 @@ void children_stop_strays(int signal_of_ranks, bool only_heirs)
 
 void children_kill(void)
 {
-    AUTO_PIDS struct pids strays = adopted();
+    AUTO_PIDS struct pids orphans = adopted();
     /* These are known without /proc. */
     for (size_t i = 0; i < children.count; i++)
         if (children.started[i].child->running)
-            sweep_signal_group(children.started[i].child->pid, SIGKILL);
-    for (size_t i = 0; i < strays.count; i++)
-        sweep_signal_group(strays.items[i], SIGKILL);
+            signal_child_group(children.started[i].child->pid, SIGKILL);
+    for (size_t i = 0; i < orphans.count; i++)
+        signal_child_group(orphans.items[i], SIGKILL);
 }
 
 static struct pids survivors(struct pids *spared)
@@ -291,7 +292,7 @@ static struct pids survivors(struct pids *spared)
 
 bool children_remain(void)
 {
-    if (!sweep_has_children())
+    if (!has_children())
         return false;
     for (size_t i = 0; i < children.count && !children.abandoned.count; i++)
         if (children.started[i].child->running)
@@ -306,7 +307,7 @@ void children_abandon(void)
 {
     AUTO_PIDS struct pids left = survivors(NULL);
     AUTO_TEXT struct text text = {0};
-    sweep_describe_survivors(&text, &left);
+    describe_survivors(&text, &left);
     if (text.length)
         say_warning("%s", text.data);
     for (size_t i = 0; i < left.count; i++)
@@ -325,37 +326,38 @@ bool children_any_abandoned(void)
 void children_reset(void)
 {
     pids_free(&children.stopped_ranks);
-    pids_free(&children.heirs);
+    pids_free(&children.rank_descendants);
     pids_free(&children.told);
     children_on_orphan_end(NULL, NULL);
     job_forget_sessions();
 }
 
-struct census children_census(void)
+struct orphan_count children_count_orphans(void)
 {
-    struct census census = {0};
-    AUTO_PIDS struct pids strays = adopted();
-    for (size_t i = 0; i < strays.count; i++) {
-        pid_t group = getpgid(strays.items[i]);
+    struct orphan_count orphan_count = {0};
+    AUTO_PIDS struct pids orphans = adopted();
+    for (size_t i = 0; i < orphans.count; i++) {
+        pid_t group = getpgid(orphans.items[i]);
         struct proc proc;
-        if (pids_has(&children.stopped_ranks, group) || pids_has(&children.heirs, group)) {
-            census.heirs++;
+        if (pids_has(&children.stopped_ranks, group) ||
+            pids_has(&children.rank_descendants, group)) {
+            orphan_count.rank_descendants++;
         } else {
-            census.strays++;
-            census.runnable |= proc_read(strays.items[i], &proc) && strchr("RD", proc.state);
+            orphan_count.orphans++;
+            orphan_count.runnable |= proc_read(orphans.items[i], &proc) && strchr("RD", proc.state);
         }
     }
-    return census;
+    return orphan_count;
 }
 
-void children_describe_strays(struct text *text)
+void children_describe_orphans(struct text *text)
 {
     enum { SHOWN = 6 };
-    AUTO_PIDS struct pids strays = adopted();
-    for (size_t i = 0; i < strays.count && i < SHOWN; i++) {
+    AUTO_PIDS struct pids orphans = adopted();
+    for (size_t i = 0; i < orphans.count && i < SHOWN; i++) {
         text_item(text, ", ", "%s", "");
-        proc_describe(text, strays.items[i], false);
+        proc_describe(text, orphans.items[i], false);
     }
-    if (strays.count > SHOWN)
-        text_printf(text, " and %zu more", strays.count - SHOWN);
+    if (orphans.count > SHOWN)
+        text_printf(text, " and %zu more", orphans.count - SHOWN);
 }

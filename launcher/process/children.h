@@ -7,10 +7,10 @@
 
 enum role { ROLE_RANK, ROLE_HELPER };
 
-struct census {
-    int heirs;     /* left by a rank that we told to stop, as by a shell wrapper */
-    int strays;    /* any other that is neither a rank nor a helper */
-    bool runnable; /* one of the strays waits for a CPU or a disk */
+struct orphan_count {
+    int rank_descendants; /* left by a rank that we told to stop, as by a shell wrapper */
+    int orphans;          /* any other that is neither a rank nor a helper */
+    bool runnable;        /* one of the strays waits for a CPU or a disk */
 };
 
 /* `child` must stay in place until children_forget. */
@@ -32,7 +32,7 @@ void children_signal_job(int signal);
 /* Asks the ranks to stop with `signal`. */
 void children_stop_ranks(int signal);
 /* Sends SIGTERM to the strays that no stop signal has reached yet. */
-void children_stop_strays(int signal_of_ranks, bool only_heirs);
+void children_stop_orphans(int signal_of_ranks, bool only_descendants);
 /* Whether it is a filter such as tee, which has yet to pass something on. */
 bool children_filter_has_output(const struct proc *proc);
 /* SIGKILL for all, helpers too. Repeat it while children_remain. */
@@ -44,7 +44,7 @@ bool children_any_abandoned(void);
 /* Forgets who was told to stop, for the next attempt. */
 void children_reset(void);
 
-struct census children_census(void);
-void children_describe_strays(struct text *text);
+struct orphan_count children_count_orphans(void);
+void children_describe_orphans(struct text *text);
 /* The living strays, and if asked the ranks, with all that is below them; parents first. */
 struct proc *children_list(bool with_ranks, size_t *count);

@@ -18,10 +18,10 @@ struct call {
 
 bool file_task_await(struct task *task, double seconds)
 {
-    struct patience patience = supervisor_patience();
+    struct wait_start patience = supervisor_begin_wait();
     /* Most are done at once, and the loop has no way to hear of that. */
     for (double deadline = loop_now() + seconds; !task_wait(task, 0.02);) {
-        if (loop_now() >= deadline || supervisor_is_impatient(&patience))
+        if (loop_now() >= deadline || supervisor_should_end_wait(&patience))
             return false;
         supervisor_wait(loop_now());
     }

@@ -62,7 +62,7 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
         poll(&(struct pollfd){.fd = signals, .events = POLLIN}, 1, stop_signal ? 1000 : -1);
         /* A turn takes longer only if we were suspended, which does not count. */
         double now = clock_now();
-        waited += stop_signal ? earlier(now - before, 1) : 0;
+        waited += stop_signal ? fmin(now - before, 1) : 0;
         before = now;
         bool resumed = false;
         for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL));
@@ -85,7 +85,7 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
 int front_run(const struct config *config, supervised_work *work)
 {
     front_fill_closed_streams();
-    outlet_inspect();
+    writer_inspect();
     struct terminal_modes modes = terminal_modes_read();
     sigset_t relayed = supervisor_signals(config);
     signals_take_over();
@@ -98,7 +98,7 @@ int front_run(const struct config *config, supervised_work *work)
         say_always(
             "cannot start: %s; see the limits on processes and open files (ulimit -u, ulimit -n)",
             strerror(errno));
-        return EXIT_UNFIT;
+        return EXIT_SETUP;
     }
     if (warden == 0) {
         close_at(&signals);
@@ -111,7 +111,7 @@ int front_run(const struct config *config, supervised_work *work)
     int status = wait_for_warden(config, warden, signals, commands[1]);
     close(commands[1]); /* whichever of the two still lives now sweeps */
     if (status < 0 || WIFSIGNALED(status))
-        poll(&(struct pollfd){.fd = alive[0]}, 1, (EMERGENCY_SWEEP_SECONDS + 5) * 1000);
+        poll(&(struct pollfd){.fd = alive[0]}, 1, (EMERGENCY_KILL_SECONDS + 5) * 1000);
     terminal_modes_restore(&modes);
     if (status < 0) {
         say_always("the supervisor did not act on %s, so the job was killed",

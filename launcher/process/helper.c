@@ -88,7 +88,7 @@ int helper_start(struct helper *helper, const struct helper_spec *spec, struct e
     *helper =
         (struct helper){.channel.fd = channel[0], .output_fd = output[0], .inbox = json_array()};
     if (!connected)
-        return FAIL(err, EXIT_UNFIT, "cannot start the %s helper: %s; see ulimit -n", spec->name,
+        return FAIL(err, EXIT_SETUP, "cannot start the %s helper: %s; see ulimit -n", spec->name,
                     strerror(errno));
     helper->channel_watch = loop_watch(channel[0], on_channel, helper);
     helper->output_watch = loop_watch(output[0], on_output, helper);

@@ -19,9 +19,9 @@ struct helper_spec {
 struct helper {
     struct child child;
     struct channel channel;
-    struct watch *channel_watch;
+    struct fd_watch *channel_watch;
     int output_fd;
-    struct watch *output_watch;
+    struct fd_watch *output_watch;
     struct text output;
     json_t *inbox;
     double heard_at; /* when its last message came, by clock_now */

@@ -10,7 +10,7 @@
 #define LONGEST_TURN 0.25
 #define FROZEN_AFTER 0.75 /* a turn that is this late was not merely slow */
 
-struct watch {
+struct fd_watch {
     uv_poll_t poll;
     void (*ready)(void *);
     void *context;
@@ -47,7 +47,7 @@ int loop_open(struct error *err)
 {
     int result = has_descriptors() ? uv_loop_init(&loop.uv) : UV_EMFILE;
     if (result < 0)
-        return FAIL(err, EXIT_UNFIT, "cannot make an event loop: %s; see ulimit -n",
+        return FAIL(err, EXIT_SETUP, "cannot make an event loop: %s; see ulimit -n",
                     uv_strerror(result));
     uv_timer_init(&loop.uv, &loop.timer);
     loop.woke = clock_now();
@@ -57,13 +57,13 @@ int loop_open(struct error *err)
 static void on_ready(uv_poll_t *poll, int status, int events)
 {
     (void)status, (void)events; /* the reader meets any error itself */
-    const struct watch *watch = poll->data;
+    const struct fd_watch *watch = poll->data;
     watch->ready(watch->context);
 }
 
-struct watch *loop_watch(int fd, void (*ready)(void *), void *context)
+struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context)
 {
-    struct watch *watch = xcalloc(1, sizeof *watch);
+    struct fd_watch *watch = xcalloc(1, sizeof *watch);
     if (uv_poll_init(&loop.uv, &watch->poll, fd) < 0) {
         free(watch);
         return NULL;
@@ -75,7 +75,7 @@ struct watch *loop_watch(int fd, void (*ready)(void *), void *context)
     return watch;
 }
 
-void loop_rest(struct watch *watch)
+void loop_rest(struct fd_watch *watch)
 {
     uv_poll_stop(&watch->poll);
     watch->rests_until = clock_now() + 0.1;
@@ -85,7 +85,8 @@ void loop_rest(struct watch *watch)
 static void wake_if_rested(uv_handle_t *handle, void *unused)
 {
     (void)unused;
-    struct watch *watch = handle->type == UV_POLL && !uv_is_closing(handle) ? handle->data : NULL;
+    struct fd_watch *watch =
+        handle->type == UV_POLL && !uv_is_closing(handle) ? handle->data : NULL;
     if (watch && watch->rests_until > clock_now()) {
         loop.any_resting = true;
     } else if (watch && watch->rests_until > 0) {
@@ -99,7 +100,7 @@ static void on_closed(uv_handle_t *handle)
     free(handle->data);
 }
 
-void loop_unwatch(struct watch **watch)
+void loop_unwatch(struct fd_watch **watch)
 {
     if (*watch)
         uv_close((uv_handle_t *)&(*watch)->poll, on_closed);
@@ -113,9 +114,8 @@ static void on_timer(uv_timer_t *timer)
 
 void loop_turn(double deadline)
 {
-    double planned =
-        loop.paused ? LONGEST_TURN : later(0, earlier(LONGEST_TURN, deadline - loop.now));
-    planned = loop.step ? earlier(planned, loop.rest) : planned;
+    double planned = loop.paused ? LONGEST_TURN : fmax(0, fmin(LONGEST_TURN, deadline - loop.now));
+    planned = loop.step ? fmin(planned, loop.rest) : planned;
     if (loop.any_resting) {
         loop.any_resting = false;
         uv_walk(&loop.uv, wake_if_rested, NULL);

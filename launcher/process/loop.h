@@ -5,15 +5,15 @@
 
 #include <stdbool.h>
 
-struct watch;
+struct fd_watch;
 
 int loop_open(struct error *err);
 /* Calls `ready` whenever `fd`, which is made non-blocking, can be read. It must not wait. */
-struct watch *loop_watch(int fd, void (*ready)(void *), void *context);
+struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context);
 /* Leaves it alone for a moment, as when accept lacks a descriptor and the loop would spin. */
-void loop_rest(struct watch *watch);
+void loop_rest(struct fd_watch *watch);
 /* Call before closing the descriptor. Takes NULL. */
-void loop_unwatch(struct watch **watch);
+void loop_unwatch(struct fd_watch **watch);
 /* Serves one batch of events, or returns at the deadline, or after a quarter of a second. */
 void loop_turn(double deadline);
 

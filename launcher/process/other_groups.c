@@ -12,19 +12,19 @@
 #define SCAN_EVERY 0.2
 #define REST_PER_WORK 200
 #define LONGEST_REST 5
-#define MOST_WIRES 256
+#define MOST_PIPES 256
 
-struct escapee {
+struct other_group {
     pid_t group;
     struct proc member; /* while this lives in the group, the number means the same group */
-    struct tripwire wire;
+    struct kill_pipe kill_pipe;
 };
 
 static struct {
-    struct escapee *items;
+    struct other_group *items;
     size_t count;
     double next_scan;
-} escapees;
+} other_groups;
 
 static bool still_in_group(const struct proc *member)
 {
@@ -34,63 +34,63 @@ static bool still_in_group(const struct proc *member)
 }
 
 /* Each takes two descriptors, which the job's own work must not lack. */
-static size_t most_wires(void)
+static size_t most_pipes(void)
 {
     struct rlimit files = {0};
     getrlimit(RLIMIT_NOFILE, &files);
-    return files.rlim_cur / 8 < MOST_WIRES ? files.rlim_cur / 8 : MOST_WIRES;
+    return files.rlim_cur / 8 < MOST_PIPES ? files.rlim_cur / 8 : MOST_PIPES;
 }
 
 static void watch_group(const struct proc *member)
 {
-    for (size_t i = 0; i < escapees.count; i++)
-        if (escapees.items[i].group == member->group)
+    for (size_t i = 0; i < other_groups.count; i++)
+        if (other_groups.items[i].group == member->group)
             return;
-    struct escapee escapee = {.group = member->group, .member = *member};
-    if (escapees.count >= most_wires() || tripwire_open(&escapee.wire) < 0)
+    struct other_group other_group = {.group = member->group, .member = *member};
+    if (other_groups.count >= most_pipes() || kill_pipe_open(&other_group.kill_pipe) < 0)
         return;
     /* The number may have passed to a stranger's group between the scan and the aim. */
-    if (tripwire_aim(&escapee.wire, member->group) == 0 && still_in_group(member) &&
-        tripwire_arm(&escapee.wire) == 0)
-        *APPEND(escapees.items, escapees.count) = escapee;
+    if (kill_pipe_set_group(&other_group.kill_pipe, member->group) == 0 && still_in_group(member) &&
+        kill_pipe_enable(&other_group.kill_pipe) == 0)
+        *APPEND(other_groups.items, other_groups.count) = other_group;
     else
-        tripwire_release(&escapee.wire);
+        kill_pipe_release(&other_group.kill_pipe);
 }
 
-static void release_wires(const struct proc *job, size_t count)
+static void release_pipes(const struct proc *job, size_t count)
 {
-    for (size_t i = escapees.count; i-- > 0;) {
-        const struct proc *member = &escapees.items[i].member;
+    for (size_t i = other_groups.count; i-- > 0;) {
+        const struct proc *member = &other_groups.items[i].member;
         size_t at = 0;
         while (at < count && job[at].pid != member->pid)
             at++;
         if (at == count || job[at].started != member->started || job[at].group != member->group) {
-            tripwire_release(&escapees.items[i].wire);
-            escapees.items[i] = escapees.items[--escapees.count];
+            kill_pipe_release(&other_groups.items[i].kill_pipe);
+            other_groups.items[i] = other_groups.items[--other_groups.count];
         }
     }
 }
 
-void escapees_refresh(void)
+void other_groups_refresh(void)
 {
     size_t count = 0;
-    AUTO_FREE struct proc *job = escapees.count ? job_descendants(&count) : NULL;
-    release_wires(job, count);
+    AUTO_FREE struct proc *job = other_groups.count ? job_descendants(&count) : NULL;
+    release_pipes(job, count);
 }
 
-void escapees_scan(void)
+void other_groups_scan(void)
 {
-    if (escapees.next_scan == 0)
-        escapees.next_scan = clock_now() + SCAN_EVERY;
-    if (clock_now() < escapees.next_scan)
+    if (other_groups.next_scan == 0)
+        other_groups.next_scan = clock_now() + SCAN_EVERY;
+    if (clock_now() < other_groups.next_scan)
         return;
     double before = clock_worked();
     size_t count;
     AUTO_FREE struct proc *all = job_descendants(&count);
-    release_wires(all, count);
+    release_pipes(all, count);
     for (size_t i = 0; i < count; i++)
         if (all[i].session != getpid() && all[i].state != 'Z' && !children_leads(all[i].group))
             watch_group(&all[i]);
     double rest = (clock_worked() - before) * REST_PER_WORK;
-    escapees.next_scan = clock_now() + later(SCAN_EVERY, earlier(rest, LONGEST_REST));
+    other_groups.next_scan = clock_now() + fmax(SCAN_EVERY, fmin(rest, LONGEST_REST));
 }

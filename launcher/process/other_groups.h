@@ -3,6 +3,6 @@
 #pragma once
 
 /* Call often. It looks every 200 ms, or less often where that would take over 0.5 % of a core. */
-void escapees_scan(void);
+void other_groups_scan(void);
 /* Frees at once the tripwires of groups that have ended, or are no longer the job's. */
-void escapees_refresh(void);
+void other_groups_refresh(void);

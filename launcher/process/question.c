@@ -43,7 +43,7 @@ json_t *question_await(struct question *question, const char *field, double time
 {
     struct helper *helper = &question->helper;
     if (question->problem) {
-        error_set(err, EXIT_UNFIT, "%s", question->problem);
+        error_set(err, EXIT_SETUP, "%s", question->problem);
         return NULL;
     }
     AUTO_FREE char *stage = xstrdup("starting");
@@ -57,7 +57,7 @@ json_t *question_await(struct question *question, const char *field, double time
                 return json_incref(json_object_get(message, field));
             }
             free_at(&stage);
-            stage = xstrdup(json_get_text(message, "stage"));
+            stage = xstrdup(field_text(message, "stage"));
         }
         if (question->stoppable && supervisor_check_stop(err) < 0)
             return NULL;
@@ -68,12 +68,12 @@ json_t *question_await(struct question *question, const char *field, double time
             deadline = question->since + timeout;
         } else if (!helper->child.running) {
             AUTO_FREE char *how = helper_describe_end(helper);
-            error_set(err, EXIT_UNFIT, "failed while %s: the helper %s", stage, how);
+            error_set(err, EXIT_SETUP, "failed while %s: the helper %s", stage, how);
             return NULL;
         }
         if (loop_now() >= deadline) {
             question->seconds += timeout;
-            error_set(err, EXIT_UNFIT, "hung while %s: no answer within %s", stage,
+            error_set(err, EXIT_SETUP, "hung while %s: no answer within %s", stage,
                       show_duration(timeout).text);
             return NULL;
         }
@@ -97,5 +97,5 @@ void question_close(struct question *question)
     json_decref(question->request);
     question->name = NULL;
     if (--open_questions == 0)
-        supervisor_sweep(SECONDS_TO_DIE);
+        supervisor_kill_children(SECONDS_TO_DIE);
 }

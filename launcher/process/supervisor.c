@@ -85,10 +85,10 @@ static void obey(int signal)
 static void on_orphaned(void *unused)
 {
     (void)unused;
-    warden_sweep();
-    escapees_refresh();
-    scratch_close();
-    outlet_flush(0.1);
+    subreaper_kill_all();
+    other_groups_refresh();
+    tmpdir_close();
+    writer_flush(0.1);
     _exit(EXIT_SIGNAL_BASE + SIGKILL);
 }
 
@@ -127,17 +127,17 @@ static int open_sources(struct error *err)
     if ((self.signals = signals_open(&wanted)) < 0 || !loop_watch(self.signals, on_signal, NULL) ||
         !loop_watch(self.commands, on_command, NULL) ||
         !loop_watch(self.lifeline, on_orphaned, NULL))
-        return FAIL(err, EXIT_UNFIT, "cannot watch for signals: %s; see ulimit -n",
+        return FAIL(err, EXIT_SETUP, "cannot watch for signals: %s; see ulimit -n",
                     strerror(errno));
     return 0;
 }
 
-struct patience supervisor_patience(void)
+struct wait_start supervisor_begin_wait(void)
 {
-    return (struct patience){loop_now(), self.stop.count};
+    return (struct wait_start){loop_now(), self.stop.count};
 }
 
-bool supervisor_is_impatient(const struct patience *patience)
+bool supervisor_should_end_wait(const struct wait_start *patience)
 {
     bool urged = self.stop.count != patience->requests || self.stop.ctrl_cs >= 2;
     return self.stop.first &&
@@ -147,7 +147,7 @@ bool supervisor_is_impatient(const struct patience *patience)
 static void give_up_on_console(struct backlog backlog)
 {
     self.gave_up_on_console = true;
-    outlet_discard();
+    writer_discard();
     if (backlog.only_copy)
         output_note_loss("the console has not taken the last %s",
                          show_size(backlog.only_copy).text);
@@ -157,17 +157,17 @@ static void give_up_on_console(struct backlog backlog)
 
 void supervisor_flush_output(void)
 {
-    struct patience patience = supervisor_patience();
+    struct wait_start patience = supervisor_begin_wait();
     bool announced = false;
-    outlet_check_log();
-    while (!outlet_flush(self.gave_up_on_console ? 0.5 : 0.02) && !self.gave_up_on_console) {
-        struct backlog backlog = outlet_backlog();
+    writer_check_log();
+    while (!writer_flush(self.gave_up_on_console ? 0.5 : 0.02) && !self.gave_up_on_console) {
+        struct backlog backlog = writer_backlog();
         bool late = loop_now() > patience.began + SECONDS_FOR_A_STILL_CONSOLE;
         /* Where nobody is at a terminal, a reader that moves is worth the time of a checkpoint. */
         bool worth_more = backlog.only_copy && backlog.still_for < SECONDS_FOR_A_STILL_CONSOLE &&
                           !self.stop.ctrl_cs && self.stop.count == patience.requests &&
                           loop_now() < patience.began + self.config->longest_shutdown;
-        if ((supervisor_is_impatient(&patience) && !worth_more) ||
+        if ((supervisor_should_end_wait(&patience) && !worth_more) ||
             (late && !backlog.only_copy && backlog.still_for > SECONDS_FOR_A_STILL_CONSOLE)) {
             give_up_on_console(backlog);
         } else if (late && backlog.only_copy && !announced) {
@@ -183,7 +183,7 @@ void supervisor_flush_output(void)
 
 int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline)
 {
-    warden_take_post("gl-supervisor");
+    subreaper_become("gl-supervisor");
     spawn_raise_file_limit();
     self.config = config;
     self.commands = commands;
@@ -193,26 +193,26 @@ int supervisor_main(const struct config *config, supervised_work *work, int comm
         say_always("%s", err.text);
         return err.exit_code;
     }
-    bool wired = tripwire_works();
-    console_set_verbosity(config->verbosity);
-    outlet_start();
+    bool wired = kill_pipe_works();
+    messages_set_verbosity(config->verbosity);
+    writer_start();
     if (!wired)
         say_warning(
             "this kernel does not signal a process group when a pipe closes: if all three of "
             "gpulaunch's processes are killed at once, the ranks' children will outlive them");
-    if (!sweep_adopts_orphans())
+    if (!is_subreaper())
         say_warning("this kernel does not hand orphans to gpulaunch: a daemon, or the child of "
                     "a rank that succeeded, may outlive the job");
     int exit_code = work(config);
     supervisor_flush_output();
-    escapees_refresh(); /* our exit fires the tripwires, and none may be left on a server */
+    other_groups_refresh(); /* our exit fires the tripwires, and none may be left on a server */
     return exit_code;
 }
 
 void supervisor_wait(double deadline)
 {
     loop_turn(deadline);
-    escapees_scan();
+    other_groups_scan();
 }
 
 void supervisor_pause(double seconds)
@@ -237,7 +237,7 @@ int supervisor_check_stop(struct error *err)
                 signal_name(self.stop.first).text);
 }
 
-void supervisor_sweep(double seconds)
+void supervisor_kill_children(double seconds)
 {
     double deadline = loop_now() + seconds;
     while (children_remain()) {

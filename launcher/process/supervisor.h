@@ -32,14 +32,14 @@ const struct stop_requests *supervisor_stop_requests(void);
  * first waits, so that nothing new is started. */
 int supervisor_check_stop(struct error *err);
 /* For a wait on a disk or a console, which a stop signal must cut short. */
-struct patience {
+struct wait_start {
     double began;
     int requests;
 };
 
-struct patience supervisor_patience(void);
-bool supervisor_is_impatient(const struct patience *patience);
+struct wait_start supervisor_begin_wait(void);
+bool supervisor_should_end_wait(const struct wait_start *patience);
 /* Waits for the console. For the only copy of some output, only a stop signal ends that. */
 void supervisor_flush_output(void);
 /* Kills every child and waits for them, naming those that outlast `seconds`. */
-void supervisor_sweep(double seconds);
+void supervisor_kill_children(double seconds);

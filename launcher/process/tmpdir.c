@@ -27,7 +27,7 @@ struct heartbeat_file {
     atomic_uint touches;
 };
 
-struct scratch {
+struct tmpdir {
     size_t root;
     char *home;
     char *path;
@@ -43,7 +43,7 @@ struct scratch {
     struct task *keeper;
 };
 
-static struct scratch *current;
+static struct tmpdir *current;
 static atomic_bool awaited[ROOTS]; /* a thread has yet to hear from that root */
 
 /* With the host's name, because a folder's lock does not reach across NFS. NULL for no root. */
@@ -84,7 +84,7 @@ static void prune(const char *home)
     rmdir(home);
 }
 
-void scratch_prune(char *const *env)
+void tmpdir_prune(char *const *env)
 {
     for (size_t root = 0; root < ROOTS; root++) {
         AUTO_FREE char *home = home_at(root, env);
@@ -93,15 +93,15 @@ void scratch_prune(char *const *env)
     }
 }
 
-static bool make_folder(struct scratch *scratch)
+static bool make_folder(struct tmpdir *tmpdir)
 {
     /* Another launcher's pruning can remove either folder before we hold the lock. */
     for (int tries = 0; tries < 20; tries++) {
-        if (mkdir(scratch->home, 0700) < 0 && errno != EEXIST)
+        if (mkdir(tmpdir->home, 0700) < 0 && errno != EEXIST)
             return false;
-        close_at(&scratch->lock);
-        if (is_private(scratch->home) && (mkdir(scratch->path, 0700) == 0 || errno == EEXIST) &&
-            (scratch->lock = lock_folder(scratch->path)) >= 0 && access(scratch->path, F_OK) == 0)
+        close_at(&tmpdir->lock);
+        if (is_private(tmpdir->home) && (mkdir(tmpdir->path, 0700) == 0 || errno == EEXIST) &&
+            (tmpdir->lock = lock_folder(tmpdir->path)) >= 0 && access(tmpdir->path, F_OK) == 0)
             return true;
         usleep(1000);
     }
@@ -127,40 +127,40 @@ static bool make_hook_file(const char *folder, const char *name, const char *sou
            (file_make_folders(folder) == 0 && file_replace(path, source) == 0);
 }
 
-static bool make_files(struct scratch *scratch)
+static bool make_files(struct tmpdir *tmpdir)
 {
-    bool made = !scratch->wants_hook ||
-                (make_hook_file(scratch->hook_folder, "reporter.py", reporter_py) &&
-                 make_hook_file(scratch->hook_folder, "sitecustomize.py", sitecustomize_py));
-    for (size_t i = 0; made && scratch->wants_errors && i < scratch->ranks; i++) {
-        AUTO_FREE char *folder = xformat("%s/%zu", scratch->error_folder, i);
+    bool made = !tmpdir->wants_hook ||
+                (make_hook_file(tmpdir->hook_folder, "reporter.py", reporter_py) &&
+                 make_hook_file(tmpdir->hook_folder, "sitecustomize.py", sitecustomize_py));
+    for (size_t i = 0; made && tmpdir->wants_errors && i < tmpdir->ranks; i++) {
+        AUTO_FREE char *folder = xformat("%s/%zu", tmpdir->error_folder, i);
         made = access(folder, F_OK) == 0 || file_make_folders(folder) == 0;
     }
     return made;
 }
 
-static void remove_folder(struct scratch *scratch)
+static void remove_folder(struct tmpdir *tmpdir)
 {
-    if (scratch->lock >= 0) {
-        file_remove_tree(scratch->path);
-        close_at(&scratch->lock);
-        file_remove_tree(scratch->path); /* in case the lock had the last descriptor */
+    if (tmpdir->lock >= 0) {
+        file_remove_tree(tmpdir->path);
+        close_at(&tmpdir->lock);
+        file_remove_tree(tmpdir->path); /* in case the lock had the last descriptor */
     } else {
-        rmdir(scratch->path);
+        rmdir(tmpdir->path);
     }
-    rmdir(scratch->home);
+    rmdir(tmpdir->home);
 }
 
 static void make(void *context)
 {
-    struct scratch *scratch = context;
-    prune(scratch->home);
-    bool made = make_folder(scratch) && make_files(scratch);
-    for (size_t i = 0; made && i < scratch->ranks; i++)
-        made = date_heartbeat(&scratch->heartbeats[i]);
+    struct tmpdir *tmpdir = context;
+    prune(tmpdir->home);
+    bool made = make_folder(tmpdir) && make_files(tmpdir);
+    for (size_t i = 0; made && i < tmpdir->ranks; i++)
+        made = date_heartbeat(&tmpdir->heartbeats[i]);
     if (!made)
-        remove_folder(scratch);
-    awaited[scratch->root] = false;
+        remove_folder(tmpdir);
+    awaited[tmpdir->root] = false;
 }
 
 static void look_at(struct heartbeat_file *file)
@@ -179,49 +179,49 @@ static void look_at(struct heartbeat_file *file)
 
 static void keep(void *context)
 {
-    struct scratch *scratch = context;
+    struct tmpdir *tmpdir = context;
     double next_review = clock_now() + 1;
-    while (poll(&(struct pollfd){.fd = scratch->closing, .events = POLLIN}, 1,
-                (int)(scratch->interval * 1000)) < 1) {
-        bool gone = !is_private(scratch->home) || access(scratch->path, F_OK) < 0;
-        if (gone && !make_folder(scratch))
+    while (poll(&(struct pollfd){.fd = tmpdir->closing, .events = POLLIN}, 1,
+                (int)(tmpdir->interval * 1000)) < 1) {
+        bool gone = !is_private(tmpdir->home) || access(tmpdir->path, F_OK) < 0;
+        if (gone && !make_folder(tmpdir))
             continue;
-        for (size_t i = 0; i < scratch->ranks; i++)
-            look_at(&scratch->heartbeats[i]);
+        for (size_t i = 0; i < tmpdir->ranks; i++)
+            look_at(&tmpdir->heartbeats[i]);
         if (gone || clock_now() >= next_review) {
-            make_files(scratch);
+            make_files(tmpdir);
             next_review = clock_now() + 1;
         }
-        scratch->looked_at = clock_now();
+        tmpdir->looked_at = clock_now();
     }
-    remove_folder(scratch);
+    remove_folder(tmpdir);
 }
 
-static void free_scratch(void *context)
+static void free_tmpdir(void *context)
 {
-    struct scratch *scratch = context;
-    if (scratch->lock >= 0) /* it was made too late */
-        remove_folder(scratch);
-    for (size_t i = 0; i < scratch->ranks; i++)
-        free(scratch->heartbeats[i].path);
-    close_at(&scratch->closing);
-    free(scratch->heartbeats);
-    free(scratch->home);
-    free(scratch->path);
-    free(scratch->hook_folder);
-    free(scratch->error_folder);
-    free(scratch);
+    struct tmpdir *tmpdir = context;
+    if (tmpdir->lock >= 0) /* it was made too late */
+        remove_folder(tmpdir);
+    for (size_t i = 0; i < tmpdir->ranks; i++)
+        free(tmpdir->heartbeats[i].path);
+    close_at(&tmpdir->closing);
+    free(tmpdir->heartbeats);
+    free(tmpdir->home);
+    free(tmpdir->path);
+    free(tmpdir->hook_folder);
+    free(tmpdir->error_folder);
+    free(tmpdir);
 }
 
-static struct scratch *open_at(size_t root, const struct plan *plan, int number)
+static struct tmpdir *open_at(size_t root, const struct plan *plan, int number)
 {
     AUTO_FREE char *home = home_at(root, plan->config->env);
     if (!home || atomic_exchange(&awaited[root], true))
         return NULL;
     size_t ranks = (size_t)plan->membership.local_ranks;
-    struct scratch *scratch = xcalloc(1, sizeof *scratch);
+    struct tmpdir *tmpdir = xcalloc(1, sizeof *tmpdir);
     char *path = xformat("%s/%s.%d", home, plan->job_id, number);
-    *scratch = (struct scratch){
+    *tmpdir = (struct tmpdir){
         .root = root,
         .home = xstrdup(home),
         .path = path,
@@ -229,22 +229,22 @@ static struct scratch *open_at(size_t root, const struct plan *plan, int number)
         .error_folder = xformat("%s/attempt_%d", path, number),
         .wants_hook = plan->config->hook,
         .wants_errors = plan->wants_error_files && !plan->error_dir,
-        .heartbeats = xcalloc(ranks, sizeof *scratch->heartbeats),
+        .heartbeats = xcalloc(ranks, sizeof *tmpdir->heartbeats),
         .ranks = ranks,
         .lock = -1,
         .closing = eventfd(0, EFD_CLOEXEC),
         .interval =
-            earlier(heartbeat_interval(&plan->config->limits), later(0.25, (double)ranks / 500)),
+            fmin(heartbeat_interval(&plan->config->limits), fmax(0.25, (double)ranks / 500)),
     };
     for (size_t i = 0; i < ranks; i++)
-        scratch->heartbeats[i].path = plan_heartbeat_file(&(struct plan){.scratch = path}, (int)i);
-    struct task *making = task_start_or_run(make, scratch);
-    bool made = file_task_await(making, SECONDS_TO_ANSWER) && scratch->lock >= 0;
-    task_drop(&making, made ? NULL : free_scratch);
-    return made ? scratch : NULL;
+        tmpdir->heartbeats[i].path = plan_heartbeat_file(&(struct plan){.tmpdir = path}, (int)i);
+    struct task *making = task_start_or_run(make, tmpdir);
+    bool made = file_task_await(making, SECONDS_TO_ANSWER) && tmpdir->lock >= 0;
+    task_drop(&making, made ? NULL : free_tmpdir);
+    return made ? tmpdir : NULL;
 }
 
-struct scratch *scratch_open(struct plan *plan, int number)
+struct tmpdir *tmpdir_open(struct plan *plan, int number)
 {
     for (size_t root = 0; root < ROOTS && !current; root++)
         current = open_at(root, plan, number);
@@ -252,31 +252,31 @@ struct scratch *scratch_open(struct plan *plan, int number)
         return NULL;
     current->looked_at = clock_now();
     current->keeper = current->closing < 0 ? NULL : task_start(keep, current);
-    plan->scratch = current->path;
+    plan->tmpdir = current->path;
     plan->hook_folder = current->wants_hook ? current->hook_folder : NULL;
     plan->error_dir = current->wants_errors ? current->error_folder : plan->error_dir;
     return current;
 }
 
-unsigned scratch_touches(const struct scratch *scratch, size_t local_rank)
+unsigned tmpdir_touches(const struct tmpdir *tmpdir, size_t local_rank)
 {
-    return scratch ? scratch->heartbeats[local_rank].touches : 0;
+    return tmpdir ? tmpdir->heartbeats[local_rank].touches : 0;
 }
 
-bool scratch_is_stalled(const struct scratch *scratch)
+bool tmpdir_is_stalled(const struct tmpdir *tmpdir)
 {
-    return scratch && clock_now() > scratch->looked_at + (3 * scratch->interval);
+    return tmpdir && clock_now() > tmpdir->looked_at + (3 * tmpdir->interval);
 }
 
-void scratch_close(void)
+void tmpdir_close(void)
 {
-    struct scratch *scratch = current;
+    struct tmpdir *tmpdir = current;
     current = NULL;
-    if (scratch && scratch->keeper) {
-        eventfd_write(scratch->closing, 1);
-        task_wait(scratch->keeper, 1);
-        task_drop(&scratch->keeper, free_scratch);
-    } else if (scratch) {
-        free_scratch(scratch);
+    if (tmpdir && tmpdir->keeper) {
+        eventfd_write(tmpdir->closing, 1);
+        task_wait(tmpdir->keeper, 1);
+        task_drop(&tmpdir->keeper, free_tmpdir);
+    } else if (tmpdir) {
+        free_tmpdir(tmpdir);
     }
 }

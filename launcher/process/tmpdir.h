@@ -7,16 +7,16 @@
 
 #include "launcher/ranks/environment.h"
 
-struct scratch;
+struct tmpdir;
 
 /* Takes the first of TMPDIR, /tmp, /var/tmp and /dev/shm that answers and has room, and fills in
  * the plan's paths. NULL if none does: the job goes on. `number` is the attempt's. */
-struct scratch *scratch_open(struct plan *plan, int number);
+struct tmpdir *tmpdir_open(struct plan *plan, int number);
 /* A count that grows when this rank touches its heartbeat file. Takes NULL. */
-unsigned scratch_touches(const struct scratch *scratch, size_t local_rank);
+unsigned tmpdir_touches(const struct tmpdir *tmpdir, size_t local_rank);
 /* Whether a touch could be going unseen, since the folder does not answer. Takes NULL. */
-bool scratch_is_stalled(const struct scratch *scratch);
+bool tmpdir_is_stalled(const struct tmpdir *tmpdir);
 /* Removes the open one, if any. It waits for that for a second at most, without the loop. */
-void scratch_close(void);
+void tmpdir_close(void);
 /* Removes this user's folders on this host whose jobs are dead. It may block. */
-void scratch_prune(char *const *env);
+void tmpdir_prune(char *const *env);

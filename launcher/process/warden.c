@@ -17,7 +17,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-void warden_take_post(const char *name)
+void subreaper_become(const char *name)
 {
     setsid();
     /* A name without "gpulaunch", so that `killall -9 gpulaunch` leaves someone to clean up. */
@@ -27,12 +27,12 @@ void warden_take_post(const char *name)
     prctl(PR_SET_PDEATHSIG, SIGCONT);
 }
 
-void warden_sweep(void)
+void subreaper_kill_all(void)
 {
-    if (!sweep_all(EMERGENCY_SWEEP_SECONDS)) {
+    if (!kill_all_children(EMERGENCY_KILL_SECONDS)) {
         AUTO_PIDS struct pids left = job_children(NULL);
         AUTO_TEXT struct text text = {0};
-        sweep_describe_survivors(&text, &left);
+        describe_survivors(&text, &left);
         say_warning("%s", text_get(&text));
     }
 }
@@ -59,19 +59,19 @@ static int watch(const struct config *config, pid_t supervisor, int commands)
 
 static void prune(void *env)
 {
-    scratch_prune(env);
+    tmpdir_prune(env);
 }
 
 int warden_main(const struct config *config, supervised_work *work, int commands)
 {
-    warden_take_post("gl-warden");
+    subreaper_become("gl-warden");
     int lifeline[2];
     pid_t supervisor;
     if (pipe2(lifeline, O_CLOEXEC) < 0 || (supervisor = fork()) < 0) {
         say_always("cannot start the supervisor: %s; see the limits on processes and open files "
                    "(ulimit -u, ulimit -n)",
                    strerror(errno));
-        return EXIT_UNFIT;
+        return EXIT_SETUP;
     }
     if (supervisor == 0) {
         close(lifeline[1]);
@@ -81,10 +81,10 @@ int warden_main(const struct config *config, supervised_work *work, int commands
     int status = watch(config, supervisor, commands);
     if (status >= 0 && WIFEXITED(status)) {
         /* It has swept, and named whatever it could not kill; unless it ran out of memory. */
-        sweep_all(0.5);
+        kill_all_children(0.5);
         return WEXITSTATUS(status);
     }
-    warden_sweep();
+    subreaper_kill_all();
     struct task *pruning = task_start_or_run(prune, (void *)config->env);
     task_wait(pruning, 1);
     task_drop(&pruning, NULL);

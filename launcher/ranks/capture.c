@@ -112,14 +112,14 @@ static int connect_stream(struct capture *capture, int rank, int console, int *f
         stream->teed = teed && !output->hidden[rank];
         if (filed)
             stream->file = log_named(plan, xformat("%d/%s.log", rank, names[console]));
-    } else if (outlet_has_log()) {
+    } else if (writer_has_log()) {
         *fd = join_common_pipe(capture);
     } else {
         *fd = SPAWN_INHERIT;
-        outlet_share(console);
+        writer_share(console);
     }
     if (*fd < 0)
-        return FAIL(err, EXIT_UNFIT, "cannot capture rank %d's output: %s; see ulimit -n", rank,
+        return FAIL(err, EXIT_SETUP, "cannot capture rank %d's output: %s; see ulimit -n", rank,
                     strerror(errno));
     return 0;
 }
@@ -141,11 +141,11 @@ static bool pump_once(struct capture *capture, struct pollfd *sources)
     log_file_check(&capture->shared.filtered[1]);
     for (size_t i = 0; i < capture->count; i++) {
         log_file_check(&capture->streams[i].file);
-        next = earlier(next, stream_release(&capture->streams[i], clock_now()));
+        next = fmin(next, stream_release(&capture->streams[i], clock_now()));
         sources[i] = (struct pollfd){.fd = capture->streams[i].pipe, .events = POLLIN};
     }
     sources[capture->count] = (struct pollfd){.fd = capture->wake, .events = POLLIN};
-    poll(sources, capture->count + 1, (int)(later(0, next - clock_now()) * 1000) + 1);
+    poll(sources, capture->count + 1, (int)(fmax(0, next - clock_now()) * 1000) + 1);
     for (size_t i = 0; i < capture->count; i++)
         if (sources[i].revents)
             stream_read(&capture->streams[i]);
@@ -182,14 +182,14 @@ int capture_start(struct capture *capture, struct error *err)
     if (any && !capture->pump &&
         ((capture->wake = eventfd(0, EFD_CLOEXEC)) < 0 ||
          !(capture->pump = task_start(pump, capture))))
-        return FAIL(err, EXIT_UNFIT,
+        return FAIL(err, EXIT_SETUP,
                     "cannot start a thread for the ranks' output; see ulimit -u and ulimit -n");
     return 0;
 }
 
 void capture_finish(struct capture *capture)
 {
-    outlet_share(-1);
+    writer_share(-1);
     capture_start(capture, &(struct error){0}); /* if only some ranks could be started */
     atomic_store(&capture->shared.finishing, true);
     if (capture->pump && eventfd_write(capture->wake, 1) == 0 &&

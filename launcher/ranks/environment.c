@@ -140,7 +140,7 @@ static void add_elastic(struct strv *variables, const struct plan *plan, int loc
 
 char *plan_heartbeat_file(const struct plan *plan, int local_rank)
 {
-    return plan->scratch ? xformat("%s/heartbeat.%d", plan->scratch, local_rank) : NULL;
+    return plan->tmpdir ? xformat("%s/heartbeat.%d", plan->tmpdir, local_rank) : NULL;
 }
 
 static void add_watching(struct strv *variables, const struct plan *plan, int local_rank)
@@ -154,7 +154,7 @@ static void add_watching(struct strv *variables, const struct plan *plan, int lo
     const char *path = env_get(config->env, "PYTHONPATH");
     env_set(variables, "PYTHONPATH", "%s%s%s", plan->hook_folder, path && *path ? ":" : "",
             path ? path : "");
-    env_set(variables, "GPULAUNCH_HOOK", CLAIM_PREFIX "%s %d %g %.3f", plan->hook_address,
+    env_set(variables, "GPULAUNCH_HOOK", ABSTRACT_PREFIX "%s %d %g %.3f", plan->hook_address,
             local_rank, heartbeat_interval(&config->limits), config->nccl_timeout);
 }
 

@@ -20,7 +20,7 @@ struct plan {
     bool wants_error_files;
     /* Each of these is NULL if there is nowhere to write. */
     const char *error_dir;
-    const char *scratch;
+    const char *tmpdir;
     const char *hook_folder;
     const char *hook_address;
     const char *timer_file;

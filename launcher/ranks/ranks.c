@@ -107,10 +107,10 @@ json_t *ranks_as_json(const struct ranks *ranks)
         json_array_append_new(
             records,
             json_pack("{si si so si so so so sb}", "rank", rank->number, "local_rank", rank->local,
-                      "host", json_text(host_name()), "pid", child->pid, "gpu",
-                      json_known(rank->gpu ? rank->gpu->index : -1), "exit_code",
-                      json_known(child->running ? -1 : status_exit_code(child->status)), "signal",
-                      json_text(signalled ? signal_name(WTERMSIG(child->status)).text : NULL),
+                      "host", encode_text(host_name()), "pid", child->pid, "gpu",
+                      encode_known(rank->gpu ? rank->gpu->index : -1), "exit_code",
+                      encode_known(child->running ? -1 : status_exit_code(child->status)), "signal",
+                      encode_text(signalled ? signal_name(WTERMSIG(child->status)).text : NULL),
                       "stopped", rank->stopped));
     }
     return records;

@@ -69,10 +69,10 @@ static void show(struct stream *stream, size_t length)
 {
     struct stream_shared *shared = stream->shared;
     for (bool taken = !length; !taken;) {
-        enum outlet_manner manner = OUTLET_COPY;
+        enum write_mode mode = WRITE_COPY;
         if (stream->unstored)
-            manner = atomic_load(&shared->finishing) ? OUTLET_ONLY_COPY_NOW : OUTLET_ONLY_COPY;
-        taken = outlet_write(stream->console, &stream->source, stream->held.data, length, manner);
+            mode = atomic_load(&shared->finishing) ? WRITE_ONLY_COPY_NOW : WRITE_ONLY_COPY;
+        taken = writer_write(stream->console, &stream->source, stream->held.data, length, mode);
         if (taken || stream->unstored)
             continue;
         if (!shared->dropped)

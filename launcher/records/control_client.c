@@ -14,8 +14,8 @@
 static int connect_to(const char *id)
 {
     AUTO_FREE char *name = xformat(JOB_LOCK_PREFIX "%s", id);
-    AUTO_CLOSE int fd = claim_connect(name);
-    if (fd < 0 || claim_peer(fd).uid == geteuid())
+    AUTO_CLOSE int fd = abstract_connect(name);
+    if (fd < 0 || abstract_peer(fd).uid == geteuid())
         return take_fd(&fd);
     errno = EACCES;
     return -1;
@@ -40,7 +40,7 @@ static struct proc find_front(int fd)
     struct proc supervisor;
     struct proc warden;
     struct proc front;
-    return proc_read(claim_peer(fd).pid, &supervisor) && proc_read(supervisor.parent, &warden) &&
+    return proc_read(abstract_peer(fd).pid, &supervisor) && proc_read(supervisor.parent, &warden) &&
                    proc_read(warden.parent, &front)
                ? front
                : (struct proc){0};
@@ -49,18 +49,18 @@ static struct proc find_front(int fd)
 json_t *control_call(struct call *call, const json_t *record, const char *question,
                      struct error *err)
 {
-    const char *id = json_get_text(record, "id");
+    const char *id = field_text(record, "id");
     struct channel *channel = &call->channel;
     *call = (struct call){.channel.fd = -1};
-    if (!json_get_bool(record, "here")) {
+    if (!field_bool(record, "here")) {
         error_set(
-            err, EXIT_UNFIT,
+            err, EXIT_SETUP,
             "job %s was started on %s, in another host or container; run gpulaunch %s %s there", id,
-            json_get_text(record, "host"), question, id);
+            field_text(record, "host"), question, id);
         return NULL;
     }
     if ((channel->fd = connect_to(id)) < 0 && errno != ECONNREFUSED) {
-        error_set(err, EXIT_UNFIT, "cannot reach job %s: %s; see gpulaunch ps", id,
+        error_set(err, EXIT_SETUP, "cannot reach job %s: %s; see gpulaunch ps", id,
                   strerror(errno));
         return NULL;
     }
@@ -70,7 +70,7 @@ json_t *control_call(struct call *call, const json_t *record, const char *questi
     json_t *answer;
     while (!(answer = channel_next(channel))) {
         if (!is_readable(channel, SECONDS_TO_ANSWER)) {
-            error_set(err, EXIT_UNFIT,
+            error_set(err, EXIT_SETUP,
                       "job %s has not answered in %d s: it may be ending, frozen, or stuck on a "
                       "file system; the request stands, and gpulaunch ps shows what became of it",
                       id, SECONDS_TO_ANSWER);

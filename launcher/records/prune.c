@@ -46,7 +46,7 @@ void records_prune(const char *folder)
         return;
     AUTO_STRV struct strv names = file_list("%s", folder);
     AUTO_STRV struct strv alive = {0};
-    claim_list(&alive, JOB_LOCK_PREFIX, 0);
+    abstract_list(&alive, JOB_LOCK_PREFIX, 0);
     for (size_t i = 0; i < names.count; i++) {
         const char *name = names.items[i];
         AUTO_FREE char *id = xstrndup(name, strcspn(name, "."));

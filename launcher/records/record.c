@@ -58,14 +58,14 @@ bool record_is_id(const char *text)
 
 bool record_is_live(const json_t *record)
 {
-    const char *state = json_get_text(record, "state");
+    const char *state = field_text(record, "state");
     return strcmp(state, "queued") == 0 || strcmp(state, "starting") == 0 ||
            strcmp(state, "running") == 0;
 }
 
 json_t *record_text(json_t *record, const char *bytes)
 {
-    json_t *text = json_text(bytes);
+    json_t *text = encode_text(bytes);
     if (!bytes || strcmp(bytes, json_string_value(text)) == 0)
         return text;
     AUTO_TEXT struct text hex = {0};
@@ -80,7 +80,7 @@ json_t *record_text(json_t *record, const char *bytes)
 
 char *record_bytes(const json_t *record, const char *text)
 {
-    const char *hex = json_get_text(json_object_get(record, "bytes"), text);
+    const char *hex = field_text(json_object_get(record, "bytes"), text);
     struct text bytes = {0};
     for (; hex[0] && hex[1]; hex += 2)
         text_printf(&bytes, "%c", (int)strtol((char[]){hex[0], hex[1], 0}, NULL, 16));
@@ -96,8 +96,8 @@ static json_t *load(const char *folder, const char *id)
     json_auto_t *record = file ? json_loadf(file, 0, NULL) : NULL;
     if (file)
         fclose(file);
-    return json_get_int(record, "schema") == RECORD_SCHEMA &&
-                   strcmp(json_get_text(record, "id"), id) == 0 && *json_get_text(record, "state")
+    return field_int(record, "schema") == RECORD_SCHEMA &&
+                   strcmp(field_text(record, "id"), id) == 0 && *field_text(record, "state")
                ? json_incref(record)
                : NULL;
 }
@@ -106,13 +106,12 @@ static json_t *load(const char *folder, const char *id)
 static const char *correction(const json_t *record, bool here, double written)
 {
     double now = clock_read(CLOCK_REALTIME);
-    AUTO_FREE char *lock = xformat(JOB_LOCK_PREFIX "%s", json_get_text(record, "id"));
+    AUTO_FREE char *lock = xformat(JOB_LOCK_PREFIX "%s", field_text(record, "id"));
     if (here)
-        return claim_is_listening(lock) ? NULL : "lost";
+        return abstract_is_listening(lock) ? NULL : "lost";
     /* Two hosts may have one name, but the other one would have written since our boot. */
-    if (strcmp(json_get_text(record, "host"), host_name()) == 0 &&
-        !host_same_boot(json_get_text(record, "place")) &&
-        written < now - clock_read(CLOCK_BOOTTIME))
+    if (strcmp(field_text(record, "host"), host_name()) == 0 &&
+        !host_same_boot(field_text(record, "place")) && written < now - clock_read(CLOCK_BOOTTIME))
         return "lost";
     return now - written < STALE_SECONDS ? NULL : "unknown";
 }
@@ -120,7 +119,7 @@ static const char *correction(const json_t *record, bool here, double written)
 static json_t *read_one(const char *folder, const char *id)
 {
     json_auto_t *record = load(folder, id);
-    bool here = strcmp(json_get_text(record, "place"), host_place(0).text) == 0;
+    bool here = strcmp(field_text(record, "place"), host_place(0).text) == 0;
     if (record_is_live(record)) {
         AUTO_FREE char *path = xformat("%s/%s.json", folder, id);
         struct stat info = {0};
@@ -204,8 +203,8 @@ json_t *records_read(char *const *env, size_t most_ended)
 
 void record_describe(struct text *text, const json_t *record)
 {
-    const char *name = json_get_text(record, "name");
-    text_printf(text, "job %s%s%s%s", json_get_text(record, "id"), *name ? " (" : "", name,
+    const char *name = field_text(record, "name");
+    text_printf(text, "job %s%s%s%s", field_text(record, "id"), *name ? " (" : "", name,
                 *name ? ")" : "");
 }
 
@@ -216,7 +215,7 @@ static bool matches(const json_t *record, enum match how, const char *typed, con
 {
     if (how == BY_NOTHING)
         return true;
-    const char *name = json_get_text(record, "name");
+    const char *name = field_text(record, "name");
     if (how == BY_NAME)
         return *name && strcmp(name, typed) == 0;
     if (how == BY_CLEAN_NAME) {
@@ -224,7 +223,7 @@ static bool matches(const json_t *record, enum match how, const char *typed, con
         return *clean && strcmp(clean_name, clean) == 0;
     }
     return strlen(clean) >= SHORTEST_PREFIX &&
-           strncasecmp(json_get_text(record, "id"), clean, strlen(clean) + (how == BY_ID)) == 0;
+           strncasecmp(field_text(record, "id"), clean, strlen(clean) + (how == BY_ID)) == 0;
 }
 
 /* Of several that share a name the live one is meant, this host's before another's, or else the
@@ -234,7 +233,7 @@ static json_t *narrow(const json_t *records, enum match how, const char *typed)
     json_auto_t *all = json_array();
     json_auto_t *live = json_array();
     json_auto_t *here = json_array();
-    json_auto_t *repaired = json_text(typed ? typed : "");
+    json_auto_t *repaired = encode_text(typed ? typed : "");
     AUTO_FREE char *clean = parse_clean(typed ? typed : "");
     size_t i;
     json_t *record;
@@ -245,7 +244,7 @@ static json_t *narrow(const json_t *records, enum match how, const char *typed)
             json_array_append(all, record);
         if (how != BY_PREFIX && record_is_live(record))
             json_array_append(live, record);
-        if (how != BY_PREFIX && record_is_live(record) && json_get_bool(record, "here"))
+        if (how != BY_PREFIX && record_is_live(record) && field_bool(record, "here"))
             json_array_append(here, record);
     }
     if (json_array_size(here))
@@ -274,8 +273,8 @@ json_t *record_find(char *const *env, json_t **all, const char *typed, bool or_l
     for (size_t i = 0; i < json_array_size(found) && i < SHOWN; i++) {
         text_printf(&listed, "\n");
         record_describe(&listed, json_array_get(found, i));
-        text_printf(&listed, ": %s, on %s", json_get_text(json_array_get(found, i), "state"),
-                    json_get_text(json_array_get(found, i), "host"));
+        text_printf(&listed, ": %s, on %s", field_text(json_array_get(found, i), "state"),
+                    field_text(json_array_get(found, i), "host"));
     }
     if (json_array_size(found) > 1)
         error_set(err, EXIT_USAGE, "%zu jobs could be meant; give the id of one:%s",

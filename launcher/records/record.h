@@ -30,7 +30,7 @@ struct strv record_ids(const char *folder);
 json_t *records_read(char *const *env, size_t most_ended);
 /* One of them, or NULL. */
 json_t *record_read(char *const *env, const char *id);
-/* As json_text. Where that had to repair the bytes, the record keeps them, and record_bytes gives
+/* As encode_text. Where that had to repair the bytes, the record keeps them, and record_bytes gives
  * them back. */
 json_t *record_text(json_t *record, const char *bytes);
 char *record_bytes(const json_t *record, const char *text);

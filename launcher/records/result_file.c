@@ -20,7 +20,7 @@
 #define SECONDS_TO_BEGIN 5
 #define SECONDS_TO_WRITE 60
 
-struct earlier {
+struct old_result {
     char *path;
     struct stat info;
 };
@@ -32,7 +32,7 @@ struct result_file {
     bool is_stream;
     char *target;       /* behind any links */
     struct stat before; /* zero if there was no file */
-    struct earlier *earlier;
+    struct old_result *earlier;
     size_t count;
     char step[96], task[32]; /* under srun, a mark of who wrote it */
     struct task *removal;
@@ -53,8 +53,8 @@ static bool is_result(const char *path)
                strcmp(last_lines(start, 1), "</testsuites>\n") == 0;
     }
     json_auto_t *report = strstr(start, "\"exit_code\"") ? json_load_file(path, 0, NULL) : NULL;
-    return json_get_int(report, "schema") == 1 && json_get_int(report, "exit_code") >= 0 &&
-           json_get_int(report, "attempts") >= 0 && json_is_array(json_object_get(report, "ranks"));
+    return field_int(report, "schema") == 1 && field_int(report, "exit_code") >= 0 &&
+           field_int(report, "attempts") >= 0 && json_is_array(json_object_get(report, "ranks"));
 }
 
 static bool is_same_file(const struct stat *a, const struct stat *b)
@@ -88,7 +88,7 @@ static void note_earlier(struct result_file *file, const char *path, const struc
     const char *mark = start ? strstr(start, file->step) : NULL;
     if (mark && !starts_with(mark + strlen(file->step), file->task))
         return; /* another task of this step has been quicker */
-    *APPEND(file->earlier, file->count) = (struct earlier){xstrdup(path), *info};
+    *APPEND(file->earlier, file->count) = (struct old_result){xstrdup(path), *info};
 }
 
 static void note_other_nodes_results(struct result_file *file)
@@ -183,7 +183,7 @@ static void remove_earlier(void *context)
 {
     const struct result_file *file = context;
     for (size_t i = 0; i < file->count; i++) {
-        const struct earlier *earlier = &file->earlier[i];
+        const struct old_result *earlier = &file->earlier[i];
         struct stat now;
         if (stat(earlier->path, &now) < 0 || !is_same_file(&now, &earlier->info) ||
             memcmp(&now.st_mtim, &earlier->info.st_mtim, sizeof now.st_mtim) != 0)
@@ -308,7 +308,7 @@ int result_file_write(struct result_file *file, const char *content, struct erro
     int cause = file_task_await(task, SECONDS_TO_WRITE) ? file->cause : ETIMEDOUT;
     task_drop(&task, NULL);
     if (cause)
-        return FAIL(err, EXIT_UNFIT, "cannot write the report '%s': %s", file->path,
+        return FAIL(err, EXIT_SETUP, "cannot write the report '%s': %s", file->path,
                     strerror(cause));
     if (file->written_to)
         say_always("%s '%s' has been written by another node or program, so this one is in '%s'",

@@ -117,12 +117,12 @@ void record_write(const json_t *record, char *const *env)
 {
     pthread_mutex_lock(&writer.lock);
     free(writer.text);
-    writer.text = json_line(record);
+    writer.text = encode_line(record);
     writer.handed++;
     pthread_t thread;
     if (!writer.id) {
         writer.env = env;
-        writer.id = xstrdup(json_get_text(record, "id"));
+        writer.id = xstrdup(field_text(record, "id"));
         if (pthread_create(&thread, NULL, keep_writing, NULL) == 0)
             pthread_detach(thread);
     }

@@ -99,7 +99,7 @@ static struct activity_sample sample_before(const struct activity *activity,
     if (activity->sampled_at == 0) {
         /* We may have come upon it between two bursts. */
         struct activity_sample first = *now;
-        first.moved = earlier(now->unfinished, later(now->dirtied, now->written));
+        first.moved = fmin(now->unfinished, fmax(now->dirtied, now->written));
         first.credit = first.moved >= WORTH_A_SYNC ? first.moved / LEAST_RATE : 0;
         return first;
     }
@@ -116,9 +116,8 @@ static double bytes_between(const struct activity_sample *before, const struct a
     double written = now->written - before->written;
     /* A position also moves when the file is opened again, or another process writes to it. */
     if (of_ranks)
-        written = earlier(written, now->positions - before->positions);
-    return later(later(0, written),
-                 later(now->dirtied - before->dirtied, now->sent - before->sent));
+        written = fmin(written, now->positions - before->positions);
+    return fmax(fmax(0, written), fmax(now->dirtied - before->dirtied, now->sent - before->sent));
 }
 
 static void sample_job(struct activity *activity, double seconds)
@@ -135,15 +134,14 @@ static void sample_job(struct activity *activity, double seconds)
         struct activity_sample before = sample_before(activity, now);
         double bytes = bytes_between(&before, now, activity->of_ranks);
         now->moved = before.moved + bytes;
-        now->credit =
-            earlier(LONGEST_PAUSE, later(0, before.credit - seconds) + (bytes / LEAST_RATE));
+        now->credit = fmin(LONGEST_PAUSE, fmax(0, before.credit - seconds) + (bytes / LEAST_RATE));
         /* Neither fsync nor a write that waits for its reader moves a count. */
         if ((now->moved >= WORTH_A_SYNC && proc_has_thread_in_kernel(now->pid)) ||
             children_filter_has_output(&job[i]))
-            now->credit = later(now->credit, 2 * LEAST_CREDIT);
+            now->credit = fmax(now->credit, 2 * LEAST_CREDIT);
         activity->writer = now->credit > most_credit ? now->pid : activity->writer;
-        most_credit = later(most_credit, now->credit);
-        ticks += later(0, (double)now->worked - (double)before.worked);
+        most_credit = fmax(most_credit, now->credit);
+        ticks += fmax(0, (double)now->worked - (double)before.worked);
     }
     qsort(samples, count, sizeof *samples, by_pid);
     free(sockets.items);

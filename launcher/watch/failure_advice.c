@@ -7,18 +7,18 @@
 #include <string.h>
 #include <sys/wait.h>
 
-static bool is_echo(const struct watch_state *watch, const struct witness *rank)
+static bool is_secondary(const struct rank_watch *watch, const struct rank_state *rank)
 {
-    json_auto_t *fewest = witness_fewest_launched(watch->witnesses, watch->count);
-    return blame_echo(rank, fewest);
+    json_auto_t *fewest = rank_state_fewest_launched(watch->states, watch->count);
+    return rank_secondary_error(rank, fewest);
 }
 
-static void advise_on_capture(struct text *text, const struct watch_state *watch,
-                              const struct witness *rank)
+static void advise_on_capture(struct text *text, const struct rank_watch *watch,
+                              const struct rank_state *rank)
 {
     if (rank->output)
         return;
-    if (watch->plan->config->output.hidden[rank - watch->witnesses])
+    if (watch->plan->config->output.hidden[rank - watch->states])
         text_printf(
             text,
             "\nnext: --local-ranks-filter discarded what it printed; add --tee 3 to keep that");
@@ -27,29 +27,31 @@ static void advise_on_capture(struct text *text, const struct watch_state *watch
                           "reads that, and explains what it knows");
 }
 
-static const struct signature *find_signature(const struct witness *rank)
+static const struct known_error *find_known_error(const struct rank_state *rank)
 {
     AUTO_TEXT struct text words = {0};
-    const json_t *exception = witness_exception(rank);
+    const json_t *exception = rank_state_exception(rank);
     if (exception)
-        text_printf(&words, "%s: %s\n%s", json_get_text(exception, "type"),
-                    json_get_text(exception, "text"),
-                    json_get_text(json_object_get(exception, "origin"), "text"));
+        text_printf(&words, "%s: %s\n%s", field_text(exception, "type"),
+                    field_text(exception, "text"),
+                    field_text(json_object_get(exception, "origin"), "text"));
     else if (rank->usage_error)
         text_printf(&words, "%s", rank->usage_error);
-    const struct signature *signature = signature_find(text_get(&words));
-    if (signature && signature->echo && exception && !exception_echo(exception))
+    const struct known_error *known_error = known_error_find(text_get(&words));
+    if (known_error && known_error->secondary && exception && !exception_secondary_error(exception))
         return NULL;
     /* NCCL's exceptions often leave the reason in its log. Any other exception speaks for itself.
      */
     bool incomplete = !words.length || strcasestr(words.data, "nccl");
-    const struct signature *printed =
-        rank->output && incomplete ? signature_find(last_lines(rank->output, 60)) : NULL;
-    return printed && (!signature || (signature->echo && !printed->echo)) ? printed : signature;
+    const struct known_error *printed =
+        rank->output && incomplete ? known_error_find(last_lines(rank->output, 60)) : NULL;
+    return printed && (!known_error || (known_error->secondary && !printed->secondary))
+               ? printed
+               : known_error;
 }
 
-static void advise_on_signal(struct text *text, const struct watch_state *watch,
-                             const struct witness *rank)
+static void advise_on_signal(struct text *text, const struct rank_watch *watch,
+                             const struct rank_state *rank)
 {
     switch (WTERMSIG(rank->status)) {
     case SIGKILL:
@@ -65,7 +67,7 @@ static void advise_on_signal(struct text *text, const struct watch_state *watch,
                     "\nnext: if that is little, start the container with --shm-size=1g or more");
         break;
     case SIGABRT:
-        if (is_echo(watch, rank))
+        if (is_secondary(watch, rank))
             text_printf(
                 text,
                 "\ncause: rank %d aborted while it waited in a collective, as NCCL's watchdog does "
@@ -85,34 +87,34 @@ static void advise_on_signal(struct text *text, const struct watch_state *watch,
     }
 }
 
-static bool reads_local_rank_argument(const struct witness *rank)
+static bool reads_local_rank_argument(const struct rank_state *rank)
 {
     AUTO_TEXT struct text frames = {0};
-    stack_describe(&frames, json_object_get(witness_exception(rank), "frames"), 3);
+    stack_describe(&frames, json_object_get(rank_state_exception(rank), "frames"), 3);
     return strstr(text_get(&frames), ".local_rank") != NULL;
 }
 
-void advice_add(struct text *text, const struct watch_state *watch, const struct witness *rank)
+void advice_add(struct text *text, const struct rank_watch *watch, const struct rank_state *rank)
 {
     bool by_signal =
         !rank->running && !rank->stopped && WIFSIGNALED(rank->status) && !rank->exception;
-    const struct signature *signature =
-        by_signal && WTERMSIG(rank->status) != SIGABRT ? NULL : find_signature(rank);
-    if (signature) {
-        text_printf(text, "\ncause: %s", signature->cause);
-        if (strcmp(signature->id, "shm") == 0) {
+    const struct known_error *known_error =
+        by_signal && WTERMSIG(rank->status) != SIGABRT ? NULL : find_known_error(rank);
+    if (known_error) {
+        text_printf(text, "\ncause: %s", known_error->cause);
+        if (strcmp(known_error->id, "shm") == 0) {
             text_printf(text, "; ");
             shm_describe(text);
-        } else if (strcmp(signature->id, "killed") == 0) {
+        } else if (strcmp(known_error->id, "killed") == 0) {
             text_printf(text, "; ");
             oom_explain(text, watch->oom);
         }
-        text_printf(text, "\nnext: %s", signature->next_step);
+        text_printf(text, "\nnext: %s", known_error->next_step);
     } else if (by_signal) {
         advise_on_signal(text, watch, rank);
     } else if (!rank->reporter && !rank->exception &&
                (watch->plan->config->program == PROGRAM_NATIVE || !watch->plan->config->hook) &&
-               !watch->ranks->items[rank - watch->witnesses].child.exec_errno) {
+               !watch->ranks->items[rank - watch->states].child.exec_errno) {
         advise_on_capture(text, watch, rank);
     } else if (reads_local_rank_argument(rank) && !watch->plan->config->local_rank_option) {
         text_printf(text, "\nnext: if the script expects a --local-rank argument, add "

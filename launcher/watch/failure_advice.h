@@ -4,4 +4,4 @@
 #include "launcher/watch/rank_watch.h"
 
 /* Adds what the rank's words or its signal reveal; nothing if they reveal nothing. */
-void advice_add(struct text *text, const struct watch_state *watch, const struct witness *rank);
+void advice_add(struct text *text, const struct rank_watch *watch, const struct rank_state *rank);

@@ -22,10 +22,10 @@ static void on_request(void *context)
     channel_fill(&timer->channel);
     for (json_t *request; (request = channel_next(&timer->channel)); json_decref(request)) {
         AUTO_FREE char *key =
-            xformat("%lld %s", json_get_int(request, "pid"), json_get_text(request, "scope_id"));
-        double expires = json_get_number(request, "expiration_time");
+            xformat("%lld %s", field_int(request, "pid"), field_text(request, "scope_id"));
+        double expires = field_number(request, "expiration_time");
         json_object_del(timer->timers, key);
-        if (expires <= 0 || json_get_int(request, "signal") <= 0 ||
+        if (expires <= 0 || field_int(request, "signal") <= 0 ||
             json_object_size(timer->timers) >= MOST_TIMERS)
             continue;
         /* On the job's clock, which neither a suspension nor a jump of the wall clock moves. */
@@ -89,13 +89,13 @@ static void finish_making(struct file_timer *timer)
     task_drop(&timer->making, free_fifo);
 }
 
-void file_timer_open(struct file_timer *timer, char *const *env, const char *scratch)
+void file_timer_open(struct file_timer *timer, char *const *env, const char *tmpdir)
 {
     const char *enabled = env_get(env, "TORCHELASTIC_ENABLE_FILE_TIMER");
     const char *preset = env_get(env, "TORCHELASTIC_TIMER_FILE");
-    if (!enabled || strcmp(enabled, "1") != 0 || (!preset && !scratch))
+    if (!enabled || strcmp(enabled, "1") != 0 || (!preset && !tmpdir))
         return;
-    AUTO_FREE char *path = preset ? xstrdup(preset) : xformat("%s/timers", scratch);
+    AUTO_FREE char *path = preset ? xstrdup(preset) : xformat("%s/timers", tmpdir);
     timer->channel.fd = -1;
     begin_making(timer, path);
     bool answered = file_task_await(timer->making, SECONDS_TO_ANSWER);
@@ -111,29 +111,29 @@ void file_timer_open(struct file_timer *timer, char *const *env, const char *scr
 }
 
 /* The pid is a rank's word, so it is signalled only if it is the job's. */
-static void expire(const json_t *request, struct watch_state *watch)
+static void expire(const json_t *request, struct rank_watch *watch)
 {
     size_t count;
     AUTO_FREE struct proc *job = job_descendants(&count);
     for (const struct proc *proc = job; proc && proc < job + count; proc++) {
-        if (proc->pid != json_get_int(request, "pid"))
+        if (proc->pid != field_int(request, "pid"))
             continue;
-        const struct witness *who = NULL;
+        const struct rank_state *who = NULL;
         for (size_t i = 0; i < watch->count; i++)
             if (watch->ranks->items[i].child.pid == proc->session)
-                who = &watch->witnesses[i];
-        int signal = (int)json_get_int(request, "signal");
+                who = &watch->states[i];
+        int signal = (int)field_int(request, "signal");
         proc_signal(proc, signal);
-        watch->sentence = (struct sentence){
+        watch->abort_reason = (struct abort_reason){
             "hang", who,
             xformat("the file timer '%.100s' of pid %d expired, so it was sent %s",
-                    json_get_text(request, "scope_id"), proc->pid, signal_name(signal).text),
+                    field_text(request, "scope_id"), proc->pid, signal_name(signal).text),
             EXIT_TIMEOUT};
         return;
     }
 }
 
-void file_timer_step(struct file_timer *timer, struct watch_state *watch)
+void file_timer_step(struct file_timer *timer, struct rank_watch *watch)
 {
     const char *key;
     json_t *request;
@@ -143,8 +143,8 @@ void file_timer_step(struct file_timer *timer, struct watch_state *watch)
     if (timer->path && !timer->making && loop_now() >= timer->next_check)
         begin_making(timer, timer->path);
     json_object_foreach_safe (timer->timers, next, key, request) {
-        if (!watch->sentence.kind && !watch->death_seen &&
-            json_get_number(request, "due") <= loop_now()) {
+        if (!watch->abort_reason.kind && !watch->death_seen &&
+            field_number(request, "due") <= loop_now()) {
             expire(request, watch);
             json_object_del(timer->timers, key);
         }

@@ -10,7 +10,7 @@
 struct file_timer {
     char *path; /* NULL if off */
     struct channel channel;
-    struct watch *watch;
+    struct fd_watch *watch;
     json_t *timers;      /* by pid and scope */
     struct task *making; /* the FIFO is made again if a cleaner has removed it */
     struct fifo *fifo;
@@ -18,8 +18,8 @@ struct file_timer {
 };
 
 /* A failure is a warning. `timer` must stay in place. */
-void file_timer_open(struct file_timer *timer, char *const *env, const char *scratch);
+void file_timer_open(struct file_timer *timer, char *const *env, const char *tmpdir);
 /* Signals the owner of an expired timer, and ends the attempt. */
-void file_timer_step(struct file_timer *timer, struct watch_state *watch);
+void file_timer_step(struct file_timer *timer, struct rank_watch *watch);
 /* Takes a zeroed one. */
 void file_timer_close(struct file_timer *timer);

@@ -148,8 +148,7 @@ void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, 
         return;
     scan(holders, monitor, command_runs);
     holders->next_scan =
-        clock_now() +
-        later(SCAN_EVERY, earlier((clock_now() - began) * REST_PER_WORK, LONGEST_REST));
+        clock_now() + fmax(SCAN_EVERY, fmin((clock_now() - began) * REST_PER_WORK, LONGEST_REST));
 }
 
 void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
@@ -158,18 +157,18 @@ void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *mon
     if (clock_now() < holders->next_scan)
         return;
     size_t count;
-    AUTO_FREE struct proc *strays = children_list(false, &count);
+    AUTO_FREE struct proc *orphans = children_list(false, &count);
     AUTO_PIDS struct pids listed = gpu_monitor_pids(monitor);
     for (size_t i = 0; i < count; i++) {
-        if (pids_has(&holders->killed, strays[i].pid) || use_of(&strays[i], &listed) != GPU_HELD)
+        if (pids_has(&holders->killed, orphans[i].pid) || use_of(&orphans[i], &listed) != GPU_HELD)
             continue;
         AUTO_TEXT struct text who = {0};
-        proc_describe(&who, strays[i].pid, false);
+        proc_describe(&who, orphans[i].pid, false);
         say_warning("killing %s, which the ranks left behind, and which is idle and holds a GPU",
                     who.data);
-        outcome_note_cut_off(outcome, &strays[i]);
-        proc_signal(&strays[i], SIGKILL);
-        pids_add(&holders->killed, strays[i].pid);
+        outcome_note_cut_off(outcome, &orphans[i]);
+        proc_signal(&orphans[i], SIGKILL);
+        pids_add(&holders->killed, orphans[i].pid);
     }
     holders->next_scan = clock_now() + 1;
 }
@@ -193,7 +192,7 @@ static void name_if_holder(struct text *text, const struct proc *proc)
 void gpu_holders_name_spared(void)
 {
     AUTO_PIDS struct pids spared = {0};
-    AUTO_PIDS struct pids own = sweep_has_children() ? job_children(&spared) : (struct pids){0};
+    AUTO_PIDS struct pids own = has_children() ? job_children(&spared) : (struct pids){0};
     for (size_t i = 0; i < spared.count; i++) {
         struct proc top;
         size_t count;

@@ -77,9 +77,9 @@ static void note_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu,
     AUTO_FREE struct proc *job = news ? children_list(true, &count) : NULL;
     for (size_t i = 0; i < json_array_size(processes); i++) {
         const json_t *listed = json_array_get(processes, i);
-        json_int_t bytes = json_get_int(listed, "bytes");
+        json_int_t bytes = field_int(listed, "bytes");
         for (size_t j = 0; j < count && (bytes < 0 || bytes >= LEAST_CONTEXT); j++) {
-            if (job[j].pid == json_get_int(listed, "pid")) {
+            if (job[j].pid == field_int(listed, "pid")) {
                 warn_of_other_gpu(monitor, gpu, &job[j]);
                 return;
             }
@@ -103,7 +103,7 @@ void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc 
 static void note_xid(struct gpu_monitor *monitor, const struct gpu *gpu, json_int_t xid)
 {
     AUTO_FREE char *line =
-        xformat("%s reported Xid %lld: %s", gpu_label(gpu).text, xid, signature_xid(xid));
+        xformat("%s reported Xid %lld: %s", gpu_label(gpu).text, xid, known_error_xid(xid));
     if (monitor->xids.count < MOST_XIDS && !strv_has(&monitor->xids, line)) {
         strv_add(&monitor->xids, line);
         say_warning("%s", line);
@@ -117,55 +117,54 @@ static const json_t *find_rank(const json_t *processes, const struct rank *rank)
     size_t i;
     const json_t *process;
     json_array_foreach (processes, i, process)
-        if (json_get_int(process, "pid") > 0 &&
-            getpgid((pid_t)json_get_int(process, "pid")) == rank->child.pid &&
-            json_get_int(process, "bytes") >= json_get_int(largest, "bytes"))
+        if (field_int(process, "pid") > 0 &&
+            getpgid((pid_t)field_int(process, "pid")) == rank->child.pid &&
+            field_int(process, "bytes") >= field_int(largest, "bytes"))
             largest = process;
     return largest;
 }
 
-static void note_processes(struct gpu_monitor *monitor, struct watch_state *watch, size_t position,
+static void note_processes(struct gpu_monitor *monitor, struct rank_watch *watch, size_t position,
                            const json_t *processes)
 {
-    AUTO_FREE int *guests = xcalloc(watch->count, sizeof *guests);
+    AUTO_FREE int *others = xcalloc(watch->count, sizeof *others);
     size_t present = 0;
     size_t count = 0;
     for (size_t i = 0; i < watch->count; i++) {
         const json_t *listed = find_rank(processes, &watch->ranks->items[i]);
-        watch->witnesses[i].uses_gpu |= listed != NULL;
+        watch->states[i].uses_gpu |= listed != NULL;
         /* Drivers of 2021 list every rank on each of its peers' GPUs, with no memory. */
-        if (!listed || (i != position && json_get_int(listed, "bytes") < LEAST_CONTEXT))
+        if (!listed || (i != position && field_int(listed, "bytes") < LEAST_CONTEXT))
             continue;
         present++;
         if (i != position)
-            guests[count++] = watch->witnesses[i].rank;
+            others[count++] = watch->states[i].rank;
     }
     /* With other numbers of ranks and GPUs, the script has its own idea of whose each is. */
     if (monitor->warned || present < 2 || watch->count != monitor->allocation->used.count)
         return;
     monitor->warned = true;
     AUTO_TEXT struct text who = {0};
-    text_add_numbers(&who, guests, count);
+    text_add_numbers(&who, others, count);
     say_warning("%s is rank %d's, but rank%s %s also took memory there\ncall "
                 "torch.cuda.set_device(LOCAL_RANK) first, and give torch.load a map_location",
                 gpu_label(monitor->allocation->used.gpus[position]).text,
-                watch->witnesses[position].rank, plural(count), text_get(&who));
+                watch->states[position].rank, plural(count), text_get(&who));
 }
 
-void gpu_monitor_step(struct gpu_monitor *monitor, struct watch_state *watch)
+void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch)
 {
     for (json_t *message; monitor->helper.inbox && (message = helper_next(&monitor->helper));
          json_decref(message)) {
-        size_t position = (size_t)json_get_int(message, "gpu");
-        size_t other = (size_t)json_get_int(message, "other");
+        size_t position = (size_t)field_int(message, "gpu");
+        size_t other = (size_t)field_int(message, "other");
         if (other < monitor->others.count)
             note_other_gpu(monitor, monitor->others.gpus[other],
                            json_object_get(message, "processes"));
         if (position >= monitor->allocation->used.count)
             continue;
         if (json_object_get(message, "xid")) {
-            note_xid(monitor, monitor->allocation->used.gpus[position],
-                     json_get_int(message, "xid"));
+            note_xid(monitor, monitor->allocation->used.gpus[position], field_int(message, "xid"));
         } else {
             json_array_set(monitor->jobs, position, json_object_get(message, "processes"));
             note_processes(monitor, watch, position, json_object_get(message, "processes"));
@@ -190,7 +189,7 @@ struct pids gpu_monitor_pids(const struct gpu_monitor *monitor)
     const json_t *jobs;
     json_array_foreach (monitor->jobs, i, jobs)
         for (size_t j = 0; j < json_array_size(jobs); j++)
-            pids_add(&pids, (pid_t)json_get_int(json_array_get(jobs, j), "pid"));
+            pids_add(&pids, (pid_t)field_int(json_array_get(jobs, j), "pid"));
     return pids;
 }
 

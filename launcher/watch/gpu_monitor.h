@@ -20,7 +20,7 @@ struct gpu_monitor {
 /* A monitor that cannot start costs only its warnings. `env` must outlive it. */
 void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *allocation,
                        const struct inventory *inventory, char *const *env);
-void gpu_monitor_step(struct gpu_monitor *monitor, struct watch_state *watch);
+void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch);
 /* Starts it again if it was killed. Call only while the job runs. */
 void gpu_monitor_revive(struct gpu_monitor *monitor);
 /* Warns if this process has taken a GPU outside the job's. In a container NVML does not show that.

@@ -5,7 +5,7 @@
 #include "launcher/cluster/cluster.h"
 #include "launcher/watch/rank_watch.h"
 
-struct hearing {
+struct hang_check {
     int number;
     json_t *call; /* NULL between hearings */
     bool called;
@@ -14,6 +14,7 @@ struct hearing {
 };
 
 /* Call while the ranks run. `cluster` is NULL on one node. */
-void hearing_step(struct hearing *hearing, struct watch_state *watch, struct cluster *cluster);
-json_t *hearing_judge(const json_t *testimonies);
-void hearing_close(struct hearing *hearing);
+void hang_check_step(struct hang_check *hang_check, struct rank_watch *watch,
+                     struct cluster *cluster);
+json_t *hang_check_judge(const json_t *node_reports);
+void hang_check_close(struct hang_check *hang_check);

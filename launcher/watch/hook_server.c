@@ -15,7 +15,7 @@
 struct hook_connection {
     struct hook *hook;
     struct channel channel;
-    struct watch *watch; /* NULL once it has ended */
+    struct fd_watch *watch; /* NULL once it has ended */
     pid_t pid;
 };
 
@@ -23,9 +23,9 @@ static void note(const struct hook_connection *connection, json_t *message)
 {
     secret_hide_in_json(message);
     struct hook *hook = connection->hook;
-    json_int_t local_rank = json_get_int(message, "rank");
+    json_int_t local_rank = field_int(message, "rank");
     if (!hook->deaf && local_rank >= 0 && (size_t)local_rank < hook->count)
-        witness_note(&hook->witnesses[local_rank], message, connection->pid, loop_now());
+        rank_state_note(&hook->states[local_rank], message, connection->pid, loop_now());
 }
 
 static void end_connection(struct hook_connection *connection)
@@ -34,8 +34,8 @@ static void end_connection(struct hook_connection *connection)
     loop_unwatch(&connection->watch);
     channel_close(&connection->channel);
     for (size_t i = 0; i < hook->count && !hook->deaf; i++)
-        if (hook->witnesses[i].reporter == connection->pid)
-            witness_hang_up(&hook->witnesses[i]);
+        if (hook->states[i].reporter == connection->pid)
+            rank_state_hang_up(&hook->states[i]);
 }
 
 static bool read_connection(struct hook_connection *connection)
@@ -75,7 +75,7 @@ static void on_connection(void *context)
             return;
         }
         /* Anyone on the machine can reach an abstract socket. */
-        struct ucred peer = claim_peer(fd);
+        struct ucred peer = abstract_peer(fd);
         struct hook_connection *connection;
         if (peer.uid != geteuid() || !(connection = free_slot(hook)))
             continue;
@@ -85,10 +85,10 @@ static void on_connection(void *context)
     }
 }
 
-void hook_open(struct hook *hook, bool wanted, struct witness *witnesses, size_t count)
+void hook_open(struct hook *hook, bool wanted, struct rank_state *states, size_t count)
 {
-    *hook = (struct hook){.address = random_uuid(), .witnesses = witnesses, .count = count};
-    AUTO_CLOSE int listener = wanted ? claim_name(hook->address.text) : -1;
+    *hook = (struct hook){.address = random_uuid(), .states = states, .count = count};
+    AUTO_CLOSE int listener = wanted ? abstract_bind(hook->address.text) : -1;
     if (listener >= 0 && listen(listener, 65535) == 0 &&
         (hook->watch = loop_watch(listener, on_connection, hook)))
         hook->listener = take_fd(&listener);
@@ -108,7 +108,7 @@ void hook_ask_stacks(struct hook *hook)
 {
     hook_drain(hook);
     for (size_t i = 0; i < hook->count; i++)
-        hook->witnesses[i].answered = false;
+        hook->states[i].answered = false;
     for (size_t i = 0; i < hook->connection_count; i++)
         if (hook->connections[i]->watch)
             channel_send(hook->connections[i]->channel.fd, json_object());

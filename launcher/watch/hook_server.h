@@ -10,16 +10,16 @@ struct hook_connection;
 struct hook {
     struct label address;
     int listener;
-    struct watch *watch; /* NULL if the hook is off */
+    struct fd_watch *watch; /* NULL if the hook is off */
     struct hook_connection **connections;
     size_t connection_count;
-    struct witness *witnesses;
+    struct rank_state *states;
     size_t count;
     bool deaf; /* what ranks say after being told to stop is no evidence */
 };
 
 /* On any failure the hook stays off. `hook` must stay in place until hook_close. */
-void hook_open(struct hook *hook, bool wanted, struct witness *witnesses, size_t count);
+void hook_open(struct hook *hook, bool wanted, struct rank_state *states, size_t count);
 /* Reads all that the ranks have sent so far. */
 void hook_drain(struct hook *hook);
 /* Each rank that answers becomes `answered`. */

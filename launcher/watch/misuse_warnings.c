@@ -4,7 +4,7 @@
 
 #define SECONDS_TO_FORM_A_GROUP 60
 
-void slips_review_settings(const struct config *config)
+void misuse_review_settings(const struct config *config)
 {
     if (config->nccl_timeout == 0 && env_get(config->env, "NCCL_TIMEOUT"))
         say("NCCL_TIMEOUT is passed on, but neither NCCL nor PyTorch reads it; --nccl-timeout sets "
@@ -16,7 +16,7 @@ void slips_review_settings(const struct config *config)
                     "only DEEPSPEED_TIMEOUT");
 }
 
-void slips_review_count(const struct config *config, const struct allocation *allocation)
+void misuse_review_count(const struct config *config, const struct allocation *allocation)
 {
     if (config->count == COUNT_DEFAULT && !config->gpus && !config->exec &&
         config->meeting.slurm < SLURM_LAUNCHER && allocation->visible.count > 1 &&
@@ -26,10 +26,10 @@ void slips_review_count(const struct config *config, const struct allocation *al
             allocation->visible.count, allocation->visible.count);
 }
 
-static void review_groups(struct slips *slips, const struct watch_state *watch, bool finished)
+static void review_groups(struct misuse *misuse, const struct rank_watch *watch, bool finished)
 {
     size_t on_gpus = 0;
-    for (const struct witness *rank = watch->witnesses; rank < watch->witnesses + watch->count;
+    for (const struct rank_state *rank = watch->states; rank < watch->states + watch->count;
          rank++) {
         if (rank->formed_group)
             return;
@@ -37,45 +37,45 @@ static void review_groups(struct slips *slips, const struct watch_state *watch, 
     }
     if (on_gpus < 2)
         return;
-    if (slips->on_gpus_since == 0)
-        slips->on_gpus_since = loop_now();
-    if (!finished && loop_now() < slips->on_gpus_since + SECONDS_TO_FORM_A_GROUP)
+    if (misuse->on_gpus_since == 0)
+        misuse->on_gpus_since = loop_now();
+    if (!finished && loop_now() < misuse->on_gpus_since + SECONDS_TO_FORM_A_GROUP)
         return;
-    slips->told_of_no_group = true;
+    misuse->told_of_no_group = true;
     say_warning("%zu ranks use GPUs but formed no process group, so each works alone\nan OpenMMLab "
                 "script needs --launcher pytorch; a DataParallel script needs --nproc-per-node 1",
                 on_gpus);
 }
 
-static void review_reach(struct slips *slips, const struct watch_state *watch, bool finished)
+static void review_reach(struct misuse *misuse, const struct rank_watch *watch, bool finished)
 {
     for (size_t i = 0; i < watch->count; i++)
-        slips->timeout_settled |= watch->witnesses[i].formed_group;
-    if (slips->timeout_settled ||
+        misuse->timeout_settled |= watch->states[i].formed_group;
+    if (misuse->timeout_settled ||
         (!finished && loop_now() < watch->began + (5 * SECONDS_TO_FORM_A_GROUP)))
         return;
-    slips->timeout_settled = true;
+    misuse->timeout_settled = true;
     say_warning("--nccl-timeout has reached no process group; it cannot reach one behind exec, a "
                 "Python wrapper, mp.spawn, or python -I, -E or -S");
 }
 
-void slips_review_ranks(struct slips *slips, const struct watch_state *watch, bool finished)
+void misuse_review_ranks(struct misuse *misuse, const struct rank_watch *watch, bool finished)
 {
-    if (!slips->told_of_no_group)
-        review_groups(slips, watch, finished);
+    if (!misuse->told_of_no_group)
+        review_groups(misuse, watch, finished);
     const struct config *config = watch->plan->config;
     if (config->nccl_timeout > 0 && config->hook)
-        review_reach(slips, watch, finished);
-    for (const struct witness *rank = watch->witnesses; rank < watch->witnesses + watch->count;
+        review_reach(misuse, watch, finished);
+    for (const struct rank_state *rank = watch->states; rank < watch->states + watch->count;
          rank++) {
-        if (rank->visible && config->gpus && !slips->told_of_visible) {
-            slips->told_of_visible = true;
+        if (rank->visible && config->gpus && !misuse->told_of_visible) {
+            misuse->told_of_visible = true;
             say_warning("rank %d changed CUDA_VISIBLE_DEVICES to '%.100s', so it may run on other "
                         "GPUs than --gpus chose; remove that line from the script",
                         rank->rank, rank->visible);
         }
-        if (rank->longer_timeout > 0 && !slips->told_of_timeout) {
-            slips->told_of_timeout = true;
+        if (rank->longer_timeout > 0 && !misuse->told_of_timeout) {
+            misuse->told_of_timeout = true;
             say_always(
                 "the script's own timeout of %s is longer than --nccl-timeout %s, and stands",
                 show_duration(rank->longer_timeout).text, show_duration(config->nccl_timeout).text);

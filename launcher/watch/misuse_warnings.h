@@ -3,7 +3,7 @@
 
 #include "launcher/watch/rank_watch.h"
 
-struct slips {
+struct misuse {
     bool told_of_no_group;
     bool told_of_visible;
     bool told_of_timeout;
@@ -12,7 +12,7 @@ struct slips {
 };
 
 /* Those that show in the settings. */
-void slips_review_settings(const struct config *config);
-void slips_review_count(const struct config *config, const struct allocation *allocation);
+void misuse_review_settings(const struct config *config);
+void misuse_review_count(const struct config *config, const struct allocation *allocation);
 /* Those that show in the ranks. `finished`: they have all exited with 0. */
-void slips_review_ranks(struct slips *slips, const struct watch_state *watch, bool finished);
+void misuse_review_ranks(struct misuse *misuse, const struct rank_watch *watch, bool finished);

@@ -10,31 +10,31 @@
 
 #include <stdlib.h>
 
-static json_t *rank_record(const struct watch_state *watch, size_t i, double shift)
+static json_t *rank_record(const struct rank_watch *watch, size_t i, double shift)
 {
     const struct rank *rank = &watch->ranks->items[i];
-    const struct witness *witness = &watch->witnesses[i];
-    json_t *record = witness_to_json(witness, clock_now() + shift - loop_now(), shift);
+    const struct rank_state *state = &watch->states[i];
+    json_t *record = rank_state_to_json(state, clock_now() + shift - loop_now(), shift);
     AUTO_TEXT struct text name = {0};
     rank_describe(&name, rank);
-    json_object_set_new(record, "name", json_text(name.data));
-    json_object_set_new(record, "host", json_text(host_name()));
-    json_object_set_new(record, "gpu", json_known(rank->gpu ? rank->gpu->index : -1));
+    json_object_set_new(record, "name", encode_text(name.data));
+    json_object_set_new(record, "host", encode_text(host_name()));
+    json_object_set_new(record, "gpu", encode_known(rank->gpu ? rank->gpu->index : -1));
     /* Only this node can read its memory counters and files. */
     AUTO_TEXT struct text advice = {0};
-    if ((witness->status && !witness->stopped) || witness->exception || witness->exit_code > 0)
-        advice_add(&advice, watch, witness);
-    json_object_set_new(record, "advice", json_text(text_get(&advice)));
+    if ((state->status && !state->stopped) || state->exception || state->exit_code > 0)
+        advice_add(&advice, watch, state);
+    json_object_set_new(record, "advice", encode_text(text_get(&advice)));
     if (rank->child.exec_errno) {
         AUTO_FREE char *content = file_task_read(watch->plan->program);
         AUTO_FREE char *why =
             program_explain(watch->plan->program, rank->child.exec_errno, content != NULL);
-        json_object_set_new(record, "exec_failure", json_text(why));
+        json_object_set_new(record, "exec_failure", encode_text(why));
     }
     return record;
 }
 
-json_t *testimony_give(const struct watch_state *watch, double shift)
+json_t *node_report_make(const struct rank_watch *watch, double shift)
 {
     static const char *const bulky[] = {"stack", "exception", "output", "nccl", "advice"};
     json_t *ranks = json_array();
@@ -47,46 +47,46 @@ json_t *testimony_give(const struct watch_state *watch, double shift)
             json_object_del(record, bulky[j]);
         json_array_append_new(ranks, record);
     }
-    json_t *testimony = json_pack("{so so}", "ranks", ranks, "host", json_text(host_name()));
+    json_t *node_report = json_pack("{so so}", "ranks", ranks, "host", encode_text(host_name()));
     if (watch->store_death)
-        json_object_set_new(testimony, "store", json_text(watch->store_death));
-    const struct sentence *sentence = &watch->sentence;
-    if (sentence->kind)
-        json_object_set_new(testimony, "sentence",
-                            json_pack("{ss si so so}", "kind", sentence->kind, "exit_code",
-                                      sentence->exit_code, "message", json_text(sentence->message),
-                                      "rank",
-                                      json_known(sentence->who ? sentence->who->rank : -1)));
-    return testimony;
+        json_object_set_new(node_report, "store", encode_text(watch->store_death));
+    const struct abort_reason *abort_reason = &watch->abort_reason;
+    if (abort_reason->kind)
+        json_object_set_new(
+            node_report, "sentence",
+            json_pack("{ss si so so}", "kind", abort_reason->kind, "exit_code",
+                      abort_reason->exit_code, "message", encode_text(abort_reason->message),
+                      "rank", encode_known(abort_reason->who ? abort_reason->who->rank : -1)));
+    return node_report;
 }
 
-struct evidence evidence_gather(const json_t *testimonies)
+struct evidence evidence_gather(const json_t *node_reports)
 {
-    struct evidence evidence = {.witnesses = xcalloc(1, sizeof(struct witness))}; /* never NULL */
-    for (size_t node = 0; node < json_array_size(testimonies); node++) {
+    struct evidence evidence = {.states = xcalloc(1, sizeof(struct rank_state))}; /* never NULL */
+    for (size_t node = 0; node < json_array_size(node_reports); node++) {
         size_t i;
         const json_t *record;
-        json_array_foreach (json_object_get(json_array_get(testimonies, node), "ranks"), i,
+        json_array_foreach (json_object_get(json_array_get(node_reports, node), "ranks"), i,
                             record) {
             size_t count = evidence.count;
             *APPEND(evidence.records, count) = record;
-            witness_from_json(APPEND(evidence.witnesses, evidence.count), record);
+            rank_state_from_json(APPEND(evidence.states, evidence.count), record);
         }
     }
-    evidence.fewest = witness_fewest_launched(evidence.witnesses, evidence.count);
+    evidence.fewest = rank_state_fewest_launched(evidence.states, evidence.count);
     return evidence;
 }
 
-const json_t *evidence_record(const struct evidence *evidence, const struct witness *witness)
+const json_t *evidence_record(const struct evidence *evidence, const struct rank_state *state)
 {
-    return witness ? evidence->records[witness - evidence->witnesses] : NULL;
+    return state ? evidence->records[state - evidence->states] : NULL;
 }
 
 void evidence_free(struct evidence *evidence)
 {
     for (size_t i = 0; i < evidence->count; i++)
-        witness_free(&evidence->witnesses[i]);
+        rank_state_free(&evidence->states[i]);
     json_decref(evidence->fewest);
-    free(evidence->witnesses);
+    free(evidence->states);
     free((void *)evidence->records);
 }

@@ -11,16 +11,16 @@
 
 #define SECONDS_FOR_STACKS 2
 
-void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *ranks,
-                const struct scratch *scratch)
+void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks,
+                const struct tmpdir *tmpdir)
 {
     size_t count = (size_t)plan->membership.local_ranks;
-    *watch = (struct watch_state){
+    *watch = (struct rank_watch){
         .plan = plan,
         .ranks = ranks,
         .count = count,
-        .witnesses = xcalloc(count, sizeof *watch->witnesses),
-        .scratch = scratch,
+        .states = xcalloc(count, sizeof *watch->states),
+        .tmpdir = tmpdir,
         .touches = xcalloc(count, sizeof *watch->touches),
         .heartbeat.limits = plan->config->limits,
         .oom = oom_read(),
@@ -28,63 +28,62 @@ void watch_open(struct watch_state *watch, struct plan *plan, struct ranks *rank
         .next_look = loop_now() + heartbeat_interval(&plan->config->limits),
     };
     for (size_t i = 0; i < count; i++) {
-        witness_init(&watch->witnesses[i], plan->membership.first_rank + (int)i);
-        watch->witnesses[i].in_kernel_since = watch->witnesses[i].suspended_since = loop_now();
+        rank_state_init(&watch->states[i], plan->membership.first_rank + (int)i);
+        watch->states[i].in_kernel_since = watch->states[i].suspended_since = loop_now();
     }
-    hook_open(&watch->hook, plan->hook_folder != NULL, watch->witnesses, count);
+    hook_open(&watch->hook, plan->hook_folder != NULL, watch->states, count);
     plan->hook_folder = watch->hook.watch ? plan->hook_folder : NULL;
     plan->hook_address = watch->hook.address.text;
 }
 
 /* The exception did not end the rank: it finished well, or it is a wrapper that went on. */
-static bool was_tolerated(const struct witness *witness, pid_t rank)
+static bool was_tolerated(const struct rank_state *state, pid_t rank)
 {
-    if (!witness->running && witness->status == 0)
+    if (!state->running && state->status == 0)
         return true;
-    if (witness->reporter == rank || witness->hung_up_at == 0)
+    if (state->reporter == rank || state->hung_up_at == 0)
         return false;
-    return witness->running ? clock_now() > witness->hung_up_at + 1
-                            : status_exit_code(witness->status) != 1;
+    return state->running ? clock_now() > state->hung_up_at + 1
+                          : status_exit_code(state->status) != 1;
 }
 
-void watch_sync(struct watch_state *watch)
+void watch_sync(struct rank_watch *watch)
 {
     for (int i = 0; i < watch->ranks->count; i++) {
         const struct rank *rank = &watch->ranks->items[i];
-        struct witness *witness = &watch->witnesses[i];
-        witness->running = rank->child.running;
-        witness->stopped = rank->stopped;
-        witness->status = rank->child.status;
-        witness->ended_at = rank->child.ended_at;
-        if (witness->exception && !witness->stopped && was_tolerated(witness, rank->child.pid))
-            witness_forget_end(witness);
+        struct rank_state *state = &watch->states[i];
+        state->running = rank->child.running;
+        state->stopped = rank->stopped;
+        state->status = rank->child.status;
+        state->ended_at = rank->child.ended_at;
+        if (state->exception && !state->stopped && was_tolerated(state, rank->child.pid))
+            rank_state_forget_end(state);
     }
 }
 
-static void look_at_file(struct watch_state *watch, size_t i)
+static void look_at_file(struct rank_watch *watch, size_t i)
 {
-    unsigned touches = scratch_touches(watch->scratch, i);
-    if (touches != watch->touches[i] || (touches && scratch_is_stalled(watch->scratch)))
-        witness_touch(&watch->witnesses[i], loop_now());
+    unsigned touches = tmpdir_touches(watch->tmpdir, i);
+    if (touches != watch->touches[i] || (touches && tmpdir_is_stalled(watch->tmpdir)))
+        rank_state_touch(&watch->states[i], loop_now());
     watch->touches[i] = touches;
 }
 
-static pid_t reporting_pid(const struct watch_state *watch, const struct witness *witness)
+static pid_t reporting_pid(const struct rank_watch *watch, const struct rank_state *state)
 {
-    return witness->beating ? witness->reporter
-                            : watch->ranks->items[witness - watch->witnesses].child.pid;
+    return state->beating ? state->reporter : watch->ranks->items[state - watch->states].child.pid;
 }
 
-static void look_at_process(const struct watch_state *watch, struct witness *witness)
+static void look_at_process(const struct rank_watch *watch, struct rank_state *state)
 {
     struct proc proc = {0};
-    proc_read(reporting_pid(watch, witness), &proc);
-    witness->suspended = proc.state == 'T';
-    witness->traced = proc.state == 't';
-    witness->in_kernel = proc.state == 'D';
+    proc_read(reporting_pid(watch, state), &proc);
+    state->suspended = proc.state == 'T';
+    state->traced = proc.state == 't';
+    state->in_kernel = proc.state == 'D';
 }
 
-static char *describe_silence(const struct watch_state *watch, const struct pulse_verdict *verdict)
+static char *describe_silence(const struct rank_watch *watch, const struct liveness_change *verdict)
 {
     struct proc proc = {0};
     proc_read(reporting_pid(watch, verdict->who), &proc);
@@ -96,40 +95,40 @@ static char *describe_silence(const struct watch_state *watch, const struct puls
     else if (!verdict->who->beating)
         why = "it has stopped touching its heartbeat file";
     struct text text = {0};
-    rank_describe(&text, &watch->ranks->items[verdict->who - watch->witnesses]);
+    rank_describe(&text, &watch->ranks->items[verdict->who - watch->states]);
     text_printf(&text, " has been silent for %s: %s", show_duration(verdict->seconds).text, why);
     return text_take(&text);
 }
 
-static void pronounce(struct watch_state *watch, const struct pulse_verdict *verdict)
+static void pronounce(struct rank_watch *watch, const struct liveness_change *verdict)
 {
     AUTO_FREE char *head = describe_silence(watch, verdict);
     AUTO_TEXT struct text stacks = {0};
-    straggler_describe_stacks(&stacks, watch->witnesses, watch->count);
-    watch->sentence = (struct sentence){"heartbeat", verdict->who,
-                                        xformat("%s ended the job: %s%s",
-                                                verdict->kind == PULSE_STUCK
-                                                    ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
-                                                    : "--heartbeat-timeout",
-                                                head, text_get(&stacks)),
-                                        EXIT_TIMEOUT};
+    hung_rank_describe_stacks(&stacks, watch->states, watch->count);
+    watch->abort_reason = (struct abort_reason){
+        "heartbeat", verdict->who,
+        xformat("%s ended the job: %s%s",
+                verdict->kind == LIVENESS_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+                                                : "--heartbeat-timeout",
+                head, text_get(&stacks)),
+        EXIT_TIMEOUT};
 }
 
-static void judge(struct watch_state *watch)
+static void judge(struct rank_watch *watch)
 {
     for (;;) {
-        struct pulse_verdict verdict =
-            heartbeat_judge(&watch->heartbeat, watch->witnesses, watch->count, loop_now());
-        if (verdict.kind == PULSE_NOTHING)
+        struct liveness_change verdict =
+            heartbeat_check(&watch->heartbeat, watch->states, watch->count, loop_now());
+        if (verdict.kind == LIVENESS_NOTHING)
             return;
-        if (verdict.kind == PULSE_SILENT) {
+        if (verdict.kind == LIVENESS_SILENT) {
             AUTO_FREE char *text = describe_silence(watch, &verdict);
             say_warning("%s", text);
-        } else if (verdict.kind == PULSE_BACK) {
+        } else if (verdict.kind == LIVENESS_BACK) {
             say_always("rank %d is no longer silent", verdict.who->rank);
-        } else if (verdict.kind == PULSE_RESUMED) {
+        } else if (verdict.kind == LIVENESS_RESUMED) {
             say_always("progress has resumed");
-        } else if (verdict.kind == PULSE_STALLED || verdict.kind == PULSE_HUNG) {
+        } else if (verdict.kind == LIVENESS_STALLED || verdict.kind == LIVENESS_HUNG) {
             watch->suspicion = verdict.kind;
             return;
         } else {
@@ -140,75 +139,74 @@ static void judge(struct watch_state *watch)
     }
 }
 
-void watch_look(struct watch_state *watch)
+void watch_look(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
     for (size_t i = 0; i < watch->count; i++) {
-        if (watch->witnesses[i].running) {
+        if (watch->states[i].running) {
             look_at_file(watch, i);
-            look_at_process(watch, &watch->witnesses[i]);
+            look_at_process(watch, &watch->states[i]);
         }
     }
 }
 
-void watch_ask_stacks(struct watch_state *watch)
+void watch_ask_stacks(struct rank_watch *watch)
 {
     watch_look(watch);
     watch->stacks_due = loop_now() + SECONDS_FOR_STACKS;
     hook_ask_stacks(&watch->hook);
 }
 
-double watch_stillness(const struct watch_state *watch)
+double watch_stillness(const struct rank_watch *watch)
 {
-    return loop_is_paused() ? 0
-                            : loop_now() - heartbeat_last_move(&watch->heartbeat, watch->witnesses,
-                                                               watch->count);
+    return loop_is_paused()
+               ? 0
+               : loop_now() - heartbeat_last_move(&watch->heartbeat, watch->states, watch->count);
 }
 
-bool watch_stacks_are_in(const struct watch_state *watch)
+bool watch_stacks_are_in(const struct rank_watch *watch)
 {
-    for (const struct witness *rank = watch->witnesses; rank < watch->witnesses + watch->count;
-         rank++)
+    for (const struct rank_state *rank = watch->states; rank < watch->states + watch->count; rank++)
         if (rank->running && rank->beating && !rank->answered && !rank->suspended)
             return loop_now() >= watch->stacks_due;
     return true;
 }
 
-static void conclude(struct watch_state *watch)
+static void conclude(struct rank_watch *watch)
 {
-    struct pulse_verdict verdict = watch->pending;
-    watch->pending.kind = PULSE_NOTHING;
+    struct liveness_change verdict = watch->pending;
+    watch->pending.kind = LIVENESS_NOTHING;
     watch_look(watch);
     /* The rank may have come back to life while the stacks were taken. */
     struct heartbeat copy = watch->heartbeat;
-    if (heartbeat_judge(&copy, watch->witnesses, watch->count, loop_now()).kind == verdict.kind)
+    if (heartbeat_check(&copy, watch->states, watch->count, loop_now()).kind == verdict.kind)
         pronounce(watch, &verdict);
 }
 
 /* A rank has died. Where it seems to be a victim, the others get a moment to tell their side. */
-static bool inquest_is_over(struct watch_state *watch,
-                            double (*patience)(const struct witness *, size_t))
+static bool errors_are_collected(struct rank_watch *watch,
+                                 double (*patience)(const struct rank_state *, size_t))
 {
-    if (!watch->in_inquest) {
-        watch->in_inquest = true;
-        watch->inquest_began = loop_now();
+    if (!watch->collecting_errors) {
+        watch->collecting_errors = true;
+        watch->collecting_since = loop_now();
         watch_ask_stacks(watch);
     }
     hook_drain(&watch->hook);
-    return loop_now() >= watch->inquest_began + patience(watch->witnesses, watch->count);
+    return loop_now() >= watch->collecting_since + patience(watch->states, watch->count);
 }
 
-bool watch_hear_out(struct watch_state *watch)
+bool watch_collect_errors(struct rank_watch *watch)
 {
-    return inquest_is_over(watch, blame_patience_for_echo);
+    return errors_are_collected(watch, root_cause_delay_after_secondary);
 }
 
-bool watch_step(struct watch_state *watch)
+bool watch_step(struct rank_watch *watch)
 {
     watch_sync(watch);
     watch->death_seen = ranks_first_failed(watch->ranks) != NULL;
     if (watch->death_seen)
-        return inquest_is_over(watch, blame_patience);
+        return errors_are_collected(watch, root_cause_delay);
     if (!watch->pending.kind && loop_now() >= watch->next_look) {
         watch->next_look = loop_now() + heartbeat_interval(&watch->heartbeat.limits);
         watch_look(watch);
@@ -216,34 +214,33 @@ bool watch_step(struct watch_state *watch)
     }
     if (watch->pending.kind && watch_stacks_are_in(watch))
         conclude(watch);
-    return watch->sentence.kind != NULL;
+    return watch->abort_reason.kind != NULL;
 }
 
-void watch_store_gone(struct watch_state *watch)
+void watch_store_gone(struct rank_watch *watch)
 {
     /* A connection in the backlog alone could be a port scanner's. */
-    for (size_t i = 0; i < watch->count && !watch->sentence.kind; i++)
-        if (watch->witnesses[i].joining &&
-            loop_now() > watch->witnesses[i].moved_at + SECONDS_FOR_STACKS)
-            watch->sentence = (struct sentence){
+    for (size_t i = 0; i < watch->count && !watch->abort_reason.kind; i++)
+        if (watch->states[i].joining && loop_now() > watch->states[i].moved_at + SECONDS_FOR_STACKS)
+            watch->abort_reason = (struct abort_reason){
                 watch->store_death ? "store" : "check", NULL,
                 xformat("rank %d waits for PyTorch's store, which has ended; see the warning above",
-                        watch->witnesses[i].rank),
-                EXIT_UNFIT};
+                        watch->states[i].rank),
+                EXIT_SETUP};
 }
 
-void watch_freeze(struct watch_state *watch)
+void watch_freeze(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
     watch->hook.deaf = true;
 }
 
-void watch_close(struct watch_state *watch)
+void watch_close(struct rank_watch *watch)
 {
     hook_close(&watch->hook);
     for (size_t i = 0; i < watch->count; i++)
-        witness_free(&watch->witnesses[i]);
-    free(watch->witnesses);
+        rank_state_free(&watch->states[i]);
+    free(watch->states);
     free(watch->touches);
-    free(watch->sentence.message);
+    free(watch->abort_reason.message);
 }

@@ -18,23 +18,23 @@ static const char *state_in_words(char state)
     return state == 'R' ? "running" : "asleep";
 }
 
-static void describe_processes(struct text *text, const struct watch_state *watch)
+static void describe_processes(struct text *text, const struct rank_watch *watch)
 {
     size_t count;
     size_t shown = 0;
     AUTO_FREE struct proc *all = job_descendants(&count);
     for (int rank = 0; rank < watch->ranks->count; rank++) {
-        const struct witness *witness = &watch->witnesses[rank];
+        const struct rank_state *state = &watch->states[rank];
         AUTO_PIDS struct pids family = {0};
         pids_add(&family, watch->ranks->items[rank].child.pid);
-        for (size_t i = 0; witness->running && !witness->beating && i < count; i++) {
+        for (size_t i = 0; state->running && !state->beating && i < count; i++) {
             if (all[i].state == 'Z' ||
                 !(pids_has(&family, all[i].pid) || pids_has(&family, all[i].parent)))
                 continue;
             pids_add(&family, all[i].pid);
             if (shown++ >= MOST_PROCESSES)
                 continue;
-            text_printf(text, "\nrank %d has ", witness->rank);
+            text_printf(text, "\nrank %d has ", state->rank);
             proc_describe(text, all[i].pid, false);
             text_printf(text, ": %s", state_in_words(all[i].state));
         }
@@ -45,20 +45,20 @@ static void describe_processes(struct text *text, const struct watch_state *watc
         text_printf(text, "\nfor a Python process with no stack here, try py-spy dump --pid PID");
 }
 
-static char *describe(const struct stacks *stacks, const struct watch_state *watch)
+static char *describe(const struct stacks *stacks, const struct rank_watch *watch)
 {
-    AUTO_FREE struct witness *then = xcalloc(watch->count, sizeof *then);
+    AUTO_FREE struct rank_state *then = xcalloc(watch->count, sizeof *then);
     for (size_t i = 0; i < watch->count; i++) {
         json_t *stack = json_array_get(stacks->seen, i);
         struct proc proc = {0};
-        then[i] = watch->witnesses[i];
+        then[i] = watch->states[i];
         then[i].answered = json_is_array(stack);
         then[i].stack = then[i].answered ? stack : NULL;
         proc_read(then[i].beating ? then[i].reporter : watch->ranks->items[i].child.pid, &proc);
         then[i].suspended = proc.state == 'T';
     }
     struct text text = {0};
-    straggler_describe_stacks(&text, then, watch->count);
+    hung_rank_describe_stacks(&text, then, watch->count);
     describe_processes(&text, watch);
     int elsewhere = watch->plan->membership.world_size - watch->plan->membership.local_ranks;
     if (elsewhere > 0)
@@ -69,7 +69,7 @@ static char *describe(const struct stacks *stacks, const struct watch_state *wat
     return text_take(&text);
 }
 
-char *stacks_gather(struct stacks *stacks, struct watch_state *watch)
+char *stacks_gather(struct stacks *stacks, struct rank_watch *watch)
 {
     if (!stacks->seen || json_array_size(stacks->seen) != watch->count) {
         stacks_forget(stacks);
@@ -77,12 +77,12 @@ char *stacks_gather(struct stacks *stacks, struct watch_state *watch)
         for (size_t i = 0; i < watch->count; i++)
             json_array_append_new(stacks->seen, json_null());
         /* Asking again would void the answers on which a verdict is about to rest. */
-        if (watch->pending.kind == PULSE_NOTHING && !watch->death_seen)
+        if (watch->pending.kind == LIVENESS_NOTHING && !watch->death_seen)
             hook_ask_stacks(&watch->hook);
     }
     bool complete = true;
     for (size_t i = 0; i < watch->count; i++) {
-        const struct witness *rank = &watch->witnesses[i];
+        const struct rank_state *rank = &watch->states[i];
         /* Kept, since the next beat of a rank that makes progress has no stack. */
         if (rank->answered && rank->stack)
             json_array_set(stacks->seen, i, rank->stack);

@@ -10,5 +10,5 @@ struct stacks {
 };
 
 /* Call on every turn of the loop until it gives the text. */
-char *stacks_gather(struct stacks *stacks, struct watch_state *watch);
+char *stacks_gather(struct stacks *stacks, struct rank_watch *watch);
 void stacks_forget(struct stacks *stacks);

@@ -34,22 +34,22 @@ TARGET(wire)
 /* Three nodes that know the secret, and say anything. */
 TARGET(endpoint)
 {
-    struct terms terms = {.purpose = "launch",
-                          .run_id = "r",
-                          .is_static = size % 4 == 0,
-                          .least = 2,
-                          .most = size % 2 ? 3 : 2,
-                          .max_restarts = 1,
-                          .join_timeout = 20,
-                          .silence = 8,
-                          .link_timeout = 10};
+    struct rdzv_settings rdzv = {.purpose = "launch",
+                                 .run_id = "r",
+                                 .is_static = size % 4 == 0,
+                                 .least = 2,
+                                 .most = size % 2 ? 3 : 2,
+                                 .max_restarts = 1,
+                                 .join_timeout = 20,
+                                 .silence = 8,
+                                 .link_timeout = 10};
     int fds[3][2];
-    struct port port = {.socket = eventfd(0, EFD_CLOEXEC), .claim = -1};
-    struct server *server = server_open(&terms, port, cluster_judge, &fds[0][0], 0);
+    struct port port = {.socket = eventfd(0, EFD_CLOEXEC), .lock = -1};
+    struct server *server = server_open(&rdzv, port, cluster_judge, &fds[0][0], 0);
     struct link *nodes[3];
     for (int i = 0; i < 3; i++) {
         if (i && socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds[i]) == 0)
-            door_add(server, fds[i][1]);
+            admission_add(server, fds[i][1]);
         nodes[i] = link_open(fds[i][0], -1, NULL, false, NULL);
         nodes[i]->ended = false; /* it needs no epoll set */
         for (int turn = 0; turn < 2; turn++) {
@@ -61,8 +61,8 @@ TARGET(endpoint)
     json_auto_t *messages = fuzz_objects(text);
     for (size_t i = 0; i < json_array_size(messages); i++) {
         json_t *message = json_array_get(messages, i);
-        AUTO_FREE char *kind = xstrdup(json_get_text(message, "is"));
-        link_send(nodes[(size_t)json_get_int(message, "from") % 3], kind, json_incref(message));
+        AUTO_FREE char *kind = xstrdup(field_text(message, "is"));
+        link_send(nodes[(size_t)field_int(message, "from") % 3], kind, json_incref(message));
         server_step(server, (double)i);
     }
     for (int i = 0; i < 3; i++)

@@ -14,36 +14,37 @@ TARGET(output)
     AUTO_TEXT struct text safe = {0};
     text_add_printable(&safe, text);
     REQUIRE(!strpbrk(text_get(&safe), "\x1b\r\b\a"));
-    json_auto_t *string = json_text(text);
+    json_auto_t *string = encode_text(text);
     REQUIRE(string);
-    signature_find(last_lines(text, 3));
+    known_error_find(last_lines(text, 3));
     struct source sources[] = {{.prefix = "[0]:"}, {.prefix = ""}};
-    struct mixer mixer = {0};
+    struct line_merge line_merge = {0};
     AUTO_TEXT struct text mixed = {0};
     for (size_t at = 0; at + 3 <= size; at += 3)
-        mixer_add(&mixer, &mixed, &sources[(unsigned char)text[at] % 2], text + at + 1, 2);
+        line_merge_add(&line_merge, &mixed, &sources[(unsigned char)text[at] % 2], text + at + 1,
+                       2);
 }
 
 TARGET(hook)
 {
-    struct witness ranks[3];
+    struct rank_state ranks[3];
     for (int i = 0; i < 3; i++)
-        witness_init(&ranks[i], i);
+        rank_state_init(&ranks[i], i);
     struct channel channel = {.fd = -1};
     text_add(&channel.unread, text, size);
     struct heartbeat heartbeat = {.limits = {.silence = 3, .hang_warn = 1}};
     int now = 0;
     for (json_t *message; (message = channel_next(&channel)); json_decref(message)) {
         now++;
-        witness_note(&ranks[now % 3], message, 1, now);
-        heartbeat_judge(&heartbeat, ranks, 3, now);
+        rank_state_note(&ranks[now % 3], message, 1, now);
+        heartbeat_check(&heartbeat, ranks, 3, now);
     }
     channel_close(&channel);
     AUTO_TEXT struct text stacks = {0};
-    straggler_describe_stacks(&stacks, ranks, 3);
+    hung_rank_describe_stacks(&stacks, ranks, 3);
     ranks[1].running = false;
     ranks[1].status = 256;
-    REQUIRE(blame_find(ranks, 3).who);
+    REQUIRE(root_cause_find(ranks, 3).who);
     for (int i = 0; i < 3; i++)
-        witness_free(&ranks[i]);
+        rank_state_free(&ranks[i]);
 }

@@ -14,7 +14,7 @@ TARGET(reservations)
     for (size_t i = 0; i < all.count; i++) {
         AUTO_TEXT struct text words = {0};
         reservation_describe(&words, &all.items[i]);
-        REQUIRE(all.items[i].seat >= 0 && all.items[i].age >= 0);
+        REQUIRE(all.items[i].slot >= 0 && all.items[i].age >= 0);
     }
 }
 

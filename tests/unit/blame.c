@@ -25,69 +25,69 @@ struct story {
 /* The guilty rank's story comes first. */
 static const struct {
     struct story ranks[3];
-    enum guilt guilt;
+    enum root_cause_kind root_cause_kind;
 } cases[] = {
     {{{"{\"time\": 1, \"exception\": {}}", STOPPED, 9}, {CLOSED, EXIT_1, 3}, {"{}", STOPPED, 4}},
-     GUILT_FAILED},
+     RANK_FAILED},
     {{{"{\"time\": 3, \"exception\": {}}", EXIT_1, 9}, {CLOSED, EXIT_1, 3}, {CLOSED, SIGABRT, 3}},
-     GUILT_FAILED},
+     RANK_FAILED},
     {{{"{\"time\": 1, \"exiting\": true}", EXIT_3, 9},
       {"{\"time\": 2, \"exiting\": true}", EXIT_1, 3},
       {"{}", STOPPED, 4}},
-     GUILT_FAILED},
-    {{{"{}", SIGKILL, 5}, {CLOSED, EXIT_1, 3}, {"{}", 0, 1}}, GUILT_FAILED},
+     RANK_FAILED},
+    {{{"{}", SIGKILL, 5}, {CLOSED, EXIT_1, 3}, {"{}", 0, 1}}, RANK_FAILED},
     {{{"{\"time\": 1, \"exception\": {\"text\": \"S3: Connection reset by peer\"}}", EXIT_1, 9},
       {"{}", EXIT_3, 3},
       {CLOSED, EXIT_1, 3}},
-     GUILT_FAILED},
+     RANK_FAILED},
     {{{"{\"time\": 4, \"exception\": {\"text\": \"Timed out waiting 5ms for\", \"origin\": {}}}",
        EXIT_1, 9},
       {TIMED_OUT, EXIT_1, 3},
       {ELSEWHERE, STOPPED, 4}},
-     GUILT_FAILED},
-    {{{"{}", 0, 2.01}, {CLOSED, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}}, GUILT_LEFT},
+     RANK_FAILED},
+    {{{"{}", 0, 2.01}, {CLOSED, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}}, RANK_LEFT},
     {{{"{\"time\": 2, \"exception\": {\"type\": \"TimeoutError\", \"text\": \"s3: socket "
        "timeout\"}}",
        EXIT_1, 3},
       {ELSEWHERE, STOPPED, 4},
       {IN_BARRIER, STOPPED, 4}},
-     GUILT_FAILED},
+     RANK_FAILED},
     {{{"{\"time\": 2, \"exception\": {}}", EXIT_1, 3},
       {"{\"time\": 1, \"left\": true, \"provisional\": true, \"exception\": {}}", STOPPED, 4},
       {"{}", STOPPED, 4}},
-     GUILT_FAILED},
+     RANK_FAILED},
     {{{ELSEWHERE, STOPPED, 4},
       {"{\"exception\": {\"type\": \"DistError\", \"text\": \"Operation timed out after\", "
        "\"origin\": {}}}",
        EXIT_1, 3},
       {IN_BARRIER, STOPPED, 4}},
-     GUILT_AWAITED},
-    {{{ELSEWHERE, STOPPED, 4}, {TIMED_OUT, EXIT_1, 3}, {IN_BARRIER, STOPPED, 4}}, GUILT_AWAITED},
-    {{{ELSEWHERE, STOPPED, 4}, {IN_BARRIER, SIGABRT, 3}, {IN_BARRIER, STOPPED, 4}}, GUILT_AWAITED},
+     RANK_AWAITED},
+    {{{ELSEWHERE, STOPPED, 4}, {TIMED_OUT, EXIT_1, 3}, {IN_BARRIER, STOPPED, 4}}, RANK_AWAITED},
+    {{{ELSEWHERE, STOPPED, 4}, {IN_BARRIER, SIGABRT, 3}, {IN_BARRIER, STOPPED, 4}}, RANK_AWAITED},
     {{{"{\"beat\": {}}", STOPPED, 4}, {TIMED_OUT, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}},
-     GUILT_AWAITED},
-    {{{CLOSED, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}, {ELSEWHERE, STOPPED, 4}}, GUILT_FAILED},
+     RANK_AWAITED},
+    {{{CLOSED, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}, {ELSEWHERE, STOPPED, 4}}, RANK_FAILED},
 };
 
 TABLE_TEST(the_cause_is_found_whichever_rank_it_is, cases)
 {
-    for (int guilty = 0; guilty < 3; guilty++) {
-        struct witness ranks[3];
+    for (int at_fault = 0; at_fault < 3; at_fault++) {
+        struct rank_state ranks[3];
         for (int i = 0; i < 3; i++) {
-            const struct story *story = &cases[_i].ranks[(i + 3 - guilty) % 3];
+            const struct story *story = &cases[_i].ranks[(i + 3 - at_fault) % 3];
             json_auto_t *message = json_loads(story->message, 0, NULL);
-            witness_init(&ranks[i], i);
-            witness_note(&ranks[i], message, 100, 60);
+            rank_state_init(&ranks[i], i);
+            rank_state_note(&ranks[i], message, 100, 60);
             ranks[i].running = false;
             ranks[i].stopped = story->status == STOPPED;
             ranks[i].status = ranks[i].stopped ? SIGTERM : story->status;
             ranks[i].ended_at = story->ended_at;
         }
-        struct blame blame = blame_find(ranks, 3);
-        ck_assert_int_eq(blame.who->rank, guilty);
-        ck_assert_int_eq(blame.guilt, cases[_i].guilt);
+        struct root_cause root_cause = root_cause_find(ranks, 3);
+        ck_assert_int_eq(root_cause.who->rank, at_fault);
+        ck_assert_int_eq(root_cause.root_cause_kind, cases[_i].root_cause_kind);
         for (int i = 0; i < 3; i++)
-            witness_free(&ranks[i]);
+            rank_state_free(&ranks[i]);
     }
 }
 
@@ -157,8 +157,8 @@ static const char *const texts[][2] = {
     {"", "ConnectionResetError: [Errno 104] Connection reset by peer"},
 };
 
-TABLE_TEST(signature, texts)
+TABLE_TEST(known_error, texts)
 {
-    const struct signature *signature = signature_find(texts[_i][1]);
-    ck_assert_str_eq(signature ? signature->id : "", texts[_i][0]);
+    const struct known_error *known_error = known_error_find(texts[_i][1]);
+    ck_assert_str_eq(known_error ? known_error->id : "", texts[_i][0]);
 }

@@ -23,13 +23,13 @@ static unsigned mask_of(const struct gpu_set *set)
     return mask;
 }
 
-static struct probe_verdict run(const struct probe_plan *plan)
+static struct probe_result run(const struct probe_plan *plan)
 {
     bool cured = curable && env_get(plan->env, "NCCL_P2P_DISABLE");
     bool hangs = !cured && (mask_of(&plan->gpus) & bad_together) == bad_together &&
                  (plan->gpus.count > 1 || !needs_partner);
     now += hangs ? plan->timeout : 1 + (double)(random_below(4) * plan->gpus.count);
-    return (struct probe_verdict){.status = hangs ? PROBE_HUNG : PROBE_PASSED};
+    return (struct probe_result){.status = hangs ? PROBE_HUNG : PROBE_PASSED};
 }
 
 TEST(any_bad_gpu_or_pair_is_found_within_the_budget)
@@ -54,20 +54,20 @@ TEST(any_bad_gpu_or_pair_is_found_within_the_budget)
                                       .deadline = 9.5 * TIMEOUT,
                                       .interfaces = &interfaces};
         AUTO_TEXT struct text story = {0};
-        AUTO_GPU_SET struct gpu_set guilty = diagnosis_narrow(&diagnosis, &all, 0, &story);
-        AUTO_FREE char *found = workaround_find(
-            &diagnosis, &all, &(struct probe_verdict){.status = PROBE_HUNG}, &story);
-        ck_assert_msg(mask_of(&guilty) == (bad_together ? bad_together : 0xff), "seed %u: %s", seed,
-                      story.data);
+        AUTO_GPU_SET struct gpu_set at_fault = diagnosis_narrow(&diagnosis, &all, 0, &story);
+        AUTO_FREE char *found =
+            workaround_find(&diagnosis, &all, &(struct probe_result){.status = PROBE_HUNG}, &story);
+        ck_assert_msg(mask_of(&at_fault) == (bad_together ? bad_together : 0xff), "seed %u: %s",
+                      seed, story.data);
         ck_assert_msg(now <= diagnosis.deadline && (found != NULL) == curable, "seed %u: %s", seed,
                       story.data);
     }
 }
 
-static struct probe_verdict always_passes(const struct probe_plan *plan)
+static struct probe_result always_passes(const struct probe_plan *plan)
 {
     (void)plan;
-    return (struct probe_verdict){.status = PROBE_PASSED};
+    return (struct probe_result){.status = PROBE_PASSED};
 }
 
 TEST(a_fault_that_does_not_come_back_gets_no_workaround)
@@ -81,7 +81,7 @@ TEST(a_fault_that_does_not_come_back_gets_no_workaround)
                                   .interfaces = &(struct strv){0}};
     AUTO_TEXT struct text fix = {0};
     ck_assert_ptr_null(
-        workaround_find(&diagnosis, &one, &(struct probe_verdict){.status = PROBE_ERROR}, &fix));
+        workaround_find(&diagnosis, &one, &(struct probe_result){.status = PROBE_ERROR}, &fix));
     ck_assert_ptr_nonnull(strstr(fix.data, "comes and goes"));
 }
 
@@ -93,7 +93,7 @@ static struct {
     double ends; /* when the fault goes away by itself; 0 for never */
 } hang;
 
-static struct probe_verdict run_hang(const struct probe_plan *plan)
+static struct probe_result run_hang(const struct probe_plan *plan)
 {
     AUTO_STRV struct strv cure = strv_split(hang.cure, " ");
     AUTO_STRV struct strv env = strv_copy(plan->env);
@@ -102,10 +102,10 @@ static struct probe_verdict run_hang(const struct probe_plan *plan)
         cured &= strchr(cure.items[i], '=') ? strv_has(&env, cure.items[i])
                                             : !env_get(plan->env, cure.items[i]);
     double needed = cured || (hang.ends > 0 && now >= hang.ends) ? 1 : hang.slow;
-    double allowed = earlier(plan->patience, plan->timeout - hang.start);
-    struct probe_verdict verdict = {.status = needed <= allowed ? PROBE_PASSED : PROBE_HUNG};
+    double allowed = fmin(plan->patience, plan->timeout - hang.start);
+    struct probe_result verdict = {.status = needed <= allowed ? PROBE_PASSED : PROBE_HUNG};
     verdict.seconds[STAGE_INIT] = hang.start;
-    verdict.seconds[STAGE_VERIFY] = earlier(needed, allowed);
+    verdict.seconds[STAGE_VERIFY] = fmin(needed, allowed);
     now += hang.start + verdict.seconds[STAGE_VERIFY];
     return verdict;
 }
@@ -127,14 +127,14 @@ static char *cure_at_a_launch(bool with_own_settings)
     struct diagnosis diagnosis = {.plan = {.gpus = {(const struct gpu *[]){&(struct gpu){0}}, 1},
                                            .env = env.items,
                                            .timeout = TIMEOUT,
-                                           .patience = WORKAROUND_PATIENCE},
+                                           .patience = FIRST_ALLREDUCE_TIMEOUT},
                                   .run = run_hang,
                                   .now = read_now,
                                   .deadline = 9.5 * TIMEOUT,
                                   .interfaces = &interfaces,
                                   .settings = &settings};
     now = -hang.start;
-    struct probe_verdict hung = run_hang(&diagnosis.plan);
+    struct probe_result hung = run_hang(&diagnosis.plan);
     AUTO_TEXT struct text fix = {0};
     return workaround_find_quickly(&diagnosis, &hung, &fix);
 }

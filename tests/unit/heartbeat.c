@@ -2,32 +2,32 @@
 #include "health/ranks/hung_rank.h"
 #include "tests/unit/unit.h"
 
-static struct witness ranks[2];
+static struct rank_state ranks[2];
 static struct heartbeat heartbeat;
 
 static void say(int rank, double now, const char *json)
 {
     json_auto_t *message = json_loads(json, 0, NULL);
-    witness_note(&ranks[rank], message, 100 + rank, now);
+    rank_state_note(&ranks[rank], message, 100 + rank, now);
 }
 
 static void start(struct heartbeat_limits limits)
 {
     heartbeat = (struct heartbeat){.limits = limits};
     for (int i = 0; i < 2; i++) {
-        witness_init(&ranks[i], i);
+        rank_state_init(&ranks[i], i);
         say(i, 0, "{\"beat\": {\"collectives\": 1}}");
     }
 }
 
 /* Rank 0 beats and makes progress; gives the second at which this verdict first comes, or -1. */
-static int first(enum pulse kind, int from, int until)
+static int first(enum liveness kind, int from, int until)
 {
     for (int now = from; now <= until; now++) {
         AUTO_FREE char *beat = xformat("{\"beat\": {\"collectives\": %d}}", now);
         if (!ranks[0].suspended)
             say(0, now, beat);
-        if (heartbeat_judge(&heartbeat, ranks, 2, now).kind == kind)
+        if (heartbeat_check(&heartbeat, ranks, 2, now).kind == kind)
             return now;
     }
     return -1;
@@ -38,55 +38,55 @@ static const struct heartbeat_limits defaults = {.silence = -1, .hang_warn = 300
 TEST(by_default_silence_warns_once_and_never_ends_the_job)
 {
     start(defaults);
-    ck_assert_int_eq(first(PULSE_SILENT, 1, 100), 60);
-    ck_assert_int_eq(first(PULSE_SILENT, 61, 5000), -1);
-    ck_assert_int_eq(first(PULSE_DEAD, 5001, 100000), -1);
+    ck_assert_int_eq(first(LIVENESS_SILENT, 1, 100), 60);
+    ck_assert_int_eq(first(LIVENESS_SILENT, 61, 5000), -1);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 5001, 100000), -1);
     say(1, 100001, "{\"beat\": {}}");
-    ck_assert_int_eq(first(PULSE_BACK, 100001, 100002), 100001);
+    ck_assert_int_eq(first(LIVENESS_BACK, 100001, 100002), 100001);
 }
 
 TEST(a_rank_stopped_for_ten_minutes_beside_running_peers_ends_it)
 {
     start(defaults);
     ranks[0].suspended = ranks[1].suspended = true;
-    ck_assert_int_eq(first(PULSE_DEAD, 1, 1000), -1);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1, 1000), -1);
     ranks[0].suspended = false;
-    ck_assert_int_eq(first(PULSE_DEAD, 1001, 5000), 1600);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1001, 5000), 1600);
 }
 
 TEST(with_a_timeout_silence_alone_ends_it_but_not_under_a_debugger)
 {
     start((struct heartbeat_limits){.silence = 20});
     ranks[1].traced = true;
-    ck_assert_int_eq(first(PULSE_DEAD, 1, 1000), -1);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1, 1000), -1);
     ranks[1].traced = false;
-    ck_assert_int_eq(first(PULSE_DEAD, 1001, 5000), 1020);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1001, 5000), 1020);
 }
 
 TEST(zero_is_off_and_a_rank_that_never_reported_or_is_exiting_is_not_judged)
 {
     start((struct heartbeat_limits){0});
     ranks[1].suspended = true;
-    ck_assert_int_eq(first(PULSE_DEAD, 1, 5000), -1);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
     start((struct heartbeat_limits){.silence = 1});
     say(1, 0, "{\"exiting\": true}");
-    ck_assert_int_eq(first(PULSE_DEAD, 1, 5000), -1);
-    witness_init(&ranks[1], 1);
-    ck_assert_int_eq(first(PULSE_DEAD, 1, 5000), -1);
-    witness_touch(&ranks[1], 0);
-    witness_hang_up(&ranks[1]);
-    ck_assert_int_eq(first(PULSE_DEAD, 1, 5000), -1);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
+    rank_state_init(&ranks[1], 1);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
+    rank_state_touch(&ranks[1], 0);
+    rank_state_hang_up(&ranks[1]);
+    ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
 }
 
 TEST(uninterruptible_sleep_ends_the_job_only_where_a_limit_is_set)
 {
     start(defaults);
     ranks[1].in_kernel = true;
-    ck_assert_int_eq(first(PULSE_STUCK, 1, 5000), -1);
+    ck_assert_int_eq(first(LIVENESS_STUCK, 1, 5000), -1);
     start((struct heartbeat_limits){.stuck = 30});
-    ck_assert_int_eq(first(PULSE_STUCK, 1, 100), -1);
+    ck_assert_int_eq(first(LIVENESS_STUCK, 1, 100), -1);
     ranks[1].in_kernel = true;
-    ck_assert_int_eq(first(PULSE_STUCK, 101, 5000), 130);
+    ck_assert_int_eq(first(LIVENESS_STUCK, 101, 5000), 130);
 }
 
 TEST(progress_on_any_rank_is_progress)
@@ -95,15 +95,15 @@ TEST(progress_on_any_rank_is_progress)
         start((struct heartbeat_limits){.hang_warn = 10, .hang = 30});
         double moved = 0;
         int warnings = 0;
-        enum pulse kind = PULSE_NOTHING;
-        for (int now = 1; kind != PULSE_HUNG; now++) {
+        enum liveness kind = LIVENESS_NOTHING;
+        for (int now = 1; kind != LIVENESS_HUNG; now++) {
             if (random_below(15) == 0) {
-                witness_touch(&ranks[random_below(2)], now);
+                rank_state_touch(&ranks[random_below(2)], now);
                 moved = now;
             }
-            kind = heartbeat_judge(&heartbeat, ranks, 2, now).kind;
-            warnings += (kind == PULSE_STALLED) - (kind == PULSE_RESUMED);
-            ck_assert_msg((kind == PULSE_HUNG) == (now - moved >= 30) &&
+            kind = heartbeat_check(&heartbeat, ranks, 2, now).kind;
+            warnings += (kind == LIVENESS_STALLED) - (kind == LIVENESS_RESUMED);
+            ck_assert_msg((kind == LIVENESS_HUNG) == (now - moved >= 30) &&
                               warnings == (now - moved >= 10),
                           "seed %u", seed);
         }
@@ -115,7 +115,7 @@ TEST(a_job_whose_groups_are_destroyed_cannot_hang)
     start((struct heartbeat_limits){.hang = 5});
     for (int i = 0; i < 2; i++)
         say(i, 1, "{\"beat\": {}}");
-    ck_assert_int_eq(heartbeat_judge(&heartbeat, ranks, 2, 1000).kind, PULSE_NOTHING);
+    ck_assert_int_eq(heartbeat_check(&heartbeat, ranks, 2, 1000).kind, LIVENESS_NOTHING);
 }
 
 TEST(under_nccl_the_rank_that_launched_fewest_is_awaited)
@@ -127,30 +127,30 @@ TEST(under_nccl_the_rank_that_launched_fewest_is_awaited)
     say(1, 1,
         "{\"beat\": {\"nccl\": {\"0\": 1, \"mesh\": 7}}, \"stack\": [{\"code\": "
         "\"save()\"}]}");
-    ck_assert_ptr_eq(straggler_find(ranks, 2), &ranks[1]);
+    ck_assert_ptr_eq(hung_rank_find(ranks, 2), &ranks[1]);
     say(1, 2, "{\"beat\": {\"nccl\": {\"0\": 1, \"mesh\": 8}}, \"stack\": []}");
-    ck_assert_ptr_null(straggler_find(ranks, 2));
-    witness_free(&ranks[0]);
-    witness_free(&ranks[1]);
+    ck_assert_ptr_null(hung_rank_find(ranks, 2));
+    rank_state_free(&ranks[0]);
+    rank_state_free(&ranks[1]);
 }
 
 TEST(the_straggler_is_named_among_the_ranks_of_a_large_cluster)
 {
     enum { COUNT = 16384, SLOW = 9000 };
-    AUTO_FREE struct witness *all = xcalloc(COUNT, sizeof *all);
+    AUTO_FREE struct rank_state *all = xcalloc(COUNT, sizeof *all);
     for (int i = 0; i < COUNT; i++) {
         AUTO_FREE char *own_group = xformat("%d", 1 + (i / 8));
         json_auto_t *beat =
             json_pack("{s{s{si si}} s[{ss}]}", "beat", "nccl", "0", i == SLOW ? 7 : 8, own_group, 3,
                       "stack", "code", "loss.item()");
-        witness_init(&all[i], i);
-        witness_note(&all[i], beat, 1, 0);
+        rank_state_init(&all[i], i);
+        rank_state_note(&all[i], beat, 1, 0);
     }
-    ck_assert_ptr_eq(straggler_find(all, COUNT), &all[SLOW]);
+    ck_assert_ptr_eq(hung_rank_find(all, COUNT), &all[SLOW]);
     AUTO_TEXT struct text text = {0};
-    straggler_describe_stacks(&text, all, COUNT);
+    hung_rank_describe_stacks(&text, all, COUNT);
     ck_assert_ptr_nonnull(strstr(text_get(&text), "ranks 0-8999,9001-16383: waiting in"));
     ck_assert_ptr_nonnull(strstr(text_get(&text), "rank 9000: not in a collective"));
     for (int i = 0; i < COUNT; i++)
-        witness_free(&all[i]);
+        rank_state_free(&all[i]);
 }

@@ -3,47 +3,47 @@
 
 #include <signal.h>
 
-enum { HARM = ACTION_STOP_RANKS | ACTION_STOP_STRAYS | ACTION_KILL | ACTION_KILL_GPU_HOLDERS };
+enum { HARM = ACTION_STOP_RANKS | ACTION_STOP_ORPHANS | ACTION_KILL | ACTION_KILL_GPU_HOLDERS };
 
 static void happen(struct observation *world, bool killed, bool unkillable)
 {
     world->now += random_below(4000) / 1000.0;
     unsigned event = random_below(40);
     if (killed && !unkillable)
-        world->ranks = world->heirs = world->strays = 0;
+        world->ranks = world->rank_descendants = world->orphans = 0;
     if (event < 6 && world->ranks) {
         world->ranks--;
         world->failed |= event == 0;
-    } else if (event == 6 && world->strays) {
-        world->strays--;
+    } else if (event == 6 && world->orphans) {
+        world->orphans--;
     } else if (event == 7 && world->ranks) {
-        world->strays++;
+        world->orphans++;
     } else if (event == 8) {
         world->signal = SIGINT;
         world->ctrl_cs++;
     } else if (event == 9) {
         world->signal = SIGTERM;
     }
-    world->anything = world->ranks || world->strays;
+    world->anything = world->ranks || world->orphans;
 }
 
 TEST(every_history_ends_and_none_is_cut_short)
 {
     FOR_SEEDS (5000) {
-        struct lifecycle life = {.grace = random_below(40), .linger = random_below(40)};
+        struct shutdown shutdown = {.grace = random_below(40), .linger = random_below(40)};
         struct observation world = {.ranks = 1 + (int)random_below(8)};
         bool unkillable = random_below(5) == 0;
         double told_at = -1;
         double ended_at = -1;
         unsigned all = 0;
-        while (life.phase != PHASE_DONE) {
+        while (shutdown.phase != PHASE_DONE) {
             happen(&world, all & ACTION_KILL, unkillable);
-            enum phase before = life.phase;
-            unsigned actions = lifecycle_step(&life, &world);
+            enum phase before = shutdown.phase;
+            unsigned actions = shutdown_step(&shutdown, &world);
             all |= actions;
             bool healthy = world.ranks && !world.failed && !world.signal;
-            ck_assert_msg(life.phase >= before &&
-                              (healthy ? !actions : life.phase != PHASE_RUNNING),
+            ck_assert_msg(shutdown.phase >= before &&
+                              (healthy ? !actions : shutdown.phase != PHASE_RUNNING),
                           "seed %u", seed);
             if (told_at < 0 && (actions & ACTION_STOP_RANKS))
                 told_at = world.now;
@@ -51,9 +51,10 @@ TEST(every_history_ends_and_none_is_cut_short)
                 ended_at = world.now;
             if ((actions & ACTION_KILL) && world.ranks)
                 ck_assert_msg(told_at >= 0 &&
-                                  (world.now >= told_at + life.grace || world.ctrl_cs >= 2),
+                                  (world.now >= told_at + shutdown.grace || world.ctrl_cs >= 2),
                               "seed %u", seed);
-            ck_assert_msg(healthy || world.now <= ended_at + life.linger + (2 * life.grace) + 20,
+            ck_assert_msg(healthy ||
+                              world.now <= ended_at + shutdown.linger + (2 * shutdown.grace) + 20,
                           "seed %u", seed);
         }
         ck_assert_msg(!world.anything || (all & ACTION_ABANDON), "seed %u", seed);
@@ -62,47 +63,47 @@ TEST(every_history_ends_and_none_is_cut_short)
 
 TEST(a_wrappers_child_gets_the_whole_grace_and_a_dead_ranks_child_does_not)
 {
-    struct lifecycle life = {.grace = 30};
+    struct shutdown shutdown = {.grace = 30};
     struct observation seen = {.ranks = 1, .failed = true, .anything = true};
-    ck_assert(lifecycle_step(&life, &seen) & ACTION_STOP_RANKS);
-    ck_assert_int_eq(life.signal, SIGTERM);
-    seen =
-        (struct observation){.now = 20, .heirs = 1, .strays = 1, .failed = true, .anything = true};
-    ck_assert(!(lifecycle_step(&life, &seen) & ACTION_KILL));
-    seen.heirs = 0;
-    ck_assert(!(lifecycle_step(&life, &seen) & ACTION_KILL));
+    ck_assert(shutdown_step(&shutdown, &seen) & ACTION_STOP_RANKS);
+    ck_assert_int_eq(shutdown.signal, SIGTERM);
+    seen = (struct observation){
+        .now = 20, .rank_descendants = 1, .orphans = 1, .failed = true, .anything = true};
+    ck_assert(!(shutdown_step(&shutdown, &seen) & ACTION_KILL));
+    seen.rank_descendants = 0;
+    ck_assert(!(shutdown_step(&shutdown, &seen) & ACTION_KILL));
     seen.now = 22;
-    ck_assert(lifecycle_step(&life, &seen) & ACTION_KILL);
+    ck_assert(shutdown_step(&shutdown, &seen) & ACTION_KILL);
 }
 
 TEST(the_first_ctrl_c_does_not_disturb_a_checkpoint)
 {
-    struct lifecycle life = {.grace = 30};
+    struct shutdown shutdown = {.grace = 30};
     struct observation seen = {.ranks = 1, .failed = true, .anything = true};
-    lifecycle_step(&life, &seen);
+    shutdown_step(&shutdown, &seen);
     seen.signal = SIGINT;
     seen.ctrl_cs = 1;
-    ck_assert_uint_eq(lifecycle_step(&life, &seen) & HARM, ACTION_STOP_STRAYS);
+    ck_assert_uint_eq(shutdown_step(&shutdown, &seen) & HARM, ACTION_STOP_ORPHANS);
     seen.ctrl_cs = 2;
-    ck_assert(lifecycle_step(&life, &seen) & ACTION_KILL);
-    ck_assert_int_eq(life.ending, ENDING_FAILURE);
+    ck_assert(shutdown_step(&shutdown, &seen) & ACTION_KILL);
+    ck_assert_int_eq(shutdown.ending, ENDING_FAILURE);
 }
 
 /* When the job is first killed or told to stop, if it shows `seen` from the start. */
 static double ends_at(struct observation seen, unsigned harm)
 {
-    struct lifecycle life = {
+    struct shutdown shutdown = {
         .grace = 30, .longest_grace = 600, .linger = 30, .longest_linger = 1800};
     seen.anything = true;
-    while (!(lifecycle_step(&life, &seen) & harm))
+    while (!(shutdown_step(&shutdown, &seen) & harm))
         seen.now += 0.25;
     return seen.now;
 }
 
 TEST(a_writer_gets_more_time_but_not_for_ever)
 {
-    struct observation left = {.strays = 1};
-    ck_assert(ends_at(left, ACTION_STOP_STRAYS) == 30 &&
+    struct observation left = {.orphans = 1};
+    ck_assert(ends_at(left, ACTION_STOP_ORPHANS) == 30 &&
               ends_at(left, ACTION_KILL_GPU_HOLDERS) == 2);
     left.writing = true;
     ck_assert(ends_at(left, HARM) == 1800 && ends_at(left, ACTION_KILL) == 1830);
@@ -116,8 +117,8 @@ TEST(a_writer_gets_more_time_but_not_for_ever)
 
 TEST(a_dead_ranks_child_gets_a_moment)
 {
-    struct observation left = {.strays = 1, .failed = true};
-    ck_assert(ends_at(left, ACTION_STOP_STRAYS) == 1 && ends_at(left, ACTION_KILL) == 3);
+    struct observation left = {.orphans = 1, .failed = true};
+    ck_assert(ends_at(left, ACTION_STOP_ORPHANS) == 1 && ends_at(left, ACTION_KILL) == 3);
     left.runnable = true;
-    ck_assert(ends_at(left, ACTION_STOP_STRAYS) == 5);
+    ck_assert(ends_at(left, ACTION_STOP_ORPHANS) == 5);
 }

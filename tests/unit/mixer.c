@@ -8,12 +8,12 @@
 static char *mix(const char *script)
 {
     struct source sources[] = {{.prefix = "A:"}, {.prefix = "B:"}};
-    struct mixer mixer = {0};
+    struct line_merge line_merge = {0};
     struct text out = {0};
     AUTO_STRV struct strv pieces = strv_split(script, "|");
     for (size_t i = 0; i < pieces.count; i++)
-        mixer_add(&mixer, &out, &sources[pieces.items[i][0] == 'b'], pieces.items[i] + 1,
-                  strlen(pieces.items[i] + 1));
+        line_merge_add(&line_merge, &out, &sources[pieces.items[i][0] == 'b'], pieces.items[i] + 1,
+                       strlen(pieces.items[i] + 1));
     return text_take(&out);
 }
 

@@ -36,10 +36,10 @@ static const struct {
     int launchers, rank;
 } steps[] = {
     {"SLURM_LOCALID=0", SLURM_LAUNCHER, 2, 1},
-    {"SLURM_LOCALID=1", SLURM_STANDBY, 2, 1},
+    {"SLURM_LOCALID=1", SLURM_IDLE_TASK, 2, 1},
     {"SLURM_LOCALID=1 SLURM_GPUS_PER_TASK=1", SLURM_LAUNCHER, 8, 5},
     {"SLURM_LOCALID=1 SLURM_TRES_PER_TASK=cpu=4,gres/gpu=1", SLURM_LAUNCHER, 8, 5},
-    {"SLURM_LOCALID=1 SLURM_GPUS_PER_TASK=1 SLURM_GPU_BIND=none", SLURM_STANDBY, 2, 1},
+    {"SLURM_LOCALID=1 SLURM_GPUS_PER_TASK=1 SLURM_GPU_BIND=none", SLURM_IDLE_TASK, 2, 1},
 };
 
 TABLE_TEST(tasks_that_share_gpus_start_the_job_once, steps)
@@ -72,10 +72,10 @@ static bool is_bad(void *context, struct node_set set)
 TEST(one_bad_node_is_found_in_few_probes_and_two_blame_nobody)
 {
     for (int nodes = 3; nodes <= 64; nodes++) {
-        for (int guilty = 0; guilty < nodes; guilty++) {
-            struct fault one = {{guilty, -1}, 0};
-            struct fault two = {{guilty, (guilty + 1) % nodes}, 0};
-            ck_assert_int_eq(narrow_nodes(nodes, is_bad, &one), guilty);
+        for (int at_fault = 0; at_fault < nodes; at_fault++) {
+            struct fault one = {{at_fault, -1}, 0};
+            struct fault two = {{at_fault, (at_fault + 1) % nodes}, 0};
+            ck_assert_int_eq(narrow_nodes(nodes, is_bad, &one), at_fault);
             ck_assert_int_le(one.probes, 8);
             ck_assert_int_eq(narrow_nodes(nodes, is_bad, &two), -1);
         }

@@ -11,7 +11,7 @@ TEST(any_bytes_become_json_and_harmless_terminal_text)
 {
     FOR_SEEDS (5000) {
         AUTO_FREE char *raw = random_text(awkward, COUNT_OF(awkward), 8);
-        json_auto_t *value = json_text(raw);
+        json_auto_t *value = encode_text(raw);
         ck_assert_msg(json_is_string(value), "seed %u", seed);
         AUTO_TEXT struct text shown = {0};
         text_add_printable(&shown, raw);
@@ -58,7 +58,7 @@ TEST(a_channel_passes_over_bad_and_overlong_lines)
     ck_assert_uint_eq(channel.unread.length, 0);
     text_printf(&channel.unread, "{\"tail\":1}\n{\"good\":2}\n{\"half");
     json_auto_t *message = channel_next(&channel);
-    ck_assert_int_eq(json_get_int(message, "good"), 2);
+    ck_assert_int_eq(field_int(message, "good"), 2);
     ck_assert_ptr_null(channel_next(&channel));
     channel_close(&channel);
 }
