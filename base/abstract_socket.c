@@ -1,10 +1,5 @@
 #include "base/abstract_socket.h"
 
-#include "base/text.h"
-
-#include <errno.h>
-#include <stdio.h>
-#include <string.h>
 #include <sys/un.h>
 
 static int open_socket(const char *name, bool as_holder)

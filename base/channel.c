@@ -1,9 +1,6 @@
 #include "base/channel.h"
 
-#include <errno.h>
-#include <string.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 int channel_send(int fd, json_t *message)
 {

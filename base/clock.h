@@ -1,7 +1,6 @@
 /* Times are seconds in a double. INFINITY is a deadline that never comes. */
 #pragma once
 
-#include <math.h>
 #include <time.h>
 
 static inline double clock_read(clockid_t clock)

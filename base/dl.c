@@ -1,7 +1,6 @@
 #include "base/dl.h"
 
 #include <dlfcn.h>
-#include <string.h>
 
 int dl_load(const char *file, const struct dl_symbol *symbols, void *table, struct error *err)
 {

@@ -1,9 +1,7 @@
 /* Fills a struct of function pointers from a shared library, by a table. */
 #pragma once
 
-#include "base/error.h"
-
-#include <stdbool.h>
+#include "base/common.h"
 
 struct dl_symbol {
     const char *name;

@@ -3,27 +3,14 @@
 #include "base/text.h"
 
 #include <dirent.h>
-#include <errno.h>
-#include <fcntl.h>
 #include <ftw.h>
 #include <libgen.h>
-#include <limits.h>
 #include <poll.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
-
-#define FORMAT_PATH(path, format)                                                                  \
-    va_list args;                                                                                  \
-    va_start(args, format);                                                                        \
-    AUTO_FREE char *(path) = xvformat(format, args);                                               \
-    va_end(args)
 
 char *file_read(const char *path_format, ...)
 {
-    FORMAT_PATH(path, path_format);
+    FORMAT_ARGUMENTS(path, path_format);
     /* O_NONBLOCK: a FIFO in the file's place must not hold us. */
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
@@ -38,7 +25,7 @@ char *file_read(const char *path_format, ...)
 
 char *file_link(const char *path_format, ...)
 {
-    FORMAT_PATH(path, path_format);
+    FORMAT_ARGUMENTS(path, path_format);
     char target[PATH_MAX];
     ssize_t length = readlink(path, target, sizeof target);
     return length < 0 ? NULL : xstrndup(target, (size_t)length);
@@ -46,7 +33,7 @@ char *file_link(const char *path_format, ...)
 
 struct strv file_list(const char *path_format, ...)
 {
-    FORMAT_PATH(path, path_format);
+    FORMAT_ARGUMENTS(path, path_format);
     struct strv names = {0};
     DIR *folder = opendir(path);
     if (!folder)
@@ -96,23 +83,45 @@ char *path_behind_links(const char *path)
     return target;
 }
 
+int file_write_and_rename(const char *path, const char *content, mode_t mode, bool sync)
+{
+    AUTO_FREE char *draft = xformat("%s.%d.tmp", path, getpid());
+    AUTO_CLOSE int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, mode);
+    if (fd >= 0 && file_write_all(fd, content, strlen(content)) == 0) {
+        if (sync)
+            fdatasync(fd);
+        if (close(take_fd(&fd)) == 0 && rename(draft, path) == 0)
+            return 0;
+    }
+    int cause = errno;
+    unlink(draft);
+    errno = cause;
+    return -1;
+}
+
 int file_replace(const char *path, const char *content)
 {
     struct stat info;
     if (stat(path, &info) == 0 && !S_ISREG(info.st_mode))
         return file_write(path, O_APPEND, content);
     AUTO_FREE char *target = path_behind_links(path);
-    AUTO_FREE char *draft = xformat("%s.%d.tmp", target, getpid());
-    if (file_write(draft, O_CREAT | O_TRUNC | O_NOFOLLOW, content) == 0 &&
-        rename(draft, target) == 0)
+    if (file_write_and_rename(target, content, 0666, false) == 0)
         return 0;
-    int cause = errno;
-    unlink(draft);
-    errno = cause;
     /* A file mounted into a container, or one in a folder that is not ours, cannot be renamed. */
-    return cause == EBUSY || cause == EACCES || cause == EROFS
+    return errno == EBUSY || errno == EACCES || errno == EROFS
                ? file_write(target, O_TRUNC, content)
                : -1;
+}
+
+int file_copy_new(int from, off_t *offset, int to)
+{
+    char bytes[65536];
+    off_t end = lseek(from, 0, SEEK_END);
+    for (ssize_t length; *offset < end && (length = pread(from, bytes, sizeof bytes, *offset)) > 0;
+         *offset += length)
+        if (file_write_all(to, bytes, (size_t)length) < 0)
+            return -1;
+    return 0;
 }
 
 int file_make_folders(const char *path)

@@ -3,8 +3,6 @@
 
 #include "base/strv.h"
 
-#include <stdbool.h>
-
 /* The file's first MiB as a string, or NULL. */
 char *file_read(const char *path_format, ...) PRINTF_LIKE(1, 2);
 /* A symbolic link's target, or NULL. */
@@ -16,8 +14,13 @@ struct strv file_list(const char *path_format, ...) PRINTF_LIKE(1, 2);
 int file_write_all(int fd, const char *bytes, size_t length);
 /* `flags` are added to those of open. */
 int file_write(const char *path, int flags, const char *content);
-/* Readers see the old content or the new. A device or a pipe is written in place. */
+/* Writes a new file beside `path`, and renames it. Readers see the old content or the new. */
+int file_write_and_rename(const char *path, const char *content, mode_t mode, bool sync);
+/* The same behind any links. A device or a pipe is written in place. */
 int file_replace(const char *path, const char *content);
+/* Copies from `offset` to the present end of the file, and moves `offset` there. It stops at that
+ * end because the writer may be faster than `to`. Fails only if `to` does. */
+int file_copy_new(int from, off_t *offset, int to);
 /* As mkdir -p. */
 int file_make_folders(const char *path);
 /* Follows no link and stays on one file system. */

@@ -1,12 +1,9 @@
 #include "base/host.h"
 
-#include "base/error.h"
 #include "base/file.h"
 
-#include <stdio.h>
-#include <string.h>
+#include <pwd.h>
 #include <sys/utsname.h>
-#include <unistd.h>
 #include <uv.h>
 
 const char *host_name(void)
@@ -58,4 +55,21 @@ struct label random_uuid(void)
              part[1], part[2], part[3] & 0xfffU, (part[4] & 0x3fffU) | 0x8000U, part[5], part[6],
              part[7]);
     return label;
+}
+
+struct label user_name(uid_t uid)
+{
+    struct label name;
+    snprintf(name.text, sizeof name.text, "%u", uid);
+    FILE *file = fopen("/etc/passwd", "re");
+    char line[4096];
+    struct passwd entry;
+    struct passwd *found = NULL;
+    while (file && fgetpwent_r(file, &entry, line, sizeof line, &found) == 0 && entry.pw_uid != uid)
+        ;
+    if (found)
+        snprintf(name.text, sizeof name.text, "%s", entry.pw_name);
+    if (file)
+        fclose(file);
+    return name;
 }

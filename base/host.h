@@ -3,8 +3,6 @@
 
 #include "base/text.h"
 
-#include <sys/types.h>
-
 const char *host_name(void);
 /* "BOOT/NETWORK": this run of this kernel, and the network namespace of `pid`, or ours for 0. That
  * is as far as a name of base/abstract_socket.h reaches. A part that cannot be read is empty. */
@@ -13,3 +11,6 @@ bool host_same_boot(const char *place);
 void random_bytes(void *bytes, size_t length);
 /* A version 4 UUID. */
 struct label random_uuid(void);
+
+/* A name from /etc/passwd alone, since getpwuid may wait for a directory server; or the number. */
+struct label user_name(uid_t uid);

@@ -22,6 +22,15 @@ void fields_add(json_t *object, json_t *fields)
     json_decref(fields);
 }
 
+struct strv decode_texts(const json_t *array)
+{
+    struct strv texts = strv_copy(NULL);
+    for (size_t i = 0; i < json_array_size(array); i++)
+        if (json_is_string(json_array_get(array, i)))
+            strv_add(&texts, json_string_value(json_array_get(array, i)));
+    return texts;
+}
+
 const char *field_text(const json_t *object, const char *key)
 {
     const char *text = json_string_value(json_object_get(object, key));
@@ -59,4 +68,46 @@ char *encode_line(const json_t *value)
 char *encode_document(const json_t *value)
 {
     return dump(value, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
+}
+
+void fields_read(void *to, const struct field *fields, const json_t *object)
+{
+    for (const struct field *field = fields; field->name; field++) {
+        void *member = (char *)to + field->offset;
+        json_t *value = json_object_get(object, field->name);
+        if (field->type == FIELD_BOOL)
+            *(bool *)member = json_is_true(value);
+        else if (field->type == FIELD_INT)
+            *(int *)member = (int)field_int(object, field->name);
+        else if (field->type == FIELD_INT64)
+            *(int64_t *)member = field_int(object, field->name);
+        else if (field->type == FIELD_DOUBLE)
+            *(double *)member = json_number_value(value);
+        else if (field->type == FIELD_TEXT)
+            *(const char **)member = field_text(object, field->name);
+        else
+            *(json_t **)member = json_is_null(value) ? NULL : value;
+    }
+}
+
+static json_t *encode_member(const void *member, enum field_type type)
+{
+    if (type == FIELD_BOOL)
+        return json_boolean(*(const bool *)member);
+    if (type == FIELD_INT || type == FIELD_INT64)
+        return encode_known(type == FIELD_INT ? *(const int *)member : *(const int64_t *)member);
+    if (type == FIELD_DOUBLE)
+        return json_real(*(const double *)member);
+    if (type == FIELD_TEXT)
+        return encode_text(*(const char *const *)member);
+    return *(json_t *const *)member ? json_incref(*(json_t *const *)member) : json_null();
+}
+
+json_t *fields_write(const void *from, const struct field *fields)
+{
+    json_t *object = json_object();
+    for (const struct field *field = fields; field->name; field++)
+        json_object_set_new(object, field->name,
+                            encode_member((const char *)from + field->offset, field->type));
+    return object;
 }

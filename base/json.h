@@ -1,8 +1,9 @@
 /* Jansson, with text repaired on the way in and readers that tolerate what is missing. */
 #pragma once
 
+#include "base/strv.h"
+
 #include <jansson.h>
-#include <stdbool.h>
 
 /* A string from any bytes; null from NULL. Jansson itself refuses invalid UTF-8. */
 json_t *encode_text(const char *bytes);
@@ -11,6 +12,9 @@ json_t *encode_known(json_int_t number);
 
 /* Adds the fields of `fields`, which it takes over. Jansson has this only from 2.13 on. */
 void fields_add(json_t *object, json_t *fields);
+
+/* The strings of an array; other items are left out. */
+struct strv decode_texts(const json_t *array);
 
 /* "" if the field is absent or no string. */
 const char *field_text(const json_t *object, const char *key);
@@ -22,3 +26,24 @@ bool field_bool(const json_t *object, const char *key);
 /* The value and a newline: on one line, or indented for people. */
 char *encode_line(const json_t *value);
 char *encode_document(const json_t *value);
+
+/* A table of fields copies a struct to or from a JSON object, so that each key is written once and
+ * the rest of the program sees only the struct. It ends in {0}. */
+enum field_type { FIELD_BOOL, FIELD_INT, FIELD_INT64, FIELD_DOUBLE, FIELD_TEXT, FIELD_JSON };
+
+struct field {
+    const char *name;
+    size_t offset;
+    enum field_type type;
+};
+
+/* clang-format off */
+#define FIELD(tag, member) {#member, offsetof(struct tag, member), _Generic(((struct tag *)0)->member, \
+    bool: FIELD_BOOL, int: FIELD_INT, int64_t: FIELD_INT64, double: FIELD_DOUBLE, \
+    const char *: FIELD_TEXT, json_t *: FIELD_JSON)}
+/* clang-format on */
+
+/* A missing field is as from the readers above, or NULL. Pointers lead into `object`. */
+void fields_read(void *to, const struct field *fields, const json_t *object);
+/* NULL and negative integers become null. */
+json_t *fields_write(const void *from, const struct field *fields);

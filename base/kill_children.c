@@ -3,22 +3,18 @@
 #include "base/clock.h"
 #include "base/shared_server.h"
 
-#include <errno.h>
-#include <signal.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 void signal_child_group(pid_t child, int signal)
 {
     /* Until its setsid, a new child is still in our own group. */
     pid_t group = getpgid(child);
     if (job_group_is_shared(group)) {
-        size_t count;
-        AUTO_FREE struct proc *job = job_descendants(&count);
-        for (size_t i = 0; i < count; i++)
-            if (job[i].group == group)
-                proc_signal(&job[i], signal);
+        AUTO_PROCS struct procs job = job_descendants();
+        for (size_t i = 0; i < job.count; i++)
+            if (job.items[i].group == group)
+                proc_signal(&job.items[i], signal);
         return;
     }
     if (group <= 1 || group == getpgrp() || kill(-group, signal) < 0 || signal == SIGKILL)

@@ -1,10 +1,6 @@
 #include "base/kill_pipe.h"
 
-#include "base/alloc.h"
-
-#include <fcntl.h>
-#include <signal.h>
-#include <unistd.h>
+#include "base/common.h"
 
 int kill_pipe_open(struct kill_pipe *kill_pipe)
 {

@@ -3,9 +3,6 @@
 #include "base/text.h"
 
 #include <ctype.h>
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
 #define DIGITS "0123456789"

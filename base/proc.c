@@ -2,18 +2,10 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "base/secret.h"
 
-#include <fcntl.h>
 #include <fnmatch.h>
-#include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 /* The same on x86-64 and aarch64, and absent from old headers. */
 #ifndef SYS_pidfd_send_signal
@@ -177,24 +169,43 @@ struct pids proc_own_children(void)
     return children;
 }
 
-struct proc *proc_descendants(pid_t root, bool (*skip)(const struct proc *), size_t *count)
+struct procs proc_descendants(pid_t root, bool (*skip)(const struct proc *))
 {
-    struct proc *found = NULL;
-    *count = 0;
+    struct procs found = {0};
     pid_t parent = root;
-    for (size_t next = 0;; parent = found[next++].pid) {
+    for (size_t next = 0;; parent = found.items[next++].pid) {
         AUTO_PIDS struct pids children = {0};
         add_children(&children, parent);
         for (size_t i = 0; i < children.count; i++) {
             struct proc proc;
-            /* The pid may have passed to a stranger since it was listed. */
+            /* Another process may have got the pid since it was listed. */
             if (proc_read(children.items[i], &proc) && proc.parent == parent &&
                 !(skip && skip(&proc)))
-                *APPEND(found, *count) = proc;
+                *APPEND(found.items, found.count) = proc;
         }
-        if (next == *count)
+        if (next == found.count)
             return found;
     }
+}
+
+struct procs procs_family(const struct procs *all, const struct pids *roots)
+{
+    struct procs family = {0};
+    AUTO_PIDS struct pids below = {0};
+    for (size_t i = 0; i < all->count; i++) {
+        const struct proc *proc = &all->items[i];
+        if (!pids_has(roots, proc->pid) && !pids_has(&below, proc->parent))
+            continue;
+        pids_add(&below, proc->pid);
+        if (proc->state != 'Z')
+            *APPEND(family.items, family.count) = *proc;
+    }
+    return family;
+}
+
+void procs_free(struct procs *procs)
+{
+    free_at(&procs->items);
 }
 
 bool proc_has_open(pid_t pid, const char *pattern)
@@ -206,50 +217,6 @@ bool proc_has_open(pid_t pid, const char *pattern)
             return true;
     }
     return false;
-}
-
-enum gpu_use proc_gpu_file_use(const struct proc *proc, const char *path, bool mapped)
-{
-    /* WSL's driver maps a GPU's memory under no name, so there the addresses must tell. */
-    if (starts_with(path, "/dev/dxg"))
-        return mapped || proc->address_space >= LEAST_CUDA_SPACE ? GPU_HELD : GPU_OPEN;
-    /* Not /dev/nvidiactl, which is no one GPU's. */
-    if (fnmatch("/dev/nvidia[0-9]*", path, 0) != 0 && !starts_with(path, "/dev/nvidia-uvm"))
-        return GPU_UNUSED;
-    return mapped ? GPU_HELD : GPU_OPEN;
-}
-
-enum gpu_use proc_gpu_use(const struct proc *proc)
-{
-    enum gpu_use use = GPU_UNUSED;
-    AUTO_STRV struct strv fds = file_list("/proc/%d/fd", proc->pid);
-    for (size_t i = 0; i < fds.count && use != GPU_HELD; i++) {
-        AUTO_FREE char *path = file_link("/proc/%d/fd/%s", proc->pid, fds.items[i]);
-        enum gpu_use own = path ? proc_gpu_file_use(proc, path, false) : GPU_UNUSED;
-        use = own == GPU_UNUSED ? use : own;
-    }
-    AUTO_STRV struct strv devices = proc_mapped_devices(proc);
-    for (size_t i = 0; i < devices.count; i++)
-        if (proc_gpu_file_use(proc, devices.items[i], true) == GPU_HELD)
-            return GPU_HELD;
-    return use == GPU_OPEN && proc_is_stuck(proc) ? GPU_PERHAPS_HELD : use;
-}
-
-char *proc_command(const struct proc *proc)
-{
-    enum { SHOWN = 100 };
-    AUTO_STRV struct strv typed = proc_words(proc);
-    AUTO_STRV struct strv words = secret_hide_in_words(typed.items);
-    AUTO_TEXT struct text all = {0};
-    for (size_t i = 0; i < words.count && all.length <= SHOWN; i++)
-        if (*words.items[i])
-            text_item(&all, " ", "%s",
-                      i || strchr(words.items[0], ' ') ? words.items[i]
-                                                       : path_name(words.items[0]));
-    for (char *c = all.data; c && (c = strchr(c, '\n'));)
-        *c = ' ';
-    return xformat("%.*s%s", SHOWN, all.length ? all.data : proc->name,
-                   all.length > SHOWN ? "..." : "");
 }
 
 bool proc_is_alive(const struct proc *proc)
@@ -271,37 +238,6 @@ struct strv proc_split(const struct text *content)
     for (size_t at = 0; at < content->length; at += strlen(content->data + at) + 1)
         strv_add(&items, content->data + at);
     return items;
-}
-
-struct label user_name(uid_t uid)
-{
-    struct label name;
-    snprintf(name.text, sizeof name.text, "%u", uid);
-    AUTO_FREE char *passwd = file_read("/etc/passwd");
-    AUTO_STRV struct strv lines = strv_split(passwd ? passwd : "", "\n");
-    for (size_t i = 0; i < lines.count; i++) {
-        AUTO_STRV struct strv fields = strv_split(lines.items[i], ":");
-        if (fields.count > 2 && strcmp(fields.items[2], name.text) == 0) {
-            snprintf(name.text, sizeof name.text, "%s", fields.items[0]);
-            break;
-        }
-    }
-    return name;
-}
-
-void proc_describe(struct text *text, pid_t pid, bool with_user)
-{
-    struct proc proc;
-    struct stat info;
-    AUTO_FREE char *folder = xformat("/proc/%d", pid);
-    text_printf(text, "pid %d", pid);
-    if (!proc_read(pid, &proc))
-        return;
-    text_printf(text, " (");
-    if (with_user && stat(folder, &info) == 0)
-        text_printf(text, "user %s, ", user_name(info.st_uid).text);
-    AUTO_FREE char *command = proc_command(&proc);
-    text_printf(text, "%s)", command);
 }
 
 int proc_signal(const struct proc *proc, int signal)

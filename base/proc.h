@@ -4,11 +4,9 @@
 #include "base/strv.h"
 #include "base/text.h"
 
-#include <sys/types.h>
-
 #define AUTO_PIDS __attribute__((cleanup(pids_free)))
 
-#define LEAST_CUDA_SPACE (1ULL << 30) /* CUDA reserves gigabytes of addresses as it starts */
+#define AUTO_PROCS __attribute__((cleanup(procs_free)))
 
 struct pids {
     pid_t *items;
@@ -34,6 +32,15 @@ struct proc {
     char name[64];
 };
 
+struct procs {
+    struct proc *items;
+    size_t count;
+};
+
+/* Those of `all`, which has parents first, that are one of `roots` or below one. No zombies. */
+struct procs procs_family(const struct procs *all, const struct pids *roots);
+void procs_free(struct procs *procs);
+
 bool proc_parse_stat(const char *line, struct proc *proc);
 bool proc_read(pid_t pid, struct proc *proc);
 /* The value of a "Name:" line of /proc/PID/status, or NULL. */
@@ -44,22 +51,10 @@ struct pids proc_all(void);
 struct pids proc_own_children(void);
 /* Everything below `root` at the moment of looking, parents first. `skip`, unless NULL, leaves out
  * a process with all that is below it. */
-struct proc *proc_descendants(pid_t root, bool (*skip)(const struct proc *), size_t *count);
+struct procs proc_descendants(pid_t root, bool (*skip)(const struct proc *));
 
 /* Whether it has an open file whose path matches a shell pattern. */
 bool proc_has_open(pid_t pid, const char *pattern);
-
-/* CUDA maps a GPU's device file. A monitor, such as nvtop or nv-hostengine, only opens it. */
-enum gpu_use {
-    GPU_UNUSED,
-    GPU_OPEN,
-    GPU_PERHAPS_HELD, /* open, and its mappings cannot be read now */
-    GPU_HELD,
-};
-
-enum gpu_use proc_gpu_use(const struct proc *proc);
-/* What one of its files, open or mapped, shows of that. */
-enum gpu_use proc_gpu_file_use(const struct proc *proc, const char *path, bool mapped);
 
 /* Whether that very process still has a thread, and with it its files and memory. */
 bool proc_is_alive(const struct proc *proc);
@@ -79,8 +74,6 @@ struct strv proc_environment(const struct proc *proc);
 struct strv proc_mapped_devices(const struct proc *proc);
 /* The start of its command line, for people. */
 char *proc_command(const struct proc *proc);
-/* A name from /etc/passwd alone, since getpwuid may wait for a directory server; or the number. */
-struct label user_name(uid_t uid);
 /* Adds "pid 12 (python upload.py)". */
 void proc_describe(struct text *text, pid_t pid, bool with_user);
 

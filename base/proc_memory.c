@@ -2,13 +2,12 @@
  * stuck in a driver or a file system may hold the lock on that for ever. */
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/host.h"
 #include "base/proc.h"
+#include "base/secret.h"
 #include "base/task.h"
 
-#include <fcntl.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #define SECONDS_BEHIND_A_STUCK_THREAD 0.1
 #define SECONDS_AT_MOST 3
@@ -125,4 +124,36 @@ struct strv proc_mapped_devices(const struct proc *proc)
             strv_add(&devices, path);
     }
     return devices;
+}
+
+char *proc_command(const struct proc *proc)
+{
+    enum { SHOWN = 100 };
+    AUTO_STRV struct strv typed = proc_words(proc);
+    AUTO_STRV struct strv words = secret_hide_in_words(typed.items);
+    AUTO_TEXT struct text all = {0};
+    for (size_t i = 0; i < words.count && all.length <= SHOWN; i++)
+        if (*words.items[i])
+            text_item(&all, " ", "%s",
+                      i || strchr(words.items[0], ' ') ? words.items[i]
+                                                       : path_name(words.items[0]));
+    for (char *c = all.data; c && (c = strchr(c, '\n'));)
+        *c = ' ';
+    return xformat("%.*s%s", SHOWN, all.length ? all.data : proc->name,
+                   all.length > SHOWN ? "..." : "");
+}
+
+void proc_describe(struct text *text, pid_t pid, bool with_user)
+{
+    struct proc proc;
+    struct stat info;
+    AUTO_FREE char *folder = xformat("/proc/%d", pid);
+    text_printf(text, "pid %d", pid);
+    if (!proc_read(pid, &proc))
+        return;
+    text_printf(text, " (");
+    if (with_user && stat(folder, &info) == 0)
+        text_printf(text, "user %s, ", user_name(info.st_uid).text);
+    AUTO_FREE char *command = proc_command(&proc);
+    text_printf(text, "%s)", command);
 }

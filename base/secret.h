@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/json.h"
-#include "base/strv.h"
 
 /* A copy of a command line with "(secret)" for each value that is plainly one. */
 struct strv secret_hide_in_words(char *const *words);

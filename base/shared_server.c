@@ -2,12 +2,8 @@
 
 #include "base/file.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 static struct pids own_sessions;
 static bool windows_seen;        /* a tmux or screen has been below us */
@@ -158,9 +154,11 @@ void job_note_session(pid_t session)
     pids_add(&own_sessions, session);
 }
 
-void job_forget_sessions(void)
+void job_forget_session(pid_t session)
 {
-    pids_free(&own_sessions);
+    for (size_t i = own_sessions.count; i-- > 0;)
+        if (own_sessions.items[i] == session)
+            own_sessions.items[i] = own_sessions.items[--own_sessions.count];
 }
 
 struct pids job_children(struct pids *spared)
@@ -179,9 +177,9 @@ struct pids job_children(struct pids *spared)
     return children;
 }
 
-struct proc *job_descendants(size_t *count)
+struct procs job_descendants(void)
 {
     AUTO_PIDS struct pids children = proc_own_children();
     find_servers(&children);
-    return proc_descendants(getpid(), is_spared, count);
+    return proc_descendants(getpid(), is_spared);
 }

@@ -10,10 +10,10 @@ pid_t shared_server_named_in(char *const *env);
 
 /* A session that this process has started is always the job's. */
 void job_note_session(pid_t session);
-void job_forget_sessions(void);
+void job_forget_session(pid_t session);
 /* As proc_own_children, less those that are not the job's. `spared`, unless NULL, gets those. */
 struct pids job_children(struct pids *spared);
 /* All of the job that is below this process, parents first. */
-struct proc *job_descendants(size_t *count);
+struct procs job_descendants(void);
 /* Whether either of the two has found a process in this group that is not the job's. */
 bool job_group_is_shared(pid_t group);

@@ -2,10 +2,8 @@
 
 #include "base/parse.h"
 
-#include <stdio.h>
 #include <strings.h>
 #include <sys/signalfd.h>
-#include <unistd.h>
 
 #define NAMED(name) [SIG##name] = #name
 

@@ -3,8 +3,6 @@
 
 #include "base/text.h"
 
-#include <signal.h>
-
 /* "SIGTERM", or "signal 40". */
 struct label signal_name(int number);
 /* Takes SIGTERM, term or 15. Gives 0 for anything else. */

@@ -3,13 +3,9 @@
 #include "base/clock.h"
 #include "base/signals.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <string.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 static struct rlimit inherited_files;
 

@@ -2,7 +2,7 @@
  * parent-death signal and a tripwire. It does not wait for exec, which a dead disk can block. */
 #pragma once
 
-#include "base/error.h"
+#include "base/common.h"
 #include "base/kill_pipe.h"
 
 #include <sched.h>

@@ -2,12 +2,11 @@
 
 #include "base/text.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 static void add_owned(struct strv *vector, char *item)
 {
-    vector->items = xrealloc(vector->items, (vector->count + 2) * sizeof *vector->items);
+    size_t used = vector->count + 1; /* with the NULL; the room doubles at each power of two */
+    if (!(used & (used - 1)))
+        vector->items = xrealloc(vector->items, 2 * used * sizeof *vector->items);
     vector->items[vector->count++] = item;
     vector->items[vector->count] = NULL;
 }
@@ -101,10 +100,7 @@ void env_unset(struct strv *env, const char *name)
 
 void env_set(struct strv *env, const char *name, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    AUTO_FREE char *value = xvformat(format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(value, format);
     env_unset(env, name);
     strv_addf(env, "%s=%s", name, value);
 }

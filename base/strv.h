@@ -1,9 +1,7 @@
 /* An owning, NULL-terminated vector of strings: an argv or an environment. */
 #pragma once
 
-#include "base/alloc.h"
-
-#include <stdbool.h>
+#include "base/common.h"
 
 #define AUTO_STRV __attribute__((cleanup(strv_free)))
 

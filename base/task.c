@@ -1,10 +1,9 @@
 #include "base/task.h"
 
-#include "base/alloc.h"
 #include "base/clock.h"
+#include "base/common.h"
 
 #include <pthread.h>
-#include <stdlib.h>
 
 struct task {
     void (*work)(void *);

@@ -1,6 +1,6 @@
 #include "base/tcp_sent.h"
 
-#include "base/alloc.h"
+#include "base/common.h"
 
 #include <linux/inet_diag.h>
 #include <linux/rtnetlink.h>

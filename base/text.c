@@ -1,9 +1,5 @@
 #include "base/text.h"
 
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
 void text_add(struct text *text, const char *bytes, size_t length)
 {
     if (!text->data || text->length + length >= text->capacity) {

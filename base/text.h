@@ -1,10 +1,7 @@
 /* A growing string, and the ways in which foreign text is made safe to show. */
 #pragma once
 
-#include "base/alloc.h"
-
-#include <stdbool.h>
-#include <stdint.h>
+#include "base/common.h"
 
 #define AUTO_TEXT __attribute__((cleanup(text_free)))
 

@@ -2,8 +2,6 @@
 
 #include "base/strv.h"
 
-#include <string.h>
-
 static const struct known_error table[] = {
     {"port-in-use",
      "server socket has failed to listen|name: EADDRINUSE|RuntimeError: Address already in use",

@@ -1,8 +1,6 @@
 /* Known error texts, with what causes each and what to do about it. */
 #pragma once
 
-#include "base/text.h"
-
 /* An echo is what a rank says when the fault is another rank's. */
 enum secondary_error { SECONDARY_NONE, SECONDARY_CLOSED, SECONDARY_TIMEOUT };
 

@@ -1,5 +1,6 @@
 # unpack_pinned(RESULT URL SHA256...) unpacks a source archive that has one of these checksums, and
-# sets RESULT to its folder. The archive is any file in $GPULAUNCH_SOURCES, or else the URL's.
+# sets RESULT to its folder and RESULT_archive to a copy of it. The archive is any file in
+# $GPULAUNCH_SOURCES, or else the URL's.
 
 function(find_by_checksum result folder)
   file(GLOB archives "${folder}/*.tar.gz")
@@ -32,16 +33,18 @@ endfunction()
 function(unpack_pinned result url)
   string(SUBSTRING ${ARGV2} 0 12 key)
   set(folder "${CMAKE_BINARY_DIR}/pinned/${key}")
-  if(NOT EXISTS "${folder}.done")
+  if(NOT EXISTS "${folder}.done" OR NOT EXISTS "${folder}.tar.gz")
     set(archive "")
     if(IS_DIRECTORY "$ENV{GPULAUNCH_SOURCES}")
       get_filename_component(sources "$ENV{GPULAUNCH_SOURCES}" ABSOLUTE)
       find_by_checksum(archive "${sources}" ${ARGN})
     endif()
-    if(NOT archive)
-      set(archive "${folder}.tar.gz")
-      download_checked("${url}" "${archive}" ${ARGN})
+    if(archive)
+      configure_file("${archive}" "${folder}.tar.gz" COPYONLY)
+    else()
+      download_checked("${url}" "${folder}.tar.gz" ${ARGN})
     endif()
+    set(archive "${folder}.tar.gz")
     file(MAKE_DIRECTORY "${folder}")
     execute_process(COMMAND ${CMAKE_COMMAND} -E tar xf "${archive}" WORKING_DIRECTORY "${folder}"
       RESULT_VARIABLE failed)
@@ -52,4 +55,5 @@ function(unpack_pinned result url)
   endif()
   file(GLOB top "${folder}/*")
   set(${result} "${top}" PARENT_SCOPE)
+  set(${result}_archive "${folder}.tar.gz" PARENT_SCOPE)
 endfunction()

@@ -15,15 +15,15 @@ install(DIRECTORY licenses DESTINATION ${share}/doc/gpulaunch)
 if(CMAKE_CROSSCOMPILING AND NOT CMAKE_CROSSCOMPILING_EMULATOR)
   message(WARNING "No man page or completion: they need CMAKE_CROSSCOMPILING_EMULATOR")
 else()
-  add_executable(man_page packaging/man_page.c)
-  target_include_directories(man_page PRIVATE ${PROJECT_SOURCE_DIR})
+  add_executable(manual packaging/manual.c)
+  target_link_libraries(manual PRIVATE launcher)
   set(manual ${PROJECT_SOURCE_DIR}/docs/gpulaunch.1.in)
   add_custom_command(OUTPUT gpulaunch.1 gpulaunch.bash _gpulaunch VERBATIM
-    DEPENDS man_page gpulaunch ${manual}
-    COMMAND man_page < ${manual} > gpulaunch.1
+    DEPENDS manual gpulaunch ${manual}
+    COMMAND manual man < ${manual} > gpulaunch.1
     COMMAND gpulaunch --print-completion bash > gpulaunch.bash
     COMMAND gpulaunch --print-completion zsh > _gpulaunch)
-  add_custom_target(manual ALL DEPENDS gpulaunch.1 gpulaunch.bash _gpulaunch)
+  add_custom_target(pages ALL DEPENDS gpulaunch.1 gpulaunch.bash _gpulaunch)
 
   # OPTIONAL, for those who build the target gpulaunch alone.
   set(built ${PROJECT_BINARY_DIR})

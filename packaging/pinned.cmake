@@ -32,6 +32,8 @@ macro(add_pinned_nettle)
   set(NETTLE_USE_MINI_GMP 0)
   unpack_pinned(source https://ftp.gnu.org/gnu/nettle/nettle-${MAJOR_VERSION}.${MINOR_VERSION}.1.tar.gz
     b0fcdd7fc0cdea6e80dcf1dd85ba794af0d5b4a57e26397eee3bc193272d9132)
+  # For packaging/release: the LGPL asks that it goes with the binaries.
+  configure_file(${source_archive} nettle-${MAJOR_VERSION}.${MINOR_VERSION}.1.tar.gz COPYONLY)
   set(parts hmac hmac-sha256 memeql-sec memxor sha256 sha256-compress-n sha256-meta write-be32)
   list(TRANSFORM parts REPLACE "(.+)" "${source}/\\1.c")
   add_library(nettle STATIC ${parts})

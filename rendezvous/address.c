@@ -1,8 +1,8 @@
 #include "rendezvous/address.h"
 
-#include <errno.h>
+#include "base/parse.h"
+
 #include <netdb.h>
-#include <string.h>
 
 static socklen_t size_of(const union address *address)
 {
@@ -78,4 +78,22 @@ int address_dial(union address address, int port)
         (connect(fd, &address.any, size_of(&address)) < 0 && errno != EINPROGRESS))
         return -1;
     return take_fd(&fd);
+}
+
+char *endpoint_parse(const char *text, int *port)
+{
+    text += starts_with(text, "tcp://") ? strlen("tcp://") : 0;
+    const char *end = text + strlen(text);
+    const char *colon = strchr(text, ':');
+    if (*text == '[') {
+        if (!(end = strchr(++text, ']')) || (end[1] && end[1] != ':'))
+            return NULL;
+        colon = end[1] ? end + 1 : NULL;
+    } else if (colon && strchr(colon + 1, ':')) {
+        colon = NULL;
+    } else if (colon) {
+        end = colon;
+    }
+    return colon && !parse_int(colon + 1, 0, 65535, port) ? NULL
+                                                          : xstrndup(text, (size_t)(end - text));
 }

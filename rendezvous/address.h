@@ -23,3 +23,7 @@ bool address_equal(const union address *a, const union address *b);
 bool address_is_public(const union address *address);
 /* Begins a connection, on a non-blocking socket. */
 int address_dial(union address address, int port);
+
+/* Takes "host", "host:port", "[v6]:port" or a bare IPv6 address. Gives the host, which may be
+ * empty, or NULL for a bad port. `port` is left alone if none is given. */
+char *endpoint_parse(const char *text, int *port);

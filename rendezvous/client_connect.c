@@ -3,59 +3,55 @@
  *
  * A node that listens although the address is not its own, as behind a Kubernetes service, also
  * calls that address. If another launcher answers, it gives way. */
-#include "rendezvous/client.h"
+#include "rendezvous/client_connect.h"
 
-#include "base/clock.h"
 #include "base/host.h"
-#include "base/proc.h"
 #include "rendezvous/interface.h"
+#include "rendezvous/resolver.h"
+#include "rendezvous/server.h"
 
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
-#include <unistd.h>
 
 #define SECONDS_TO_CONNECT 4
 #define SECONDS_TO_GREET 15
 #define SECONDS_TO_GREET_AMONG_CHOICES 3
 #define NOTICE_EVERY 30
 
-char *search_describe_endpoint(const struct rdzv_settings *rdzv)
+char *connect_describe_endpoint(const struct rdzv_settings *rdzv)
 {
     return xformat(strchr(rdzv->host, ':') ? "[%s]:%d" : "%s:%d", rdzv->host, rdzv->port);
 }
 
-static bool endpoint_is_here(const struct client *client)
+static bool endpoint_is_here(const struct connection *connection)
 {
-    const struct resolved *found = resolver_result(client->search.resolver);
+    const struct resolved *found = resolver_result(connection->resolver);
     for (size_t i = 0; found && i < found->count; i++)
         if (!address_is_public(&found->addresses[i]) || *interface_of(&found->addresses[i]).text)
             return true;
-    return interface_is_local(client->rdzv.host);
+    return interface_is_local(connection->rdzv.host);
 }
 
-static bool should_listen(const struct client *client)
+static bool should_listen(const struct connection *connection)
 {
-    const struct rdzv_settings *rdzv = &client->rdzv;
+    const struct rdzv_settings *rdzv = &connection->rdzv;
     if (rdzv->is_static)
         return rdzv->node_rank == 0;
-    return rdzv->is_host >= 0 ? rdzv->is_host : rdzv->node_rank == 0 || endpoint_is_here(client);
+    return rdzv->is_host >= 0 ? rdzv->is_host
+                              : rdzv->node_rank == 0 || endpoint_is_here(connection);
 }
 
-static void call(struct client *client, int fd, const char *callee, int port)
+static void call(struct connection *connection, int fd, const char *callee, int port)
 {
-    struct search *search = &client->search;
-    search->call = link_open(fd, client->epoll, NULL, false, client->rdzv.secret);
-    search->called_at = client->now;
-    search->introduced = false;
-    search->port = port;
-    snprintf(search->callee.text, sizeof search->callee.text, "%s", callee);
+    connection->call = link_open(fd, connection->epoll, NULL, false, connection->rdzv.secret);
+    connection->called_at = connection->now;
+    connection->introduced = false;
+    connection->port = port;
+    snprintf(connection->callee.text, sizeof connection->callee.text, "%s", callee);
 }
 
-static void try_listening(struct client *client)
+static void try_listening(struct connection *connection)
 {
-    struct rdzv_settings *rdzv = &client->rdzv;
+    struct rdzv_settings *rdzv = &connection->rdzv;
     struct port port = PORT_NONE;
     struct error err;
     int choice = 0;
@@ -63,14 +59,14 @@ static void try_listening(struct client *client)
         choice++;
     int own = -1;
     if (choice < rdzv->port_choices &&
-        (client->server = server_open(rdzv, port, client->judge, &own, client->now))) {
+        (connection->server = server_open(rdzv, port, connection->reduce, &own, connection->now))) {
         rdzv->port += choice;
-        epoll_ctl(client->epoll, EPOLL_CTL_ADD, server_fd(client->server),
+        epoll_ctl(connection->epoll, EPOLL_CTL_ADD, server_fd(connection->server),
                   &(struct epoll_event){.events = EPOLLIN});
-        call(client, own, "", rdzv->port);
+        call(connection, own, "", rdzv->port);
         return;
     }
-    if (client->search.obstacle)
+    if (connection->cannot_listen)
         return;
     struct text why = {0};
     text_printf(&why, "port %d ", rdzv->port);
@@ -81,36 +77,38 @@ static void try_listening(struct client *client)
         text_printf(&why, "is in use by ");
         port_describe_holder(&why, rdzv->port);
     }
-    client->search.obstacle = text_take(&why);
+    connection->cannot_listen = text_take(&why);
 }
 
-static void note_failure(struct client *client, const char *why)
+static void note_failure(struct connection *connection, const char *why)
 {
-    struct search *search = &client->search;
-    text_item(&search->tried, "; ", "%s port %d: %s", search->callee.text, search->port, why);
-    link_close(&search->call);
+    text_item(&connection->tried, "; ", "%s port %d: %s", connection->callee.text, connection->port,
+              why);
+    link_close(&connection->call);
 }
 
 /* An answer that waiting will not change. */
-static void refused(struct client *client, const char *predicate, bool by_gpulaunch)
+static void refused(struct connection *connection, const char *predicate, bool by_gpulaunch)
 {
-    AUTO_FREE char *endpoint = search_describe_endpoint(&client->rdzv);
-    const char *obstacle = client->rdzv.is_static ? client->search.obstacle : NULL;
-    if ((client->server && !by_gpulaunch) || (client->rdzv.port_choices > 1 && !obstacle))
-        note_failure(client, predicate);
+    AUTO_FREE char *endpoint = connect_describe_endpoint(&connection->rdzv);
+    const char *cannot_listen = connection->rdzv.is_static ? connection->cannot_listen : NULL;
+    if ((connection->server && !by_gpulaunch) ||
+        (connection->rdzv.port_choices > 1 && !cannot_listen))
+        note_failure(connection, predicate);
     else
-        client_give_up(client, "cannot join the job: what listens at %s %s%s%s%s", endpoint,
-                       predicate,
-                       obstacle ? "\nas node 0, this node should listen there, but " : "",
-                       obstacle ? obstacle : "", obstacle ? "; choose another --master-port" : "");
+        connection->failure =
+            xformat("cannot join the job: what listens at %s %s%s%s%s", endpoint, predicate,
+                    cannot_listen ? "\nas node 0, this node should listen there, but " : "",
+                    cannot_listen ? cannot_listen : "",
+                    cannot_listen ? "; choose another --master-port" : "");
 }
 
-static void introduce(struct client *client)
+static void introduce(struct connection *connection)
 {
-    const struct rdzv_settings *rdzv = &client->rdzv;
-    client->search.introduced = true;
-    client->lease_from = client->pinged_at = client->now;
-    link_send(client->search.call, "join",
+    const struct rdzv_settings *rdzv = &connection->rdzv;
+    connection->introduced = true;
+    connection->joined_at = connection->now;
+    link_send(connection->call, "join",
               json_pack("{sI so ss so sb si si si si so so}", "uid", (json_int_t)geteuid(), "user",
                         encode_text(user_name(geteuid()).text), "purpose", rdzv->purpose, "run_id",
                         encode_text(rdzv->run_id), "static", rdzv->is_static, "least", rdzv->least,
@@ -119,14 +117,13 @@ static void introduce(struct client *client)
                         encode_text(rdzv->local_addr)));
 }
 
-static void settle(struct client *client, const json_t *welcome)
+static void settle(struct connection *connection, const json_t *welcome)
 {
-    struct rdzv_settings *rdzv = &client->rdzv;
-    client->link = client->search.call;
-    client->search.call = NULL;
-    client->link->wire.limit = WIRE_MESSAGE_MAX;
-    client->awaits_pong = false;
-    rdzv->port = client->search.port;
+    struct rdzv_settings *rdzv = &connection->rdzv;
+    connection->link = connection->call;
+    connection->call = NULL;
+    connection->link->wire.limit = WIRE_MESSAGE_MAX;
+    rdzv->port = connection->port;
     rdzv->silence = field_number(welcome, "silence");
     rdzv->link_timeout = field_number(welcome, "link_timeout");
     int restarts = (int)field_int(welcome, "max_restarts");
@@ -134,147 +131,153 @@ static void settle(struct client *client, const json_t *welcome)
                                    "node's %d",
                                    restarts, rdzv->max_restarts);
     if (restarts != rdzv->max_restarts)
-        client->notice(text, true);
+        connection->notice(text, true);
     rdzv->max_restarts = restarts;
-    client->said_ready = false;
 }
 
-static void give_way(struct client *client)
+static void give_way(struct connection *connection)
 {
-    epoll_ctl(client->epoll, EPOLL_CTL_DEL, server_fd(client->server), NULL);
-    link_close(&client->link);
-    server_close(&client->server);
-    client->rdzv.is_host = 0;
+    epoll_ctl(connection->epoll, EPOLL_CTL_DEL, server_fd(connection->server), NULL);
+    link_close(&connection->link);
+    server_close(&connection->server);
+    connection->rdzv.is_host = 0;
 }
 
-static void follow_call(struct client *client)
+static void follow_call(struct connection *connection)
 {
-    struct search *search = &client->search;
-    struct link *link = search->call;
+    struct link *link = connection->call;
     link_pump(link);
     json_auto_t *reply = link_next(link);
-    double waited = client->now - search->called_at;
-    bool is_own = !*search->callee.text;
+    double waited = connection->now - connection->called_at;
+    bool is_own = !*connection->callee.text;
     if (link->wire.state == WIRE_OPEN && !is_own && wire_is_loop(&link->wire)) {
-        client->rdzv.is_host = 1;
-        link_close(&search->call);
-    } else if (link->wire.state == WIRE_OPEN && !search->introduced) {
-        if (client->server && !is_own)
-            give_way(client);
-        introduce(client);
+        connection->rdzv.is_host = 1;
+        link_close(&connection->call);
+    } else if (link->wire.state == WIRE_OPEN && !connection->introduced) {
+        if (connection->server && !is_own)
+            give_way(connection);
+        introduce(connection);
     } else if (strcmp(field_text(reply, "is"), "welcome") == 0) {
-        settle(client, reply);
+        settle(connection, reply);
     } else if (reply) {
         AUTO_FREE char *why = xformat("has refused this node: %s", field_text(reply, "why"));
-        refused(client, why, true);
+        refused(connection, why, true);
     } else if (wire_fault(&link->wire)) {
-        refused(client, wire_fault(&link->wire), link->wire.state != WIRE_FOREIGN);
+        refused(connection, wire_fault(&link->wire), link->wire.state != WIRE_FOREIGN);
     } else if (link->ended) {
-        note_failure(client, link->error ? strerror(link->error) : "it closed the connection");
+        note_failure(connection, link->error ? strerror(link->error) : "it closed the connection");
     } else if (!is_own && !address_far(link->fd).any.sa_family) {
         if (waited > SECONDS_TO_CONNECT)
-            note_failure(client, "no answer, as from a firewall or a machine that is down");
-    } else if (!is_own && waited > (client->rdzv.port_choices > 1 || client->rdzv.node_rank == 0
-                                        ? SECONDS_TO_GREET_AMONG_CHOICES
-                                        : fmin(SECONDS_TO_GREET, client->rdzv.dial_timeout / 2))) {
-        refused(client,
+            note_failure(connection, "no answer, as from a firewall or a machine that is down");
+    } else if (!is_own &&
+               waited > (connection->rdzv.port_choices > 1 || connection->rdzv.node_rank == 0
+                             ? SECONDS_TO_GREET_AMONG_CHOICES
+                             : fmin(SECONDS_TO_GREET, connection->rdzv.dial_timeout / 2))) {
+        refused(connection,
                 "does not answer as gpulaunch does: it is a torchrun, or the store of a job "
                 "that has already started; all nodes of a job must run gpulaunch",
                 false);
     }
 }
 
-static void end_pass(struct client *client)
+static void end_pass(struct connection *connection)
 {
-    struct search *search = &client->search;
-    free(search->last_tried);
-    search->last_tried = text_take(&search->tried);
-    search->next = 0;
-    search->retry_at = client->now + fmin(1, 0.02 + ((client->now - search->began) / 4));
+    free(connection->last_tried);
+    connection->last_tried = text_take(&connection->tried);
+    connection->next = 0;
+    connection->retry_at =
+        connection->now + fmin(1, 0.02 + ((connection->now - connection->began) / 4));
     /* A pod's name resolves only once it runs, and to a new address each time. */
-    resolver_drop(&search->resolver);
-    if (search->obstacle && client->rdzv.is_static)
-        client_give_up(client, "node 0 cannot listen: %s; choose another --master-port",
-                       search->obstacle);
+    resolver_drop(&connection->resolver);
+    if (connection->cannot_listen && connection->rdzv.is_static)
+        connection->failure = xformat("node 0 cannot listen: %s; choose another --master-port",
+                                      connection->cannot_listen);
 }
 
-static void call_next(struct client *client)
+static void call_next(struct connection *connection)
 {
-    struct search *search = &client->search;
-    const struct rdzv_settings *rdzv = &client->rdzv;
-    search->resolver = search->resolver ? search->resolver : resolver_start(rdzv->host);
-    if (!client->server && !search->next && should_listen(client))
-        try_listening(client);
-    const struct resolved *found = resolver_result(search->resolver);
-    if (search->call || !found)
+    const struct rdzv_settings *rdzv = &connection->rdzv;
+    connection->resolver = connection->resolver ? connection->resolver : resolver_start(rdzv->host);
+    if (!connection->server && !connection->next && should_listen(connection))
+        try_listening(connection);
+    const struct resolved *found = resolver_result(connection->resolver);
+    if (connection->call || !found)
         return;
-    if (client->server && endpoint_is_here(client)) {
-        client->rdzv.is_host = 1;
-    } else if (search->next < found->count * (size_t)rdzv->port_choices) {
-        const union address *address = &found->addresses[search->next % found->count];
-        search->port = rdzv->port + (int)(search->next++ / found->count);
-        struct label callee = search->callee = address_text(address);
-        int fd = address_dial(*address, search->port);
+    if (connection->server && endpoint_is_here(connection)) {
+        connection->rdzv.is_host = 1;
+    } else if (connection->next < found->count * (size_t)rdzv->port_choices) {
+        const union address *address = &found->addresses[connection->next % found->count];
+        connection->port = rdzv->port + (int)(connection->next++ / found->count);
+        struct label callee = connection->callee = address_text(address);
+        int fd = address_dial(*address, connection->port);
         if (fd < 0)
-            note_failure(client, strerror(errno));
+            note_failure(connection, strerror(errno));
         else
-            call(client, fd, callee.text, search->port);
+            call(connection, fd, callee.text, connection->port);
     } else {
         if (!found->count)
-            text_printf(&search->tried, "the name does not resolve here (%s)", found->problem);
-        end_pass(client);
+            text_printf(&connection->tried, "the name does not resolve here (%s)", found->problem);
+        end_pass(connection);
     }
 }
 
-static void mind_the_time(struct client *client)
+static void mind_the_time(struct connection *connection)
 {
-    struct search *search = &client->search;
-    const struct rdzv_settings *rdzv = &client->rdzv;
-    bool expired = client->now - search->began > rdzv->dial_timeout;
-    if (!expired && client->now < search->next_notice)
+    const struct rdzv_settings *rdzv = &connection->rdzv;
+    bool expired = connection->now - connection->began > rdzv->dial_timeout;
+    if (!expired && connection->now < connection->next_notice)
         return;
-    search->next_notice = client->now + NOTICE_EVERY;
-    const char *tried = search->last_tried ? search->last_tried : text_get(&search->tried);
-    AUTO_FREE char *endpoint = search_describe_endpoint(rdzv);
-    AUTO_FREE char *text =
-        xformat("%s at %s: %s", rdzv->is_static ? "node 0" : "the endpoint", endpoint,
-                *tried ? tried : (search->call ? "no answer yet" : "the name server is silent"));
+    connection->next_notice = connection->now + NOTICE_EVERY;
+    const char *tried =
+        connection->last_tried ? connection->last_tried : text_get(&connection->tried);
+    AUTO_FREE char *endpoint = connect_describe_endpoint(rdzv);
+    AUTO_FREE char *text = xformat(
+        "%s at %s: %s", rdzv->is_static ? "node 0" : "the endpoint", endpoint,
+        *tried ? tried : (connection->call ? "no answer yet" : "the name server is silent"));
     AUTO_FREE char *waiting = xformat("waiting for %s", text);
     if (expired)
-        client_give_up(client, "gave up after %s on %s\nnobody is hosting the job there; %s",
-                       show_duration(rdzv->dial_timeout).text, text,
-                       rdzv->is_static
-                           ? "start node 0, or mend --master-addr"
-                           : "give the node at that address --rdzv-conf is_host=1, and start it");
+        connection->failure = xformat(
+            "gave up after %s on %s\nnobody is hosting the job there; %s",
+            show_duration(rdzv->dial_timeout).text, text,
+            rdzv->is_static ? "start node 0, or mend --master-addr"
+                            : "give the node at that address --rdzv-conf is_host=1, and start it");
     else
-        client->notice(waiting, false);
+        connection->notice(waiting, false);
 }
 
-bool search_goes_on(const struct client *client)
+bool connect_is_unfinished(const struct connection *connection)
 {
-    if (client->ending || client->quitting)
-        return false;
-    return !client->link || (client->server && client->rdzv.is_host != 1 && !client->start &&
-                             client->rdzv.port_choices == 1 && !server_peers(client->server));
+    return !connection->link ||
+           (connection->server && connection->rdzv.is_host != 1 &&
+            connection->rdzv.port_choices == 1 && !server_peers(connection->server));
 }
 
-void search_step(struct client *client)
+enum connect_result connect_step(struct connection *connection)
 {
-    struct search *search = &client->search;
-    if (search->call)
-        follow_call(client);
-    if (search_goes_on(client) && !search->call && client->now >= search->retry_at)
-        call_next(client);
+    const struct link *call = connection->call;
+    if (call)
+        follow_call(connection);
+    if (call && connection->link == call)
+        return CONNECT_WELCOMED;
+    if (!connection->failure && connect_is_unfinished(connection) && !connection->call &&
+        connection->now >= connection->retry_at)
+        call_next(connection);
     /* With a MIN above 1, its own server keeps the time. */
-    if (search_goes_on(client) && (!client->server || client->rdzv.least == 1))
-        mind_the_time(client);
+    if (!connection->failure && connect_is_unfinished(connection) &&
+        (!connection->server || connection->rdzv.least == 1))
+        mind_the_time(connection);
+    return connection->failure ? CONNECT_FAILED : CONNECT_WAITING;
 }
 
-void search_free(struct search *search)
+void connect_close(struct connection *connection)
 {
-    resolver_drop(&search->resolver);
-    link_close(&search->call);
-    text_free(&search->tried);
-    free(search->last_tried);
-    free(search->obstacle);
+    link_close(&connection->link);
+    link_close(&connection->call);
+    resolver_drop(&connection->resolver);
+    server_close(&connection->server);
+    close_at(&connection->epoll);
+    text_free(&connection->tried);
+    free(connection->last_tried);
+    free(connection->cannot_listen);
+    free(connection->failure);
 }

@@ -1,15 +1,8 @@
 #include "rendezvous/interface.h"
 
-#include "base/text.h"
-
 #include <ifaddrs.h>
-#include <limits.h>
 #include <net/if.h>
-#include <netinet/in.h>
-#include <stdio.h>
-#include <string.h>
 #include <strings.h>
-#include <unistd.h>
 
 static bool is_usable(const struct ifaddrs *entry)
 {

@@ -2,14 +2,12 @@
 
 #include "base/clock.h"
 
-#include <errno.h>
-#include <limits.h>
 #include <linux/sockios.h>
+#include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 
 #define MOST_UNSENT (4 * WIRE_MESSAGE_MAX)
 #define LONGEST_PAUSE 5 /* seconds; the link ends if in an outage we cannot run for this long */
@@ -98,7 +96,7 @@ void link_pump(struct link *link)
 
 json_t *link_next(struct link *link)
 {
-    bool shaking_hands = link->wire.state < WIRE_OPEN;
+    bool shaking_hands = link->wire.state == WIRE_GREETING || link->wire.state == WIRE_PROVING;
     json_t *message = wire_next(&link->wire);
     if (shaking_hands)
         flush(link);
@@ -139,4 +137,26 @@ void link_close(struct link **link)
     close_at(&(*link)->fd);
     wire_close(&(*link)->wire);
     free_at(link);
+}
+
+char *silence_review(struct silence *silence, const struct rdzv_settings *rdzv, const char *name,
+                     double now, double heard_at, double still)
+{
+    double seconds = now - heard_at;
+    bool silent = seconds >= rdzv->silence;
+    bool allowed = !rdzv_is_elastic(rdzv) && still >= 0;
+    /* The link may be back by now, so the wait of a job that is stopping begins again. */
+    silence->allowed_at = allowed ? now : silence->allowed_at;
+    allowed |= silence->allowed_at > heard_at && now < silence->allowed_at + rdzv->silence;
+    silence->too_long = silent && (!allowed || fmin(seconds, fmax(0, still)) >= rdzv->link_timeout);
+    if (silence->too_long)
+        return xformat("has been silent for %s", show_duration(seconds).text);
+    if (silence->warned == silent)
+        return NULL;
+    silence->warned = silent;
+    if (!silent)
+        return xformat("%s is no longer silent", name);
+    return xformat("%s has been silent for %s; the job ends if that lasts %s and the ranks make no "
+                   "progress either",
+                   name, show_duration(seconds).text, show_duration(rdzv->link_timeout).text);
 }

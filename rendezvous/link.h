@@ -1,7 +1,7 @@
 /* A wire on a non-blocking socket, in an epoll set. */
 #pragma once
 
-#include "rendezvous/address.h"
+#include "rendezvous/settings.h"
 #include "rendezvous/wire.h"
 
 struct link {
@@ -31,3 +31,16 @@ bool link_is_broken(const struct link *link);
 char *link_describe_break(const struct link *link);
 /* Takes NULL, and leaves it. */
 void link_close(struct link **link);
+
+/* How long the other end may be silent. Both ends use this rule. A management network can stall
+ * while the ranks train over InfiniBand, so a job of fixed size waits while they make progress. */
+struct silence {
+    double allowed_at; /* when it was last allowed for that reason */
+    bool warned;
+    bool too_long;
+};
+
+/* `still` is the seconds without progress, or -1 if the ranks are being stopped. Gives a notice on
+ * the node `name`, or NULL. If it has become `too_long`, gives the reason without the name. */
+char *silence_review(struct silence *silence, const struct rdzv_settings *rdzv, const char *name,
+                     double now, double heard_at, double still);

@@ -5,11 +5,7 @@
 #include "base/proc.h"
 #include "rendezvous/address.h"
 
-#include <errno.h>
-#include <netinet/in.h>
 #include <poll.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 static int bind_family(struct port *port, int family, int number)
@@ -123,10 +119,15 @@ static bool describe_from_tcp_table(struct text *text, const char *table, int nu
     return false;
 }
 
+bool port_describe_user(struct text *text, int number)
+{
+    return describe_from_tcp_table(text, "tcp", number) ||
+           describe_from_tcp_table(text, "tcp6", number);
+}
+
 void port_describe_holder(struct text *text, int number)
 {
-    if (describe_from_tcp_table(text, "tcp", number) ||
-        describe_from_tcp_table(text, "tcp6", number))
+    if (port_describe_user(text, number))
         return;
     /* A socket that is only bound is in neither table. */
     AUTO_FREE char *name = xformat("port/%d", number);

@@ -2,7 +2,6 @@
  * jobs can never be handed the same one. */
 #pragma once
 
-#include "base/error.h"
 #include "base/text.h"
 
 struct port {
@@ -22,5 +21,7 @@ void port_hold(struct port *port);
 /* Whether a connection waits to be accepted. */
 bool port_has_caller(const struct port *port);
 void port_release(struct port *port);
+/* Adds who listens on it or has a connection from it. False if nobody does. */
+bool port_describe_user(struct text *text, int number);
 /* Adds who holds a busy port, as far as this user may see. */
 void port_describe_holder(struct text *text, int number);

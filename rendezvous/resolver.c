@@ -3,7 +3,6 @@
 #include <netdb.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 
 struct resolver {
     atomic_int owners;

@@ -1,11 +1,5 @@
 #include "rendezvous/round.h"
 
-#include "base/alloc.h"
-#include "base/clock.h"
-
-#include <math.h>
-#include <stdlib.h>
-
 #define FOR_SLOTS(slot, round)                                                                     \
     for (size_t i_ = 0; i_ < (round)->count && ((slot) = &(round)->slots[i_]); i_++)
 
@@ -236,6 +230,11 @@ enum round_event round_step(struct round *round, double now)
     return ROUND_GROWS;
 }
 
+enum next_action restart_rule(bool failed, bool final, int restarts, int max_restarts)
+{
+    return failed && !final && restarts < max_restarts ? NEXT_RESTART : NEXT_END;
+}
+
 enum next_action round_conclude(struct round *round, bool failed, bool final, double now)
 {
     const struct rdzv_settings *rdzv = round->rdzv;
@@ -249,11 +248,10 @@ enum next_action round_conclude(struct round *round, bool failed, bool final, do
     }
     /* Nobody starts a node again that has left with success. */
     bool too_few = round->depleted && round_present(round) < rdzv->least;
-    enum next_action next_action = NEXT_END;
-    if (round->changing && !all_finished && !final)
-        next_action = NEXT_NEW_NODES;
-    else if (failed && !final && !too_few && round->restarts < rdzv->max_restarts)
-        next_action = NEXT_RESTART;
+    enum next_action next_action =
+        round->changing && !all_finished && !final
+            ? NEXT_NEW_NODES
+            : restart_rule(failed, final || too_few, round->restarts, rdzv->max_restarts);
     round->paid |= next_action == NEXT_RESTART;
     round->restarts += next_action == NEXT_RESTART;
     round->phase = next_action == NEXT_END ? ROUND_OVER : ROUND_GATHERING;

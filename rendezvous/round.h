@@ -9,8 +9,6 @@
 
 #include "rendezvous/settings.h"
 
-#include <stddef.h>
-
 enum round_phase { ROUND_GATHERING, ROUND_RUNNING, ROUND_STOPPING, ROUND_OVER };
 enum slot_state { SLOT_FREE, SLOT_PREPARING, SLOT_READY, SLOT_MEMBER, SLOT_ENDED };
 
@@ -59,7 +57,11 @@ enum departure {
     DEPARTURE_UNSURE, /* it was cut off */
 };
 enum loss { LOSS_HARMLESS, LOSS_RESTARTS, LOSS_FATAL };
-enum next_action { NEXT_END, NEXT_RESTART, NEXT_NEW_NODES };
+/* The numbers go over the wire. */
+enum next_action { NEXT_END = 0, NEXT_RESTART = 1, NEXT_NEW_NODES = 2 };
+
+/* The one rule for restarts, on one node or many. `final`: no restart would help. */
+enum next_action restart_rule(bool failed, bool final, int restarts, int max_restarts);
 
 void round_open(struct round *round, const struct rdzv_settings *rdzv, double now);
 /* Gives its seat. */

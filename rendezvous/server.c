@@ -1,47 +1,26 @@
-#include "rendezvous/server_internal.h"
+#include "rendezvous/server.h"
 
+#include "base/cause.h"
 #include "base/clock.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <math.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/epoll.h>
+#include <sys/socket.h>
 
 #define REVIEW_EVERY 0.2
 #define SECONDS_TO_INTRODUCE 15
 #define SECONDS_OF_WRITING 5 /* that one ping vouches for */
 #define SECONDS_TO_KILL 2    /* for a node that has lost its link, or whose lease has run out */
 
-void server_tell(struct server *server, enum audience audience, const char *kind, json_t *fields)
-{
-    json_auto_t *message = fields;
-    json_object_set_new(message, "round", json_integer(server->round.number));
-    for (size_t i = 0; i < server->count; i++) {
-        const struct slot *slot = peer_slot(server, server->peers[i]);
-        if (slot && (audience == TO_ALL || slot->state >= SLOT_MEMBER))
-            link_send(server->peers[i]->link, kind, json_incref(message));
-    }
-}
-
-void server_notice(struct peer *peer, bool warning, const char *text)
-{
-    link_send(peer->link, "notice",
-              json_pack("{so sb}", "text", encode_text(text), "warning", warning));
-}
-
-static void end_job(struct server *server, json_t *verdict)
+static void end_job(struct server *server, json_t *result)
 {
     /* First, so that the next job on this port does not meet this one. */
     server_stop_listening(server);
-    server_tell(server, TO_ALL, "end", json_pack("{so}", "value", verdict));
+    server_tell(server, TO_ALL, "end", json_pack("{so}", "value", result));
 }
 
-static json_t *node_verdict(const char *kind, const char *host, const char *message)
+static json_t *node_failure(enum cause_kind kind, char *host, char *message)
 {
-    return json_pack("{si ss so so}", "exit_code", EXIT_SETUP, "kind", kind, "host",
-                     encode_text(host), "message", encode_text(message));
+    return cause_to_json(&(struct cause){kind, EXIT_SETUP, -1, -1, host, message, NULL});
 }
 
 static void depart(struct server *server, struct peer *peer, enum departure how, const char *why)
@@ -51,12 +30,13 @@ static void depart(struct server *server, struct peer *peer, enum departure how,
     bool news = !peer_slot(server, peer)->leaving && server->round.phase != ROUND_OVER;
     enum loss loss = round_depart(&server->round, (size_t)peer->slot, how);
     if (loss == LOSS_FATAL)
-        end_job(server, node_verdict(how == DEPARTURE_FAILED ? "check" : "node", peer->name, text));
+        end_job(server,
+                node_failure(how == DEPARTURE_FAILED ? CAUSE_CHECK : CAUSE_NODE, peer->name, text));
     else if (news)
         server_tell(server, TO_ALL, "notice",
                     json_pack("{so sb}", "text", encode_text(text), "warning", true));
     if (loss == LOSS_RESTARTS)
-        server_tell(server, TO_MEMBERS, "stop", json_pack("{s{}}", "alarm"));
+        server_tell(server, TO_MEMBERS, "stop", json_object());
 }
 
 static void lose(struct server *server, struct peer *peer, enum departure how, const char *why)
@@ -77,12 +57,12 @@ static void hear_member(struct server *server, struct peer *peer, const char *ki
         exchange_post(server, slot, field_text(message, "key"), message);
     } else if (strcmp(kind, "alarm") == 0 && round_alarm(&server->round)) {
         server_tell(server, TO_MEMBERS, "stop",
-                    json_pack("{sO?}", "alarm", json_object_get(message, "value")));
+                    json_pack("{sb}", "secondary", field_bool(message, "secondary")));
     } else if (strcmp(kind, "idle") == 0) {
         peer->idle = true;
         slot->finished = field_bool(message, "finished");
-    } else if (strcmp(kind, "swept") == 0) {
-        exchange_post(server, slot, "swept", message);
+    } else if (strcmp(kind, "ended") == 0) {
+        exchange_post(server, slot, "ended", message);
         round_node_ended(&server->round, (size_t)peer->slot);
     }
 }
@@ -132,28 +112,16 @@ static void serve(struct server *server, struct peer *peer)
 
 static void review_silence(struct server *server, struct peer *peer, double still)
 {
-    const struct rdzv_settings *rdzv = server->rdzv;
-    double silent = server->now - peer->heard;
-    AUTO_FREE char *why = xformat("has been silent for %s", show_duration(silent).text);
-    bool protected = !rdzv_is_elastic(rdzv) && server->round.phase != ROUND_STOPPING &&
-                     server->round.phase != ROUND_OVER;
-    /* The link may be back by now, so the wait of a job that is stopping begins anew. */
-    peer->protected_at = protected ? server->now : peer->protected_at;
-    protected |=
-        peer->protected_at > peer->heard && server->now < peer->protected_at + rdzv->silence;
-    if (silent >= rdzv->silence && (!protected || fmin(silent, still) >= rdzv->link_timeout)) {
-        lose(server, peer, DEPARTURE_UNSURE, why);
-    } else if (peer->warned != (silent >= rdzv->silence)) {
-        peer->warned = !peer->warned;
-        AUTO_FREE char *name = members_name(server, peer);
-        AUTO_FREE char *text =
-            peer->warned ? xformat("%s %s; the job ends if that lasts %s in which the ranks are "
-                                   "seen to make no progress either",
-                                   name, why, show_duration(rdzv->link_timeout).text)
-                         : xformat("%s is no longer silent", name);
-        server_tell(server, TO_ALL, "notice",
-                    json_pack("{so sb}", "text", encode_text(text), "warning", peer->warned));
-    }
+    bool may_train = server->round.phase != ROUND_STOPPING && server->round.phase != ROUND_OVER;
+    AUTO_FREE char *name = members_name(server, peer);
+    AUTO_FREE char *text = silence_review(&peer->silence, server->rdzv, name, server->now,
+                                          peer->heard, may_train ? fmax(0, still) : -1);
+    if (peer->silence.too_long)
+        lose(server, peer, DEPARTURE_UNSURE, text);
+    else if (text)
+        server_tell(
+            server, TO_ALL, "notice",
+            json_pack("{so sb}", "text", encode_text(text), "warning", peer->silence.warned));
 }
 
 static void review(struct server *server)
@@ -172,28 +140,29 @@ static void review(struct server *server)
         link_tend(peer->link);
         if (peer->slot < 0 && silent > SECONDS_TO_INTRODUCE)
             link_close(&peer->link);
-        else if (peer->slot >= 0 && (peer->warned || silent >= server->rdzv->silence))
+        else if (peer->slot >= 0 && (peer->silence.warned || silent >= server->rdzv->silence))
             review_silence(server, peer, server->now - moved);
     }
     members_announce(server);
-    if (server->door_shut)
-        epoll_ctl(server->epoll, EPOLL_CTL_ADD, server->port.socket,
+    if (server->listener.exhausted)
+        epoll_ctl(server->epoll, EPOLL_CTL_ADD, server->listener.fd,
                   &(struct epoll_event){.events = EPOLLIN});
 }
 
 static void conclude(struct server *server)
 {
-    json_auto_t *verdict = exchange_judge(server, "swept");
+    json_auto_t *result = exchange_reduce(server, "ended");
     enum next_action next_action =
-        round_conclude(&server->round, *field_text(verdict, "kind") != '\0',
-                       field_bool(verdict, "final"), server->now);
+        round_conclude(&server->round, *field_text(result, "kind") != '\0',
+                       field_bool(result, "final"), server->now);
     if (next_action == NEXT_END)
         server_stop_listening(server);
-    exchange_answer(server, "verdict",
-                    json_pack("{si si}", "sequel", next_action, "restarts", server->round.restarts),
-                    verdict);
+    exchange_answer(
+        server, "result",
+        json_pack("{si si}", "next_action", next_action, "restarts", server->round.restarts),
+        result);
     if (next_action == NEXT_END)
-        end_job(server, json_incref(verdict));
+        end_job(server, json_incref(result));
 }
 
 static void advance(struct server *server)
@@ -214,7 +183,7 @@ static void advance(struct server *server)
         } else if (event == ROUND_GROWS) {
             server_tell(server, TO_MEMBERS, "notice",
                         json_pack("{ss}", "text", "a node has joined; stopping the ranks"));
-            server_tell(server, TO_MEMBERS, "stop", json_pack("{s{}}", "alarm"));
+            server_tell(server, TO_MEMBERS, "stop", json_object());
         } else if (event == ROUND_ENDED) {
             conclude(server);
         } else {
@@ -223,7 +192,7 @@ static void advance(struct server *server)
                 "the nodes did not meet within %s: %s\nsee what the missing ones print; for more "
                 "time, give --rdzv-conf join_timeout=SECONDS",
                 show_duration(server->rdzv->join_timeout).text, members);
-            end_job(server, node_verdict("node", NULL, text));
+            end_job(server, node_failure(CAUSE_NODE, NULL, text));
         }
     }
 }
@@ -264,16 +233,17 @@ void server_step(struct server *server, double now)
 }
 
 struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
-                           server_reducer *judge, int *own, double now)
+                           server_reducer *reduce, int *own, double now)
 {
     struct server *server = xcalloc(1, sizeof *server);
     *server = (struct server){.rdzv = rdzv,
-                              .judge = judge,
+                              .reduce = reduce,
                               .epoll = epoll_create1(EPOLL_CLOEXEC),
                               .port = port,
                               .now = now,
                               .exchanges = json_object(),
                               .members_at = now};
+    server->listener = listener_open(take_fd(&server->port.socket));
     round_open(&server->round, rdzv, now);
     int pair[2];
     if (fcntl(port.socket, F_SETFL, O_NONBLOCK) < 0 ||
@@ -295,8 +265,9 @@ int server_fd(const struct server *server)
 
 void server_stop_listening(struct server *server)
 {
-    epoll_ctl(server->epoll, EPOLL_CTL_DEL, server->port.socket, NULL);
-    shutdown(server->port.socket, SHUT_RDWR);
+    epoll_ctl(server->epoll, EPOLL_CTL_DEL, server->listener.fd, NULL);
+    shutdown(server->listener.fd, SHUT_RDWR);
+    listener_close(&server->listener);
     port_release(&server->port);
 }
 

@@ -7,25 +7,17 @@
  *     post {key, value}                        answer {key, value}
  *     alarm                                    stop
  *     idle                                     quiet, once no node runs a rank
- *     swept {value}                            verdict {value, sequel}
+ *     ended {value}                            result {value, next_action}
  *     quit                                     stop, or end {value}
  *
  * A message about a round carries its number, and is ignored in any other. */
 #pragma once
 
-#include "base/error.h"
-#include "base/json.h"
-#include "rendezvous/port.h"
-#include "rendezvous/settings.h"
-
-/* Turns the members' posts, by node rank and null where there is none, into the answer to all. Its
- * field "each", if any, is an array of which each node gets its own entry, as "own". The posts of
- * the key "swept" give the verdict: {"exit_code", "kind", "message", "final", ...}. */
-typedef json_t *server_reducer(const char *key, const json_t *posts);
+#include "rendezvous/server_internal.h"
 
 /* Takes over the port, which listens. `own` becomes the other end of its own node's link. */
 struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
-                           server_reducer *judge, int *own, double now);
+                           server_reducer *reduce, int *own, double now);
 /* Readable when server_step has work. It also needs a step a few times a second. */
 int server_fd(const struct server *server);
 void server_step(struct server *server, double now);

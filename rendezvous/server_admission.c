@@ -1,13 +1,9 @@
 /* Strangers cost the job nothing: their number, time, bytes and our complaints are all bounded. */
+#include "base/host.h"
 #include "rendezvous/server_internal.h"
 
-#include "base/proc.h"
-
-#include <errno.h>
-#include <string.h>
 #include <sys/epoll.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #define MOST_COMPLAINTS 20
 
@@ -36,17 +32,11 @@ static void make_room(struct server *server)
 
 void admission_accept(struct server *server)
 {
-    for (int accepted = 0; accepted < 32 && server->port.socket >= 0; accepted++) {
-        int fd = accept4(server->port.socket, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (fd < 0) {
-            /* Or the loop would spin. */
-            server->door_shut = errno == EMFILE || errno == ENFILE;
-            if (server->door_shut)
-                epoll_ctl(server->epoll, EPOLL_CTL_DEL, server->port.socket, NULL);
-            break;
-        }
+    for (int accepted = 0, fd; accepted < 32 && (fd = listener_accept(&server->listener)) >= 0;
+         accepted++)
         admission_add(server, fd);
-    }
+    if (server->listener.exhausted)
+        epoll_ctl(server->epoll, EPOLL_CTL_DEL, server->listener.fd, NULL);
     make_room(server);
 }
 

@@ -1,8 +1,5 @@
 #include "rendezvous/server_internal.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #define NAMES_SHOWN 8
 #define CHANGE_EVERY 1
 #define REPEAT_EVERY 30
@@ -63,7 +60,7 @@ char *members_describe(const struct server *server)
         text_printf(&text, "all have come");
     add_names(&text, server, "; joined: ", SLOT_READY);
     add_names(&text, server, "; joined, and still checking: ", SLOT_PREPARING);
-    if (missing > 0 && server->door_shut)
+    if (missing > 0 && server->listener.exhausted)
         text_printf(&text, "; the endpoint has run out of file descriptors (ulimit -Hn)");
     return text_take(&text);
 }
@@ -142,15 +139,21 @@ void members_send_start(struct server *server)
         if (!slot || slot->state != SLOT_MEMBER)
             continue;
         peer->idle = false;
+        struct label endpoint = address_text(&ours);
         struct label master = master_for(peer, first, &ours);
-        link_send(peer->link, "start",
-                  json_pack("{si si si si si si so ss sb sb sb}", "round", round->number,
-                            "restarts", round->restarts, "nodes", round->nodes, "node_rank",
-                            slot->rank, "world_size", round->world_size, "first_rank",
-                            slot->first_rank, "master",
-                            encode_text(*first->local_addr ? first->local_addr : master.text),
-                            "endpoint", address_text(&ours).text, "apart", apart, "newcomer",
-                            old_members && !slot->was_member, "grown",
-                            old_members && old_members < round->nodes));
+        struct membership place = {.round = round->number,
+                                   .restarts = round->restarts,
+                                   .nodes = round->nodes,
+                                   .node_rank = slot->rank,
+                                   .world_size = round->world_size,
+                                   .first_rank = slot->first_rank,
+                                   .local_ranks = slot->ranks,
+                                   .master_addr =
+                                       *first->local_addr ? first->local_addr : master.text,
+                                   .endpoint_addr = endpoint.text,
+                                   .apart = apart,
+                                   .grown = old_members && old_members < round->nodes,
+                                   .newcomer = old_members && !slot->was_member};
+        link_send(peer->link, "start", fields_write(&place, (struct field[])MEMBERSHIP_FIELDS));
     }
 }

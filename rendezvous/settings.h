@@ -1,7 +1,7 @@
 /* What a launcher believes of a job on several nodes, before it has met the others. */
 #pragma once
 
-#include <stdbool.h>
+#include "base/json.h"
 
 #define MAX_NODES 16384
 #define MAX_WORLD_SIZE (1 << 20)
@@ -37,3 +37,39 @@ static inline bool rdzv_is_elastic(const struct rdzv_settings *rdzv)
 {
     return rdzv->least < rdzv->most;
 }
+
+/* This node's place in a job, for one attempt. The endpoint sends it, without the port. */
+struct membership {
+    int round; /* from 1; it numbers the log folders */
+    int restarts;
+    int nodes, node_rank;
+    int world_size;
+    int first_rank; /* the global rank of local rank 0 */
+    int local_ranks;
+    const char *master_addr;
+    int master_port;
+    const char *endpoint_addr; /* by which another machine has reached the endpoint */
+    bool apart;                /* the nodes are not all on one machine */
+    bool grown;                /* some were in the last round, and some are new */
+    bool newcomer;             /* this is one of the new */
+};
+
+#define MEMBERSHIP_FIELDS                                                                          \
+    {FIELD(membership, round),                                                                     \
+     FIELD(membership, restarts),                                                                  \
+     FIELD(membership, nodes),                                                                     \
+     FIELD(membership, node_rank),                                                                 \
+     FIELD(membership, world_size),                                                                \
+     FIELD(membership, first_rank),                                                                \
+     FIELD(membership, local_ranks),                                                               \
+     FIELD(membership, master_addr),                                                               \
+     FIELD(membership, endpoint_addr),                                                             \
+     FIELD(membership, apart),                                                                     \
+     FIELD(membership, grown),                                                                     \
+     FIELD(membership, newcomer),                                                                  \
+     {0}}
+
+/* Turns the members' posts, by node rank and null where there is none, into the answer to all. Its
+ * field "each", if any, is an array of which each node gets its own entry, as "own". The posts of
+ * the key "ended" give the round's result: cause_to_json's object, with "final". */
+typedef json_t *server_reducer(const char *key, const json_t *posts);

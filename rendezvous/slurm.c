@@ -4,10 +4,6 @@
 #include "rendezvous/settings.h"
 #include "rendezvous/slurm_hostlist.h"
 
-#include <limits.h>
-#include <stdio.h>
-#include <string.h>
-
 /* Below the kernel's own range, and 29400 and 29500. */
 #define FIRST_PORT 20000
 #define PORT_SLOTS 2333
@@ -68,4 +64,9 @@ int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct erro
     snprintf(step->host, sizeof step->host, "%s", nodes.items[0]);
     step->port = FIRST_PORT + (SLURM_PORT_CHOICES * (int)((job + (97LL * part)) % PORT_SLOTS));
     return 0;
+}
+
+bool slurm_is_task(enum slurm_role role)
+{
+    return role == SLURM_LAUNCHER || role == SLURM_IDLE_TASK;
 }

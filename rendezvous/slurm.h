@@ -1,10 +1,7 @@
 /* What srun's variables say of the job. Pure. */
 #pragma once
 
-#include "base/error.h"
 #include "base/text.h"
-
-#include <sys/types.h>
 
 enum slurm_role {
     SLURM_NONE,      /* no step, or an interactive one */
@@ -27,3 +24,6 @@ struct slurm_step {
 };
 
 int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct error *err);
+
+/* Whether this process is one of srun's own tasks. */
+bool slurm_is_task(enum slurm_role role);

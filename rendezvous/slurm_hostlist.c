@@ -1,10 +1,5 @@
 #include "rendezvous/slurm_hostlist.h"
 
-#include "base/text.h"
-
-#include <stdlib.h>
-#include <string.h>
-
 #define LONGEST_NAME 255
 
 static bool scan_number(const char **at, long *number, int *width)

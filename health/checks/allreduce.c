@@ -1,10 +1,6 @@
 #include "health/checks/checks.h"
-
-#include "base/clock.h"
 #include "health/known_errors.h"
 #include "health/probe/workaround.h"
-
-#include <string.h>
 
 #define LEAST_TELLING_BYTES (64LL << 20) /* below this, latency holds any link back */
 
@@ -90,8 +86,7 @@ static bool has_other_root(struct findings *findings, const char *failure)
               "NCCL opens every GPU of the node, and one does not answer: %s", failure);
     else
         return false;
-    findings_skip(findings, FIND_ALLREDUCE_SUMS, FIND_ALLREDUCE_BANDWIDTH,
-                  "NCCL cannot start on this node");
+    findings_skip(findings, "allreduce.", "NCCL cannot start on this node");
     return true;
 }
 
@@ -110,8 +105,7 @@ static void check_failure(struct findings *findings, struct diagnosis *diagnosis
         text_item(&fix, "\n", "%ssee sudo dmesg | grep -i xid",
                   at_fault.count < gpus->count ? "leave what is at fault out of --gpus, and " : "");
     FAULT(findings, ALLREDUCE_SUMS, fix.data, "%s", text.data)->gpus = at_fault;
-    findings_skip(findings, FIND_ALLREDUCE_TRANSPORT, FIND_ALLREDUCE_BANDWIDTH,
-                  "see allreduce.sums");
+    findings_skip(findings, "allreduce.transport allreduce.bandwidth", "see allreduce.sums");
 }
 
 void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
@@ -139,7 +133,7 @@ void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
         gpu_set_add(&sums->gpus, gpus->gpus[i]);
     check_gpus_under_load(findings, gpus, verdict->ranks);
     if (gpus->count == 1) {
-        findings_skip(findings, FIND_ALLREDUCE_TRANSPORT, FIND_ALLREDUCE_BANDWIDTH,
+        findings_skip(findings, "allreduce.transport allreduce.bandwidth",
                       "one GPU has no bus bandwidth");
         return;
     }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "health/checks/findings.h"
-#include "health/gpus/nccl_settings.h"
 #include "health/probe/diagnosis.h"
 
 #define FABRIC_FIX "sudo systemctl restart nvidia-fabricmanager  # its version must be the driver's"
@@ -18,11 +17,11 @@ struct facts {
     int expected_gpus;          /* 0 if not stated */
     const struct nccl_settings *settings;
     const struct strv *interfaces;
-    const char *predicted_interface; /* by NCCL's rules; NULL for none */
-    const json_t *libraries;         /* find_libraries.py */
-    const json_t *torch;             /* torch_facts.py */
-    const json_t *software;          /* software_helper.c */
-    const json_t *host;              /* host_helper.c */
+    const char *predicted_interface;   /* by NCCL's rules; NULL for none */
+    const struct libraries *libraries; /* find_libraries.py */
+    const json_t *torch;               /* torch_facts.py */
+    const json_t *software;            /* software_helper.c */
+    const json_t *host;                /* host_helper.c */
     const json_t *name;
 };
 
@@ -35,7 +34,7 @@ void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus
 void check_describe_faults(struct text *text, const struct gpu *gpu);
 void check_software(struct findings *findings, const struct facts *facts);
 /* Whether the answer of find_libraries.py is of a torch that cannot use a GPU. */
-bool check_torch_lacks_cuda(const json_t *libraries);
+bool check_torch_lacks_cuda(const struct libraries *libraries);
 void check_host(struct findings *findings, const struct facts *facts);
 void check_settings(struct findings *findings, const struct facts *facts);
 

@@ -1,5 +1,4 @@
 /* The findings of --deep. */
-#include "base/clock.h"
 #include "health/checks/checks.h"
 
 static void check_pairs(struct findings *findings, struct diagnosis *diagnosis,

@@ -19,7 +19,7 @@ static void check_runtime(struct findings *findings, const struct facts *facts)
     json_int_t runtime = field_int(facts->software, "cudart_version");
     /* The runtime's own view counts a forward-compatibility package too. */
     json_int_t driver = field_int(facts->software, "driver_cuda_version");
-    driver = driver > 0 ? driver : field_int(facts->inventory->document, "cuda_version");
+    driver = driver > 0 ? driver : facts->inventory->cuda_version;
     if (runtime <= 0 || driver <= 0) {
         SKIP(findings, DRIVER_RUNTIME, "no CUDA runtime to compare the driver with");
         return;
@@ -39,14 +39,12 @@ void check_driver(struct findings *findings, const struct facts *facts)
     const struct inventory *inventory = facts->inventory;
     bool accessible = check_devices(findings, facts);
     if (inventory->driver == DRIVER_READY) {
-        PASS(findings, DRIVER_PRESENT, "NVIDIA driver %s",
-             field_text(inventory->document, "driver_version"));
+        PASS(findings, DRIVER_PRESENT, "NVIDIA driver %s", inventory->driver_version);
         PASS(findings, DRIVER_MATCH, "its library and kernel module match");
         check_runtime(findings, facts);
-    } else if (field_int(inventory->document, "code") == NV_VERSION_MISMATCH) {
+    } else if (inventory->code == NV_VERSION_MISMATCH) {
         FAULT(findings, DRIVER_MATCH, "sudo reboot", "%s\nkernel module: %s\nlibrary: %s",
-              inventory->problem, field_text(facts->host, "kernel_module"),
-              field_text(inventory->document, "library"));
+              inventory->problem, field_text(facts->host, "kernel_module"), inventory->library);
     } else if (accessible) {
         FAULT(findings, DRIVER_PRESENT,
               inventory->driver == DRIVER_ABSENT
@@ -56,5 +54,5 @@ void check_driver(struct findings *findings, const struct facts *facts)
               "%s", inventory->problem);
     }
     if (inventory->driver != DRIVER_READY)
-        findings_skip(findings, FIND_DRIVER_PRESENT, FIND_GPU_USERS, "needs a working driver");
+        findings_skip(findings, "driver. gpu.", "needs a working driver");
 }

@@ -1,7 +1,5 @@
 #include "health/checks/findings.h"
 
-#include <string.h>
-
 const char *const finding_ids[FINDING_COUNT] = {
 #define FINDING(constant, id) id,
 #include "health/checks/findings.def"
@@ -23,10 +21,7 @@ struct finding *finding_note(struct findings *findings, enum finding_id id, enum
     if (status > finding->status)
         clear(finding);
     finding->status = status;
-    va_list args;
-    va_start(args, format);
-    AUTO_FREE char *summary = xvformat(format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(summary, format);
     if (!strstr(text_get(&finding->summary), summary))
         text_item(&finding->summary, "\n", "%s", summary);
     if (fix && !strstr(text_get(&finding->fix), fix))
@@ -40,12 +35,14 @@ void finding_list_gpu(struct finding *finding, enum status status, const struct 
         gpu_set_add(&finding->gpus, gpu);
 }
 
-void findings_skip(struct findings *findings, enum finding_id first, enum finding_id last,
-                   const char *why)
+void findings_skip(struct findings *findings, const char *groups, const char *why)
 {
-    for (enum finding_id id = first; id <= last; id++)
-        if (findings->items[id].status == STATUS_NONE)
-            finding_note(findings, id, STATUS_SKIP, NULL, "%s", why);
+    AUTO_STRV struct strv prefixes = strv_split(groups, " ");
+    for (int id = 0; id < FINDING_COUNT; id++)
+        for (size_t i = 0; i < prefixes.count; i++)
+            if (findings->items[id].status == STATUS_NONE &&
+                starts_with(finding_ids[id], prefixes.items[i]))
+                finding_note(findings, (enum finding_id)id, STATUS_SKIP, NULL, "%s", why);
 }
 
 bool findings_fail_gpu(const struct findings *findings, const struct gpu *gpu)

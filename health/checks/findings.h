@@ -12,8 +12,8 @@ enum finding_id {
     FINDING_COUNT
 };
 
-/* In rising order of gravity. */
-enum status { STATUS_NONE, STATUS_SKIP, STATUS_PASS, STATUS_WARN, STATUS_FAIL };
+/* A higher number is more severe. */
+enum status { STATUS_NONE = 0, STATUS_SKIP = 1, STATUS_PASS = 2, STATUS_WARN = 3, STATUS_FAIL = 4 };
 
 struct finding {
     enum status status;
@@ -38,9 +38,8 @@ struct finding *finding_note(struct findings *findings, enum finding_id id, enum
                              const char *fix, const char *format, ...) PRINTF_LIKE(5, 6);
 /* Adds a GPU to those that it names, unless something graver than `status` has been found. */
 void finding_list_gpu(struct finding *finding, enum status status, const struct gpu *gpu);
-/* Skips those from `first` to `last` that have nothing to say yet. */
-void findings_skip(struct findings *findings, enum finding_id first, enum finding_id last,
-                   const char *why);
+/* Skips those that have no status yet, of the ids that begin with one of the words of `groups`. */
+void findings_skip(struct findings *findings, const char *groups, const char *why);
 /* Whether some finding has failed on this GPU. */
 bool findings_fail_gpu(const struct findings *findings, const struct gpu *gpu);
 size_t findings_count(const struct findings *findings, enum status status);

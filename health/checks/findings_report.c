@@ -1,9 +1,6 @@
 /* The findings for people, as JSON and as JUnit XML. */
 #include "base/host.h"
-#include "base/strv.h"
 #include "health/checks/findings.h"
-
-#include <string.h>
 
 static const struct {
     const char *name, *colour;

@@ -2,8 +2,6 @@
 #include "health/checks/checks.h"
 #include "health/gpus/nvml.h"
 
-#include <string.h>
-
 #define RESET "have the administrator run: sudo nvidia-smi --gpu-reset -i N"
 #define COOLING                                                                                    \
     "check the fans, the airflow and the power supply: nvidia-smi -q -d "                          \
@@ -17,68 +15,75 @@
 enum test { ABOVE, EQUALS, HAS_BITS, NOT_CONTAINED, EXCLUSIVE };
 
 /* Failures come first: a GPU on which one has failed is left out of the rest. */
+#define READING(member) offsetof(struct gpu, member)
+
 static const struct rule {
     enum finding_id id;
-    const char *reading;
+    size_t reading;
     enum test test;
     long long value;
     enum status status;
     const char *seen, *fix, *otherwise;
 } rules[] = {
-    {FIND_DRIVER_FABRIC, "fabric_state", EQUALS, NV_FABRIC_NOT_STARTED, STATUS_FAIL,
+    {FIND_DRIVER_FABRIC, READING(fabric_state), EQUALS, NV_FABRIC_NOT_STARTED, STATUS_FAIL,
      "the fabric manager has not set it up", FABRIC_FIX, FABRIC_PASS},
-    {FIND_GPU_ECC, "ecc_uncorrected", NOT_CONTAINED, 0, STATUS_FAIL,
+    {FIND_GPU_ECC, READING(ecc_uncorrected), NOT_CONTAINED, 0, STATUS_FAIL,
      "uncorrected memory errors since the driver was loaded", RESET, ECC_PASS},
-    {FIND_GPU_REMAP, "remap_failed", ABOVE, 0, STATUS_FAIL,
+    {FIND_GPU_REMAP, READING(remap_failed), ABOVE, 0, STATUS_FAIL,
      "a bad memory row could not be remapped",
      "have the card replaced: nvidia-smi -q -d ROW_REMAPPER", REMAP_PASS},
-    {FIND_GPU_RECOVERY, "recovery", EQUALS, NV_ACTION_RESET, STATUS_FAIL,
+    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_RESET, STATUS_FAIL,
      "the driver asks for a reset", RESET, RECOVERY_PASS},
-    {FIND_GPU_RECOVERY, "recovery", EQUALS, NV_ACTION_REBOOT, STATUS_FAIL,
+    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_REBOOT, STATUS_FAIL,
      "the driver asks for a reboot", "sudo reboot", RECOVERY_PASS},
-    {FIND_GPU_RECOVERY, "recovery", EQUALS, NV_ACTION_DRAIN_AND_RESET, STATUS_FAIL,
+    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_DRAIN_AND_RESET, STATUS_FAIL,
      "the driver asks for its work to be drained and a reset", RESET, RECOVERY_PASS},
-    {FIND_GPU_RECOVERY, "recovery", ABOVE, NV_ACTION_RECOVER_IMEX, STATUS_FAIL,
+    {FIND_GPU_RECOVERY, READING(recovery), ABOVE, NV_ACTION_RECOVER_IMEX, STATUS_FAIL,
      "the driver asks for a recovery action", "see 'GPU Recovery Action' in: nvidia-smi -q -i N",
      RECOVERY_PASS},
-    {FIND_GPU_COMPUTE_MODE, "compute_mode", EQUALS, NV_MODE_PROHIBITED, STATUS_FAIL,
+    {FIND_GPU_COMPUTE_MODE, READING(compute_mode), EQUALS, NV_MODE_PROHIBITED, STATUS_FAIL,
      "compute is prohibited", "sudo nvidia-smi -c DEFAULT -i N", "several processes may use each"},
-    {FIND_DRIVER_FABRIC, "fabric_state", EQUALS, NV_FABRIC_IN_PROGRESS, STATUS_WARN,
+    {FIND_DRIVER_FABRIC, READING(fabric_state), EQUALS, NV_FABRIC_IN_PROGRESS, STATUS_WARN,
      "the fabric manager is still setting it up",
      "just after a boot, wait a minute; else " FABRIC_FIX, FABRIC_PASS},
-    {FIND_DRIVER_FABRIC, "fabric_error", ABOVE, 0, STATUS_WARN,
+    {FIND_DRIVER_FABRIC, READING(fabric_error), ABOVE, 0, STATUS_WARN,
      "the fabric manager reported an error for it, so NVLink may not work", FABRIC_FIX,
      FABRIC_PASS},
-    {FIND_DRIVER_FABRIC, "fabric_health", HAS_BITS, NV_FABRIC_DEGRADED, STATUS_WARN,
+    {FIND_DRIVER_FABRIC, READING(fabric_health), HAS_BITS, NV_FABRIC_DEGRADED, STATUS_WARN,
      "its fabric has less bandwidth than it should, or an unhealthy route",
      "see 'Fabric' in: nvidia-smi -q -i N", FABRIC_PASS},
-    {FIND_GPU_ECC, "ecc_uncorrected", ABOVE, 0, STATUS_WARN,
+    {FIND_GPU_ECC, READING(ecc_uncorrected), ABOVE, 0, STATUS_WARN,
      "uncorrected memory errors since the driver was loaded, which the driver has contained",
      "new jobs can use it; if the count grows, have the card looked at: nvidia-smi -q -d ECC -i N",
      ECC_PASS},
-    {FIND_GPU_REMAP, "remap_pending", ABOVE, 0, STATUS_WARN,
+    {FIND_GPU_REMAP, READING(remap_pending), ABOVE, 0, STATUS_WARN,
      "a memory row will be remapped at the next reset", RESET, REMAP_PASS},
-    {FIND_GPU_REMAP, "retirement_pending", ABOVE, 0, STATUS_WARN,
+    {FIND_GPU_REMAP, READING(retirement_pending), ABOVE, 0, STATUS_WARN,
      "a bad memory page stays in use until it is retired at the next reset", RESET, REMAP_PASS},
-    {FIND_GPU_RECOVERY, "recovery", EQUALS, NV_ACTION_DRAIN_P2P, STATUS_WARN,
+    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_DRAIN_P2P, STATUS_WARN,
      "the driver asks for its P2P traffic to be drained",
      "let the jobs that use it with other GPUs end, then check again", RECOVERY_PASS},
-    {FIND_GPU_RECOVERY, "recovery", EQUALS, NV_ACTION_RECOVER_IMEX, STATUS_WARN,
+    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_RECOVER_IMEX, STATUS_WARN,
      "the driver asks for its IMEX domain to be recovered",
      "have the administrator look at it: nvidia-imex-ctl -N", RECOVERY_PASS},
-    {FIND_GPU_COMPUTE_MODE, "compute_mode", EXCLUSIVE, 0, STATUS_WARN,
+    {FIND_GPU_COMPUTE_MODE, READING(compute_mode), EXCLUSIVE, 0, STATUS_WARN,
      "exclusive, so a second process on it will fail", "sudo nvidia-smi -c DEFAULT -i N",
      "several processes may use each"},
-    {FIND_DRIVER_PERSISTENCE, "persistence", EQUALS, 0, STATUS_WARN,
+    {FIND_DRIVER_PERSISTENCE, READING(persistence), EQUALS, 0, STATUS_WARN,
      "persistence mode is off, which adds seconds to every start", "sudo nvidia-smi -pm 1",
      "persistence mode is on"},
-    {FIND_GPU_SLOWDOWN, "slowdown", HAS_BITS, NV_SLOWED_BY_HEAT, STATUS_WARN, "slowed down by heat",
-     COOLING, "no thermal or power-brake slowdown"},
-    {FIND_GPU_SLOWDOWN, "slowdown", HAS_BITS, NV_SLOWED_BY_BRAKE, STATUS_WARN,
+    {FIND_GPU_SLOWDOWN, READING(slowdown), HAS_BITS, NV_SLOWED_BY_HEAT, STATUS_WARN,
+     "slowed down by heat", COOLING, "no thermal or power-brake slowdown"},
+    {FIND_GPU_SLOWDOWN, READING(slowdown), HAS_BITS, NV_SLOWED_BY_BRAKE, STATUS_WARN,
      "slowed down by the power brake", COOLING, "no thermal or power-brake slowdown"},
 };
 
-static bool strikes(const struct rule *rule, json_int_t value, const struct gpu *gpu)
+static int64_t reading_of(const struct rule *rule, const struct gpu *gpu)
+{
+    return *(const int64_t *)((const char *)gpu + rule->reading);
+}
+
+static bool strikes(const struct rule *rule, int64_t value, const struct gpu *gpu)
 {
     switch (rule->test) {
     case EQUALS:
@@ -86,7 +91,7 @@ static bool strikes(const struct rule *rule, json_int_t value, const struct gpu 
     case HAS_BITS:
         return value > 0 && (value & rule->value) != 0;
     case NOT_CONTAINED: /* a driver that has recovery actions knows whether they did harm */
-        return value > 0 && field_int(gpu->readings, "recovery") != 0;
+        return value > 0 && gpu->recovery != 0;
     case EXCLUSIVE:
         return gpu_is_exclusive(gpu);
     case ABOVE:
@@ -108,8 +113,7 @@ void check_describe_faults(struct text *text, const struct gpu *gpu)
     for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
         bool is_fault = rule->id == FIND_GPU_ECC || rule->id == FIND_GPU_REMAP ||
                         rule->id == FIND_GPU_RECOVERY || rule->id == FIND_DRIVER_FABRIC;
-        if (!is_fault || named[rule->id] ||
-            !strikes(rule, field_int(gpu->readings, rule->reading), gpu))
+        if (!is_fault || named[rule->id] || !strikes(rule, reading_of(rule, gpu), gpu))
             continue;
         named[rule->id] = true;
         AUTO_FREE char *fix = fix_for(rule, gpu);
@@ -125,9 +129,9 @@ static void apply(struct findings *findings, const struct rule *rule, const stru
     AUTO_GPU_SET struct gpu_set struck = {0};
     for (size_t i = 0; i < gpus->count; i++) {
         const struct gpu *gpu = gpus->gpus[i];
-        json_int_t value =
-            field_int(ranks ? json_object_get(json_array_get(ranks, i), "load") : gpu->readings,
-                      rule->reading);
+        int64_t value =
+            ranks ? field_int(json_object_get(json_array_get(ranks, i), "load"), "slowdown")
+                  : reading_of(rule, gpu);
         if (value < 0 || findings_fail_gpu(findings, gpu))
             continue;
         if (strikes(rule, value, gpu))
@@ -151,7 +155,7 @@ static void check_presence(struct findings *findings, const struct facts *facts)
     for (const struct gpu *gpu = facts->inventory->gpus;
          gpu < facts->inventory->gpus + facts->inventory->count; gpu++) {
         /* A card that a cgroup keeps from us is someone else's, and not lost. */
-        if (!*gpu->fault || field_int(gpu->readings, "fault_code") == NV_NO_PERMISSION)
+        if (!*gpu->fault || gpu->fault_code == NV_NO_PERMISSION)
             continue;
         enum status status = facts->whole_node || !facts->gpus->count ? STATUS_FAIL : STATUS_WARN;
         finding_list_gpu(finding_note(findings, FIND_GPU_LOST, status, LOST_FIX, "%s: %s",
@@ -167,9 +171,8 @@ static void check_presence(struct findings *findings, const struct facts *facts)
         else
             finding_list_gpu(
                 WARN(findings, GPU_LOST,
-                     field_bool(gpu->readings, "mps")
-                         ? "to use it, start the MPS daemon with it in CUDA_VISIBLE_DEVICES"
-                         : LOST_FIX,
+                     gpu->mps ? "to use it, start the MPS daemon with it in CUDA_VISIBLE_DEVICES"
+                              : LOST_FIX,
                      "%s: nvidia-smi shows it, but CUDA does not", gpu_label(gpu).text),
                 STATUS_WARN, gpu);
     }
@@ -198,7 +201,7 @@ static void check_use(struct findings *findings, const struct gpu *gpu, bool for
                          STATUS_WARN, gpu);
     PASS(findings, GPU_MIG, "MIG is off");
     AUTO_TEXT struct text users = {0};
-    if (forced && gpu_is_busy(gpu) && !json_array_size(gpu->processes)) {
+    if (forced && gpu_is_busy(gpu) && !gpu->processes.count) {
         SKIP(findings, GPU_USERS, "%s looks busy, but lists no job and --force-check is given",
              gpu_label(gpu).text);
     } else if (gpu_is_busy(gpu)) {
@@ -211,7 +214,7 @@ static void check_use(struct findings *findings, const struct gpu *gpu, bool for
                  "%s is in use by %s, so %s", gpu_label(gpu).text, users.data,
                  forced ? "the bandwidth may be too low" : "it is read but not loaded"),
             STATUS_WARN, gpu);
-    } else if (gpu->processes || gpu->memory_used >= 0) {
+    } else if (gpu->processes.known || gpu->memory_used >= 0) {
         PASS(findings, GPU_USERS, "nobody is using them");
     }
 }

@@ -1,8 +1,6 @@
 #include "base/host.h"
 #include "health/checks/checks.h"
 
-#include <string.h>
-
 #define MIB (1LL << 20)
 #define LEAST_SHM (900 * MIB) /* the advised --shm-size=1g, less what is in use */
 #define LEAST_FILES 1024
@@ -57,8 +55,7 @@ static bool may_use_p2p(const struct gpu_set *gpus)
 {
     for (size_t i = 0; i < gpus->count; i++)
         for (size_t j = 0; j < i; j++)
-            if (!gpu_has_peer(gpus->gpus[i], "peers_without_p2p", gpus->gpus[j]) &&
-                !field_bool(gpus->gpus[i]->readings, "numa_node"))
+            if (gpu_has_p2p_to(gpus->gpus[i], gpus->gpus[j]) && !gpus->gpus[i]->numa_node)
                 return true;
     return false;
 }
@@ -66,8 +63,7 @@ static bool may_use_p2p(const struct gpu_set *gpus)
 static void check_buses(struct findings *findings, const struct facts *facts)
 {
     if (!may_use_p2p(facts->gpus)) {
-        findings_skip(findings, FIND_HOST_IOMMU, FIND_HOST_ACS,
-                      "needs two GPUs with P2P over PCIe");
+        findings_skip(findings, "host.iommu host.acs", "needs two GPUs with P2P over PCIe");
         return;
     }
     for (size_t i = 0; i < facts->gpus->count; i++) {
@@ -97,7 +93,7 @@ static void check_buses(struct findings *findings, const struct facts *facts)
             SKIP(findings, HOST_ACS,
                  "only root can read it; the all-reduce shows whether it does harm");
     }
-    findings_skip(findings, FIND_HOST_IOMMU, FIND_HOST_ACS, "needs two GPUs that show in /sys");
+    findings_skip(findings, "host.iommu host.acs", "needs two GPUs that show in /sys");
 }
 
 /* NCCL passes over a port that is down, so that matters only if it was meant to be used. */
@@ -154,8 +150,10 @@ void check_host(struct findings *findings, const struct facts *facts)
 {
     check_name(findings, facts->name);
     if (json_object_get(facts->host, "problem")) {
-        findings_skip(findings, FIND_HOST_SHM, FIND_HOST_INFINIBAND,
-                      field_text(facts->host, "problem"));
+        findings_skip(
+            findings,
+            "host.shm host.memlock host.files host.stack host.iommu host.acs host.infiniband",
+            field_text(facts->host, "problem"));
         return;
     }
     check_limits(findings, facts);

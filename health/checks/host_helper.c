@@ -5,14 +5,9 @@
 #include "base/host.h"
 #include "health/checks/checks.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <netdb.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 enum { EXTENDED_CAPABILITIES = 0x100, ACS = 0x000d, ACS_CONTROL = 6, ACS_REDIRECTS = 0x4 | 0x8 };
 

@@ -1,8 +1,5 @@
 /* The findings on NVLink and PCIe, and the bandwidth that those links should give. */
-#include "base/clock.h"
 #include "health/checks/checks.h"
-
-#include <string.h>
 
 #define SHARE_OF_NCCLS_FIGURE 0.75 /* that every published result at 256 MiB reaches */
 #define FASTEST_PCIE 22            /* between CPU sockets, no generation does better */
@@ -16,19 +13,19 @@ static bool is_sxm(const struct gpu *gpu)
     for (size_t i = 0; i < COUNT_OF(modules); i++)
         if (strstr(gpu->name, modules[i]))
             return true;
-    return field_int(gpu->readings, "fabric_state") > 0 && !strstr(gpu->name, "GH200");
+    return gpu->fabric_state > 0 && !strstr(gpu->name, "GH200");
 }
 
 static void check_nvlink(struct findings *findings, const struct inventory *inventory,
                          const struct gpu *gpu)
 {
-    json_int_t active = field_int(gpu->readings, "nvlinks_active");
+    json_int_t active = gpu->nvlinks_active;
     /* Some models leave links unused, so only a twin shows how many to expect. */
     json_int_t usual = 0;
     int twins = 0;
     for (const struct gpu *twin = inventory->gpus; twin < inventory->gpus + inventory->count;
          twin++) {
-        json_int_t own = field_int(twin->readings, "nvlinks_active");
+        json_int_t own = twin->nvlinks_active;
         if (own >= 0 && !twin->mig_enabled && strcmp(twin->name, gpu->name) == 0) {
             usual = own > usual ? own : usual;
             twins++;
@@ -70,8 +67,8 @@ static json_int_t width_under_load(const json_t *ranks, size_t rank)
 static json_int_t possible_width(const struct gpu_set *gpus, const json_t *ranks, size_t rank)
 {
     const struct gpu *gpu = gpus->gpus[rank];
-    json_int_t card = field_int(gpu->readings, "pcie_max_width");
-    json_int_t width = field_int(gpu->readings, "pcie_port_width");
+    json_int_t card = gpu->pcie_max_width;
+    json_int_t width = gpu->pcie_port_width;
     bool port_known = width > 0;
     for (size_t i = 0; !port_known && i < gpus->count; i++)
         if (strcmp(gpus->gpus[i]->name, gpu->name) == 0 && width_under_load(ranks, i) > width)
@@ -84,7 +81,7 @@ void check_pcie(struct findings *findings, const struct gpu_set *gpus, const jso
     for (size_t i = 0; i < gpus->count; i++) {
         json_int_t width = width_under_load(ranks, i);
         json_int_t possible = possible_width(gpus, ranks, i);
-        if (field_bool(gpus->gpus[i]->readings, "numa_node"))
+        if (gpus->gpus[i]->numa_node)
             SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
         else if (width > 0 && width < possible)
             finding_list_gpu(WARN(findings, GPU_PCIE,
@@ -110,10 +107,10 @@ static double speed_of_a_link(json_int_t capability)
 /* How many of its links carry an all-reduce on `gpus`. */
 static double links_into(const struct gpu_set *gpus, const struct gpu *gpu)
 {
-    const json_t *ends = json_object_get(gpu->readings, "nvlink_ends");
+
     int links = 0;
-    for (size_t i = 0; i < json_array_size(ends); i++) {
-        const char *end = json_string_value(json_array_get(ends, i));
+    for (size_t i = 0; i < gpu->nvlink_ends.count; i++) {
+        const char *end = gpu->nvlink_ends.items[i];
         links += strcmp(end, "switch") == 0;
         for (size_t j = 0; *end && j < gpus->count; j++)
             links += same_bus_id(end, gpus->gpus[j]->bus_id);
@@ -122,9 +119,8 @@ static double links_into(const struct gpu_set *gpus, const struct gpu *gpu)
         return links;
     /* An old driver or a virtual machine does not say where they lead. They are shared between its
      * peers, and a board has at least three, even if we are shown fewer. */
-    uint64_t peers =
-        (uint64_t)field_int(gpu->readings, "nvlink_peers") & ~(1ULL << gpu->index % 64);
-    return (double)json_array_size(ends) * (double)(gpus->count - 1) /
+    uint64_t peers = (uint64_t)gpu->nvlink_peers & ~(1ULL << gpu->index % 64);
+    return (double)gpu->nvlink_ends.count * (double)(gpus->count - 1) /
            fmax(3, __builtin_popcountll(peers));
 }
 
@@ -136,10 +132,10 @@ double check_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, cons
     for (size_t i = 0; i < gpus->count; i++) {
         const struct gpu *gpu = gpus->gpus[i];
         for (size_t j = 0; j < i; j++)
-            all_linked &= gpu_has_peer(gpu, "nvlink_peers", gpus->gpus[j]);
+            all_linked &= gpu_has_nvlink_to(gpu, gpus->gpus[j]);
         nvlink = fmin(nvlink, SHARE_OF_NCCLS_FIGURE * links_into(gpus, gpu) *
-                                  speed_of_a_link(field_int(gpu->readings, "capability")));
-        json_int_t generation = field_int(gpu->readings, "pcie_max_generation");
+                                  speed_of_a_link(gpu->capability));
+        json_int_t generation = gpu->pcie_max_generation;
         json_int_t width = width_under_load(ranks, i);
         pcie = fmin(pcie, generation > 0 && generation < 16 && width > 0
                               ? 0.75 * (double)(1 << generation) * (double)width / 16

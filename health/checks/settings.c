@@ -1,8 +1,6 @@
 #include "health/checks/checks.h"
 #include "health/gpus/visible.h"
 
-#include <string.h>
-
 static void check_name(struct findings *findings, const struct facts *facts,
                        const struct nccl_setting *setting)
 {

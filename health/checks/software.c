@@ -1,8 +1,5 @@
 #include "health/checks/checks.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #define INSTALL_TORCH                                                                              \
     "pip install --force-reinstall torch  # a CUDA build; or choose another interpreter with "     \
     "--python"
@@ -30,8 +27,8 @@ static void check_library(struct findings *findings, enum finding_id id, const j
 /* Returns whether a wrong NCCL explains why torch cannot be imported. */
 static bool check_shadow(struct findings *findings, const struct facts *facts)
 {
-    const char *wanted = field_text(facts->libraries, "nccl_wanted");
-    const char *path = field_text(facts->libraries, "nccl");
+    const char *wanted = facts->libraries->nccl_wanted;
+    const char *path = facts->libraries->nccl;
     const char *error = field_text(facts->torch, "error");
     const char *version = strcmp(path, field_text(facts->software, "nccl")) == 0
                               ? field_text(facts->software, "nccl_version")
@@ -78,7 +75,7 @@ static void check_architecture(struct findings *findings, const struct facts *fa
     const char *built = field_text(facts->torch, "architectures");
     for (size_t i = 0; *built && i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->gpus[i];
-        json_int_t capability = field_int(gpu->readings, "capability");
+        json_int_t capability = gpu->capability;
         enum status status = capability < 0 ? STATUS_SKIP : fit(built, capability);
         if (status == STATUS_PASS)
             PASS(findings, SOFTWARE_ARCH, "torch has kernels for sm_%lld", capability);
@@ -95,16 +92,16 @@ static void check_architecture(struct findings *findings, const struct facts *fa
     SKIP(findings, SOFTWARE_ARCH, "needs a GPU, and a CUDA build of torch");
 }
 
-bool check_torch_lacks_cuda(const json_t *libraries)
+bool check_torch_lacks_cuda(const struct libraries *libraries)
 {
-    return *field_text(libraries, "torch_version") && !*field_text(libraries, "cuda_version");
+    return *libraries->torch_version && !*libraries->cuda_version;
 }
 
 static void check_torch(struct findings *findings, const struct facts *facts)
 {
-    const char *cuda = field_text(facts->libraries, "cuda_version");
-    AUTO_FREE char *which = xformat("torch %s at %s", field_text(facts->libraries, "torch_version"),
-                                    field_text(facts->libraries, "torch"));
+    const char *cuda = facts->libraries->cuda_version;
+    AUTO_FREE char *which =
+        xformat("torch %s at %s", facts->libraries->torch_version, facts->libraries->torch);
     if (check_torch_lacks_cuda(facts->libraries))
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without CUDA", which);
     else if (json_is_false(json_object_get(facts->torch, "nccl")))
@@ -131,27 +128,25 @@ void check_software(struct findings *findings, const struct facts *facts)
     json_int_t runtime = field_int(facts->software, "cudart_version");
     AUTO_FREE char *cudart = xformat("CUDA runtime %lld.%lld", runtime / 1000, runtime % 1000 / 10);
     AUTO_FREE char *nccl = xformat("NCCL %s", field_text(facts->software, "nccl_version"));
-    if (field_bool(facts->libraries, "nccl_built_in") &&
-        field_bool(facts->software, "nccl_guessed")) {
+    if (facts->libraries->nccl_built_in && field_bool(facts->software, "nccl_guessed")) {
         PASS(findings, SOFTWARE_NCCL, "built into torch, so the all-reduce goes through PyTorch");
-        PASS(findings, SOFTWARE_CUDART, "torch's own, for CUDA %s",
-             field_text(facts->libraries, "cuda_version"));
+        PASS(findings, SOFTWARE_CUDART, "torch's own, for CUDA %s", facts->libraries->cuda_version);
     } else {
         check_library(findings, FIND_SOFTWARE_CUDART, facts->software, "cudart", cudart);
         check_library(findings, FIND_SOFTWARE_NCCL, facts->software, "nccl", nccl);
     }
-    const char *python = field_text(facts->libraries, "python");
+    const char *python = facts->libraries->python;
     if (*python)
-        PASS(findings, SOFTWARE_PYTHON, "Python %s at %s",
-             field_text(facts->libraries, "python_version"), python);
-    else if (facts->libraries)
+        PASS(findings, SOFTWARE_PYTHON, "Python %s at %s", facts->libraries->python_version,
+             python);
+    else if (facts->libraries->document)
         WARN(findings, SOFTWARE_PYTHON, "activate your environment, or give --python", "%s",
-             field_text(facts->libraries, "problem"));
-    if (*field_text(facts->libraries, "torch"))
+             facts->libraries->problem);
+    if (*facts->libraries->torch)
         check_torch(findings, facts);
     else if (*python)
         WARN(findings, SOFTWARE_TORCH,
              "activate your environment, or give --python; --no-python checks NCCL alone",
              "%s has no torch", python);
-    findings_skip(findings, FIND_SOFTWARE_PYTHON, FIND_SOFTWARE_ARCH, "needs a Python with torch");
+    findings_skip(findings, "software.", "needs a Python with torch");
 }

@@ -4,11 +4,8 @@
 #include "health/gpus/nccl.h"
 #include "health/gpus/nccl_log.h"
 
-#include <fcntl.h>
-#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 static void put(json_t *answer, const char *key, json_t *value)
 {

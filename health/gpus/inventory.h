@@ -9,35 +9,64 @@
 #define LEAST_CONTEXT (80LL << 20) /* a T4's context takes 100 MiB, and an MPS server up to 60 */
 #define BUSY_LOAD 60               /* percent; a desktop at its idle clocks is well above 0 */
 
-/* Each also reads what those before it do. */
-enum inventory_depth { INVENTORY_USERS, INVENTORY_USE, INVENTORY_FAULTS, INVENTORY_ALL };
+/* Each also reads what those with a lower number do. */
+enum inventory_depth {
+    INVENTORY_USERS = 0,
+    INVENTORY_USE = 1,
+    INVENTORY_FAULTS = 2,
+    INVENTORY_ALL = 3
+};
 
 enum driver_state { DRIVER_ABSENT, DRIVER_BROKEN, DRIVER_READY };
+
+/* The jobs that NVML lists on a GPU. In a container a pid may be the host's: never signal it. */
+struct gpu_processes {
+    struct gpu_process {
+        pid_t pid;
+        int64_t bytes;
+    } *items;
+    size_t count;
+    bool known;
+};
 
 struct gpu {
     int index;       /* nvidia-smi's; a MIG slice has its card's */
     int pci_ordinal; /* CUDA's under CUDA_DEVICE_ORDER=PCI_BUS_ID; -1 if CUDA does not count it */
     int default_ordinal; /* CUDA's without that variable */
     bool needs_uuid;     /* CUDA may give its number to another card */
-    const char *uuid;
-    const char *name;
-    const char *bus_id;
+    const char *uuid, *name, *bus_id;
     const char *fault; /* "" or NVML's words on why it cannot be used */
-    bool mig_enabled;
-    bool is_slice;
-    int64_t memory_total;
-    int64_t memory_used;
-    /* Its jobs, as {"pid", "bytes"}. In a container such a pid may be the host's: never signal it.
-     */
-    const json_t *processes;
-    const json_t *readings; /* the whole record */
+    bool mig_enabled, is_slice, mps, wsl;
+    bool numa_node; /* its memory is one, as on Grace */
+    struct gpu_processes processes;
+
+    int64_t memory_total, memory_used, memory_free;
+    int64_t memory_explained; /* the driver's, a desktop's and the MPS server's */
+    int64_t memory_slack;     /* how much more those may have than NVML lists */
+    int64_t load;             /* percent */
+    int64_t unlisted_load;    /* the same, read only where memory cannot show a job */
+    int64_t minor, capability, compute_mode, persistence, slowdown, fault_code;
+    int64_t ecc_uncorrected, remap_pending, remap_failed, retirement_pending, recovery;
+    int64_t fabric_state, fabric_error, fabric_health;
+    int64_t pcie_width, pcie_max_width, pcie_port_width, pcie_max_generation;
+    int64_t nvlinks_active;
+    int64_t nvlink_peers, peers_without_p2p; /* a bit for each GPU */
+    struct strv nvlink_ends;          /* of each link that is up: "switch", a bus id, or "" */
+    unsigned char pcie_distances[64]; /* to each GPU, as NVML's topology level */
 };
 
 struct inventory {
     enum driver_state driver;
     const char *problem; /* why the driver is absent or broken */
-    struct gpu *gpus;    /* each card, followed by its slices */
+    int code;            /* NVML's for that */
+    const char *library; /* NVML's file, with that code */
+    const char *driver_version;
+    int cuda_version;
+    struct gpu *gpus; /* each card, followed by its slices */
     size_t count;
+    /* The bus id of each of CUDA's devices, where CUDA was asked: of all, and of those that the
+     * inherited CUDA_VISIBLE_DEVICES shows. */
+    struct strv cuda_order, inherited_order;
     json_t *document; /* owns the strings */
 };
 
@@ -52,9 +81,9 @@ struct gpu_set {
 /* Takes the document over. */
 void inventory_from_json(struct inventory *inventory, json_t *document);
 void inventory_set_broken(struct inventory *inventory, const char *problem);
-/* `order` holds the bus id of each of CUDA's devices, none if CUDA failed, or is null without CUDA.
- * It stays in the document, as "cuda_order". */
-void inventory_set_order(struct inventory *inventory, json_t *order);
+/* `order` becomes its cuda_order. It is empty if CUDA failed. */
+void inventory_set_order(struct inventory *inventory, const struct strv *order);
+struct gpu_processes gpu_processes_from_json(const json_t *list);
 const struct gpu *inventory_find(const struct inventory *inventory, const char *uuid);
 /* Adds a line for each GPU, as `nvidia-smi -L` does. */
 void inventory_describe(struct text *text, const struct inventory *inventory);
@@ -73,8 +102,17 @@ bool gpu_awaits_fabric(const struct gpu *gpu);
 int64_t gpu_job_memory(const struct gpu *gpu);
 /* How much of that can be there with no job. */
 int64_t gpu_idle_memory_limit(const struct gpu *gpu);
-/* Whether a reading that has a bit for each GPU has the peer's. */
-bool gpu_has_peer(const struct gpu *gpu, const char *reading, const struct gpu *peer);
+/* Memory in use that is not that of a listed process for which `counts` is true. -1 if that cannot
+ * be told. */
+int64_t gpu_unexplained_memory(const struct gpu *gpu,
+                               bool (*counts)(const void *context, pid_t pid), const void *context);
+/* True also where NVML does not say. */
+bool gpu_has_p2p_to(const struct gpu *gpu, const struct gpu *peer);
+bool gpu_has_nvlink_to(const struct gpu *gpu, const struct gpu *peer);
+/* Its bit by its index, and by the N of its /dev/nvidiaN. 0 if that does not fit. */
+uint64_t gpu_bit(const struct gpu *gpu);
+uint64_t gpu_device_bit(const struct gpu *gpu);
+int gpu_minor(const struct gpu *gpu);
 /* Adds "pid 12 (user ann, python train.py), 3 GiB in use". */
 void gpu_describe_users(struct text *text, const struct gpu *gpu);
 /* NVML writes 00000000:1A:00.0, sysfs 0000:1a:00.0. */

@@ -5,8 +5,6 @@
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"
 
-#include <stdlib.h>
-
 struct reader {
     struct nvml nvml;
     json_int_t depth;

@@ -1,10 +1,8 @@
 #include "health/gpus/monitor_helper.h"
+
 #include "base/channel.h"
 #include "base/clock.h"
 #include "health/gpus/nvml.h"
-
-#include <signal.h>
-#include <unistd.h>
 
 #define LOOK_EVERY_MS 3000
 

@@ -3,8 +3,6 @@
 #include "base/file.h"
 #include "base/text.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 static int log_fd = -1;

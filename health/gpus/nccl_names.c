@@ -3,8 +3,6 @@
 #include "base/text.h"
 #include "health/gpus/nccl_settings.h"
 
-#include <string.h>
-
 /* Three changes already turn SHARP into SHM, and that advice would turn shared memory off. */
 #define MOST_TYPOS 2
 

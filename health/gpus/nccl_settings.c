@@ -3,9 +3,6 @@
 #include "base/parse.h"
 #include "base/text.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #define BLANKS " \t\r"
 #define SEPARATORS ",;:^="
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"

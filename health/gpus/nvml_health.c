@@ -4,9 +4,6 @@
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"
 
-#include <stdlib.h>
-#include <unistd.h>
-
 #define MOST_NVLINKS 36
 
 static void put_if(json_t *record, const char *key, int result, const unsigned *value)

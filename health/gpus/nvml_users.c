@@ -4,13 +4,8 @@
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"
 
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/un.h>
-#include <unistd.h>
 
 #define LARGEST_RESERVE (768LL << 20)
 #define FIRST_DRIVER_TO_COUNT_RESERVE 510

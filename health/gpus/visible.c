@@ -1,11 +1,5 @@
 #include "health/gpus/visible.h"
 
-#include "base/strv.h"
-
-#include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
-
 static bool visible_in_pci_order(char *const *env)
 {
     const char *order = env_get(env, "CUDA_DEVICE_ORDER");
@@ -78,11 +72,12 @@ struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
     }
     AUTO_FREE char *entries = xstrdup(value);
     bool uuids = is_uuid(value + strspn(value, " "));
-    const json_t *told = uuids ? NULL : json_object_get(inventory->document, "inherited_order");
+    const struct strv *told = &inventory->inherited_order;
     for (char *rest = entries, *entry; (entry = strsep(&rest, ","));) {
         entry += strspn(entry, " ");
-        gpu = told ? by_bus_id(inventory, json_string_value(json_array_get(told, set.count)))
-                   : by_entry(inventory, entry, uuids, pci_order);
+        gpu = told->count && !uuids
+                  ? by_bus_id(inventory, set.count < told->count ? told->items[set.count] : NULL)
+                  : by_entry(inventory, entry, uuids, pci_order);
         if (!gpu) {
             /* An empty value, -1 and a trailing comma are meant as they work. */
             bool meant = (!rest || !*rest) && (!*entry || strcmp(entry, "-1") == 0);

@@ -3,10 +3,6 @@
 #include "base/file.h"
 #include "base/shared_server.h"
 
-#include <errno.h>
-#include <signal.h>
-#include <string.h>
-
 #define DEEPEST 1000 /* pids that were reused during the scan could make a ring */
 
 bool same_job(const struct process *a, const struct process *b)

@@ -5,10 +5,6 @@
 #include "health/leftovers/ancestors.h"
 #include "health/leftovers/process_groups.h"
 
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
-
 #define IDLE_CPU_SHARE 0.01 /* of a core: what the timers of a waiting job take */
 #define IDLE_GPU_LOAD 0     /* percent */
 
@@ -120,18 +116,15 @@ static bool may_be_loading(const struct trial *trial, const struct process *memb
 {
     for (size_t i = 0; i < trial->inventory->count; i++) {
         const struct gpu *gpu = &trial->inventory->gpus[i];
-        if (!(process_gpus(member) & gpu_bit(gpu)) ||
-            field_int(gpu->readings, "load") <= IDLE_GPU_LOAD)
+        if (!(process_gpus(member) & gpu_bit(gpu)) || gpu->load <= IDLE_GPU_LOAD)
             continue;
-        size_t j;
-        const json_t *entry;
-        json_array_foreach (gpu->processes, j, entry) {
+        for (size_t j = 0; j < gpu->processes.count; j++) {
             const struct process *listed =
-                process_table_find(trial->table, (pid_t)field_int(entry, "pid"));
+                process_table_find(trial->table, gpu->processes.items[j].pid);
             if (!process_may_be_listed(listed) || same_job(listed, member))
                 return true;
         }
-        if (!json_array_size(gpu->processes))
+        if (!gpu->processes.count)
             return true;
     }
     return false;
@@ -243,7 +236,7 @@ static void judge(struct trial *trial, struct process *process)
              !ancestor_launcher(trial->table, process))
         decide(process, PROCESS_UNSURE,
                "it is waiting in the kernel, so its variables were not read");
-    if (process->kind > PROCESS_UNSURE && !process->holds)
+    if (process_may_be_killed(process) && !process->holds)
         decide(process, PROCESS_UNSURE,
                "%s; but it has no GPU's device file, so the pid that NVML lists may be another "
                "process's, outside this container",
@@ -254,7 +247,7 @@ static void check_nameless(struct trial *trial)
 {
     struct process *end = trial->table->items + trial->table->count;
     for (const struct process *process = trial->table->items; process < end; process++) {
-        struct group *nameless = process->kind > PROCESS_UNSURE
+        struct group *nameless = process_may_be_killed(process)
                                      ? groups_find(&trial->groups, BY_USER, process, false)
                                      : NULL;
         if (nameless)

@@ -1,7 +1,5 @@
 #include "health/leftovers/process_groups.h"
 
-#include <stdlib.h>
-
 static char *key_of(enum grouping by, const struct process *process)
 {
     switch (by) {

@@ -4,26 +4,11 @@
 #include "base/parse.h"
 #include "base/secret.h"
 #include "base/shared_server.h"
+#include "health/gpus/device_files.h"
 
-#include <errno.h>
-#include <limits.h>
 #include <poll.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
 #define MOST_NAPS 50 /* of 1 ms, in all, for processes that are in the kernel for a moment */
-
-uint64_t gpu_bit(const struct gpu *gpu)
-{
-    return gpu->index >= 0 && gpu->index < 64 ? 1ULL << gpu->index : 0;
-}
-
-int gpu_minor(const struct gpu *gpu)
-{
-    json_int_t minor = field_int(gpu->readings, "minor");
-    return minor < 0 ? gpu->index : (int)minor;
-}
 
 static const char *variable(const struct strv *env, const char *name)
 {
@@ -107,44 +92,22 @@ static void read_origin(struct process *process)
                            variable(&env, "GROUP_RANK"), attempt);
 }
 
-/* Gives whether it is a GPU's device file. */
-static bool note_device(struct process *process, const char *path, bool mapped,
-                        const struct inventory *inventory)
+static bool is_marked(const struct process *process)
 {
-    enum gpu_use use = proc_gpu_file_use(&process->proc, path, mapped);
-    const char *rest = starts_with(path, "/dev/nvidia") ? path + strlen("/dev/nvidia") : "";
-    bool is_card = strspn(rest, "0123456789") > 0;
-    process->holds |= use == GPU_HELD;
-    for (size_t i = 0; is_card && i < inventory->count; i++)
-        if (!inventory->gpus[i].is_slice &&
-            gpu_minor(&inventory->gpus[i]) == strtol(rest, NULL, 10))
-            *(mapped ? &process->mapped : &process->opened) |= gpu_bit(&inventory->gpus[i]);
-    return use != GPU_UNUSED;
+    return process->origin || process->listed || process->wiped;
 }
 
 static void read_devices(struct process *process, const struct inventory *inventory)
 {
-    pid_t pid = process->proc.pid;
-    errno = 0;
-    AUTO_STRV struct strv fds = file_list("/proc/%d/fd", pid);
-    process->unreadable = errno == EACCES;
-    bool open = false;
-    for (size_t i = 0; i < fds.count && !process->unreadable; i++) {
-        AUTO_FREE char *path = file_link("/proc/%d/fd/%s", pid, fds.items[i]);
-        if (path)
-            open |= note_device(process, path, false, inventory);
-        else
-            process->unreadable = errno == EACCES;
-    }
-    bool marked = process->origin || process->listed;
-    /* Mappings are slow to read. */
-    AUTO_STRV struct strv devices =
-        open || marked ? proc_mapped_devices(&process->proc) : (struct strv){0};
-    for (size_t i = 0; i < devices.count; i++)
-        note_device(process, devices.items[i], true, inventory);
+    struct gpu_files files = gpu_files_read(&process->proc, is_marked(process));
+    process->unreadable = files.unreadable;
+    process->holds = files.may_hold;
     process->stuck |= proc_is_stuck(&process->proc);
-    /* An open file alone is a monitor's. But one that a rank's child inherited keeps the memory. */
-    process->holds |= open && (marked || process->wiped || process->stuck);
+    for (size_t i = 0; i < inventory->count; i++) {
+        const struct gpu *gpu = &inventory->gpus[i];
+        process->opened |= files.opened & gpu_device_bit(gpu) ? gpu_bit(gpu) : 0;
+        process->mapped |= files.mapped & gpu_device_bit(gpu) ? gpu_bit(gpu) : 0;
+    }
 }
 
 static int by_pid(const void *a, const void *b)
@@ -160,18 +123,11 @@ struct process *process_table_find(const struct process_table *table, pid_t pid)
 
 static void note_listed(struct process_table *table, const struct gpu *gpu)
 {
-    size_t i;
-    const json_t *entry;
-    json_array_foreach (gpu->processes, i, entry) {
-        struct process *process = process_table_find(table, (pid_t)field_int(entry, "pid"));
+    for (size_t i = 0; i < gpu->processes.count; i++) {
+        struct process *process = process_table_find(table, gpu->processes.items[i].pid);
         if (process)
             process->listed |= gpu_bit(gpu);
     }
-}
-
-static bool is_marked(const struct process *process)
-{
-    return process->origin || process->listed || process->wiped;
 }
 
 struct process_table process_table_read(const struct inventory *inventory, enum process_depth depth)
@@ -241,4 +197,9 @@ uint64_t process_gpus(const struct process *process)
 {
     uint64_t used = process->mapped | (process_may_be_listed(process) ? process->listed : 0);
     return used || !process->holds ? used : process->opened;
+}
+
+bool process_may_be_killed(const struct process *process)
+{
+    return process->kind == PROCESS_ORPHAN || process->kind == PROCESS_LEFTOVER;
 }

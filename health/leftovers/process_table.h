@@ -73,7 +73,6 @@ bool process_may_be_listed(const struct process *process);
 /* The GPUs on which it has memory. CUDA opens every card's file, so an open file counts only for a
  * process that shows nothing better. */
 uint64_t process_gpus(const struct process *process);
-/* 0 for an index that does not fit. */
-uint64_t gpu_bit(const struct gpu *gpu);
-/* The N of its /dev/nvidiaN, which need not be its index. */
-int gpu_minor(const struct gpu *gpu);
+
+/* After a yes, or at least when its pid is given. */
+bool process_may_be_killed(const struct process *process);

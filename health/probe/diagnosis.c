@@ -1,7 +1,6 @@
 #include "health/probe/diagnosis.h"
 
-#include "base/clock.h"
-#include "health/probe/subset.h"
+#include "health/probe/bisect.h"
 
 #define LEARNT_FACTOR 3
 #define LEAST_LEARNT 30

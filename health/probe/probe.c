@@ -1,8 +1,5 @@
 #include "health/probe/probe.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 static const struct {
     const char *name;
     const char *doing;
@@ -18,6 +15,24 @@ static const struct {
     [STAGE_COPIES] = {"copies", "copying between host and GPU"},
     [STAGE_SUSTAIN] = {"sustain", "under sustained load"},
 };
+
+struct libraries libraries_from_json(json_t *document)
+{
+    static const struct field fields[] = {FIELD(libraries, python),
+                                          FIELD(libraries, python_version),
+                                          FIELD(libraries, torch),
+                                          FIELD(libraries, torch_version),
+                                          FIELD(libraries, cuda_version),
+                                          FIELD(libraries, nccl),
+                                          FIELD(libraries, cudart),
+                                          FIELD(libraries, nccl_wanted),
+                                          FIELD(libraries, nccl_built_in),
+                                          FIELD(libraries, problem),
+                                          {0}};
+    struct libraries libraries = {.document = document};
+    fields_read(&libraries, fields, document);
+    return libraries;
+}
 
 struct strv probe_environment(const struct probe_plan *plan)
 {

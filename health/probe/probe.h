@@ -7,11 +7,24 @@
  * The supervisor relays the offers and owns the deadline, so the ranks may block. */
 #pragma once
 
-#include "base/strv.h"
 #include "health/gpus/inventory.h"
 
 #define PROBE_BYTES (256LL << 20)
 #define AUTO_PROBE_RESULT __attribute__((cleanup(probe_result_free)))
+
+/* The answer of find_libraries.py: what the ranks' torch will load. A text is "" if unknown. */
+struct libraries {
+    const char *python, *python_version;
+    const char *torch, *torch_version, *cuda_version;
+    const char *nccl, *cudart; /* files */
+    const char *nccl_wanted;   /* torch's requirement, such as nvidia-nccl-cu13==2.28.9 */
+    bool nccl_built_in;
+    const char *problem; /* why there is no answer */
+    json_t *document;    /* owns the strings; NULL if no Python was looked for */
+};
+
+/* Takes the document over, which may be NULL. */
+struct libraries libraries_from_json(json_t *document);
 
 enum probe_depth {
     PROBE_PLAIN,
@@ -44,17 +57,18 @@ struct probe_plan {
     double patience; /* a shorter limit for the first all-reduce alone; 0 for none */
 };
 
+/* Numbered in the order in which a rank reaches them. */
 enum probe_stage {
-    STAGE_START,
-    STAGE_LOAD,
-    STAGE_DEVICE,
-    STAGE_INIT,
-    STAGE_ALLOCATE,
-    STAGE_VERIFY,
-    STAGE_MEASURE,
-    STAGE_COLLECTIVES,
-    STAGE_COPIES,
-    STAGE_SUSTAIN,
+    STAGE_START = 0,
+    STAGE_LOAD = 1,
+    STAGE_DEVICE = 2,
+    STAGE_INIT = 3,
+    STAGE_ALLOCATE = 4,
+    STAGE_VERIFY = 5,
+    STAGE_MEASURE = 6,
+    STAGE_COLLECTIVES = 7,
+    STAGE_COPIES = 8,
+    STAGE_SUSTAIN = 9,
     STAGE_COUNT
 };
 

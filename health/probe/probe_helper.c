@@ -2,9 +2,6 @@
 #include "health/probe/probe.h"
 #include "health/probe/probe_measure.h"
 
-#include <string.h>
-#include <unistd.h>
-
 /* The pattern's period is odd, so data misplaced by a power of two is caught. Its sums stay below
  * 2^24, where floats are exact, up to 11,000 ranks. */
 enum { PERIOD = 1021 * 7, CHUNK = PERIOD * 64 };

@@ -1,14 +1,9 @@
 #include "health/probe/probe_session.h"
 
-#include "base/clock.h"
 #include "health/gpus/nccl_log.h"
 #include "health/probe/probe.h"
 
 #include <sched.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 void session_fail(const char *flag, const char *format, ...)
 {

@@ -1,9 +1,6 @@
 #include "health/probe/workaround.h"
 
-#include "base/clock.h"
-#include "health/probe/subset.h"
-
-#include <string.h>
+#include "health/probe/bisect.h"
 
 #define SECONDS_IN_ALL 90
 #define SECONDS_FOR_A_TRY 8
@@ -102,10 +99,10 @@ static bool try_without_own_settings(struct search *search, bool in_files_too)
 /* Those from `first` to `last` that can change anything on these GPUs. */
 static struct strv workarounds_between(const struct search *search, int first, int last)
 {
-    const json_t *readings = search->gpus->gpus[0]->readings;
-    json_int_t capability = field_int(readings, "capability");
+    const struct gpu *gpu = search->gpus->gpus[0];
+
     bool lacks_nvswitch =
-        capability >= 0 && (capability < 90 || field_int(readings, "nvlinks_active") <= 0);
+        gpu->capability >= 0 && (gpu->capability < 90 || gpu->nvlinks_active <= 0);
     struct strv variables = {0};
     for (int i = first; i <= last; i++)
         if (!lacks_nvswitch || (i != MNNVL && i != NVLS))

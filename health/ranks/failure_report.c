@@ -1,14 +1,53 @@
 #include "health/ranks/failure_report.h"
 
+#include "base/cause.h"
 #include "base/signals.h"
+#include "base/spawn.h"
+#include "health/ranks/hung_rank.h"
 #include "health/ranks/python_stack.h"
 #include "health/ranks/root_cause.h"
-#include "launcher/watch/node_report.h"
 
-#include <string.h>
 #include <sys/wait.h>
 
 #define LONGEST_MESSAGE 16384
+
+#define AUTO_ALL_RANKS __attribute__((cleanup(all_ranks_free)))
+
+#define REPORT(member) FIELD(node_report, member)
+const struct field node_report_fields[] = {
+    REPORT(ranks), REPORT(host),   REPORT(abort_reason), REPORT(store_death), REPORT(xids),
+    REPORT(final), REPORT(signal), REPORT(still),        REPORT(limit),       {0}};
+
+struct all_ranks {
+    struct node_report *nodes; /* there is always a first */
+    size_t node_count;
+    struct rank_state *states;
+    size_t count;
+    json_t *fewest; /* rank_state_fewest_launched's */
+    const struct rank_state *at_fault;
+};
+
+/* It points into `node_reports`. */
+static struct all_ranks all_ranks_read(const json_t *node_reports)
+{
+    struct all_ranks all = {.states = xcalloc(1, sizeof *all.states)};
+    do {
+        const json_t *report = json_array_get(node_reports, all.node_count);
+        struct node_report *node = APPEND(all.nodes, all.node_count);
+        fields_read(node, node_report_fields, report);
+        for (size_t i = 0; i < json_array_size(node->ranks); i++)
+            *APPEND(all.states, all.count) = rank_state_from_json(json_array_get(node->ranks, i));
+    } while (all.node_count < json_array_size(node_reports));
+    all.fewest = rank_state_fewest_launched(all.states, all.count);
+    return all;
+}
+
+static void all_ranks_free(struct all_ranks *all)
+{
+    json_decref(all->fewest);
+    free(all->states);
+    free(all->nodes);
+}
 
 static char *how_it_ended(const struct rank_state *rank)
 {
@@ -43,107 +82,90 @@ static int own_exit_code(const struct rank_state *rank)
     return status_exit_code(rank->status);
 }
 
-static const char *describe_failure(struct text *text, const struct evidence *evidence,
-                                    const struct rank_state *at_fault)
+static enum cause_kind describe_failure(struct text *text, const struct rank_state *rank)
 {
-    const json_t *exception = rank_state_exception(at_fault);
-    const char *unrun = field_text(evidence_record(evidence, at_fault), "exec_failure");
+    const json_t *exception = rank_state_exception(rank);
     text_printf(text, "failed first: ");
     if (exception) {
         text_printf(text, "it raised ");
         add_exception(text, exception, 4, 300);
         stack_describe(text, json_object_get(exception, "frames"), 6);
-        return "exception";
+        return CAUSE_EXCEPTION;
     }
-    if (at_fault->stopped) {
-        text_printf(text, "it was exiting with code %d", at_fault->exit_code);
-        return "exit";
+    if (rank->stopped) {
+        text_printf(text, "it was exiting with code %d", rank->exit_code);
+        return CAUSE_EXIT;
     }
-    AUTO_FREE char *how = how_it_ended(at_fault);
-    text_printf(text, "%s%s", *unrun ? "" : "it ", *unrun ? unrun : how);
-    if (at_fault->usage_error && status_exit_code(at_fault->status) == EXIT_USAGE) {
-        text_printf(text, "\nits arguments were refused: %.300s", at_fault->usage_error);
-    } else if (at_fault->output && *at_fault->output) {
+    AUTO_FREE char *how = how_it_ended(rank);
+    text_printf(text, "%s%s", *rank->exec_failure ? "" : "it ",
+                *rank->exec_failure ? rank->exec_failure : how);
+    if (rank->usage_error && status_exit_code(rank->status) == EXIT_USAGE) {
+        text_printf(text, "\nits arguments were refused: %.300s", rank->usage_error);
+    } else if (rank->output) {
         text_printf(text, "\nits last output:\n  ");
-        add_first_lines(text, last_lines(at_fault->output, 5), 5, 200);
+        add_first_lines(text, last_lines(rank->output, 5), 5, 200);
     }
-    return WIFSIGNALED(at_fault->status) ? "signal" : "exit";
+    return WIFSIGNALED(rank->status) ? CAUSE_SIGNAL : CAUSE_EXIT;
 }
 
-/* The one that failed first without being told to stop, or NULL. */
-static const struct rank_state *first_to_die(const struct evidence *evidence)
+/* `failed` gives the advice and the exit code. It is another rank if the root cause has no error of
+ * its own. */
+static void describe_root_cause(struct cause *cause, struct root_cause root,
+                                const struct rank_state *failed)
 {
-    const struct rank_state *first = NULL;
-    for (size_t i = 0; i < evidence->count; i++) {
-        const struct rank_state *rank = &evidence->states[i];
-        if (rank->status && !rank->stopped && (!first || rank->ended_at < first->ended_at))
-            first = rank;
-    }
-    return first;
-}
-
-struct ruling {
-    const char *kind;
-    int exit_code;
-    const struct rank_state *who;
-    const json_t *exception;
-    const char *host;
-    struct text text;
-};
-
-static void accuse(struct ruling *found, const struct evidence *evidence,
-                   struct root_cause root_cause)
-{
-    struct text *text = &found->text;
-    /* For a guilty rank with no failure of its own, the advice and the exit code are its victim's.
-     */
-    const struct rank_state *speaker =
-        root_cause.root_cause_kind == RANK_FAILED ? root_cause.who : first_to_die(evidence);
-    const json_t *record = evidence_record(evidence, root_cause.who);
-    found->who = root_cause.who;
-    found->kind = "exit";
-    found->exit_code = own_exit_code(speaker);
-    text_printf(text, "%s on %s ", field_text(record, "name"), field_text(record, "host"));
-    if (root_cause.root_cause_kind == RANK_FAILED) {
-        found->kind = describe_failure(text, evidence, root_cause.who);
-        found->exception = rank_state_exception(root_cause.who);
-    } else if (root_cause.root_cause_kind == RANK_LEFT) {
-        text_printf(text,
+    AUTO_TEXT struct text text = {0};
+    enum cause_kind kind = CAUSE_EXIT;
+    text_printf(&text, "%s on %s ", root.who->name, root.who->host);
+    if (root.kind == RANK_FAILED) {
+        kind = describe_failure(&text, root.who);
+    } else if (root.kind == RANK_LEFT) {
+        text_printf(&text,
                     "%s while the others still needed it\nnext: make every rank run the same "
                     "collectives, and the same number of batches",
-                    root_cause.who->stopped ? "left the process group" : "exited with code 0");
+                    root.who->stopped ? "left the process group" : "exited with code 0");
     } else {
-        found->kind = "hang";
-        found->exit_code = EXIT_TIMEOUT;
-        text_printf(text, "is the one that the others timed out waiting for%s",
-                    root_cause.who->suspended ? "; it was stopped by a signal" : "");
-        stack_describe(text, root_cause.who->stack, 6);
+        kind = CAUSE_HANG;
+        text_printf(&text, "is the one that the others timed out waiting for%s",
+                    root.who->suspended ? "; it was stopped by a signal" : "");
+        stack_describe(&text, root.who->stack, 6);
     }
-    if (root_cause.root_cause_kind != RANK_LEFT)
-        text_printf(text, "%s", field_text(evidence_record(evidence, speaker), "advice"));
+    cause_set(cause, kind, kind == CAUSE_HANG ? EXIT_TIMEOUT : own_exit_code(failed), "%s%s",
+              text.data, root.kind == RANK_LEFT ? "" : failed->advice);
+    if (kind == CAUSE_EXCEPTION)
+        cause->exception = json_deep_copy(rank_state_exception(root.who));
 }
 
-static const char *role_of(const struct evidence *evidence, const struct rank_state *rank,
-                           const struct rank_state *at_fault)
+enum role { ROLE_CAUSE, ROLE_VICTIM, ROLE_FAILED, ROLE_STOPPED, ROLE_FINISHED };
+
+static const struct {
+    const char *name; /* in --report */
+    const char *words;
+} roles[] = {
+    [ROLE_CAUSE] = {"cause", ""},
+    [ROLE_VICTIM] = {"victim", "failed because of it, "},
+    [ROLE_FAILED] = {"failed", "failed later, "},
+    [ROLE_STOPPED] = {"stopped", "told to stop, "},
+    [ROLE_FINISHED] = {"finished", ""},
+};
+
+static enum role role_of(const struct all_ranks *all, const struct rank_state *rank)
 {
-    if (rank == at_fault)
-        return "cause";
-    if (rank_secondary_error(rank, evidence->fewest))
-        return "victim";
+    if (rank == all->at_fault)
+        return ROLE_CAUSE;
+    if (rank_secondary_error(rank, all->fewest))
+        return ROLE_VICTIM;
     if (rank->stopped && !rank_state_raised(rank))
-        return "stopped";
-    return rank->status || rank->exception ? "failed" : "finished";
+        return ROLE_STOPPED;
+    return rank->status || rank->exception ? ROLE_FAILED : ROLE_FINISHED;
 }
 
-static char *describe_other(const struct rank_state *rank, const char *role)
+static char *describe_other(const struct rank_state *rank, enum role role)
 {
+    if (role == ROLE_STOPPED && !rank->running && WIFSIGNALED(rank->status))
+        return xformat("stopped by gpulaunch (%s)", signal_name(WTERMSIG(rank->status)).text);
     struct text text = {0};
-    if (strcmp(role, "finished") != 0)
-        text_printf(&text, "%s",
-                    strcmp(role, "victim") == 0
-                        ? "failed because of it, "
-                        : (strcmp(role, "failed") == 0 ? "failed later, " : "told to stop, "));
-    if (strcmp(role, "victim") == 0 && rank->exception) {
+    text_printf(&text, "%s", roles[role].words);
+    if (role == ROLE_VICTIM && rank->exception) {
         /* Its own text holds a source path and a port, which differ for each and say nothing. */
         text_printf(&text, "%s",
                     exception_secondary_error(rank_state_exception(rank)) == SECONDARY_TIMEOUT
@@ -159,57 +181,49 @@ static char *describe_other(const struct rank_state *rank, const char *role)
     return text_take(&text);
 }
 
-/* One line for each way in which the other ranks ended, the victims first. */
-static void describe_others(struct text *text, const struct evidence *evidence,
-                            const struct rank_state *at_fault)
+/* One line for each way in which the ranks with this role ended. */
+static void describe_others(struct text *text, const struct all_ranks *all, enum role role)
 {
-    static const char *const order[] = {"victim", "failed", "stopped", "finished"};
     enum { LINES_PER_ROLE = 4 };
-    AUTO_FREE int *numbers = xcalloc(evidence->count, sizeof *numbers);
-    for (size_t role = 0; role < COUNT_OF(order); role++) {
-        AUTO_STRV struct strv ends = {0};
-        AUTO_STRV struct strv told = {0};
-        for (const struct rank_state *rank = evidence->states;
-             rank < evidence->states + evidence->count; rank++) {
-            AUTO_FREE char *end = strcmp(role_of(evidence, rank, at_fault), order[role]) == 0
-                                      ? describe_other(rank, order[role])
-                                      : NULL;
-            strv_add(&ends, end ? end : "");
-        }
-        for (size_t i = 0; i < ends.count && told.count < LINES_PER_ROLE; i++) {
-            if (!*ends.items[i] || strv_has(&told, ends.items[i]))
-                continue;
-            strv_add(&told, ends.items[i]);
-            size_t count = 0;
-            for (size_t j = i; j < ends.count; j++)
-                if (strcmp(ends.items[i], ends.items[j]) == 0)
-                    numbers[count++] = evidence->states[j].rank;
-            text_printf(text, "\nrank%s ", plural(count));
-            text_add_numbers(text, numbers, count);
-            text_printf(text, ": %s", ends.items[i]);
-        }
+    AUTO_FREE int *numbers = xcalloc(all->count, sizeof *numbers);
+    AUTO_STRV struct strv ends = {0};
+    AUTO_STRV struct strv told = {0};
+    for (size_t i = 0; i < all->count; i++) {
+        AUTO_FREE char *end =
+            role_of(all, &all->states[i]) == role ? describe_other(&all->states[i], role) : NULL;
+        strv_add(&ends, end ? end : "");
+    }
+    for (size_t i = 0; i < ends.count && told.count < LINES_PER_ROLE; i++) {
+        if (!*ends.items[i] || strv_has(&told, ends.items[i]))
+            continue;
+        strv_add(&told, ends.items[i]);
+        size_t count = 0;
+        for (size_t j = i; j < ends.count; j++)
+            if (strcmp(ends.items[i], ends.items[j]) == 0)
+                numbers[count++] = all->states[j].rank;
+        text_printf(text, "\nrank%s ", plural(count));
+        text_add_numbers(text, numbers, count);
+        text_printf(text, ": %s", ends.items[i]);
     }
 }
 
-/* Of several nodes' sentences, one that names a rank. */
-static void adopt_sentence(struct ruling *found, const struct evidence *evidence,
-                           const json_t *node_report)
+/* Of several nodes' reasons, the first that names a rank wins. */
+static void take_abort_reason(struct cause *cause, struct all_ranks *all,
+                              const struct node_report *node)
 {
-    const json_t *abort_reason = json_object_get(node_report, "sentence");
-    if (!abort_reason || found->who || (found->kind && field_int(abort_reason, "rank") < 0))
+    if (!node->abort_reason || all->at_fault ||
+        (cause->kind && field_int(node->abort_reason, "rank") < 0))
         return;
-    found->kind = field_text(abort_reason, "kind");
-    found->exit_code = (int)field_int(abort_reason, "exit_code");
-    found->host = field_text(node_report, "host");
-    text_free(&found->text);
-    text_printf(&found->text, "%s", field_text(abort_reason, "message"));
-    for (size_t i = 0; i < evidence->count; i++)
-        if (evidence->states[i].rank == field_int(abort_reason, "rank"))
-            found->who = &evidence->states[i];
+    cause_from_json(cause, node->abort_reason);
+    free(cause->host);
+    cause->host = xstrdup(node->host);
+    for (size_t i = 0; i < all->count; i++)
+        if (all->states[i].rank == cause->rank)
+            all->at_fault = &all->states[i];
 }
 
 /* Whether the rank's failure shows nothing but a lost connection. */
-static bool may_have_needed_store(const struct evidence *evidence, const struct rank_state *rank)
+static bool may_have_needed_store(const struct all_ranks *all, const struct rank_state *rank)
 {
     static const char *const signs[] = {"DistStoreError", "DistNetworkError", "TCPStore",
                                         "Broken pipe", "Connection reset by peer"};
@@ -223,72 +237,88 @@ static bool may_have_needed_store(const struct evidence *evidence, const struct 
     /* Without the hook and its output, an error of Python or of C++ cannot be told from these. */
     bool unexplained = !*words && (status_exit_code(rank->status) == 1 ||
                                    status_exit_code(rank->status) == EXIT_SIGNAL_BASE + SIGABRT);
-    return (unexplained && rank->exit_code < 0) || rank_secondary_error(rank, evidence->fewest);
+    return (unexplained && rank->exit_code < 0) || rank_secondary_error(rank, all->fewest);
 }
 
-static bool blame_store(struct ruling *found, const struct evidence *evidence,
-                        struct root_cause root_cause, const json_t *first_node)
+static void find_cause(struct cause *cause, struct all_ranks *all)
 {
-    const struct rank_state *failed =
-        root_cause.root_cause_kind == RANK_FAILED ? root_cause.who : first_to_die(evidence);
-    if (!*field_text(first_node, "store") || !may_have_needed_store(evidence, failed))
-        return false;
-    *found = (struct ruling){
-        .kind = "store", .exit_code = EXIT_SETUP, .host = field_text(first_node, "host")};
-    text_printf(&found->text,
-                "PyTorch's store on %s %s, and ranks that need it fail\nnext: find what "
-                "killed it, such as pkill python or a lack of RAM",
-                found->host, field_text(first_node, "store"));
-    return true;
-}
-
-static void find_cause(struct ruling *found, const struct evidence *evidence,
-                       const json_t *node_reports)
-{
-    int signal = (int)field_int(json_array_get(node_reports, 0), "signal");
-    if (signal > 0) {
-        *found = (struct ruling){.kind = "interrupted", .exit_code = EXIT_SIGNAL_BASE + signal};
-        text_printf(&found->text, "stopped by %s", signal_name(signal).text);
+    const struct node_report *first_node = &all->nodes[0];
+    if (first_node->signal > 0 && first_node->signal < NSIG) {
+        cause_set(cause, CAUSE_INTERRUPTED, EXIT_SIGNAL_BASE + first_node->signal, "stopped by %s",
+                  signal_name(first_node->signal).text);
         return;
     }
-    for (size_t node = 0; node < json_array_size(node_reports); node++)
-        adopt_sentence(found, evidence, json_array_get(node_reports, node));
-    struct root_cause root_cause = {0};
-    if (!found->kind && first_to_die(evidence))
-        root_cause = root_cause_find(evidence->states, evidence->count);
-    if (root_cause.who &&
-        !blame_store(found, evidence, root_cause, json_array_get(node_reports, 0)))
-        accuse(found, evidence, root_cause);
+    for (size_t node = 0; node < all->node_count; node++)
+        take_abort_reason(cause, all, &all->nodes[node]);
+    const struct rank_state *first = rank_state_first_failed(all->states, all->count);
+    struct root_cause root =
+        !cause->kind && first ? root_cause_find(all->states, all->count) : (struct root_cause){0};
+    if (!root.who)
+        return;
+    const struct rank_state *failed = root.kind == RANK_FAILED ? root.who : first;
+    if (*first_node->store_death && may_have_needed_store(all, failed)) {
+        cause_set(cause, CAUSE_STORE, EXIT_SETUP,
+                  "PyTorch's store on %s %s, and ranks that need it fail\nnext: find what killed "
+                  "it, such as pkill python or a lack of RAM",
+                  first_node->host, first_node->store_death);
+        cause->host = xstrdup(first_node->host);
+    } else {
+        describe_root_cause(cause, root, failed);
+        all->at_fault = root.who;
+    }
 }
 
 json_t *failure_report(const json_t *node_reports)
 {
-    AUTO_EVIDENCE struct evidence evidence = evidence_gather(node_reports);
-    struct ruling found = {0};
-    find_cause(&found, &evidence, node_reports);
+    static const enum role order[] = {ROLE_VICTIM, ROLE_FAILED, ROLE_STOPPED, ROLE_FINISHED};
+    AUTO_ALL_RANKS struct all_ranks all = all_ranks_read(node_reports);
+    AUTO_CAUSE struct cause cause = {0};
+    find_cause(&cause, &all);
+    struct text message = {0};
+    text_printf(&message, "%s", cause.kind ? cause.message : "");
     json_t *each = json_array();
     bool final = false;
-    for (size_t node = 0, at = 0; node < json_array_size(node_reports); node++) {
-        const json_t *node_report = json_array_get(node_reports, node);
-        json_t *roles = json_array();
-        while (json_array_size(roles) < json_array_size(json_object_get(node_report, "ranks")))
-            json_array_append_new(
-                roles, json_string(role_of(&evidence, &evidence.states[at++], found.who)));
-        json_array_append_new(each, roles);
-        final |= field_bool(node_report, "final");
-        if (found.text.length < LONGEST_MESSAGE)
-            text_printf(&found.text, "%s", field_text(node_report, "xids"));
+    for (size_t node = 0, at = 0; node < all.node_count; node++) {
+        json_t *own = json_array();
+        while (json_array_size(own) < json_array_size(all.nodes[node].ranks))
+            json_array_append_new(own, json_string(roles[role_of(&all, &all.states[at++])].name));
+        json_array_append_new(each, own);
+        final |= all.nodes[node].final;
+        text_printf(&message, "%s", message.length < LONGEST_MESSAGE ? all.nodes[node].xids : "");
     }
-    if (found.kind)
-        describe_others(&found.text, &evidence, found.who);
-    AUTO_FREE char *message = text_take(&found.text);
-    if (!found.kind)
-        return json_pack("{si so}", "exit_code", 0, "each", each);
-    const json_t *record = evidence_record(&evidence, found.who);
-    return json_pack("{si so so so so so sO? so? sb}", "exit_code", found.exit_code, "each", each,
-                     "kind", encode_text(found.kind), "message", encode_text(message), "rank",
-                     encode_known(found.who ? found.who->rank : -1), "host",
-                     encode_text(record ? field_text(record, "host") : found.host), "gpu",
-                     json_object_get(record, "gpu"), "exception", json_deep_copy(found.exception),
-                     "final", final);
+    for (size_t i = 0; cause.kind && i < COUNT_OF(order); i++)
+        describe_others(&message, &all, order[i]);
+    free(cause.message);
+    cause.message = text_take(&message);
+    cause.rank = all.at_fault ? all.at_fault->rank : -1;
+    if (all.at_fault) {
+        free(cause.host);
+        cause.host = xstrdup(all.at_fault->host);
+        cause.gpu = all.at_fault->gpu;
+    }
+    json_t *answer = cause_to_json(&cause);
+    fields_add(answer, json_pack("{so sb}", "each", each, "final", final));
+    return answer;
+}
+
+json_t *hang_report(const json_t *node_reports)
+{
+    AUTO_ALL_RANKS struct all_ranks all = all_ranks_read(node_reports);
+    double still = 1e9;
+    for (size_t node = 0; node < all.node_count; node++)
+        still = fmin(still, all.nodes[node].still);
+    if (still < all.nodes[0].limit)
+        return json_pack("{sf}", "still", still);
+    const struct rank_state *who = hung_rank_find(all.states, all.count);
+    AUTO_TEXT struct text text = {0};
+    text_printf(&text, "no rank has made progress for %s", show_duration(still).text);
+    if (who && all.count > 1)
+        text_printf(&text, "; the other ranks are waiting for %s%s%s", who->name,
+                    all.node_count > 1 ? " on " : "", all.node_count > 1 ? who->host : "");
+    hung_rank_describe_stacks(&text, all.states, all.count);
+    if (!who && all.count && json_object_size(all.states[0].nccl))
+        text_printf(&text, "\nif all wait in their first collective, GPU-to-GPU transfers may be "
+                           "broken (ACS, IOMMU): try NCCL_P2P_DISABLE=1");
+    return json_pack("{sf so so}", "still", still, "report", encode_text(text.data), "rank",
+                     encode_known(who ? who->rank : -1));
 }

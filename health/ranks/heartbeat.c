@@ -1,6 +1,5 @@
 #include "health/ranks/heartbeat.h"
 
-#include "base/clock.h"
 #include "health/ranks/python_stack.h"
 
 static bool has_active_peer(const struct rank_state *ranks, size_t count)

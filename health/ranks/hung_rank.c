@@ -1,9 +1,6 @@
 #include "health/ranks/hung_rank.h"
 
-#include "base/strv.h"
 #include "health/ranks/python_stack.h"
-
-#include <stdlib.h>
 
 #define MOST_GROUPS 6
 

@@ -2,10 +2,7 @@
 
 #include "base/file.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 #define CGROUPS "/sys/fs/cgroup"
 #define NO_LIMIT (1LL << 60) /* version 1 writes a huge number for "max" */

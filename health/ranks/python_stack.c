@@ -1,7 +1,5 @@
 #include "health/ranks/python_stack.h"
 
-#include <string.h>
-
 static const char *file_of(const json_t *frames, size_t i)
 {
     return field_text(json_array_get(frames, i), "file");

@@ -1,11 +1,7 @@
 #include "health/ranks/rank_state.h"
 
 #include "base/clock.h"
-#include "health/known_errors.h"
 #include "health/ranks/python_stack.h"
-
-#include <stdlib.h>
-#include <string.h>
 
 void rank_state_init(struct rank_state *state, int rank)
 {
@@ -18,10 +14,10 @@ static void replace(json_t **kept, json_t *value)
     *kept = json_incref(value);
 }
 
-static void replace_text(char **kept, const json_t *message, const char *key)
+static void replace_text(const char **kept, const json_t *message, const char *key)
 {
     if (json_object_get(message, key)) {
-        free(*kept);
+        free_at(kept);
         *kept = xstrndup(field_text(message, key), 1000);
     }
 }
@@ -113,7 +109,7 @@ void rank_state_free(struct rank_state *state)
     rank_state_forget_end(state);
     json_decref(state->stack);
     json_decref(state->nccl);
-    free(state->visible);
+    free_at(&state->visible);
 }
 
 enum secondary_error exception_secondary_error(const json_t *exception)
@@ -165,4 +161,46 @@ const char *rank_state_waits_in(const struct rank_state *state, const json_t *fe
             field_int(fewest, group) < json_integer_value(launched))
             return "a collective that it launched earlier";
     return NULL;
+}
+
+const struct rank_state *rank_state_first_failed(const struct rank_state *all, size_t count)
+{
+    const struct rank_state *first = NULL;
+    for (size_t i = 0; i < count; i++)
+        if (all[i].status && !all[i].stopped && (!first || all[i].ended_at < first->ended_at))
+            first = &all[i];
+    return first;
+}
+
+#define STATE(member) FIELD(rank_state, member)
+static const struct field fields[] = {STATE(rank),        STATE(status),       STATE(exit_code),
+                                      STATE(running),     STATE(stopped),      STATE(suspended),
+                                      STATE(beating),     STATE(touched),      STATE(answered),
+                                      STATE(provisional), STATE(exiting),      STATE(ended_at),
+                                      STATE(failed_at),   STATE(left_at),      STATE(heard_at),
+                                      STATE(moved_at),    STATE(nccl),         STATE(stack),
+                                      STATE(exception),   STATE(usage_error),  STATE(output),
+                                      STATE(name),        STATE(host),         STATE(gpu),
+                                      STATE(advice),      STATE(exec_failure), {0}};
+
+json_t *rank_state_to_json(struct rank_state state, double job_shift, double shift)
+{
+    state.ended_at += state.ended_at > 0 ? shift : 0;
+    state.failed_at += state.failed_at > 0 ? shift : 0;
+    state.left_at += state.left_at > 0 ? shift : 0;
+    state.heard_at += state.heard_at > 0 ? job_shift : 0;
+    state.moved_at += state.moved_at > 0 ? job_shift : 0;
+    state.output = state.status && !state.stopped ? state.output : NULL;
+    return fields_write(&state, fields);
+}
+
+struct rank_state rank_state_from_json(const json_t *record)
+{
+    struct rank_state state = {.collectives = -1};
+    fields_read(&state, fields, record);
+    if (state.rank < 0 || state.rank == INT_MAX) /* reports add 1 to it */
+        state.rank = 0;
+    state.usage_error = *state.usage_error ? state.usage_error : NULL;
+    state.output = *state.output ? state.output : NULL;
+    return state;
 }

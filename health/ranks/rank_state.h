@@ -14,8 +14,6 @@
 #include "base/json.h"
 #include "health/known_errors.h"
 
-#include <sys/types.h>
-
 struct rank_state {
     int rank;
 
@@ -49,7 +47,7 @@ struct rank_state {
     json_t *exception;
     bool provisional;
     double hung_up_at; /* when the reporter's connection ended */
-    char *usage_error;
+    const char *usage_error;
     double failed_at;
     double left_at;
     bool exiting;
@@ -58,8 +56,15 @@ struct rank_state {
     /* For the common slips. */
     bool formed_group;
     bool uses_gpu;
-    char *visible;
+    const char *visible;
     double longer_timeout;
+
+    /* Only in a node's report, since only its own node knows them. */
+    const char *name; /* "rank 1 (pid 12, GPU 2)" */
+    const char *host;
+    int gpu;
+    const char *advice;
+    const char *exec_failure;
 };
 
 void rank_state_init(struct rank_state *state, int rank);
@@ -70,10 +75,12 @@ void rank_state_touch(struct rank_state *state, double now);
 /* For an end that turns out not to have been the rank's. */
 void rank_state_forget_end(struct rank_state *state);
 void rank_state_free(struct rank_state *state);
-/* What blame and a hang report need. The shifts are added to its times of either clock. */
-json_t *rank_state_to_json(const struct rank_state *state, double job_shift, double shift);
-/* Its `output` points into the record. */
-void rank_state_from_json(struct rank_state *state, const json_t *record);
+/* What the failure and hang reports need. The shifts are added to its times of either clock. */
+json_t *rank_state_to_json(struct rank_state state, double job_shift, double shift);
+/* It points into the record, and is not to be freed. */
+struct rank_state rank_state_from_json(const json_t *record);
+/* The rank that ended first with an error, without being told to stop; or NULL. */
+const struct rank_state *rank_state_first_failed(const struct rank_state *all, size_t count);
 
 enum secondary_error exception_secondary_error(const json_t *exception);
 /* Whether it has an exception that nothing handled. */

@@ -1,9 +1,7 @@
 #include "health/ranks/root_cause.h"
 
-#include "base/clock.h"
 #include "health/ranks/hung_rank.h"
 
-#include <signal.h>
 #include <sys/wait.h>
 
 #define SECONDS_FOR_STACKS 2

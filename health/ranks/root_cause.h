@@ -7,14 +7,13 @@
  *   4. the first echo. */
 #pragma once
 
-#include "health/known_errors.h"
 #include "health/ranks/rank_state.h"
 
 enum root_cause_kind { RANK_FAILED, RANK_LEFT, RANK_AWAITED };
 
 struct root_cause {
     const struct rank_state *who; /* NULL if no rank has failed */
-    enum root_cause_kind root_cause_kind;
+    enum root_cause_kind kind;
 };
 
 /* The witnesses must be as they were when the ranks were told to stop, but for their status. */

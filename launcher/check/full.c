@@ -1,39 +1,19 @@
 #include "launcher/check/full.h"
 
-#include "launcher/check/allreduce.h"
 #include "launcher/check/full_facts.h"
 #include "launcher/check/multinode.h"
 #include "launcher/console/writer.h"
 #include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
-#include "launcher/records/result_file.h"
-
-#include <string.h>
-#include <unistd.h>
 
 struct full_check {
     const struct config *config;
+    struct result_file *junit;
     double began;
     struct full_check_facts node;
-    struct probe_plan plan;
     struct findings findings;
     struct cluster *cluster; /* NULL on one node */
 };
-
-static int gather(struct full_check *full_check, struct error *err)
-{
-    const struct config *config = full_check->config;
-    if (full_check_facts_read(&full_check->node, config, &full_check->findings, err) < 0)
-        return -1;
-    if (config->meeting.rdzv.most > 1 &&
-        !(full_check->cluster = cluster_open(config, "check", 1, err)))
-        return -1;
-    full_check->plan = (struct probe_plan){.forced = config->check.forced,
-                                           .env = full_check->node.env.items,
-                                           .timeout = config->check.timeout,
-                                           .depth = PROBE_TABLE};
-    return 0;
-}
 
 /* The failed finding that leaves an all-reduce no chance, or NULL. */
 static const char *obstacle(const struct findings *findings)
@@ -49,38 +29,37 @@ static const char *obstacle(const struct findings *findings)
 }
 
 /* Gives the reason if none was run. */
-static char *run_allreduce(struct full_check *full_check)
+static char *run_allreduce(struct full_check *check)
 {
-    const struct check_config *config = &full_check->config->check;
-    struct findings *findings = &full_check->findings;
-    struct probe_plan *plan = &full_check->plan;
-    const struct full_check_facts *node = &full_check->node;
+    const struct check_config *config = &check->config->check;
+    struct findings *findings = &check->findings;
+    struct full_check_facts *node = &check->node;
+    struct local_check *local = &node->local;
+    struct probe_plan *plan = &local->plan;
     if (obstacle(findings))
         return xformat("see %s", obstacle(findings));
     for (size_t i = 0; i < node->gpus.count; i++) {
         const struct gpu *gpu = node->gpus.gpus[i];
-        /* A slice has no number in CUDA's order, and neither has a card that CUDA does not show. */
-        if ((plan->forced || !gpu_is_busy(gpu)) && gpu->pci_ordinal >= 0 && !gpu->mig_enabled &&
-            !findings_fail_gpu(findings, gpu))
-            gpu_set_add(&plan->gpus, gpu);
+        if (gpu->pci_ordinal >= 0 && !findings_fail_gpu(findings, gpu)) /* CUDA shows it */
+            local_check_add_gpu(local, gpu);
     }
     if (!plan->gpus.count)
         return xstrdup("no GPU is both sound and idle");
     if (allreduce_gpus_taken(plan))
         return xstrdup("someone has just started to use a GPU");
-    bool torch_works = findings->items[FIND_SOFTWARE_IMPORT].status == STATUS_PASS;
-    const char *python = torch_works ? node->python : NULL;
+    if (findings->items[FIND_SOFTWARE_IMPORT].status != STATUS_PASS)
+        local->python = NULL;
+    plan->depth = PROBE_TABLE;
     double began = loop_now();
-    AUTO_PROBE_RESULT struct probe_result verdict =
-        allreduce_run(plan, config, node->facts.libraries, python);
-    allreduce_ask_torch(plan, node->facts.libraries, python, &verdict);
+    AUTO_PROBE_RESULT struct probe_result verdict = local_check_allreduce(local);
+    local_check_ask_torch(local, &verdict);
     if (verdict.status == PROBE_NO_LIBRARY || verdict.status == PROBE_INTERRUPTED)
         return xstrdup(verdict.failure ? verdict.failure : "interrupted");
     findings->probed = true;
     if (verdict.status == PROBE_PASSED)
-        findings->allreduce = probe_summary(plan, &verdict);
+        findings->allreduce = json_incref(local->summary = probe_summary(plan, &verdict));
     struct diagnosis diagnosis =
-        allreduce_diagnosis(plan, &node->interfaces, &node->settings, full_check->began);
+        allreduce_diagnosis(plan, &node->interfaces, &node->settings, check->began);
     check_allreduce(findings, &diagnosis, &plan->gpus, &verdict, config->min_busbw);
     findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;
     if (config->deep && verdict.status == PROBE_PASSED) {
@@ -91,109 +70,93 @@ static char *run_allreduce(struct full_check *full_check)
     return NULL;
 }
 
-static void check_cluster(struct full_check *full_check)
+/* A CI run must not pass untested. */
+static void require_test(struct findings *findings, enum finding_id id, const char *option)
 {
-    struct findings *findings = &full_check->findings;
-    AUTO_TEXT struct text faults = {0};
-    for (int id = 0; id < FINDING_COUNT; id++)
-        if (findings->items[id].status == STATUS_FAIL)
-            text_item(&faults, ", ", "%s", finding_ids[id]);
-    struct site site = {
-        .plan = full_check->plan,
-        .env = full_check->node.env.items,
-        .driver = field_text(full_check->node.inventory.document, "driver_version"),
-        .allreduce = findings->allreduce,
-        .python = allreduce_torch_has_nccl(full_check->node.facts.libraries)
-                      ? full_check->node.python
-                      : NULL,
-        .must_pass = true,
-        .thorough = true,
-        .faults = text_get(&faults),
-    };
-    site.plan.gpus.count = findings->allreduce ? site.plan.gpus.count : 0;
-    cluster_diagnose(full_check->cluster, &site, findings);
+    struct finding *finding = &findings->items[id];
+    if (!option || finding->status != STATUS_SKIP || findings_count(findings, STATUS_FAIL))
+        return;
+    finding->status = STATUS_FAIL;
+    text_printf(&finding->summary, "\nso it was not tested, which %s does not allow", option);
+    text_printf(&finding->fix, "run the check on idle GPUs, in an environment that has NCCL");
 }
 
-/* A CI run must not pass untested. */
 static void apply_strictness(struct findings *findings, const struct check_config *config)
 {
-    struct finding *needed[] = {
-        config->strict || config->min_busbw > 0 ? &findings->items[FIND_ALLREDUCE_SUMS] : NULL,
-        config->strict || config->min_busbw > 0 ? &findings->items[FIND_CLUSTER_SUMS] : NULL,
-        config->min_busbw > 0 && findings->items[FIND_CLUSTER_SUMS].status == STATUS_NONE
-            ? &findings->items[FIND_ALLREDUCE_BANDWIDTH]
-            : NULL};
-    for (int id = 0; config->strict && id < FINDING_COUNT; id++)
+    for (int id = 0; fatal_option(config, false) && id < FINDING_COUNT; id++)
         if (findings->items[id].status == STATUS_WARN)
             findings->items[id].status = STATUS_FAIL;
-    for (size_t i = 0; i < COUNT_OF(needed); i++) {
-        if (needed[i] && needed[i]->status == STATUS_SKIP &&
-            !findings_count(findings, STATUS_FAIL)) {
-            needed[i]->status = STATUS_FAIL;
-            text_printf(&needed[i]->summary, "\nso it was not tested, which %s does not allow",
-                        config->strict && i < 2 ? "--strict" : "--min-busbw");
-            text_printf(&needed[i]->fix,
-                        "run the check on idle GPUs, in an environment that has NCCL");
-        }
-    }
+    require_test(findings, FIND_ALLREDUCE_SUMS, fatal_option(config, true));
+    require_test(findings, FIND_CLUSTER_SUMS, fatal_option(config, true));
+    if (config->min_busbw > 0 && findings->items[FIND_CLUSTER_SUMS].status == STATUS_NONE)
+        require_test(findings, FIND_ALLREDUCE_BANDWIDTH, "--min-busbw");
 }
 
-static void judge(struct full_check *full_check)
+static void make_findings(struct full_check *check)
 {
-    const struct check_config *config = &full_check->config->check;
-    struct findings *findings = &full_check->findings;
-    check_driver(findings, &full_check->node.facts);
-    check_gpus(findings, &full_check->node.facts);
-    check_software(findings, &full_check->node.facts);
-    check_host(findings, &full_check->node.facts);
-    check_settings(findings, &full_check->node.facts);
-    AUTO_FREE char *skipped = run_allreduce(full_check);
+    const struct check_config *config = &check->config->check;
+    struct findings *findings = &check->findings;
+    check_driver(findings, &check->node.facts);
+    check_gpus(findings, &check->node.facts);
+    check_software(findings, &check->node.facts);
+    check_host(findings, &check->node.facts);
+    check_settings(findings, &check->node.facts);
+    AUTO_FREE char *skipped = run_allreduce(check);
     if (skipped)
-        findings_skip(findings, FIND_ALLREDUCE_SUMS, FIND_ALLREDUCE_BANDWIDTH, skipped);
+        findings_skip(findings, "allreduce.", skipped);
     if (config->deep)
-        findings_skip(findings, FIND_DEEP_PAIRS, FIND_DEEP_SUSTAINED,
-                      "needs two GPUs on which our own probe passes");
-    findings_skip(findings, FIND_GPU_PCIE, FIND_GPU_PCIE, "could not be read under load");
-    findings_skip(findings, FIND_DRIVER_PRESENT, FIND_GPU_USERS, "these GPUs do not report it");
-    if (full_check->cluster)
-        check_cluster(full_check);
+        findings_skip(findings, "deep.", "needs two GPUs on which our own probe passes");
+    findings_skip(findings, "gpu.pcie", "could not be read under load");
+    findings_skip(findings, "driver. gpu.", "these GPUs do not report it");
+    if (check->cluster)
+        multinode_check_full(check->cluster, &check->node.local, findings);
     apply_strictness(findings, config);
-    findings->seconds = loop_now() - full_check->began;
+    findings->seconds = loop_now() - check->began;
 }
 
-static int report(const struct full_check *full_check, struct error *err)
+static int report(const struct full_check *check, struct error *err)
 {
-    const struct config *config = full_check->config;
+    const struct config *config = check->config;
     const char *plain = env_get(config->env, "NO_COLOR");
     const char *terminal = env_get(config->env, "TERM");
     bool colour =
         isatty(STDOUT_FILENO) && !(plain && *plain) && !(terminal && strcmp(terminal, "dumb") == 0);
-    AUTO_FREE char *text = config->check.json
-                               ? findings_as_json(&full_check->findings)
-                               : findings_for_terminal(&full_check->findings, colour);
+    AUTO_FREE char *text = config->check.json ? findings_as_json(&check->findings)
+                                              : findings_for_terminal(&check->findings, colour);
     writer_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text), WRITE_OWN_LINE);
     supervisor_flush_output();
-    AUTO_FREE char *junit = findings_as_junit(&full_check->findings);
-    if (config->files.result && result_file_write(config->files.result, junit, err) < 0)
+    AUTO_FREE char *junit = findings_as_junit(&check->findings);
+    if (check->junit && result_file_write(check->junit, junit, err) < 0)
         return FAIL(err, EXIT_USAGE, "%s", err->text);
-    return findings_count(&full_check->findings, STATUS_FAIL) > 0;
+    return findings_count(&check->findings, STATUS_FAIL) > 0;
 }
 
-int full_check_run(const struct config *config)
+static int run(struct full_check *check, server_reducer *reduce, struct error *err)
 {
-    struct full_check full_check = {.config = config, .began = loop_now()};
+    const struct config *config = check->config;
+    if (full_check_facts_read(&check->node, &check->findings, check->junit, err) < 0)
+        return -1;
+    if (config->meeting.rdzv.most > 1 && !(check->cluster = cluster_open(config, 1, reduce, err)))
+        return -1;
+    make_findings(check);
+    return supervisor_check_stop(err) < 0 ? -1 : report(check, err);
+}
+
+int full_check_run(const struct full_check_input *input)
+{
+    struct full_check check = {.config = input->config, .junit = input->junit, .began = loop_now()};
+    struct local_check *local = &check.node.local;
+    *local = local_check_new(input->config, &check.node.inventory, input->python);
+    if (input->why_no_python)
+        local->libraries =
+            libraries_from_json(json_pack("{so}", "problem", encode_text(input->why_no_python)));
     struct error err;
     messages_show_progress(isatty(STDERR_FILENO));
-    int exit_code = gather(&full_check, &err);
-    if (exit_code == 0) {
-        judge(&full_check);
-        exit_code = supervisor_check_stop(&err) < 0 ? -1 : report(&full_check, &err);
-    }
+    int exit_code = run(&check, input->reduce, &err);
     if (exit_code < 0)
         say_always("%s", err.text);
-    cluster_close(&full_check.cluster);
-    findings_free(&full_check.findings);
-    gpu_set_free(&full_check.plan.gpus);
-    full_check_facts_free(&full_check.node);
+    cluster_close(&check.cluster);
+    findings_free(&check.findings);
+    full_check_facts_free(&check.node);
     return exit_code < 0 ? err.exit_code : exit_code;
 }

@@ -1,13 +1,10 @@
 #include "launcher/check/full_facts.h"
 
-#include "base/clock.h"
 #include "health/embedded.h"
-#include "launcher/check/allreduce.h"
 #include "launcher/gpus/query.h"
 #include "launcher/process/file_task.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/ranks/environment.h"
-#include "launcher/records/result_file.h"
 #include "rendezvous/interface.h"
 
 #define SECONDS_FOR_A_NAME 5
@@ -44,19 +41,14 @@ static void ask_python(struct reading *reading)
 {
     const struct config *config = reading->config;
     struct full_check_facts *node = reading->node;
-    struct error err;
-    if (config->files.why_no_python) {
-        error_set(&err, EXIT_NOT_FOUND, "%s", config->files.why_no_python);
-        node->facts.libraries = keep(node, NULL, &err);
-    }
-    if (!(node->python = config->files.python))
+    if (!node->local.python)
         return;
-    query_libraries(&reading->questions[LIBRARIES], node->python, config->env);
+    query_libraries(&reading->questions[LIBRARIES], node->local.python, config->env);
     AUTO_STRV struct strv no_gpus = strv_copy(config->env);
     env_set(&no_gpus, "CUDA_VISIBLE_DEVICES", "%s", "");
     question_open(&reading->questions[TORCH],
                   &(struct helper_spec){.name = "torch",
-                                        .python = node->python,
+                                        .python = node->local.python,
                                         .source = torch_facts_py,
                                         .env = no_gpus.items},
                   NULL);
@@ -89,15 +81,14 @@ static int choose_gpus(struct reading *reading, struct error *err)
         gpu_set_add(&node->gpus, node->allocation.visible.gpus[i]);
     node->allocation.ranks = 1;
     AUTO_STRV struct strv variables = plan_job_variables(config, &node->allocation, "check");
-    node->env = strv_copy(config->env);
-    env_merge(&node->env, &variables);
+    local_check_change_env(&node->local, &variables);
     return 0;
 }
 
 static void read_settings(struct full_check_facts *node)
 {
     node->interfaces = interface_list();
-    node->settings = nccl_settings_read(node->env.items, file_task_read);
+    node->settings = nccl_settings_read(node->local.env.items, file_task_read);
     const struct nccl_setting *pattern = nccl_settings_find(&node->settings, "NCCL_SOCKET_IFNAME");
     node->facts.predicted_interface =
         interface_nccl_choice(pattern ? pattern->value : "", &node->interfaces);
@@ -108,30 +99,28 @@ static void ask_host(struct reading *reading)
     const struct full_check_facts *node = reading->node;
     json_t *gpus = json_array();
     for (size_t i = 0; i < node->gpus.count; i++)
-        json_array_append_new(gpus,
-                              json_pack("{ss sI}", "bus_id", node->gpus.gpus[i]->bus_id, "minor",
-                                        field_int(node->gpus.gpus[i]->readings, "minor")));
+        json_array_append_new(gpus, json_pack("{ss sI}", "bus_id", node->gpus.gpus[i]->bus_id,
+                                              "minor", (json_int_t)node->gpus.gpus[i]->minor));
     question_open(&reading->questions[HOST],
-                  &(struct helper_spec){.name = "host", .env = node->env.items},
+                  &(struct helper_spec){.name = "host", .env = node->local.env.items},
                   json_pack("{so}", "gpus", gpus));
 }
 
 static void ask_software(struct reading *reading)
 {
-    const struct full_check_facts *node = reading->node;
+    struct full_check_facts *node = reading->node;
     json_t *names = json_array();
     for (size_t i = 0; i < node->settings.count; i++)
         if (!nccl_name_is_known(node->settings.items[i].name))
             json_array_append_new(names, encode_text(node->settings.items[i].name));
-    struct probe_plan files;
-    allreduce_choose_libraries(&files, &reading->config->check, node->facts.libraries);
+    local_check_choose_libraries(&node->local);
     question_open(&reading->questions[SOFTWARE],
-                  &(struct helper_spec){.name = "software", .env = node->env.items},
-                  json_pack("{so so so}", "nccl", encode_text(files.nccl), "cudart",
-                            encode_text(files.cudart), "names", names));
+                  &(struct helper_spec){.name = "software", .env = node->local.env.items},
+                  json_pack("{so so so}", "nccl", encode_text(node->local.plan.nccl), "cudart",
+                            encode_text(node->local.plan.cudart), "names", names));
 }
 
-static int read_all(struct reading *reading, struct error *err)
+static int read_all(struct reading *reading, struct result_file *junit, struct error *err)
 {
     struct full_check_facts *node = reading->node;
     struct facts *facts = &node->facts;
@@ -140,23 +129,25 @@ static int read_all(struct reading *reading, struct error *err)
                   &(struct helper_spec){.name = "name", .env = reading->config->env}, NULL);
     if (choose_gpus(reading, err) < 0)
         return -1;
-    result_file_begin(reading->config->files.result);
+    result_file_begin(junit);
     read_settings(node);
     ask_host(reading);
-    if (node->python)
-        facts->libraries = finish(reading, LIBRARIES, FIND_SOFTWARE_TORCH);
+    if (node->local.python)
+        node->local.libraries =
+            libraries_from_json(json_deep_copy(finish(reading, LIBRARIES, FIND_SOFTWARE_TORCH)));
     ask_software(reading);
     facts->software = finish(reading, SOFTWARE, FIND_SOFTWARE_NCCL);
     facts->host = finish(reading, HOST, FIND_HOST_SHM);
     facts->name = finish(reading, NAME, FIND_HOST_NAME);
-    if (*field_text(facts->libraries, "torch"))
+    if (*node->local.libraries.torch)
         facts->torch = finish(reading, TORCH, FIND_SOFTWARE_IMPORT);
     return supervisor_check_stop(err);
 }
 
-int full_check_facts_read(struct full_check_facts *node, const struct config *config,
-                          struct findings *findings, struct error *err)
+int full_check_facts_read(struct full_check_facts *node, struct findings *findings,
+                          struct result_file *junit, struct error *err)
 {
+    const struct config *config = node->local.config;
     node->answers = json_array();
     node->facts = (struct facts){
         .env = config->env,
@@ -165,11 +156,12 @@ int full_check_facts_read(struct full_check_facts *node, const struct config *co
         .whole_node = !config->gpus && !env_get(config->env, "CUDA_VISIBLE_DEVICES"),
         .forced = config->check.forced,
         .expected_gpus = config->check.expected_gpus,
+        .libraries = &node->local.libraries,
         .settings = &node->settings,
         .interfaces = &node->interfaces,
     };
     struct reading reading = {.node = node, .config = config, .findings = findings};
-    int result = read_all(&reading, err);
+    int result = read_all(&reading, junit, err);
     for (enum topic topic = 0; topic < TOPICS; topic++)
         question_close(&reading.questions[topic]);
     return result;
@@ -180,7 +172,7 @@ void full_check_facts_free(struct full_check_facts *node)
     json_decref(node->answers);
     nccl_settings_free(&node->settings);
     strv_free(&node->interfaces);
-    strv_free(&node->env);
+    local_check_free(&node->local);
     gpu_set_free(&node->gpus);
     allocation_free(&node->allocation);
     inventory_free(&node->inventory);

@@ -1,56 +1,55 @@
 #include "launcher/check/multinode.h"
 
-#include "base/clock.h"
 #include "base/host.h"
-#include "launcher/console/messages.h"
+#include "launcher/check/multinode_steps.h"
 #include "launcher/process/loop.h"
-
-#include <math.h>
-#include <string.h>
+#include "launcher/process/supervisor.h"
 
 #define SLOW_FACTOR 3 /* two nodes can be twice as fast as many, with no fault */
-#define MEND_THE_NODE                                                                              \
+#define FIX_THE_NODE                                                                               \
     "leave that node out; on it, see host.infiniband and settings.interface of gpulaunch check"
-#define MEND_THE_NETWORK                                                                           \
+#define FIX_THE_NETWORK                                                                            \
     "see cluster.match and cluster.network; NCCL_DEBUG=INFO shows the network that NCCL takes"
 
-struct trial {
-    struct multinode_probe multinode_probe;
-    struct node_set all;
-    double least_busbw;
-    int at_fault;
-};
+static int node_count(const struct multinode_check *check)
+{
+    return cluster_membership(check->cluster)->nodes;
+}
+
+static struct probe_result probe_all(struct multinode_check *check)
+{
+    return multinode_probe(check, (struct node_set){0, node_count(check), -1});
+}
 
 static bool is_bad(void *context, struct node_set nodes)
 {
-    struct trial *trial = context;
-    AUTO_PROBE_RESULT struct probe_result verdict = cluster_probe(&trial->multinode_probe, nodes);
-    return verdict.status != PROBE_PASSED || verdict.busbw < trial->least_busbw;
+    struct multinode_check *check = context;
+    AUTO_PROBE_RESULT struct probe_result verdict = multinode_probe(check, nodes);
+    return verdict.status != PROBE_PASSED || verdict.busbw < check->least_busbw;
 }
 
-static void narrow(struct trial *trial, struct text *story)
+static void narrow(struct multinode_check *check, struct text *story)
 {
-    struct cluster *cluster = trial->multinode_probe.cluster;
-    trial->at_fault = narrow_nodes(trial->all.end, is_bad, trial);
-    if (trial->at_fault < 0) {
+    struct cluster *cluster = check->cluster;
+    check->at_fault = narrow_nodes(node_count(check), is_bad, check);
+    if (check->at_fault < 0) {
         text_printf(story, "\n%s",
-                    trial->all.end == 2
+                    node_count(check) == 2
                         ? "the fault is between the two nodes; a third would tell which has it"
                         : "no one node is to blame");
         return;
     }
-    if (trial->at_fault == cluster->membership.node_rank)
-        cluster_post(cluster, "guilty", json_pack("{so}", "host", encode_text(host_name())), 1);
-    json_auto_t *name = cluster_await(cluster, "guilty", trial->multinode_probe.err);
+    if (check->at_fault == cluster_membership(cluster)->node_rank)
+        cluster_post(cluster, "at-fault", json_pack("{so}", "host", encode_text(host_name())), 1);
+    json_auto_t *name = cluster_await(cluster, "at-fault", check->err);
     text_printf(story, "\nthe fault follows node %d (%s): the others are sound without it",
-                trial->at_fault, field_text(name, "host"));
+                check->at_fault, field_text(name, "host"));
 }
 
 /* Replaces a failed verdict with that of another try, if that one passes. */
-static bool passes_now(struct trial *trial, struct probe_result *verdict)
+static bool passes_now(struct multinode_check *check, struct probe_result *verdict)
 {
-    AUTO_PROBE_RESULT struct probe_result second =
-        cluster_probe(&trial->multinode_probe, trial->all);
+    AUTO_PROBE_RESULT struct probe_result second = probe_all(check);
     if (second.status != PROBE_PASSED)
         return false;
     probe_result_free(verdict);
@@ -58,47 +57,45 @@ static bool passes_now(struct trial *trial, struct probe_result *verdict)
     return true;
 }
 
-static void try_link_interface(struct trial *trial, struct probe_result *verdict)
+static void try_link_interface(struct multinode_check *check, struct probe_result *verdict)
 {
-    struct cluster *cluster = trial->multinode_probe.cluster;
-    AUTO_STRV struct strv before = strv_copy(cluster->variables.items);
-    bool changed = cluster_follow_link(cluster, trial->multinode_probe.site->env);
-    json_auto_t *any = cluster_agree(cluster, "reach/link",
-                                     changed ? json_pack("{sb}", "changed", true) : json_object(),
-                                     trial->multinode_probe.err);
-    if (field_bool(any, "changed") && passes_now(trial, verdict)) {
+    struct cluster *cluster = check->cluster;
+    AUTO_STRV struct strv before = strv_copy(check->interfaces->items);
+    bool changed = multinode_use_link_interface(check);
+    json_auto_t *any =
+        cluster_agree(cluster, "reach/link",
+                      changed ? json_pack("{sb}", "changed", true) : json_object(), check->err);
+    if (field_bool(any, "changed") && passes_now(check, verdict)) {
         if (changed)
             say("setting NCCL_SOCKET_IFNAME=%s: the all-reduce fails on NCCL's own choice",
-                env_get(cluster->variables.items, "NCCL_SOCKET_IFNAME"));
+                env_get(check->interfaces->items, "NCCL_SOCKET_IFNAME"));
         return;
     }
-    strv_free(&cluster->variables);
-    cluster->variables = strv_copy(before.items);
+    strv_free(check->interfaces);
+    *check->interfaces = strv_copy(before.items);
 }
 
-static double fastest_pair(struct trial *trial)
+static double fastest_pair(struct multinode_check *check)
 {
     const struct node_set pairs[] = {{0, 2, -1}, {1, 3, -1}, {0, 3, 1}};
     double best = 0;
     for (size_t i = 0; i < COUNT_OF(pairs); i++) {
-        AUTO_PROBE_RESULT struct probe_result verdict =
-            cluster_probe(&trial->multinode_probe, pairs[i]);
+        AUTO_PROBE_RESULT struct probe_result verdict = multinode_probe(check, pairs[i]);
         best = fmax(best, verdict.busbw);
     }
     return best;
 }
 
-static void check_bandwidth(struct trial *trial, const struct probe_result *verdict,
+static void check_bandwidth(struct multinode_check *check, const struct probe_result *verdict,
                             struct findings *findings)
 {
-    const json_t *facts = trial->multinode_probe.facts;
-    double floor = field_number(facts, "floor");
+    double floor = check->facts.min_busbw;
     bool missed = verdict->busbw < floor;
     double pair =
-        !missed && trial->all.end > 2 && field_bool(facts, "thorough") ? fastest_pair(trial) : 0;
+        !missed && node_count(check) > 2 && check->facts.thorough ? fastest_pair(check) : 0;
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "bus bandwidth %.2f GB/s across %d nodes, at %s", verdict->busbw,
-                trial->all.end, show_size((uint64_t)verdict->bytes).text);
+                node_count(check), show_size((uint64_t)verdict->bytes).text);
     if (!missed && verdict->busbw >= pair / SLOW_FACTOR) {
         PASS(findings, CLUSTER_BANDWIDTH, "%s", text.data);
         return;
@@ -107,104 +104,164 @@ static void check_bandwidth(struct trial *trial, const struct probe_result *verd
         text_printf(&text, ", below --min-busbw %g", floor);
     else
         text_printf(&text, ", while two of them give %.2f GB/s", pair);
-    trial->least_busbw = fmin(missed ? floor : pair / SLOW_FACTOR, 1.5 * verdict->busbw);
-    narrow(trial, &text);
+    check->least_busbw = fmin(missed ? floor : pair / SLOW_FACTOR, 1.5 * verdict->busbw);
+    narrow(check, &text);
     finding_note(findings, FIND_CLUSTER_BANDWIDTH, missed ? STATUS_FAIL : STATUS_WARN,
-                 trial->at_fault < 0 ? MEND_THE_NETWORK : MEND_THE_NODE, "%s", text.data);
+                 check->at_fault < 0 ? FIX_THE_NETWORK : FIX_THE_NODE, "%s", text.data);
 }
 
-static void run_allreduce(struct trial *trial, struct findings *findings)
+static void run_allreduce(struct multinode_check *check, struct findings *findings)
 {
-    struct multinode_probe *multinode_probe = &trial->multinode_probe;
-    AUTO_PROBE_RESULT struct probe_result verdict = cluster_probe(multinode_probe, trial->all);
+    AUTO_PROBE_RESULT struct probe_result verdict = probe_all(check);
     if (verdict.status != PROBE_PASSED)
-        try_link_interface(trial, &verdict);
-    if (verdict.status != PROBE_PASSED && !multinode_probe->through_torch &&
-        field_bool(multinode_probe->facts, "torch") && verdict.failure &&
-        !strstr(verdict.failure, "wrong sum")) {
-        multinode_probe->through_torch = true;
-        multinode_probe->through_torch = passes_now(trial, &verdict);
+        try_link_interface(check, &verdict);
+    if (verdict.status != PROBE_PASSED && !check->through_torch && check->facts.torch &&
+        verdict.failure && !strstr(verdict.failure, "wrong sum")) {
+        check->through_torch = true;
+        check->through_torch = passes_now(check, &verdict);
     }
     if (verdict.status == PROBE_PASSED) {
         findings->cluster =
-            json_pack("{si sI sf sf sb}", "nodes", trial->all.end, "bytes",
+            json_pack("{si sI sf sf sb}", "nodes", node_count(check), "bytes",
                       (json_int_t)verdict.bytes, "algbw_gbps", verdict.algbw, "busbw_gbps",
-                      verdict.busbw, "through_pytorch", multinode_probe->through_torch);
-        PASS(findings, CLUSTER_SUMS, "every element is right across %d nodes", trial->all.end);
-        check_bandwidth(trial, &verdict, findings);
+                      verdict.busbw, "through_pytorch", check->through_torch);
+        PASS(findings, CLUSTER_SUMS, "every element is right across %d nodes", node_count(check));
+        check_bandwidth(check, &verdict, findings);
         return;
     }
     AUTO_TEXT struct text text = {0};
-    text_printf(&text, "the all-reduce across %d nodes failed: %.2500s", trial->all.end,
+    text_printf(&text, "the all-reduce across %d nodes failed: %.2500s", node_count(check),
                 verdict.failure ? verdict.failure : "");
     /* A job that starts anyway should not wait out further timeouts. */
-    if (verdict.status != PROBE_HUNG || field_bool(multinode_probe->facts, "insists"))
-        narrow(trial, &text);
-    FAULT(findings, CLUSTER_SUMS, trial->at_fault < 0 ? MEND_THE_NETWORK : MEND_THE_NODE, "%s",
+    if (verdict.status != PROBE_HUNG || check->facts.must_pass)
+        narrow(check, &text);
+    FAULT(findings, CLUSTER_SUMS, check->at_fault < 0 ? FIX_THE_NETWORK : FIX_THE_NODE, "%s",
           text.data);
     SKIP(findings, CLUSTER_BANDWIDTH, "see cluster.sums");
 }
 
-static void check_facts(const json_t *facts, const struct site *site, int nodes,
-                        struct findings *findings)
+/* The caller has filled in this node's demands. Fails only if the round is stopped meanwhile. */
+static int run(struct multinode_check *check, struct findings *findings)
 {
-    if (*field_text(facts, "faults"))
+    const struct node_facts *facts = &check->facts;
+    int nodes = node_count(check);
+    bool lists_faults = facts->faults != NULL;
+    if (multinode_compare(check) < 0)
+        return -1;
+    if (multinode_choose_interfaces(check, findings) < 0)
+        return -1;
+    if (*facts->faults)
         FAULT(findings, CLUSTER_NODES, "see the report of each of those nodes", "%s",
-              field_text(facts, "faults"));
-    else if (site->faults)
+              facts->faults);
+    else if (lists_faults)
         PASS(findings, CLUSTER_NODES, "no finding fails on any of the %d nodes", nodes);
-    if (*field_text(facts, "differences"))
+    if (*facts->differences)
         WARN(findings, CLUSTER_MATCH, "use the same image, driver and NCCL settings on every node",
-             "%s", field_text(facts, "differences"));
+             "%s", facts->differences);
     else
         PASS(findings, CLUSTER_MATCH, "no node differs in its driver, NCCL or NCCL settings");
-}
-
-int cluster_check(struct cluster *cluster, const struct site *site, struct findings *findings,
-                  struct cluster_result *result, struct error *err)
-{
-    int nodes = cluster->membership.nodes;
-    json_auto_t *facts = cluster_agree(cluster, "facts", cluster_facts(cluster, site), err);
-    if (!facts || cluster_choose_interfaces(cluster, site->env, findings, err) < 0)
-        return -1;
-    check_facts(facts, site, nodes, findings);
-    struct trial trial = {
-        .multinode_probe = {cluster, site, facts, field_bool(facts, "needs_torch"), 0, err},
-        .all = {0, nodes, -1},
-        .at_fault = -1};
-    AUTO_FREE char *lacking =
-        xformat("no idle GPU has passed its own check on %s", field_text(facts, "lacking"));
+    check->through_torch = facts->needs_torch;
+    AUTO_FREE char *lacking = xformat("no idle GPU has passed its own check on %s", facts->lacking);
     double began = loop_now();
-    if (nodes > 1 && !*field_text(facts, "lacking"))
-        run_allreduce(&trial, findings);
+    if (nodes > 1 && !*facts->lacking)
+        run_allreduce(check, findings);
     findings->items[FIND_CLUSTER_SUMS].seconds = loop_now() - began;
-    findings_skip(findings, FIND_CLUSTER_SUMS, FIND_CLUSTER_BANDWIDTH,
+    findings_skip(findings, "cluster.sums cluster.bandwidth",
                   nodes > 1 ? lacking : "there is only one node");
-    *result = (struct cluster_result){field_bool(facts, "insists"), field_bool(facts, "strict"),
-                                      nodes > 1 && field_bool(facts, "needs_sums"), trial.at_fault};
     /* No node ends the job over these findings before every node has them. */
-    json_auto_t *done =
-        cluster->called_off ? NULL : cluster_agree(cluster, "done", json_object(), err);
+    json_auto_t *done = cluster_state(check->cluster).interrupted
+                            ? NULL
+                            : cluster_agree(check->cluster, "done", json_object(), check->err);
     return done ? 0 : -1;
 }
 
-void cluster_diagnose(struct cluster *cluster, const struct site *site, struct findings *findings)
+/* In an elastic job only the node at fault leaves: the one named, or else the new ones. */
+static int fail_launch(const struct multinode_check *check)
+{
+    const struct membership *own = cluster_membership(check->cluster);
+    bool someone_leaves = check->at_fault >= 0 || own->grown;
+    bool we_leave = check->at_fault >= 0 ? check->at_fault == own->node_rank : own->newcomer;
+    if (!rdzv_is_elastic(cluster_settings(check->cluster)) || !someone_leaves || we_leave)
+        return -1;
+    while (!cluster_is_stopping(check->cluster))
+        supervisor_wait(INFINITY);
+    return cluster_interrupt(check->cluster, check->err);
+}
+
+static int review(const struct multinode_check *check, const struct findings *findings,
+                  bool on_gpus)
+{
+    const struct node_facts *facts = &check->facts;
+    for (int id = 0; id < FINDING_COUNT; id++) {
+        const struct finding *finding = &findings->items[id];
+        bool skipped = id == FIND_CLUSTER_SUMS && finding->status == STATUS_SKIP &&
+                       node_count(check) > 1 && (on_gpus || facts->needs_sums);
+        if (finding->status < STATUS_WARN && !skipped)
+            continue;
+        AUTO_FREE char *text =
+            skipped ? xformat("no all-reduce was run across the nodes: %s", finding->summary.data)
+                    : xformat("%s\nnext: %s", finding->summary.data, finding->fix.data);
+        if ((finding->status == STATUS_FAIL && facts->must_pass) ||
+            (skipped ? facts->needs_sums : facts->strict)) {
+            error_set(check->err, EXIT_SETUP,
+                      "check failed: %.3500s\nno rank was started; --no-check starts them anyway",
+                      text);
+            return fail_launch(check);
+        }
+        say_warning("%s", text);
+    }
+    if (findings->items[FIND_CLUSTER_BANDWIDTH].status == STATUS_PASS)
+        say("all-reduce verified: %s; the check between the nodes took %s",
+            findings->items[FIND_CLUSTER_BANDWIDTH].summary.data,
+            show_duration(findings->items[FIND_CLUSTER_SUMS].seconds).text);
+    return 0;
+}
+
+int multinode_check_launch(struct cluster *cluster, const struct local_check *local,
+                           const struct allocation *allocation, struct strv *interfaces,
+                           json_t **summary, struct error *err)
+{
+    const struct check_config *config = &local->config->check;
+    bool on_gpus = config->enabled && allocation->used.count;
+    struct findings findings = {0};
+    struct multinode_check check = {cluster, local, interfaces, .at_fault = -1, .err = err};
+    check.facts.must_pass = allocation->chosen || fatal_option(config, true);
+    check.facts.strict = fatal_option(config, false) != NULL;
+    check.facts.needs_sums = on_gpus && fatal_option(config, true);
+    int result = run(&check, &findings) < 0 ? -1 : review(&check, &findings, on_gpus);
+    json_decref(*summary);
+    *summary = json_incref(findings.cluster);
+    findings_free(&findings);
+    json_decref(check.answer);
+    return result;
+}
+
+void multinode_check_full(struct cluster *cluster, const struct local_check *local,
+                          struct findings *findings)
 {
     struct error err;
+    AUTO_STRV struct strv interfaces = {0};
+    AUTO_TEXT struct text faults = {0};
+    for (int id = 0; id < FINDING_COUNT; id++)
+        if (findings->items[id].status == STATUS_FAIL)
+            text_item(&faults, ", ", "%s", finding_ids[id]);
+    struct multinode_check check = {cluster, local, &interfaces, .at_fault = -1, .err = &err};
+    check.facts =
+        (struct node_facts){.must_pass = true, .thorough = true, .faults = text_get(&faults)};
     cluster_apply(cluster);
-    if (cluster_await_place(cluster, INFINITY, &err) < 0 ||
-        cluster_check(cluster, site, findings, &(struct cluster_result){0}, &err) < 0) {
-        if (field_int(cluster->client.ending, "exit_code") == 0)
-            WARN(findings, CLUSTER_JOIN, "give --nnodes the exact number of nodes",
-                 "the others were checked without this node, which came late or was one too many");
-        else
-            FAULT(findings, CLUSTER_JOIN, "run gpulaunch check with the same options on every node",
-                  "%s", err.text);
-        findings_skip(findings, FIND_CLUSTER_NODES, FIND_CLUSTER_BANDWIDTH, "see cluster.join");
-        return;
+    if (cluster_await_place(cluster, INFINITY, &err) > 0 && run(&check, findings) == 0) {
+        PASS(findings, CLUSTER_JOIN, "%d nodes have met; this is node %d", node_count(&check),
+             cluster_membership(cluster)->node_rank);
+        cluster_idle(cluster, true);
+        json_decref(cluster_end_round(cluster, json_object()));
+    } else if (cluster_state(cluster).succeeded) {
+        WARN(findings, CLUSTER_JOIN, "give --nnodes the exact number of nodes",
+             "the others were checked without this node, which came late or was one too many");
+    } else {
+        FAULT(findings, CLUSTER_JOIN, "run gpulaunch check with the same options on every node",
+              "%s", err.text);
     }
-    PASS(findings, CLUSTER_JOIN, "%d nodes have met; this is node %d", cluster->membership.nodes,
-         cluster->membership.node_rank);
-    cluster_idle(cluster, true);
-    cluster_verdict(cluster, json_object());
+    if (findings->items[FIND_CLUSTER_JOIN].status != STATUS_PASS)
+        findings_skip(findings, "cluster.", "see cluster.join");
+    json_decref(check.answer);
 }

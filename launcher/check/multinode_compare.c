@@ -1,13 +1,6 @@
-#include "launcher/check/multinode.h"
-
-#include "base/clock.h"
 #include "base/host.h"
-#include "health/gpus/nccl_settings.h"
-#include "launcher/check/allreduce.h"
+#include "launcher/check/multinode_steps.h"
 #include "launcher/process/file_task.h"
-
-#include <stdlib.h>
-#include <string.h>
 
 #define MOST_SHOWN 8
 
@@ -17,25 +10,37 @@ static bool is_each_nodes_own(const char *name)
            strcmp(name, "NCCL_SOCKET_IFNAME") == 0;
 }
 
-json_t *cluster_facts(const struct cluster *cluster, const struct site *site)
+#define FACT(member) FIELD(node_facts, member)
+static const struct field fields[] = {
+    FACT(host),      FACT(versions),   FACT(gpus),        FACT(torch),    FACT(needs_torch),
+    FACT(must_pass), FACT(strict),     FACT(needs_sums),  FACT(thorough), FACT(min_busbw),
+    FACT(faults),    FACT(gpu_counts), FACT(differences), FACT(lacking),  {0}};
+
+int multinode_compare(struct multinode_check *check)
 {
-    json_t *has = json_pack("{so}", "the driver", encode_text(site->driver));
-    if (site->allreduce)
-        json_object_set(has, "NCCL", json_object_get(site->allreduce, "nccl_version"));
+    const struct local_check *local = check->local;
+    json_auto_t *versions =
+        json_pack("{so sO*}", "the driver", encode_text(local->inventory->driver_version), "NCCL",
+                  json_object_get(local->summary, "nccl_version"));
     AUTO_NCCL_SETTINGS struct nccl_settings settings =
-        nccl_settings_read(site->env, file_task_read);
+        nccl_settings_read(local->env.items, file_task_read);
     for (size_t i = 0; i < settings.count; i++)
         if (starts_with(settings.items[i].name, "NCCL_") &&
             !is_each_nodes_own(settings.items[i].name))
-            json_object_set_new(has, settings.items[i].name, encode_text(settings.items[i].value));
+            json_object_set_new(versions, settings.items[i].name,
+                                encode_text(settings.items[i].value));
+    struct node_facts own = check->facts;
+    own.host = host_name();
+    own.versions = versions;
     /* It may have waited long for the others. */
-    size_t gpus = site->plan.gpus.count;
-    gpus = gpus && allreduce_gpus_taken(&site->plan) ? 0 : gpus;
-    return json_pack("{so so si sb sb sb sb sb sb sf so}", "host", encode_text(host_name()), "has",
-                     has, "gpus", (int)gpus, "torch", site->python != NULL, "needs_torch",
-                     gpus && site->plan.python, "insists", site->must_pass, "strict", site->strict,
-                     "needs_sums", site->needs_sums, "thorough", site->thorough, "floor",
-                     cluster->config->check.min_busbw, "faults", encode_text(site->faults));
+    own.gpus =
+        local->summary && !allreduce_gpus_taken(&local->plan) ? (int)local->plan.gpus.count : 0;
+    own.torch = local_check_torch(local) != NULL;
+    own.needs_torch = own.gpus && local->plan.python;
+    own.min_busbw = local->config->check.min_busbw;
+    check->answer = cluster_agree(check->cluster, "facts", fields_write(&own, fields), check->err);
+    fields_read(&check->facts, fields, check->answer);
+    return check->answer ? 0 : -1;
 }
 
 static char *node_name(const json_t *posts, size_t node)
@@ -45,7 +50,7 @@ static char *node_name(const json_t *posts, size_t node)
 
 static const char *value_on(const json_t *posts, size_t node, const char *name)
 {
-    const char *value = field_text(json_object_get(json_array_get(posts, node), "has"), name);
+    const char *value = field_text(json_object_get(json_array_get(posts, node), "versions"), name);
     return *value ? value : (starts_with(name, "NCCL_") ? "unset" : "");
 }
 
@@ -74,48 +79,45 @@ static void compare(struct text *text, const json_t *posts, const char *name)
         text_item(text, "\n", "%.100s differs: %s", name, line.data);
 }
 
-static json_t *differences(const json_t *posts)
+static char *differences(const json_t *posts)
 {
     json_auto_t *names = json_object();
     for (size_t node = 0; node < json_array_size(posts); node++)
-        json_object_update(names, json_object_get(json_array_get(posts, node), "has"));
-    AUTO_TEXT struct text text = {0};
+        json_object_update(names, json_object_get(json_array_get(posts, node), "versions"));
+    struct text text = {0};
     const char *name;
     const json_t *value;
     json_object_foreach (names, name, value)
         compare(&text, posts, name);
-    return encode_text(text_get(&text));
+    return text_take(&text);
 }
 
-json_t *cluster_judge_facts(const json_t *posts)
+json_t *multinode_reduce_facts(const json_t *posts)
 {
-    static const char *const if_any[] = {"needs_torch", "insists", "strict", "needs_sums",
-                                         "thorough"};
-    json_t *answer =
-        json_pack("{so s[] sb}", "differences", differences(posts), "gpus", "torch", 1);
+    json_auto_t *counts = json_array();
+    struct node_facts all = {.torch = true, .gpu_counts = counts};
     AUTO_TEXT struct text faults = {0};
     AUTO_TEXT struct text lacking = {0};
-    double floor = 0;
     for (size_t node = 0; node < json_array_size(posts); node++) {
-        const json_t *post = json_array_get(posts, node);
+        struct node_facts own;
+        fields_read(&own, fields, json_array_get(posts, node));
         AUTO_FREE char *name = node_name(posts, node);
-        json_array_append_new(json_object_get(answer, "gpus"),
-                              json_integer(field_int(post, "gpus")));
-        for (size_t i = 0; i < COUNT_OF(if_any); i++)
-            if (field_bool(post, if_any[i]))
-                json_object_set_new(answer, if_any[i], json_true());
-        if (!field_bool(post, "torch"))
-            json_object_del(answer, "torch");
-        if (field_int(post, "gpus") > 0)
-            json_object_set_new(answer, "any_gpus", json_true());
-        else if (lacking.length < 200)
+        json_array_append_new(counts, json_integer(own.gpus));
+        all.torch &= own.torch;
+        all.needs_torch |= own.needs_torch;
+        all.must_pass |= own.must_pass;
+        all.strict |= own.strict;
+        all.needs_sums |= own.needs_sums;
+        all.thorough |= own.thorough;
+        all.min_busbw = fmax(all.min_busbw, own.min_busbw);
+        if (own.gpus <= 0 && lacking.length < 200)
             text_item(&lacking, ", ", "%s", name);
-        if (*field_text(post, "faults") && faults.length < 4000)
-            text_item(&faults, "\n", "%s: %.300s", name, field_text(post, "faults"));
-        floor = fmax(floor, field_number(post, "floor"));
+        if (*own.faults && faults.length < 4000)
+            text_item(&faults, "\n", "%s: %.300s", name, own.faults);
     }
-    json_object_set_new(answer, "floor", json_real(floor));
-    json_object_set_new(answer, "faults", encode_text(text_get(&faults)));
-    json_object_set_new(answer, "lacking", encode_text(text_get(&lacking)));
-    return answer;
+    AUTO_FREE char *different = differences(posts);
+    all.differences = different;
+    all.faults = faults.data;
+    all.lacking = lacking.data;
+    return fields_write(&all, fields);
 }

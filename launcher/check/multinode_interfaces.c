@@ -1,21 +1,16 @@
 /* NCCL and gloo keep their own choice of interface, which is often the fast one, unless it is
  * loopback or virtual, or another node cannot reach it. Then they get the interface of the link
  * between the launchers, which is known to work. What the user has set always stands. */
-#include "launcher/check/multinode.h"
-
 #include "base/host.h"
-#include "health/gpus/nccl_settings.h"
-#include "launcher/console/messages.h"
+#include "launcher/check/multinode_steps.h"
 #include "launcher/process/file_task.h"
+#include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
 #include "rendezvous/interface.h"
 
-#include <errno.h>
 #include <poll.h>
-#include <stdio.h>
-#include <string.h>
+#include <sys/socket.h>
 
-#define SECONDS_FOR_A_NAME 2
 #define SECONDS_TO_REACH 4
 
 enum library { NCCL, GLOO, LIBRARIES };
@@ -36,45 +31,34 @@ static char *users_value(char *const *env, enum library library)
     return value && *value ? xstrdup(value) : NULL;
 }
 
-static bool follow_link(struct cluster *cluster, char *const *env, enum library library)
+static bool follow_link(struct multinode_check *check, enum library library)
 {
-    AUTO_FREE char *users = users_value(env, library);
-    struct label name = link_interface(cluster);
-    if (users || !*name.text || env_get(cluster->variables.items, variables[library]))
+    AUTO_FREE char *users = users_value(check->local->env.items, library);
+    struct label name = link_interface(check->cluster);
+    if (users || !*name.text || env_get(check->interfaces->items, variables[library]))
         return false;
     AUTO_STRV struct strv names = interface_list();
     bool ambiguous = library == NCCL && interface_count_matches(name.text, &names) > 1;
-    env_set(&cluster->variables, variables[library], "%s%s", ambiguous ? "=" : "", name.text);
+    env_set(check->interfaces, variables[library], "%s%s", ambiguous ? "=" : "", name.text);
     return true;
 }
 
-bool cluster_follow_link(struct cluster *cluster, char *const *env)
+bool multinode_use_link_interface(struct multinode_check *check)
 {
+    const struct cluster *cluster = check->cluster;
     AUTO_STRV struct strv names = interface_list();
     const char *own = interface_nccl_choice("", &names);
-    return field_bool(cluster->client.start, "apart") && own &&
-           strcmp(own, link_interface(cluster).text) != 0 && follow_link(cluster, env, NCCL);
-}
-
-/* Gloo takes the first address of the host's name, and failing that loopback. */
-static union address gloos_choice(const struct cluster *cluster)
-{
-    for (double deadline = loop_now() + SECONDS_FOR_A_NAME; !resolver_result(cluster->own_name) &&
-                                                            loop_now() < deadline &&
-                                                            !cluster_is_stopping(cluster);)
-        supervisor_wait(loop_now() + 0.01);
-    const struct resolved *found = resolver_result(cluster->own_name);
-    return found && found->count ? found->addresses[0] : address_from(NULL);
+    return cluster_membership(cluster)->apart && own &&
+           strcmp(own, link_interface(cluster).text) != 0 && follow_link(check, NCCL);
 }
 
 /* The address that the library will hand to its peers. */
-static union address choice_of(const struct cluster *cluster, char *const *env,
-                               enum library library)
+static union address choice_of(const struct multinode_check *check, enum library library)
 {
-    AUTO_FREE char *users = users_value(env, library);
-    const char *value = users ? users : env_get(cluster->variables.items, variables[library]);
-    if (library == GLOO && !value)
-        return gloos_choice(cluster);
+    AUTO_FREE char *users = users_value(check->local->env.items, library);
+    const char *value = users ? users : env_get(check->interfaces->items, variables[library]);
+    if (library == GLOO && !value) /* it takes that address, and failing that loopback */
+        return cluster_resolve_own_name(check->cluster);
     AUTO_STRV struct strv names = interface_list();
     AUTO_FREE char *first = value ? xstrndup(value, strcspn(value, ",")) : NULL;
     const char *name = library == GLOO ? first : interface_nccl_choice(value ? value : "", &names);
@@ -82,7 +66,7 @@ static union address choice_of(const struct cluster *cluster, char *const *env,
 }
 
 /* Each node tries the next one's addresses. */
-json_t *cluster_judge_doors(const json_t *posts)
+json_t *multinode_reduce_addresses(const json_t *posts)
 {
     json_t *each = json_array();
     for (size_t node = 0; node < json_array_size(posts); node++)
@@ -90,7 +74,7 @@ json_t *cluster_judge_doors(const json_t *posts)
     return json_pack("{so}", "each", each);
 }
 
-json_t *cluster_judge_reach(const json_t *posts)
+json_t *multinode_reduce_reach(const json_t *posts)
 {
     json_t *answer = json_object();
     for (size_t node = json_array_size(posts); node-- > 0;)
@@ -98,13 +82,13 @@ json_t *cluster_judge_reach(const json_t *posts)
     return answer;
 }
 
-static void knock(struct cluster *cluster, const json_t *door, json_t *failures)
+static void try_next_node(struct cluster *cluster, const json_t *next_node, json_t *failures)
 {
     struct pollfd calls[LIBRARIES];
     int errors[LIBRARIES];
-    int port = (int)field_int(door, "port");
+    int port = (int)field_int(next_node, "port");
     for (int i = 0; i < LIBRARIES; i++) {
-        union address address = address_parse(field_text(door, variables[i]));
+        union address address = address_parse(field_text(next_node, variables[i]));
         calls[i] = (struct pollfd){address_dial(address, port), POLLOUT, 0};
         errors[i] = calls[i].fd < 0 ? errno : 0;
     }
@@ -117,59 +101,61 @@ static void knock(struct cluster *cluster, const json_t *door, json_t *failures)
         if (!errors[i])
             getsockopt(calls[i].fd, SOL_SOCKET, SO_ERROR, &errors[i], &(socklen_t){sizeof(int)});
         close_at(&calls[i].fd);
-        const char *address = field_text(door, variables[i]);
+        const char *address = field_text(next_node, variables[i]);
         AUTO_FREE char *text =
             xformat("%s cannot reach %.64s at %.64s, port %d (%s)", host_name(),
-                    field_text(door, "host"), address, port, strerror(errors[i]));
+                    field_text(next_node, "host"), address, port, strerror(errors[i]));
         if (errors[i] && *address && port > 0)
             json_object_set_new(failures, variables[i], encode_text(text));
     }
 }
 
 /* Gives, by variable, a case in which that library's choice could not be reached. */
-static json_t *try_choices(struct cluster *cluster, char *const *env, int number, struct error *err)
+static json_t *try_choices(const struct multinode_check *check, int number)
 {
+    struct cluster *cluster = check->cluster;
+    struct error *err = check->err;
     struct port port = PORT_NONE;
     port_reserve(&port, 0, true, err);
     json_t *own = json_pack("{si so}", "port", port.number, "host", encode_text(host_name()));
     for (enum library i = NCCL; i < LIBRARIES; i++) {
-        union address address = choice_of(cluster, env, i);
+        union address address = choice_of(check, i);
         json_object_set_new(own, variables[i], encode_text(address_text(&address).text));
     }
-    json_auto_t *door = cluster_agree(cluster, cluster_key("door", number).text, own, err);
+    json_auto_t *next_node =
+        cluster_agree(cluster, cluster_key("addresses", number).text, own, err);
     json_auto_t *failures = json_object();
-    if (door)
-        knock(cluster, json_object_get(door, "own"), failures);
-    json_t *answer =
-        door ? cluster_agree(cluster, cluster_key("reach", number).text, json_incref(failures), err)
-             : NULL;
+    if (next_node)
+        try_next_node(cluster, json_object_get(next_node, "own"), failures);
+    json_t *answer = next_node ? cluster_agree(cluster, cluster_key("reach", number).text,
+                                               json_incref(failures), err)
+                               : NULL;
     port_release(&port);
     return answer;
 }
 
-int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct findings *findings,
-                              struct error *err)
+int multinode_choose_interfaces(struct multinode_check *check, struct findings *findings)
 {
-    if (!field_bool(cluster->client.start, "apart")) {
+    const struct cluster *cluster = check->cluster;
+    if (!cluster_membership(cluster)->apart) {
         SKIP(findings, CLUSTER_NETWORK, "all launchers are on one machine");
         return 0;
     }
     struct label link = link_interface(cluster);
     for (enum library i = NCCL; i < LIBRARIES; i++) {
-        union address address = choice_of(cluster, env, i);
+        union address address = choice_of(check, i);
         struct label name = interface_of(&address);
         bool unfit = !address_is_public(&address) || !*name.text ||
                      (interface_is_virtual(name.text) && strcmp(name.text, link.text) != 0);
-        if (unfit && follow_link(cluster, env, i))
+        if (unfit && follow_link(check, i))
             say("setting %s=%s: its own choice, %s, does not lead to other nodes", variables[i],
                 link.text, *name.text ? name.text : "loopback");
     }
-    json_auto_t *first = try_choices(cluster, env, 0, err);
+    json_auto_t *first = try_choices(check, 0);
     for (enum library i = NCCL; i < LIBRARIES; i++)
-        if (json_object_get(first, variables[i]) && follow_link(cluster, env, i))
+        if (json_object_get(first, variables[i]) && follow_link(check, i))
             say("setting %s=%s: %s", variables[i], link.text, field_text(first, variables[i]));
-    json_auto_t *last =
-        json_object_size(first) ? try_choices(cluster, env, 1, err) : json_incref(first);
+    json_auto_t *last = json_object_size(first) ? try_choices(check, 1) : json_incref(first);
     if (!last)
         return -1;
     for (enum library i = NCCL; i < LIBRARIES; i++)
@@ -179,7 +165,7 @@ int cluster_choose_interfaces(struct cluster *cluster, char *const *env, struct 
                  "them",
                  "%s, which is where %s leads", field_text(last, variables[i]), variables[i]);
     PASS(findings, CLUSTER_NETWORK, "each node reaches the next where NCCL and gloo will listen");
-    for (size_t i = 0; i < cluster->variables.count; i++)
-        PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", cluster->variables.items[i]);
+    for (size_t i = 0; i < check->interfaces->count; i++)
+        PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", check->interfaces->items[i]);
     return 0;
 }

@@ -1,13 +1,10 @@
-#include "launcher/check/multinode.h"
-
 #include "base/host.h"
+#include "launcher/check/multinode_steps.h"
 #include "launcher/check/probe_run.h"
-
-#include <stdio.h>
 
 struct relay {
     struct probe_span span;
-    struct multinode_probe *multinode_probe;
+    struct multinode_check *check;
     int nodes;
     int step;
 };
@@ -15,14 +12,14 @@ struct relay {
 static struct label key_of(const struct relay *relay, const char *name, int step)
 {
     struct label key;
-    snprintf(key.text, sizeof key.text, "%s/%d/%d", name, relay->multinode_probe->probes, step);
+    snprintf(key.text, sizeof key.text, "%s/%d/%d", name, relay->check->probes, step);
     return key;
 }
 
 static void post_offers(struct probe_span *span, json_t *offers)
 {
     struct relay *relay = (struct relay *)span;
-    cluster_post(relay->multinode_probe->cluster, key_of(relay, "offers", relay->step).text,
+    cluster_post(relay->check->cluster, key_of(relay, "offers", relay->step).text,
                  json_pack("{so}", "offers", offers), relay->nodes);
 }
 
@@ -30,7 +27,7 @@ static json_t *take_offers(struct probe_span *span)
 {
     struct relay *relay = (struct relay *)span;
     json_auto_t *answer =
-        cluster_take(relay->multinode_probe->cluster, key_of(relay, "offers", relay->step).text);
+        cluster_take(relay->check->cluster, key_of(relay, "offers", relay->step).text);
     relay->step += answer != NULL;
     return json_incref(json_object_get(answer, "offers"));
 }
@@ -38,12 +35,12 @@ static json_t *take_offers(struct probe_span *span)
 static bool is_called_off(struct probe_span *span)
 {
     struct relay *relay = (struct relay *)span;
-    const struct cluster *cluster = relay->multinode_probe->cluster;
+    const struct cluster *cluster = relay->check->cluster;
     return cluster_is_stopping(cluster) ||
-           json_object_get(cluster->client.answers, key_of(relay, "probe", 0).text);
+           cluster_has_answer(cluster, key_of(relay, "probe", 0).text);
 }
 
-json_t *cluster_judge_offers(const json_t *posts)
+json_t *multinode_reduce_offers(const json_t *posts)
 {
     json_auto_t *offers = json_array();
     for (size_t node = 0; node < json_array_size(posts); node++)
@@ -52,7 +49,7 @@ json_t *cluster_judge_offers(const json_t *posts)
 }
 
 /* The first failure is posted so that it is answered at once, which ends the others' wait. */
-json_t *cluster_judge_probe(const json_t *posts)
+json_t *multinode_reduce_probe(const json_t *posts)
 {
     double ranks = 0;
     double seconds = 0;
@@ -65,65 +62,64 @@ json_t *cluster_judge_probe(const json_t *posts)
         seconds += field_number(post, "seconds") * field_number(post, "ranks");
         bytes = json_is_object(post) ? field_int(post, "bytes") : bytes;
     }
-    return json_pack("{si sI sf sf}", "status", PROBE_PASSED, "bytes", bytes, "ranks", ranks,
-                     "seconds", ranks > 0 ? seconds / ranks : 0);
+    return json_pack("{sI sf sf}", "bytes", bytes, "ranks", ranks, "seconds",
+                     ranks > 0 ? seconds / ranks : 0);
 }
 
 static void take_part(struct relay *relay)
 {
-    struct multinode_probe *multinode_probe = relay->multinode_probe;
-    struct cluster *cluster = multinode_probe->cluster;
-    AUTO_STRV struct strv env = strv_copy(multinode_probe->site->env);
-    env_merge(&env, &cluster->variables);
-    struct probe_plan plan = multinode_probe->site->plan;
+    struct multinode_check *check = relay->check;
+    struct cluster *cluster = check->cluster;
+    AUTO_STRV struct strv env = strv_copy(check->local->env.items);
+    env_merge(&env, check->interfaces);
+    struct probe_plan plan = check->local->plan;
     plan.depth = PROBE_PLAIN;
     plan.env = env.items;
-    plan.python = multinode_probe->through_torch ? multinode_probe->site->python : NULL;
+    plan.python = check->through_torch ? local_check_torch(check->local) : NULL;
     plan.span = &relay->span;
     AUTO_PROBE_RESULT struct probe_result verdict = probe_run(&plan);
     if (is_called_off(&relay->span))
         return;
     bool passed = verdict.status == PROBE_PASSED;
-    AUTO_FREE char *failure = xformat("on node %d (%s), %s", cluster->membership.node_rank,
+    AUTO_FREE char *failure = xformat("on node %d (%s), %s", cluster_membership(cluster)->node_rank,
                                       host_name(), verdict.failure ? verdict.failure : "");
     double seconds = verdict.algbw > 0 ? (double)verdict.bytes / verdict.algbw / 1e9 : 0;
-    cluster_post(
-        cluster, key_of(relay, "probe", 0).text,
-        passed ? json_pack("{sI si sf}", "bytes", (json_int_t)verdict.bytes, "ranks",
-                           (int)plan.gpus.count, "seconds", seconds)
-               : json_pack("{si so}", "status", verdict.status, "failure", encode_text(failure)),
-        passed ? relay->nodes : 1);
+    cluster_post(cluster, key_of(relay, "probe", 0).text,
+                 passed ? json_pack("{sI si sf}", "bytes", (json_int_t)verdict.bytes, "ranks",
+                                    (int)plan.gpus.count, "seconds", seconds)
+                        : json_pack("{sb so}", "hung", verdict.status == PROBE_HUNG, "failure",
+                                    encode_text(failure)),
+                 passed ? relay->nodes : 1);
 }
 
-struct probe_result cluster_probe(struct multinode_probe *multinode_probe, struct node_set nodes)
+struct probe_result multinode_probe(struct multinode_check *check, struct node_set nodes)
 {
-    struct cluster *cluster = multinode_probe->cluster;
+    struct cluster *cluster = check->cluster;
     struct label own = cluster_own_address(cluster);
     struct relay relay = {.span = {.host = own.text,
                                    .post = post_offers,
                                    .take = take_offers,
                                    .is_called_off = is_called_off},
-                          .multinode_probe = multinode_probe};
-    multinode_probe->probes++;
+                          .check = check};
+    check->probes++;
     for (int node = nodes.first; node < nodes.end; node++) {
         if (node == nodes.except)
             continue;
-        if (node == cluster->membership.node_rank)
+        if (node == cluster_membership(cluster)->node_rank)
             relay.span.first_rank = relay.span.ranks;
-        relay.span.ranks += (int)json_integer_value(
-            json_array_get(json_object_get(multinode_probe->facts, "gpus"), (size_t)node));
+        relay.span.ranks +=
+            (int)json_integer_value(json_array_get(check->facts.gpu_counts, (size_t)node));
         relay.nodes++;
     }
-    if (node_set_has(nodes, cluster->membership.node_rank))
+    if (node_set_has(nodes, cluster_membership(cluster)->node_rank))
         take_part(&relay);
-    json_auto_t *answer =
-        cluster_await(cluster, key_of(&relay, "probe", 0).text, multinode_probe->err);
+    json_auto_t *answer = cluster_await(cluster, key_of(&relay, "probe", 0).text, check->err);
     if (!answer)
         return (struct probe_result){.status = PROBE_INTERRUPTED};
     if (json_object_get(answer, "failure"))
-        return (struct probe_result){
-            .status = field_int(answer, "status") == PROBE_HUNG ? PROBE_HUNG : PROBE_ERROR,
-            .failure = xstrdup(field_text(answer, "failure"))};
+        return (struct probe_result){.status =
+                                         field_bool(answer, "hung") ? PROBE_HUNG : PROBE_ERROR,
+                                     .failure = xstrdup(field_text(answer, "failure"))};
     struct probe_result verdict = {.status = PROBE_PASSED, .bytes = field_int(answer, "bytes")};
     probe_rate(&verdict, field_number(answer, "seconds"), field_number(answer, "ranks"));
     return verdict;

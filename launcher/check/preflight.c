@@ -3,19 +3,15 @@
 #include "base/file.h"
 #include "health/checks/checks.h"
 #include "health/gpus/visible.h"
-#include "launcher/check/allreduce.h"
 #include "launcher/check/preflight_probe.h"
 #include "launcher/gpus/query.h"
 #include "launcher/process/supervisor.h"
 
-#include <string.h>
-
 struct preflight {
-    struct job *job;
+    struct local_check *local;
     const struct check_config *config;
-    struct probe_plan plan;
-    json_t *libraries;
-    bool passed;
+    const struct allocation *allocation;
+    double began;
     struct error *err;
 };
 
@@ -23,25 +19,22 @@ struct preflight {
 PRINTF_LIKE(3, 4)
 static int concern(const struct preflight *check, bool unmeasured, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    AUTO_FREE char *text = xvformat(format, args);
-    va_end(args);
-    const struct check_config *config = check->config;
-    if (config->enabled && (config->strict || (unmeasured && config->min_busbw > 0)))
+    FORMAT_ARGUMENTS(text, format);
+    const char *option = fatal_option(check->config, unmeasured);
+    if (option)
         return FAIL(check->err, EXIT_SETUP, "check failed: %s\nno rank was started, because of %s",
-                    text, config->strict ? "--strict" : "--min-busbw");
+                    text, option);
     say_warning("%s", text);
     return 0;
 }
 
 static int without_gpus(const struct preflight *check)
 {
-    const struct inventory *inventory = &check->job->inventory;
+    const struct inventory *inventory = check->local->inventory;
     if (inventory->driver == DRIVER_BROKEN)
         return concern(check, true, "no check was run: %s", inventory->problem);
     const char *why = inventory->driver == DRIVER_ABSENT ? inventory->problem : "no GPU is visible";
-    if (check->config->enabled && (check->config->strict || check->config->min_busbw > 0))
+    if (fatal_option(check->config, true))
         return concern(check, true, "no all-reduce was run: %s", why);
     if (check->config->enabled)
         say("CPU job, so no check was run: %s", why);
@@ -50,44 +43,41 @@ static int without_gpus(const struct preflight *check)
 
 static int review_visibility(const struct preflight *check)
 {
-    const struct job *job = check->job;
+
     AUTO_TEXT struct text dropped = {0};
-    AUTO_GPU_SET struct gpu_set visible = visible_gpus(&job->inventory, job->env.items, &dropped);
-    if (job->inventory.count && dropped.length &&
+    AUTO_GPU_SET struct gpu_set visible =
+        visible_gpus(check->local->inventory, check->local->env.items, &dropped);
+    if (check->local->inventory->count && dropped.length &&
         concern(check, false, "CUDA_VISIBLE_DEVICES: %s", dropped.data) < 0)
         return -1;
-    if (visible.count && (size_t)job->allocation.ranks > visible.count)
+    if (visible.count && (size_t)check->allocation->ranks > visible.count)
         return concern(check, false,
                        "%d ranks but %zu GPU%s: set_device(LOCAL_RANK) will fail on some, and NCCL "
                        "refuses two ranks on one GPU",
-                       job->allocation.ranks, visible.count, plural(visible.count));
+                       check->allocation->ranks, visible.count, plural(visible.count));
     return 0;
 }
 
-static int choose_idle_gpus(struct preflight *check)
+static int choose_idle_gpus(const struct preflight *check)
 {
-    const struct gpu_set *used = &check->job->allocation.used;
-    const char *left_out = check->config->enabled ? "; the check leaves it alone" : "";
+    const struct gpu_set *used = &check->allocation->used;
+    const char *left_out = check->config->enabled ? "; no test runs on it" : "";
     for (size_t i = 0; i < used->count; i++) {
         const struct gpu *gpu = used->gpus[i];
         AUTO_TEXT struct text users = {0};
         int result = 0;
         bool mig = gpu->is_slice || gpu->mig_enabled;
-        bool loaded = check->config->forced && !mig;
+        bool tested = local_check_add_gpu(check->local, gpu);
         /* Memory and load alone only make it look busy. */
-        if (loaded ? json_array_size(gpu->processes) > 0 : gpu_is_busy(gpu)) {
+        if (tested ? gpu->processes.count > 0 : gpu_is_busy(gpu)) {
             gpu_describe_users(&users, gpu);
-            result = concern(check, !loaded, "%s is in use by %s%s%s", gpu_label(gpu).text,
-                             users.data, loaded ? "" : left_out,
-                             loaded || mig || !*left_out ? "" : ", unless you give --force-check");
-            if (loaded)
-                gpu_set_add(&check->plan.gpus, gpu);
+            result = concern(check, !tested, "%s is in use by %s%s%s", gpu_label(gpu).text,
+                             users.data, tested ? "" : left_out,
+                             tested || mig || !*left_out ? "" : ", unless you give --force-check");
         } else if (mig) {
             result = concern(check, true, "%s is %s, and NCCL does not run between MIG slices%s",
                              gpu_label(gpu).text, gpu->is_slice ? "a MIG slice" : "in MIG mode",
                              left_out);
-        } else {
-            gpu_set_add(&check->plan.gpus, gpu);
         }
         if (result < 0)
             return -1;
@@ -98,14 +88,14 @@ static int choose_idle_gpus(struct preflight *check)
 /* The `check` command that tests what this launch tested. */
 static char *check_command(const struct preflight *check)
 {
-    const struct config *config = check->job->config;
+    const struct config *config = check->local->config;
     AUTO_TEXT struct text gpus = {0};
-    for (size_t i = 0; i < check->plan.gpus.count; i++)
-        text_item(&gpus, ",", "%d", check->plan.gpus.gpus[i]->index);
+    for (size_t i = 0; i < check->local->plan.gpus.count; i++)
+        text_item(&gpus, ",", "%d", check->local->plan.gpus.gpus[i]->index);
     AUTO_FREE char *floor =
         check->config->min_busbw > 0 ? xformat("%g", check->config->min_busbw) : NULL;
     const char *const options[][2] = {{"--gpus", gpus.data},
-                                      {"--python", check->job->python},
+                                      {"--python", check->local->python},
                                       {"--nccl-ifname", config->nccl_ifname},
                                       {"--nccl-lib", check->config->nccl_lib},
                                       {"--cudart-lib", check->config->cudart_lib},
@@ -120,7 +110,7 @@ static char *check_command(const struct preflight *check)
             strv_add(&words, options[i][1]);
         }
     }
-    if (!check->job->python)
+    if (!check->local->python)
         strv_add(&words, "--no-python");
     if (check->config->forced)
         strv_add(&words, "--force-check");
@@ -129,7 +119,7 @@ static char *check_command(const struct preflight *check)
 
 static struct label time_taken(const struct preflight *check)
 {
-    return show_duration(loop_now() - check->job->check_began);
+    return show_duration(loop_now() - check->began);
 }
 
 static int refuse(const struct preflight *check, const char *failure)
@@ -142,22 +132,22 @@ static int refuse(const struct preflight *check, const char *failure)
                 failure, time_taken(check).text, command);
 }
 
-static int accept_verdict(struct preflight *check, const struct probe_result *verdict)
+static int accept_verdict(const struct preflight *check, const struct probe_result *verdict)
 {
-    check->passed = true;
-    const struct gpu_set *gpus = &check->plan.gpus;
+
+    const struct gpu_set *gpus = &check->local->plan.gpus;
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, gpus);
-    json_decref(check->job->outcome.allreduce);
-    check->job->outcome.allreduce = probe_summary(&check->plan, verdict);
+
+    check->local->summary = probe_summary(&check->local->plan, verdict);
     AUTO_FREE char *method = xformat("%s, NCCL %s%s", show_size((uint64_t)verdict->bytes).text,
-                                     field_text(check->job->outcome.allreduce, "nccl_version"),
-                                     check->plan.python ? " through PyTorch" : "");
+                                     field_text(check->local->summary, "nccl_version"),
+                                     check->local->plan.python ? " through PyTorch" : "");
     double floor = check->config->min_busbw;
     if (gpus->count == 1) {
         say("all-reduce verified on %s (%s); one GPU has no bus bandwidth; the check took %s",
             which.data, method, time_taken(check).text);
-        return floor > 0 && !check->job->cluster
+        return floor > 0 && check->local->config->meeting.rdzv.most <= 1
                    ? concern(check, false, "--min-busbw does not apply to one GPU")
                    : 0;
     }
@@ -178,7 +168,7 @@ static int reject_verdict(const struct preflight *check, const struct probe_resu
             verdict->failure);
     if (verdict->status == PROBE_INTERRUPTED)
         return concern(check, true, "the all-reduce check was not finished: %s", verdict->failure);
-    if (!check->job->allocation.chosen)
+    if (!check->allocation->chosen)
         return concern(check, true,
                        "the all-reduce check did not pass, which matters if this job uses NCCL: "
                        "%s\nthe check took %s",
@@ -186,10 +176,9 @@ static int reject_verdict(const struct preflight *check, const struct probe_resu
     return refuse(check, verdict->failure);
 }
 
-static int probe(struct preflight *check)
+static int probe(const struct preflight *check, struct strv *fixes)
 {
-    AUTO_PROBE_RESULT struct probe_result verdict =
-        preflight_probe(check->job, &check->plan, check->libraries);
+    AUTO_PROBE_RESULT struct probe_result verdict = preflight_probe(check->local, fixes);
     if (supervisor_check_stop(check->err) < 0)
         return -1;
     if (verdict.status != PROBE_PASSED)
@@ -204,7 +193,7 @@ static int probe(struct preflight *check)
 /* The all-reduce can pass on a card that the driver knows to be faulty. */
 static int review_health(const struct preflight *check)
 {
-    const struct gpu_set *used = &check->job->allocation.used;
+    const struct gpu_set *used = &check->allocation->used;
     AUTO_TEXT struct text faults = {0};
     AUTO_GPU_SET struct gpu_set cards = {0};
     for (size_t i = 0; i < used->count; i++) {
@@ -219,85 +208,55 @@ static int review_health(const struct preflight *check)
     return faults.length ? concern(check, false, "%.3000s", faults.data) : 0;
 }
 
-static int read_libraries(struct preflight *check)
+static int read_libraries(const struct preflight *check, struct question *search)
 {
-    struct job *job = check->job;
-    if (!job->library_search.name)
-        query_libraries(&job->library_search, job->python, job->env.items);
-    check->libraries = question_finish(&job->library_search, check->config->timeout, check->err);
+    struct local_check *local = check->local;
+    if (!search->name)
+        query_libraries(search, local->python, local->env.items);
+    local->libraries =
+        libraries_from_json(question_finish(search, check->config->timeout, check->err));
     if (supervisor_check_stop(check->err) < 0)
         return -1;
-    if (!check->libraries)
+    if (!local->libraries.document)
         return concern(check, true,
                        "the all-reduce check was skipped: the search for the NCCL of %s %s",
-                       job->python, check->err->text);
-    if (check_torch_lacks_cuda(check->libraries))
-        return concern(
-            check, false,
-            "torch %s of %s was built without CUDA, so it cannot use these GPUs, and the "
-            "check tests an NCCL that it will not load\ninstall a CUDA build of torch, "
-            "or choose another interpreter with --python",
-            field_text(check->libraries, "torch_version"), job->python);
+                       local->python, check->err->text);
+    if (check_torch_lacks_cuda(&local->libraries))
+        return concern(check, false,
+                       "torch %s of %s was built without CUDA, so it cannot use these GPUs, and "
+                       "the check tests an NCCL that it will not load\ninstall a CUDA build of "
+                       "torch, or choose another interpreter with --python",
+                       local->libraries.torch_version, local->python);
     return 0;
 }
 
-static int run(struct preflight *check)
+static int run(const struct preflight *check, struct question *library_search, struct strv *fixes)
 {
-    const struct job *job = check->job;
+    const struct local_check *local = check->local;
     if (review_visibility(check) < 0)
         return -1;
-    if (!job->allocation.used.count)
+    if (!check->allocation->used.count)
         return without_gpus(check);
-    if (review_health(check) < 0 || choose_idle_gpus(check) < 0)
+    if (review_health(check) < 0)
+        return -1;
+    if (choose_idle_gpus(check) < 0)
         return -1;
     if (!check->config->enabled)
         return 0;
-    if (job->python && read_libraries(check) < 0)
+    if (local->python && read_libraries(check, library_search) < 0)
         return -1;
-    if (!check->plan.gpus.count)
-        say("the all-reduce check was skipped: none of the job's GPUs can be loaded");
-    return check->plan.gpus.count && (check->libraries || !job->python) ? probe(check) : 0;
+    if (!local->plan.gpus.count)
+        say("the all-reduce check was skipped: it can run on none of the job's GPUs");
+    return local->plan.gpus.count && (local->libraries.document || !local->python)
+               ? probe(check, fixes)
+               : 0;
 }
 
-void preflight_prepare(struct job *job)
+int preflight_run(struct local_check *local, const struct preflight_input *input,
+                  struct strv *fixes, struct error *err)
 {
-    const struct config *config = job->config;
-    if (config->check.enabled && !config->dry_run && config->files.python)
-        query_libraries(&job->library_search, config->files.python, config->env);
-}
-
-int preflight_run(struct job *job, struct preflight_result *result, struct error *err)
-{
-    struct preflight check = {
-        .job = job,
-        .config = &job->config->check,
-        .plan = {.forced = job->config->check.forced,
-                 .env = job->env.items,
-                 .timeout = job->config->check.timeout},
-        .err = err,
-    };
-    int status = run(&check);
-    question_close(&job->library_search);
-    if (!check.passed)
-        gpu_set_free(&check.plan.gpus);
-    *result = (struct preflight_result){.site.plan = check.plan, .libraries = check.libraries};
-    return status;
-}
-
-const struct site *preflight_site(const struct job *job, struct preflight_result *result)
-{
-    const struct check_config *config = &job->config->check;
-    struct site *site = &result->site;
-    site->env = job->env.items;
-    site->driver = field_text(job->inventory.document, "driver_version");
-    site->allreduce = site->plan.gpus.count ? job->outcome.allreduce : NULL;
-    site->python = allreduce_torch_has_nccl(result->libraries) ? job->python : NULL;
-    site->must_pass = job->allocation.chosen || config->strict || config->min_busbw > 0;
-    return site;
-}
-
-void preflight_result_free(struct preflight_result *result)
-{
-    gpu_set_free(&result->site.plan.gpus);
-    json_decref(result->libraries);
+    struct preflight check = {local, &local->config->check, input->allocation, input->began, err};
+    int result = run(&check, input->library_search, fixes);
+    question_close(input->library_search);
+    return result;
 }

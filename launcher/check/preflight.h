@@ -1,21 +1,17 @@
-/* The check before the start. Unless forced, it loads no GPU that someone is using. It stops a job
- * only if NCCL cannot work on GPUs that the user chose, or a limit that the user stated is missed.
- */
+/* The check before the start. Unless forced, it runs nothing on a GPU that someone is using. It
+ * stops a job only if NCCL cannot work on GPUs that the user chose, or a stated limit is missed. */
 #pragma once
 
-#include "launcher/check/multinode.h"
-#include "launcher/job/state.h"
+#include "launcher/check/local_check.h"
+#include "launcher/gpus/allocation.h"
+#include "launcher/process/question.h"
 
-/* Starts the search for the libraries, to run beside the reading of the GPUs. */
-void preflight_prepare(struct job *job);
-/* What the check between nodes builds on. */
-struct preflight_result {
-    struct site site;
-    json_t *libraries;
+struct preflight_input {
+    const struct allocation *allocation;
+    struct question *library_search; /* may be open already; it is closed afterwards */
+    double began;                    /* when the GPUs were read, by loop_now */
 };
 
-#define AUTO_PRECHECK __attribute__((cleanup(preflight_result_free)))
-int preflight_run(struct job *job, struct preflight_result *result, struct error *err);
-/* Also for a zeroed result, where no check was run. */
-const struct site *preflight_site(const struct job *job, struct preflight_result *result);
-void preflight_result_free(struct preflight_result *result);
+/* Adds the changes of --apply-fix to `fixes`, as env_merge takes them. */
+int preflight_run(struct local_check *local, const struct preflight_input *input,
+                  struct strv *fixes, struct error *err);

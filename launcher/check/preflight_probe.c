@@ -1,12 +1,9 @@
 #include "launcher/check/preflight_probe.h"
 
 #include "health/probe/workaround.h"
-#include "launcher/check/allreduce.h"
 #include "launcher/process/file_task.h"
 #include "launcher/process/loop.h"
 #include "rendezvous/interface.h"
-
-#include <string.h>
 
 static void replace(struct probe_result *verdict, struct probe_result newer)
 {
@@ -19,17 +16,18 @@ static bool hung_in_first_allreduce(const struct probe_result *verdict)
     return verdict->status == PROBE_HUNG && verdict->stage == STAGE_VERIFY;
 }
 
-static char *find_workaround(const struct job *job, const struct probe_plan *plan,
-                             const struct probe_result *failed, double began, struct text *advice)
+static char *find_workaround(const struct local_check *check, const struct probe_result *failed,
+                             double began, struct text *advice)
 {
+    const struct probe_plan *plan = &check->plan;
     AUTO_STRV struct strv interfaces = interface_list();
     AUTO_STRV struct strv inherited = strv_copy(plan->env);
-    if (job->config->nccl_ifname) /* the ranks would get it again from the option */
+    if (check->config->nccl_ifname) /* the ranks would get it again from the option */
         env_unset(&inherited, "NCCL_SOCKET_IFNAME");
     AUTO_NCCL_SETTINGS struct nccl_settings settings =
         nccl_settings_read(inherited.items, file_task_read);
     struct diagnosis diagnosis = allreduce_diagnosis(plan, &interfaces, &settings, began);
-    diagnosis.files_last = job->config->check.apply_fix;
+    diagnosis.files_last = check->config->check.apply_fix;
     return hung_in_first_allreduce(failed)
                ? workaround_find_quickly(&diagnosis, failed, advice)
                : workaround_find(&diagnosis, &plan->gpus, failed, advice);
@@ -56,26 +54,23 @@ static bool changes_file(const struct strv *changes, char *const *env)
     return false;
 }
 
-static void apply(struct job *job, struct probe_plan *plan, const char *found,
+static void apply(struct local_check *check, const char *found, struct strv *fixes,
                   struct probe_result *verdict)
 {
     AUTO_STRV struct strv changes = strv_split(found, " ");
-    if (changes_file(&changes, plan->env)) {
+    if (changes_file(&changes, check->env.items)) {
         say_warning("--apply-fix does not edit nccl.conf; make that change, and launch again");
         return;
     }
-    if (job->cluster && changes_network(&changes)) {
+    if (check->config->meeting.rdzv.most > 1 && changes_network(&changes)) {
         say_warning("--apply-fix does not change the network, or remove a setting, on one node of "
                     "several");
         return;
     }
     for (size_t i = 0; i < changes.count; i++)
-        if (!strchr(changes.items[i], '='))
-            strv_add(&job->unset, changes.items[i]);
-    env_merge(&job->workaround, &changes);
-    env_merge(&job->env, &changes);
-    plan->env = job->env.items;
-    replace(verdict, allreduce_run_again(plan));
+        strv_add(fixes, changes.items[i]);
+    local_check_change_env(check, &changes);
+    replace(verdict, allreduce_run_again(&check->plan));
 }
 
 static void run_with_whole_timeout(const struct probe_plan *plan, struct probe_result *hung)
@@ -99,32 +94,32 @@ static void add_advice(struct probe_result *verdict, const char *advice)
     verdict->failure = both;
 }
 
-struct probe_result preflight_probe(struct job *job, struct probe_plan *plan,
-                                    const json_t *libraries)
+struct probe_result preflight_probe(struct local_check *check, struct strv *fixes)
 {
-    const struct check_config *config = &job->config->check;
+    struct probe_plan *plan = &check->plan;
+    const struct check_config *config = &check->config->check;
     double began = loop_now();
     AUTO_TEXT struct text advice = {0};
     AUTO_FREE char *found = NULL;
     plan->patience = FIRST_ALLREDUCE_TIMEOUT;
-    struct probe_result verdict = allreduce_run(plan, config, libraries, job->python);
+    struct probe_result verdict = local_check_allreduce(check);
     plan->patience = 0;
     bool hung = hung_in_first_allreduce(&verdict);
     if (hung) {
         say("the first all-reduce has not finished after %s; looking for a setting that cures it",
             show_duration(verdict.seconds[STAGE_VERIFY]).text);
-        found = find_workaround(job, plan, &verdict, began, &advice);
+        found = find_workaround(check, &verdict, began, &advice);
     }
     if (hung && !found && verdict.seconds[STAGE_VERIFY] >= FIRST_ALLREDUCE_TIMEOUT)
         run_with_whole_timeout(plan, &verdict);
     if (!found)
-        allreduce_ask_torch(plan, libraries, job->python, &verdict);
+        local_check_ask_torch(check, &verdict);
     if (config->apply_fix && allreduce_failed(&verdict)) {
         say_warning("the check failed, so --apply-fix looks for a workaround: %s", verdict.failure);
-        found = hung ? found : find_workaround(job, plan, &verdict, began, &advice);
+        found = hung ? found : find_workaround(check, &verdict, began, &advice);
         say_warning("--apply-fix: %s", text_get(&advice));
         if (found)
-            apply(job, plan, found, &verdict);
+            apply(check, found, fixes, &verdict);
     } else if (found) {
         add_advice(&verdict, advice.data);
     }

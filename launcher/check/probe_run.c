@@ -1,12 +1,9 @@
 #include "launcher/check/probe_run.h"
 
-#include "base/clock.h"
 #include "health/embedded.h"
 #include "launcher/console/messages.h"
 #include "launcher/process/helper.h"
 #include "launcher/process/supervisor.h"
-
-#include <string.h>
 
 #define ORDERLY_END 10 /* seconds for ncclCommDestroy, and then for SIGKILL to work */
 
@@ -149,6 +146,6 @@ struct probe_result probe_run(const struct probe_plan *plan)
         helper_close(&helpers[i]);
         probe_progress_free(&ranks[i]);
     }
-    supervisor_kill_children(ORDERLY_END);
+    supervisor_kill_children(SCOPE_TASK, ORDERLY_END);
     return verdict;
 }

@@ -1,17 +1,26 @@
 #include "launcher/cluster/cluster.h"
 
-#include "base/clock.h"
 #include "base/host.h"
 #include "base/signals.h"
-#include "launcher/console/messages.h"
+#include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
-
-#include <math.h>
-#include <stdio.h>
-#include <string.h>
+#include "rendezvous/client.h"
+#include "rendezvous/resolver.h"
+#include "rendezvous/server.h"
 
 #define SECONDS_TO_PART 3
 #define SECONDS_TO_RESIGN 30
+#define SECONDS_FOR_A_NAME 2
+
+struct cluster {
+    struct client client;
+    struct fd_watch *watch;
+    struct resolver *own_name;
+    struct label master;
+    bool keeps_round;
+    bool idle;
+    bool interrupted;
+};
 
 static void notice(const char *text, bool warning)
 {
@@ -38,48 +47,79 @@ static double after_turn(void *context)
     return client_rest(&cluster->client);
 }
 
-struct cluster *cluster_open(const struct config *config, const char *purpose, int ranks,
+struct cluster *cluster_open(const struct config *config, int ranks, server_reducer *reduce,
                              struct error *err)
 {
     struct cluster *cluster = xcalloc(1, sizeof *cluster);
-    struct client *client = &cluster->client;
-    cluster->config = config;
-    *client =
-        (struct client){.rdzv = config->meeting.rdzv, .judge = cluster_judge, .notice = notice};
-    client->rdzv.purpose = purpose;
-    client->rdzv.once = strcmp(purpose, "check") == 0;
-    client->rdzv.local_ranks = ranks;
-    client->rdzv.max_restarts = config->max_restarts;
-    if (client_open(client, loop_awake(), err) < 0) {
+    struct connection *connection = &cluster->client.connection;
+    *connection =
+        (struct connection){.rdzv = config->meeting.rdzv, .reduce = reduce, .notice = notice};
+    connection->rdzv.local_ranks = ranks;
+    if (client_open(&cluster->client, loop_awake(), err) < 0) {
         cluster_close(&cluster);
         return NULL;
     }
-    cluster->watch = loop_watch(client->epoll, on_readable, NULL);
+    cluster->watch = loop_watch(connection->epoll, on_readable, NULL);
     cluster->own_name = resolver_start(host_name());
     loop_after_each_turn(after_turn, cluster);
     return cluster;
 }
 
-bool cluster_is_stopping(const struct cluster *cluster)
+struct cluster_state cluster_state(const struct cluster *cluster)
 {
-    return cluster->client.alarm || cluster->client.ending || supervisor_stop_requests()->first;
+    const struct client *client = &cluster->client;
+    return (struct cluster_state){
+        .is_endpoint = client->connection.server != NULL,
+        .stopping = client->stopping,
+        .secondary = client->stopping && client->secondary,
+        .over = client->over,
+        .succeeded = client->over && !client->ending.kind,
+        .cut_off = client->cut_off,
+        .interrupted = cluster->interrupted,
+        .idle = cluster->idle,
+        .others_run = client->connection.link && !client->quiet,
+        .others_write = client->connection.link && client->others_write,
+        .has_result = client->result != NULL,
+        .next_action = client->next_action,
+        .next_restart = client->next_restart,
+    };
 }
 
-int cluster_call_off(struct cluster *cluster, struct error *err)
+const struct rdzv_settings *cluster_settings(const struct cluster *cluster)
 {
-    cluster->called_off = true;
+    return &cluster->client.connection.rdzv;
+}
+
+const struct membership *cluster_membership(const struct cluster *cluster)
+{
+    return &cluster->client.membership;
+}
+
+bool cluster_is_stopping(const struct cluster *cluster)
+{
+    return cluster->client.stopping || cluster->client.over || supervisor_stop_requests()->first;
+}
+
+int cluster_interrupt(struct cluster *cluster, struct error *err)
+{
+    cluster->interrupted = true;
     if (supervisor_check_stop(err) < 0)
         return -1;
-    const char *why = field_text(cluster->client.ending, "message");
+    const char *why = cluster->client.ending.kind ? cluster->client.ending.message : "";
     return FAIL(err, EXIT_SETUP, "%s", *why ? why : "another node has stopped the job");
 }
 
 void cluster_apply(struct cluster *cluster)
 {
-    cluster->idle = cluster->called_off = false;
-    if (!cluster->unused)
+    cluster->idle = cluster->interrupted = false;
+    if (!cluster->keeps_round)
         client_ready(&cluster->client);
-    cluster->unused = false;
+    cluster->keeps_round = false;
+}
+
+void cluster_keep_round(struct cluster *cluster)
+{
+    cluster->keeps_round = true;
 }
 
 int cluster_await_place(struct cluster *cluster, double deadline, struct error *err)
@@ -87,24 +127,17 @@ int cluster_await_place(struct cluster *cluster, double deadline, struct error *
     struct client *client = &cluster->client;
     while (!client->start) {
         if (cluster_is_stopping(cluster))
-            return cluster_call_off(cluster, err);
+            return cluster_interrupt(cluster, err);
         if (loop_now() >= deadline)
             return 0;
         supervisor_wait(deadline);
     }
     /* A static job names one port, which may be all that an address translation passes on. */
-    union address dialled = address_far(client->link ? client->link->fd : -1);
+    const struct link *link = client->connection.link;
+    union address dialled = address_far(link ? link->fd : -1);
     cluster->master = address_text(&dialled);
-    cluster->membership = (struct membership){
-        .node_rank = (int)field_int(client->start, "node_rank"),
-        .nodes = (int)field_int(client->start, "nodes"),
-        .first_rank = (int)field_int(client->start, "first_rank"),
-        .local_ranks = client->rdzv.local_ranks,
-        .world_size = (int)field_int(client->start, "world_size"),
-        .master_addr = client->rdzv.is_static && address_is_public(&dialled)
-                           ? cluster->master.text
-                           : field_text(client->start, "master"),
-    };
+    if (cluster_settings(cluster)->is_static && address_is_public(&dialled))
+        client->membership.master_addr = cluster->master.text;
     return 1;
 }
 
@@ -121,6 +154,11 @@ void cluster_post(struct cluster *cluster, const char *key, json_t *value, int a
                 json_pack("{ss so si}", "key", key, "value", value, "among", among));
 }
 
+bool cluster_has_answer(const struct cluster *cluster, const char *key)
+{
+    return json_object_get(cluster->client.answers, key) != NULL;
+}
+
 json_t *cluster_take(struct cluster *cluster, const char *key)
 {
     json_t *answer = json_incref(json_object_get(cluster->client.answers, key));
@@ -134,7 +172,7 @@ json_t *cluster_await(struct cluster *cluster, const char *key, struct error *er
     while (!(answer = cluster_take(cluster, key)) && !cluster_is_stopping(cluster))
         supervisor_wait(INFINITY);
     if (!answer)
-        cluster_call_off(cluster, err);
+        cluster_interrupt(cluster, err);
     return answer;
 }
 
@@ -144,26 +182,70 @@ json_t *cluster_agree(struct cluster *cluster, const char *key, json_t *value, s
     return cluster_await(cluster, key, err);
 }
 
+int cluster_agree_on_port(struct cluster *cluster, struct port *port, bool listening,
+                          struct error *err)
+{
+    const struct rdzv_settings *rdzv = cluster_settings(cluster);
+    struct membership *membership = &cluster->client.membership;
+    if (membership->node_rank != 0) {
+        port_release(port);
+        port->number = 0;
+    } else if (rdzv->is_static) {
+        server_stop_listening(cluster->client.connection.server);
+    }
+    if (membership->node_rank == 0 &&
+        port_reserve(port, rdzv->is_static ? rdzv->port : 0, listening, err) < 0) {
+        AUTO_TEXT struct text holder = {0};
+        port_describe_holder(&holder, rdzv->port);
+        return rdzv->is_static ? FAIL(err, EXIT_SETUP, "%s; port %d was taken by %s", err->text,
+                                      rdzv->port, holder.data)
+                               : -1;
+    }
+    json_auto_t *answer =
+        cluster_agree(cluster, "port", json_pack("{si}", "port", port->number), err);
+    membership->master_port = rdzv->is_static ? rdzv->port : (int)field_int(answer, "port");
+    return answer ? 0 : -1;
+}
+
 struct label cluster_own_address(const struct cluster *cluster)
 {
-    const struct client *client = &cluster->client;
-    union address near = address_near(client->link ? client->link->fd : -1);
+    const struct link *link = cluster->client.connection.link;
+    union address near = address_near(link ? link->fd : -1);
     struct label own = address_text(&near);
     if (!address_is_public(&near)) /* so this is the endpoint's machine */
-        snprintf(own.text, sizeof own.text, "%s", field_text(client->start, "endpoint"));
+        snprintf(own.text, sizeof own.text, "%s", cluster->client.membership.endpoint_addr);
     return own;
+}
+
+union address cluster_resolve_own_name(const struct cluster *cluster)
+{
+    double deadline = loop_now() + SECONDS_FOR_A_NAME;
+    while (!resolver_result(cluster->own_name) && loop_now() < deadline &&
+           !cluster_is_stopping(cluster))
+        supervisor_wait(loop_now() + 0.01);
+    const struct resolved *found = resolver_result(cluster->own_name);
+    return found && found->count ? found->addresses[0] : address_from(NULL);
 }
 
 double cluster_clock_shift(const struct cluster *cluster)
 {
-    return cluster && !cluster->client.server ? cluster->client.clock_offset : 0;
+    return cluster && !cluster->client.connection.server ? cluster->client.clock_offset : 0;
 }
 
-void cluster_alarm(struct cluster *cluster, json_t *value)
+void cluster_set_stillness(struct cluster *cluster, double seconds)
 {
-    json_auto_t *owned = value;
+    cluster->client.still = cluster->idle ? INFINITY : seconds;
+}
+
+void cluster_set_writing(struct cluster *cluster, bool writing)
+{
+    cluster->client.writing = writing;
+}
+
+void cluster_alarm(struct cluster *cluster, bool secondary)
+{
     if (!cluster->client.alarmed)
-        client_send(&cluster->client, "alarm", json_pack("{sO}", "value", owned));
+        client_send(&cluster->client, "alarm", json_pack("{sb}", "secondary", secondary));
     cluster->client.alarmed = true;
 }
 
@@ -175,36 +257,29 @@ void cluster_idle(struct cluster *cluster, bool finished)
     cluster->client.still = INFINITY;
 }
 
-const json_t *cluster_verdict(struct cluster *cluster, json_t *node_report)
+json_t *cluster_end_round(struct cluster *cluster, json_t *node_report)
 {
     struct client *client = &cluster->client;
     cluster_idle(cluster, false);
-    client_send(client, "swept", json_pack("{so}", "value", node_report));
-    for (double say_at = loop_now() + 5; !client->verdict && !client->ending;) {
+    client_send(client, "ended", json_pack("{so}", "value", node_report));
+    for (double say_at = loop_now() + 5; !client->result && !client->over;) {
         if (supervisor_stop_requests()->first)
             return NULL;
         if (loop_now() >= say_at) {
-            say("this node's ranks are gone; waiting for the other nodes' to go");
+            say("this node's ranks have ended; waiting for those of the other nodes");
             say_at = INFINITY;
         }
         supervisor_wait(say_at);
     }
-    return client->verdict ? json_object_get(client->verdict, "value") : client->ending;
-}
-
-enum next_action cluster_next_action(const struct cluster *cluster)
-{
-    json_int_t next_action = field_int(cluster->client.verdict, "sequel");
-    return next_action == NEXT_RESTART || next_action == NEXT_NEW_NODES
-               ? (enum next_action)next_action
-               : NEXT_END;
+    return client->result ? json_incref(client->result) : cause_to_json(&client->ending);
 }
 
 void cluster_resign(struct cluster *cluster, const struct error *why)
 {
     struct client *client = &cluster->client;
     struct error ignored;
-    if (!client->ready && !rdzv_is_elastic(&client->rdzv) && !cluster_is_stopping(cluster)) {
+    if (!client->ready && !rdzv_is_elastic(cluster_settings(cluster)) &&
+        !cluster_is_stopping(cluster)) {
         say("this node cannot take part; waiting up to %d s to tell the others", SECONDS_TO_RESIGN);
         cluster_apply(cluster);
         cluster_await_place(cluster, loop_now() + SECONDS_TO_RESIGN, &ignored);
@@ -221,13 +296,14 @@ void cluster_close(struct cluster **at)
     struct client *client = &cluster->client;
     client_quit(client, "has left", false);
     /* Closing first could reset a connection, and lose the verdict on its way. */
-    for (double deadline = loop_now() + SECONDS_TO_PART;
-         client->server && server_peers(client->server) && loop_now() < deadline;)
+    for (double deadline = loop_now() + SECONDS_TO_PART; client->connection.server &&
+                                                         server_peers(client->connection.server) &&
+                                                         loop_now() < deadline;)
         supervisor_wait(deadline);
     loop_after_each_turn(NULL, NULL);
     loop_unwatch(&cluster->watch);
     client_close(client);
     resolver_drop(&cluster->own_name);
-    strv_free(&cluster->variables);
+
     free_at(at);
 }

@@ -1,12 +1,8 @@
 #include "launcher/cluster/network.h"
 
 #include "health/gpus/nccl_settings.h"
-#include "launcher/console/messages.h"
 #include "launcher/process/file_task.h"
 #include "rendezvous/interface.h"
-
-#include <errno.h>
-#include <string.h>
 
 static char *listed(const struct strv *names)
 {

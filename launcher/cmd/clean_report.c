@@ -2,9 +2,6 @@
 
 #include "health/leftovers/ancestors.h"
 
-#include <string.h>
-#include <unistd.h>
-
 static void add_gpus(struct text *text, uint64_t gpus)
 {
     int numbers[64];
@@ -60,19 +57,16 @@ static void add_strangers(struct text *text, const struct process_table *table,
 static void add_outsiders(struct text *pids, const struct process_table *table,
                           const struct gpu *gpu)
 {
-    size_t i;
-    const json_t *entry;
-    json_array_foreach (gpu->processes, i, entry)
-        if (!process_may_be_listed(process_table_find(table, (pid_t)field_int(entry, "pid"))))
-            text_item(pids, ", ", "%lld", field_int(entry, "pid"));
+    for (size_t i = 0; i < gpu->processes.count; i++)
+        if (!process_may_be_listed(process_table_find(table, gpu->processes.items[i].pid)))
+            text_item(pids, ", ", "%d", gpu->processes.items[i].pid);
 }
 
-void cleanup_advise_others(struct text *text, const struct gpu_usage *gpu_usage,
-                           const struct gpu *gpu)
+void cleanup_advise_others(struct text *text, const struct gpu_usage *usage, const struct gpu *gpu)
 {
-    const struct process_table *table = &gpu_usage->table;
+    const struct process_table *table = &usage->table;
     add_strangers(text, table, gpu);
-    int64_t bytes = gpu_usage_unexplained(gpu_usage, gpu);
+    int64_t bytes = gpu_usage_unexplained(usage, gpu);
     if (!bytes)
         return;
     AUTO_TEXT struct text holders = {0};

@@ -1,13 +1,23 @@
-/* The commands. Each gets the validated configuration, and returns the exit code, or -1. */
+/* The commands other than a launch. Each gets the validated configuration, and gives the exit
+ * code, or -1. */
 #pragma once
 
 #include "launcher/config/config.h"
+#include "launcher/process/front.h"
 
-/* Also exec. */
-int command_run(const struct config *config, struct error *err);
 int command_check(const struct config *config, struct error *err);
 int command_ps(const struct config *config, struct error *err);
 int command_logs(const struct config *config, struct error *err);
 int command_stacks(const struct config *config, struct error *err);
 int command_stop(const struct config *config, struct error *err);
 int command_clean(const struct config *config, struct error *err);
+/* For one of srun's further tasks on a node. It starts nothing, and ends with the node's first
+ * task, since Slurm may be set to end a step soon after any of its tasks has. */
+int idle_task_run(const struct config *config);
+
+/* For a command that starts helpers: runs `work` in a supervisor. */
+static inline int command_supervise(const struct config *config, int (*work)(void *), void *context)
+{
+    return front_run(&(struct supervision){work, context, config->stop_signals,
+                                           config->longest_shutdown, config->env});
+}

@@ -4,57 +4,49 @@
 #include "health/leftovers/leftovers.h"
 #include "launcher/console/writer.h"
 #include "launcher/gpus/query.h"
-#include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
 
 #include <pwd.h>
-#include <stdio.h>
-#include <unistd.h>
 
-int64_t gpu_usage_unexplained(const struct gpu_usage *gpu_usage, const struct gpu *gpu)
+static bool is_here(const void *table, pid_t pid)
 {
-    int64_t rest = gpu_job_memory(gpu);
-    size_t i;
-    const json_t *entry;
-    json_array_foreach (gpu->processes, i, entry) {
-        if (!process_may_be_listed(
-                process_table_find(&gpu_usage->table, (pid_t)field_int(entry, "pid"))))
-            continue;
-        if (field_int(entry, "bytes") < 0)
-            return 0; /* all of it may be this one's */
-        rest -= field_int(entry, "bytes");
-    }
-    /* The driver's own tables grow with what is allocated, and are listed under nobody. */
+    return process_may_be_listed(process_table_find(table, pid));
+}
+
+int64_t gpu_usage_unexplained(const struct gpu_usage *usage, const struct gpu *gpu)
+{
+    int64_t rest = gpu_unexplained_memory(gpu, is_here, &usage->table);
+    /* The driver's own tables grow with what is allocated, and are listed under no process. */
     return rest > gpu_idle_memory_limit(gpu) + (gpu->memory_used / 50) ? rest : 0;
 }
 
-static void look(struct gpu_usage *gpu_usage, const struct config *config, enum process_depth depth)
+static void look(struct gpu_usage *usage, const struct config *config, enum process_depth depth)
 {
-    query_gpus(&gpu_usage->inventory,
+    query_gpus(&usage->inventory,
                &(struct gpu_query){.env = config->env,
                                    .timeout = config->check.timeout,
                                    .depth = INVENTORY_USE,
                                    .in_order = config->gpus &&
                                                env_get(config->env, "CUDA_VISIBLE_DEVICES")});
-    gpu_usage->table = process_table_read(&gpu_usage->inventory, depth);
-    for (size_t i = 0; depth != READ_ALL && i < gpu_usage->inventory.count; i++) {
-        if (gpu_usage_unexplained(gpu_usage, &gpu_usage->inventory.gpus[i])) {
-            process_table_read_the_rest(&gpu_usage->table, &gpu_usage->inventory);
+    usage->table = process_table_read(&usage->inventory, depth);
+    for (size_t i = 0; depth != READ_ALL && i < usage->inventory.count; i++) {
+        if (gpu_usage_unexplained(usage, &usage->inventory.gpus[i])) {
+            process_table_read_the_rest(&usage->table, &usage->inventory);
             return;
         }
     }
 }
 
-int gpu_usage_make(struct gpu_usage *gpu_usage, const struct config *config,
-                   enum process_depth depth, double seconds, struct error *err)
+int gpu_usage_make(struct gpu_usage *usage, const struct config *config, enum process_depth depth,
+                   double seconds, struct error *err)
 {
-    look(gpu_usage, config, depth);
-    if (leftovers_classify(&gpu_usage->table, &gpu_usage->inventory, NULL, 0) && seconds > 0) {
-        AUTO_GPU_USAGE struct gpu_usage before = *gpu_usage;
+    look(usage, config, depth);
+    if (leftovers_classify(&usage->table, &usage->inventory, NULL, 0) && seconds > 0) {
+        AUTO_GPU_USAGE struct gpu_usage before = *usage;
         supervisor_wait(loop_now()); /* so that the scan's own time does not count as watching */
         supervisor_pause(seconds);
-        look(gpu_usage, config, depth);
-        leftovers_classify(&gpu_usage->table, &gpu_usage->inventory, &before.table, seconds);
+        look(usage, config, depth);
+        leftovers_classify(&usage->table, &usage->inventory, &before.table, seconds);
     }
     return supervisor_check_stop(err);
 }
@@ -70,10 +62,10 @@ struct label gpu_usage_user(uid_t uid)
     return name;
 }
 
-void gpu_usage_free(struct gpu_usage *gpu_usage)
+void gpu_usage_free(struct gpu_usage *usage)
 {
-    process_table_free(&gpu_usage->table);
-    inventory_free(&gpu_usage->inventory);
+    process_table_free(&usage->table);
+    inventory_free(&usage->inventory);
 }
 
 void gpu_usage_print(const char *text)

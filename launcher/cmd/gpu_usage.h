@@ -14,11 +14,11 @@ struct gpu_usage {
 
 /* Orphaned ranks, if there are any, are watched for `seconds`. With READ_MARKED, large processes
  * are still read if those do not explain the GPUs' memory. Fails only on a stop signal. */
-int gpu_usage_make(struct gpu_usage *gpu_usage, const struct config *config,
-                   enum process_depth depth, double seconds, struct error *err);
+int gpu_usage_make(struct gpu_usage *usage, const struct config *config, enum process_depth depth,
+                   double seconds, struct error *err);
 /* Memory in use that NVML does not list under a process that is here, nor a display server. */
-int64_t gpu_usage_unexplained(const struct gpu_usage *gpu_usage, const struct gpu *gpu);
+int64_t gpu_usage_unexplained(const struct gpu_usage *usage, const struct gpu *gpu);
 struct label gpu_usage_user(uid_t uid);
-void gpu_usage_free(struct gpu_usage *gpu_usage);
+void gpu_usage_free(struct gpu_usage *usage);
 /* Prints on standard output, with nothing in it that can control the terminal. */
 void gpu_usage_print(const char *text);

@@ -1,10 +1,6 @@
-#include "launcher/cmd/idle_task.h"
-
 #include "base/clock.h"
 #include "base/proc.h"
-
-#include <signal.h>
-#include <unistd.h>
+#include "launcher/cmd/commands.h"
 
 #define SECONDS_TO_APPEAR 2
 

@@ -3,14 +3,12 @@
 #include "health/checks/checks.h"
 #include "health/gpus/monitor_helper.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/config/completion.h"
 #include "launcher/config/help.h"
-#include "launcher/config/rdzv_conf.h"
+#include "launcher/config/read.h"
+#include "launcher/job/launch.h"
 
-#include <stdio.h>
-#include <string.h>
 #include <sys/prctl.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #define HELPER_FLAG "--gpulaunch-helper="
 
@@ -23,12 +21,45 @@ static const struct {
     {"host", host_helper_main},           {"name", name_helper_main},
 };
 
+static int command_help(const struct config *config, struct error *err)
+{
+    int command =
+        config->command.count ? command_find(config->command.items[0], true) : COMMAND_RUN;
+    if (command < 0)
+        return FAIL(err, EXIT_USAGE,
+                    "there is no command '%s'; gpulaunch --help lists the commands, and gpulaunch "
+                    "--help-all the options",
+                    config->command.items[0]);
+    if (config->command.count)
+        help_print_command((enum command)command);
+    else
+        help_print_short();
+    return 0;
+}
+
 static int (*const commands[COMMAND_COUNT])(const struct config *config, struct error *err) = {
-    [COMMAND_RUN] = command_run,   [COMMAND_CHECK] = command_check,
-    [COMMAND_EXEC] = command_run,  [COMMAND_PS] = command_ps,
+    [COMMAND_RUN] = launch,        [COMMAND_CHECK] = command_check,
+    [COMMAND_EXEC] = launch,       [COMMAND_PS] = command_ps,
     [COMMAND_LOGS] = command_logs, [COMMAND_STACKS] = command_stacks,
     [COMMAND_STOP] = command_stop, [COMMAND_CLEAN] = command_clean,
+    [COMMAND_HELP] = command_help,
 };
+
+/* The options that only print something. Gives whether there was one. */
+static bool print_help(const struct options *options)
+{
+    if (options->values[OPT_HELP_ALL])
+        help_print_all();
+    else if (options->values[OPT_HELP] && options->command == COMMAND_RUN)
+        help_print_short();
+    else if (options->values[OPT_HELP])
+        help_print_command(options->command);
+    else if (options->values[OPT_VERSION])
+        puts("gpulaunch " GPULAUNCH_VERSION);
+    else
+        return false;
+    return true;
+}
 
 static int dispatch(enum command command, const char *invoked_as, char *const *args,
                     struct error *err)
@@ -37,23 +68,33 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
     AUTO_CONFIG struct config config = {0};
     if (options_parse(&options, command, args, environ, err) < 0)
         return -1;
-    if (options.values[OPT_HELP]) {
-        help_print(command);
+    if (print_help(&options))
         return 0;
-    }
-    if (options.values[OPT_VERSION]) {
-        puts("gpulaunch " GPULAUNCH_VERSION);
-        return 0;
-    }
     if (options.values[OPT_PRINT_COMPLETION])
         return completion_print(options.values[OPT_PRINT_COMPLETION], err);
     if (config_read(&config, &options, invoked_as, environ, err) < 0)
         return -1;
     secret_remember(config.meeting.rdzv.secret);
-    bool launches = (command == COMMAND_RUN || command == COMMAND_EXEC) && config.command.count;
-    if ((launches || command == COMMAND_CHECK) && config_find_files(&config, launches, err) < 0)
-        return -1;
+    messages_set_verbosity(config.verbosity);
+    if (config.meeting.slurm == SLURM_IDLE_TASK)
+        return idle_task_run(&config);
     return commands[command](&config, err);
+}
+
+/* The command that the first word names, or -1 if that is a script or an option. */
+static int find_command(char *const *argv)
+{
+    /* torchrun has no commands, so under its name every such word is a script. */
+    int command =
+        argv[1] && strcmp(path_name(argv[0]), "torchrun") != 0 ? command_find(argv[1], false) : -1;
+    struct stat info;
+    if (command < 0 || !command_specs[command].yields_to_script || stat(argv[1], &info) < 0 ||
+        !S_ISREG(info.st_mode) || info.st_uid != geteuid())
+        return command;
+    say_always(
+        "launching your script ./%s; for the command of that name, run it from another folder",
+        argv[1]);
+    return -1;
 }
 
 int main(int argc, char **argv)
@@ -67,21 +108,14 @@ int main(int argc, char **argv)
         }
     secret_remember(env_get(environ, SECRET_VARIABLE));
     secret_remember_words(argv);
-    enum command command = COMMAND_RUN;
-    char *const *args = argv + 1;
-    AUTO_FREE char *word = argc > 1 ? xstrndup(argv[1], strcspn(argv[1], "\r")) : NULL;
-    /* torchrun has no commands, so under its name every such word is a script. */
-    for (size_t i = 0;
-         argc > 1 && strcmp(path_name(argv[0]), "torchrun") != 0 && i < COUNT_OF(commands); i++) {
-        if (strcmp(word, command_names[i]) == 0) {
-            command = (enum command)i;
-            args++;
-        }
-    }
+    int command = find_command(argv);
     struct error err = {0};
-    int exit_code = dispatch(command, argv[0], args, &err);
+    int exit_code = dispatch(command < 0 ? COMMAND_RUN : (enum command)command, argv[0],
+                             argv + 1 + (command >= 0), &err);
     if (exit_code >= 0)
         return exit_code;
+    if (argc > 1 && is_blank(argv[argc - 1]))
+        say_always("the last argument is only a blank: " BLANK_AFTER_BACKSLASH);
     say_always("%s", err.text);
     return err.exit_code;
 }

@@ -1,30 +1,170 @@
 #include "base/file.h"
+#include "base/host.h"
+#include "base/secret.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/cmd/ps_data.h"
-#include "launcher/process/front.h"
+#include "launcher/cmd/gpu_usage.h"
+#include "launcher/cmd/ps_table.h"
 
-#include <string.h>
 #include <sys/ioctl.h>
-#include <unistd.h>
 
 #define SECONDS_TO_WATCH 1
+#define RECENT_JOBS 10
 
-static int show(const struct config *config)
+static void add_processes(struct ps_gpu *row, const struct gpu_usage *usage)
 {
-    AUTO_GPU_USAGE struct gpu_usage gpu_usage = {0};
+    const struct gpu *gpu = row->gpu;
+    const struct process_table *table = &usage->table;
+    for (size_t i = 0; i < gpu->processes.count; i++) {
+        const struct gpu_process *listed = &gpu->processes.items[i];
+        const struct process *process = process_table_find(table, listed->pid);
+        *APPEND(row->processes, row->count) = (struct ps_process){
+            listed->pid, listed->bytes, process_may_be_listed(process) ? process : NULL};
+    }
+    /* Every data loader holds its rank's device files, so not all who do are worth a line. */
+    bool unexplained = gpu_usage_unexplained(usage, gpu) > 0;
+    for (size_t i = 0; !gpu->is_slice && i < table->count; i++) {
+        const struct process *process = &table->items[i];
+        if (!(process_gpus(process) & ~process->listed & gpu_bit(gpu)))
+            continue;
+        const struct process *parent = process_table_find(table, process->proc.parent);
+        bool heads_family = !parent || !(process_gpus(parent) & gpu_bit(gpu));
+        if (process->kind != PROCESS_NORMAL || (heads_family && unexplained))
+            *APPEND(row->processes, row->count) =
+                (struct ps_process){process->proc.pid, -1, process};
+    }
+}
+
+static struct ps_gpu read_gpu(const struct gpu_usage *usage, const struct reservations *reserved,
+                              const struct gpu *gpu)
+{
+    struct ps_gpu row = {.gpu = gpu};
+    add_processes(&row, usage);
+    for (size_t i = 0; i < reserved->count; i++)
+        if (*reserved->items[i].job && strcmp(reserved->items[i].uuid, gpu->uuid) == 0)
+            *APPEND(row.reserved.items, row.reserved.count) = reserved->items[i];
+    if (*gpu->fault || (!gpu->processes.known && gpu->memory_used < 0))
+        row.state = GPU_UNKNOWN;
+    else if (gpu_is_busy(gpu))
+        row.state = GPU_BUSY;
+    else
+        row.state = row.reserved.count ? GPU_RESERVED : GPU_IDLE;
+    return row;
+}
+
+static struct records read_jobs(const struct config *config)
+{
+    struct records all = records_read(config->env, config->sharing.all ? SIZE_MAX : RECENT_JOBS);
+    struct records jobs = {0};
+    for (int live = 1; live >= 0; live--)
+        for (size_t i = 0; i < all.count; i++)
+            if (record_is_live(&all.items[i]) == live)
+                *APPEND(jobs.items, jobs.count) = all.items[i];
+    free(all.items);
+    for (size_t i = 0; i < jobs.count; i++) { /* earlier releases hid fewer secrets in a record */
+        AUTO_STRV struct strv stored = jobs.items[i].command;
+        jobs.items[i].command = secret_hide_in_words(stored.items);
+    }
+    return jobs;
+}
+
+static json_t *process_to_json(const struct ps_process *row)
+{
+    const struct process *process = row->process;
+    AUTO_FREE char *command = process ? process_command(process) : NULL;
+    enum process_kind kind = process ? process->kind : PROCESS_NORMAL;
+    struct label user = process ? gpu_usage_user(process_user(process)) : (struct label){""};
+    return json_pack(
+        "{si so sb sb so so so so so}", "pid", row->pid, "user",
+        encode_text(process ? user.text : NULL), "leftover", kind == PROCESS_LEFTOVER, "orphan",
+        kind == PROCESS_ORPHAN, "why", encode_text(kind == PROCESS_NORMAL ? NULL : process->why),
+        "job", encode_text(process && process->origin == ORIGIN_GPULAUNCH ? process->job : NULL),
+        "command", encode_text(command), "memory", encode_known(row->bytes), "seconds",
+        encode_known(process ? (json_int_t)proc_age(&process->proc) : -1));
+}
+
+static json_t *gpu_to_json(const struct ps_gpu *row)
+{
+    const struct gpu *gpu = row->gpu;
+    json_t *reservations = json_array();
+    json_t *processes = json_array();
+    for (size_t i = 0; i < row->reserved.count; i++) {
+        const struct reservation *one = &row->reserved.items[i];
+        json_array_append_new(reservations,
+                              json_pack("{so so sI}", "user",
+                                        encode_text(gpu_usage_user(one->user).text), "job",
+                                        encode_text(one->job), "seconds", (json_int_t)one->age));
+    }
+    for (size_t i = 0; i < row->count; i++)
+        json_array_append_new(processes, process_to_json(&row->processes[i]));
+    return json_pack("{si so so sb ss so so so so so so}", "index", gpu->index, "uuid",
+                     encode_text(*gpu->uuid ? gpu->uuid : NULL), "name", encode_text(gpu->name),
+                     "idle", row->state == GPU_IDLE, "state", gpu_state_name(row->state), "fault",
+                     encode_text(*gpu->fault ? gpu->fault : NULL), "memory_used",
+                     encode_known(gpu->memory_used), "memory_total",
+                     encode_known(gpu->memory_total), "load", encode_known(gpu->load),
+                     "reservations", reservations, "processes", processes);
+}
+
+static json_t *job_to_json(const struct record *job)
+{
+    static const char *const keys[] = {
+        "id",        "name",      "state",  "gpus",       "exit_code", "cause",
+        "command",   "folder",    "host",   "created",    "started",   "ended",
+        "last_seen", "waits_for", "output", "log_folder", "cut_off"};
+    json_auto_t *stored = record_to_json(job);
+    json_t *entry = json_object();
+    if (job->last_seen > 0)
+        json_object_set_new(stored, "last_seen", json_real(job->last_seen));
+    for (size_t i = 0; i < COUNT_OF(keys); i++) {
+        json_t *value = json_object_get(stored, keys[i]);
+        if (json_is_real(value)) /* a time */
+            json_object_set_new(entry, keys[i], json_integer((json_int_t)json_real_value(value)));
+        else
+            json_object_set(entry, keys[i], value ? value : json_null());
+    }
+    return entry;
+}
+
+static void print_json(const struct ps_view *view)
+{
+    json_t *gpus = json_array();
+    json_t *jobs = json_array();
+    for (size_t i = 0; i < view->count; i++)
+        json_array_append_new(gpus, gpu_to_json(&view->gpus[i]));
+    for (size_t i = 0; i < view->jobs.count; i++)
+        json_array_append_new(jobs, job_to_json(&view->jobs.items[i]));
+    json_auto_t *all =
+        json_pack("{si so so so so}", "schema", 1, "host", encode_text(host_name()), "problem",
+                  encode_text(*view->problem ? view->problem : NULL), "gpus", gpus, "jobs", jobs);
+    AUTO_FREE char *text = encode_document(all);
+    file_write_all(STDOUT_FILENO, text, strlen(text));
+}
+
+static int run(void *context)
+{
+    const struct config *config = context;
+    AUTO_GPU_USAGE struct gpu_usage usage = {0};
     struct error err;
-    if (gpu_usage_make(&gpu_usage, config, READ_MARKED, SECONDS_TO_WATCH, &err) < 0)
+    if (gpu_usage_make(&usage, config, READ_MARKED, SECONDS_TO_WATCH, &err) < 0)
         return err.exit_code;
-    json_auto_t *overview = overview_make(&gpu_usage, config);
+    AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
+    struct ps_view view = {.problem = usage.inventory.problem, .jobs = read_jobs(config)};
+    for (size_t i = 0; i < usage.inventory.count; i++)
+        *APPEND(view.gpus, view.count) = read_gpu(&usage, &reserved, &usage.inventory.gpus[i]);
     struct winsize window = {0};
     ioctl(STDOUT_FILENO, TIOCGWINSZ, &window);
-    AUTO_FREE char *text = config->check.json
-                               ? encode_document(overview)
-                               : overview_screen(overview, window.ws_col ? window.ws_col : 200);
-    if (config->check.json)
-        file_write_all(STDOUT_FILENO, text, strlen(text));
+    AUTO_FREE char *screen =
+        config->check.json ? NULL : ps_table(&view, window.ws_col ? window.ws_col : 200);
+    if (screen)
+        gpu_usage_print(screen);
     else
-        gpu_usage_print(text);
+        print_json(&view);
+    for (size_t i = 0; i < view.count; i++) {
+        free(view.gpus[i].processes);
+        reservations_free(&view.gpus[i].reserved);
+    }
+    free(view.gpus);
+    records_free(&view.jobs);
     return 0;
 }
 
@@ -33,7 +173,7 @@ int command_ps(const struct config *config, struct error *err)
     if (config->command.count)
         return FAIL(
             err, EXIT_USAGE,
-            "ps takes no operand, but was given '%s'; to launch a script named ps, write ./ps",
+            "ps takes no arguments, but was given '%s'; to launch a script named ps, write ./ps",
             config->command.items[0]);
-    return front_run(config, show);
+    return command_supervise(config, run, (void *)config);
 }

@@ -1,27 +1,27 @@
-/* The screen of launcher/cmd/ps_data.h. It reads only the document, so the two cannot differ. */
+#include "launcher/cmd/ps_table.h"
+
 #include "base/clock.h"
 #include "base/file.h"
-#include "launcher/cmd/ps_data.h"
+#include "base/host.h"
+#include "launcher/cmd/gpu_usage.h"
 #include "launcher/console/table.h"
 
-#include <string.h>
-
 #define PROCESSES_SHOWN 3 /* for each GPU, beside those that are marked */
+
+const char *gpu_state_name(enum gpu_state state)
+{
+    static const char *const names[] = {[GPU_IDLE] = "idle",
+                                        [GPU_RESERVED] = "reserved",
+                                        [GPU_BUSY] = "busy",
+                                        [GPU_UNKNOWN] = "unknown"};
+    return names[state];
+}
 
 static void add_cells(struct table *table, const char *words)
 {
     AUTO_STRV struct strv cells = strv_split(words, " ");
     for (size_t i = 0; i < cells.count; i++)
         table_add(table, "%s", cells.items[i]);
-}
-
-static struct label gibibytes(const json_t *object, const char *key)
-{
-    struct label label = {"?"};
-    if (field_int(object, key) >= 0)
-        snprintf(label.text, sizeof label.text, "%.1f",
-                 (double)field_int(object, key) / (double)(1 << 30));
-    return label;
 }
 
 static struct label span(double seconds)
@@ -32,46 +32,6 @@ static struct label span(double seconds)
     return label;
 }
 
-/* Only a GPU's first line has its own cells. */
-static void begin_line(struct table *table, const json_t *gpu, size_t line)
-{
-    if (line) {
-        for (int i = 0; i < 4; i++)
-            table_add(table, "%s", "");
-        return;
-    }
-    const char *uuid = field_text(gpu, "uuid");
-    table_add(table, "%lld%s%.*s", field_int(gpu, "index"), starts_with(uuid, "MIG-") ? " " : "",
-              starts_with(uuid, "MIG-") ? 12 : 0, uuid);
-    table_add(table, "%s", field_text(gpu, "state"));
-    table_add(table, "%s/%s", gibibytes(gpu, "memory_used").text,
-              gibibytes(gpu, "memory_total").text);
-    if (field_int(gpu, "load") < 0)
-        table_add(table, "?");
-    else
-        table_add(table, "%lld%%", field_int(gpu, "load"));
-}
-
-static const char *mark_of(const json_t *process)
-{
-    if (field_bool(process, "leftover"))
-        return "LEFTOVER ";
-    return field_bool(process, "orphan") ? "ORPHAN " : "";
-}
-
-static void add_process(struct table *table, const json_t *process)
-{
-    const char *command = field_text(process, "command");
-    AUTO_FREE char *program = xstrndup(command, *command == '/' ? strcspn(command, " ") : 0);
-    bool is_here = field_int(process, "seconds") >= 0;
-    table_add(table, "%s", is_here ? field_text(process, "user") : "?");
-    table_add(table, "%lld", field_int(process, "pid"));
-    table_add(table, "%s", is_here ? span(field_number(process, "seconds")).text : "?");
-    table_add(table, "%s%s", mark_of(process),
-              is_here ? command + (path_name(program) - program)
-                      : "(gone, or outside this container)");
-}
-
 static void add_remark(struct table *table, const char *remark)
 {
     for (int i = 0; i < 3; i++)
@@ -79,105 +39,137 @@ static void add_remark(struct table *table, const char *remark)
     table_add(table, "%s", remark);
 }
 
-static bool shows_job(const json_t *processes, const char *job)
+static struct label gibibytes(int64_t bytes)
 {
-    for (size_t i = 0; i < json_array_size(processes); i++)
-        if (strcmp(field_text(json_array_get(processes, i), "job"), job) == 0)
+    struct label label = {"?"};
+    if (bytes >= 0)
+        snprintf(label.text, sizeof label.text, "%.1f", (double)bytes / (double)(1 << 30));
+    return label;
+}
+
+/* Only a GPU's first line has its own cells. */
+static void begin_line(struct table *table, const struct ps_gpu *row, size_t line)
+{
+    const struct gpu *gpu = row->gpu;
+    for (int i = 0; line && i < 4; i++)
+        table_add(table, "%s", "");
+    if (line)
+        return;
+    table_add(table, "%d%s%.*s", gpu->index, gpu->is_slice ? " " : "", gpu->is_slice ? 12 : 0,
+              gpu->uuid);
+    table_add(table, "%s", gpu_state_name(row->state));
+    table_add(table, "%s/%s", gibibytes(gpu->memory_used).text, gibibytes(gpu->memory_total).text);
+    if (gpu->load < 0)
+        table_add(table, "?");
+    else
+        table_add(table, "%d%%", (int)gpu->load);
+}
+
+static const char *mark_of(const struct process *process)
+{
+    if (!process || !process_may_be_killed(process))
+        return "";
+    return process->kind == PROCESS_LEFTOVER ? "LEFTOVER " : "ORPHAN ";
+}
+
+static void add_process(struct table *table, const struct ps_process *row)
+{
+    const struct process *process = row->process;
+    AUTO_FREE char *command =
+        process ? process_command(process) : xstrdup("(gone, or outside this container)");
+    AUTO_FREE char *program = xstrndup(command, *command == '/' ? strcspn(command, " ") : 0);
+    table_add(table, "%s", process ? gpu_usage_user(process_user(process)).text : "?");
+    table_add(table, "%d", row->pid);
+    table_add(table, "%s", process ? span(proc_age(&process->proc)).text : "?");
+    table_add(table, "%s%s", mark_of(process), command + (path_name(program) - program));
+}
+
+static bool shows_job(const struct ps_gpu *row, const char *job)
+{
+    for (size_t i = 0; i < row->count; i++) {
+        const struct process *process = row->processes[i].process;
+        if (process && process->origin == ORIGIN_GPULAUNCH && strcmp(process->job, job) == 0)
             return true;
+    }
     return false;
 }
 
-/* Returns whether there is anything for `clean` to look at. */
-static bool add_gpu(struct table *table, const json_t *gpu)
+/* Gives whether there is anything for `clean` to look at. */
+static bool add_gpu(struct table *table, const struct ps_gpu *row)
 {
-    const json_t *processes = json_object_get(gpu, "processes");
-    bool marked = false;
+    bool any_marked = false;
     size_t lines = 0;
-    size_t i;
-    const json_t *entry;
-    json_array_foreach (processes, i, entry) {
-        marked |= *mark_of(entry) != '\0';
-        if (i < PROCESSES_SHOWN || (*mark_of(entry) && lines < 2UL * PROCESSES_SHOWN)) {
-            begin_line(table, gpu, lines++);
-            add_process(table, entry);
+    for (size_t i = 0; i < row->count; i++) {
+        bool marked = *mark_of(row->processes[i].process);
+        any_marked |= marked;
+        if (i < PROCESSES_SHOWN || (marked && lines < 2UL * PROCESSES_SHOWN)) {
+            begin_line(table, row, lines++);
+            add_process(table, &row->processes[i]);
         }
     }
-    if (lines < json_array_size(processes)) {
-        AUTO_FREE char *more = xformat("and %zu more", json_array_size(processes) - lines);
-        begin_line(table, gpu, lines++);
+    if (lines < row->count) {
+        AUTO_FREE char *more = xformat("and %zu more", row->count - lines);
+        begin_line(table, row, lines++);
         add_remark(table, more);
     }
-    json_array_foreach (json_object_get(gpu, "reservations"), i, entry) {
-        if (shows_job(processes, field_text(entry, "job")))
+    for (size_t i = 0; i < row->reserved.count; i++) {
+        const struct reservation *one = &row->reserved.items[i];
+        if (shows_job(row, one->job))
             continue;
-        begin_line(table, gpu, lines++);
-        table_add(table, "%s", field_text(entry, "user"));
+        begin_line(table, row, lines++);
+        table_add(table, "%s", gpu_usage_user(one->user).text);
         table_add(table, "%s", "");
-        table_add(table, "%s", span(field_number(entry, "seconds")).text);
-        table_add(table, "(reserved for job %s)", field_text(entry, "job"));
+        table_add(table, "%s", span(one->age).text);
+        table_add(table, "(reserved for job %s)", one->job);
     }
-    bool unlisted = !lines && strcmp(field_text(gpu, "state"), "busy") == 0;
+    bool unlisted = !lines && row->state == GPU_BUSY;
     if (!lines) {
-        begin_line(table, gpu, 0);
-        add_remark(table, unlisted ? "(no process can be seen)" : field_text(gpu, "fault"));
+        begin_line(table, row, 0);
+        add_remark(table, unlisted ? "(no process can be seen)" : row->gpu->fault);
     }
-    return marked || unlisted;
+    return any_marked || unlisted;
 }
 
-static void add_state(struct table *table, const json_t *job)
+static void add_state(struct table *table, const struct record *job)
 {
-    const json_t *cause = json_object_get(job, "cause");
-    const char *state = field_text(job, "state");
-    if (strcmp(state, "failed") != 0)
-        table_add(table, "%.20s", state);
-    else if (field_int(cause, "rank") >= 0)
-        table_add(table, "exit %lld (rank %lld, %.12s)", field_int(job, "exit_code"),
-                  field_int(cause, "rank"), field_text(cause, "kind"));
+    const struct cause *cause = &job->cause;
+    if (job->state != JOB_FAILED)
+        table_add(table, "%s", job_states[job->state].name);
+    else if (cause->rank >= 0)
+        table_add(table, "failed: rank %d, exit code %d", cause->rank, cause->exit_code);
     else
-        table_add(table, "exit %lld (%.12s)", field_int(job, "exit_code"),
-                  strcmp(field_text(cause, "kind"), "check") ? field_text(cause, "kind")
-                                                             : "not started");
+        table_add(table, "failed: %s, exit code %d",
+                  cause->kind == CAUSE_CHECK ? "not started" : cause_name(cause->kind),
+                  cause->exit_code);
 }
 
-static void add_job(struct table *table, const json_t *job, const char *host)
+static void add_job(struct table *table, const struct record *job)
 {
     double now = clock_read(CLOCK_REALTIME);
-    double end = fmax(field_number(job, "ended"), field_number(job, "last_seen"));
-    double start = fmax(field_number(job, "created"), field_number(job, "started"));
-    const json_t *gpus = json_object_get(job, "gpus");
-    AUTO_FREE int *numbers = xcalloc(json_array_size(gpus), sizeof *numbers);
+    double end = fmax(job->ended, job->last_seen);
     AUTO_TEXT struct text place = {0};
-    AUTO_STRV struct strv words = {0};
-    size_t i;
-    const json_t *item;
-    json_array_foreach (gpus, i, item)
-        numbers[i] = (int)(json_integer_value(item) & 0xffff);
-    text_add_numbers(&place, numbers, json_array_size(gpus));
-    if (strcmp(field_text(job, "host"), host) != 0)
-        text_item(&place, " ", "on %.40s", field_text(job, "host"));
-    json_array_foreach (json_object_get(job, "command"), i, item)
-        if (json_is_string(item))
-            strv_add(&words, json_string_value(item));
-    AUTO_FREE char *command = strv_command(&words);
-    const char *need = end > 0 ? "" : field_text(job, "waits_for");
-    table_add(table, "%s", field_text(job, "id"));
-    table_add(table, "%s", *field_text(job, "name") ? field_text(job, "name") : "-");
+    text_add_numbers(&place, job->gpus, job->gpu_count);
+    if (strcmp(job->host, host_name()) != 0)
+        text_item(&place, " ", "on %.40s", job->host);
+    table_add(table, "%s", job->id);
+    table_add(table, "%s", *job->name ? job->name : "-");
     add_state(table, job);
     table_add(table, "%s", place.length ? place.data : "-");
-    table_add(table, "%s", span((end > 0 ? end : now) - start).text);
+    table_add(table, "%s", span((end > 0 ? end : now) - fmax(job->created, job->started)).text);
     table_add(table, "%s%s", end > 0 ? span(now - end).text : "-", end > 0 ? " ago" : "");
-    const json_t *cut_off = json_object_get(job, "cut_off");
+    const struct strv *cut_off = &job->cut_off.commands;
     AUTO_TEXT struct text remark = {0};
-    if (*need)
-        text_printf(&remark, "(waits for %s) ", need);
-    if (json_array_size(cut_off))
-        text_printf(&remark, "(cut off: %.40s", field_text(json_array_get(cut_off, 0), "command"));
-    if (json_array_size(cut_off) > 1)
-        text_printf(&remark, ", and %zu more", json_array_size(cut_off) - 1);
-    table_add(table, "%s%s%s", text_get(&remark), json_array_size(cut_off) ? ") " : "", command);
+    if (end <= 0 && *job->waits_for)
+        text_printf(&remark, "(waits for %s) ", job->waits_for);
+    if (cut_off->count)
+        text_printf(&remark, "(cut off: %.40s", cut_off->items[0]);
+    if (cut_off->count > 1)
+        text_printf(&remark, ", and %zu more", cut_off->count - 1);
+    AUTO_FREE char *command = strv_command(&job->command);
+    table_add(table, "%s%s%s", text_get(&remark), cut_off->count ? ") " : "", command);
 }
 
-char *overview_screen(const json_t *overview, size_t width)
+char *ps_table(const struct ps_view *view, size_t width)
 {
     struct text text = {0};
     AUTO_TABLE struct table gpus = {.columns = 8};
@@ -185,21 +177,18 @@ char *overview_screen(const json_t *overview, size_t width)
     add_cells(&gpus, "GPU STATE GiB LOAD USER PID FOR COMMAND");
     add_cells(&jobs, "JOB NAME STATE GPUS TIME ENDED COMMAND");
     bool needs_cleaning = false;
-    size_t i;
-    const json_t *entry;
-    json_array_foreach (json_object_get(overview, "gpus"), i, entry)
-        needs_cleaning |= add_gpu(&gpus, entry);
-    json_array_foreach (json_object_get(overview, "jobs"), i, entry)
-        add_job(&jobs, entry, field_text(overview, "host"));
-    const char *problem = field_text(overview, "problem");
-    if (gpus.cells.count > gpus.columns)
+    for (size_t i = 0; i < view->count; i++)
+        needs_cleaning |= add_gpu(&gpus, &view->gpus[i]);
+    for (size_t i = 0; i < view->jobs.count; i++)
+        add_job(&jobs, &view->jobs.items[i]);
+    if (view->count)
         table_print(&text, &gpus, width);
     else
-        text_printf(&text, "No GPUs%s%s\n", *problem ? ": " : ".", problem);
+        text_printf(&text, "No GPUs%s%s\n", *view->problem ? ": " : ".", view->problem);
     if (needs_cleaning)
         text_printf(&text, "gpulaunch clean says what is left on the GPUs, and why.\n");
     text_printf(&text, "\n");
-    if (jobs.cells.count > jobs.columns)
+    if (view->jobs.count)
         table_print(&text, &jobs, width);
     else
         text_printf(&text, "You have no recorded jobs.\n");

@@ -1,31 +1,27 @@
 #include "launcher/cmd/commands.h"
 #include "launcher/records/control_client.h"
-#include "launcher/records/record.h"
-
-#include <stdio.h>
 
 int command_stacks(const struct config *config, struct error *err)
 {
     if (config->command.count > 1)
         return FAIL(err, EXIT_USAGE, "stacks takes one job, but was also given '%s'",
                     config->command.items[1]);
-    json_auto_t *all = NULL;
-    json_auto_t *job = control_find(config->env, &all, config->command.items[0], err);
-    if (!job)
+    AUTO_RECORDS struct records all = {0};
+    AUTO_RECORD struct record job = {0};
+    if (control_find(&job, config->env, &all, config->command.items[0], err) < 0)
         return -1;
-    AUTO_TEXT struct text name = {0};
-    record_describe(&name, job);
-    if (!record_is_live(job))
-        return FAIL(err, 1, "%s is not running (%s); see gpulaunch logs %s", name.data,
-                    field_text(job, "state"), field_text(job, "id"));
+    AUTO_FREE char *name = record_describe(&job);
+    if (!record_is_live(&job))
+        return FAIL(err, 1, "%s is not running (%s); see gpulaunch logs %s", name,
+                    job_states[job.state].name, job.id);
     struct call call;
-    json_auto_t *answer = control_call(&call, job, "stacks", err);
+    json_auto_t *answer = control_call(&call, &job, "stacks", err);
     channel_close(&call.channel);
     if (!answer)
         return -1;
     const char *state = field_text(answer, "state");
     if (!json_object_get(answer, "stacks"))
-        return FAIL(err, 1, "%s has no running ranks: it is %s; see gpulaunch ps", name.data,
+        return FAIL(err, 1, "%s has no running ranks: it is %s; see gpulaunch ps", name,
                     *state ? state : "over");
     AUTO_TEXT struct text safe = {0};
     text_add_printable(&safe, field_text(answer, "stacks"));

@@ -1,21 +1,59 @@
-/* What the user asked for: validated once, then constant. Reading it touches nothing outside. */
+/* What the user asked for: validated once, then constant.  */
 #pragma once
 
-#include "base/strv.h"
 #include "health/ranks/heartbeat.h"
-#include "launcher/cmd/config_files.h"
-#include "launcher/config/meeting.h"
-#include "launcher/config/output.h"
-#include "launcher/config/sharing.h"
+#include "launcher/config/commands.h"
 #include "launcher/console/messages.h"
-#include "launcher/gpus/numa.h"
+#include "rendezvous/settings.h"
+#include "rendezvous/slurm.h"
 
-#include <signal.h>
-
-#define AUTO_CONFIG __attribute__((cleanup(config_free)))
+#define SECRET_VARIABLE "GPULAUNCH_SECRET"
 
 enum rank_count { COUNT_DEFAULT, COUNT_GIVEN, COUNT_GPUS, COUNT_CPUS, COUNT_AUTO };
 enum program_kind { PROGRAM_SCRIPT, PROGRAM_MODULE, PROGRAM_NATIVE };
+
+enum numa_mode { NUMA_NONE, NUMA_NODE, NUMA_SOCKET, NUMA_EXCLUSIVE, NUMA_CORE_COMPLEX };
+
+struct meeting_config {
+    /* On one node. */
+    const char *address;  /* for MASTER_ADDR; NULL if none was given */
+    bool address_is_hint; /* torchrun would drop it, so it may be some other machine's */
+    int port;             /* 0 for any */
+
+    const char *run_id;        /* NULL for a new UUID */
+    struct rdzv_settings rdzv; /* in force if terms.most is above 1 */
+    enum slurm_role slurm;
+};
+
+#define MAX_LOCAL_RANKS 4096
+
+/* Bits, numbered as the streams' descriptors are. */
+enum { STREAM_OUT = 1, STREAM_ERR = 2 };
+
+struct output_config {
+    const char *log_dir;
+    /* Streams, by local rank. */
+    unsigned char redirects[MAX_LOCAL_RANKS];
+    unsigned char tee[MAX_LOCAL_RANKS];
+    bool hidden[MAX_LOCAL_RANKS];
+    const char *prefix;
+    struct strv duplicates[2]; /* for stdout and stderr */
+    int stdin_rank;            /* -1 for all */
+};
+
+struct sharing_config {
+    int auto_count;      /* the N of --gpus auto:N; 0 for a list */
+    double wait;         /* -1 for off; may be INFINITY */
+    bool waits_together; /* the nodes meet first, and take their GPUs all at once */
+    int64_t min_free;    /* 0 for idle GPUs only */
+    bool detach;
+    const char *name;
+    double time_limit; /* 0 for none */
+    /* For ps, logs and clean. */
+    bool all;
+    bool follow;
+    bool yes;
+};
 
 struct check_config {
     bool enabled;
@@ -34,6 +72,7 @@ struct check_config {
 };
 
 struct config {
+    enum command command_id;
     const char *invoked_as;
     char *const *env;
 
@@ -76,10 +115,5 @@ struct config {
     const char *report;
     enum verbosity verbosity;
 
-    struct config_files files;
     struct strv strings;
 };
-
-int config_read(struct config *config, const struct options *options, const char *invoked_as,
-                char *const *env, struct error *err);
-void config_free(struct config *config);

@@ -1,87 +1,27 @@
 #include "launcher/config/help.h"
 
-#include "base/strv.h"
+#include "base/text.h"
 #include "launcher/config/options.h"
 
-#include <stdio.h>
-#include <string.h>
+enum { HELP_COLUMN = 24, WIDTH = 79 };
 
-enum { HELP_COLUMN = 31, WIDTH = 100 };
-
-#define JOB_HELP "JOB is an id, the start of one, or a --name. With one job it may be left out.\n\n"
-
-static const char *const openings[COMMAND_COUNT] = {
-    [COMMAND_RUN] =
-        "Start one training process for each GPU, after checking NCCL, and leave nothing behind.\n"
-        "\n"
-        "  gpulaunch --gpus 1,2,3 tools/train.py --launcher pytorch\n"
-        "  gpulaunch --nproc-per-node 8 -m my.module --epochs 3\n"
-        "  gpulaunch --gpus auto:2 --wait --detach train.py\n"
-        "  gpulaunch check\n"
-        "\n"
-        "Usage: gpulaunch [run] [OPTIONS] SCRIPT [ARGS...]\n"
-        "       gpulaunch check | exec | ps | logs | stacks | stop | clean [--help]\n",
-    [COMMAND_CHECK] =
-        "Say what is wrong with this node's NCCL set-up, and how to fix it. Exits 1 on a failure.\n"
-        "\n"
-        "  gpulaunch check\n"
-        "  gpulaunch check --expect-gpus 8 --min-busbw 200 --junit check.xml\n"
-        "\n"
-        "Usage: gpulaunch check [OPTIONS]\n",
-    [COMMAND_EXEC] =
-        "Run a command that starts its own ranks, or has none, on checked GPUs, and leave nothing\n"
-        "behind. It is started once, with no rank variables. --python and --no-python say only\n"
-        "whose NCCL is checked.\n"
-        "\n"
-        "  gpulaunch exec --gpus 1,2 bash tools/dist_train.sh cfg.py 2\n"
-        "  gpulaunch exec --gpus auto:4 --wait --detach accelerate launch train.py\n"
-        "\n"
-        "Usage: gpulaunch exec [OPTIONS] COMMAND [ARGS...]\n",
-    [COMMAND_PS] = "Show who is using each GPU, and your running and recent jobs.\n"
-                   "\n"
-                   "Usage: gpulaunch ps [OPTIONS]\n",
-    [COMMAND_LOGS] = "Print a job's output.\n" JOB_HELP "Usage: gpulaunch logs [-f] [JOB]\n",
-    [COMMAND_STACKS] = "Show where each rank of a job is now. The job goes on.\n" JOB_HELP
-                       "Usage: gpulaunch stacks [JOB]\n",
-    [COMMAND_STOP] = "End a job as SIGTERM does, and return when nothing of it is left.\n" JOB_HELP
-                     "Usage: gpulaunch stop [JOB...]\n",
-    [COMMAND_CLEAN] =
-        "Find what dead jobs left on the GPUs, show the evidence, and kill it after a yes.\n"
-        "Orphaned ranks that are still working are killed only if their pids are given.\n"
-        "\n"
-        "  gpulaunch clean\n"
-        "  gpulaunch clean --gpus 0,1 --yes\n"
-        "\n"
-        "Usage: gpulaunch clean [OPTIONS] [PID...]\n",
-};
-
-static const char closing[] =
-    "\n"
-    "A DURATION is 90, 0.5, 90s, 10m, 2h, 1h30m, 2d or HH:MM:SS. An option can also be set as\n"
-    "GPULAUNCH_<NAME>, or as PET_<NAME> if torchrun has it; the command line wins.\n";
-
-static const char *meaning(const struct option_spec *spec, enum command command)
+static int first_sentence(const struct option_spec *spec)
 {
-    if (spec == &option_specs[OPT_GPUS] && command == COMMAND_CLEAN)
-        return "look only at these GPUs: 1,2,3, 0-3 or UUIDs";
-    if (spec == &option_specs[OPT_GPUS] && command == COMMAND_EXEC)
-        return "nvidia-smi's GPUs: 1,2,3, 0-3, UUIDs, all or auto:N";
-    if (spec == &option_specs[OPT_NO_PYTHON] && command == COMMAND_EXEC)
-        return "check the loader's NCCL, and not that of Python's torch";
-    if (spec == &option_specs[OPT_CHECK_TIMEOUT] && command >= COMMAND_PS)
-        return "how long to wait for the driver (default 30s)";
-    return spec->help;
+    const char *end = strstr(spec->help, ". ");
+    return (int)(end ? (size_t)(end - spec->help) : strlen(spec->help) - 1);
 }
 
-static void print_option(const struct option_spec *spec, enum command command)
+static void print_option(const struct option_spec *spec, bool whole)
 {
     int column = spec->letter ? printf("  -%c, --%s", spec->letter, spec->name)
                               : printf("  --%s", spec->name);
     if (spec->value)
         column += printf(spec->flags & OPTIONAL_VALUE ? "[=%s]" : " %s", spec->value);
-    AUTO_STRV struct strv words = strv_split(meaning(spec, command), " ");
+    AUTO_FREE char *help =
+        xstrndup(spec->help, whole ? strlen(spec->help) : (size_t)first_sentence(spec));
+    AUTO_STRV struct strv words = strv_split(help, " ");
     for (size_t i = 0; i < words.count; i++) {
-        if (i ? column + 1 + (int)strlen(words.items[i]) > WIDTH : column >= HELP_COLUMN) {
+        if (i ? column + 1 + (int)strlen(words.items[i]) > WIDTH : column >= HELP_COLUMN - 1) {
             putchar('\n');
             column = 0;
         }
@@ -91,43 +31,119 @@ static void print_option(const struct option_spec *spec, enum command command)
     putchar('\n');
 }
 
-static void print_run_options(void)
+static void print_commands(void)
 {
-    static const struct {
-        const char *section;
-        int id;
-    } rows[] = {
-#define SECTION(title) {title, -1},
-#define OPTION(id, name, letter, value, flags, help) {NULL, OPT_##id},
-#include "launcher/config/options.def"
-    };
-    printf("%s\nCommon options:\n", openings[COMMAND_RUN]);
-    for (int id = 0; id < OPTION_COUNT; id++)
-        if (option_specs[id].flags & COMMON)
-            print_option(&option_specs[id], COMMAND_RUN);
-    const char *section = NULL;
-    for (size_t i = 0; i < COUNT_OF(rows); i++) {
-        if (rows[i].section) {
-            section = rows[i].section;
-        } else if (!(option_specs[rows[i].id].flags & (COMMON | NOT_RUN))) {
-            if (section)
-                printf("\n%s:\n", section);
-            section = NULL;
-            print_option(&option_specs[rows[i].id], COMMAND_RUN);
-        }
-    }
+    puts("\nCommands:");
+    for (int id = 0; id < COMMAND_COUNT; id++)
+        if (command_specs[id].summary)
+            printf("  %-8s%s\n", command_specs[id].name, command_specs[id].summary);
 }
 
-void help_print(enum command command)
+/* COMMAND_COUNT stands for all. */
+static void print_options(enum command command)
 {
-    if (command == COMMAND_RUN) {
-        print_run_options();
-    } else {
-        puts(openings[command]);
-        for (int id = 0; id < OPTION_COUNT; id++)
-            if (option_applies(&option_specs[id], command))
-                print_option(&option_specs[id], command);
+    bool long_list = command == COMMAND_COUNT || command_specs[command].uses_gpus;
+    const char *section = NULL;
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        section = option_sections[id] ? option_sections[id] : section;
+        if (command != COMMAND_COUNT && !option_applies(&option_specs[id], command))
+            continue;
+        if (section && long_list)
+            printf("\n%s:\n", section);
+        section = NULL;
+        print_option(&option_specs[id], true);
     }
-    if (command < COMMAND_PS)
-        fputs(closing, stdout);
+    if (long_list)
+        puts("\nA DURATION is 90, 0.5, 90s, 10m, 2h, 1h30m, 2d or HH:MM:SS. An option can also\n"
+             "be set as the variable GPULAUNCH_<NAME>, or PET_<NAME> if torchrun has it.");
+}
+
+void help_print_short(void)
+{
+    printf("%s\nOptions go before the script. Those of torchrun work too.\n",
+           command_specs[COMMAND_RUN].usage);
+    for (int id = 0; id < OPTION_COUNT; id++)
+        if (option_specs[id].flags & COMMON)
+            print_option(&option_specs[id], false);
+    print_commands();
+    puts("\nMore: gpulaunch help COMMAND, gpulaunch --help-all, man gpulaunch");
+}
+
+void help_print_command(enum command command)
+{
+    printf("%s%s", command_specs[command].usage, command_specs[command].uses_gpus ? "" : "\n");
+    print_options(command);
+}
+
+void help_print_all(void)
+{
+    fputs(command_specs[COMMAND_RUN].usage, stdout);
+    print_commands();
+    print_options(COMMAND_COUNT);
+}
+static void print_zsh(const char *commands)
+{
+    puts("#compdef gpulaunch\n_arguments -S \\");
+    for (const struct option_spec *spec = option_specs; spec < option_specs + OPTION_COUNT;
+         spec++) {
+        bool required = spec->value && !(spec->flags & OPTIONAL_VALUE);
+        AUTO_FREE char *entry =
+            xformat("--%s%s[%.*s]%s", spec->name, required ? "=" : "", first_sentence(spec),
+                    spec->help, required ? ":value:_files" : "");
+        AUTO_TEXT struct text quoted = {0};
+        text_add_quoted(&quoted, entry);
+        printf("  %s \\\n", quoted.data);
+    }
+    printf(
+        "  '(-)1:command or script:{_alternative \"commands:command:(%s)\" files:script:_files}' "
+        "\\\n  '*::arguments:_files'\n",
+        commands);
+}
+
+static char *option_names(enum command command, const char *dashes)
+{
+    struct text names = {0};
+    for (int id = 0; id < OPTION_COUNT; id++)
+        if (command == COMMAND_COUNT || option_applies(&option_specs[id], command))
+            text_item(&names, " ", "%s%s", dashes, option_specs[id].name);
+    return text_take(&names);
+}
+
+/* With no reply, bash goes on to file names. */
+static void print_bash(const char *commands)
+{
+    puts("_gpulaunch() {\n    local options\n    case ${COMP_WORDS[1]-} in");
+    for (int command = 0; command <= COMMAND_COUNT; command++) {
+        bool other = command == COMMAND_COUNT;
+        AUTO_FREE char *names = option_names(other ? COMMAND_RUN : (enum command)command, "--");
+        printf("    %s) options='%s' ;;\n", other ? "*" : command_specs[command].name, names);
+    }
+    printf("    esac\n"
+           "    if [[ $2 == -* ]]; then\n"
+           "        mapfile -t COMPREPLY < <(compgen -W \"$options\" -- \"$2\")\n"
+           "    elif [[ ${COMP_CWORD-} == 1 ]]; then\n"
+           "        compopt -o filenames 2>/dev/null\n"
+           "        mapfile -t COMPREPLY < <(compgen -W '%s' -- \"$2\" && compgen -f -- \"$2\")\n"
+           "    fi\n"
+           "}\n"
+           "complete -o default -F _gpulaunch gpulaunch\n",
+           commands);
+}
+
+int completion_print(const char *shell, struct error *err)
+{
+    AUTO_TEXT struct text commands = {0};
+    for (int command = 0; command < COMMAND_COUNT; command++)
+        text_item(&commands, " ", "%s", command_specs[command].name);
+    AUTO_FREE char *names = option_names(COMMAND_COUNT, "");
+    if (strcmp(shell, "tcsh") == 0)
+        printf("complete gpulaunch 'c/--/(%s)/' 'p@1@`echo %s; ls`@' 'p/*/f/'\n", names,
+               commands.data);
+    else if (strcmp(shell, "bash") == 0)
+        print_bash(commands.data);
+    else if (strcmp(shell, "zsh") == 0)
+        print_zsh(commands.data);
+    else
+        return FAIL(err, EXIT_USAGE, "--print-completion '%s': give bash, zsh or tcsh", shell);
+    return 0;
 }

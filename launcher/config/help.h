@@ -1,6 +1,13 @@
+/* What is printed from the tables of commands and options, on standard output. */
 #pragma once
 
-#include "launcher/config/options.h"
+#include "base/common.h"
+#include "launcher/config/commands.h"
 
-/* Prints --help on standard output, from the option table. */
-void help_print(enum command command);
+/* The one screen of --help. */
+void help_print_short(void);
+/* With all of its options. */
+void help_print_command(enum command command);
+void help_print_all(void);
+/* A completion script for bash, zsh or tcsh. */
+int completion_print(const char *shell, struct error *err);

@@ -1,15 +1,9 @@
-#include "launcher/config/meeting.h"
-
 #include "base/file.h"
 #include "base/parse.h"
-#include "launcher/config/config.h"
-#include "launcher/config/rdzv_conf.h"
+#include "launcher/config/sections.h"
 #include "rendezvous/address.h"
-#include "rendezvous/endpoint.h"
 
-#include <limits.h>
-#include <string.h>
-#include <unistd.h>
+#include <strings.h>
 
 #define STATIC_PORT 29500
 #define C10D_PORT 29400
@@ -118,7 +112,7 @@ static void follow_srun(struct config *config, const struct slurm_step *step, st
             "%d, "
             "start gpulaunch with exec, or give --nnodes",
             step->launchers);
-    if (step->role < SLURM_LAUNCHER)
+    if (!slurm_is_task(step->role))
         return;
     if (step->crowded && step->role == SLURM_LAUNCHER && step->rank == 0)
         say_warning(
@@ -135,8 +129,8 @@ static void follow_srun(struct config *config, const struct slurm_step *step, st
 static void read_slurm(struct config *config, struct reader *reader)
 {
     bool told = strcmp(path_name(config->invoked_as), "torchrun") == 0;
-    for (enum option_id id = OPT_STANDALONE; id <= OPT_LOCAL_ADDR; id++)
-        told |= value_given(reader, id);
+    for (int id = 0; id < OPTION_COUNT; id++)
+        told |= (option_specs[id].flags & PLACES_NODES) && value_given(reader, (enum option_id)id);
     struct slurm_step step;
     if (reader->failed)
         return;

@@ -3,8 +3,6 @@
 #include "base/parse.h"
 #include "base/text.h"
 
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
 
 static const char *text_of(const struct reader *reader, enum option_id id)
@@ -21,10 +19,7 @@ void value_reject(struct reader *reader, enum option_id id, const char *format, 
 {
     if (reader->failed)
         return;
-    va_list args;
-    va_start(args, format);
-    AUTO_FREE char *reason = xvformat(format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(reason, format);
     const char *source = reader->options->sources[id];
     if (option_specs[id].value)
         error_set(reader->err, EXIT_USAGE, "%s%s'%.200s': %s", source, *source == '-' ? " " : "=",

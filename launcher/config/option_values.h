@@ -2,7 +2,6 @@
  * not given, and does nothing after an earlier one has failed, so that calls can stand in a row. */
 #pragma once
 
-#include "base/strv.h"
 #include "launcher/config/options.h"
 
 struct reader {

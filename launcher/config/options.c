@@ -2,25 +2,26 @@
 
 #include "base/parse.h"
 #include "base/text.h"
-#include "launcher/gpus/list.h"
+#include "launcher/config/gpu_syntax.h"
 
 #include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
 
 const struct option_spec option_specs[OPTION_COUNT] = {
-#define SECTION(title)
+#define SECTION(id, title)
 #define OPTION(id, name, letter, value, flags, help) {name, letter, value, flags, help},
 #include "launcher/config/options.def"
 };
 
-const char *const command_names[COMMAND_COUNT] = {"run",  "check",  "exec", "ps",
-                                                  "logs", "stacks", "stop", "clean"};
+const char *const option_sections[OPTION_COUNT] = {
+#define SECTION(id, title) [OPT_##id] = (title),
+#define OPTION(id, name, letter, value, flags, help)
+#include "launcher/config/options.def"
+};
 
 bool option_applies(const struct option_spec *spec, enum command command)
 {
-    return command == COMMAND_RUN ? !(spec->flags & NOT_RUN)
-                                  : spec->flags & (unsigned)CHECK_TOO << (command - COMMAND_CHECK);
+    unsigned flag = command_specs[command].flag;
+    return flag ? spec->flags & flag : !(spec->flags & NOT_RUN);
 }
 
 static void set(struct options *options, int id, const char *value, const char *source)
@@ -29,20 +30,6 @@ static void set(struct options *options, int id, const char *value, const char *
     free(options->sources[id]);
     options->values[id] = xstrdup(value);
     options->sources[id] = source ? xstrdup(source) : xformat("--%s", option_specs[id].name);
-}
-
-static int unknown_option(const char *name, const char *typed, struct error *err)
-{
-    const char *names[OPTION_COUNT + 1] = {0};
-    for (int id = 0; id < OPTION_COUNT; id++)
-        names[id] = option_specs[id].name;
-    const char *nearest = parse_nearest(name, names);
-    if (nearest)
-        return FAIL(err, EXIT_USAGE, "unknown option '%s'; did you mean --%s?", typed, nearest);
-    return FAIL(err, EXIT_USAGE,
-                "unknown option '%s'; the script's own options go after the script, and gpulaunch "
-                "--help lists ours",
-                typed);
 }
 
 static char *long_name(const char *word)
@@ -54,15 +41,49 @@ static char *long_name(const char *word)
     return name;
 }
 
-static int find_long(const char *word, struct error *err)
+int option_find(const char *word)
 {
+    AUTO_FREE char *name = long_name(word);
+    for (int id = 0; starts_with(word, "--") && id < OPTION_COUNT; id++)
+        if (strcmp(option_specs[id].name, name) == 0)
+            return id;
+    return -1;
+}
+
+/* `next` is the word after it, or NULL. */
+static int unknown_option(const char *typed, const char *next, struct error *err)
+{
+    AUTO_FREE char *name = long_name(typed);
+    AUTO_STRV struct strv gpu_counts =
+        strv_split("num-gpus num-gpu n-gpus n-gpu ngpus ngpu gpu-count gpus-per-node", " ");
+    const char *value = strchr(typed, '=') ? strchr(typed, '=') + 1 : next;
+    int count = 2;
+    if (strv_has(&gpu_counts, name)) {
+        parse_int(value ? value : "", 1, INT_MAX, &count);
+        return FAIL(err, EXIT_USAGE, "unknown option '%s'; for %d idle GPU%s, write --gpus auto:%d",
+                    typed, count, plural((size_t)count), count);
+    }
+    const char *names[OPTION_COUNT + 1] = {0};
+    for (int id = 0; id < OPTION_COUNT; id++)
+        names[id] = option_specs[id].name;
+    const char *nearest = parse_nearest(name, names);
+    if (nearest)
+        return FAIL(err, EXIT_USAGE, "unknown option '%s'; did you mean --%s?", typed, nearest);
+    return FAIL(err, EXIT_USAGE,
+                "unknown option '%s'; the script's own options go after the script, and gpulaunch "
+                "--help-all lists ours",
+                typed);
+}
+
+static int find_long(const char *word, const char *next, struct error *err)
+{
+    if (option_find(word) >= 0)
+        return option_find(word);
     AUTO_FREE char *name = long_name(word);
     AUTO_TEXT struct text matches = {0};
     int found = -1;
     int count = 0;
     for (int id = 0; id < OPTION_COUNT; id++) {
-        if (strcmp(option_specs[id].name, name) == 0)
-            return id;
         if (*name && (option_specs[id].flags & TORCHRUN) &&
             starts_with(option_specs[id].name, name)) {
             text_item(&matches, " or ", "--%s", option_specs[id].name);
@@ -72,7 +93,7 @@ static int find_long(const char *word, struct error *err)
     }
     if (count > 1)
         return FAIL(err, EXIT_USAGE, "'%s' is ambiguous: write %s", word, text_get(&matches));
-    return count ? found : unknown_option(name, word, err);
+    return count ? found : unknown_option(word, next, err);
 }
 
 static bool is_option(const char *word)
@@ -92,7 +113,7 @@ static bool is_pid(const struct options *options, const char *word)
 static void take_rest_of_list(struct options *options, char *const **args)
 {
     /* A launch's last word is its script. */
-    bool launches = options->command == COMMAND_RUN || options->command == COMMAND_EXEC;
+    bool launches = command_specs[options->command].launches;
     while (**args && ((*args)[1] || !launches) && gpu_list_continues(**args) &&
            !is_pid(options, **args)) {
         AUTO_FREE char *joined = xformat("%s %s", options->values[OPT_GPUS], *(*args)++);
@@ -126,10 +147,8 @@ static int take_letters(struct options *options, const char *word, char *const *
         int id = 0;
         while (id < OPTION_COUNT && option_specs[id].letter != *letter)
             id++;
-        if (id == OPTION_COUNT) {
-            AUTO_FREE char *name = long_name(word);
-            return unknown_option(name, word, err);
-        }
+        if (id == OPTION_COUNT)
+            return unknown_option(word, **args, err);
         if (option_specs[id].value)
             return take_value(options, id, letter[1] ? letter + 1 + (letter[1] == '=') : NULL, args,
                               err);
@@ -141,7 +160,7 @@ static int take_letters(struct options *options, const char *word, char *const *
 static int take_long(struct options *options, const char *word, char *const **args,
                      struct error *err)
 {
-    int id = find_long(word, err);
+    int id = find_long(word, **args, err);
     const char *equals = strchr(word, '=');
     return id < 0 ? -1 : take_value(options, id, equals ? equals + 1 : NULL, args, err);
 }
@@ -176,17 +195,17 @@ static int refuse_option(const struct option_spec *spec, enum command command, s
 {
     AUTO_TEXT struct text takers = {0};
     if (option_applies(spec, COMMAND_RUN))
-        return FAIL(err, EXIT_USAGE, "--%s is an option of a launch; see gpulaunch %s --help",
-                    spec->name, command_names[command]);
-    for (enum command other = COMMAND_CHECK; other < COMMAND_COUNT; other++)
+        return FAIL(err, EXIT_USAGE, "--%s is an option of a launch; see gpulaunch help %s",
+                    spec->name, command_specs[command].name);
+    for (enum command other = 0; other < COMMAND_COUNT; other++)
         if (option_applies(spec, other))
-            text_item(&takers, " and ", "gpulaunch %s", command_names[other]);
+            text_item(&takers, " and ", "gpulaunch %s", command_specs[other].name);
     if (command == COMMAND_RUN)
         return FAIL(err, EXIT_USAGE,
                     "--%s is an option of %s; the script's own options go after the script",
                     spec->name, text_get(&takers));
-    return FAIL(err, EXIT_USAGE, "--%s is an option of %s; see gpulaunch %s --help", spec->name,
-                text_get(&takers), command_names[command]);
+    return FAIL(err, EXIT_USAGE, "--%s is an option of %s; see gpulaunch help %s", spec->name,
+                text_get(&takers), command_specs[command].name);
 }
 
 static bool reads_variable(const struct option_spec *spec, enum command command)
@@ -204,13 +223,15 @@ int options_parse(struct options *options, enum command command, char *const *ar
         const char *word = *args++;
         bool separator = !ended && strcmp(word, "--") == 0;
         if (!ended && !separator && is_option(word)) {
-            if ((word[1] == '-' ? take_long : take_letters)(options, word, &args, err) < 0)
+            int result = word[1] == '-' ? take_long(options, word, &args, err)
+                                        : take_letters(options, word, &args, err);
+            if (result < 0)
                 return -1;
             continue;
         }
-        if (!separator || command < COMMAND_EXEC)
+        if (!separator || command_specs[command].has_nodes)
             strv_add(&options->operands, word);
-        ended |= separator || command < COMMAND_PS;
+        ended |= separator || command_specs[command].uses_gpus;
     }
     for (int id = 0; id < OPTION_COUNT; id++) {
         const struct option_spec *spec = &option_specs[id];
@@ -231,4 +252,9 @@ void options_free(struct options *options)
         free(options->sources[id]);
     }
     *options = (struct options){0};
+}
+
+bool is_blank(const char *word)
+{
+    return *word && strchr(" \t\r", *word) && (!word[1] || strcmp(word + 1, "\r") == 0);
 }

@@ -4,49 +4,15 @@
  * a name are one option, and only torchrun's options may be abbreviated. */
 #pragma once
 
-#include "base/error.h"
 #include "base/strv.h"
-
-#include <stdbool.h>
+#include "launcher/config/commands.h"
 
 enum option_id {
-#define SECTION(title)
+#define SECTION(id, title)
 #define OPTION(id, name, letter, value, flags, help) OPT_##id,
 #include "launcher/config/options.def"
     OPTION_COUNT
 };
-
-enum option_flag {
-    TORCHRUN = 1 << 0,       /* may be abbreviated; reads PET_<NAME>, not GPULAUNCH_<NAME> */
-    NO_VARIABLE = 1 << 1,    /* reads neither */
-    COMMON = 1 << 2,         /* on the first screen of --help */
-    OPTIONAL_VALUE = 1 << 3, /* which can only follow "=" */
-    NOT_RUN = 1 << 4,        /* a launch takes every other option */
-    CHECK_TOO = 1 << 5,
-    EXEC_TOO = 1 << 6,
-    PS_TOO = 1 << 7,
-    LOGS_TOO = 1 << 8,
-    STACKS_TOO = 1 << 9,
-    STOP_TOO = 1 << 10,
-    CLEAN_TOO = 1 << 11,
-    ALL_TOO = CHECK_TOO | EXEC_TOO | PS_TOO | LOGS_TOO | STACKS_TOO | STOP_TOO | CLEAN_TOO,
-};
-
-/* In the order of the flags above. From COMMAND_PS on they start no job, and their options may
- * also follow their operands. */
-enum command {
-    COMMAND_RUN,
-    COMMAND_CHECK,
-    COMMAND_EXEC,
-    COMMAND_PS,
-    COMMAND_LOGS,
-    COMMAND_STACKS,
-    COMMAND_STOP,
-    COMMAND_CLEAN,
-    COMMAND_COUNT
-};
-
-extern const char *const command_names[COMMAND_COUNT];
 
 struct option_spec {
     const char *name;
@@ -57,7 +23,11 @@ struct option_spec {
 };
 
 extern const struct option_spec option_specs[OPTION_COUNT];
+/* The title of the section that begins with an option, or NULL. */
+extern const char *const option_sections[OPTION_COUNT];
 
+/* The option that a word such as "--wait=1h" names in full, or -1. */
+int option_find(const char *word);
 bool option_applies(const struct option_spec *spec, enum command command);
 
 #define AUTO_OPTIONS __attribute__((cleanup(options_free)))
@@ -73,3 +43,9 @@ struct options {
 int options_parse(struct options *options, enum command command, char *const *args,
                   char *const *env, struct error *err);
 void options_free(struct options *options);
+
+#define BLANK_AFTER_BACKSLASH                                                                      \
+    "a blank after the backslash at the end of a line causes this, and the shell then ends the "   \
+    "command there; remove that blank"
+/* Whether the shell may have made this word from a backslash and a blank. */
+bool is_blank(const char *word);

@@ -1,9 +1,5 @@
-#include "launcher/config/output.h"
-
 #include "base/parse.h"
-#include "base/text.h"
-
-#include <string.h>
+#include "launcher/config/sections.h"
 
 static void read_streams(struct reader *reader, enum option_id id, unsigned char *by_rank)
 {
@@ -76,10 +72,4 @@ void config_read_output(struct output_config *output, struct reader *reader)
     read_duplicates(reader, OPT_DUPLICATE_STDERR_FILTERS, &output->duplicates[1]);
     output->stdin_rank = -1;
     value_int(reader, OPT_STDIN_RANK, 0, MAX_LOCAL_RANKS - 1, &output->stdin_rank);
-}
-
-void config_free_output(struct output_config *output)
-{
-    strv_free(&output->duplicates[0]);
-    strv_free(&output->duplicates[1]);
 }

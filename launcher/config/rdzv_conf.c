@@ -1,69 +1,78 @@
-#include "launcher/config/rdzv_conf.h"
-
-#include "base/clock.h"
 #include "base/parse.h"
-#include "base/text.h"
-#include "launcher/console/messages.h"
+#include "launcher/config/sections.h"
 
-#include <errno.h>
 #include <iconv.h>
-#include <stdio.h>
-#include <string.h>
+#include <strings.h>
 
 #define LONGEST_SECRET 4096
 #define LONGEST_WAIT 1e9
 
-enum key {
-    JOIN,
-    STATIC_JOIN,
-    READ,
-    LAST_CALL,
-    INTERVAL,
-    ATTEMPTS,
-    LINK,
-    UNUSED_CLOSE,
-    UNUSED_HEARTBEAT,
-    IS_HOST,
-    STORE_TYPE
+/* In seconds. 0 is "not given" for the first three. */
+struct rdzv_conf {
+    double join_timeout, timeout, read_timeout;
+    double last_call_timeout, keep_alive_interval, keep_alive_max_attempt, link_timeout;
 };
-#define DURATIONS IS_HOST /* the keys before it */
-static const char *const keys[] = {"join_timeout",        "timeout",
-                                   "read_timeout",        "last_call_timeout",
-                                   "keep_alive_interval", "keep_alive_max_attempt",
-                                   "link_timeout",        "close_timeout",
-                                   "heartbeat_timeout",   "is_host",
-                                   "store_type",          "rank",
-                                   "use_libuv",           NULL};
 
-static void read_setting(struct rdzv_settings *rdzv, double *durations, const char *key,
+/* The keys that take a number. */
+static void read_number(struct rdzv_conf *conf, const char *key, const char *value,
+                        struct reader *reader)
+{
+    const struct {
+        const char *key;
+        double *value;
+        bool may_be_zero;
+    } numbers[] = {
+        {"join_timeout", &conf->join_timeout, false},
+        {"timeout", &conf->timeout, false},
+        {"read_timeout", &conf->read_timeout, false},
+        {"last_call_timeout", &conf->last_call_timeout, true},
+        {"keep_alive_interval", &conf->keep_alive_interval, false},
+        {"keep_alive_max_attempt", &conf->keep_alive_max_attempt, false},
+        {"link_timeout", &conf->link_timeout, false},
+        {"close_timeout", &(double){0}, true},
+        {"heartbeat_timeout", &(double){0}, true},
+    };
+    const char *keys[COUNT_OF(numbers) + 3] = {"is_host", "store_type"};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++) {
+        keys[i + 2] = numbers[i].key;
+        if (strcmp(key, numbers[i].key) != 0)
+            continue;
+        if (!parse_duration(value, numbers[i].value) ||
+            (*numbers[i].value == 0 && !numbers[i].may_be_zero))
+            value_reject(reader, OPT_RDZV_CONF, "%s takes a number%s above 0", key,
+                         numbers[i].value == &conf->keep_alive_max_attempt
+                             ? ""
+                             : " of seconds, or a duration,");
+        return;
+    }
+    const char *nearest = parse_nearest(key, keys);
+    say_warning("--rdzv-conf: unknown setting '%s', ignored%s%s", key,
+                nearest ? "; the nearest is " : "", nearest ? nearest : "");
+}
+
+static void read_setting(struct rdzv_settings *rdzv, struct rdzv_conf *conf, const char *key,
                          const char *value, struct reader *reader)
 {
-    int id = 0;
-    while (keys[id] && strcmp(keys[id], key) != 0)
-        id++;
-    bool is_host = false;
-    if (!keys[id]) {
-        const char *nearest = parse_nearest(key, keys);
-        say_warning("--rdzv-conf: '%s' is no setting, and is passed over%s%s", key,
-                    nearest ? "; the nearest is " : "", nearest ? nearest : "");
-    } else if (id < DURATIONS && (!parse_duration(value, &durations[id]) ||
-                                  (durations[id] == 0 && id != LAST_CALL && id < UNUSED_CLOSE))) {
-        value_reject(reader, OPT_RDZV_CONF, "%s takes a number%s above 0", key,
-                     id == ATTEMPTS ? "" : " of seconds, or a duration,");
-    } else if (id == IS_HOST && !parse_bool(value, &is_host) && strcasecmp(value, "f") != 0 &&
-               strcasecmp(value, "t") != 0) {
-        value_reject(reader, OPT_RDZV_CONF, "is_host takes 1 or 0");
-    } else if (id == IS_HOST) {
-        rdzv->is_host = is_host || strcasecmp(value, "t") == 0;
-    } else if (id == STORE_TYPE && strcasecmp(value, "tcp") != 0) {
-        value_reject(reader, OPT_RDZV_CONF,
-                     "the nodes meet over TCP only; leave out store_type, and give HOST:PORT");
+    if (strcmp(key, "is_host") == 0) {
+        bool is_host = strcasecmp(value, "t") == 0;
+        if (!is_host && strcasecmp(value, "f") != 0 && !parse_bool(value, &is_host))
+            value_reject(reader, OPT_RDZV_CONF, "is_host takes 1 or 0");
+        rdzv->is_host = is_host;
+    } else if (strcmp(key, "store_type") == 0) {
+        if (strcasecmp(value, "tcp") != 0)
+            value_reject(reader, OPT_RDZV_CONF,
+                         "the nodes meet over TCP only; leave out store_type, and give HOST:PORT");
+    } else if (strcmp(key, "rank") != 0 && strcmp(key, "use_libuv") != 0) {
+        read_number(conf, key, value, reader);
     }
 }
 
 void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader)
 {
-    double durations[DURATIONS] = {[LAST_CALL] = 30, [INTERVAL] = 5, [ATTEMPTS] = 3, [LINK] = 300};
+    struct rdzv_conf conf = {.last_call_timeout = 30,
+                             .keep_alive_interval = 5,
+                             .keep_alive_max_attempt = 3,
+                             .link_timeout = 300};
     const char *text = "";
     rdzv->is_host = -1;
     value_word(reader, OPT_RDZV_CONF, &text);
@@ -77,18 +86,19 @@ void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader)
             *equals = '\0';
             AUTO_FREE char *key = parse_clean(setting);
             AUTO_FREE char *value = parse_clean(equals + 1);
-            read_setting(rdzv, durations, key, value, reader);
+            read_setting(rdzv, &conf, key, value, reader);
         }
     }
-    double usual = durations[STATIC_JOIN] > 0 ? durations[STATIC_JOIN] : 900;
+    double usual = conf.timeout > 0 ? conf.timeout : 900;
     usual = rdzv->is_static ? usual : 600;
-    rdzv->join_timeout = durations[JOIN] > 0 ? durations[JOIN] : usual;
+    rdzv->join_timeout = conf.join_timeout > 0 ? conf.join_timeout : usual;
     rdzv->dial_timeout =
-        durations[READ] > 0 && durations[JOIN] == 0 ? durations[READ] : rdzv->join_timeout;
-    rdzv->last_call = durations[LAST_CALL];
+        conf.read_timeout > 0 && conf.join_timeout == 0 ? conf.read_timeout : rdzv->join_timeout;
+    rdzv->last_call = conf.last_call_timeout;
     /* The links are served four times a second. */
-    rdzv->silence = fmax(1, fmin(LONGEST_WAIT, durations[INTERVAL] * durations[ATTEMPTS]));
-    rdzv->link_timeout = fmin(LONGEST_WAIT, durations[LINK]);
+    rdzv->silence =
+        fmax(1, fmin(LONGEST_WAIT, conf.keep_alive_interval * conf.keep_alive_max_attempt));
+    rdzv->link_timeout = fmin(LONGEST_WAIT, conf.link_timeout);
 }
 
 /* An editor's byte-order mark and line endings are no part of it. */

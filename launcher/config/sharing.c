@@ -1,10 +1,6 @@
-#include "launcher/config/sharing.h"
-
 #include "base/parse.h"
-#include "launcher/config/config.h"
+#include "launcher/config/sections.h"
 
-#include <math.h>
-#include <string.h>
 #include <strings.h>
 
 #define LONGEST_NAME 100

@@ -1,7 +1,5 @@
 #include "launcher/console/line_merge.h"
 
-#include <string.h>
-
 static size_t until_line_end(const char *bytes, size_t length)
 {
     size_t i = 0;

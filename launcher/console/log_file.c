@@ -4,10 +4,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 int log_make_folder(const char *folder, const char *private_folder)
 {
@@ -42,16 +39,6 @@ static bool have_one_owner(int fd, int other)
     return fstat(fd, &first) == 0 && fstat(other, &second) == 0 && first.st_uid == second.st_uid;
 }
 
-static int copy(int from, int to)
-{
-    char bytes[65536];
-    ssize_t length;
-    for (off_t at = 0; (length = pread(from, bytes, sizeof bytes, at)) > 0; at += length)
-        if (file_write_all(to, bytes, (size_t)length) < 0)
-            return -1;
-    return 0; /* what cannot be read was removed from another machine, and is gone */
-}
-
 int log_file_open(struct log_file *file)
 {
     file->checked_at = clock_now();
@@ -68,7 +55,8 @@ int log_file_open(struct log_file *file)
     if (fd < 0 || (file->private && file->fd >= 0 && !have_one_owner(fd, file->fd)))
         return -1;
     bool is_new = lseek(fd, 0, SEEK_END) == 0;
-    if (file->fd >= 0 && is_removed(file->fd) && copy(file->fd, fd) < 0) {
+    /* What cannot be read was removed from another machine, and is gone. */
+    if (file->fd >= 0 && is_removed(file->fd) && file_copy_new(file->fd, &(off_t){0}, fd) < 0) {
         int cause = errno;
         if (is_new)
             unlink(file->path);

@@ -3,8 +3,6 @@
 
 #include "base/strv.h"
 
-#include <sys/types.h>
-
 struct log_file {
     char *path;           /* NULL for no file */
     char *private_folder; /* the one above it that only this user may enter, or NULL */

@@ -2,11 +2,9 @@
  * control the terminal. Any thread may speak. */
 #pragma once
 
-#include "base/alloc.h"
+#include "base/common.h"
 
-#include <stdbool.h>
-
-enum verbosity { VERBOSITY_QUIET, VERBOSITY_NORMAL, VERBOSITY_VERBOSE };
+enum verbosity { VERBOSITY_QUIET = 0, VERBOSITY_NORMAL = 1, VERBOSITY_VERBOSE = 2 };
 
 void messages_set_verbosity(enum verbosity verbosity);
 /* Otherwise say_progress speaks only with --verbose. */

@@ -1,15 +1,10 @@
 #include "launcher/console/table.h"
 
-#include <string.h>
-
 #define LEAST_LAST_COLUMN 30
 
 void table_add(struct table *table, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    AUTO_FREE char *raw = xvformat(format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(raw, format);
     for (char *c = raw; (c = strpbrk(c, "\n\t"));)
         *c = ' ';
     AUTO_TEXT struct text safe = {0};

@@ -2,17 +2,12 @@
 
 #include "base/clock.h"
 #include "base/file.h"
-#include "launcher/console/messages.h"
-#include "launcher/console/output_loss.h"
+#include "base/secret.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
-#include <stdlib.h>
-#include <string.h>
+#include <stdatomic.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define KIB ((size_t)1024)
 #define MOST_QUEUED (8192 * KIB)
@@ -51,6 +46,7 @@ static struct {
     struct log_file log; /* the writer thread's */
     struct strv spare_paths;
     struct strv files;
+    char *_Atomic loss;
 } writer = {.lock = PTHREAD_MUTEX_INITIALIZER,
             .targets = {{.fd = STDOUT_FILENO}, {.fd = STDERR_FILENO}}};
 
@@ -82,8 +78,9 @@ static int put(const struct target *target, const char *bytes, size_t length)
             errno = cause;
             return -1;
         }
-        say_warning("cannot write '%s': %s; the output goes on in '%s'", full, strerror(cause),
-                    writer.log.path);
+        AUTO_FREE char *warning = xformat("cannot write '%s': %s; the output goes on in '%s'", full,
+                                          strerror(cause), writer.log.path);
+        writer_print("warning: ", warning);
         pthread_mutex_lock(&writer.lock);
         strv_add(&writer.files, writer.log.path);
         pthread_mutex_unlock(&writer.lock);
@@ -311,6 +308,19 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
     return room;
 }
 
+void writer_print(const char *label, const char *text)
+{
+    AUTO_TEXT struct text safe = {0};
+    AUTO_FREE char *public = secret_hide(text);
+    text_add_printable(&safe, public);
+    AUTO_STRV struct strv lines = strv_split(text_get(&safe), "\n");
+    AUTO_TEXT struct text out = {0};
+    for (size_t i = 0; i < lines.count; i++)
+        text_printf(&out, "gpulaunch: %s%s\n", i ? "  " : label, lines.items[i]);
+    writer_write(STDERR_FILENO, &(struct source){.prefix = ""}, out.data, out.length,
+                 WRITE_OWN_LINE);
+}
+
 void writer_check_log(void)
 {
     pthread_mutex_lock(&writer.lock);
@@ -370,4 +380,21 @@ void writer_discard(void)
         }
     }
     pthread_mutex_unlock(&writer.lock);
+}
+
+void output_note_loss(const char *format, ...)
+{
+    FORMAT_ARGUMENTS(text, format);
+    AUTO_FREE char *warning = xformat("some of the ranks' output is lost: %s\nno rank is stopped "
+                                      "for this, but the exit code will not be 0",
+                                      text);
+    if (atomic_compare_exchange_strong(&writer.loss, &(char *){NULL}, text)) {
+        text = NULL;
+        writer_print("warning: ", warning);
+    }
+}
+
+const char *output_loss(void)
+{
+    return writer.loss;
 }

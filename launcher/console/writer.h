@@ -2,7 +2,6 @@
  * stalls nothing. O_NONBLOCK is no option: it would reach the user's shell as well. */
 #pragma once
 
-#include "base/strv.h"
 #include "launcher/console/line_merge.h"
 #include "launcher/console/log_file.h"
 
@@ -37,6 +36,8 @@ void writer_share(int fd);
 /* For any thread. Returns false if the bytes were not taken. */
 bool writer_write(int fd, struct source *source, const char *bytes, size_t length,
                   enum write_mode mode);
+/* Our own lines, as launcher/console/messages.h describes them. `label` begins the first. */
+void writer_print(const char *label, const char *text);
 /* Blocks for at most `seconds`. Returns whether all was written. */
 bool writer_flush(double seconds);
 /* Has the log of --detach made again, if it has been removed, before writer_flush succeeds. */
@@ -44,3 +45,9 @@ void writer_check_log(void);
 struct backlog writer_backlog(void);
 /* Drops the ranks' output that is queued. */
 void writer_discard(void);
+
+/* Notes that some of the ranks' output is in no file and on no console. That stops no rank, but the
+ * job is then no success. For any thread; the first call warns. */
+void output_note_loss(const char *format, ...) PRINTF_LIKE(1, 2);
+/* The first call's text, or NULL. */
+const char *output_loss(void);

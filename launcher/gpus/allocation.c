@@ -3,8 +3,7 @@
 #include "health/gpus/visible.h"
 #include "launcher/gpus/auto_pick.h"
 #include "launcher/gpus/list.h"
-
-#include <string.h>
+#include "launcher/gpus/numa.h"
 
 static int choose(struct allocation *allocation, const struct config *config, const char *list,
                   const struct inventory *inventory, struct error *err)

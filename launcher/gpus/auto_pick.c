@@ -3,18 +3,12 @@
 #include "health/checks/checks.h"
 #include "health/gpus/nvml.h"
 #include "health/gpus/visible.h"
-
-#include <string.h>
+#include "health/leftovers/leftovers.h"
 
 /* Each outweighs all that the next can add up to. */
 #define COST_OF_SHARING 1e9
 #define COST_OF_OTHER_MODEL 1e5
 #define COST_OF_NO_NVLINK 100
-
-static int64_t free_memory(const struct gpu *gpu)
-{
-    return field_int(gpu->readings, "memory_free");
-}
 
 /* Adds why no wait would make it fit, if so. */
 static void describe_unfitness(struct text *why, const struct gpu *gpu,
@@ -22,7 +16,7 @@ static void describe_unfitness(struct text *why, const struct gpu *gpu,
 {
     if (gpu->mig_enabled)
         text_printf(why, "is in MIG mode");
-    else if (!gpu->processes && gpu->memory_used < 0)
+    else if (!gpu->processes.known && gpu->memory_used < 0)
         text_printf(why, "does not say whether it is in use");
     for (int id = 0; id < FINDING_COUNT && !why->length; id++)
         if (id != FIND_DRIVER_FABRIC && findings->items[id].status == STATUS_FAIL &&
@@ -32,7 +26,7 @@ static void describe_unfitness(struct text *why, const struct gpu *gpu,
 
 static bool has_room(const struct gpu *gpu, const struct config *config)
 {
-    return config->sharing.min_free && free_memory(gpu) >= config->sharing.min_free &&
+    return config->sharing.min_free && gpu->memory_free >= config->sharing.min_free &&
            !gpu_is_exclusive(gpu);
 }
 
@@ -59,19 +53,19 @@ static void describe_holders(struct text *why, const struct gpu *gpu, const stru
 
 static double distance(const struct gpu *a, const struct gpu *b)
 {
-    const json_t *pcie =
-        json_array_get(json_object_get(a->readings, "pcie_distances"), (size_t)b->index);
+
     double cost = strcmp(a->name, b->name) == 0 ? 0 : COST_OF_OTHER_MODEL;
-    if (gpu_has_peer(a, "nvlink_peers", b))
+    if (gpu_has_nvlink_to(a, b))
         return cost;
-    return cost + COST_OF_NO_NVLINK + (pcie ? json_number_value(pcie) : (double)NV_ACROSS_SOCKETS);
+    return cost + COST_OF_NO_NVLINK +
+           (gpu_bit(b) ? a->pcie_distances[b->index] : NV_ACROSS_SOCKETS);
 }
 
 static double cost_of_adding(const struct gpu_set *group, const struct gpu *gpu)
 {
     double cost = 0;
     if (gpu_is_busy(gpu))
-        cost = COST_OF_SHARING - ((double)free_memory(gpu) / (double)(1LL << 44));
+        cost = COST_OF_SHARING - ((double)gpu->memory_free / (double)(1LL << 44));
     for (size_t i = 0; i < group->count; i++)
         cost += distance(group->gpus[i], gpu);
     return cost;
@@ -188,8 +182,37 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
     }
     AUTO_TEXT struct text need = {0};
     gpu_pick_describe_need(&need, config, wanted);
-    error_set(err, EXIT_SETUP, "the job needs %s, and %zu %s available%s%s", text_get(&need),
-              available.count, available.count == 1 ? "is" : "are", report.length ? ":" : "",
-              text_get(&report));
+    if (!wanted && count > inventory->count && inventory->count)
+        error_set(err, EXIT_SETUP,
+                  "the job needs %s, but this machine has only %zu, so waiting cannot help%s",
+                  text_get(&need), inventory->count, text_get(&report));
+    else
+        error_set(err, EXIT_SETUP, "the job needs %s, and %zu %s available%s%s", text_get(&need),
+                  available.count, available.count == 1 ? "is" : "are", report.length ? ":" : "",
+                  text_get(&report));
     return fit < count ? PICK_NEVER : PICK_LATER;
+}
+
+bool gpu_pick_describe_leftovers(struct text *text, const struct inventory *inventory)
+{
+    AUTO_PROCESS_TABLE struct process_table table = process_table_read(inventory, READ_MARKED);
+    leftovers_classify(&table, inventory, NULL, 0);
+    uint64_t bits = 0;
+    for (size_t i = 0; i < table.count; i++)
+        if (table.items[i].kind == PROCESS_LEFTOVER && process_user(&table.items[i]) == geteuid())
+            bits |= process_gpus(&table.items[i]);
+    AUTO_GPU_SET struct gpu_set held = {0};
+    bool others = false;
+    for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
+        if (bits & gpu_bit(gpu))
+            gpu_set_add(&held, gpu);
+        else
+            others |= gpu_is_busy(gpu);
+    }
+    if (!held.count)
+        return false;
+    text_printf(text, "\nleftovers of a dead job of yours hold ");
+    gpu_set_describe(text, &held);
+    text_printf(text, "; they will not end by themselves: run gpulaunch clean");
+    return !others;
 }

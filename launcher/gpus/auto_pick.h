@@ -22,3 +22,6 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
 /* Adds "2 idle GPUs", or "GPUs 1,2 to be idle". */
 void gpu_pick_describe_need(struct text *text, const struct config *config,
                             const struct gpu_set *wanted);
+
+/* Adds a line if this user's dead jobs still hold GPUs. Gives whether nothing else holds any. */
+bool gpu_pick_describe_leftovers(struct text *text, const struct inventory *inventory);

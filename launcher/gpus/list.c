@@ -1,16 +1,10 @@
 #include "launcher/gpus/list.h"
 
 #include "base/parse.h"
-#include "base/strv.h"
 #include "health/gpus/visible.h"
+#include "launcher/config/gpu_syntax.h"
 
-#include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
 #include <strings.h>
-
-#define DIGITS "0123456789"
-#define HEX DIGITS "abcdefABCDEF"
 
 struct selection {
     const struct inventory *inventory;
@@ -19,64 +13,6 @@ struct selection {
     struct gpu_set *chosen;
     struct error *err;
 };
-
-static struct strv split_items(const char *typed)
-{
-    AUTO_FREE char *clean = parse_clean(typed);
-    AUTO_TEXT struct text tight = {0};
-    /* "0 - 3" and "cuda: 1" are one item each, but "0 -1" is two. */
-    for (const char *c = clean; *c; c++) {
-        bool after_mark = tight.length && strchr("-:", tight.data[tight.length - 1]);
-        if (*c != ' ' || !(after_mark || starts_with(c + strspn(c, " "), "- ")))
-            text_add(&tight, c, 1);
-    }
-    return strv_split(text_get(&tight), ",; \t\r\n[](){}'\"");
-}
-
-static bool skip_word(const char **at, const char *word)
-{
-    bool found = strncasecmp(*at, word, strlen(word)) == 0;
-    *at += found ? strlen(word) : 0;
-    return found;
-}
-
-static bool scan_index(const char **at, long *index)
-{
-    if (!skip_word(at, "cuda:") && !skip_word(at, "gpu:"))
-        skip_word(at, "gpu");
-    size_t digits = strspn(*at, DIGITS);
-    *index = strtol(*at, NULL, 10);
-    *at += digits;
-    return digits > 0 && digits < 8;
-}
-
-static bool scan_range(const char *item, long *first, long *last)
-{
-    if (!scan_index(&item, first))
-        return false;
-    *last = *first;
-    return (!skip_word(&item, "-") || scan_index(&item, last)) && !*item;
-}
-
-/* PyTorch prints a UUID without its "GPU-". */
-static bool is_uuid(const char *item)
-{
-    bool prefixed = skip_word(&item, "GPU-") || skip_word(&item, "MIG-");
-    return (prefixed ? *item != '\0' : strspn(item, HEX) == 8) && !item[strspn(item, HEX "-")];
-}
-
-bool gpu_list_continues(const char *word)
-{
-    AUTO_STRV struct strv items = split_items(word);
-    long first;
-    long last;
-    for (size_t i = 0; i < items.count; i++)
-        if (!scan_range(items.items[i], &first, &last) && !is_uuid(items.items[i]) &&
-            strcmp(items.items[i], "-") != 0)
-            return false;
-    /* A module may be called gpu0 or deadbeef. */
-    return *word && (!isalpha((unsigned char)*word) || strpbrk(word, ":,-"));
-}
 
 static bool is_inside(const struct gpu_set *fence, const struct gpu *gpu)
 {
@@ -129,7 +65,7 @@ static int choose_index(const struct selection *selection, long index)
 static int choose_uuid(const struct selection *selection, const char *item)
 {
     const struct gpu *found = NULL;
-    size_t skipped = strspn(item, HEX) == 8 ? strlen("GPU-") : 0;
+    size_t skipped = strspn(item, HEX_DIGITS) == 8 ? strlen("GPU-") : 0;
     for (size_t i = 0; i < selection->inventory->count; i++) {
         const struct gpu *gpu = &selection->inventory->gpus[i];
         if (strlen(gpu->uuid) < skipped ||
@@ -165,9 +101,9 @@ static int choose_item(const struct selection *selection, const char *item)
     long last;
     if (strcasecmp(item, "all") == 0)
         return choose_all(selection);
-    if (is_uuid(item))
+    if (gpu_item_is_uuid(item))
         return choose_uuid(selection, item);
-    if (!scan_range(item, &first, &last))
+    if (!gpu_item_is_range(item, &first, &last))
         return FAIL(
             selection->err, EXIT_USAGE,
             "'%.100s' is no GPU number, range or UUID; write 1,2,3 or 0-3, or all or auto:N alone",
@@ -186,12 +122,17 @@ int gpu_list_select(const char *typed, const struct inventory *inventory, char *
                     struct gpu_set *chosen, struct error *err)
 {
     AUTO_GPU_SET struct gpu_set fence = visible_gpus(inventory, env, NULL);
-    AUTO_STRV struct strv items = split_items(typed);
+    AUTO_STRV struct strv items = gpu_list_split(typed);
     struct selection selection = {inventory, env, fence, chosen, err};
     if (!items.count)
         return FAIL(err, EXIT_USAGE, "the list is empty; write 1,2,3 or 0-3 or all");
-    for (size_t i = 0; i < items.count; i++)
-        if (choose_item(&selection, items.items[i]) < 0)
-            return -1;
-    return 0;
+    int result = 0;
+    for (size_t i = 0; i < items.count && result == 0; i++)
+        result = choose_item(&selection, items.items[i]);
+    int count;
+    if (result < 0 && err->exit_code == EXIT_USAGE && parse_int(typed, 1, (int)fence.count, &count))
+        return FAIL(err, EXIT_USAGE,
+                    "%s\n--gpus takes a list, not a count; for %d GPU%s, write --gpus auto:%d",
+                    err->text, count, plural((size_t)count), count);
+    return result;
 }

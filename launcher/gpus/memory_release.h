@@ -1,7 +1,12 @@
-/* After the job's processes are gone: did their GPU memory come back? */
+/* After processes have ended: did their GPU memory come back? */
 #pragma once
 
-#include "launcher/job/state.h"
+#include "base/proc.h"
+#include "health/gpus/inventory.h"
 
-/* Waits a few seconds for the driver, and warns of what stays. */
-void gpu_memory_confirm(const struct job *job);
+/* The driver needs a moment. Calls `is_pending` until it gives false, for a few seconds at most,
+ * or until a stop signal comes. Gives its last answer. */
+bool memory_await_release(bool (*is_pending)(void *context), void *context);
+/* For the end of an attempt. It warns of what stays. */
+void memory_confirm_release(const struct gpu_set *gpus, const struct pids *ranks, char *const *env,
+                            double timeout);

@@ -3,8 +3,6 @@
 #include "base/file.h"
 
 #include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define SIZE sizeof(struct cpus)
 

@@ -1,12 +1,10 @@
 /* The CPUs near a rank's GPU, by torchrun's four rules, from sysfs. */
 #pragma once
 
-#include "base/error.h"
 #include "health/gpus/inventory.h"
+#include "launcher/config/config.h"
 
 #include <sched.h>
-
-enum numa_mode { NUMA_NODE, NUMA_SOCKET, NUMA_EXCLUSIVE, NUMA_CORE_COMPLEX, NUMA_NONE };
 
 /* cpu_set_t alone ends at 1,024. */
 struct cpus {

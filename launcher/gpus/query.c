@@ -1,11 +1,7 @@
 #include "launcher/gpus/query.h"
 
-#include "base/clock.h"
-#include "base/strv.h"
 #include "health/embedded.h"
 #include "launcher/process/supervisor.h"
-
-#include <string.h>
 
 #define SECONDS_FOR_A_CHANGE 5 /* of a reading that is about to */
 #define SECONDS_FOR_CUDA 20
@@ -14,15 +10,17 @@
 static bool read_order(struct inventory *inventory, struct question *question,
                        const struct gpu_query *query)
 {
-    json_auto_t *order = json_incref(query->known_order);
-    if (!order) {
-        question_ask_more(question, json_pack("{sb}", "all_cards", true));
-        order = question_await(question, "order", fmin(query->timeout, SECONDS_FOR_CUDA),
-                               &(struct error){0});
+    if (query->known_order.count) {
+        inventory_set_order(inventory, &query->known_order);
+        return true;
     }
-    order = order ? order : json_array();
-    inventory_set_order(inventory, order);
-    return !json_is_array(order) || json_array_size(order) > 0;
+    question_ask_more(question, json_pack("{sb}", "all_cards", true));
+    json_auto_t *answer = question_await(question, "order", fmin(query->timeout, SECONDS_FOR_CUDA),
+                                         &(struct error){0});
+    AUTO_STRV struct strv order = decode_texts(answer);
+    if (!json_is_null(answer)) /* null: there is no CUDA to ask */
+        inventory_set_order(inventory, &order);
+    return json_is_null(answer) || order.count > 0;
 }
 
 /* A guess at what the inherited numbers mean could put the job on someone else's card. */
@@ -33,8 +31,7 @@ static void read_inherited_order(struct inventory *inventory, const struct gpu_q
                   json_object());
     json_auto_t *order = question_await(&question, "order", query->timeout, &(struct error){0});
     question_close(&question);
-    if (json_array_size(order))
-        json_object_set(inventory->document, "inherited_order", order);
+    inventory->inherited_order = decode_texts(order);
 }
 
 double query_gpus(struct inventory *inventory, const struct gpu_query *query)

@@ -8,8 +8,9 @@ struct gpu_query {
     char *const *env;
     double timeout;
     enum inventory_depth depth;
-    bool in_order;       /* CUDA is asked how it numbers the cards */
-    json_t *known_order; /* an earlier inventory's "cuda_order", which spares that; or NULL */
+    bool in_order; /* CUDA is asked how it numbers the cards */
+    struct strv
+        known_order; /* an earlier inventory's cuda_order, so that CUDA is not asked again */
 };
 
 /* A driver that hangs or crashes gives an inventory that says so. Gives the seconds that it took.

@@ -2,22 +2,10 @@
 
 #include "base/abstract_socket.h"
 #include "base/clock.h"
+#include "base/host.h"
 #include "base/parse.h"
-#include "base/proc.h"
-
-#include <errno.h>
-#include <limits.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #define MOST_SLOTS 64
-
-static struct {
-    int *fds;
-    size_t count;
-} held;
 
 static struct reservation *find(const struct reservations *all, const char *uuid, int slot)
 {
@@ -82,56 +70,57 @@ void reservations_free(struct reservations *reservations)
 }
 
 /* False only if someone else has it: where no socket can be made, the job goes on unreserved. */
-static bool hold(char *name)
+static bool hold(struct reserved_gpus *held, char *name)
 {
     AUTO_FREE char *owned = name;
     int fd = abstract_bind(owned);
     if (fd >= 0)
-        *APPEND(held.fds, held.count) = fd;
+        *APPEND(held->fds, held->count) = fd;
     return fd >= 0 || errno != EADDRINUSE;
 }
 
-static bool take_seat(const struct gpu *gpu, int slot)
+static bool take_slot(struct reserved_gpus *held, const struct gpu *gpu, int slot)
 {
-    return hold(xformat("gpu/%s/%d", gpu->uuid, slot));
+    return hold(held, xformat("gpu/%s/%d", gpu->uuid, slot));
 }
 
-static void sign(const struct gpu *gpu, int slot, const char *job_id)
+static void sign(struct reserved_gpus *held, const struct gpu *gpu, int slot, const char *job_id)
 {
-    hold(xformat("gpu/%s/%d/%u/%s/%.1f", gpu->uuid, slot, geteuid(), job_id,
-                 clock_read(CLOCK_REALTIME)));
+    hold(held, xformat("gpu/%s/%d/%u/%s/%.1f", gpu->uuid, slot, geteuid(), job_id,
+                       clock_read(CLOCK_REALTIME)));
 }
 
-bool reservation_try(const struct gpu_set *gpus, struct reservations *seen, const char *job_id)
+bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
+                     struct reservations *seen, const char *job_id)
 {
     AUTO_FREE int *slots = xcalloc(gpus->count, sizeof *slots);
     for (size_t i = 0; i < gpus->count; i++) {
         while (find(seen, gpus->gpus[i]->uuid, slots[i]))
             slots[i]++;
-        if (!take_seat(gpus->gpus[i], slots[i])) {
+        if (!take_slot(held, gpus->gpus[i], slots[i])) {
             note(seen, gpus->gpus[i]->uuid, slots[i]);
-            reservation_release();
+            reservation_release(held);
             return false;
         }
     }
     for (size_t i = 0; i < gpus->count; i++)
-        sign(gpus->gpus[i], slots[i], job_id);
+        sign(held, gpus->gpus[i], slots[i], job_id);
     return true;
 }
 
-void reservation_join(const struct gpu_set *gpus, const char *job_id)
+void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, const char *job_id)
 {
     for (size_t i = 0; i < gpus->count; i++) {
         int slot = 0;
-        while (slot < MOST_SLOTS && !take_seat(gpus->gpus[i], slot))
+        while (slot < MOST_SLOTS && !take_slot(held, gpus->gpus[i], slot))
             slot++;
-        sign(gpus->gpus[i], slot, job_id);
+        sign(held, gpus->gpus[i], slot, job_id);
     }
 }
 
-void reservation_release(void)
+void reservation_release(struct reserved_gpus *held)
 {
-    while (held.count)
-        close(held.fds[--held.count]);
-    free_at(&held.fds);
+    while (held->count)
+        close(held->fds[--held->count]);
+    free_at(&held->fds);
 }

@@ -9,10 +9,7 @@
  * Seats after the first are for GPUs that jobs share. */
 #pragma once
 
-#include "base/strv.h"
 #include "health/gpus/inventory.h"
-
-#include <sys/types.h>
 
 #define AUTO_RESERVATIONS __attribute__((cleanup(reservations_free)))
 
@@ -40,8 +37,15 @@ struct reservations reservations_parse(const struct strv *names, char *const *en
 void reservation_describe(struct text *text, const struct reservation *reservation);
 void reservations_free(struct reservations *reservations);
 
-/* Reserves all of the GPUs or none. A seat that was taken since `seen` was read is added to it. */
-bool reservation_try(const struct gpu_set *gpus, struct reservations *seen, const char *job_id);
+/* The names that one job holds. */
+struct reserved_gpus {
+    int *fds;
+    size_t count;
+};
+
+/* Reserves all of the GPUs or none. A slot that was taken since `seen` was read is added to it. */
+bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
+                     struct reservations *seen, const char *job_id);
 /* Reserves them beside whoever else has. */
-void reservation_join(const struct gpu_set *gpus, const char *job_id);
-void reservation_release(void);
+void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, const char *job_id);
+void reservation_release(struct reserved_gpus *held);

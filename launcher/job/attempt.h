@@ -1,9 +1,40 @@
-/* One run of the ranks: start them, follow the lifecycle until nothing is left, record the end. */
+/* One run of the ranks: start them, watch until nothing of them is left, and find out why. */
 #pragma once
 
+#include "launcher/job/shutdown.h"
 #include "launcher/job/state.h"
+#include "launcher/ranks/torch_store.h"
+#include "launcher/watch/activity.h"
+#include "launcher/watch/file_timer.h"
+#include "launcher/watch/gpu_holders.h"
+#include "launcher/watch/hang_check.h"
 
-/* Fills job->outcome. Fails only if the ranks could not be started. */
-int attempt_run(struct job *job, struct error *err);
+struct attempt {
+    struct job *job;
+    struct plan plan;
+    char *log_dir;
+    struct tmpdir *tmpdir;
+    struct store store;
+    struct ranks ranks;
+    struct capture *capture;
+    struct file_timer timer;
+    struct rank_watch watch;
+    struct gpu_monitor monitor;
+    struct gpu_holders holders;
+    struct activity activity;
+    struct hang_check hang_check;
+    struct shutdown shutdown;
+    double finished_at; /* when this node's ranks had, while others' still ran */
+    bool failed;
+    bool failed_before_signal;
+};
+
+/* `attempt` must stay in place. After a failure it is already closed. */
+int attempt_start(struct attempt *attempt, struct job *job, struct error *err);
+/* attempt_watch.c. Returns when nothing of the attempt is left. */
+void attempt_watch(struct attempt *attempt);
+/* Fills job->cause, from this node's ranks or from those of all nodes. */
+void attempt_find_cause(struct attempt *attempt);
+void attempt_close(struct attempt *attempt);
 /* For --dry-run: one shell line for each rank, on standard output. */
 int attempt_print_plan(struct job *job, struct error *err);

@@ -1,63 +1,43 @@
 #include "launcher/job/detach.h"
 
 #include "base/file.h"
-#include "base/host.h"
 #include "base/shared_server.h"
 #include "base/signals.h"
 #include "base/spawn.h"
+#include "launcher/console/messages.h"
 #include "launcher/console/writer.h"
-#include "launcher/records/record.h"
+#include "launcher/process/front.h"
+#include "launcher/records/folder.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-static int to_shell = -1;
-
-struct label detach_job_id(void)
-{
-    static struct label id;
-    if (!id.text[0])
-        snprintf(id.text, sizeof id.text, "%.8s", random_uuid().text);
-    return id;
-}
-
-bool detach_is_awaited(void)
-{
-    return to_shell >= 0;
-}
-
-void detach_release(void)
+void detach_release(int *to_shell)
 {
     writer_flush(0.2);
-    ssize_t unused = write(to_shell, "", 1);
+    ssize_t unused = write(*to_shell, "", 1);
     (void)unused;
-    close_at(&to_shell);
+    close_at(to_shell);
 }
 
 /* Where the output goes if the records' folder cannot take it, now or later. */
-static struct strv spare_paths(const struct config *config)
+static struct strv spare_paths(char *const *env, const char *job_id)
 {
     AUTO_FREE char *here = getcwd(NULL, 0);
-    const char *const folders[] = {here, env_get(config->env, "TMPDIR"), "/tmp", "/var/tmp"};
+    const char *const folders[] = {here, env_get(env, "TMPDIR"), "/tmp", "/var/tmp"};
     struct strv paths = {0};
     for (size_t i = 0; i < COUNT_OF(folders); i++)
         if (folders[i] && *folders[i] == '/')
-            strv_addf(&paths, "%s/gpulaunch-%s.log", folders[i], detach_job_id().text);
+            strv_addf(&paths, "%s/gpulaunch-%s.log", folders[i], job_id);
     return paths;
 }
 
-static int open_output(struct log_file *log, const struct config *config, const struct strv *spares)
+static int open_output(struct log_file *log, char *const *env, const char *job_id,
+                       const struct strv *spares)
 {
-    *log = (struct log_file){
-        .private_folder = record_folder(config->env, true), .private = true, .fd = -1};
+    *log = (struct log_file){.private_folder = record_folder(env, true), .private = true, .fd = -1};
     if (log->private_folder)
-        log->path = xformat("%s/%s.log", log->private_folder, detach_job_id().text);
+        log->path = xformat("%s/%s.log", log->private_folder, job_id);
     return log->path && log_file_try(log) ? 0 : log_file_move(log, spares);
 }
 
@@ -81,16 +61,6 @@ static void leave_the_terminal(int output)
     dup2(output, STDERR_FILENO);
 }
 
-/* Up to the present end only, since a rank may write faster than the terminal shows. */
-static void show_news(int output, off_t *shown)
-{
-    char bytes[4096];
-    off_t end = lseek(output, 0, SEEK_END);
-    for (ssize_t length; *shown < end && (length = pread(output, bytes, sizeof bytes, *shown)) > 0;
-         *shown += length)
-        file_write_all(STDERR_FILENO, bytes, (size_t)length);
-}
-
 /* Gives -1 once the job is under way, or else the launcher's exit code. */
 static int await_start(pid_t front, int word, int output, const sigset_t *relayed)
 {
@@ -106,13 +76,14 @@ static int await_start(pid_t front, int word, int output, const sigset_t *relaye
         int status;
         bool ended = waitpid(front, &status, WNOHANG) == front;
         bool started = !interrupted && read(word, &(char){0}, 1) == 1;
-        show_news(output, &shown);
+        file_copy_new(output, &shown, STDERR_FILENO);
         if (started || ended)
             return started ? -1 : status_exit_code(status);
     }
 }
 
-int detach_run(const struct config *config, supervised_work *work, struct error *err)
+int detach_run(const struct supervision *supervision, const char *job_id, int *to_shell,
+               struct error *err)
 {
     static const int stop_signals[] = {SIGINT, SIGTERM, SIGQUIT};
     front_fill_closed_streams();
@@ -120,9 +91,9 @@ int detach_run(const struct config *config, supervised_work *work, struct error 
         return FAIL(err, EXIT_USAGE,
                     "--detach does not work inside another gpulaunch job, whose end would stop "
                     "this one; leave it out here, or run this script without gpulaunch");
-    AUTO_STRV struct strv spares = spare_paths(config);
+    AUTO_STRV struct strv spares = spare_paths(supervision->env, job_id);
     __attribute__((cleanup(log_file_free))) struct log_file log;
-    if (open_output(&log, config, &spares) < 0)
+    if (open_output(&log, supervision->env, job_id, &spares) < 0)
         return FAIL(err, EXIT_SETUP,
                     "--detach has nowhere to keep the output: %s; set GPULAUNCH_STATE_DIR to a "
                     "folder that you can write to",
@@ -141,25 +112,25 @@ int detach_run(const struct config *config, supervised_work *work, struct error 
                     strerror(errno));
     if (front == 0) {
         close(word[0]);
-        to_shell = word[1];
+        *to_shell = word[1];
         leave_the_terminal(log.fd);
         writer_use_log(log, strv_copy(spares.items));
         log = LOG_FILE_NONE;
-        return front_run(config, work);
+        return front_run(supervision);
     }
     int exit_code = await_start(front, word[0], log.fd, &relayed);
-    struct label id = detach_job_id();
+
     if (exit_code > 0) {
-        json_auto_t *record = record_read(config->env, id.text);
-        if (!record)
+        AUTO_RECORD struct record record = {0};
+        if (!record_read(&record, supervision->env, job_id))
             unlink(log.path); /* all of it has been shown */
         return exit_code;
     }
-    messages_set_verbosity(config->verbosity);
-    if (starts_with(path_name(log.path), id.text))
-        say("job %s is in the background; follow it with gpulaunch logs -f %s", id.text, id.text);
+
+    if (starts_with(path_name(log.path), job_id))
+        say("job %s is in the background; follow it with gpulaunch logs -f %s", job_id, job_id);
     else
-        say_warning("job %s is in the background, with its output in %s", id.text, log.path);
-    puts(id.text);
+        say_warning("job %s is in the background, with its output in %s", job_id, log.path);
+    puts(job_id);
     return 0;
 }

@@ -2,12 +2,12 @@
  * started shows that file, and passes on Ctrl-C, until the job has started, is queued, or fails. */
 #pragma once
 
-#include "launcher/process/front.h"
+#include "base/common.h"
+#include "launcher/process/subreaper.h"
 
-/* As front_run. After a good start it prints the job's id, and gives 0. */
-int detach_run(const struct config *config, supervised_work *work, struct error *err);
-/* The id of this launch's job, the same in all of the launcher's processes. */
-struct label detach_job_id(void);
-/* For the supervisor: whether the shell is still waiting, and the word that lets it go on. */
-bool detach_is_awaited(void);
-void detach_release(void);
+/* As front_run. After a good start it prints the job's id, and gives 0. In the launcher, `to_shell`
+ * becomes the pipe on which the shell's process waits. */
+int detach_run(const struct supervision *supervision, const char *job_id, int *to_shell,
+               struct error *err);
+/* Lets the shell go on. */
+void detach_release(int *to_shell);

@@ -2,16 +2,10 @@
 
 #include "base/file.h"
 #include "base/secret.h"
-#include "launcher/console/messages.h"
 #include "launcher/process/file_task.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
 #include <time.h>
-#include <unistd.h>
 
 /* NULL for a file that is absent or was cut short. */
 static json_t *load(const struct plan *plan, int local_rank)
@@ -57,28 +51,27 @@ void error_file_read(struct rank_watch *watch)
     }
 }
 
-void error_file_pass_up(const struct outcome *outcome, const struct plan *plan)
+void error_file_pass_up(const struct cause *cause, const struct plan *plan)
 {
     const char *path = env_get(plan->config->env, "TORCHELASTIC_ERROR_FILE");
-    if (!path || !*path || (!outcome->cause.kind && plan->attempt == 0))
+    if (!path || !*path || (!cause->kind && plan->membership.restarts == 0))
         return;
-    if (!outcome->cause.kind) {
+    if (!cause->kind) {
         free(file_task_run(replace, (const char *[]){path, NULL}));
         return;
     }
-    int local_rank = outcome->cause.rank - plan->membership.first_rank;
+    int local_rank = cause->rank - plan->membership.first_rank;
     json_auto_t *record = local_rank < 0 || local_rank >= plan->membership.local_ranks
                               ? NULL
                               : load(plan, local_rank);
     if (!json_object_get(record, "message")) {
         AUTO_FREE char *stamp = xformat("%lld", (long long)time(NULL));
         json_decref(record);
-        record =
-            json_pack("{s{so s{ss ss}}}", "message", "message", encode_text(outcome->cause.message),
-                      "extraInfo", "py_callstack", "", "timestamp", stamp);
+        record = json_pack("{s{so s{ss ss}}}", "message", "message", encode_text(cause->message),
+                           "extraInfo", "py_callstack", "", "timestamp", stamp);
     }
     json_object_set_new(json_object_get(record, "message"), "errorCode",
-                        json_integer(outcome->exit_code));
+                        json_integer(cause->exit_code));
     AUTO_FREE char *text = encode_line(record);
     AUTO_FREE char *written = file_task_run(replace, (const char *[]){path, text, NULL});
     if (!written)

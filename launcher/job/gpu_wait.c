@@ -1,14 +1,11 @@
 #include "launcher/job/gpu_wait.h"
 
 #include "base/abstract_socket.h"
-#include "base/clock.h"
 #include "base/host.h"
 #include "launcher/gpus/auto_pick.h"
 #include "launcher/gpus/query.h"
-#include "launcher/job/multinode.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
-#include "launcher/ranks/environment.h"
 
 #define OPTIONAL_QUERY_SECONDS 10
 #define SECONDS_TO_GATHER 1 /* for another launcher to get all of its seats, or give them up */
@@ -25,7 +22,7 @@ static int query(struct job *job, enum inventory_depth depth, bool same_order, s
     const struct config *config = job->config;
     bool needed = config->gpus || config->check.enabled || config->count == COUNT_GPUS ||
                   config->count == COUNT_AUTO;
-    json_auto_t *order = json_incref(json_object_get(job->inventory.document, "cuda_order"));
+    AUTO_STRV struct strv order = strv_copy(same_order ? job->inventory.cuda_order.items : NULL);
     allocation_free(&job->allocation);
     inventory_free(&job->inventory);
     job->check_began = loop_now();
@@ -36,7 +33,7 @@ static int query(struct job *job, enum inventory_depth depth, bool same_order, s
                                               : fmin(config->check.timeout, OPTIONAL_QUERY_SECONDS),
                             .depth = depth,
                             .in_order = true,
-                            .known_order = same_order && json_array_size(order) ? order : NULL});
+                            .known_order = order});
     return supervisor_check_stop(err);
 }
 
@@ -71,15 +68,15 @@ static bool someone_is_gathering(const struct reservations *reserved)
     return false;
 }
 
-static enum pick reserve(struct gpu_set *picked, const struct job *job,
-                         const struct gpu_set *wanted, struct error *err)
+static enum pick reserve(struct gpu_set *picked, struct job *job, const struct gpu_set *wanted,
+                         struct error *err)
 {
     for (double deadline = loop_now() + SECONDS_TO_GATHER;; rest(0.02)) {
         AUTO_RESERVATIONS struct reservations seen = reservations_read(job->config->env);
         enum pick pick;
         while ((pick = gpu_pick(picked, job->config, &job->inventory, wanted, &seen, err)) ==
                    PICKED &&
-               !reservation_try(picked, &seen, job->id.text))
+               !reservation_try(&job->reserved, picked, &seen, job->id.text))
             gpu_set_free(picked);
         if (pick != PICK_LATER || !someone_is_gathering(&seen) || loop_now() >= deadline)
             return pick;
@@ -105,7 +102,7 @@ static enum pick try_once(struct job *job, bool same_order, struct error *err)
         return PICKED;
     if (config->sharing.wait >= 0)
         return reserve(&picked, job, &job->allocation.used, err);
-    reservation_join(&job->allocation.used, job->id.text);
+    reservation_join(&job->reserved, &job->allocation.used, job->id.text);
     return PICKED;
 }
 
@@ -125,36 +122,20 @@ static enum pick try_again(struct job *job, double *failing_since, struct error 
     return loop_now() < *failing_since + SECONDS_FOR_THE_DRIVER ? PICK_LATER : PICK_NEVER;
 }
 
-static bool waits_together(const struct config *config)
+int gpu_wait_count_ranks(struct job *job, struct error *err)
 {
-    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    return config->sharing.wait >= 0 && rdzv->most > 1 && rdzv->is_static && !config->dry_run;
-}
-
-const char *gpu_wait_purpose(const struct config *config)
-{
-    return waits_together(config) ? "launch with --wait" : "launch";
-}
-
-static int meet(struct job *job, struct error *err)
-{
-    const struct config *config = job->config;
     if (try_once(job, false, err) == PICK_NEVER)
         return -1;
-    reservation_release();
-    int gpus = config->sharing.auto_count;
-    int ranks = gpus ? allocation_count_ranks(config, gpus) : job->allocation.ranks;
-    if (!(job->cluster = cluster_open(config, gpu_wait_purpose(config), ranks, err)) ||
-        cluster_join(job, err) < 0)
-        return -1;
-    job->cluster->unused = true;
-    return 0;
+    reservation_release(&job->reserved);
+    int gpus = job->config->sharing.auto_count;
+    return gpus ? allocation_count_ranks(job->config, gpus) : job->allocation.ranks;
 }
 
-static enum pick agree(struct cluster *cluster, enum pick own, int turn, struct error *err)
+static enum pick agree(struct job *job, enum pick own, int turn, struct error *err)
 {
-    AUTO_FREE char *lack = xformat("on node %d (%s) %s", cluster->membership.node_rank, host_name(),
-                                   own == PICKED ? "" : err->text);
+    struct cluster *cluster = job->cluster;
+    AUTO_FREE char *lack = xformat("on node %d (%s) %s", cluster_membership(cluster)->node_rank,
+                                   host_name(), own == PICKED ? "" : err->text);
     json_auto_t *answer = cluster_agree(
         cluster, cluster_key("gpus", turn).text,
         own == PICKED ? json_object() : json_pack("{so}", "lack", encode_text(lack)), err);
@@ -162,8 +143,8 @@ static enum pick agree(struct cluster *cluster, enum pick own, int turn, struct 
         return PICK_NEVER;
     if (!json_object_get(answer, "lack"))
         return PICKED;
-    if (cluster->config->sharing.wait >= 0)
-        reservation_release();
+    if (job->config->sharing.wait >= 0)
+        reservation_release(&job->reserved);
     error_set(err, EXIT_SETUP, "%s", field_text(answer, "lack"));
     return PICK_LATER;
 }
@@ -194,6 +175,15 @@ static void rest_in_queue(double waited, double left)
     }
 }
 
+static int refuse(const struct job *job, struct error *err)
+{
+    AUTO_TEXT struct text advice = {0};
+    if (!gpu_pick_describe_leftovers(&advice, &job->inventory))
+        text_printf(&advice, "\n--wait waits for GPUs that are in use%s; gpulaunch ps shows more",
+                    job->config->sharing.min_free ? "" : ", and --min-free SIZE shares them");
+    return FAIL(err, EXIT_SETUP, "%.3700s%s", err->text, advice.data);
+}
+
 static int take(struct job *job, int first_turn, struct error *err)
 {
     const struct sharing_config *sharing = &job->config->sharing;
@@ -205,7 +195,7 @@ static int take(struct job *job, int first_turn, struct error *err)
         bool queued = turn > first_turn;
         enum pick pick = queued ? try_again(job, &failing_since, err) : try_once(job, false, err);
         if (job->cluster && pick != PICK_NEVER)
-            pick = agree(job->cluster, pick, turn, err);
+            pick = agree(job, pick, turn, err);
         double waited = loop_now() - began;
         if (pick == PICKED && queued)
             say("got the GPUs after %s", show_duration(waited).text);
@@ -215,14 +205,16 @@ static int take(struct job *job, int first_turn, struct error *err)
         if (pick != PICK_LATER)
             return pick == PICKED ? 0 : -1;
         if (sharing->wait < 0)
-            return FAIL(err, EXIT_SETUP, "%s\n--wait waits for them%s; gpulaunch ps shows more",
-                        err->text, sharing->min_free ? "" : ", and --min-free SIZE shares them");
+            return refuse(job, err);
         if (waited >= sharing->wait)
             return FAIL(err, EXIT_SETUP, "--wait gave up after %s: %s",
                         show_duration(sharing->wait).text, err->text);
         if (loop_now() >= next_notice) {
-            say("waiting%s%s: %s", isinf(sharing->wait) ? "" : " up to ",
-                isinf(sharing->wait) ? "" : show_duration(sharing->wait - waited).text, err->text);
+            AUTO_TEXT struct text leftovers = {0};
+            gpu_pick_describe_leftovers(&leftovers, &job->inventory);
+            say("waiting%s%s: %s%s", isinf(sharing->wait) ? "" : " up to ",
+                isinf(sharing->wait) ? "" : show_duration(sharing->wait - waited).text, err->text,
+                text_get(&leftovers));
             next_notice = loop_now() + NOTICE_EVERY;
         }
         if (!queued) {
@@ -238,38 +230,27 @@ static int take(struct job *job, int first_turn, struct error *err)
 
 int gpu_wait_take(struct job *job, struct error *err)
 {
-    return waits_together(job->config) && meet(job, err) < 0 ? -1 : take(job, 0, err);
+    return take(job, 0, err);
 }
 
-/* The others of an elastic job need not wait for it. */
-static int leave_and_queue(struct job *job, struct error *err)
-{
-    say("this node's GPUs were taken while it waited for the other nodes");
-    cluster_close(&job->cluster);
-    if (take(job, 0, err) < 0)
-        return -1;
-    job->cluster = cluster_open(job->config, "launch", job->allocation.ranks, err);
-    return job->cluster ? GPUS_TAKEN_OUTSIDE_ROUND : -1;
-}
-
-int gpu_wait_take_again(struct job *job, bool gave_up, struct error *err)
+enum retake gpu_wait_retake(struct job *job, bool released, struct error *err)
 {
     const struct rdzv_settings *rdzv = &job->config->meeting.rdzv;
     if (rdzv->is_static)
         return GPUS_KEPT;
-    enum pick own = gave_up ? try_once(job, false, err) : PICKED;
-    if (own == PICK_LATER && rdzv_is_elastic(rdzv) && !job->cluster->client.server)
-        return leave_and_queue(job, err);
-    enum pick all = own == PICK_NEVER ? own : agree(job->cluster, own, 0, err);
+    enum pick own = released ? try_once(job, false, err) : PICKED;
+    if (own == PICK_LATER && rdzv_is_elastic(rdzv) && !cluster_state(job->cluster).is_endpoint)
+        return GPUS_LOST;
+    enum pick all = own == PICK_NEVER ? own : agree(job, own, 0, err);
     if (all == PICK_LATER && job->config->sharing.wait >= 0)
-        return take(job, 1, err) < 0 ? -1 : GPUS_TAKEN;
+        return take(job, 1, err) < 0 ? GPUS_FAILED : GPUS_TAKEN;
     if (all == PICK_LATER)
         say("waiting: %s", err->text);
     for (int turn = 1; all == PICK_LATER; turn++)
-        all = agree(job->cluster, PICKED, turn, err);
+        all = agree(job, PICKED, turn, err);
     if (all != PICKED)
-        return -1;
-    return gave_up ? GPUS_TAKEN : GPUS_KEPT;
+        return GPUS_FAILED;
+    return released ? GPUS_TAKEN : GPUS_KEPT;
 }
 
 int gpu_wait_renew(struct job *job, struct error *err)

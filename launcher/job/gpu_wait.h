@@ -7,14 +7,19 @@
 
 #include "launcher/job/state.h"
 
-/* Fills job->inventory and job->allocation, and job->cluster if the nodes wait together. */
-int gpu_wait_take(struct job *job, struct error *err);
-/* For cluster_open: nodes that wait together take a step that others do not. */
-const char *gpu_wait_purpose(const struct config *config);
-enum { GPUS_KEPT, GPUS_TAKEN, GPUS_TAKEN_OUTSIDE_ROUND };
+enum retake {
+    GPUS_FAILED,
+    GPUS_KEPT,
+    GPUS_TAKEN, /* they may be other ones */
+    GPUS_LOST,  /* an elastic job goes on without this node, which must leave it and wait alone */
+};
 
-/* For all nodes, once they have a place in a round. One that gave its GPUs up meanwhile takes some
- * again; if it has to queue for them, an elastic job goes on without it, and it must join anew. */
-int gpu_wait_take_again(struct job *job, bool gave_up, struct error *err);
-/* Fills them afresh, with the GPUs that the job already has. */
+/* Fills job->inventory and job->allocation. */
+int gpu_wait_take(struct job *job, struct error *err);
+/* How many ranks the node will have, for nodes that meet before they have GPUs; or -1. */
+int gpu_wait_count_ranks(struct job *job, struct error *err);
+/* For all nodes, once they have a place in a round. One that released its GPUs while it waited for
+ * that takes some again. */
+enum retake gpu_wait_retake(struct job *job, bool released, struct error *err);
+/* Reads the GPUs that the job already has again. */
 int gpu_wait_renew(struct job *job, struct error *err);

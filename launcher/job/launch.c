@@ -1,107 +1,328 @@
+/* The order of a launch, for `run` and `exec` alike:
+ *
+ *     configure -> take GPUs -> meet -> check -> start -> watch -> decide -> report
+ *                                         ^                          |
+ *                                         +-------- restart ---------+
+ *
+ * The steps stand here in that order, and run_steps at the end calls them. */
 #include "launcher/job/launch.h"
 
+#include "base/host.h"
+#include "launcher/check/multinode.h"
 #include "launcher/check/preflight.h"
-#include "launcher/console/messages.h"
+#include "launcher/cluster/network.h"
+#include "launcher/console/writer.h"
 #include "launcher/gpus/memory_release.h"
+#include "launcher/gpus/query.h"
 #include "launcher/job/attempt.h"
+#include "launcher/job/detach.h"
 #include "launcher/job/gpu_wait.h"
-#include "launcher/job/multinode.h"
+#include "launcher/job/nodes.h"
 #include "launcher/job/status.h"
+#include "launcher/process/front.h"
 #include "launcher/process/supervisor.h"
+#include "launcher/ranks/interpreter.h"
+#include "launcher/ranks/log_dir.h"
 
-static enum next_action choose_sequel(const struct job *job)
+/* 1. Configure: look up the files that the command line names. This comes before the launcher's
+ * processes start, so Ctrl-C ends it if a file system stalls, and a mistake changes nothing. */
+static int configure(struct job *job, struct error *err)
 {
-    if (supervisor_stop_requests()->first)
-        return NEXT_END;
-    if (job->cluster)
-        return cluster_next_action(job->cluster);
-    if (!job->outcome.cause.kind || job->outcome.attempts > job->config->max_restarts ||
-        job->outcome.cause.is_deadline)
-        return NEXT_END;
-    if (job->no_restart)
-        say_always("not restarting, since a new attempt would meet the same obstacle");
-    return job->no_restart ? NEXT_END : NEXT_RESTART;
+    const struct config *config = job->config;
+    AUTO_FREE char *why_no_python = NULL;
+    if (!config->command.count)
+        return FAIL(
+            err, EXIT_USAGE,
+            config->exec
+                ? "no command was given; try gpulaunch exec --gpus 0,1 bash train.sh"
+                : "no script was given; try gpulaunch --gpus 0,1 train.py, or gpulaunch --help");
+    if (config->report &&
+        !(job->report = result_file_check("--report", config->report, config->env, err)))
+        return -1;
+    if (program_check_libraries(&config->check, err) < 0)
+        return -1;
+    if (config->exec && program_find_python_to_check(config, &job->python, &why_no_python, err) < 0)
+        return -1;
+    if (!(job->program = program_find(config, err)))
+        return -1;
+    if (config->program != PROGRAM_NATIVE)
+        job->python = xstrdup(job->program);
+    /* So that it is refused now, and not after a night in the queue. */
+    return config->sharing.wait >= 0 ? logs_check_folder(config, err) : 0;
 }
 
-static void announce(const struct job *job, enum next_action next_action)
+/* The check needs its answer, and it can run while the GPUs are read. */
+static void start_library_search(struct job *job)
 {
-    const struct client *client = job->cluster ? &job->cluster->client : NULL;
-    if (next_action == NEXT_NEW_NODES) {
-        say_always("forming the job anew");
-        return;
+    if (job->config->check.enabled && !job->config->dry_run && job->python)
+        query_libraries(&job->library_search, job->python, job->config->env);
+}
+
+static void use_gpus(struct job *job)
+{
+    AUTO_TEXT struct text places = {0};
+    job_make_env(job);
+    allocation_describe(&places, &job->allocation);
+    if (places.length)
+        say("%s", places.data);
+}
+
+/* The nodes of a static job with --wait meet first, so that none holds GPUs while another waits. */
+static int meet_before_waiting(struct job *job, struct error *err)
+{
+    int ranks = gpu_wait_count_ranks(job, err);
+    if (ranks < 0)
+        return -1;
+    if (nodes_connect(job, ranks, err) < 0)
+        return -1;
+    if (nodes_join(job, err) < 0)
+        return -1;
+    cluster_keep_round(job->cluster);
+    return 0;
+}
+
+/* 2. Take GPUs: choose them and reserve them, after a wait if that is asked for. */
+static int take_gpus(struct job *job, struct error *err)
+{
+    const struct config *config = job->config;
+    if (network_check_interfaces(config, err) < 0) /* before a wait, and not after it */
+        return -1;
+    if (config->gpus && config->sharing.wait < 0) /* GPUs are sure to be checked, and soon */
+        start_library_search(job);
+    if (config->sharing.waits_together && meet_before_waiting(job, err) < 0)
+        return -1;
+    if (gpu_wait_take(job, err) < 0)
+        return -1;
+    use_gpus(job);
+    misuse_review_count(config, &job->allocation);
+    return 0;
+}
+
+/* 3. Meet: make the job known to `gpulaunch ps`, and begin to connect to the other nodes. */
+static int meet(struct job *job, struct error *err)
+{
+    misuse_review_settings(job->config);
+    if (logs_make_run_folder(&job->run_folder, job->config, job->allocation.ranks, job->run_id,
+                             err) < 0)
+        return -1;
+    job_status_starting(job);
+    return nodes_connect(job, job->allocation.ranks, err);
+}
+
+/* 4. Check: first this node's GPUs. */
+static int check_this_node(struct job *job, struct error *err)
+{
+    bool first = !job->checked.config;
+    local_check_free(&job->checked);
+    job->checked = local_check_new(job->config, &job->inventory, job->python);
+    strv_free(&job->checked.env);
+    local_check_change_env(&job->checked, &job->env);
+    if (!first && !job->allocation.used.count)
+        return 0;
+    struct preflight_input input = {&job->allocation, &job->library_search, job->check_began};
+    int result = preflight_run(&job->checked, &input, &job->fixes, err);
+    job_make_env(job);
+    if (job->checked.summary) {
+        json_decref(job->allreduce_report);
+        job->allreduce_report = json_incref(job->checked.summary);
     }
-    say_always("%s", job->outcome.cause.message);
-    say_always("restarting the ranks (restart %d of %d)",
-               client ? (int)field_int(client->verdict, "restarts") : job->outcome.attempts,
-               job_max_restarts(job));
+    return result;
 }
 
-static int meet_other_nodes(struct job *job, struct preflight_result *checked, struct error *err)
+static int leave_and_wait_for_gpus(struct job *job, struct error *err)
 {
-    for (int gpus = GPUS_TAKEN_OUTSIDE_ROUND; gpus == GPUS_TAKEN_OUTSIDE_ROUND;) {
-        int gave_up = cluster_join(job, err);
-        if (gave_up < 0 || (gpus = gpu_wait_take_again(job, gave_up, err)) < 0)
+    say("this node's GPUs were taken while it waited for the other nodes");
+    cluster_close(&job->cluster);
+    if (gpu_wait_take(job, err) < 0)
+        return -1;
+    return nodes_connect(job, job->allocation.ranks, err);
+}
+
+/* Then, once all nodes have joined the round, the network between them. A node that released its
+ * GPUs while it waited takes some again, and checks those. */
+static int check_all_nodes(struct job *job, struct error *err)
+{
+    for (enum retake gpus = GPUS_LOST; gpus == GPUS_LOST;) {
+        int released = nodes_join(job, err);
+        if (released < 0)
             return -1;
+        gpus = gpu_wait_retake(job, released, err);
         if (gpus == GPUS_KEPT)
             break;
-        job_adopt_gpus(job);
+        if (gpus == GPUS_FAILED)
+            return -1;
+        if (gpus == GPUS_LOST && leave_and_wait_for_gpus(job, err) < 0)
+            return -1;
+        use_gpus(job);
         job_status_starting(job);
-        preflight_result_free(checked);
-        if (preflight_run(job, checked, err) < 0)
+        if (check_this_node(job, err) < 0)
             return -1;
     }
-    return cluster_prepare_attempt(job, preflight_site(job, checked), err);
+    return multinode_check_launch(job->cluster, &job->checked, &job->allocation, &job->interfaces,
+                                  &job->cluster_report, err);
 }
 
-static int run_attempt(struct job *job, struct preflight_result *checked, struct error *err)
+/* 5. Start the ranks, and 6. watch them until nothing of them is left. */
+static int start_and_watch(struct job *job, struct error *err)
 {
-    if (supervisor_check_stop(err) < 0)
+    struct attempt attempt;
+    if (attempt_start(&attempt, job, err) < 0)
         return -1;
-    if ((!job->cluster || meet_other_nodes(job, checked, err) == 0) && attempt_run(job, err) == 0) {
-        gpu_memory_confirm(job);
+    attempt_watch(&attempt);
+    attempt_find_cause(&attempt);
+    AUTO_PIDS struct pids ranks = ranks_pids(&attempt.ranks);
+    attempt_close(&attempt);
+    memory_confirm_release(&job->allocation.used, &ranks, job->env.items,
+                           job->config->check.timeout);
+    return 0;
+}
+
+/* 7. Decide whether the job goes on: 1 if so, 0 if it has ended, or -1. On several nodes the
+ * endpoint has decided, by the same rule. */
+static int decide(struct job *job, struct error *err)
+{
+    enum next_action next = job->cluster
+                                ? cluster_state(job->cluster).next_action
+                                : restart_rule(job->cause.kind, job->cause.kind == CAUSE_TIME_LIMIT,
+                                               job->attempts - 1, job->config->max_restarts);
+    if (next == NEXT_END)
+        return 0;
+    /* Ranks that were stopped only because the set of nodes changed have not finished. */
+    if (supervisor_stop_requests()->first)
+        return job->cause.kind ? 0 : supervisor_check_stop(err);
+    if (job->no_restart && job->cause.kind != CAUSE_TIME_LIMIT) {
+        error_set(err, EXIT_SETUP, "%s", job->no_restart);
+        if (!job->cause.kind)
+            return -1;
+        say_always("%s: %s", job->cluster ? "leaving the job" : "not restarting", err->text);
+        if (job->cluster) /* the others go on without this node, which keeps its own cause */
+            cluster_resign(job->cluster, err);
         return 0;
     }
-    if (!job->cluster || !job->cluster->called_off)
-        return -1;
-    /* Another node's news came before the ranks had started. */
-    const json_t *verdict = cluster_verdict(job->cluster, json_object());
-    if (supervisor_check_stop(err) < 0)
-        return -1;
-    outcome_from_verdict(&job->outcome, verdict);
+    if (next == NEXT_NEW_NODES) {
+        say_always("the set of nodes changed; restarting the ranks");
+        return 1;
+    }
+    say_always("%s", job->cause.message);
+    say_always("restarting the ranks (restart %d of %d)",
+               job->cluster ? cluster_state(job->cluster).next_restart : job->attempts,
+               job_max_restarts(job));
+    return 1;
+}
+
+/* 8. Restart: read the GPUs again. One may have failed, and someone may have taken one since. */
+static int prepare_restart(struct job *job, struct error *err)
+{
+    int ranks = job->allocation.ranks;
+    if (loop_now() >= job_deadline(job))
+        return FAIL(err, EXIT_TIMEOUT, "cannot restart: --time-limit has run out");
+    if (!job->allocation.used.count)
+        return 0;
+    start_library_search(job);
+    if (gpu_wait_renew(job, err) < 0)
+        return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_SETUP : err->exit_code,
+                    "cannot restart: %s", err->text);
+    job_make_env(job);
+    if (job->allocation.ranks != ranks)
+        return FAIL(
+            err, EXIT_SETUP,
+            "cannot restart: the job had %d GPUs, and now %d answer; see nvidia-smi and dmesg",
+            ranks, job->allocation.ranks);
     return 0;
 }
 
-/* The others go on without this node, which keeps its own cause and exit code. */
-static int drop_out(struct job *job, struct error *err)
+/* 9. Report. The GPUs are free by now, so a wait here delays nothing but the exit. */
+static void report(struct job *job)
 {
-    error_set(err, EXIT_SETUP, "a new attempt would meet the same obstacle on this node");
-    if (!job->outcome.cause.kind)
-        return -1;
-    say_always("leaving the job: %s", err->text);
-    cluster_resign(job->cluster, err);
-    return 0;
+    struct cause *cause = &job->cause;
+    gpu_holders_name_spared();
+    capture_await_files(job->unfinished_output);
+    if (!cause->kind)
+        supervisor_flush_output();
+    if (!cause->kind && output_loss())
+        cause_set(cause, CAUSE_OUTPUT, EXIT_SETUP,
+                  "the ranks succeeded, but some of their output is lost: %s", output_loss());
+    if (job->report && !job->config->dry_run &&
+        (result_file_has_begun(job->report) || cause->exit_code != EXIT_USAGE))
+        job_status_write_report(job);
+    if (cause->kind)
+        say_always("%s", cause->message);
+    supervisor_flush_output();
+    job_status_ended(job);
 }
 
-int restarts_run(struct job *job, struct error *err)
+/* Fills job->cause. Fails if the ranks could not be started. */
+static int run_steps(struct job *job, struct error *err)
 {
-    if (job->config->meeting.rdzv.most > 1 && !job->cluster &&
-        !(job->cluster = cluster_open(job->config, "launch", job->allocation.ranks, err)))
+    if (take_gpus(job, err) < 0)
         return -1;
-    for (bool first = true;; first = false) {
-        AUTO_PRECHECK struct preflight_result checked = {0};
-        if (((first || job->allocation.used.count) && preflight_run(job, &checked, err) < 0) ||
-            run_attempt(job, &checked, err) < 0)
+    if (job->config->dry_run)
+        return attempt_print_plan(job, err);
+    if (meet(job, err) < 0)
+        return -1;
+    for (;;) {
+        if (check_this_node(job, err) < 0)
             return -1;
-        enum next_action next_action = choose_sequel(job);
-        /* Ranks that were stopped only to form the job anew have not finished. */
-        if (next_action == NEXT_END)
-            return job->cluster && !job->outcome.cause.kind && cluster_next_action(job->cluster)
-                       ? supervisor_check_stop(err)
-                       : 0;
-        if (job->no_restart && !job->outcome.cause.is_deadline)
-            return drop_out(job, err);
-        announce(job, next_action);
-        if (job_renew_gpus(job, err) < 0)
+        int result = supervisor_check_stop(err);
+        if (result == 0 && job->cluster)
+            result = check_all_nodes(job, err);
+        if (result == 0)
+            result = start_and_watch(job, err);
+        if (result < 0 && nodes_take_result(job, err) < 0)
+            return -1;
+        int goes_on = decide(job, err);
+        if (goes_on <= 0)
+            return goes_on;
+        if (prepare_restart(job, err) < 0)
             return -1;
     }
+}
+
+static void note_failure(struct job *job, const struct error *err)
+{
+    AUTO_FREE char *limit = job_describe_time_limit(job);
+    if (err->exit_code == EXIT_TIMEOUT && loop_now() >= job_deadline(job))
+        cause_set(&job->cause, CAUSE_TIME_LIMIT, EXIT_TIMEOUT, "%s", limit);
+    else
+        cause_set(&job->cause, err->exit_code > EXIT_SIGNAL_BASE ? CAUSE_INTERRUPTED : CAUSE_CHECK,
+                  err->exit_code, "%s", err->text);
+    question_close(&job->library_search);
+    nodes_resign(job, err);
+}
+
+/* All but the first step run in the supervisor. */
+static int supervise(void *context)
+{
+    struct job *job = context;
+    struct error err;
+    if (run_steps(job, &err) < 0)
+        note_failure(job, &err);
+    cluster_close(&job->cluster);
+    supervisor_kill_children(SCOPE_JOB, 5);
+    reservation_release(&job->reserved);
+    port_release(&job->port);
+    report(job);
+    int exit_code = job->cause.exit_code;
+    job_free(job);
+    return exit_code;
+}
+
+int launch(const struct config *config, struct error *err)
+{
+    struct label uuid = random_uuid();
+    const char *run_id = config->meeting.run_id ? config->meeting.run_id : uuid.text;
+    struct job job = {
+        .config = config, .run_id = run_id, .port = PORT_NONE, .began = -1, .to_shell = -1};
+    struct supervision supervision = {supervise, &job, config->stop_signals,
+                                      config->longest_shutdown, config->env};
+    snprintf(job.id.text, sizeof job.id.text, "%.8s", random_uuid().text);
+    int result = configure(&job, err);
+    if (result == 0 && config->sharing.detach && !config->dry_run)
+        result = detach_run(&supervision, job.id.text, &job.to_shell, err);
+    else if (result == 0)
+        result = front_run(&supervision);
+    free(job.program);
+    free(job.python);
+    result_file_free(&job.report);
+    return result;
 }

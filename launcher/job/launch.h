@@ -1,7 +1,6 @@
-/* A job's attempts, one after another: the check, the ranks, and whether to go again. */
 #pragma once
 
-#include "launcher/job/state.h"
+#include "launcher/config/config.h"
 
-/* Fills job->outcome. Fails if an attempt could not be started. */
-int restarts_run(struct job *job, struct error *err);
+/* The commands `run` and `exec`. Gives the exit code, or -1. */
+int launch(const struct config *config, struct error *err);

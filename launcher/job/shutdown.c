@@ -1,7 +1,6 @@
 #include "launcher/job/shutdown.h"
 
-#include "base/clock.h"
-
+#include <math.h>
 #include <signal.h>
 
 #define QUIET_LINGER 0.5 /* multiprocessing's resource tracker leaves by itself within this */

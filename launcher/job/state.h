@@ -1,42 +1,66 @@
-/* One job on this node, from the command line to the exit code. */
+/* All that is known of one job on this node. launcher/job/launch.c tells the order of its steps. */
 #pragma once
 
-#include "launcher/gpus/allocation.h"
-#include "launcher/job/outcome.h"
+#include "launcher/check/local_check.h"
+#include "launcher/cluster/cluster.h"
+#include "launcher/gpus/reservation.h"
 #include "launcher/process/question.h"
+#include "launcher/records/record.h"
+#include "launcher/records/result_file.h"
 #include "launcher/watch/misuse_warnings.h"
-#include "rendezvous/port.h"
 
 struct job {
     const struct config *config;
     struct label id;
-    char *run_id;
-    const char *python; /* whose NCCL is checked, and unless under exec the ranks'; or NULL */
+    const char *run_id;
+
+    /* From the command line's files. */
+    char *program; /* what the ranks execute */
+    char *python;  /* whose NCCL is checked, and unless under exec the ranks'; or NULL */
+    struct result_file *report; /* NULL without --report */
+
+    /* Its GPUs. */
     struct inventory inventory;
     struct allocation allocation;
-    struct strv env;        /* the ranks', less what differs between them */
-    char *run_folder;       /* NULL if no log files are wanted */
-    struct port port;       /* held across attempts */
-    double began;           /* when the ranks first ran, by loop_now; -1 until then */
-    bool no_restart;        /* a restart would not help */
-    struct strv workaround; /* the variables of --apply-fix */
-    struct strv unset;      /* the names that it removes */
+    struct reserved_gpus reserved;
+    struct strv env; /* the ranks', less what differs between them */
+
+    /* Its check. */
     struct question library_search;
-    double check_began;      /* when the GPUs were last read, by loop_now */
+    double check_began; /* when the GPUs were last read, by loop_now */
+    struct local_check checked;
+    struct strv fixes;      /* the changes of --apply-fix, as env_merge takes them */
+    struct strv interfaces; /* the variables that the check between nodes chose */
+
+    /* Across its attempts. */
     struct cluster *cluster; /* the other nodes; NULL on one node */
+    char *run_folder;        /* NULL if no log files are wanted */
+    struct port port;
+    double began;           /* when the ranks first ran, by loop_now; -1 until then */
+    const char *no_restart; /* why a restart would not help, or NULL */
     struct misuse misuse;
-    struct outcome outcome;
+    struct capture *unfinished_output;
+
+    /* What others see of it. */
+    struct record record;
+    struct record_writer *record_writer; /* NULL until it has a record */
+    struct control *control;
+    int to_shell; /* the pipe on which --detach waits, or -1 */
+
+    /* How it ended. */
+    struct cause cause;
+    int attempts;
+    json_t *ranks_report, *allreduce_report, *cluster_report; /* parts of --report */
 };
 
-/* Runs in the supervisor. */
-int job_run(const struct config *config);
 /* When --time-limit ends it, by loop_now; infinite without one, or before the ranks have run. */
 double job_deadline(const struct job *job);
+char *job_describe_time_limit(const struct job *job);
 /* On several nodes, the endpoint's. */
 int job_max_restarts(const struct job *job);
-/* Gives the ranks' environment the GPUs of job->allocation. */
-void job_adopt_gpus(struct job *job);
-/* Between attempts: reads the GPUs again. */
-int job_renew_gpus(struct job *job, struct error *err);
-/* Called on every turn of the loop while the ranks run. A sentence in `watch` ends them. */
-void job_step(struct job *job, struct rank_watch *watch);
+/* Makes job->env, for the GPUs of job->allocation. */
+void job_make_env(struct job *job);
+/* Takes the cause and this node's roles from an object of failure_report. */
+void job_take_result(struct job *job, const json_t *result);
+/* Frees what its steps in the supervisor have made. */
+void job_free(struct job *job);

@@ -6,99 +6,78 @@
 #include "launcher/console/writer.h"
 #include "launcher/job/control_server.h"
 #include "launcher/job/detach.h"
-#include "launcher/process/children.h"
 #include "launcher/ranks/log_dir.h"
-#include "launcher/records/record.h"
 #include "launcher/records/writer.h"
 
 #include <poll.h>
-#include <string.h>
-#include <unistd.h>
 
-static json_t *record;
-
-static void put(const char *key, json_t *value)
+static void replace(char **text, const char *value)
 {
-    json_object_set_new(record, key, value);
+    free(*text);
+    *text = value ? xstrdup(value) : NULL;
 }
 
-static json_t *now(void)
-{
-    return json_real(clock_read(CLOCK_REALTIME));
-}
-
-/* Under --detach they change if a disk fills. Gives whether they have. */
-static bool update_output(void)
-{
-    AUTO_STRV struct strv files = writer_files();
-    json_t *listed = json_object_get(record, "output");
-    size_t known = json_array_size(listed);
-    for (size_t i = known; i < files.count; i++)
-        json_array_append_new(listed, record_text(record, files.items[i]));
-    return files.count > known;
-}
-
-static json_t *command_words(const struct config *config)
-{
-    AUTO_STRV struct strv safe = secret_hide_in_words(config->command.items);
-    json_t *words = json_array();
-    if (config->program == PROGRAM_MODULE)
-        json_array_append_new(words, json_string("-m"));
-    for (size_t i = 0; i < safe.count; i++)
-        json_array_append_new(words, record_text(record, safe.items[i]));
-    return words;
-}
-
-static void open_record(const struct job *job)
+static void open_record(struct job *job)
 {
     const struct config *config = job->config;
-    if (record)
-        return;
-    AUTO_FREE char *folder = getcwd(NULL, 0);
-    record = json_pack("{si ss so sn}", "schema", RECORD_SCHEMA, "id", job->id.text, "name",
-                       encode_text(config->sharing.name), "state");
-    put("command", command_words(config));
-    put("folder", record_text(record, folder));
-    fields_add(record, json_pack("{so ss so sn sn s[] s[] sn sn sn s[] sn}", "host",
-                                 encode_text(host_name()), "place", host_place(0).text, "created",
-                                 now(), "started", "ended", "gpus", "gpu_uuids", "waits_for",
-                                 "exit_code", "cause", "output", "log_folder"));
-    result_file_begin(config->files.result);
-    control_open(job->id.text);
+    struct record *record = &job->record;
+    AUTO_STRV struct strv words = secret_hide_in_words(config->command.items);
+    if (config->program == PROGRAM_MODULE)
+        strv_add(&record->command, "-m");
+    for (size_t i = 0; i < words.count; i++)
+        strv_add(&record->command, words.items[i]);
+    replace(&record->id, job->id.text);
+    replace(&record->name, config->sharing.name);
+    replace(&record->host, host_name());
+    replace(&record->place, host_place(0).text);
+    record->folder = getcwd(NULL, 0);
+    record->created = clock_read(CLOCK_REALTIME);
+    job->record_writer = record_writer_new(config->env, job->id.text);
+    result_file_begin(job->report);
+    job->control = control_open(job->id.text);
 }
 
-static void enter(const struct job *job, const char *state)
+static void enter(struct job *job, enum job_state state, const char *waits_for)
 {
-    put("state", json_string(state));
-    update_output();
-    control_set_state(state);
-    record_write(record, job->config->env);
+    if (!job->record_writer)
+        open_record(job);
+    job->record.state = state;
+    replace(&job->record.waits_for, waits_for);
+    strv_free(&job->record.output);
+    job->record.output = writer_files();
+    control_set_state(job->control, state);
+    record_write(job->record_writer, &job->record);
 }
 
-void job_status_queued(struct job *job, const char *need)
+static void release_shell(struct job *job)
 {
-    open_record(job);
-    put("waits_for", encode_text(need));
-    enter(job, "queued");
-    if (detach_is_awaited()) {
-        record_flush();
-        detach_release();
+    record_flush(job->record_writer);
+    detach_release(&job->to_shell);
+}
+
+void job_status_queued(struct job *job, const char *waits_for)
+{
+    enter(job, JOB_QUEUED, waits_for);
+    if (job->to_shell >= 0)
+        release_shell(job);
+}
+
+void job_status_starting(struct job *job)
+{
+    struct record *record = &job->record;
+    const struct gpu_set *used = &job->allocation.used;
+    free_at(&record->gpus);
+    strv_free(&record->gpu_uuids);
+    for (record->gpu_count = 0; record->gpu_count < used->count;) {
+        const struct gpu *gpu = used->gpus[record->gpu_count];
+        *APPEND(record->gpus, record->gpu_count) = gpu->index;
+        strv_add(&record->gpu_uuids, gpu->uuid);
     }
-}
-
-void job_status_starting(const struct job *job)
-{
-    open_record(job);
-    put("waits_for", json_null());
-    put("gpus", gpu_set_indices(&job->allocation.used));
-    put("gpu_uuids", gpu_set_uuids(&job->allocation.used));
-    if (job->run_folder) {
-        put("log_folder", record_text(record, job->run_folder));
-        put("redirected",
-            json_boolean(logs_matter(&job->config->output, job->allocation.ranks) ||
-                         !writer_is_file(STDOUT_FILENO) || !writer_is_file(STDERR_FILENO)));
-    }
-    enter(job, "starting");
+    replace(&record->log_folder, job->run_folder);
+    record->redirected =
+        job->run_folder && (logs_matter(&job->config->output, job->allocation.ranks) ||
+                            !writer_is_file(STDOUT_FILENO) || !writer_is_file(STDERR_FILENO));
+    enter(job, JOB_STARTING, NULL);
 }
 
 /* A rank's pipe closes, empty, when its exec succeeds. */
@@ -114,39 +93,46 @@ static bool all_have_begun(const struct ranks *ranks)
     return true;
 }
 
-void job_status_step(const struct job *job, struct rank_watch *watch)
+void job_status_running(struct job *job, const struct ranks *ranks)
 {
-    if (json_is_null(json_object_get(record, "started")))
-        put("started", now());
-    if (update_output() || strcmp(field_text(record, "state"), "running") != 0)
-        enter(job, "running");
-    if (detach_is_awaited() && all_have_begun(watch->ranks)) {
-        record_flush();
-        detach_release();
-    }
-    control_step(watch);
+    AUTO_STRV struct strv files = writer_files(); /* under --detach they change if a disk fills */
+    if (job->record.started == 0)
+        job->record.started = clock_read(CLOCK_REALTIME);
+    if (job->record.state != JOB_RUNNING || files.count != job->record.output.count)
+        enter(job, JOB_RUNNING, NULL);
+    if (job->to_shell >= 0 && all_have_begun(ranks))
+        release_shell(job);
 }
 
-void job_status_ended(const struct job *job)
+void job_status_write_report(const struct job *job)
 {
-    enum { MOST_MESSAGE = 1000 };
-    const struct cause *cause = &job->outcome.cause;
-    if (!record)
+    json_t *cause = job->cause.kind ? cause_to_json(&job->cause) : NULL;
+    json_object_del(cause, "exit_code");
+    if (!job->cause.host)
+        json_object_set_new(cause, "host", encode_text(host_name()));
+    json_auto_t *report =
+        json_pack("{si si si so? so sO? sO? so}", "schema", 1, "exit_code", job->cause.exit_code,
+                  "attempts", job->attempts, "cause", cause, "ranks",
+                  job->ranks_report ? json_incref(job->ranks_report) : json_array(), "allreduce",
+                  job->allreduce_report, "cluster", job->cluster_report, "cut_off",
+                  cut_off_to_json(&job->record.cut_off));
+    AUTO_FREE char *text = encode_document(report);
+    struct error err;
+    if (result_file_write(job->report, text, &err) < 0)
+        say_warning("%s", err.text);
+}
+
+void job_status_ended(struct job *job)
+{
+    const struct cause *cause = &job->cause;
+    if (!job->record_writer)
         return;
-    put("ended", now());
-    put("exit_code", json_integer(job->outcome.exit_code));
-    put("waits_for", json_null());
-    if (children_any_abandoned())
-        put("survivors", json_true());
-    if (job->outcome.cut_off)
-        put("cut_off", json_incref(job->outcome.cut_off));
-    const char *state = "succeeded";
-    if (cause->kind) {
-        AUTO_FREE char *message = xstrndup(cause->message, MOST_MESSAGE);
-        put("cause", json_pack("{ss so so}", "kind", cause->kind, "rank", encode_known(cause->rank),
-                               "message", encode_text(message)));
-        state = strcmp(cause->kind, "interrupted") == 0 ? "stopped" : "failed";
-    }
-    enter(job, state);
-    record_flush();
+    job->record.ended = clock_read(CLOCK_REALTIME);
+    job->record.survivors = children_any_abandoned();
+    cause_set(&job->record.cause, cause->kind, cause->exit_code, "%.1000s",
+              cause->kind ? cause->message : "");
+    job->record.cause.rank = cause->rank;
+    enum job_state failure = cause->kind == CAUSE_INTERRUPTED ? JOB_STOPPED : JOB_FAILED;
+    enter(job, cause->kind ? failure : JOB_SUCCEEDED, NULL);
+    record_flush(job->record_writer);
 }

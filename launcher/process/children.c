@@ -5,17 +5,15 @@
 #include "base/shared_server.h"
 #include "launcher/console/messages.h"
 
-#include <fcntl.h>
 #include <poll.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 struct started {
-    struct child *child;
-    enum role role;
+    pid_t pid;           /* also of its session */
+    struct child *child; /* NULL once it is closed */
+    enum scope scope;
+    bool is_rank;
+    bool running;
 };
 
 static struct {
@@ -30,40 +28,73 @@ static struct {
     void *context;
 } children;
 
-int children_spawn(const struct spawn *spawn, enum role role, struct child *child,
-                   struct error *err)
+static int start(const struct spawn *spawn, struct started started, struct error *err)
 {
-    if (spawn_child(spawn, child, err) < 0)
+    if (spawn_child(spawn, started.child, err) < 0)
         return -1;
-    *APPEND(children.started, children.count) = (struct started){child, role};
-    job_note_session(child->pid);
+    started.pid = started.child->pid;
+    started.running = true;
+    *APPEND(children.started, children.count) = started;
+    job_note_session(started.pid);
     return 0;
+}
+
+int children_spawn_rank(const struct spawn *spawn, struct child *child, struct error *err)
+{
+    return start(spawn, (struct started){.child = child, .scope = SCOPE_ATTEMPT, .is_rank = true},
+                 err);
+}
+
+int children_spawn_helper(const struct spawn *spawn, enum scope scope, struct child *child,
+                          struct error *err)
+{
+    return start(spawn, (struct started){.child = child, .scope = scope}, err);
 }
 
 void children_forget(struct child *child)
 {
     for (size_t i = 0; i < children.count; i++) {
-        if (children.started[i].child == child) {
-            if (child->running)
-                signal_child_group(child->pid, SIGKILL);
-            child_release(child);
-            children.started[i] = children.started[--children.count];
-            return;
-        }
+        if (children.started[i].child != child)
+            continue;
+        if (child->running)
+            signal_child_group(child->pid, SIGKILL);
+        child_release(child);
+        children.started[i].child = NULL;
     }
 }
 
-static const struct started *find_running(pid_t pid)
+static struct started *find_running(pid_t pid)
 {
     for (size_t i = 0; i < children.count; i++)
-        if (children.started[i].child->running && children.started[i].child->pid == pid)
+        if (children.started[i].running && children.started[i].pid == pid)
             return &children.started[i];
     return NULL;
 }
 
+/* The child that we started, which this process is or in whose session it is; or NULL. */
+static const struct started *find_origin(pid_t pid)
+{
+    const struct started *itself = find_running(pid); /* it may not have called setsid yet */
+    pid_t session = itself ? 0 : getsid(pid);
+    for (size_t i = children.count; !itself && i-- > 0;)
+        if (children.started[i].pid == session)
+            return &children.started[i];
+    return itself;
+}
+
+static bool is_in_scope(const struct started *origin, enum scope scope)
+{
+    if (scope == SCOPE_JOB)
+        return true;
+    if (origin && origin->scope == SCOPE_TASK)
+        return !origin->child;
+    return scope == SCOPE_ATTEMPT && (!origin || origin->scope == SCOPE_ATTEMPT);
+}
+
 bool children_leads(pid_t group)
 {
-    return find_running(group) != NULL;
+    const struct started *started = find_running(group);
+    return started && started->child;
 }
 
 /* Gives the next child that has ended, unreaped, or 0. Where its orphans do not come to us, this is
@@ -83,10 +114,12 @@ static bool reap(pid_t wanted)
         return false;
     int status;
     pid_t pid = waitpid(wanted, &status, WNOHANG);
-    const struct started *started = pid > 0 ? find_running(pid) : NULL;
+    struct started *started = pid > 0 ? find_running(pid) : NULL;
     if (started)
+        started->running = false;
+    if (started && started->child)
         child_ended(started->child, status);
-    else if (pid > 0 && children.orphan_ended)
+    if (!started && pid > 0 && children.orphan_ended)
         children.orphan_ended(children.context, pid, status);
     return pid > 0;
 }
@@ -108,42 +141,37 @@ void children_reap(pid_t first)
 static pid_t running_rank(size_t i)
 {
     const struct started *started = &children.started[i];
-    return started->role == ROLE_RANK && started->child->running ? started->child->pid : 0;
+    return started->is_rank && started->running && started->child ? started->pid : 0;
 }
 
-/* Our children that we did not start. What a helper leaves in its own group is the helper's. */
+/* Our children that we did not start. What is in a helper's session is the helper's. */
 static struct pids adopted(void)
 {
     struct pids orphans = {0};
-    if (!has_children())
-        return orphans;
-    AUTO_PIDS struct pids all = job_children(NULL);
+    AUTO_PIDS struct pids all = has_children() ? job_children(NULL) : (struct pids){0};
     for (size_t i = 0; i < all.count; i++) {
-        const struct started *leader = find_running(getpgid(all.items[i]));
-        if (!find_running(all.items[i]) && !(leader && leader->role == ROLE_HELPER) &&
+        const struct started *origin = find_origin(all.items[i]);
+        if ((!origin || origin->is_rank) && !find_running(all.items[i]) &&
             !pids_has(&children.abandoned, all.items[i]))
             pids_add(&orphans, all.items[i]);
     }
     return orphans;
 }
 
-struct proc *children_list(bool with_ranks, size_t *count)
+static void add_running_ranks(struct pids *pids)
 {
-    AUTO_PIDS struct pids family = adopted();
-    for (size_t i = 0; with_ranks && i < children.count; i++)
+    for (size_t i = 0; i < children.count; i++)
         if (running_rank(i))
-            pids_add(&family, running_rank(i));
-    size_t all_count = 0;
-    struct proc *all = family.count ? job_descendants(&all_count) : NULL;
-    *count = 0;
-    for (size_t i = 0; i < all_count; i++) {
-        if (!pids_has(&family, all[i].pid) && !pids_has(&family, all[i].parent))
-            continue;
-        pids_add(&family, all[i].pid);
-        if (all[i].state != 'Z')
-            all[(*count)++] = all[i];
-    }
-    return all;
+            pids_add(pids, running_rank(i));
+}
+
+struct procs children_list(bool with_ranks)
+{
+    AUTO_PIDS struct pids roots = adopted();
+    if (with_ranks)
+        add_running_ranks(&roots);
+    AUTO_PROCS struct procs all = roots.count ? job_descendants() : (struct procs){0};
+    return procs_family(&all, &roots);
 }
 
 void children_signal_ranks(int signal)
@@ -155,14 +183,13 @@ void children_signal_ranks(int signal)
 
 void children_signal_job(int signal)
 {
-    size_t count;
-    AUTO_FREE struct proc *all = job_descendants(&count);
+    AUTO_PROCS struct procs all = job_descendants();
     for (size_t i = 0; i < children.count; i++)
         if (running_rank(i))
             signal_child_group(running_rank(i), signal);
-    for (size_t i = 0; i < count; i++)
-        if (!find_running(all[i].group))
-            proc_signal(&all[i], signal);
+    for (size_t i = 0; i < all.count; i++)
+        if (!find_running(all.items[i].group))
+            proc_signal(&all.items[i], signal);
 }
 
 /* As in `exec > >(tee log)`. It ends by itself after the last words that it is sent; stopped with
@@ -190,13 +217,8 @@ bool children_filter_has_output(const struct proc *proc)
     return fd >= 0 && poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;
 }
 
-struct snapshot {
-    struct proc *items;
-    size_t count;
-};
-
 /* A stopped process acts on no signal but SIGKILL until it is continued. */
-static void tell_group(pid_t child, int signal, const struct snapshot *job)
+static void tell_group(pid_t child, int signal, const struct procs *job)
 {
     pid_t group = getpgid(child);
     bool has_filter = false;
@@ -210,33 +232,19 @@ static void tell_group(pid_t child, int signal, const struct snapshot *job)
     signal_child_group(child, SIGCONT);
 }
 
-static void record_descendants(const struct snapshot *job)
-{
-    AUTO_PIDS struct pids family = {0};
-    for (size_t i = 0; i < children.count; i++)
-        if (running_rank(i))
-            pids_add(&family, running_rank(i));
-    for (size_t i = 0; i < job->count; i++) {
-        if (!pids_has(&family, job->items[i].parent))
-            continue;
-        pids_add(&family, job->items[i].pid);
-        if (!pids_has(&children.rank_descendants, job->items[i].group))
-            pids_add(&children.rank_descendants, job->items[i].group);
-    }
-}
-
 void children_stop_ranks(int signal)
 {
-    struct snapshot job;
-    job.items = job_descendants(&job.count);
-    record_descendants(&job);
-    for (size_t i = 0; i < children.count; i++) {
-        if (running_rank(i)) {
-            tell_group(running_rank(i), signal, &job);
-            pids_add(&children.stopped_ranks, running_rank(i));
-        }
+    AUTO_PROCS struct procs job = job_descendants();
+    AUTO_PIDS struct pids ranks = {0};
+    add_running_ranks(&ranks);
+    AUTO_PROCS struct procs family = procs_family(&job, &ranks);
+    for (size_t i = 0; i < family.count; i++)
+        if (!pids_has(&children.rank_descendants, family.items[i].group))
+            pids_add(&children.rank_descendants, family.items[i].group);
+    for (size_t i = 0; i < ranks.count; i++) {
+        tell_group(ranks.items[i], signal, &job);
+        pids_add(&children.stopped_ranks, ranks.items[i]);
     }
-    free(job.items);
 }
 
 static bool ignores(pid_t pid, int signal)
@@ -249,7 +257,7 @@ static bool ignores(pid_t pid, int signal)
 void children_stop_orphans(int signal_of_ranks, bool only_descendants)
 {
     AUTO_PIDS struct pids orphans = adopted();
-    struct snapshot job = {0};
+    AUTO_PROCS struct procs job = {0};
     for (size_t i = 0; i < orphans.count; i++) {
         pid_t pid = orphans.items[i];
         pid_t group = getpgid(pid);
@@ -261,51 +269,55 @@ void children_stop_orphans(int signal_of_ranks, bool only_descendants)
             }
         } else if (!pids_has(&children.told, group) &&
                    (!only_descendants || pids_has(&children.rank_descendants, group))) {
-            job.items = job.items ? job.items : job_descendants(&job.count);
+            job = job.items ? job : job_descendants();
             tell_group(pid, SIGTERM, &job);
             pids_add(&children.told, group);
         }
     }
-    free(job.items);
 }
 
-void children_kill(void)
+/* `hidden` is set if we have a child that /proc does not show yet. */
+static struct pids list_scope(enum scope scope, bool *hidden)
 {
-    AUTO_PIDS struct pids orphans = adopted();
-    /* These are known without /proc. */
-    for (size_t i = 0; i < children.count; i++)
-        if (children.started[i].child->running)
-            signal_child_group(children.started[i].child->pid, SIGKILL);
-    for (size_t i = 0; i < orphans.count; i++)
-        signal_child_group(orphans.items[i], SIGKILL);
-}
-
-static struct pids survivors(struct pids *spared)
-{
-    AUTO_PIDS struct pids all = job_children(spared);
-    struct pids left = {0};
+    AUTO_PIDS struct pids spared = {0};
+    AUTO_PIDS struct pids all = job_children(&spared);
+    struct pids found = {0};
+    *hidden = !all.count && !spared.count && !children.abandoned.count;
+    for (size_t i = 0; i < children.count; i++) {
+        const struct started *started = &children.started[i];
+        *hidden &= !started->running;
+        if (started->running && !pids_has(&all, started->pid)) /* it is known without /proc */
+            pids_add(&all, started->pid);
+    }
     for (size_t i = 0; i < all.count; i++)
-        if (!pids_has(&children.abandoned, all.items[i]))
-            pids_add(&left, all.items[i]);
-    return left;
+        if (is_in_scope(find_origin(all.items[i]), scope) &&
+            !pids_has(&children.abandoned, all.items[i]))
+            pids_add(&found, all.items[i]);
+    return found;
 }
 
-bool children_remain(void)
+void children_kill(enum scope scope)
+{
+    AUTO_PIDS struct pids found = list_scope(scope, &(bool){0});
+    for (size_t i = 0; i < found.count; i++)
+        signal_child_group(found.items[i], SIGKILL);
+}
+
+bool children_remain(enum scope scope)
 {
     if (!has_children())
         return false;
     for (size_t i = 0; i < children.count && !children.abandoned.count; i++)
-        if (children.started[i].child->running)
+        if (children.started[i].running && is_in_scope(&children.started[i], scope))
             return true;
-    AUTO_PIDS struct pids spared = {0};
-    AUTO_PIDS struct pids left = survivors(&spared);
-    /* With nothing to explain it, the child is one that /proc does not show yet. */
-    return left.count > 0 || !(spared.count || children.abandoned.count);
+    bool hidden;
+    AUTO_PIDS struct pids found = list_scope(scope, &hidden);
+    return found.count > 0 || (hidden && scope != SCOPE_TASK);
 }
 
-void children_abandon(void)
+void children_abandon(enum scope scope)
 {
-    AUTO_PIDS struct pids left = survivors(NULL);
+    AUTO_PIDS struct pids left = list_scope(scope, &(bool){0});
     AUTO_TEXT struct text text = {0};
     describe_survivors(&text, &left);
     if (text.length)
@@ -323,13 +335,23 @@ bool children_any_abandoned(void)
     return false;
 }
 
-void children_reset(void)
+void children_close_scope(enum scope scope)
 {
+    size_t kept = 0;
+    for (size_t i = 0; i < children.count; i++) {
+        const struct started *started = &children.started[i];
+        if (started->child || started->running || !is_in_scope(started, scope))
+            children.started[kept++] = *started;
+        else
+            job_forget_session(started->pid);
+    }
+    children.count = kept;
+    if (scope == SCOPE_TASK)
+        return;
     pids_free(&children.stopped_ranks);
     pids_free(&children.rank_descendants);
     pids_free(&children.told);
     children_on_orphan_end(NULL, NULL);
-    job_forget_sessions();
 }
 
 struct orphan_count children_count_orphans(void)

@@ -4,9 +4,6 @@
 #include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
 
-#include <errno.h>
-#include <stdlib.h>
-
 #define SECONDS_FOR_A_FILE 5
 
 struct call {

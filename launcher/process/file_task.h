@@ -4,6 +4,8 @@
 
 #include "base/task.h"
 
+#include <stdbool.h>
+
 /* Serves the loop until the task is done. Gives up after `seconds`, and much sooner once the
  * launcher is told to stop. */
 bool file_task_await(struct task *task, double seconds);

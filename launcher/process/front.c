@@ -1,23 +1,69 @@
 #include "launcher/process/front.h"
 
 #include "base/clock.h"
+#include "base/proc.h"
 #include "base/signals.h"
 #include "base/spawn.h"
 #include "launcher/console/messages.h"
 #include "launcher/console/writer.h"
-#include "launcher/process/supervisor.h"
-#include "launcher/process/terminal_modes.h"
 #include "launcher/process/warden.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
+#include <termios.h>
 
 #define SECONDS_AFTER_GRACE 120 /* more than all of the supervisor's own waits after the grace */
+
+/* A rank that is killed in pdb or at a password prompt leaves the terminal without echo. */
+struct terminal_modes {
+    int fd; /* -1 if there is nothing to restore */
+    struct termios saved;
+};
+
+/* In the background, the modes are those of the shell's line editor or of another job. */
+static bool is_in_background(int fd)
+{
+    pid_t foreground = tcgetpgrp(fd);
+    return foreground > 0 && foreground != getpgrp();
+}
+
+/* As in `gpulaunch ... | less`, where the pager sets the modes, and restores them itself. */
+static bool shares_terminal_with_pager(void)
+{
+    AUTO_PIDS struct pids all = proc_all();
+    for (size_t i = 0; i < all.count; i++) {
+        struct proc peer;
+        if (getpgid(all.items[i]) == getpgrp() && proc_read(all.items[i], &peer) &&
+            (strcmp(peer.name, "less") == 0 || strcmp(peer.name, "more") == 0 ||
+             strcmp(peer.name, "most") == 0 || strcmp(peer.name, "pager") == 0))
+            return true;
+    }
+    return false;
+}
+
+static struct terminal_modes terminal_modes_read(void)
+{
+    struct terminal_modes modes = {0};
+    while (modes.fd <= STDERR_FILENO && tcgetattr(modes.fd, &modes.saved) < 0)
+        modes.fd++;
+    if (modes.fd > STDERR_FILENO || is_in_background(modes.fd) ||
+        (!(modes.saved.c_lflag & ICANON) && shares_terminal_with_pager()))
+        modes.fd = -1;
+    return modes;
+}
+
+static void terminal_modes_restore(const struct terminal_modes *modes)
+{
+    struct termios now = modes->saved;
+    if (modes->fd < 0 || tcgetattr(modes->fd, &now) < 0 || is_in_background(modes->fd))
+        return;
+    const struct termios *saved = &modes->saved;
+    bool changed = now.c_iflag != saved->c_iflag || now.c_oflag != saved->c_oflag ||
+                   now.c_lflag != saved->c_lflag || now.c_cflag != saved->c_cflag ||
+                   memcmp(now.c_cc, saved->c_cc, sizeof now.c_cc) != 0;
+    if (changed && !shares_terminal_with_pager())
+        tcsetattr(modes->fd, TCSANOW, saved);
+}
 
 void front_fill_closed_streams(void)
 {
@@ -48,12 +94,12 @@ static void suspend(int to_supervisor)
 
 /* Gives the warden's wait status; or, negated, the stop signal that the supervisor has not acted
  * on. */
-static int wait_for_warden(const struct config *config, pid_t warden, int signals,
+static int wait_for_warden(const struct supervision *supervision, pid_t warden, int signals,
                            int to_supervisor)
 {
     int stop_signal = 0;
     double before = clock_now();
-    for (double waited = 0; waited < config->longest_shutdown + SECONDS_AFTER_GRACE;) {
+    for (double waited = 0; waited < supervision->longest_shutdown + SECONDS_AFTER_GRACE;) {
         int status;
         /* Any child: as a container's first process we inherit orphans. */
         for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
@@ -68,7 +114,7 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
         for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL));
              reads++) {
             resumed |= signal == SIGTSTP;
-            if (!stop_signal && supervisor_stops_on(config, signal))
+            if (!stop_signal && supervision_stops_on(supervision, signal))
                 stop_signal = signal;
             if (signal == SIGTSTP)
                 suspend(to_supervisor);
@@ -82,12 +128,12 @@ static int wait_for_warden(const struct config *config, pid_t warden, int signal
     return -stop_signal;
 }
 
-int front_run(const struct config *config, supervised_work *work)
+int front_run(const struct supervision *supervision)
 {
     front_fill_closed_streams();
     writer_inspect();
     struct terminal_modes modes = terminal_modes_read();
-    sigset_t relayed = supervisor_signals(config);
+    sigset_t relayed = supervision_signals(supervision);
     signals_take_over();
     int commands[2];
     int alive[2]; /* open for as long as the warden or the supervisor lives */
@@ -104,11 +150,11 @@ int front_run(const struct config *config, supervised_work *work)
         close_at(&signals);
         close(commands[1]);
         close(alive[0]);
-        exit(warden_main(config, work, commands[0]));
+        exit(warden_main(supervision, commands[0]));
     }
     close(commands[0]);
     close(alive[1]);
-    int status = wait_for_warden(config, warden, signals, commands[1]);
+    int status = wait_for_warden(supervision, warden, signals, commands[1]);
     close(commands[1]); /* whichever of the two still lives now sweeps */
     if (status < 0 || WIFSIGNALED(status))
         poll(&(struct pollfd){.fd = alive[0]}, 1, (EMERGENCY_KILL_SECONDS + 5) * 1000);

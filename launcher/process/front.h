@@ -8,11 +8,9 @@
  * If all three die at once, the kernel fires the tripwires. */
 #pragma once
 
-#include "launcher/config/config.h"
+#include "launcher/process/subreaper.h"
 
-typedef int supervised_work(const struct config *config);
-
-/* Runs `work` in a supervisor, and returns its exit code once nothing of the job is left. */
-int front_run(const struct config *config, supervised_work *work);
+/* Runs the work in a supervisor, and gives its exit code once nothing of the job is left. */
+int front_run(const struct supervision *supervision);
 /* Otherwise a file of ours would take a closed stream's number, and get the ranks' output. */
 void front_fill_closed_streams(void);

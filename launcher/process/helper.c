@@ -1,16 +1,9 @@
 #include "launcher/process/helper.h"
 
 #include "base/clock.h"
-#include "base/strv.h"
-#include "launcher/process/children.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <signal.h>
-#include <string.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define OUTPUT_KEPT ((size_t)8192)
 
@@ -74,7 +67,7 @@ static int spawn_helper(struct helper *helper, const struct helper_spec *spec, i
         .env = env.items,
         .fds = {SPAWN_NULL, output, output, channel, spec->socket},
     };
-    return children_spawn(&spawn, ROLE_HELPER, &helper->child, err);
+    return children_spawn_helper(&spawn, spec->scope, &helper->child, err);
 }
 
 int helper_start(struct helper *helper, const struct helper_spec *spec, struct error *err)

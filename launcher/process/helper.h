@@ -3,13 +3,14 @@
 #pragma once
 
 #include "base/channel.h"
-#include "base/spawn.h"
+#include "launcher/process/children.h"
 #include "launcher/process/loop.h"
 
 #define HELPER_RESTARTS 2 /* of one that is killed before it has answered */
 
 struct helper_spec {
     const char *name;
+    enum scope scope;
     const char *python; /* with `source`; NULL for this executable */
     const char *source;
     char *const *env;

@@ -1,10 +1,9 @@
 #include "launcher/process/loop.h"
 
-#include "base/alloc.h"
+#include "base/abstract_socket.h"
 #include "base/clock.h"
 
-#include <stdlib.h>
-#include <unistd.h>
+#include <poll.h>
 #include <uv.h>
 
 #define LONGEST_TURN 0.25
@@ -75,11 +74,19 @@ struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context)
     return watch;
 }
 
-void loop_rest(struct fd_watch *watch)
+int loop_accept(struct fd_watch *watch, struct listener *listener)
 {
-    uv_poll_stop(&watch->poll);
-    watch->rests_until = clock_now() + 0.1;
-    loop.any_resting = true;
+    for (int refused = 0, fd; refused < 64 && (fd = listener_accept(listener)) >= 0; refused++) {
+        if (abstract_peer(fd).uid == geteuid())
+            return fd;
+        close(fd);
+    }
+    if (listener->exhausted) {
+        uv_poll_stop(&watch->poll);
+        watch->rests_until = clock_now() + 0.1;
+        loop.any_resting = true;
+    }
+    return -1;
 }
 
 static void wake_if_rested(uv_handle_t *handle, void *unused)

@@ -1,17 +1,17 @@
 /* The supervisor's one event loop, and the job's clock. */
 #pragma once
 
-#include "base/error.h"
-
-#include <stdbool.h>
+#include "base/common.h"
+#include "base/listener.h"
 
 struct fd_watch;
 
 int loop_open(struct error *err);
 /* Calls `ready` whenever `fd`, which is made non-blocking, can be read. It must not wait. */
 struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context);
-/* Leaves it alone for a moment, as when accept lacks a descriptor and the loop would spin. */
-void loop_rest(struct fd_watch *watch);
+/* For the watch of a listener: the next connection of this user's, or -1. Anyone on the machine
+ * can reach an abstract socket. */
+int loop_accept(struct fd_watch *watch, struct listener *listener);
 /* Call before closing the descriptor. Takes NULL. */
 void loop_unwatch(struct fd_watch **watch);
 /* Serves one batch of events, or returns at the deadline, or after a quarter of a second. */

@@ -1,13 +1,10 @@
 #include "launcher/process/other_groups.h"
 
 #include "base/clock.h"
-#include "base/kill_pipe.h"
 #include "base/shared_server.h"
 #include "launcher/process/children.h"
 
-#include <signal.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #define SCAN_EVERY 0.2
 #define REST_PER_WORK 200
@@ -57,14 +54,15 @@ static void watch_group(const struct proc *member)
         kill_pipe_release(&other_group.kill_pipe);
 }
 
-static void release_pipes(const struct proc *job, size_t count)
+static void release_pipes(const struct procs *job)
 {
     for (size_t i = other_groups.count; i-- > 0;) {
         const struct proc *member = &other_groups.items[i].member;
         size_t at = 0;
-        while (at < count && job[at].pid != member->pid)
+        while (at < job->count && job->items[at].pid != member->pid)
             at++;
-        if (at == count || job[at].started != member->started || job[at].group != member->group) {
+        if (at == job->count || job->items[at].started != member->started ||
+            job->items[at].group != member->group) {
             kill_pipe_release(&other_groups.items[i].kill_pipe);
             other_groups.items[i] = other_groups.items[--other_groups.count];
         }
@@ -73,9 +71,8 @@ static void release_pipes(const struct proc *job, size_t count)
 
 void other_groups_refresh(void)
 {
-    size_t count = 0;
-    AUTO_FREE struct proc *job = other_groups.count ? job_descendants(&count) : NULL;
-    release_pipes(job, count);
+    AUTO_PROCS struct procs job = other_groups.count ? job_descendants() : (struct procs){0};
+    release_pipes(&job);
 }
 
 void other_groups_scan(void)
@@ -85,12 +82,12 @@ void other_groups_scan(void)
     if (clock_now() < other_groups.next_scan)
         return;
     double before = clock_worked();
-    size_t count;
-    AUTO_FREE struct proc *all = job_descendants(&count);
-    release_pipes(all, count);
-    for (size_t i = 0; i < count; i++)
-        if (all[i].session != getpid() && all[i].state != 'Z' && !children_leads(all[i].group))
-            watch_group(&all[i]);
+    AUTO_PROCS struct procs all = job_descendants();
+    release_pipes(&all);
+    for (size_t i = 0; i < all.count; i++)
+        if (all.items[i].session != getpid() && all.items[i].state != 'Z' &&
+            !children_leads(all.items[i].group))
+            watch_group(&all.items[i]);
     double rest = (clock_worked() - before) * REST_PER_WORK;
     other_groups.next_scan = clock_now() + fmax(SCAN_EVERY, fmin(rest, LONGEST_REST));
 }

@@ -6,8 +6,6 @@
 
 #define SECONDS_TO_DIE 5
 
-static int open_questions;
-
 static void start(struct question *question)
 {
     struct error err;
@@ -20,7 +18,7 @@ void question_open(struct question *question, const struct helper_spec *spec, js
     /* What is asked after a stop signal is part of the ending. */
     *question =
         (struct question){.name = spec->name, .stoppable = !supervisor_stop_requests()->first};
-    open_questions++;
+
     question->env = strv_copy(spec->env);
     question->spec = *spec;
     question->spec.env = question->env.items;
@@ -96,6 +94,5 @@ void question_close(struct question *question)
     strv_free(&question->env);
     json_decref(question->request);
     question->name = NULL;
-    if (--open_questions == 0)
-        supervisor_kill_children(SECONDS_TO_DIE);
+    supervisor_kill_children(SCOPE_TASK, SECONDS_TO_DIE);
 }

@@ -1,9 +1,7 @@
 /* A helper that is started to answer a question. Several can run side by side.
- *
- * Closing the last open one kills every child, so no rank or probe may run meanwhile. */
+ */
 #pragma once
 
-#include "base/strv.h"
 #include "launcher/process/helper.h"
 
 struct question {

@@ -4,17 +4,9 @@
 #include "base/kill_children.h"
 #include "base/signals.h"
 #include "launcher/console/messages.h"
-#include "launcher/console/output_loss.h"
 #include "launcher/console/writer.h"
-#include "launcher/process/children.h"
 #include "launcher/process/loop.h"
 #include "launcher/process/other_groups.h"
-#include "launcher/process/tmpdir.h"
-#include "launcher/process/warden.h"
-
-#include <errno.h>
-#include <string.h>
-#include <unistd.h>
 
 /* timeout, sudo and `uv run` deliver one Ctrl-C twice. */
 #define SAME_CTRL_C 0.1
@@ -22,32 +14,16 @@
 #define SECONDS_TO_WAIT_AFTER_A_STOP 10
 
 static struct {
-    const struct config *config;
+    const struct supervision *supervision;
     int commands;
     int lifeline;
     int signals;
     struct stop_requests stop;
     double last_ctrl_c;
     bool gave_up_on_console;
+    void (*clean_up)(void *context);
+    void *clean_up_context;
 } self;
-
-sigset_t supervisor_signals(const struct config *config)
-{
-    static const int passed_on[] = {SIGUSR1, SIGUSR2, SIGTSTP, SIGWINCH};
-    sigset_t set = config->stop_signals;
-    for (size_t i = 0; i < COUNT_OF(passed_on); i++)
-        sigaddset(&set, passed_on[i]);
-    for (int signal = 1; signal < SIGRTMIN; signal++)
-        if (signal != SIGTERM && sigismember(&set, signal) == 1 && signal_is_ignored(signal))
-            sigdelset(&set, signal);
-    sigaddset(&set, SIGCHLD);
-    return set;
-}
-
-bool supervisor_stops_on(const struct config *config, int signal)
-{
-    return sigismember(&config->stop_signals, signal) == 1;
-}
 
 static void request_stop(int signal)
 {
@@ -68,7 +44,7 @@ static void obey(int signal)
         self.stop.ctrl_cs++;
         self.last_ctrl_c = clock_now();
     }
-    if (supervisor_stops_on(self.config, signal)) {
+    if (supervision_stops_on(self.supervision, signal)) {
         request_stop(signal);
     } else if (signal == SIGTSTP || signal == SIGCONT) {
         /* The kernel discards SIGTSTP in a group that has no terminal. */
@@ -81,13 +57,20 @@ static void obey(int signal)
     }
 }
 
+void supervisor_on_kill(void (*clean_up)(void *context), void *context)
+{
+    self.clean_up = clean_up;
+    self.clean_up_context = context;
+}
+
 /* The front or the warden was killed: the user wants it all gone, now. */
 static void on_orphaned(void *unused)
 {
     (void)unused;
     subreaper_kill_all();
     other_groups_refresh();
-    tmpdir_close();
+    if (self.clean_up)
+        self.clean_up(self.clean_up_context);
     writer_flush(0.1);
     _exit(EXIT_SIGNAL_BASE + SIGKILL);
 }
@@ -114,14 +97,14 @@ static void on_signal(void *unused)
          reads++) {
         if (signal == SIGCHLD)
             children_reap(sender); /* of several deaths, the kernel keeps the first one's pid */
-        else if (supervisor_stops_on(self.config, signal) && !self.stop.first)
+        else if (supervision_stops_on(self.supervision, signal) && !self.stop.first)
             request_stop(signal);
     }
 }
 
 static int open_sources(struct error *err)
 {
-    sigset_t wanted = supervisor_signals(self.config);
+    sigset_t wanted = supervision_signals(self.supervision);
     if (loop_open(err) < 0)
         return -1;
     if ((self.signals = signals_open(&wanted)) < 0 || !loop_watch(self.signals, on_signal, NULL) ||
@@ -166,7 +149,7 @@ void supervisor_flush_output(void)
         /* Where nobody is at a terminal, a reader that moves is worth the time of a checkpoint. */
         bool worth_more = backlog.only_copy && backlog.still_for < SECONDS_FOR_A_STILL_CONSOLE &&
                           !self.stop.ctrl_cs && self.stop.count == patience.requests &&
-                          loop_now() < patience.began + self.config->longest_shutdown;
+                          loop_now() < patience.began + self.supervision->longest_shutdown;
         if ((supervisor_should_end_wait(&patience) && !worth_more) ||
             (late && !backlog.only_copy && backlog.still_for > SECONDS_FOR_A_STILL_CONSOLE)) {
             give_up_on_console(backlog);
@@ -181,11 +164,11 @@ void supervisor_flush_output(void)
     }
 }
 
-int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline)
+int supervisor_main(const struct supervision *supervision, int commands, int lifeline)
 {
     subreaper_become("gl-supervisor");
     spawn_raise_file_limit();
-    self.config = config;
+    self.supervision = supervision;
     self.commands = commands;
     self.lifeline = lifeline;
     struct error err;
@@ -194,7 +177,7 @@ int supervisor_main(const struct config *config, supervised_work *work, int comm
         return err.exit_code;
     }
     bool wired = kill_pipe_works();
-    messages_set_verbosity(config->verbosity);
+
     writer_start();
     if (!wired)
         say_warning(
@@ -203,7 +186,7 @@ int supervisor_main(const struct config *config, supervised_work *work, int comm
     if (!is_subreaper())
         say_warning("this kernel does not hand orphans to gpulaunch: a daemon, or the child of "
                     "a rank that succeeded, may outlive the job");
-    int exit_code = work(config);
+    int exit_code = supervision->work(supervision->context);
     supervisor_flush_output();
     other_groups_refresh(); /* our exit fires the tripwires, and none may be left on a server */
     return exit_code;
@@ -237,15 +220,16 @@ int supervisor_check_stop(struct error *err)
                 signal_name(self.stop.first).text);
 }
 
-void supervisor_kill_children(double seconds)
+void supervisor_kill_children(enum scope scope, double seconds)
 {
     double deadline = loop_now() + seconds;
-    while (children_remain()) {
-        children_kill();
+    while (children_remain(scope)) {
+        children_kill(scope);
         if (loop_now() >= deadline) {
-            children_abandon();
-            return;
+            children_abandon(scope);
+            break;
         }
-        supervisor_wait(loop_now() + 0.01); /* an adoption comes with no signal */
+        supervisor_wait(loop_now() + 0.01); /* no signal tells of an adoption */
     }
+    children_close_scope(scope);
 }

@@ -4,9 +4,8 @@
  * meanwhile reaps children, passes signals on and watches the front and the warden. */
 #pragma once
 
-#include "launcher/process/front.h"
-
-#include <signal.h>
+#include "launcher/process/children.h"
+#include "launcher/process/subreaper.h"
 
 /* How the launcher has been told to stop. */
 struct stop_requests {
@@ -16,10 +15,9 @@ struct stop_requests {
     int ctrl_cs;
 };
 
-/* The signals that the launcher acts on. One that was ignored at the start (nohup) is left out. */
-sigset_t supervisor_signals(const struct config *config);
-bool supervisor_stops_on(const struct config *config, int signal);
-int supervisor_main(const struct config *config, supervised_work *work, int commands, int lifeline);
+int supervisor_main(const struct supervision *supervision, int commands, int lifeline);
+/* `clean_up`, which may be NULL, is called if the front or the warden is killed. */
+void supervisor_on_kill(void (*clean_up)(void *context), void *context);
 
 /* Returns when something may have happened, and by `deadline` (of loop_now) at the latest. */
 void supervisor_wait(double deadline);
@@ -41,5 +39,6 @@ struct wait_start supervisor_begin_wait(void);
 bool supervisor_should_end_wait(const struct wait_start *patience);
 /* Waits for the console. For the only copy of some output, only a stop signal ends that. */
 void supervisor_flush_output(void);
-/* Kills every child and waits for them, naming those that outlast `seconds`. */
-void supervisor_kill_children(double seconds);
+/* Kills the children of that scope and waits for them. Names those that are left after `seconds`.
+ */
+void supervisor_kill_children(enum scope scope, double seconds);

@@ -5,17 +5,13 @@
 #include "base/host.h"
 #include "health/embedded.h"
 #include "launcher/process/file_task.h"
+#include "launcher/process/supervisor.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define ROOTS 4
 #define SECONDS_TO_ANSWER 3
@@ -43,7 +39,6 @@ struct tmpdir {
     struct task *keeper;
 };
 
-static struct tmpdir *current;
 static atomic_bool awaited[ROOTS]; /* a thread has yet to hear from that root */
 
 /* With the host's name, because a folder's lock does not reach across NFS. NULL for no root. */
@@ -213,49 +208,59 @@ static void free_tmpdir(void *context)
     free(tmpdir);
 }
 
-static struct tmpdir *open_at(size_t root, const struct plan *plan, int number)
+static struct tmpdir *open_at(size_t root, const struct tmpdir_spec *spec)
 {
-    AUTO_FREE char *home = home_at(root, plan->config->env);
+    AUTO_FREE char *home = home_at(root, spec->env);
     if (!home || atomic_exchange(&awaited[root], true))
         return NULL;
-    size_t ranks = (size_t)plan->membership.local_ranks;
+    size_t ranks = spec->ranks;
     struct tmpdir *tmpdir = xcalloc(1, sizeof *tmpdir);
-    char *path = xformat("%s/%s.%d", home, plan->job_id, number);
+    char *path = xformat("%s/%s.%d", home, spec->job_id, spec->attempt);
     *tmpdir = (struct tmpdir){
         .root = root,
         .home = xstrdup(home),
         .path = path,
         .hook_folder = xformat("%s/gpulaunch-hook", path),
-        .error_folder = xformat("%s/attempt_%d", path, number),
-        .wants_hook = plan->config->hook,
-        .wants_errors = plan->wants_error_files && !plan->error_dir,
+        .error_folder = xformat("%s/attempt_%d", path, spec->attempt),
+        .wants_hook = spec->wants_hook,
+        .wants_errors = spec->wants_errors,
         .heartbeats = xcalloc(ranks, sizeof *tmpdir->heartbeats),
         .ranks = ranks,
         .lock = -1,
         .closing = eventfd(0, EFD_CLOEXEC),
-        .interval =
-            fmin(heartbeat_interval(&plan->config->limits), fmax(0.25, (double)ranks / 500)),
+        .interval = fmin(spec->interval, fmax(0.25, (double)ranks / 500)),
     };
     for (size_t i = 0; i < ranks; i++)
-        tmpdir->heartbeats[i].path = plan_heartbeat_file(&(struct plan){.tmpdir = path}, (int)i);
+        tmpdir->heartbeats[i].path = tmpdir_heartbeat_file(path, (int)i);
     struct task *making = task_start_or_run(make, tmpdir);
     bool made = file_task_await(making, SECONDS_TO_ANSWER) && tmpdir->lock >= 0;
     task_drop(&making, made ? NULL : free_tmpdir);
     return made ? tmpdir : NULL;
 }
 
-struct tmpdir *tmpdir_open(struct plan *plan, int number)
+static void close_on_kill(void *tmpdir)
 {
-    for (size_t root = 0; root < ROOTS && !current; root++)
-        current = open_at(root, plan, number);
-    if (!current)
+    tmpdir_close(tmpdir);
+}
+
+struct tmpdir *tmpdir_open(const struct tmpdir_spec *spec, struct tmpdir_paths *paths)
+{
+    struct tmpdir *tmpdir = NULL;
+    for (size_t root = 0; root < ROOTS && !tmpdir; root++)
+        tmpdir = open_at(root, spec);
+    if (!tmpdir)
         return NULL;
-    current->looked_at = clock_now();
-    current->keeper = current->closing < 0 ? NULL : task_start(keep, current);
-    plan->tmpdir = current->path;
-    plan->hook_folder = current->wants_hook ? current->hook_folder : NULL;
-    plan->error_dir = current->wants_errors ? current->error_folder : plan->error_dir;
-    return current;
+    tmpdir->looked_at = clock_now();
+    tmpdir->keeper = tmpdir->closing < 0 ? NULL : task_start(keep, tmpdir);
+    *paths = (struct tmpdir_paths){tmpdir->path, spec->wants_hook ? tmpdir->hook_folder : NULL,
+                                   spec->wants_errors ? tmpdir->error_folder : NULL};
+    supervisor_on_kill(close_on_kill, tmpdir);
+    return tmpdir;
+}
+
+char *tmpdir_heartbeat_file(const char *path, int local_rank)
+{
+    return xformat("%s/heartbeat.%d", path, local_rank);
 }
 
 unsigned tmpdir_touches(const struct tmpdir *tmpdir, size_t local_rank)
@@ -268,10 +273,9 @@ bool tmpdir_is_stalled(const struct tmpdir *tmpdir)
     return tmpdir && clock_now() > tmpdir->looked_at + (3 * tmpdir->interval);
 }
 
-void tmpdir_close(void)
+void tmpdir_close(struct tmpdir *tmpdir)
 {
-    struct tmpdir *tmpdir = current;
-    current = NULL;
+    supervisor_on_kill(NULL, NULL);
     if (tmpdir && tmpdir->keeper) {
         eventfd_write(tmpdir->closing, 1);
         task_wait(tmpdir->keeper, 1);

@@ -1,46 +1,19 @@
 #include "launcher/process/warden.h"
 
 #include "base/kill_children.h"
-#include "base/shared_server.h"
 #include "base/signals.h"
-#include "base/spawn.h"
 #include "base/task.h"
 #include "launcher/console/messages.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/process/tmpdir.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
-#include <string.h>
-#include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
-
-void subreaper_become(const char *name)
-{
-    setsid();
-    /* A name without "gpulaunch", so that `killall -9 gpulaunch` leaves someone to clean up. */
-    prctl(PR_SET_NAME, name);
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
-    /* A stopped process would not see its parent's pipe close. */
-    prctl(PR_SET_PDEATHSIG, SIGCONT);
-}
-
-void subreaper_kill_all(void)
-{
-    if (!kill_all_children(EMERGENCY_KILL_SECONDS)) {
-        AUTO_PIDS struct pids left = job_children(NULL);
-        AUTO_TEXT struct text text = {0};
-        describe_survivors(&text, &left);
-        say_warning("%s", text_get(&text));
-    }
-}
 
 /* Gives the supervisor's wait status, or -1 if the front died first. */
-static int watch(const struct config *config, pid_t supervisor, int commands)
+static int watch(const struct supervision *supervision, pid_t supervisor, int commands)
 {
-    sigset_t wanted = supervisor_signals(config);
+    sigset_t wanted = supervision_signals(supervision);
     AUTO_CLOSE int signals = signals_open(&wanted);
     for (;;) {
         int status;
@@ -62,7 +35,7 @@ static void prune(void *env)
     tmpdir_prune(env);
 }
 
-int warden_main(const struct config *config, supervised_work *work, int commands)
+int warden_main(const struct supervision *supervision, int commands)
 {
     subreaper_become("gl-warden");
     int lifeline[2];
@@ -75,17 +48,17 @@ int warden_main(const struct config *config, supervised_work *work, int commands
     }
     if (supervisor == 0) {
         close(lifeline[1]);
-        return supervisor_main(config, work, commands, lifeline[0]);
+        return supervisor_main(supervision, commands, lifeline[0]);
     }
     close(lifeline[0]);
-    int status = watch(config, supervisor, commands);
+    int status = watch(supervision, supervisor, commands);
     if (status >= 0 && WIFEXITED(status)) {
         /* It has swept, and named whatever it could not kill; unless it ran out of memory. */
         kill_all_children(0.5);
         return WEXITSTATUS(status);
     }
     subreaper_kill_all();
-    struct task *pruning = task_start_or_run(prune, (void *)config->env);
+    struct task *pruning = task_start_or_run(prune, (void *)supervision->env);
     task_wait(pruning, 1);
     task_drop(&pruning, NULL);
     if (status < 0)

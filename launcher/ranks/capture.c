@@ -2,19 +2,14 @@
 
 #include "base/clock.h"
 #include "base/secret.h"
-#include "launcher/console/messages.h"
-#include "launcher/console/output_loss.h"
+#include "base/spawn.h"
+#include "launcher/console/writer.h"
 #include "launcher/process/file_task.h"
 #include "launcher/ranks/stream.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <stdatomic.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #define SECONDS_BEFORE_A_RESTART 5
 #define SECONDS_AT_THE_END 600
@@ -30,13 +25,8 @@ struct capture {
     char **tails;
     int wake;
     struct task *pump;
+    struct capture *next; /* among the unfinished */
 };
-
-/* The threads of attempts that have ended, and whose disk had not answered by then. */
-static struct {
-    struct capture **items;
-    size_t count;
-} unfinished;
 
 static const char *const names[] = {NULL, "stdout", "stderr"};
 
@@ -218,10 +208,12 @@ const char *capture_tail(struct capture *capture, int local_rank)
     return capture->tails[local_rank] = secret_hide(text_get(&tail));
 }
 
-void capture_free(struct capture *capture)
+void capture_free(struct capture *capture, struct capture **unfinished)
 {
-    if (capture && capture->pump)
-        *APPEND(unfinished.items, unfinished.count) = capture;
+    if (capture && capture->pump) {
+        capture->next = *unfinished;
+        *unfinished = capture;
+    }
     if (!capture || capture->pump)
         return;
     for (size_t i = 0; i < capture->count; i++) {
@@ -238,15 +230,15 @@ void capture_free(struct capture *capture)
     free(capture);
 }
 
-void capture_await_files(void)
+void capture_await_files(struct capture *unfinished)
 {
-    for (size_t i = 0; i < unfinished.count && !output_loss(); i++) {
-        if (task_wait(unfinished.items[i]->pump, 0))
+    for (; unfinished && !output_loss(); unfinished = unfinished->next) {
+        if (task_wait(unfinished->pump, 0))
             continue;
         say_always("waiting up to %s for the log files' disk to take the last output; Ctrl-C ends "
                    "the wait",
                    show_duration(SECONDS_AT_THE_END).text);
-        if (!file_task_await(unfinished.items[i]->pump, SECONDS_AT_THE_END))
+        if (!file_task_await(unfinished->pump, SECONDS_AT_THE_END))
             output_note_loss("the log files' disk does not answer");
     }
 }

@@ -2,7 +2,6 @@
  * one thread moves them, so that a slow disk or terminal can hold up a rank, but not the loop. */
 #pragma once
 
-#include "base/spawn.h"
 #include "launcher/ranks/environment.h"
 
 struct capture;
@@ -15,7 +14,7 @@ int capture_start(struct capture *capture, struct error *err);
 void capture_finish(struct capture *capture);
 /* After capture_finish: the end of what a rank printed, or NULL unless its stderr was captured. */
 const char *capture_tail(struct capture *capture, int local_rank);
-/* Takes NULL. */
-void capture_free(struct capture *capture);
-/* At the end of the job: waits for the output that a stalled disk has held up. */
-void capture_await_files(void);
+/* Takes NULL. One whose disk has not answered yet is put on the list `unfinished` instead. */
+void capture_free(struct capture *capture, struct capture **unfinished);
+/* At the end of the job: waits for the output of that list. */
+void capture_await_files(struct capture *unfinished);

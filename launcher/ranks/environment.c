@@ -3,8 +3,7 @@
 #include "base/abstract_socket.h"
 #include "base/host.h"
 #include "health/gpus/visible.h"
-
-#include <string.h>
+#include "launcher/process/tmpdir.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_"
 
@@ -126,7 +125,7 @@ static void add_elastic(struct strv *variables, const struct plan *plan, int loc
 {
     const struct config *config = plan->config;
     env_set(variables, "TORCHELASTIC_RUN_ID", "%s", plan->run_id);
-    env_set(variables, "TORCHELASTIC_RESTART_COUNT", "%d", plan->attempt);
+    env_set(variables, "TORCHELASTIC_RESTART_COUNT", "%d", plan->membership.restarts);
     env_set(variables, "TORCHELASTIC_MAX_RESTARTS", "%d", plan->max_restarts);
     env_set(variables, "ROLE_NAME", "%s", config->role);
     if (plan->timer_file)
@@ -138,15 +137,11 @@ static void add_elastic(struct strv *variables, const struct plan *plan, int loc
     env_set(variables, "TORCHELASTIC_ERROR_FILE", "%s", errors);
 }
 
-char *plan_heartbeat_file(const struct plan *plan, int local_rank)
-{
-    return plan->tmpdir ? xformat("%s/heartbeat.%d", plan->tmpdir, local_rank) : NULL;
-}
-
 static void add_watching(struct strv *variables, const struct plan *plan, int local_rank)
 {
     const struct config *config = plan->config;
-    AUTO_FREE char *heartbeat = plan_heartbeat_file(plan, local_rank);
+    AUTO_FREE char *heartbeat =
+        plan->tmpdir ? tmpdir_heartbeat_file(plan->tmpdir, local_rank) : NULL;
     env_set(variables, "GPULAUNCH_HEARTBEAT_FILE", "%s", heartbeat ? heartbeat : "/dev/null");
     if (!plan->hook_folder)
         return;

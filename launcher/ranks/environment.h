@@ -1,8 +1,7 @@
-/* Each rank's command and variables, as torchrun gives them. Pure. */
+/* Each rank's command and variables, as torchrun gives them.  */
 #pragma once
 
 #include "launcher/gpus/allocation.h"
-#include "rendezvous/membership.h"
 
 #define AUTO_RANK_SPEC __attribute__((cleanup(rank_spec_free)))
 
@@ -13,19 +12,18 @@ struct plan {
     const char *job_id;
     const char *run_id;
     struct membership membership;
-    int attempt; /* from 0 */
+
     int max_restarts;
     const char *run_folder; /* NULL if no log files are wanted */
     const char *log_dir;    /* this attempt's folder in it, which may be missing for now */
-    bool wants_error_files;
+
     /* Each of these is NULL if there is nowhere to write. */
     const char *error_dir;
     const char *tmpdir;
     const char *hook_folder;
     const char *hook_address;
     const char *timer_file;
-    const struct strv *workaround;
-    const struct strv *unset; /* names that --apply-fix removes */
+    struct strv overrides; /* from the check, as env_merge takes them */
 };
 
 struct rank_spec {
@@ -43,8 +41,7 @@ int plan_check(const struct config *config, const struct allocation *allocation,
 char *plan_prefix(const struct plan *plan, int local_rank);
 /* "" if there is nowhere to write. */
 char *plan_error_file(const struct plan *plan, int local_rank);
-/* NULL if there is nowhere to write. */
-char *plan_heartbeat_file(const struct plan *plan, int local_rank);
+
 void rank_spec_free(struct rank_spec *spec);
 
 /* Python's string.Template.safe_substitute: $name and ${name} are replaced from the NAME=VALUE

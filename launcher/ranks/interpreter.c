@@ -2,13 +2,9 @@
 
 #include "base/file.h"
 #include "base/parse.h"
-#include "base/text.h"
 
-#include <errno.h>
 #include <glob.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 static int exit_code_for(int cause)
 {
@@ -96,38 +92,98 @@ char *program_find_python(const struct config *config, struct error *err)
     return path;
 }
 
-static const char *script_advice(const struct config *config, const char *script)
+static bool is_one_of(const char *word, const char *list)
 {
+    AUTO_STRV struct strv words = strv_split(list, " ");
+    return strv_has(&words, word);
+}
+
+/* As a rank of ours it would start its own ranks once for each GPU. */
+static char *exec_advice(const struct config *config, const char *shell)
+{
+    AUTO_STRV struct strv words = strv_split("gpulaunch exec", " ");
+    if (config->gpus) {
+        strv_add(&words, "--gpus");
+        strv_add(&words, config->gpus);
+    }
+    if (shell)
+        strv_add(&words, shell);
+    for (size_t i = 0; i < config->command.count; i++)
+        strv_add(&words, config->command.items[i]);
+    AUTO_FREE char *command = strv_command(&words);
+    return xformat("for a shell script or another launcher, use gpulaunch exec, which starts it "
+                   "only once:\n%.1000s",
+                   command);
+}
+
+static char *script_advice(const struct config *config, const char *script)
+{
+    int command = command_find(script, true);
     if (strchr(script, '\r'))
-        return "the name holds a carriage return: save the shell script with Unix line endings";
+        return xstrdup(
+            "the name holds a carriage return: save the shell script with Unix line endings");
+    if (*script == ' ')
+        return xstrdup("the name begins with a blank, as after a backslash that is not the last "
+                       "character of its line");
     if (starts_with(script, "\xe2\x80\x93") || starts_with(script, "\xe2\x80\x94"))
-        return "it begins with a typographic dash: an option begins with two hyphens";
+        return xstrdup("it begins with a typographic dash: an option begins with two hyphens");
     if (config->sharing.wait > 0 && parse_duration(script, &(double){0}))
-        return "a limit on the wait follows an equals sign, as in --wait=10m";
-    for (int command = COMMAND_CHECK; command < COMMAND_COUNT; command++)
-        if (strcmp(script, command_names[command]) == 0)
-            return "a command of gpulaunch is the first word, before any option";
+        return xstrdup("a limit on the wait follows an equals sign, as in --wait=10m");
+    if (command >= 0 && command == command_find(script, false))
+        return xstrdup("a command of gpulaunch is the first word, before any option");
+    if (command >= 0)
+        return xformat("did you mean gpulaunch %s?", command_specs[command].name);
     AUTO_FREE char *on_path = path_find_program(script, env_get(config->env, "PATH"));
-    if (on_path && starts_with(path_name(script), "python"))
-        return "leave it out: gpulaunch starts Python itself";
+    bool is_python = starts_with(path_name(script), "python");
+    if (is_one_of(script, "bash sh zsh torchrun accelerate deepspeed mpirun mpiexec horovodrun") ||
+        (is_python && (strv_has(&config->command, "torch.distributed.run") ||
+                       strv_has(&config->command, "torch.distributed.launch"))))
+        return exec_advice(config, NULL);
     if (on_path)
-        return "for a program, add --no-python";
-    return strpbrk(script, "./") ? "check the path; for a module, add -m"
-                                 : "for a module, add -m; gpulaunch --help lists the commands";
+        return xstrdup(is_python ? "leave it out: gpulaunch starts Python itself"
+                                 : "for a program that is one rank, add --no-python; for one that "
+                                   "starts its own ranks, use gpulaunch exec");
+    return xstrdup(strpbrk(script, "./")
+                       ? "check the path; for a module, add -m"
+                       : "for a module, add -m; gpulaunch --help lists the commands");
+}
+
+/* pip writes Python scripts that begin with #!/bin/sh. Their next line is a Python string. */
+static bool is_shell_script(const char *script)
+{
+    const char *suffix = strrchr(path_name(script), '.');
+    struct stat info;
+    if ((suffix && strcmp(suffix, ".py") == 0) || stat(script, &info) < 0 || !S_ISREG(info.st_mode))
+        return false;
+    AUTO_FREE char *content = file_read("%s", script);
+    AUTO_STRV struct strv lines = strv_split(content ? content : "", "\r\n");
+    size_t code = 0;
+    while (code < lines.count && *lines.items[code] == '#')
+        code++;
+    if (code == lines.count || strchr("'\"", *lines.items[code]))
+        return false;
+    if (!starts_with(lines.items[0], "#!"))
+        return suffix && is_one_of(suffix, ".sh .bash .sbatch .slurm");
+    AUTO_STRV struct strv words = strv_split(lines.items[0], "/ ");
+    return strv_has(&words, "bash") || strv_has(&words, "sh") || strv_has(&words, "zsh");
 }
 
 static int check_script(const struct config *config, struct error *err)
 {
     const char *script = config->command.items[0];
+    if (is_shell_script(script)) {
+        AUTO_FREE char *advice = exec_advice(config, "bash");
+        return FAIL(err, EXIT_USAGE, "'%s' is not a Python script; %s", script, advice);
+    }
     /* "-" is standard input, and "$" may be a macro. Python also runs a path inside a zip file. */
     if (strcmp(script, "-") == 0 || strchr(script, '$') || access(script, R_OK) == 0 ||
         errno == ENOTDIR)
         return 0;
     int cause = errno;
     AUTO_FREE char *folder = getcwd(NULL, 0);
+    AUTO_FREE char *advice = script_advice(config, script);
     return FAIL(err, exit_code_for(cause), "cannot open the script '%s' from %s: %s; %s", script,
-                folder ? folder : "a deleted folder", strerror(cause),
-                script_advice(config, script));
+                folder ? folder : "a deleted folder", strerror(cause), advice);
 }
 
 char *program_explain(const char *path, int cause, bool exists)
@@ -156,11 +212,31 @@ char *program_find(const struct config *config, struct error *err)
     char *path = path_find_program(name, env_get(config->env, "PATH"));
     if (!path) {
         int cause = errno;
-        AUTO_FREE char *why =
-            config->sharing.wait > 0 && parse_duration(name, &(double){0})
-                ? xformat("cannot run '%s'; %s", name, script_advice(config, name))
-                : program_explain(name, cause, access(name, F_OK) == 0);
+        AUTO_FREE char *advice = script_advice(config, name);
+        AUTO_FREE char *why = config->sharing.wait > 0 && parse_duration(name, &(double){0})
+                                  ? xformat("cannot run '%s'; %s", name, advice)
+                                  : program_explain(name, cause, access(name, F_OK) == 0);
         error_set(err, exit_code_for(cause), "%s", why);
     }
     return path;
+}
+
+int program_find_python_to_check(const struct config *config, char **python, char **why_none,
+                                 struct error *err)
+{
+    if (config->no_python || (*python = program_find_python(config, err)))
+        return 0;
+    *why_none = xstrdup(err->text);
+    return config->python ? -1 : 0;
+}
+
+int program_check_libraries(const struct check_config *config, struct error *err)
+{
+    const char *const libraries[][2] = {{"--nccl-lib", config->nccl_lib},
+                                        {"--cudart-lib", config->cudart_lib}};
+    for (size_t i = 0; i < COUNT_OF(libraries); i++)
+        if (libraries[i][1] && strchr(libraries[i][1], '/') && access(libraries[i][1], R_OK) < 0)
+            return FAIL(err, EXIT_USAGE, "%s '%s': %s; give the path of the library's file",
+                        libraries[i][0], libraries[i][1], strerror(errno));
+    return 0;
 }

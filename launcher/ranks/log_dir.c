@@ -3,16 +3,10 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "launcher/console/log_file.h"
-#include "launcher/console/messages.h"
 #include "launcher/process/file_task.h"
-#include "launcher/records/record.h"
+#include "launcher/records/folder.h"
 
-#include <errno.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 bool logs_matter(const struct output_config *output, int ranks)
 {
@@ -21,6 +15,14 @@ bool logs_matter(const struct output_config *output, int ranks)
             (output->tee[rank] && output->hidden[rank]))
             return true;
     return output->duplicates[0].count || output->duplicates[1].count;
+}
+
+static bool has_files(const struct output_config *output, int ranks)
+{
+    for (int rank = 0; rank < ranks; rank++)
+        if (output->redirects[rank] || output->tee[rank])
+            return true;
+    return false;
 }
 
 static char *default_log_dir(char *const *env)
@@ -102,6 +104,9 @@ int logs_make_run_folder(char **folder, const struct config *config, int ranks, 
     AUTO_FREE char *path = name_run_folder(config, run_id);
     if ((*folder = file_task_run(make_folders, (const char *[]){path, NULL}))) {
         say("logs: %s", *folder);
+        if (!has_files(output, ranks))
+            say("--log-dir alone writes no output to files; add --tee 3 (files and console) or "
+                "--redirects 3 (files only)");
         return 0;
     }
     if (refuse_folder(output->log_dir, err) < 0)

@@ -2,17 +2,14 @@
 
 #include "base/host.h"
 #include "base/signals.h"
-#include "launcher/config/rdzv_conf.h"
+#include "launcher/gpus/numa.h"
 #include "launcher/process/children.h"
 
-#include <stdlib.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 /* Binding only tunes, so a rank that cannot be bound runs unbound. */
-static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank)
+static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank, bool *warned)
 {
-    static bool warned;
     struct error err;
     if (plan->config->numa == NUMA_NONE)
         return false;
@@ -20,21 +17,20 @@ static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank
     if (numa_narrow(cpus, plan->config->numa, &plan->allocation->visible, (size_t)local_rank,
                     "/sys", &err) == 0)
         return true;
-    if (!warned)
+    if (!*warned)
         say_warning("--numa-binding: local rank %d, and any like it, runs unbound: %s", local_rank,
                     err.text);
-    warned = true;
+    *warned = true;
     return false;
 }
 
-static int start_rank(struct rank *rank, const struct plan *plan, struct capture *capture,
-                      struct error *err)
+static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan *plan,
+                      struct capture *capture, struct error *err)
 {
     AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
     AUTO_STRV struct strv env = strv_copy(plan->config->env);
     env_merge(&env, &spec.variables);
-    env_merge(&env, plan->unset);
-    env_merge(&env, plan->workaround);
+    env_merge(&env, &plan->overrides);
     /* Scripts print their environment into their logs. A command may start a launcher, though. */
     if (!plan->config->exec)
         env_unset(&env, SECRET_VARIABLE);
@@ -43,12 +39,12 @@ static int start_rank(struct rank *rank, const struct plan *plan, struct capture
         .program = plan->program,
         .argv = spec.argv.items,
         .env = env.items,
-        .cpus = find_cpus(&cpus, plan, rank->local) ? cpus.words : NULL,
+        .cpus = find_cpus(&cpus, plan, rank->local, &ranks->warned_of_numa) ? cpus.words : NULL,
         .cpus_size = sizeof cpus,
     };
     int result = capture_connect(capture, rank->local, spawn.fds, err);
     if (result == 0)
-        result = children_spawn(&spawn, ROLE_RANK, &rank->child, err);
+        result = children_spawn_rank(&spawn, &rank->child, err);
     for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++)
         if (spawn.fds[fd] > STDERR_FILENO)
             close(spawn.fds[fd]);
@@ -65,7 +61,7 @@ int ranks_start(struct ranks *ranks, const struct plan *plan, struct capture *ca
                                         .local = i,
                                         .gpu = allocation_gpu(plan->allocation, i)};
     for (int i = 0; i < ranks->count; i++)
-        if (start_rank(&ranks->items[i], plan, capture, err) < 0)
+        if (start_rank(ranks, &ranks->items[i], plan, capture, err) < 0)
             return -1;
     return capture_start(capture, err);
 }
@@ -78,16 +74,12 @@ int ranks_running(const struct ranks *ranks)
     return running;
 }
 
-const struct rank *ranks_first_failed(const struct ranks *ranks)
+struct pids ranks_pids(const struct ranks *ranks)
 {
-    const struct rank *first = NULL;
-    for (int i = 0; i < ranks->count; i++) {
-        const struct rank *rank = &ranks->items[i];
-        if (rank->child.status && !rank->stopped &&
-            (!first || rank->child.ended_at < first->child.ended_at))
-            first = rank;
-    }
-    return first;
+    struct pids pids = {0};
+    for (int i = 0; i < ranks->count; i++)
+        pids_add(&pids, ranks->items[i].child.pid);
+    return pids;
 }
 
 void ranks_stop(struct ranks *ranks, int signal)

@@ -1,6 +1,7 @@
 /* This node's ranks in one attempt. */
 #pragma once
 
+#include "base/proc.h"
 #include "base/spawn.h"
 #include "launcher/ranks/capture.h"
 
@@ -15,14 +16,14 @@ struct rank {
 struct ranks {
     struct rank *items;
     int count;
+    bool warned_of_numa;
 };
 
 /* After a failure, those that did start are running. */
 int ranks_start(struct ranks *ranks, const struct plan *plan, struct capture *capture,
                 struct error *err);
 int ranks_running(const struct ranks *ranks);
-/* The one that failed first without being told to stop, or NULL. */
-const struct rank *ranks_first_failed(const struct ranks *ranks);
+struct pids ranks_pids(const struct ranks *ranks);
 void ranks_stop(struct ranks *ranks, int signal);
 /* For the report. */
 json_t *ranks_as_json(const struct ranks *ranks);

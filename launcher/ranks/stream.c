@@ -2,12 +2,7 @@
 
 #include "base/clock.h"
 #include "launcher/console/messages.h"
-#include "launcher/console/output_loss.h"
-
-#include <errno.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
+#include "launcher/console/writer.h"
 
 #define CHUNK ((size_t)65536) /* also the most of one line that is held back or filtered */
 #define TAIL ((size_t)8192)
@@ -85,7 +80,7 @@ static void show(struct stream *stream, size_t length)
     stream->unstored &= stream->held.length || !stream->file.path;
 }
 
-static void tee(struct stream *stream, const char *bytes, size_t length)
+static void tee_bytes(struct stream *stream, const char *bytes, size_t length)
 {
     const char *newline = memrchr(bytes, '\n', length);
     size_t unfinished =
@@ -117,10 +112,10 @@ bool stream_read(struct stream *stream)
     stream->unstored |= stored < length;
     keep_tail(&stream->tail, bytes, length);
     if (stream->teed) {
-        tee(stream, bytes, length);
+        tee_bytes(stream, bytes, length);
         filter(stream, bytes, length);
     } else if (stored < length) {
-        tee(stream, bytes + stored, length - stored);
+        tee_bytes(stream, bytes + stored, length - stored);
     }
     return true;
 }

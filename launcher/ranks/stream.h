@@ -2,8 +2,8 @@
  * file does not take goes to the console too, which is then the only copy. */
 #pragma once
 
-#include "base/strv.h"
-#include "launcher/console/writer.h"
+#include "launcher/console/line_merge.h"
+#include "launcher/console/log_file.h"
 
 #include <stdatomic.h>
 

@@ -1,13 +1,13 @@
 #include "launcher/ranks/torch_store.h"
 
-#include "base/strv.h"
 #include "launcher/console/messages.h"
-#include "launcher/ranks/embedded.h"
 
 #include <sys/socket.h>
 #include <sys/wait.h>
 
 #define NO_SOCKET 77 /* as in store.py */
+
+extern const char store_py[];
 
 static int start(struct store *store, struct error *err)
 {
@@ -28,6 +28,7 @@ int store_start(struct store *store, const char *python, char *const *env, struc
 {
     *store = (struct store){
         .spec = {.name = "store",
+                 .scope = SCOPE_ATTEMPT,
                  .python = python,
                  .source = store_py,
                  .env = env,

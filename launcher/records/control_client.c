@@ -2,12 +2,8 @@
 
 #include "base/abstract_socket.h"
 #include "base/parse.h"
-#include "launcher/records/record.h"
 
-#include <errno.h>
 #include <poll.h>
-#include <string.h>
-#include <unistd.h>
 
 #define SECONDS_TO_ANSWER 15
 
@@ -21,12 +17,15 @@ static int connect_to(const char *id)
     return -1;
 }
 
-json_t *control_find(char *const *env, json_t **all, const char *typed, struct error *err)
+int control_find(struct record *record, char *const *env, struct records *all, const char *typed,
+                 struct error *err)
 {
-    json_t *record = record_find(env, all, typed, false, err);
+    if (record_find(record, env, all, typed, false, err) == 0)
+        return 0;
     AUTO_FREE char *id = parse_clean(typed ? typed : "");
-    AUTO_CLOSE int fd = !record && record_is_id(id) ? connect_to(id) : -1;
-    return fd < 0 ? record : json_pack("{ss ss sb}", "id", id, "state", "running", "here", true);
+    AUTO_CLOSE int fd = record_is_id(id) ? connect_to(id) : -1;
+    *record = (struct record){.id = xstrdup(id), .state = JOB_RUNNING, .here = true};
+    return fd < 0 ? -1 : 0;
 }
 
 static bool is_readable(const struct channel *channel, double seconds)
@@ -46,17 +45,17 @@ static struct proc find_front(int fd)
                : (struct proc){0};
 }
 
-json_t *control_call(struct call *call, const json_t *record, const char *question,
+json_t *control_call(struct call *call, const struct record *record, const char *question,
                      struct error *err)
 {
-    const char *id = field_text(record, "id");
+    const char *id = record->id;
     struct channel *channel = &call->channel;
     *call = (struct call){.channel.fd = -1};
-    if (!field_bool(record, "here")) {
+    if (!record->here) {
         error_set(
             err, EXIT_SETUP,
             "job %s was started on %s, in another host or container; run gpulaunch %s %s there", id,
-            field_text(record, "host"), question, id);
+            record->host, question, id);
         return NULL;
     }
     if ((channel->fd = connect_to(id)) < 0 && errno != ECONNREFUSED) {

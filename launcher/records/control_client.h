@@ -2,8 +2,7 @@
 #pragma once
 
 #include "base/channel.h"
-#include "base/error.h"
-#include "base/proc.h"
+#include "launcher/records/folder.h"
 
 struct call {
     struct channel channel;
@@ -12,10 +11,11 @@ struct call {
 
 /* The job that `typed` names, as record_find gives it. A whole id also finds a live job that could
  * keep no record. */
-json_t *control_find(char *const *env, json_t **all, const char *typed, struct error *err);
+int control_find(struct record *record, char *const *env, struct records *all, const char *typed,
+                 struct error *err);
 /* Asks the job of a live record, and gives its answer: {} if it has ended meanwhile, or NULL.
  * The caller closes call->channel in every case. */
-json_t *control_call(struct call *call, const json_t *record, const char *question,
+json_t *control_call(struct call *call, const struct record *record, const char *question,
                      struct error *err);
 /* Whether the job ended within `seconds`. */
 bool control_await_end(struct call *call, double seconds);

@@ -1,47 +1,62 @@
-/* The records of this user's jobs: STATE/jobs-UID/ID.json, and ID.log for a detached job.
- * docs/shared-server.md gives the format. One that cannot be read is passed over.
- *
- * Whether a job lives is never taken from its record, but from its lock, the name "job/ID" of
- * base/abstract_socket.h. A job on another host or in another container is out of that name's
- * reach, so it counts as alive for as long as its record is being rewritten. */
+/* The record of one job. docs/shared-server.md gives the format of its file. */
 #pragma once
 
-#include "base/error.h"
-#include "base/json.h"
-#include "base/strv.h"
-#include "base/text.h"
+#include "base/cause.h"
+#include "base/proc.h"
 
+#define AUTO_RECORD __attribute__((cleanup(record_free)))
 #define RECORD_SCHEMA 1
-#define RECORD_REWRITE_SECONDS 60
-#define RECORDS_KEPT 1000
-#define RECORD_DAYS 30
 
-/* NULL if no variable names one. */
-char *record_state_folder(char *const *env);
-/* The records' folder, made if `create`. NULL, with errno, unless it is this user's alone. */
-char *record_folder(char *const *env, bool create);
-bool record_is_id(const char *text);
-/* Of the records in it, the last written first. */
-struct strv record_ids(const char *folder);
+enum job_state {
+    JOB_QUEUED,
+    JOB_STARTING,
+    JOB_RUNNING,
+    JOB_SUCCEEDED,
+    JOB_FAILED,
+    JOB_STOPPED,
+    JOB_LOST,
+    JOB_UNKNOWN,
+    JOB_STATE_COUNT
+};
 
-/* The live records and the last `most_ended` others, the last written first. Each "state" is
- * brought up to date, which may make it "lost" or "unknown", and "here" says whether this process
- * can reach the job. */
-json_t *records_read(char *const *env, size_t most_ended);
-/* One of them, or NULL. */
-json_t *record_read(char *const *env, const char *id);
-/* As encode_text. Where that had to repair the bytes, the record keeps them, and record_bytes gives
- * them back. */
-json_t *record_text(json_t *record, const char *bytes);
-char *record_bytes(const json_t *record, const char *text);
-bool record_is_live(const json_t *record);
-/* The job that `typed` names; with NULL the only live one, or, if `or_latest`, the last that ended.
- * `all` starts as NULL, and keeps the records for the next call if they had to be read. */
-json_t *record_find(char *const *env, json_t **all, const char *typed, bool or_latest,
-                    struct error *err);
-/* Adds "job 1a2b3c4d (name)". */
-void record_describe(struct text *text, const json_t *record);
+struct job_state_spec {
+    const char *name;
+    bool live;
+};
 
-/* Removes the records without output that have not been written for RECORD_DAYS, or are beyond the
- * newest RECORDS_KEPT. It looks at most once an hour, and never outside the folder. */
-void records_prune(const char *folder);
+extern const struct job_state_spec job_states[JOB_STATE_COUNT];
+
+/* The processes that we ended before they were done. */
+struct cut_off {
+    struct pids pids;
+    struct strv commands;
+};
+
+/* Texts are the bytes that the job had, which need not be UTF-8. Times are Unix times, or 0. */
+struct record {
+    char *id, *name, *folder, *host, *place, *waits_for, *log_folder; /* "" if read and absent */
+    enum job_state state;
+    struct strv command, output, gpu_uuids;
+    int *gpus;
+    size_t gpu_count;
+    double created, started, ended;
+    bool redirected; /* some output is only in the log folder */
+    bool survivors;  /* of SIGKILL */
+    struct cause cause;
+    struct cut_off cut_off;
+
+    /* Found out when it is read. */
+    double last_seen; /* of a job that is lost or unknown */
+    bool here;        /* this process can reach the job */
+};
+
+json_t *record_to_json(const struct record *record);
+/* False if it is not a record. */
+bool record_from_json(struct record *record, const json_t *object);
+bool record_is_live(const struct record *record);
+/* "job 1a2b3c4d (name)". */
+char *record_describe(const struct record *record);
+void record_free(struct record *record);
+
+void cut_off_add(struct cut_off *cut_off, const struct proc *proc);
+json_t *cut_off_to_json(const struct cut_off *cut_off);

@@ -6,16 +6,9 @@
 #include "launcher/console/messages.h"
 #include "launcher/process/file_task.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <limits.h>
 #include <poll.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define SECONDS_TO_BEGIN 5
 #define SECONDS_TO_WRITE 60
@@ -154,29 +147,31 @@ static char *with_mark(const struct result_file *file, const char *content)
 struct result_file *result_file_check(const char *option, const char *path, char *const *env,
                                       struct error *err)
 {
-    static struct result_file file; /* a thread that we gave up on may use it until we exit */
-    file = (struct result_file){
+    struct result_file *file = xcalloc(1, sizeof *file);
+    *file = (struct result_file){
         .option = option, .path = path, .own_fd = -1, .target = path_behind_links(path)};
-    note_slurm_task(&file, env);
-    const char *obstacle = find_obstacle(&file);
+    note_slurm_task(file, env);
+    const char *obstacle = find_obstacle(file);
     if (obstacle) {
         error_set(err, EXIT_USAGE, "%s '%s': %s; name a file in a folder that you can write to",
                   option, path, obstacle);
+        result_file_free(&file);
         return NULL;
     }
-    if (file.is_stream)
-        return &file;
-    if (file.before.st_size > 0 && !is_result(path)) {
+    if (file->is_stream)
+        return file;
+    if (file->before.st_size > 0 && !is_result(path)) {
         error_set(err, EXIT_USAGE,
                   "%s '%s': this file is not an earlier report of gpulaunch, so it is not "
                   "replaced; %s takes the name of the file to write, as in %s result.%s",
                   option, path, option, option, strcmp(option, "--junit") ? "json" : "xml");
+        result_file_free(&file);
         return NULL;
     }
-    if (file.before.st_size > 0) /* an empty one may be open, as the log of a tee */
-        note_earlier(&file, file.target, &file.before);
-    note_other_nodes_results(&file);
-    return &file;
+    if (file->before.st_size > 0) /* an empty one may be open, as the log of a tee */
+        note_earlier(file, file->target, &file->before);
+    note_other_nodes_results(file);
+    return file;
 }
 
 static void remove_earlier(void *context)
@@ -314,4 +309,15 @@ int result_file_write(struct result_file *file, const char *content, struct erro
         say_always("%s '%s' has been written by another node or program, so this one is in '%s'",
                    file->option, file->path, file->written_to);
     return 0;
+}
+
+void result_file_free(struct result_file **file)
+{
+    if (!*file)
+        return;
+    for (size_t i = 0; i < (*file)->count; i++)
+        free((*file)->earlier[i].path);
+    free((*file)->earlier);
+    free((*file)->target);
+    free_at(file);
 }

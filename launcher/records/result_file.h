@@ -6,13 +6,11 @@
  */
 #pragma once
 
-#include "base/error.h"
-
-#include <stdbool.h>
+#include "base/common.h"
 
 struct result_file;
 
-/* Changes nothing, and may block. `option` and `path` must last, as the result does. */
+/* Changes nothing, and may block. `option` and `path` must last as long as the result. */
 struct result_file *result_file_check(const char *option, const char *path, char *const *env,
                                       struct error *err);
 /* For the supervisor, once the command line is known to be good: an earlier run's success must not
@@ -20,3 +18,6 @@ struct result_file *result_file_check(const char *option, const char *path, char
 void result_file_begin(struct result_file *file);
 bool result_file_has_begun(const struct result_file *file);
 int result_file_write(struct result_file *file, const char *content, struct error *err);
+
+/* Only for a process that has not begun it, since a thread may use it until the process exits. */
+void result_file_free(struct result_file **file);

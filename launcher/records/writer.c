@@ -1,47 +1,93 @@
 #include "launcher/records/writer.h"
 
+#include "base/abstract_socket.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "launcher/console/messages.h"
 #include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
-#include "launcher/records/record.h"
+#include "launcher/records/folder.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define SECONDS_FOR_THE_DISK 3
 #define WORTH_A_SYNC 10 /* seconds; for a shorter job it would be most of the launcher's time */
 
-static struct {
+#define PRUNE_EVERY 3600
+#define RECORDS_KEPT 1000
+#define RECORD_DAYS 30
+
+struct record_writer {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     char *const *env;
     char *id;
     char *text;
-    unsigned handed;
-    unsigned written;
-} writer = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    unsigned handed, written;
+    bool warned;
+};
 
-static int replace(const char *folder, const char *text, bool sync)
+/* 0 if it is not there. */
+static time_t written_at(int folder, const char *id, const char *suffix)
 {
-    AUTO_FREE char *path = xformat("%s/%s.json", folder, writer.id);
-    AUTO_FREE char *draft = xformat("%s.tmp", path);
-    AUTO_CLOSE int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, 0600);
-    if (fd >= 0 && file_write_all(fd, text, strlen(text)) == 0) {
-        if (sync)
-            fdatasync(fd);
-        if (close(take_fd(&fd)) == 0 && rename(draft, path) == 0)
-            return 0;
+    AUTO_FREE char *name = xformat("%s%s", id, suffix);
+    struct stat info;
+    return fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) == 0 ? info.st_mtime : 0;
+}
+
+static bool has_output(int folder, const char *id)
+{
+    AUTO_FREE char *name = xformat("%s.log", id);
+    struct stat info;
+    return fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) == 0 ? info.st_size > 0
+                                                                  : errno != ENOENT;
+}
+
+static bool is_due(int folder)
+{
+    if (labs(time(NULL) - written_at(folder, ".pruned", "")) < PRUNE_EVERY)
+        return false;
+    AUTO_CLOSE int stamp = openat(folder, ".pruned", O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    futimens(stamp, NULL);
+    return true;
+}
+
+/* Removes the records without output that have not been written for RECORD_DAYS, or are beyond the
+ * newest RECORDS_KEPT. It goes by the files' dates, so damaged records go too. */
+static void records_prune(const char *folder)
+{
+    AUTO_CLOSE int at = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (at < 0 || !is_due(at))
+        return;
+    AUTO_STRV struct strv names = file_list("%s", folder);
+    AUTO_STRV struct strv alive = {0};
+    abstract_list(&alive, JOB_LOCK_PREFIX, 0);
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = names.items[i];
+        AUTO_FREE char *id = xstrndup(name, strcspn(name, "."));
+        const char *suffix = name + strlen(id);
+        if (!record_is_id(id) || strv_has(&alive, id) ||
+            !(starts_with(suffix, ".json") || strcmp(suffix, ".log") == 0))
+            continue;
+        time_t oldest = time(NULL) - (RECORD_DAYS * 86400L);
+        if (!has_output(at, id) && written_at(at, id, ".json") < oldest &&
+            written_at(at, name, "") < oldest)
+            unlinkat(at, name, 0);
     }
+    AUTO_STRV struct strv ids = record_ids(folder);
+    for (size_t i = RECORDS_KEPT; i < ids.count; i++) {
+        AUTO_FREE char *name = xformat("%s.json", ids.items[i]);
+        if (!strv_has(&alive, ids.items[i]) && !has_output(at, ids.items[i]))
+            unlinkat(at, name, 0);
+    }
+}
+
+static int replace(const char *path, const char *text, bool sync)
+{
+    if (file_write_and_rename(path, text, 0600, sync) == 0)
+        return 0;
     int cause = errno;
-    unlink(draft);
     /* On a full disk the record's own block is the only room. */
     struct stat old;
     if ((cause == ENOSPC || cause == EDQUOT) && stat(path, &old) == 0) {
@@ -55,94 +101,99 @@ static int replace(const char *folder, const char *text, bool sync)
 }
 
 /* Gives whether it did. */
-static bool save(const char *text, bool sync)
+static bool save(struct record_writer *writer, const char *text, bool sync)
 {
-    static bool warned;
-    AUTO_FREE char *folder = record_folder(writer.env, true);
-    if (folder && replace(folder, text, sync) == 0) {
+    AUTO_FREE char *folder = record_folder(writer->env, true);
+    AUTO_FREE char *path = folder ? xformat("%s/%s.json", folder, writer->id) : NULL;
+    if (path && replace(path, text, sync) == 0) {
         records_prune(folder);
         return true;
     }
     int cause = errno;
-    AUTO_FREE char *state = record_state_folder(writer.env);
+    AUTO_FREE char *state = record_state_folder(writer->env);
     /* With no HOME, as in many a container, nobody expects a record. */
-    if (!warned && state)
+    if (!writer->warned && state)
         say_warning("cannot keep a record of job %s in '%s': %s; it runs, but ps will not list it; "
                     "GPULAUNCH_STATE_DIR names another folder",
-                    writer.id, state, strerror(cause));
-    warned = true;
+                    writer->id, state, strerror(cause));
+    writer->warned = true;
     return false;
 }
 
-static bool is_missing(void)
+static bool is_missing(const struct record_writer *writer)
 {
-    AUTO_FREE char *state = record_state_folder(writer.env);
-    AUTO_FREE char *path = xformat("%s/jobs-%u/%s.json", state ? state : "", geteuid(), writer.id);
+    AUTO_FREE char *state = record_state_folder(writer->env);
+    AUTO_FREE char *path = xformat("%s/jobs-%u/%s.json", state ? state : "", geteuid(), writer->id);
     return access(path, F_OK) < 0;
 }
 
-static void await_change(double seconds)
+static void await_change(struct record_writer *writer, double seconds)
 {
     struct timespec deadline = clock_timespec(clock_read(CLOCK_REALTIME) + seconds);
-    pthread_cond_timedwait(&writer.changed, &writer.lock, &deadline);
+    pthread_cond_timedwait(&writer->changed, &writer->lock, &deadline);
 }
 
-static void *keep_writing(void *unused)
+static void *keep_writing(void *context)
 {
+    struct record_writer *writer = context;
     double began = clock_now();
     double next_rewrite = 0;
     bool saved = false;
-    pthread_mutex_lock(&writer.lock);
+    pthread_mutex_lock(&writer->lock);
     for (;;) {
-        if (writer.written == writer.handed)
-            await_change(1);
-        unsigned version = writer.handed;
-        bool due = version != writer.written || clock_now() >= next_rewrite;
-        pthread_mutex_unlock(&writer.lock);
-        if (due || (saved && is_missing())) {
-            pthread_mutex_lock(&writer.lock);
-            AUTO_FREE char *text = xstrdup(writer.text);
-            pthread_mutex_unlock(&writer.lock);
-            saved = save(text, clock_now() - began > WORTH_A_SYNC);
+        if (writer->written == writer->handed)
+            await_change(writer, 1);
+        unsigned version = writer->handed;
+        bool due = version != writer->written || clock_now() >= next_rewrite;
+        pthread_mutex_unlock(&writer->lock);
+        if (due || (saved && is_missing(writer))) {
+            pthread_mutex_lock(&writer->lock);
+            AUTO_FREE char *text = xstrdup(writer->text);
+            pthread_mutex_unlock(&writer->lock);
+            saved = save(writer, text, clock_now() - began > WORTH_A_SYNC);
             next_rewrite = clock_now() + (saved ? RECORD_REWRITE_SECONDS : SECONDS_FOR_THE_DISK);
         }
-        pthread_mutex_lock(&writer.lock);
-        writer.written = version;
-        pthread_cond_broadcast(&writer.changed);
+        pthread_mutex_lock(&writer->lock);
+        writer->written = version;
+        pthread_cond_broadcast(&writer->changed);
     }
-    return unused;
+    return NULL;
 }
 
-void record_write(const json_t *record, char *const *env)
+struct record_writer *record_writer_new(char *const *env, const char *id)
 {
-    pthread_mutex_lock(&writer.lock);
-    free(writer.text);
-    writer.text = encode_line(record);
-    writer.handed++;
+    struct record_writer *writer = xcalloc(1, sizeof *writer);
+    *writer = (struct record_writer){PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, env,
+                                     .id = xstrdup(id)};
+    return writer;
+}
+
+void record_write(struct record_writer *writer, const struct record *record)
+{
+    json_auto_t *object = record_to_json(record);
+    pthread_mutex_lock(&writer->lock);
+    free(writer->text);
+    writer->text = encode_line(object);
     pthread_t thread;
-    if (!writer.id) {
-        writer.env = env;
-        writer.id = xstrdup(field_text(record, "id"));
-        if (pthread_create(&thread, NULL, keep_writing, NULL) == 0)
-            pthread_detach(thread);
-    }
-    pthread_cond_broadcast(&writer.changed);
-    pthread_mutex_unlock(&writer.lock);
+    if (writer->handed++ == 0 && pthread_create(&thread, NULL, keep_writing, writer) == 0)
+        pthread_detach(thread);
+    pthread_cond_broadcast(&writer->changed);
+    pthread_mutex_unlock(&writer->lock);
 }
 
-static bool is_written(void)
+static bool is_written(struct record_writer *writer)
 {
-    pthread_mutex_lock(&writer.lock);
-    if (writer.written != writer.handed)
-        await_change(0.02);
-    bool written = writer.written == writer.handed;
-    pthread_mutex_unlock(&writer.lock);
+    pthread_mutex_lock(&writer->lock);
+    if (writer->written != writer->handed)
+        await_change(writer, 0.02);
+    bool written = writer->written == writer->handed;
+    pthread_mutex_unlock(&writer->lock);
     return written;
 }
 
-void record_flush(void)
+void record_flush(struct record_writer *writer)
 {
-    for (double deadline = clock_now() + SECONDS_FOR_THE_DISK; !is_written();
+    for (double deadline = clock_now() + SECONDS_FOR_THE_DISK; !is_written(writer);
          supervisor_wait(loop_now())) {
         if (clock_now() >= deadline) {
             say_warning("the job's record is not written after %d s; its file system may be stuck",

@@ -1,11 +1,12 @@
-/* Writes one job's record on a thread, so that a stuck home folder holds up nothing else. The
- * thread also prunes, makes the record again if it is removed, and rewrites it every minute as a
- * sign of life. */
+/* Writes one job's record on a thread, so that a stuck home folder blocks nothing else. The thread
+ * also removes old records, makes the record again if it is removed, and rewrites it every minute
+ * to show that the job is alive. It runs until this process exits. */
 #pragma once
 
-#include "base/json.h"
+#include "launcher/records/record.h"
 
-/* The first call starts the thread. A failure costs one warning. */
-void record_write(const json_t *record, char *const *env);
+struct record_writer *record_writer_new(char *const *env, const char *id);
+/* A failure gives one warning. */
+void record_write(struct record_writer *writer, const struct record *record);
 /* Waits, in the supervisor's loop and for a few seconds at most, until the last one is written. */
-void record_flush(void);
+void record_flush(struct record_writer *writer);

@@ -1,14 +1,8 @@
 #include "launcher/watch/activity.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/tcp_sent.h"
 #include "launcher/process/children.h"
-
-#include <fcntl.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #define FIRST_SAMPLE_AFTER 0.1
 #define SAMPLE_EVERY 0.5
@@ -122,8 +116,9 @@ static double bytes_between(const struct activity_sample *before, const struct a
 
 static void sample_job(struct activity *activity, double seconds)
 {
-    size_t count;
-    AUTO_FREE struct proc *job = children_list(true, &count);
+    AUTO_PROCS struct procs all = children_list(true);
+    const struct proc *job = all.items;
+    size_t count = all.count;
     struct activity_sample *samples = xcalloc(count, sizeof *samples);
     struct sockets sockets = {0};
     double most_credit = 0;

@@ -2,7 +2,8 @@
  * second or more, with pauses; a monitor's line a second does not count. */
 #pragma once
 
-#include "base/proc.h"
+#include <stdbool.h>
+#include <sys/types.h>
 
 struct activity {
     /* Ranks that train on also move data, between each other. So for them only files count, and

@@ -2,9 +2,9 @@
 
 #include "health/ranks/python_stack.h"
 #include "health/ranks/root_cause.h"
+#include "launcher/config/options.h"
+#include "rendezvous/port.h"
 
-#include <signal.h>
-#include <string.h>
 #include <sys/wait.h>
 
 static bool is_secondary(const struct rank_watch *watch, const struct rank_state *rank)
@@ -23,13 +23,13 @@ static void advise_on_capture(struct text *text, const struct rank_watch *watch,
             text,
             "\nnext: --local-ranks-filter discarded what it printed; add --tee 3 to keep that");
     else
-        text_printf(text, "\nnext: any reason that it printed is above; with --tee 3 gpulaunch "
-                          "reads that, and explains what it knows");
+        text_printf(text, "\nnext: see the rank's output above; add --tee 3 to include it here");
 }
 
-static const struct known_error *find_known_error(const struct rank_state *rank)
+/* What the hook has reported of its error. */
+static struct text own_words(const struct rank_state *rank)
 {
-    AUTO_TEXT struct text words = {0};
+    struct text words = {0};
     const json_t *exception = rank_state_exception(rank);
     if (exception)
         text_printf(&words, "%s: %s\n%s", field_text(exception, "type"),
@@ -37,6 +37,13 @@ static const struct known_error *find_known_error(const struct rank_state *rank)
                     field_text(json_object_get(exception, "origin"), "text"));
     else if (rank->usage_error)
         text_printf(&words, "%s", rank->usage_error);
+    return words;
+}
+
+static const struct known_error *find_known_error(const struct rank_state *rank)
+{
+    AUTO_TEXT struct text words = own_words(rank);
+    const json_t *exception = rank_state_exception(rank);
     const struct known_error *known_error = known_error_find(text_get(&words));
     if (known_error && known_error->secondary && exception && !exception_secondary_error(exception))
         return NULL;
@@ -94,13 +101,76 @@ static bool reads_local_rank_argument(const struct rank_state *rank)
     return strstr(text_get(&frames), ".local_rank") != NULL;
 }
 
+/* As in `gpulaunch train.py --detach`. Gives whether that is the case. */
+static bool advise_on_our_options(struct text *text, const struct config *config,
+                                  const struct rank_state *rank)
+{
+    const char *words =
+        rank->usage_error ? rank->usage_error : last_lines(rank->output ? rank->output : "", 5);
+    bool refused = strstr(words, "unrecognized arguments") || strcasestr(words, "no such option");
+    /* Where its words are not known, exit code 2 is the usual sign. */
+    bool may_have = !*words && !rank->exception && status_exit_code(rank->status) == EXIT_USAGE;
+    AUTO_TEXT struct text ours = {0};
+    for (size_t i = 1; i < config->command.count && (refused || may_have); i++) {
+        int id = option_find(config->command.items[i]);
+        AUTO_FREE char *name =
+            xstrndup(config->command.items[i], strcspn(config->command.items[i], "="));
+        if (id >= 0 && option_applies(&option_specs[id], config->command_id) &&
+            (may_have || strstr(words, name)))
+            text_item(&ours, ", ", "%s", name);
+    }
+    if (ours.length)
+        text_printf(text, "\nnext: %sgpulaunch's own options go before the script; move %s there",
+                    refused ? "" : "if it refused its arguments: ", ours.data);
+    return ours.length > 0;
+}
+
+/* torch says "port: 29500" from 2.4 on, and "[::]:29500" or "0.0.0.0:29500" before. */
+static int port_in_error(const struct rank_state *rank)
+{
+    static const char *const marks[] = {"port: ", "[::]:", "0.0.0.0:"};
+    AUTO_TEXT struct text words = own_words(rank);
+    text_printf(&words, "%s", rank->output ? rank->output : "");
+    for (size_t i = 0; i < COUNT_OF(marks); i++) {
+        for (const char *at = words.data; (at = strstr(at, marks[i])); at++) {
+            long port = strtol(at + strlen(marks[i]), NULL, 10);
+            if (port > 0 && port <= 65535)
+                return (int)port;
+        }
+    }
+    return 0;
+}
+
+/* Under exec the command chooses the port, most often 29500. */
+static void advise_on_port(struct text *text, const struct rank_state *rank)
+{
+    int number = port_in_error(rank) ? port_in_error(rank) : 29500;
+    AUTO_TEXT struct text holder = {0};
+    if (port_describe_user(&holder, number))
+        text_printf(text, "\ncause: port %d is in use by %s", number, holder.data);
+    else
+        text_printf(text, "\ncause: another job held the port that the command chose");
+    struct port other = PORT_NONE;
+    text_printf(text, "\nnext: give the command a port of its own");
+    if (port_reserve(&other, 0, false, &(struct error){0}) == 0)
+        text_printf(
+            text,
+            "; %d is free now: torchrun --master-port %d, or PORT=%d for OpenMMLab's dist_train.sh",
+            other.number, other.number, other.number);
+    port_release(&other);
+}
+
 void advice_add(struct text *text, const struct rank_watch *watch, const struct rank_state *rank)
 {
     bool by_signal =
         !rank->running && !rank->stopped && WIFSIGNALED(rank->status) && !rank->exception;
     const struct known_error *known_error =
         by_signal && WTERMSIG(rank->status) != SIGABRT ? NULL : find_known_error(rank);
-    if (known_error) {
+    if (!known_error && !by_signal && advise_on_our_options(text, watch->plan->config, rank))
+        return;
+    if (known_error && watch->plan->config->exec && strcmp(known_error->id, "port-in-use") == 0) {
+        advise_on_port(text, rank);
+    } else if (known_error) {
         text_printf(text, "\ncause: %s", known_error->cause);
         if (strcmp(known_error->id, "shm") == 0) {
             text_printf(text, "; ");

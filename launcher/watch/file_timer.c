@@ -3,35 +3,41 @@
 #include "base/clock.h"
 #include "base/shared_server.h"
 #include "base/signals.h"
-#include "launcher/console/messages.h"
 #include "launcher/process/file_task.h"
 
-#include <errno.h>
-#include <fcntl.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #define MOST_TIMERS 65536
 #define SECONDS_TO_ANSWER 5
+
+struct timer {
+    pid_t pid;
+    char *scope;
+    int signal;
+    double due; /* by loop_now, which neither a suspension nor a jump of the wall clock moves */
+};
+
+static void remove_timer(struct file_timer *timer, size_t i)
+{
+    free(timer->timers[i].scope);
+    timer->timers[i] = timer->timers[--timer->count];
+}
 
 static void on_request(void *context)
 {
     struct file_timer *timer = context;
     channel_fill(&timer->channel);
     for (json_t *request; (request = channel_next(&timer->channel)); json_decref(request)) {
-        AUTO_FREE char *key =
-            xformat("%lld %s", field_int(request, "pid"), field_text(request, "scope_id"));
+        pid_t pid = (pid_t)field_int(request, "pid");
+        const char *scope = field_text(request, "scope_id");
+        int signal = (int)field_int(request, "signal");
         double expires = field_number(request, "expiration_time");
-        json_object_del(timer->timers, key);
-        if (expires <= 0 || field_int(request, "signal") <= 0 ||
-            json_object_size(timer->timers) >= MOST_TIMERS)
-            continue;
-        /* On the job's clock, which neither a suspension nor a jump of the wall clock moves. */
-        json_object_set_new(request, "due",
-                            json_real(loop_now() + expires - clock_read(CLOCK_REALTIME)));
-        json_object_set(timer->timers, key, request);
+        for (size_t i = timer->count; i-- > 0;)
+            if (timer->timers[i].pid == pid && strcmp(timer->timers[i].scope, scope) == 0)
+                remove_timer(timer, i);
+        if (expires > 0 && signal > 0 && timer->count < MOST_TIMERS)
+            *APPEND(timer->timers, timer->count) = (struct timer){
+                pid, xstrdup(scope), signal, loop_now() + expires - clock_read(CLOCK_REALTIME)};
     }
 }
 
@@ -107,46 +113,37 @@ void file_timer_open(struct file_timer *timer, char *const *env, const char *tmp
     }
     finish_making(timer);
     timer->path = xstrdup(path);
-    timer->timers = json_object();
 }
 
 /* The pid is a rank's word, so it is signalled only if it is the job's. */
-static void expire(const json_t *request, struct rank_watch *watch)
+static void expire(const struct timer *timer, struct rank_watch *watch)
 {
-    size_t count;
-    AUTO_FREE struct proc *job = job_descendants(&count);
-    for (const struct proc *proc = job; proc && proc < job + count; proc++) {
-        if (proc->pid != field_int(request, "pid"))
+    AUTO_PROCS struct procs job = job_descendants();
+    for (size_t i = 0; i < job.count; i++) {
+        if (job.items[i].pid != timer->pid)
             continue;
-        const struct rank_state *who = NULL;
-        for (size_t i = 0; i < watch->count; i++)
-            if (watch->ranks->items[i].child.pid == proc->session)
-                who = &watch->states[i];
-        int signal = (int)field_int(request, "signal");
-        proc_signal(proc, signal);
-        watch->abort_reason = (struct abort_reason){
-            "hang", who,
-            xformat("the file timer '%.100s' of pid %d expired, so it was sent %s",
-                    field_text(request, "scope_id"), proc->pid, signal_name(signal).text),
-            EXIT_TIMEOUT};
-        return;
+        int rank = -1;
+        for (size_t j = 0; j < watch->count; j++)
+            if (watch->ranks->items[j].child.pid == job.items[i].session)
+                rank = watch->states[j].rank;
+        proc_signal(&job.items[i], timer->signal);
+        watch_abort(watch, CAUSE_HANG, rank,
+                    "the file timer '%.100s' of pid %d expired, so it was sent %s", timer->scope,
+                    timer->pid, signal_name(timer->signal).text);
     }
 }
 
 void file_timer_step(struct file_timer *timer, struct rank_watch *watch)
 {
-    const char *key;
-    json_t *request;
-    void *next;
+
     if (timer->making && task_wait(timer->making, 0))
         finish_making(timer);
     if (timer->path && !timer->making && loop_now() >= timer->next_check)
         begin_making(timer, timer->path);
-    json_object_foreach_safe (timer->timers, next, key, request) {
-        if (!watch->abort_reason.kind && !watch->death_seen &&
-            field_number(request, "due") <= loop_now()) {
-            expire(request, watch);
-            json_object_del(timer->timers, key);
+    for (size_t i = timer->count; i-- > 0;) {
+        if (!watch->abort_reason.kind && !watch->death_seen && timer->timers[i].due <= loop_now()) {
+            expire(&timer->timers[i], watch);
+            remove_timer(timer, i);
         }
     }
 }
@@ -166,5 +163,7 @@ void file_timer_close(struct file_timer *timer)
     task_drop(&timer->making, free_fifo);
     free_at(&timer->path);
     close_channel(timer);
-    json_decref(timer->timers);
+    while (timer->count)
+        remove_timer(timer, 0);
+    free(timer->timers);
 }

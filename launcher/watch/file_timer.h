@@ -11,7 +11,8 @@ struct file_timer {
     char *path; /* NULL if off */
     struct channel channel;
     struct fd_watch *watch;
-    json_t *timers;      /* by pid and scope */
+    struct timer *timers;
+    size_t count;
     struct task *making; /* the FIFO is made again if a cleaner has removed it */
     struct fifo *fifo;
     double next_check;

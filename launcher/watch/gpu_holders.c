@@ -3,13 +3,7 @@
 #include "base/clock.h"
 #include "base/kill_children.h"
 #include "base/shared_server.h"
-#include "launcher/console/messages.h"
-#include "launcher/process/children.h"
-
-#include <signal.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/wait.h>
+#include "health/gpus/device_files.h"
 
 #define SCAN_EVERY 0.2
 #define REST_PER_WORK 200 /* reading a process's mappings is slow */
@@ -26,10 +20,9 @@ struct descendant {
 };
 
 /* In a container NVML's pids may be the host's, so its word counts only with an open file. */
-static enum gpu_use use_of(const struct proc *proc, const struct pids *listed)
+static struct gpu_files files_of(const struct proc *proc, const struct gpu_monitor *monitor)
 {
-    enum gpu_use use = proc_gpu_use(proc);
-    return use != GPU_UNUSED && pids_has(listed, proc->pid) ? GPU_HELD : use;
+    return gpu_files_read(proc, gpu_monitor_lists(monitor, proc->pid));
 }
 
 static struct descendant *find(struct descendant *all, size_t count, pid_t pid)
@@ -105,9 +98,9 @@ static struct descendant renew(struct gpu_holders *holders, const struct proc *p
 
 static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs)
 {
-    size_t count;
-    AUTO_FREE struct proc *job = children_list(true, &count);
-    AUTO_PIDS struct pids listed = gpu_monitor_pids(monitor);
+    AUTO_PROCS struct procs all = children_list(true);
+    const struct proc *job = all.items;
+    size_t count = all.count;
     struct descendant *known = xcalloc(count, sizeof *known);
     holders->any = false;
     for (size_t i = 0; i < count; i++) {
@@ -120,9 +113,9 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
         bool settled = own->holds || (parent && parent->holds);
         if (settled && (command_runs || holders->any))
             continue;
-        enum gpu_use use = use_of(&job[i], &listed);
-        holders->any |= !command_runs && (use == GPU_HELD || use == GPU_PERHAPS_HELD);
-        own->holds |= use == GPU_HELD;
+        struct gpu_files files = files_of(&job[i], monitor);
+        holders->any |= !command_runs && files.may_hold;
+        own->holds |= files.holds;
         for (struct descendant *up = own; own->holds && up; up = find(known, i, up->proc.parent))
             up->trainer = true;
     }
@@ -152,23 +145,22 @@ void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, 
 }
 
 void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
-                      struct outcome *outcome)
+                      struct cut_off *cut_off)
 {
     if (clock_now() < holders->next_scan)
         return;
-    size_t count;
-    AUTO_FREE struct proc *orphans = children_list(false, &count);
-    AUTO_PIDS struct pids listed = gpu_monitor_pids(monitor);
-    for (size_t i = 0; i < count; i++) {
-        if (pids_has(&holders->killed, orphans[i].pid) || use_of(&orphans[i], &listed) != GPU_HELD)
+    AUTO_PROCS struct procs orphans = children_list(false);
+    for (size_t i = 0; i < orphans.count; i++) {
+        if (pids_has(&holders->killed, orphans.items[i].pid) ||
+            !files_of(&orphans.items[i], monitor).holds)
             continue;
         AUTO_TEXT struct text who = {0};
-        proc_describe(&who, orphans[i].pid, false);
+        proc_describe(&who, orphans.items[i].pid, false);
         say_warning("killing %s, which the ranks left behind, and which is idle and holds a GPU",
                     who.data);
-        outcome_note_cut_off(outcome, &orphans[i]);
-        proc_signal(&orphans[i], SIGKILL);
-        pids_add(&holders->killed, orphans[i].pid);
+        cut_off_add(cut_off, &orphans.items[i]);
+        proc_signal(&orphans.items[i], SIGKILL);
+        pids_add(&holders->killed, orphans.items[i].pid);
     }
     holders->next_scan = clock_now() + 1;
 }
@@ -182,7 +174,7 @@ void gpu_holders_free(struct gpu_holders *holders)
 
 static void name_if_holder(struct text *text, const struct proc *proc)
 {
-    if (proc_gpu_use(proc) < GPU_PERHAPS_HELD)
+    if (!gpu_files_read(proc, false).may_hold)
         return;
     text_printf(text, "\n");
     proc_describe(text, proc->pid, false);
@@ -195,11 +187,10 @@ void gpu_holders_name_spared(void)
     AUTO_PIDS struct pids own = has_children() ? job_children(&spared) : (struct pids){0};
     for (size_t i = 0; i < spared.count; i++) {
         struct proc top;
-        size_t count;
         if (!proc_read(spared.items[i], &top))
             continue;
         AUTO_TEXT struct text text = {0};
-        AUTO_FREE struct proc *below = proc_descendants(top.pid, NULL, &count);
+        AUTO_PROCS struct procs below = proc_descendants(top.pid, NULL);
         proc_describe(&text, top.pid, false);
         if (is_shared_server(&top))
             text_printf(&text,
@@ -211,8 +202,8 @@ void gpu_holders_name_spared(void)
                 &text,
                 " is left running: it may be your other work, from a server that the job started");
         name_if_holder(&text, &top);
-        for (size_t j = 0; j < count; j++)
-            name_if_holder(&text, &below[j]);
+        for (size_t j = 0; j < below.count; j++)
+            name_if_holder(&text, &below.items[j]);
         say_always("%s", text.data);
     }
 }

@@ -2,7 +2,7 @@
  * starts, and what ranks leave behind. */
 #pragma once
 
-#include "launcher/job/outcome.h"
+#include "launcher/records/record.h"
 #include "launcher/watch/gpu_monitor.h"
 
 struct gpu_holders {
@@ -22,7 +22,7 @@ void gpu_holders_follow(struct gpu_holders *holders);
 void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs);
 /* Kills the strays that hold a GPU, and notes them as cut off. */
 void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
-                      struct outcome *outcome);
+                      struct cut_off *cut_off);
 void gpu_holders_free(struct gpu_holders *holders);
 /* At the end of the job: names the servers that are left running, and the GPU holders under them.
  */

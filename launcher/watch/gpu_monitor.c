@@ -1,20 +1,15 @@
 #include "launcher/watch/gpu_monitor.h"
 
-#include "health/known_errors.h"
-#include "health/leftovers/process_table.h"
-#include "launcher/console/messages.h"
-#include "launcher/process/children.h"
+#include "health/gpus/device_files.h"
 
-#include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
 #define MOST_XIDS 8
 
 static void start_helper(struct gpu_monitor *monitor)
 {
     const struct gpu_set *used = &monitor->allocation->used;
-    struct helper_spec spec = {.name = "monitor", .env = monitor->env};
+    struct helper_spec spec = {.name = "monitor", .scope = SCOPE_ATTEMPT, .env = monitor->env};
     monitor->started_at = loop_now();
     if (helper_start(&monitor->helper, &spec, &(struct error){0}) == 0)
         channel_send(monitor->helper.channel.fd,
@@ -27,9 +22,7 @@ void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *all
 {
     monitor->allocation = allocation;
     monitor->env = env;
-    monitor->jobs = json_array();
-    for (size_t i = 0; i < allocation->used.count; i++)
-        json_array_append_new(monitor->jobs, json_null());
+    monitor->listed = xcalloc(allocation->used.count, sizeof *monitor->listed);
     for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
         bool own = gpu->is_slice || *gpu->fault || !env_get(env, "CUDA_VISIBLE_DEVICES");
         for (size_t i = 0; i < allocation->visible.count; i++)
@@ -70,17 +63,15 @@ static void warn_of_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu
 }
 
 static void note_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu,
-                           const json_t *processes)
+                           const struct gpu_processes *processes)
 {
-    size_t count = 0;
-    bool news = json_array_size(processes) && gpu_set_position(&monitor->others_taken, gpu) < 0;
-    AUTO_FREE struct proc *job = news ? children_list(true, &count) : NULL;
-    for (size_t i = 0; i < json_array_size(processes); i++) {
-        const json_t *listed = json_array_get(processes, i);
-        json_int_t bytes = field_int(listed, "bytes");
-        for (size_t j = 0; j < count && (bytes < 0 || bytes >= LEAST_CONTEXT); j++) {
-            if (job[j].pid == field_int(listed, "pid")) {
-                warn_of_other_gpu(monitor, gpu, &job[j]);
+    bool news = processes->count && gpu_set_position(&monitor->others_taken, gpu) < 0;
+    AUTO_PROCS struct procs job = news ? children_list(true) : (struct procs){0};
+    for (size_t i = 0; i < processes->count; i++) {
+        int64_t bytes = processes->items[i].bytes;
+        for (size_t j = 0; j < job.count && (bytes < 0 || bytes >= LEAST_CONTEXT); j++) {
+            if (job.items[j].pid == processes->items[i].pid) {
+                warn_of_other_gpu(monitor, gpu, &job.items[j]);
                 return;
             }
         }
@@ -91,11 +82,11 @@ void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc 
 {
     bool open = monitor->others_taken.count < monitor->others.count;
     AUTO_FREE char *reason = open ? describe_changed_variable(monitor, holder) : NULL;
-    AUTO_STRV struct strv devices = reason ? proc_mapped_devices(holder) : (struct strv){0};
+    uint64_t mapped = reason ? gpu_files_read(holder, true).mapped : 0;
     for (size_t i = 0; i < monitor->others.count; i++) {
         const struct gpu *gpu = monitor->others.gpus[i];
-        AUTO_FREE char *device = xformat("/dev/nvidia%d", gpu_minor(gpu));
-        if (strv_has(&devices, device) && gpu_set_position(&monitor->others_taken, gpu) < 0)
+
+        if ((mapped & gpu_device_bit(gpu)) && gpu_set_position(&monitor->others_taken, gpu) < 0)
             warn_of_other_gpu(monitor, gpu, holder);
     }
 }
@@ -110,31 +101,34 @@ static void note_xid(struct gpu_monitor *monitor, const struct gpu *gpu, json_in
     }
 }
 
-/* The largest of the rank's processes that NVML lists, or NULL. */
-static const json_t *find_rank(const json_t *processes, const struct rank *rank)
+/* Whether NVML lists one of the rank's processes. `bytes` gets the memory of the largest. */
+static bool find_rank(const struct gpu_processes *processes, const struct rank *rank,
+                      int64_t *bytes)
 {
-    const json_t *largest = NULL;
-    size_t i;
-    const json_t *process;
-    json_array_foreach (processes, i, process)
-        if (field_int(process, "pid") > 0 &&
-            getpgid((pid_t)field_int(process, "pid")) == rank->child.pid &&
-            field_int(process, "bytes") >= field_int(largest, "bytes"))
-            largest = process;
-    return largest;
+    bool found = false;
+    *bytes = -1;
+    for (size_t i = 0; i < processes->count; i++) {
+        const struct gpu_process *process = &processes->items[i];
+        if (process->pid > 0 && getpgid(process->pid) == rank->child.pid) {
+            found = true;
+            *bytes = process->bytes > *bytes ? process->bytes : *bytes;
+        }
+    }
+    return found;
 }
 
 static void note_processes(struct gpu_monitor *monitor, struct rank_watch *watch, size_t position,
-                           const json_t *processes)
+                           const struct gpu_processes *processes)
 {
     AUTO_FREE int *others = xcalloc(watch->count, sizeof *others);
     size_t present = 0;
     size_t count = 0;
     for (size_t i = 0; i < watch->count; i++) {
-        const json_t *listed = find_rank(processes, &watch->ranks->items[i]);
-        watch->states[i].uses_gpu |= listed != NULL;
+        int64_t bytes;
+        bool listed = find_rank(processes, &watch->ranks->items[i], &bytes);
+        watch->states[i].uses_gpu |= listed;
         /* Drivers of 2021 list every rank on each of its peers' GPUs, with no memory. */
-        if (!listed || (i != position && field_int(listed, "bytes") < LEAST_CONTEXT))
+        if (!listed || (i != position && bytes < LEAST_CONTEXT))
             continue;
         present++;
         if (i != position)
@@ -158,16 +152,19 @@ void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch)
          json_decref(message)) {
         size_t position = (size_t)field_int(message, "gpu");
         size_t other = (size_t)field_int(message, "other");
+        struct gpu_processes processes =
+            gpu_processes_from_json(json_object_get(message, "processes"));
+        bool own = position < monitor->allocation->used.count;
         if (other < monitor->others.count)
-            note_other_gpu(monitor, monitor->others.gpus[other],
-                           json_object_get(message, "processes"));
-        if (position >= monitor->allocation->used.count)
-            continue;
-        if (json_object_get(message, "xid")) {
+            note_other_gpu(monitor, monitor->others.gpus[other], &processes);
+        if (own && json_object_get(message, "xid"))
             note_xid(monitor, monitor->allocation->used.gpus[position], field_int(message, "xid"));
+        if (own && processes.known) {
+            note_processes(monitor, watch, position, &processes);
+            free(monitor->listed[position].items);
+            monitor->listed[position] = processes;
         } else {
-            json_array_set(monitor->jobs, position, json_object_get(message, "processes"));
-            note_processes(monitor, watch, position, json_object_get(message, "processes"));
+            free(processes.items);
         }
     }
 }
@@ -182,15 +179,13 @@ void gpu_monitor_revive(struct gpu_monitor *monitor)
     }
 }
 
-struct pids gpu_monitor_pids(const struct gpu_monitor *monitor)
+bool gpu_monitor_lists(const struct gpu_monitor *monitor, pid_t pid)
 {
-    struct pids pids = {0};
-    size_t i;
-    const json_t *jobs;
-    json_array_foreach (monitor->jobs, i, jobs)
-        for (size_t j = 0; j < json_array_size(jobs); j++)
-            pids_add(&pids, (pid_t)field_int(json_array_get(jobs, j), "pid"));
-    return pids;
+    for (size_t i = 0; i < monitor->allocation->used.count; i++)
+        for (size_t j = 0; j < monitor->listed[i].count; j++)
+            if (monitor->listed[i].items[j].pid == pid)
+                return true;
+    return false;
 }
 
 void gpu_monitor_close(struct gpu_monitor *monitor)
@@ -199,5 +194,7 @@ void gpu_monitor_close(struct gpu_monitor *monitor)
     strv_free(&monitor->xids);
     gpu_set_free(&monitor->others);
     gpu_set_free(&monitor->others_taken);
-    json_decref(monitor->jobs);
+    for (size_t i = 0; monitor->listed && i < monitor->allocation->used.count; i++)
+        free(monitor->listed[i].items);
+    free(monitor->listed);
 }

@@ -1,15 +1,14 @@
 /* What NVML says of the job's GPUs while the ranks run: Xid events, and who takes memory where. */
 #pragma once
 
-#include "base/proc.h"
 #include "launcher/process/helper.h"
 #include "launcher/watch/rank_watch.h"
 
 struct gpu_monitor {
     struct helper helper;
     const struct allocation *allocation;
-    struct strv xids; /* a line for each kind of event on each GPU */
-    json_t *jobs;     /* for each GPU, what NVML last listed */
+    struct strv xids;             /* a line for each kind of event on each GPU */
+    struct gpu_processes *listed; /* for each GPU, by NVML's last answer */
     bool warned;
     char *const *env;
     double started_at;
@@ -26,7 +25,7 @@ void gpu_monitor_revive(struct gpu_monitor *monitor);
 /* Warns if this process has taken a GPU outside the job's. In a container NVML does not show that.
  */
 void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder);
-/* The pids that NVML last listed on the GPUs. */
-struct pids gpu_monitor_pids(const struct gpu_monitor *monitor);
+/* Whether NVML last listed this pid on one of the job's GPUs. */
+bool gpu_monitor_lists(const struct gpu_monitor *monitor, pid_t pid);
 /* Takes a zeroed monitor. */
 void gpu_monitor_close(struct gpu_monitor *monitor);

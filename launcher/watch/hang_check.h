@@ -1,5 +1,5 @@
-/* A node that sees no progress cannot tell alone that the job makes none. It calls a hearing:
- * every node takes its ranks' stacks, and all get the same answer. */
+/* A node that sees no progress cannot tell alone that the job makes none. So it asks all nodes to
+ * take their ranks' stacks, and all get the same answer. */
 #pragma once
 
 #include "launcher/cluster/cluster.h"
@@ -7,14 +7,13 @@
 
 struct hang_check {
     int number;
-    json_t *call; /* NULL between hearings */
-    bool called;
-    bool testified;
+    bool asked;    /* this node has asked for one */
+    bool running;  /* the stacks are being taken */
+    bool reported; /* this node's have been sent */
+    bool fatal;    /* it is for --hang-timeout, and not --hang-warn */
+    double limit;
     double began;
 };
 
 /* Call while the ranks run. `cluster` is NULL on one node. */
-void hang_check_step(struct hang_check *hang_check, struct rank_watch *watch,
-                     struct cluster *cluster);
-json_t *hang_check_judge(const json_t *node_reports);
-void hang_check_close(struct hang_check *hang_check);
+void hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster);

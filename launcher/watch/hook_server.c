@@ -5,10 +5,7 @@
 #include "base/host.h"
 #include "base/secret.h"
 
-#include <errno.h>
-#include <stdlib.h>
 #include <sys/socket.h>
-#include <unistd.h>
 
 #define CONNECTIONS_PER_RANK 8
 
@@ -67,21 +64,14 @@ static struct hook_connection *free_slot(struct hook *hook)
 static void on_connection(void *context)
 {
     struct hook *hook = context;
-    for (int accepted = 0; accepted < 1024; accepted++) {
-        AUTO_CLOSE int fd = accept4(hook->listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
-        if (fd < 0) {
-            if (errno == EMFILE || errno == ENFILE)
-                loop_rest(hook->watch);
-            return;
-        }
-        /* Anyone on the machine can reach an abstract socket. */
-        struct ucred peer = abstract_peer(fd);
-        struct hook_connection *connection;
-        if (peer.uid != geteuid() || !(connection = free_slot(hook)))
-            continue;
-        *connection = (struct hook_connection){
-            hook, {.fd = fd}, loop_watch(fd, on_message, connection), peer.pid};
-        take_fd(&fd);
+    for (int accepted = 0, fd;
+         accepted < 1024 && (fd = loop_accept(hook->watch, &hook->listener)) >= 0; accepted++) {
+        struct hook_connection *connection = free_slot(hook);
+        if (connection)
+            *connection = (struct hook_connection){
+                hook, {.fd = fd}, loop_watch(fd, on_message, connection), abstract_peer(fd).pid};
+        else
+            close(fd);
     }
 }
 
@@ -91,7 +81,7 @@ void hook_open(struct hook *hook, bool wanted, struct rank_state *states, size_t
     AUTO_CLOSE int listener = wanted ? abstract_bind(hook->address.text) : -1;
     if (listener >= 0 && listen(listener, 65535) == 0 &&
         (hook->watch = loop_watch(listener, on_connection, hook)))
-        hook->listener = take_fd(&listener);
+        hook->listener = listener_open(take_fd(&listener));
 }
 
 void hook_drain(struct hook *hook)
@@ -124,5 +114,5 @@ void hook_close(struct hook *hook)
     }
     free(hook->connections);
     loop_unwatch(&hook->watch);
-    close_at(&hook->listener);
+    listener_close(&hook->listener);
 }

@@ -9,7 +9,7 @@ struct hook_connection;
 
 struct hook {
     struct label address;
-    int listener;
+    struct listener listener;
     struct fd_watch *watch; /* NULL if the hook is off */
     struct hook_connection **connections;
     size_t connection_count;

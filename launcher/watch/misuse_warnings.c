@@ -1,6 +1,6 @@
 #include "launcher/watch/misuse_warnings.h"
 
-#include "launcher/console/messages.h"
+#include "launcher/config/options.h"
 
 #define SECONDS_TO_FORM_A_GROUP 60
 
@@ -9,6 +9,8 @@ void misuse_review_settings(const struct config *config)
     if (config->nccl_timeout == 0 && env_get(config->env, "NCCL_TIMEOUT"))
         say("NCCL_TIMEOUT is passed on, but neither NCCL nor PyTorch reads it; --nccl-timeout sets "
             "the real limit");
+    if (is_blank(config->command.items[config->command.count - 1]))
+        say_warning("the last argument is only a blank: " BLANK_AFTER_BACKSLASH);
     if (config->check.forced && !config->check.enabled)
         say_warning("--force-check has no effect with --no-check");
     if (config->nccl_timeout > 0 && !config->hook)
@@ -19,7 +21,7 @@ void misuse_review_settings(const struct config *config)
 void misuse_review_count(const struct config *config, const struct allocation *allocation)
 {
     if (config->count == COUNT_DEFAULT && !config->gpus && !config->exec &&
-        config->meeting.slurm < SLURM_LAUNCHER && allocation->visible.count > 1 &&
+        !slurm_is_task(config->meeting.slurm) && allocation->visible.count > 1 &&
         env_get(config->env, "CUDA_VISIBLE_DEVICES"))
         say("CUDA_VISIBLE_DEVICES shows %zu GPUs, but one rank starts, as under torchrun; for one "
             "on each, add --nproc-per-node %zu",

@@ -1,13 +1,8 @@
 #include "launcher/watch/rank_watch.h"
 
 #include "base/clock.h"
-#include "base/proc.h"
 #include "health/ranks/hung_rank.h"
 #include "health/ranks/root_cause.h"
-#include "launcher/console/messages.h"
-
-#include <stdlib.h>
-#include <string.h>
 
 #define SECONDS_FOR_STACKS 2
 
@@ -61,6 +56,22 @@ void watch_sync(struct rank_watch *watch)
     }
 }
 
+bool watch_any_failed(struct rank_watch *watch)
+{
+    watch_sync(watch);
+    return rank_state_first_failed(watch->states, watch->count) != NULL;
+}
+
+void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const char *format, ...)
+{
+    FORMAT_ARGUMENTS(message, format);
+    if (watch->abort_reason.kind)
+        return;
+    int exit_code = kind == CAUSE_STORE || kind == CAUSE_CHECK ? EXIT_SETUP : EXIT_TIMEOUT;
+    cause_set(&watch->abort_reason, kind, exit_code, "%s", message);
+    watch->abort_reason.rank = rank;
+}
+
 static void look_at_file(struct rank_watch *watch, size_t i)
 {
     unsigned touches = tmpdir_touches(watch->tmpdir, i);
@@ -105,13 +116,10 @@ static void pronounce(struct rank_watch *watch, const struct liveness_change *ve
     AUTO_FREE char *head = describe_silence(watch, verdict);
     AUTO_TEXT struct text stacks = {0};
     hung_rank_describe_stacks(&stacks, watch->states, watch->count);
-    watch->abort_reason = (struct abort_reason){
-        "heartbeat", verdict->who,
-        xformat("%s ended the job: %s%s",
+    watch_abort(watch, CAUSE_HEARTBEAT, verdict->who->rank, "%s ended the job: %s%s",
                 verdict->kind == LIVENESS_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
                                                 : "--heartbeat-timeout",
-                head, text_get(&stacks)),
-        EXIT_TIMEOUT};
+                head, text_get(&stacks));
 }
 
 static void judge(struct rank_watch *watch)
@@ -203,8 +211,7 @@ bool watch_collect_errors(struct rank_watch *watch)
 
 bool watch_step(struct rank_watch *watch)
 {
-    watch_sync(watch);
-    watch->death_seen = ranks_first_failed(watch->ranks) != NULL;
+    watch->death_seen = watch_any_failed(watch);
     if (watch->death_seen)
         return errors_are_collected(watch, root_cause_delay);
     if (!watch->pending.kind && loop_now() >= watch->next_look) {
@@ -214,19 +221,17 @@ bool watch_step(struct rank_watch *watch)
     }
     if (watch->pending.kind && watch_stacks_are_in(watch))
         conclude(watch);
-    return watch->abort_reason.kind != NULL;
+    return watch->abort_reason.kind != CAUSE_NONE;
 }
 
 void watch_store_gone(struct rank_watch *watch)
 {
     /* A connection in the backlog alone could be a port scanner's. */
-    for (size_t i = 0; i < watch->count && !watch->abort_reason.kind; i++)
+    for (size_t i = 0; i < watch->count; i++)
         if (watch->states[i].joining && loop_now() > watch->states[i].moved_at + SECONDS_FOR_STACKS)
-            watch->abort_reason = (struct abort_reason){
-                watch->store_death ? "store" : "check", NULL,
-                xformat("rank %d waits for PyTorch's store, which has ended; see the warning above",
-                        watch->states[i].rank),
-                EXIT_SETUP};
+            watch_abort(watch, watch->store_death ? CAUSE_STORE : CAUSE_CHECK, -1,
+                        "rank %d waits for PyTorch's store, which has ended; see the warning above",
+                        watch->states[i].rank);
 }
 
 void watch_freeze(struct rank_watch *watch)
@@ -242,5 +247,5 @@ void watch_close(struct rank_watch *watch)
         rank_state_free(&watch->states[i]);
     free(watch->states);
     free(watch->touches);
-    free(watch->abort_reason.message);
+    cause_free(&watch->abort_reason);
 }

@@ -3,19 +3,11 @@
  * health/ranks/root_cause.h's. */
 #pragma once
 
-#include "health/ranks/heartbeat.h"
+#include "base/cause.h"
 #include "health/ranks/oom.h"
 #include "launcher/process/tmpdir.h"
 #include "launcher/ranks/ranks.h"
 #include "launcher/watch/hook_server.h"
-
-/* An end that we decided, and no rank's death. */
-struct abort_reason {
-    const char *kind; /* NULL for none */
-    const struct rank_state *who;
-    char *message;
-    int exit_code;
-};
 
 struct rank_watch {
     const struct plan *plan;
@@ -36,7 +28,7 @@ struct rank_watch {
     const char *store_death; /* how PyTorch's store was killed, or NULL */
     bool collecting_errors;
     double collecting_since;
-    struct abort_reason abort_reason;
+    struct cause abort_reason; /* if the launcher ends the ranks, and no rank has failed */
 };
 
 /* Before the ranks start. Fills in the plan's hook. `watch` must stay in place. */
@@ -53,6 +45,11 @@ void watch_ask_stacks(struct rank_watch *watch);
 bool watch_stacks_are_in(const struct rank_watch *watch);
 /* Seconds since this node's ranks last made progress; 0 after Ctrl-Z. */
 double watch_stillness(const struct rank_watch *watch);
+/* Ends the attempt for this reason, unless it has one. `rank` is the one at fault, or -1. */
+void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+/* Whether a rank has ended with an error, without being told to stop. */
+bool watch_any_failed(struct rank_watch *watch);
 /* Ends the attempt if a rank is waiting for a store that will never answer. */
 void watch_store_gone(struct rank_watch *watch);
 /* Closes the evidence, just before the ranks are told to stop. */

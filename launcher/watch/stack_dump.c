@@ -1,10 +1,9 @@
 #include "launcher/watch/stack_dump.h"
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/shared_server.h"
 #include "health/ranks/hung_rank.h"
-
-#include <string.h>
 
 #define SECONDS_TO_ANSWER 2
 #define MOST_PROCESSES 32
@@ -12,31 +11,29 @@
 static const char *state_in_words(char state)
 {
     if (state == 'T' || state == 't')
-        return "stopped";
+        return "paused";
     if (state == 'D')
         return "waiting for a device or a disk";
-    return state == 'R' ? "running" : "asleep";
+    return state == 'R' ? "running" : "waiting";
 }
 
 static void describe_processes(struct text *text, const struct rank_watch *watch)
 {
-    size_t count;
     size_t shown = 0;
-    AUTO_FREE struct proc *all = job_descendants(&count);
-    for (int rank = 0; rank < watch->ranks->count; rank++) {
+    AUTO_PROCS struct procs all = job_descendants();
+    for (size_t rank = 0; rank < watch->count; rank++) {
         const struct rank_state *state = &watch->states[rank];
-        AUTO_PIDS struct pids family = {0};
-        pids_add(&family, watch->ranks->items[rank].child.pid);
-        for (size_t i = 0; state->running && !state->beating && i < count; i++) {
-            if (all[i].state == 'Z' ||
-                !(pids_has(&family, all[i].pid) || pids_has(&family, all[i].parent)))
-                continue;
-            pids_add(&family, all[i].pid);
+        struct pids root = {&watch->ranks->items[rank].child.pid,
+                            state->running && !state->beating};
+        AUTO_PROCS struct procs family = procs_family(&all, &root);
+        for (size_t i = 0; i < family.count; i++) {
             if (shown++ >= MOST_PROCESSES)
                 continue;
-            text_printf(text, "\nrank %d has ", state->rank);
-            proc_describe(text, all[i].pid, false);
-            text_printf(text, ": %s", state_in_words(all[i].state));
+            text_printf(text, "\n");
+            if (!watch->plan->config->exec)
+                text_printf(text, "rank %d, ", state->rank);
+            proc_describe(text, family.items[i].pid, false);
+            text_printf(text, ": %s", state_in_words(family.items[i].state));
         }
     }
     if (shown > MOST_PROCESSES)
@@ -58,7 +55,11 @@ static char *describe(const struct stacks *stacks, const struct rank_watch *watc
         then[i].suspended = proc.state == 'T';
     }
     struct text text = {0};
-    hung_rank_describe_stacks(&text, then, watch->count);
+    if (watch->plan->config->exec && !watch->states[0].beating)
+        text_printf(&text, "\nno stack: these processes were started by %s, not by gpulaunch",
+                    path_name(watch->plan->config->command.items[0]));
+    else
+        hung_rank_describe_stacks(&text, then, watch->count);
     describe_processes(&text, watch);
     int elsewhere = watch->plan->membership.world_size - watch->plan->membership.local_ranks;
     if (elsewhere > 0)

@@ -25,7 +25,7 @@ from measure import (
     seconds,
 )
 
-sys.path.insert(0, str(ROOT / "tests/system/ranks"))
+sys.path.insert(0, str(ROOT / "tests/system/programs"))
 import culprit
 
 TEE = ["--tee=3", "--log-dir=logs", "--no-python"]

@@ -1,10 +1,10 @@
 /* What other launchers, and strangers, send. */
-#include "launcher/cluster/cluster.h"
-#include "launcher/job/outcome.h"
-#include "rendezvous/server_internal.h"
+#include "launcher/job/nodes.h"
+#include "rendezvous/server.h"
 #include "tests/fuzz/fuzz.h"
 
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 
 static void carry(struct wire *from, struct wire *to)
 {
@@ -45,7 +45,7 @@ TARGET(endpoint)
                                  .link_timeout = 10};
     int fds[3][2];
     struct port port = {.socket = eventfd(0, EFD_CLOEXEC), .lock = -1};
-    struct server *server = server_open(&rdzv, port, cluster_judge, &fds[0][0], 0);
+    struct server *server = server_open(&rdzv, port, nodes_reduce, &fds[0][0], 0);
     struct link *nodes[3];
     for (int i = 0; i < 3; i++) {
         if (i && socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, fds[i]) == 0)
@@ -73,14 +73,13 @@ TARGET(endpoint)
 
 TARGET(posts)
 {
-    static const char *const keys[] = {"swept",   "hearing/1",  "facts",     "door/0",
+    static const char *const keys[] = {"ended",   "hang/1",     "facts",     "addresses/0",
                                        "reach/0", "offers/1/0", "probe/1/0", "port"};
     json_auto_t *posts = fuzz_objects(text);
     json_array_append_new(posts, json_null());
     for (size_t i = 0; i < COUNT_OF(keys); i++) {
-        json_auto_t *answer = cluster_judge(keys[i], posts);
-        struct outcome outcome = {0};
-        outcome_from_verdict(&outcome, answer);
-        outcome_free(&outcome);
+        json_auto_t *answer = nodes_reduce(keys[i], posts);
+        AUTO_CAUSE struct cause cause = {0};
+        cause_from_json(&cause, answer);
     }
 }

@@ -1,13 +1,10 @@
 /* What ranks print and report. */
 #include "base/channel.h"
-#include "health/known_errors.h"
 #include "health/ranks/heartbeat.h"
 #include "health/ranks/hung_rank.h"
 #include "health/ranks/root_cause.h"
 #include "launcher/console/line_merge.h"
 #include "tests/fuzz/fuzz.h"
-
-#include <string.h>
 
 TARGET(output)
 {

@@ -1,9 +1,6 @@
 /* What other users, and damaged records, can put before `ps` and `--gpus auto`. */
-#include "launcher/cmd/ps_data.h"
-#include "launcher/gpus/reservation.h"
+#include "launcher/cmd/ps_table.h"
 #include "tests/fuzz/fuzz.h"
-
-#include <string.h>
 
 TARGET(reservations)
 {
@@ -21,7 +18,13 @@ TARGET(reservations)
 TARGET(records)
 {
     json_auto_t *objects = fuzz_objects(text);
-    json_auto_t *overview = json_pack("{sO sO}", "jobs", objects, "gpus", objects);
-    AUTO_FREE char *screen = overview_screen(overview, size % 200);
+    struct ps_view view = {.problem = ""};
+    for (size_t i = 0; i < json_array_size(objects); i++) {
+        struct record *record = APPEND(view.jobs.items, view.jobs.count);
+        record_from_json(record, json_array_get(objects, i));
+        json_decref(record_to_json(record));
+    }
+    AUTO_FREE char *screen = ps_table(&view, size % 200);
+    records_free(&view.jobs);
     REQUIRE(!strpbrk(screen, "\033\r\a"));
 }

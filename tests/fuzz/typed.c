@@ -4,15 +4,14 @@
 #include "base/signals.h"
 #include "health/gpus/nccl_settings.h"
 #include "health/gpus/visible.h"
+#include "launcher/config/gpu_syntax.h"
+#include "launcher/config/read.h"
 #include "launcher/gpus/list.h"
+#include "launcher/gpus/numa.h"
 #include "launcher/ranks/environment.h"
-#include "rendezvous/endpoint.h"
 #include "rendezvous/interface.h"
 #include "rendezvous/slurm_hostlist.h"
 #include "tests/fuzz/fuzz.h"
-
-#include <math.h>
-#include <string.h>
 
 TARGET(values)
 {
@@ -86,7 +85,7 @@ TARGET(places)
     AUTO_STRV struct strv env = strv_split(text, " \n");
     struct slurm_step step;
     if (env.count && slurm_read(&step, env.items, 7, &(struct error){0}) == 0 &&
-        step.role >= SLURM_LAUNCHER)
+        slurm_is_task(step.role))
         REQUIRE(step.rank >= 0 && step.rank < step.launchers && step.port < 29400);
 }
 

@@ -1,5 +1,6 @@
 """The packages in dist/, as packaging/release builds them."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -118,3 +119,9 @@ def test_every_binary_needs_glibc_2_28_and_nothing_else(lab, arch, debian):
         binary.chmod(0o755)
         emulated = (f"qemu-{arch}", "-L", sysroot(arch)) if arch == "aarch64" else ()
         assert run(*emulated, binary, "--version") == f"gpulaunch {VERSION}\n"
+
+
+def test_nettles_source_goes_with_the_binaries():
+    (archive,) = DIST.glob("nettle-*.tar.gz")
+    pinned = (ROOT / "packaging/pinned.cmake").read_text()
+    assert hashlib.sha256(archive.read_bytes()).hexdigest() in pinned

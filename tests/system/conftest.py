@@ -4,7 +4,7 @@ import venv
 import pytest
 from checkup import HEALTHY_CARD
 from fake_node import FakeNode
-from lab import FAKES, Lab
+from lab import FAKES, ROOT, Lab
 from network import Network
 
 
@@ -17,10 +17,19 @@ def plain_python(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(tmp_path, plain_python):
-    lab = Lab(tmp_path, plain_python)
+def lab(request, tmp_path, plain_python):
+    lab = Lab(tmp_path, plain_python, "torch" in request.keywords)
     yield lab
     lab.close()
+
+
+@pytest.fixture(scope="session")
+def release():
+    """The binary without sanitizers. It is built only for the tests that need it."""
+    (ROOT / "build").mkdir(exist_ok=True)
+    build = ("bash", "-ec", "source scripts/setup.sh; need_system_packages; build_release")
+    subprocess.run(["flock", "build/release.lock", *build], cwd=ROOT, check=True)
+    return ROOT / "build/release/gpulaunch"
 
 
 @pytest.fixture

@@ -25,8 +25,8 @@ WHEELS = Path(sysconfig.get_path("purelib")) / "nvidia"
 REAL_NCCL = WHEELS / "nccl/lib/libnccl.so.2"
 REAL_CUDART = WHEELS / "cu13/lib/libcudart.so.13"
 OLD_TORCH = ROOT / "build/deps/old-torch"
-TORCH_PYTHON = os.environ.get("TEST_TORCH_PYTHON", sys.executable)
-CPU_AS_CUDA = {"PYTHONPATH": f"{ROOT}/tests/fakes/cpu_as_cuda:{ROOT}/tests/system/ranks"}
+TORCH_PYTHON = Path(os.environ.get("TEST_TORCH_PYTHON", sys.executable))
+CPU_AS_CUDA = {"PYTHONPATH": f"{ROOT}/tests/fakes/cpu_as_cuda:{ROOT}/tests/system/programs"}
 PATIENCE = float(os.environ.get("TEST_PATIENCE", 180))  # only a failing test waits this long
 
 PRELUDE = "import os, signal, subprocess, sys, time\nfrom stage import *\n"
@@ -119,7 +119,8 @@ SUSPENDABLE = {
 
 
 class Lab:
-    def __init__(self, path, plain_python):
+    def __init__(self, path, plain_python, marked_torch=True):
+        self.marked_torch = marked_torch
         self.path = path
         self.tmp = path / "tmp"
         self.tmp.mkdir()
@@ -131,7 +132,7 @@ class Lab:
             "HOME": str(path),
             "TMPDIR": str(self.tmp),
             "LANG": "C.UTF-8",
-            "PYTHONPATH": str(Path(__file__).parent / "ranks"),
+            "PYTHONPATH": str(Path(__file__).parent / "programs"),
             "PYTHONDONTWRITEBYTECODE": "1",
             # Even on a GPU machine these tests see no GPU until they plant some.
             "LD_LIBRARY_PATH": str(FAKES / "nvml-only"),
@@ -153,6 +154,8 @@ class Lab:
         return name
 
     def spawn(self, *command, env=None, **popen):
+        uses_torch = any(word is TORCH_PYTHON for word in command)
+        assert self.marked_torch or not uses_torch, "this test needs @pytest.mark.torch"
         merged = {k: str(v) for k, v in (self.env | (env or {})).items() if v is not None}
         self.jobs.append(Job(self, command, merged, **popen))
         return self.jobs[-1]

@@ -11,6 +11,10 @@ void unit_add(const TTest *test, int runs)
 {
     static const char *file;
     static TCase *cases;
+    /* A folder, a file, or FILE::TEST. */
+    AUTO_FREE char *name = xformat("%s::%s", strstr(test->file, "tests/unit/"), test->name);
+    if (getenv("UNIT_ONLY") && !starts_with(name, getenv("UNIT_ONLY")))
+        return;
     if (!file || strcmp(file, test->file) != 0) {
         file = test->file;
         Suite *suite = suite_create(path_name(file));
@@ -44,6 +48,10 @@ char *random_text(const char *const *pieces, size_t count, unsigned most)
 
 int main(void)
 {
+    if (!runner) {
+        fputs("no unit test matches\n", stderr);
+        return 1;
+    }
     srunner_run_all(runner, CK_ENV);
     int failed = srunner_ntests_failed(runner);
     srunner_free(runner);

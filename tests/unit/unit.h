@@ -1,7 +1,7 @@
 /* Each file is one Check suite, and each TEST or PROPERTY joins it by itself. */
 #pragma once
 
-#include "base/alloc.h"
+#include "base/common.h"
 
 #include <check.h>
 

@@ -1,0 +1,42 @@
+/* Why a job, or one attempt of it, ended. */
+#pragma once
+
+#include "base/json.h"
+
+#define AUTO_CAUSE __attribute__((cleanup(cause_free)))
+
+enum cause_kind {
+    CAUSE_NONE = 0, /* it succeeded, or has not ended */
+    CAUSE_EXIT,
+    CAUSE_SIGNAL,
+    CAUSE_EXCEPTION,
+    CAUSE_HEARTBEAT,
+    CAUSE_HANG,
+    CAUSE_TIME_LIMIT,
+    CAUSE_INTERRUPTED,
+    CAUSE_CHECK,
+    CAUSE_NODE,
+    CAUSE_STORE,
+    CAUSE_OUTPUT,
+};
+
+/* A zeroed one is a success. The other members count only with a `kind`. */
+struct cause {
+    enum cause_kind kind;
+    int exit_code;
+    int rank; /* -1 if no one rank is at fault */
+    int gpu;
+    char *host; /* NULL for this one */
+    char *message;
+    json_t *exception; /* as the hook sent it, or NULL */
+};
+
+/* As in reports and records; "" for CAUSE_NONE. */
+const char *cause_name(enum cause_kind kind);
+/* Replaces all of it. The arguments may point into the old message. */
+void cause_set(struct cause *cause, enum cause_kind kind, int exit_code, const char *format, ...)
+    PRINTF_LIKE(4, 5);
+json_t *cause_to_json(const struct cause *cause);
+/* Replaces all of it. */
+void cause_from_json(struct cause *cause, const json_t *object);
+void cause_free(struct cause *cause);

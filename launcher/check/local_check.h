@@ -1,0 +1,47 @@
+/* The all-reduce on this node, with the libraries that the ranks' torch will load. The check before
+ * a launch and `gpulaunch check` both use it, and the check between nodes builds on it. */
+#pragma once
+
+#include "health/probe/diagnosis.h"
+#include "launcher/config/config.h"
+
+struct local_check {
+    const struct config *config;
+    const struct inventory *inventory;
+    const char *python; /* whose NCCL is tested; NULL for the system's */
+    struct strv env;    /* as the ranks would have it */
+    struct libraries libraries;
+    struct probe_plan plan;
+    json_t *summary; /* the reports' "allreduce" object; NULL unless it has passed */
+};
+
+/* The option that makes a warning fatal, or NULL. `untested`: the warning is that the all-reduce
+ * was not run, or not on all GPUs. */
+const char *fatal_option(const struct check_config *config, bool untested);
+
+struct local_check local_check_new(const struct config *config, const struct inventory *inventory,
+                                   const char *python);
+/* `changes` are as env_merge takes them. */
+void local_check_change_env(struct local_check *check, const struct strv *changes);
+/* Adds it to the plan, unless NCCL cannot run on it or someone uses it. Gives whether it did. */
+bool local_check_add_gpu(struct local_check *check, const struct gpu *gpu);
+/* With our own probe, or through PyTorch where NCCL is built into that. */
+struct probe_result local_check_allreduce(struct local_check *check);
+/* Where our own probe has not passed, tries through PyTorch. If that passes, the result is a pass
+ * that keeps our probe's `failure`, and the plan goes through PyTorch from then on. */
+void local_check_ask_torch(struct local_check *check, struct probe_result *result);
+/* Its Python, if that has a torch with NCCL; or NULL. */
+const char *local_check_torch(const struct local_check *check);
+/* Fills in the plan's libraries. */
+void local_check_choose_libraries(struct local_check *check);
+void local_check_free(struct local_check *check);
+
+/* Unless someone has taken one of the GPUs since. */
+struct probe_result allreduce_run_again(const struct probe_plan *plan);
+/* Whether it was run, and did not pass. */
+bool allreduce_failed(const struct probe_result *result);
+/* Looks again: someone may have started work on one of the plan's GPUs since it was made. */
+bool allreduce_gpus_taken(const struct probe_plan *plan);
+/* For further probes like the plan's, which all end within ten timeouts of `began`. */
+struct diagnosis allreduce_diagnosis(const struct probe_plan *plan, const struct strv *interfaces,
+                                     const struct nccl_settings *settings, double began);

@@ -1,0 +1,33 @@
+/* What `gpulaunch ps` shows, and its screen. --json is made from the same, so the two agree. */
+#pragma once
+
+#include "health/leftovers/process_table.h"
+#include "launcher/gpus/reservation.h"
+#include "launcher/records/folder.h"
+
+struct ps_process {
+    pid_t pid;
+    int64_t bytes;
+    const struct process *process; /* NULL for a pid of NVML's that holds no GPU here */
+};
+
+enum gpu_state { GPU_IDLE, GPU_RESERVED, GPU_BUSY, GPU_UNKNOWN };
+
+struct ps_gpu {
+    const struct gpu *gpu;
+    enum gpu_state state;
+    struct ps_process *processes;
+    size_t count;
+    struct reservations reserved;
+};
+
+struct ps_view {
+    struct ps_gpu *gpus;
+    size_t count;
+    const char *problem; /* of the driver */
+    struct records jobs; /* the live ones first */
+};
+
+const char *gpu_state_name(enum gpu_state state);
+/* Commands are cut to fit `width` columns. */
+char *ps_table(const struct ps_view *view, size_t width);

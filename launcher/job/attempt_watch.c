@@ -1,0 +1,237 @@
+/* The loop of a running attempt: look after the ranks, show launcher/job/shutdown.h what is alive,
+ * and do what it answers. */
+#include "base/signals.h"
+#include "health/ranks/root_cause.h"
+#include "launcher/console/writer.h"
+#include "launcher/job/attempt.h"
+#include "launcher/job/control_server.h"
+#include "launcher/job/status.h"
+#include "launcher/process/supervisor.h"
+
+static void check_time_limit(struct attempt *attempt)
+{
+    struct job *job = attempt->job;
+    job->began = job->began < 0 ? loop_now() : job->began;
+    if (loop_now() >= job_deadline(job) && (ranks_running(&attempt->ranks) || job->config->exec) &&
+        !watch_any_failed(&attempt->watch)) {
+        AUTO_FREE char *text = job_describe_time_limit(job);
+        watch_abort(&attempt->watch, CAUSE_TIME_LIMIT, -1, "%s", text);
+    }
+}
+
+/* Tells the other nodes of a failure here. Gives whether one there means that the ranks must stop.
+ */
+static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
+{
+    /* Of ranks that have never reported, we cannot say that they make no progress. */
+    cluster_set_stillness(
+        cluster, heartbeat_is_armed(watch->states, watch->count) ? watch_stillness(watch) : 0);
+    if (watch->abort_reason.kind || watch->death_seen)
+        cluster_alarm(cluster, !watch->abort_reason.kind &&
+                                   root_cause_is_elsewhere(watch->states, watch->count));
+    struct cluster_state state = cluster_state(cluster);
+    return state.over || (state.stopping && (!state.secondary || watch_collect_errors(watch)));
+}
+
+static void look_after_ranks(struct attempt *attempt)
+{
+    struct job *job = attempt->job;
+    struct rank_watch *watch = &attempt->watch;
+    misuse_review_ranks(&job->misuse, watch, false);
+    job_status_running(job, &attempt->ranks);
+    control_step(job->control, watch);
+    check_time_limit(attempt);
+    /* Without --gpus the job may never use a GPU, and if it has, NVML shows that by now. */
+    if (!job->allocation.chosen && loop_now() > job->began + SECONDS_TO_SETTLE)
+        reservation_release(&job->reserved);
+    file_timer_step(&attempt->timer, watch);
+    /* With no rank left, no more errors can come, so there is nothing to wait for. */
+    attempt->failed = watch_step(watch) || (watch->death_seen && !ranks_running(&attempt->ranks));
+    attempt->failed_before_signal |= watch->death_seen && !supervisor_stop_requests()->first;
+    if (!watch->death_seen)
+        hang_check_step(&attempt->hang_check, watch, job->cluster);
+    attempt->failed |= watch->abort_reason.kind != CAUSE_NONE;
+    if (job->cluster && !supervisor_stop_requests()->first)
+        attempt->failed |= sync_failure(job->cluster, watch);
+    store_watch(&attempt->store);
+    watch->store_death = attempt->store.death;
+    if (attempt->store.gone && (attempt->store.death || port_has_caller(&job->port)))
+        watch_store_gone(watch);
+    gpu_monitor_step(&attempt->monitor, watch);
+    gpu_monitor_revive(&attempt->monitor);
+}
+
+static void observe_cluster(struct attempt *attempt, struct observation *seen)
+{
+    struct cluster *cluster = attempt->job->cluster;
+    struct cluster_state state = cluster_state(cluster);
+    bool running = attempt->shutdown.phase == PHASE_RUNNING;
+    bool stopping = attempt->shutdown.phase == PHASE_STOPPING;
+    if (!seen->ranks && !seen->rank_descendants && !state.idle) {
+        bool finished = running && !watch_any_failed(&attempt->watch);
+        cluster_idle(cluster, finished);
+        attempt->finished_at = finished ? seen->now : 0;
+    }
+    seen->elsewhere = state.others_run && (attempt->store.helper.child.running ||
+                                           (running && !seen->failed && !seen->signal));
+    if (running && seen->elsewhere && attempt->finished_at > 0 &&
+        seen->now > attempt->finished_at + 2) {
+        say("this node's ranks have finished; waiting for the other nodes");
+        attempt->finished_at = 0;
+    }
+    /* The ranks here may be waiting for the one that writes the checkpoint. */
+    cluster_set_writing(cluster, stopping && seen->writing);
+    seen->writing |= stopping && state.others_write;
+    if (state.cut_off)
+        seen->ctrl_cs = 2;
+}
+
+static struct observation observe(struct attempt *attempt)
+{
+    const struct stop_requests *stop = supervisor_stop_requests();
+    struct observation seen = {
+        .now = loop_now(),
+        .ranks = ranks_running(&attempt->ranks),
+        .failed = attempt->failed,
+        .signal = stop->latest,
+        .ctrl_cs = stop->ctrl_cs,
+        .anything = children_remain(SCOPE_ATTEMPT),
+    };
+    if (!seen.ranks) {
+        struct orphan_count orphan_count = children_count_orphans();
+        seen.rank_descendants = orphan_count.rank_descendants;
+        seen.orphans = orphan_count.orphans;
+        seen.runnable = orphan_count.runnable;
+        gpu_monitor_step(&attempt->monitor, &attempt->watch);
+    }
+    enum phase phase = attempt->shutdown.phase;
+    if (attempt->shutdown.adopts && (phase == PHASE_RUNNING || phase == PHASE_LINGERING)) {
+        gpu_holders_step(&attempt->holders, &attempt->monitor, seen.ranks > 0);
+        seen.training = attempt->holders.any;
+    }
+    struct activity *activity = &attempt->activity;
+    if (phase == PHASE_STOPPING || (phase == PHASE_LINGERING && !seen.training))
+        activity_step(activity, phase == PHASE_STOPPING, seen.now);
+    seen.writing = activity->writing;
+    seen.computing = activity->computing;
+    if (attempt->job->cluster)
+        observe_cluster(attempt, &seen);
+    return seen;
+}
+
+static void describe_remaining(struct text *text, const struct ranks *ranks)
+{
+    enum { SHOWN = 8 };
+    int count = 0;
+    for (int i = 0; i < ranks->count; i++) {
+        if (ranks->items[i].child.running && count++ < SHOWN) {
+            text_item(text, ", ", "%s", "");
+            rank_describe(text, &ranks->items[i]);
+        }
+    }
+    if (count > SHOWN)
+        text_printf(text, " and %d more ranks", count - SHOWN);
+    children_describe_orphans(text);
+}
+
+static void say_writing(const struct shutdown *shutdown, pid_t writer)
+{
+    AUTO_TEXT struct text who = {0};
+    if (writer)
+        proc_describe(&who, writer, false);
+    else
+        text_printf(&who, "the job");
+    bool lingering = shutdown->phase == PHASE_LINGERING;
+    say_always("%s is still writing; waiting up to %s for it to finish (%s sets the limit)",
+               who.data, show_duration(shutdown->latest - loop_now()).text,
+               lingering ? "--linger" : "--shutdown-timeout");
+}
+
+/* Tells the user what the end of the attempt waits for, and what is being killed. */
+static void say_what_happens(const struct shutdown *shutdown, const struct ranks *ranks,
+                             const struct activity *activity, bool has_peers, unsigned actions)
+{
+    if (actions & ACTION_SAY_WRITING)
+        say_writing(shutdown, activity->writer);
+    if (!(actions & (ACTION_SAY_LINGERING | ACTION_SAY_LINGER_OVER | ACTION_SAY_WAITING |
+                     ACTION_SAY_KILLING)))
+        return;
+    AUTO_TEXT struct text who = {0};
+    describe_remaining(&who, ranks);
+    struct label left = show_duration(
+        (shutdown->told_of_writing ? shutdown->latest : shutdown->deadline) - loop_now());
+    if (!who.length && has_peers && actions & ACTION_SAY_WAITING)
+        text_printf(&who, "the other nodes' ranks, which use this node's store,");
+    if (!who.length)
+        return;
+    if (actions & ACTION_SAY_LINGERING && shutdown->adopted)
+        say("the command is done, but has left %s; the job goes on while any of that holds a GPU, "
+            "and for %s more (--linger)",
+            who.data, show_duration(shutdown->linger).text);
+    else if (actions & ACTION_SAY_LINGERING)
+        say("the ranks are done; waiting up to %s (--linger) for %s", left.text, who.data);
+    if (actions & ACTION_SAY_LINGER_OVER)
+        say_warning(
+            "stopping what the ranks left running%s, after --linger %s: %s",
+            activity->writing ? " while it still writes" : "",
+            show_duration(activity->writing ? shutdown->longest_linger : shutdown->linger).text,
+            who.data);
+    if (actions & ACTION_SAY_WAITING)
+        say_always("waiting up to %s (--shutdown-timeout) for %s to exit after %s; press Ctrl-C %s "
+                   "to kill now",
+                   left.text, who.data, signal_name(shutdown->signal).text,
+                   shutdown->ctrl_cs ? "again" : "twice");
+    if (actions & ACTION_SAY_KILLING)
+        say_always(
+            "killing %s%s%s", who.data, activity->writing ? " while the job still writes" : "",
+            loop_now() >= shutdown->began + shutdown->grace ? "; --shutdown-timeout gives more time"
+                                                            : "");
+}
+
+static void note_cut_off(struct cut_off *cut_off, bool killing)
+{
+    AUTO_PROCS struct procs left = children_list(true);
+    for (size_t i = 0; i < left.count; i++) {
+        cut_off_add(cut_off, &left.items[i]);
+        if (killing && children_filter_has_output(&left.items[i]))
+            output_note_loss("%s (pid %d) had not passed all of it on", left.items[i].name,
+                             left.items[i].pid);
+    }
+}
+
+static void act(struct attempt *attempt, unsigned actions)
+{
+    struct cut_off *cut_off = &attempt->job->record.cut_off;
+    say_what_happens(&attempt->shutdown, &attempt->ranks, &attempt->activity,
+                     attempt->job->cluster != NULL, actions);
+    if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING))
+        note_cut_off(cut_off, actions & ACTION_SAY_KILLING);
+    if (actions & ACTION_STOP_RANKS) {
+        children_on_orphan_end(NULL, NULL); /* from now on a failure is our doing */
+        loop_pause_clock(false);            /* or after Ctrl-Z here the grace would never run out */
+        watch_freeze(&attempt->watch);
+        ranks_stop(&attempt->ranks, attempt->shutdown.signal);
+    }
+    if (actions & (ACTION_STOP_ORPHANS | ACTION_STOP_DESCENDANTS))
+        children_stop_orphans(attempt->shutdown.signal, !(actions & ACTION_STOP_ORPHANS));
+    if (actions & ACTION_KILL_GPU_HOLDERS)
+        gpu_holders_kill(&attempt->holders, &attempt->monitor, cut_off);
+    if (actions & ACTION_KILL)
+        children_kill(SCOPE_ATTEMPT);
+    if (actions & ACTION_ABANDON)
+        children_abandon(SCOPE_ATTEMPT);
+}
+
+void attempt_watch(struct attempt *attempt)
+{
+    for (;;) {
+        if (attempt->shutdown.phase == PHASE_RUNNING ||
+            (attempt->shutdown.phase == PHASE_LINGERING && attempt->shutdown.adopted))
+            look_after_ranks(attempt);
+        struct observation seen = observe(attempt);
+        act(attempt, shutdown_step(&attempt->shutdown, &seen));
+        if (attempt->shutdown.phase == PHASE_DONE)
+            return;
+        supervisor_wait(shutdown_wake(&attempt->shutdown, loop_now()));
+    }
+}

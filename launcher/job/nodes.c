@@ -1,0 +1,79 @@
+#include "launcher/job/nodes.h"
+
+#include "health/ranks/failure_report.h"
+#include "launcher/check/multinode_steps.h"
+#include "launcher/job/status.h"
+#include "launcher/process/supervisor.h"
+
+#define SECONDS_BEFORE_QUEUED 3
+
+json_t *nodes_reduce(const char *key, const json_t *posts)
+{
+    static const struct {
+        const char *name;
+        json_t *(*reduce)(const json_t *posts);
+    } reducers[] = {
+        {"ended", failure_report},         {"hang", hang_report},
+        {"facts", multinode_reduce_facts}, {"addresses", multinode_reduce_addresses},
+        {"reach", multinode_reduce_reach}, {"offers", multinode_reduce_offers},
+        {"probe", multinode_reduce_probe},
+    };
+    for (size_t i = 0; i < COUNT_OF(reducers); i++)
+        if (strcspn(key, "/") == strlen(reducers[i].name) && starts_with(key, reducers[i].name))
+            return reducers[i].reduce(posts);
+    /* For any other key, the first post that says anything. */
+    for (size_t node = 0; node < json_array_size(posts); node++)
+        if (json_object_size(json_array_get(posts, node)))
+            return json_incref(json_array_get(posts, node));
+    return NULL;
+}
+
+int nodes_connect(struct job *job, int ranks, struct error *err)
+{
+    if (job->cluster || job->config->meeting.rdzv.most <= 1)
+        return 0;
+    job->cluster = cluster_open(job->config, ranks, nodes_reduce, err);
+    return job->cluster ? 0 : -1;
+}
+
+int nodes_join(struct job *job, struct error *err)
+{
+    double end = job_deadline(job);
+    cluster_apply(job->cluster);
+    int placed =
+        cluster_await_place(job->cluster, fmin(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
+    bool releases = !placed && job->config->sharing.wait >= 0 && !job->attempts &&
+                    !job->config->meeting.rdzv.is_static;
+    if (releases)
+        reservation_release(&job->reserved);
+    if (!placed) {
+        job_status_queued(job, "the other nodes");
+        placed = cluster_await_place(job->cluster, end, err);
+        if (placed > 0 && job->env.items)
+            job_status_starting(job);
+    }
+    if (!placed)
+        return FAIL(err, EXIT_TIMEOUT, "--time-limit has run out");
+    return placed < 0 ? -1 : releases;
+}
+
+int nodes_take_result(struct job *job, struct error *err)
+{
+    if (!job->cluster || !cluster_state(job->cluster).interrupted)
+        return -1;
+    json_auto_t *result = cluster_end_round(job->cluster, json_object());
+    if (supervisor_check_stop(err) < 0)
+        return -1;
+    job_take_result(job, result);
+    return 0;
+}
+
+void nodes_resign(struct job *job, const struct error *why)
+{
+    /* A mistake in the command line is shown at once instead. */
+    if (why->exit_code == EXIT_SETUP && !job->config->dry_run &&
+        !rdzv_is_elastic(&job->config->meeting.rdzv))
+        nodes_connect(job, 1, &(struct error){0});
+    if (job->cluster)
+        cluster_resign(job->cluster, why);
+}

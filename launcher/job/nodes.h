@@ -1,0 +1,17 @@
+/* What the other nodes mean for a launch. */
+#pragma once
+
+#include "launcher/job/state.h"
+
+/* How the endpoint answers each kind of post: a server_reducer. */
+json_t *nodes_reduce(const char *key, const json_t *posts);
+/* Opens job->cluster, unless it is open or the job has one node. It does not wait. */
+int nodes_connect(struct job *job, int ranks, struct error *err);
+/* Waits for a place in the next round, as a queued job if that takes long. Gives 1 if it has
+ * released its GPUs meanwhile, as it does with --wait under c10d. */
+int nodes_join(struct job *job, struct error *err);
+/* After a step has failed before the ranks started. If that was only because another node stopped
+ * the round, takes the round's result as the attempt's, and gives 0. Else gives -1. */
+int nodes_take_result(struct job *job, struct error *err);
+/* Tells them why this node cannot go on, so that they need not wait for it. */
+void nodes_resign(struct job *job, const struct error *why);

@@ -1,0 +1,23 @@
+/* What the launcher's three processes (launcher/process/front.h) have in common. */
+#pragma once
+
+#include <signal.h>
+#include <stdbool.h>
+
+#define EMERGENCY_KILL_SECONDS 30
+
+struct supervision {
+    int (*work)(void *context); /* runs in the supervisor, and gives the exit code */
+    void *context;
+    sigset_t stop_signals;
+    double longest_shutdown; /* that the ranks may get after one of those */
+    char *const *env;
+};
+
+/* The signals that the launcher acts on. One that was ignored at the start (nohup) is left out. */
+sigset_t supervision_signals(const struct supervision *supervision);
+bool supervision_stops_on(const struct supervision *supervision, int signal);
+/* Makes this process a subreaper in a session of its own, woken when its parent dies. */
+void subreaper_become(const char *name);
+/* Kills and reaps everything of the job below this process. */
+void subreaper_kill_all(void);

@@ -1,0 +1,249 @@
+#include "launcher/records/folder.h"
+
+#include "base/abstract_socket.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/host.h"
+#include "base/parse.h"
+
+#include <strings.h>
+#include <sys/stat.h>
+
+#define SHORTEST_PREFIX 4 /* or `stop 2`, meant as GPU 2, could stop a job */
+#define STALE_SECONDS (5 * RECORD_REWRITE_SECONDS)
+
+char *record_state_folder(char *const *env)
+{
+    static const char *const places[][2] = {{"GPULAUNCH_STATE_DIR", ""},
+                                            {"XDG_STATE_HOME", "/gpulaunch"},
+                                            {"HOME", "/.local/state/gpulaunch"}};
+    for (size_t i = 0; i < COUNT_OF(places); i++) {
+        const char *root = env_get(env, places[i][0]);
+        if (root && *root)
+            return xformat("%s%s", root, places[i][1]);
+    }
+    return NULL;
+}
+
+char *record_folder(char *const *env, bool create)
+{
+    AUTO_FREE char *state = record_state_folder(env);
+    errno = ENOENT;
+    if (!state)
+        return NULL;
+    AUTO_FREE char *folder = xformat("%s/jobs-%u", state, geteuid());
+    struct stat info;
+    if (create && stat(folder, &info) < 0 &&
+        (file_make_folders(state) < 0 || (mkdir(folder, 0700) < 0 && errno != EEXIST)))
+        return NULL;
+    if (lstat(folder, &info) < 0)
+        return NULL;
+    errno = EACCES;
+    if (!S_ISDIR(info.st_mode) || info.st_uid != geteuid() ||
+        (create && (info.st_mode & 077) && chmod(folder, 0700) < 0))
+        return NULL;
+    return realpath(folder, NULL);
+}
+
+bool record_is_id(const char *text)
+{
+    return strspn(text, "0123456789abcdef") == 8 && !text[8];
+}
+
+static bool load(struct record *record, const char *path, const char *id)
+{
+    /* O_NONBLOCK: a FIFO in the file's place must not block us. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    FILE *file = fd < 0 ? NULL : fdopen(fd, "r");
+    json_auto_t *object = file ? json_loadf(file, 0, NULL) : NULL;
+    if (file)
+        fclose(file);
+    record_free(record);
+    return record_from_json(record, object) && strcmp(record->id, id) == 0;
+}
+
+/* For a job whose record says that it is alive. */
+static enum job_state true_state(const struct record *record, bool here, double written)
+{
+    double now = clock_read(CLOCK_REALTIME);
+    AUTO_FREE char *lock = xformat(JOB_LOCK_PREFIX "%s", record->id);
+    if (here)
+        return abstract_is_listening(lock) ? record->state : JOB_LOST;
+    /* Two hosts may have one name, but the other one would have written since our boot. */
+    if (strcmp(record->host, host_name()) == 0 && !host_same_boot(record->place) &&
+        written < now - clock_read(CLOCK_BOOTTIME))
+        return JOB_LOST;
+    return now - written < STALE_SECONDS ? record->state : JOB_UNKNOWN;
+}
+
+static bool read_one(struct record *result, const char *folder, const char *id)
+{
+    AUTO_FREE char *path = xformat("%s/%s.json", folder, id);
+    AUTO_RECORD struct record record = {0};
+    struct stat info;
+    if (!load(&record, path, id) || stat(path, &info) < 0)
+        return false;
+    bool here = strcmp(record.place, host_place(0).text) == 0;
+    enum job_state state =
+        record_is_live(&record) ? true_state(&record, here, (double)info.st_mtime) : record.state;
+    if (state != record.state) {
+        if (!load(&record, path, id)) /* it may have ended normally since it was read */
+            return false;
+        record.last_seen = record_is_live(&record) ? (double)info.st_mtime : 0;
+        record.state = record_is_live(&record) ? state : record.state;
+    }
+    record.here = here;
+    struct record old = *result;
+    *result = record;
+    record = old;
+    return true;
+}
+
+struct dated {
+    const char *id;
+    double written;
+};
+
+static int latest_first(const void *a, const void *b)
+{
+    double difference = ((const struct dated *)b)->written - ((const struct dated *)a)->written;
+    return (difference > 0) - (difference < 0);
+}
+
+struct strv record_ids(const char *folder)
+{
+    AUTO_CLOSE int at = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    AUTO_STRV struct strv names = file_list("%s", folder);
+    AUTO_FREE struct dated *found = xcalloc(names.count, sizeof *found);
+    size_t count = 0;
+    for (size_t i = 0; at >= 0 && i < names.count; i++) {
+        struct stat info;
+        char *suffix = strchrnul(names.items[i], '.');
+        if (strcmp(suffix, ".json") != 0 || fstatat(at, names.items[i], &info, 0) < 0)
+            continue;
+        *suffix = '\0';
+        if (record_is_id(names.items[i]))
+            found[count++] = (struct dated){
+                names.items[i], (double)info.st_mtime + ((double)info.st_mtim.tv_nsec / 1e9)};
+    }
+    qsort(found, count, sizeof *found, latest_first);
+    struct strv ids = {0};
+    for (size_t i = 0; i < count; i++)
+        strv_add(&ids, found[i].id);
+    return ids;
+}
+
+bool record_read(struct record *record, char *const *env, const char *id)
+{
+    AUTO_FREE char *folder = record_folder(env, false);
+    return folder && read_one(record, folder, id);
+}
+
+/* Far quicker than parsing it. */
+static bool may_be_live(const char *folder, const char *id)
+{
+    AUTO_FREE char *text = file_read("%s/%s.json", folder, id);
+    for (int state = 0; text && state < JOB_STATE_COUNT; state++)
+        if (job_states[state].live && strstr(text, job_states[state].name))
+            return true;
+    return false;
+}
+
+struct records records_read(char *const *env, size_t most_ended)
+{
+    struct records records = {0};
+    AUTO_FREE char *folder = record_folder(env, false);
+    AUTO_STRV struct strv ids = folder ? record_ids(folder) : (struct strv){0};
+    for (size_t i = 0, ended = 0; i < ids.count; i++) {
+        struct record record = {0};
+        if ((ended < most_ended || may_be_live(folder, ids.items[i])) &&
+            read_one(&record, folder, ids.items[i]) &&
+            (record_is_live(&record) || ended++ < most_ended))
+            *APPEND(records.items, records.count) = record;
+        else
+            record_free(&record);
+    }
+    return records;
+}
+
+void records_free(struct records *records)
+{
+    for (size_t i = 0; i < records->count; i++)
+        record_free(&records->items[i]);
+    free(records->items);
+}
+
+enum match { BY_NAME, BY_CLEAN_NAME, BY_PREFIX, ANY };
+
+/* `clean` is parse_clean's form of `typed`. */
+static bool matches(const struct record *record, enum match how, const char *typed,
+                    const char *clean)
+{
+    if (how == BY_NAME)
+        return *record->name && strcmp(record->name, typed) == 0;
+    if (how == BY_CLEAN_NAME) {
+        AUTO_FREE char *clean_name = parse_clean(record->name);
+        return *clean && strcmp(clean_name, clean) == 0;
+    }
+    return how == ANY ||
+           (strlen(clean) >= SHORTEST_PREFIX && strncasecmp(record->id, clean, strlen(clean)) == 0);
+}
+
+/* Of several that share a name the live one is meant, this host's before another's, or else the
+ * newest. Nothing else is guessed. `found` has room for all. */
+static size_t narrow(const struct record **found, const struct records *all, enum match how,
+                     const char *typed, const char *clean)
+{
+    size_t count = 0;
+    int best = -1;
+    for (const struct record *record = all->items; record < all->items + all->count; record++) {
+        int score = how != BY_PREFIX && record_is_live(record) ? 1 + record->here : 0;
+        if (score < best || !matches(record, how, typed, clean))
+            continue;
+        count = score > best ? 0 : count;
+        if (!count || score || how == BY_PREFIX)
+            found[count++] = record;
+        best = score;
+    }
+    return count;
+}
+
+int record_find(struct record *record, char *const *env, struct records *all, const char *typed,
+                bool or_latest, struct error *err)
+{
+    enum { SHOWN = 10 };
+    static const enum match order[] = {BY_NAME, BY_CLEAN_NAME, BY_PREFIX};
+    AUTO_FREE char *clean = parse_clean(typed ? typed : "");
+    if (record_is_id(clean) && record_read(record, env, clean))
+        return 0;
+    if (!all->count)
+        *all = records_read(env, SIZE_MAX);
+    AUTO_FREE const struct record **found = xcalloc(all->count, sizeof(struct record *));
+    size_t count = 0;
+    enum match how = ANY;
+    for (size_t i = 0; i < COUNT_OF(order) && !count; i++)
+        count = narrow(found, all, how = typed ? order[i] : ANY, typed, clean);
+    if (count == 1 && (typed || or_latest || record_is_live(found[0])) &&
+        record_read(record, env, found[0]->id))
+        return 0;
+    AUTO_TEXT struct text listed = {0};
+    for (size_t i = 0; i < count && i < SHOWN; i++) {
+        AUTO_FREE char *name = record_describe(found[i]);
+        text_printf(&listed, "\n%s: %s, on %s", name, job_states[found[i]->state].name,
+                    found[i]->host);
+    }
+    const char *common = how == BY_PREFIX ? "have an id that begins so" : "have this name";
+    if (count > 1)
+        return FAIL(err, EXIT_USAGE, "%zu jobs %s; give the id of one:%s", count,
+                    typed ? common : "are running", listed.data);
+    if (*clean && !clean[strspn(clean, "0123456789abcdef,")] &&
+        strcspn(clean, ",") < SHORTEST_PREFIX)
+        return FAIL(err, EXIT_USAGE,
+                    "you have no job named '%.100s'; give a job's name or at least %d digits of "
+                    "its id, and not a GPU's number; gpulaunch ps lists your jobs",
+                    typed, SHORTEST_PREFIX);
+    if (typed)
+        return FAIL(err, EXIT_USAGE, "you have no job '%.100s'; gpulaunch ps lists your jobs",
+                    typed);
+    return FAIL(err, EXIT_USAGE, "you have no running job; gpulaunch ps lists your jobs");
+}

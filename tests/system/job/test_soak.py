@@ -1,0 +1,93 @@
+"""Many faults, many restarts, much time. tests/soak/run gives the long form, with its figures."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+from lab import ROOT, proc_file
+
+JOBS = os.environ.get("SOAK_JOBS", "28")
+FIRST_SEED = os.environ.get("SOAK_FIRST_SEED", "0")
+RESTARTS = int(os.environ.get("SOAK_RESTARTS", "50"))
+LAUNCHER = ("gpulaunch", "gl-warden", "gl-supervisor")
+
+
+def test_jobs_with_random_faults_leave_nothing(tmp_path, plain_python, unshare):
+    main = (sys.executable, ROOT / "tests/soak/main.py", tmp_path, plain_python, JOBS, FIRST_SEED)
+    done = subprocess.run(
+        [ROOT / "tests/isolated", *main],
+        env=os.environ | {"PYTHONPATH": str(ROOT / "tests/system")},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"\d+ SIG\w+ to", done.stdout)
+
+
+def usage(lab):
+    """Of the launcher's three processes together: private kB, descriptors and threads."""
+    pids = [lab.named(name) for name in LAUNCHER]
+
+    def total(field, file):
+        return sum(int(re.search(rf"{field}:\s+(\d+)", proc_file(pid, file))[1]) for pid in pids)
+
+    descriptors = sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids)
+    return total("Anonymous", "smaps_rollup"), descriptors, total("Threads", "status")
+
+
+@pytest.mark.parametrize("gpus", [False, True])
+def test_memory_and_descriptors_stay_flat_over_restarts(release, lab, node, gpus):
+    late = RESTARTS // 5 if gpus else RESTARTS  # GPUs are checked again at each restart
+    early = late // 5
+    script = lab.script(f"""
+        attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        note(f"begun{{attempt}}")
+        print("a line\\n" * 100)
+        if attempt in ({early}, {late}):
+            note(f"paused{{attempt}}-{{RANK}}")
+            wait_for(f"go{{attempt}}")
+        elif attempt % 10 == 1:  # each gets a moment to finish
+            fork(f"daemon{{RANK}}", daemon=True)
+        if attempt < {late}:
+            raise ValueError(attempt)
+    """)
+    ranks = ("--gpus", "0,1") if gpus else ("--nproc-per-node", 2, "--no-check")
+    job = lab.spawn(release, *ranks, "--tee", 3, "--max-restarts", late, script)
+
+    def pause(attempt):
+        for step in range(attempt):  # so that each has the whole patience
+            lab.read(f"begun{step}")
+        for rank in range(2):
+            lab.read(f"paused{attempt}-{rank}")
+
+    pause(early)
+    before = usage(lab)
+    lab.tell(f"go{early}")
+    pause(late)
+    memory, descriptors, threads = after = usage(lab)
+    print(f"kB, descriptors, threads: {before} at restart {early}, {after} at {late}")
+    # A few descriptors come and go: the hook's connections, a file of /proc.
+    assert memory <= before[0] + 128 and descriptors <= before[1] + 4 and threads <= before[2]
+    lab.tell(f"go{late}")
+    job.ends(0)
+
+
+@pytest.mark.parametrize("options", [(), ("--gpus", "0-3", "--tee", 3)], ids=["cpu", "gpus"])
+def test_an_idle_launcher_uses_next_to_no_cpu(release, lab, node, options):
+    lab.spawn(release, "--nproc-per-node", 4, *options, lab.script("idle()"))
+    lab.rank_pids(4)
+    ours = [pid for pid, name in lab.processes().items() if name in (*LAUNCHER, "gl-helper")]
+
+    def worked():
+        return sum(time.clock_gettime(~pid << 3 | 2) for pid in ours)  # clock_getcpuclockid
+
+    before, seconds = worked(), 2 + int(JOBS) // 50
+    time.sleep(seconds)
+    share = (worked() - before) / seconds
+    print(f"idle with {options}: {share:.2%} of a core over {seconds} s")
+    assert len(ours) >= 3 and share < 0.02

@@ -1,0 +1,55 @@
+"""Real frameworks, unchanged but for what a CPU needs. Each learns that a weight is 3."""
+
+import pytest
+from lab import FAKE_LIBRARIES, ROOT, TORCH_PYTHON
+
+JOBS = ROOT / "tests/system/programs/frameworks"
+
+
+def assert_learnt(lab, ranks):
+    results = [lab.read(f"rank{rank}") for rank in range(ranks)]
+    assert results == [results[0]] * ranks
+    assert results[0]["world"] == ranks and abs(results[0]["weight"] - 3) < 0.1
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["fsdp", "lightning", "accelerate"])
+def test_on_two_ranks(lab, name):
+    lab.launch(
+        "--nproc-per-node",
+        2,
+        "--python",
+        TORCH_PYTHON,
+        "--nccl-timeout",
+        "1h",
+        JOBS / f"{name}_job.py",
+    ).ends(0)
+    assert_learnt(lab, 2)
+
+
+@pytest.mark.torch
+def test_mmengine_on_three_checked_gpus(lab, node):
+    options = ("--gpus", "1,2,3", "--python", TORCH_PYTHON, *FAKE_LIBRARIES)
+    job = lab.launch(*options, JOBS / "tools/train.py", "--launcher", "pytorch").ends(0)
+    assert "bus bandwidth" in job.err
+    assert_learnt(lab, 3)
+
+
+@pytest.mark.torch
+def test_mmengine_as_dist_train_sh_starts_it(lab):
+    options = [
+        "--nnodes=1",
+        "--node_rank=0",
+        "--master_addr=127.0.0.1",
+        "--nproc_per_node=2",
+        "--master_port=29500",
+    ]
+    lab.launch(
+        "--pass-local-rank",
+        *options,
+        JOBS / "tools/train.py",
+        "--launcher",
+        "pytorch",
+        env={"PYTHON_EXEC": TORCH_PYTHON},
+    ).ends(0)
+    assert_learnt(lab, 2)

@@ -1,0 +1,94 @@
+"""What must work on every release of PyTorch. tests/releases/run gives this each in turn."""
+
+import re
+
+import pytest
+from lab import CPU_AS_CUDA, FAKE_LIBRARIES, TORCH_PYTHON
+
+TRAINS = """
+    import argparse, platform, torch, torch.distributed as dist
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--launcher", choices=["pytorch"], required=True)
+    parser.parse_args()
+    dist.init_process_group("gloo")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+    for step in range(30):
+        if (RANK, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 5, "0"):
+            {fault}
+        optimizer.zero_grad()
+        # Only the mean of all ranks' gradients leads to the mean of their targets.
+        ((model(torch.ones(1, 1)) - RANK) ** 2).sum().backward()
+        optimizer.step()
+    note(f"weight{{RANK}}", round(model.module.weight.item(), 3))
+    note("build", [torch.__version__, platform.python_version()])
+    dist.barrier()
+    dist.destroy_process_group()
+"""
+
+
+def train(lab, *options, fault="pass"):
+    script = lab.script(TRAINS.format(fault=fault), "tools/train.py")
+    options += ("--python", TORCH_PYTHON, "--report", "report.json")
+    return lab.launch(*options, script, "--launcher", "pytorch")
+
+
+@pytest.mark.torch
+def test_the_main_command_checks_and_trains(lab, node, record_property):
+    job = train(lab, "--gpus", "1,2,3", *FAKE_LIBRARIES).ends(0)
+    assert "all-reduce verified on GPUs 1,2,3" in job.err and "store" not in job.err
+    assert [lab.read(f"weight{rank}") for rank in range(3)] == [1, 1, 1]
+    for name, version in zip(("torch", "python"), lab.read("build"), strict=True):
+        record_property(name, version)
+
+
+@pytest.mark.torch
+def test_a_restart(lab):
+    train(lab, "--nproc-per-node", 2, "--max-restarts", 1, fault="os.kill(os.getpid(), 9)").ends(0)
+    assert lab.report["attempts"] == 2 and lab.read("weight1") == 0.5
+
+
+@pytest.mark.torch
+def test_a_failing_rank_is_blamed(lab):
+    fault = "dist.destroy_process_group(); raise ValueError('shard 17 is empty')"
+    train(lab, "--nproc-per-node", 2, fault=fault).ends(1)
+    cause = lab.report["cause"]
+    assert (cause["rank"], cause["exception"]["text"]) == (1, "shard 17 is empty")
+
+
+@pytest.mark.torch
+def test_a_hang_is_reported(lab):
+    job = train(lab, "--nproc-per-node", 2, "--hang-warn", 2, fault="forever()")
+    job.says(r"are waiting for rank 1 .*\n.*rank 0: waiting in backward\n(.*\n)+?.*: forever\(\)")
+    job.process.terminate()
+    job.ends(143)
+
+
+@pytest.mark.torch
+def test_nccl_timeout_applies(lab):
+    """Rank 0 would otherwise wait for 30 minutes."""
+    body = """
+        # The limit also covers the start, so the store and both ranks are there first.
+        dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 2, False)
+        note(f"rank{RANK}")
+        wait_for("rank0", "rank1")
+        dist.init_process_group("gloo")
+        forever() if RANK else dist.all_reduce(torch.ones(1))
+    """
+    job = lab.torch_ranks(2, body, "--nccl-timeout", 4).ends(124)
+    assert lab.report["cause"]["rank"] == 1 and "Timed out waiting 4000ms" in job.err
+
+
+@pytest.mark.torch
+def test_the_all_reduce_through_pytorch(lab, node):
+    """As for a torch that has NCCL built in; gloo stands in for it."""
+    wrapper = f"""\
+        #!/bin/sh
+        case "$*" in
+        *helper=libraries) echo '{{"libraries": {{"nccl_built_in": true}}}}' >&3 ;;
+        *helper=probe) exec {TORCH_PYTHON} "$@" ;;
+        esac
+    """
+    python = lab.write("python", wrapper, executable=True)
+    job = lab.launch("exec", "--gpus", "1,2", "--python", python, "true", env=CPU_AS_CUDA).ends(0)
+    assert re.search(r"verified on GPUs 1,2: .*NCCL 2\.7\.8 through PyTorch", job.err), job.err

@@ -1,0 +1,62 @@
+#include "base/channel.h"
+#include "tests/unit/unit.h"
+
+static const char *const awkward[] = {
+    "a",        " ",    "'",        "\"",           "\\",       "\n", "\r", "\x1b[2J", "\x7f",
+    "\xc2\x9b", "\xff", "\xc0\x80", "\xed\xa0\x80", "\xe4\xb8", "训", "😀", "%s"};
+
+TEST(any_bytes_become_json_and_harmless_terminal_text)
+{
+    FOR_SEEDS (5000) {
+        AUTO_FREE char *raw = random_text(awkward, COUNT_OF(awkward), 8);
+        json_auto_t *value = encode_text(raw);
+        ck_assert_msg(json_is_string(value), "seed %u", seed);
+        AUTO_TEXT struct text shown = {0};
+        text_add_printable(&shown, raw);
+        json_auto_t *valid = json_string(text_get(&shown));
+        ck_assert_msg(valid && !strpbrk(text_get(&shown), "\x1b\r\x7f") &&
+                          !strstr(text_get(&shown), "\xc2\x9b"),
+                      "seed %u", seed);
+    }
+}
+
+TEST(good_text_is_left_alone)
+{
+    AUTO_TEXT struct text shown = {0};
+    text_add_printable(&shown, "训练 😀\n");
+    ck_assert_str_eq(shown.data, "训练 😀\n");
+}
+
+static const char *const quoted[][2] = {
+    {"a/b.py", "a/b.py"}, {"", "''"}, {"a b$c", "'a b$c'"}, {"it's\n", "$'it\\x27s\\x0a'"}};
+
+TABLE_TEST(shell_words, quoted)
+{
+    AUTO_TEXT struct text word = {0};
+    text_add_quoted(&word, quoted[_i][0]);
+    ck_assert_str_eq(word.data, quoted[_i][1]);
+}
+
+TEST(numbers_sizes_and_tails)
+{
+    AUTO_TEXT struct text list = {0};
+    text_add_numbers(&list, (const int[]){0, 1, 2, 3, 7, 9, 10, 5}, 8);
+    ck_assert_str_eq(list.data, "0-3,7,9,10,5");
+    ASSERT_LABEL(show_size(256 << 20), "256 MiB");
+    ASSERT_LABEL(show_size(1536), "1.5 KiB");
+    ASSERT_LABEL(show_duration(600), "10 min");
+    ck_assert_str_eq(last_lines("a\nb\nc\n", 2), "b\nc\n");
+}
+
+TEST(a_channel_passes_over_bad_and_overlong_lines)
+{
+    struct channel channel = {.fd = -1};
+    text_printf(&channel.unread, "nonsense\n[1]\n%*s", (int)CHANNEL_LINE_MAX + 1, "");
+    ck_assert_ptr_null(channel_next(&channel));
+    ck_assert_uint_eq(channel.unread.length, 0);
+    text_printf(&channel.unread, "{\"tail\":1}\n{\"good\":2}\n{\"half");
+    json_auto_t *message = channel_next(&channel);
+    ck_assert_int_eq(field_int(message, "good"), 2);
+    ck_assert_ptr_null(channel_next(&channel));
+    channel_close(&channel);
+}

@@ -1,0 +1,101 @@
+#include "launcher/config/read.h"
+#include "launcher/ranks/environment.h"
+#include "tests/unit/unit.h"
+
+/* "name=value ... : command", or "!" and the error. */
+static char *parse(const char *line, const char *variables)
+{
+    AUTO_STRV struct strv args = strv_split(line, " ");
+    AUTO_STRV struct strv env = strv_split(variables, " ");
+    AUTO_OPTIONS struct options options = {0};
+    AUTO_CONFIG struct config config = {0};
+    struct error err;
+    if (options_parse(&options, COMMAND_RUN, args.items, env.items, &err) < 0 ||
+        config_read(&config, &options, "gpulaunch", env.items, &err) < 0) {
+        ck_assert_int_eq(err.exit_code, EXIT_USAGE);
+        return xformat("!%s", err.text);
+    }
+    struct text text = {0};
+    for (int id = 0; id < OPTION_COUNT; id++)
+        if (options.values[id])
+            text_printf(&text, "%s=%s ", option_specs[id].name, options.values[id]);
+    AUTO_FREE char *command = strv_command(&config.command);
+    text_printf(&text, ": %s", command);
+    return text_take(&text);
+}
+
+static const char *const lines[][3] = {
+    {"--gpus 1,2 s.py --gpus 3 -h", "", "gpus=1,2 : s.py --gpus 3 -h"},
+    {"--gpus 1, 2, 3 s.py 4", "", "gpus=1, 2, 3 : s.py 4"},
+    {"--gpus 1 -m gpu0 x", "", "gpus=1 module= : gpu0 x"},
+    {"--nproc_per_node=2 --nproc 3 s", "", "nproc-per-node=3 : s"},
+    {"--stand --master_p 1 s", "", "standalone= master-port=1 : s"},
+    {"s -- a", "", ": s a"},
+    {"s a -- b", "", ": s a -- b"},
+    {"-- s -- a", "", ": s -- a"},
+    {"-m -- pkg", "", "module= : pkg"},
+    {"s",
+     "GPULAUNCH_GPUS=1 PET_NPROC_PER_NODE=2 PET_STANDALONE= GPULAUNCH_STRICT=0 GPULAUNCH_QUIET=",
+     "gpus=1 nproc-per-node=2 standalone= : s"},
+    {"--gpus 0 s", "GPULAUNCH_GPUS=1 GPULAUNCH_VERSION=3", "gpus=0 : s"},
+    {"--master 1 s", "", "!'--master' is ambiguous"},
+    {"--gpu 1 s", "", "!unknown option '--gpu'; did you mean --gpus?"},
+    {"-gpus 1 s", "", "!unknown option '-gpus'; did you mean --gpus?"},
+    {"--standalone=1 s", "", "!--standalone is a switch"},
+    {"--gpus --strict s", "", "!--gpus needs a value"},
+    {"--nproc_per_node= s", "", "!--nproc-per-node '': "},
+    {"--nproc-per-node -1 s", "", "!--nproc-per-node '-1': "},
+    {"--master_port 66660 s", "", "!--master-port '66660': "},
+    {"--min-busbw 100Gb/s s", "", "!--min-busbw '100Gb/s': "},
+    {"--nccl-debug loud s", "", "!--nccl-debug 'loud': give VERSION, WARN, INFO, ABORT or TRACE"},
+    {"-m --no-python s", "", "!--no-python: "},
+    {"s", "GPULAUNCH_LINGER=soon", "!GPULAUNCH_LINGER='soon': "},
+    {"s", "GPULAUNCH_STRICT=maybe", "!GPULAUNCH_STRICT='maybe'"},
+};
+
+TABLE_TEST(command_line, lines)
+{
+    AUTO_FREE char *got = parse(lines[_i][0], lines[_i][1]);
+    const char *wanted = lines[_i][2];
+    ck_assert_msg(*wanted == '!' ? starts_with(got, wanted) : strcmp(got, wanted) == 0,
+                  "'%s' gave %s", lines[_i][0], got);
+}
+
+TEST(what_follows_the_script_is_never_ours)
+{
+    static const char *const pieces[] = {" --gpus", " --strict", " -m", " --", " -h", " 1",
+                                         "=",       " --nproc",  " x",  " -",  "\xff"};
+    FOR_SEEDS (3000) {
+        AUTO_FREE char *noise = random_text(pieces, COUNT_OF(pieces), 6);
+        AUTO_FREE char *after = xformat("--quiet s.py a %s", noise);
+        AUTO_FREE char *got = parse(after, "");
+        ck_assert_msg(starts_with(got, "quiet= : s.py a"), "seed %u gave %s", seed, got);
+        AUTO_FREE char *alone = parse(noise, "");
+        ck_assert_msg(*alone == '!' || strstr(alone, ": "), "seed %u", seed);
+    }
+}
+
+TEST(no_option_of_ours_hides_an_abbreviation_of_torchruns)
+{
+    for (int ours = 0; ours < OPTION_COUNT; ours++)
+        for (int theirs = 0; theirs < OPTION_COUNT; theirs++)
+            if (!(option_specs[ours].flags & TORCHRUN) && (option_specs[theirs].flags & TORCHRUN))
+                ck_assert(!starts_with(option_specs[theirs].name, option_specs[ours].name));
+}
+
+static const char *const templates[][2] = {
+    {"${local_rank}", "3"},
+    {"a$local_rank.b", "a3.b"},
+    {"$$local_rank", "$local_rank"},
+    {"$$$local_rank", "$3"},
+    {"$local_ranks ${x} $ ${local_rank", "$local_ranks ${x} $ ${local_rank"},
+    {"$", "$"},
+    {"${", "${"},
+};
+
+TABLE_TEST(macro, templates)
+{
+    AUTO_STRV struct strv values = strv_split("local_rank=3", " ");
+    AUTO_FREE char *got = plan_substitute(templates[_i][0], &values);
+    ck_assert_str_eq(got, templates[_i][1]);
+}

@@ -1,0 +1,52 @@
+#include "launcher/process/children.h"
+#include "tests/unit/unit.h"
+
+#include <sys/prctl.h>
+
+/* Each leaves an orphan in its session, and then runs on. */
+static struct spawn sleeper = {
+    .program = "/bin/sh",
+    .argv = (char *[]){(char *)"sh", (char *)"-c", (char *)"(sleep 100 &); exec sleep 100", NULL},
+    .env = (char *[]){(char *)"PATH=/usr/bin:/bin", NULL},
+};
+
+static size_t child_count(void)
+{
+    AUTO_PIDS struct pids all = proc_own_children();
+    return all.count;
+}
+
+static void end_scope(enum scope scope)
+{
+    while (children_remain(scope)) {
+        children_kill(scope);
+        usleep(1000);
+        children_reap(0);
+    }
+    children_close_scope(scope);
+}
+
+TEST(ending_a_scope_kills_only_its_own_children)
+{
+    struct child rank;
+    struct child closed_task;
+    struct child open_task;
+    struct child of_job;
+    struct error err;
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    ck_assert_int_eq(children_spawn_rank(&sleeper, &rank, &err), 0);
+    ck_assert_int_eq(children_spawn_helper(&sleeper, SCOPE_TASK, &closed_task, &err), 0);
+    ck_assert_int_eq(children_spawn_helper(&sleeper, SCOPE_TASK, &open_task, &err), 0);
+    ck_assert_int_eq(children_spawn_helper(&sleeper, SCOPE_JOB, &of_job, &err), 0);
+    while (child_count() < 8)
+        usleep(1000);
+    ck_assert_int_eq(children_count_orphans().orphans, 1);
+
+    children_forget(&closed_task);
+    end_scope(SCOPE_TASK);
+    ck_assert(child_count() == 6 && rank.running);
+    end_scope(SCOPE_ATTEMPT);
+    ck_assert(child_count() == 4 && !rank.running && open_task.running && of_job.running);
+    end_scope(SCOPE_JOB);
+    ck_assert_uint_eq(child_count(), 0);
+}
