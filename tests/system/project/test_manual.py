@@ -1,11 +1,12 @@
 """The manual's commands, run as written on eight stand-in GPUs, and its links."""
 
 import re
+import signal
 
 import pytest
 from checkup import FAKE_CLOCK, HEALTHY_CARD
 from fake_node import FakeNode
-from lab import FAKES, ROOT, wait_until
+from lab import FAKES, GPULAUNCH, ROOT, wait_until
 from manual import PAGES, commands, commands_of
 from server import PUBLIC, Server, own_uuids
 
@@ -65,6 +66,18 @@ def test_the_heartbeat_command_works(lab):
     rank = f"{line}; sleep 1000"
     job = lab.launch("--heartbeat-timeout=1", "--no-python", "sh", "-c", rank).ends(124)
     assert "heartbeat file" in job.err
+
+
+def test_a_job_ends_with_the_program_that_started_it(lab, node):
+    page = (ROOT / "docs/containment.md").read_text()
+    example = re.search(r"(?m)^    import ctypes.*\n(?:    .*\n|\n)+", page)[0]
+    lab.script("signal.signal(signal.SIGTERM, lambda *_: (note('saved'), sys.exit())); idle()")
+    env = {"PATH": f"{GPULAUNCH.parent}:{lab.env['PATH']}"}
+    program = lab.spawn("python3", lab.write("sweep.py", example), env=env)
+    lab.rank_pids(2)
+    program.signal(signal.SIGKILL)
+    wait_until(lambda: not lab.processes())
+    assert lab.has("saved")
 
 
 def test_the_scripts_that_it_names_are_executable():
