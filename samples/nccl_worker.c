@@ -3,7 +3,7 @@
  *     cc nccl_worker.c -I$CUDA_HOME/include -L$CUDA_HOME/lib64 -lnccl -lcudart -o nccl_worker
  *     gpulaunch --gpus 0,1 --no-python ./nccl_worker
  *
- * With --no-python, MASTER_PORT is kept for rank 0, which here uses it to hand out NCCL's id. */
+ * With --no-python, rank 0 can listen on MASTER_PORT. Here it sends NCCL's id to the others. */
 #include <cuda_runtime_api.h>
 #include <nccl.h>
 #include <netdb.h>

@@ -1,5 +1,5 @@
-"""Training that survives a killed rank: it resumes from its last checkpoint, and reaches the very
-weights of an undisturbed run.
+"""Training that survives a killed rank: it resumes from its last checkpoint, and ends with the
+same weights as a run that never failed.
 
 gpulaunch --nproc-per-node 2 --max-restarts 3 samples/resume_ddp.py --checkpoint run.pt
 """
@@ -18,13 +18,13 @@ def save(trainer: Trainer, step: int, path: str) -> None:
         "network": trainer.network.state_dict(),
         "optimizer": trainer.optimizer.state_dict(),
     }
-    # A kill in the middle of the write must leave the last checkpoint whole.
+    # If the rank is killed during the write, the last checkpoint must stay complete.
     torch.save(state, f"{path}.part")
     os.replace(f"{path}.part", path)
 
 
 def load(trainer: Trainer, path: str) -> int:
-    """Gives the step to go on from."""
+    """Returns the last step that was saved, or 0."""
     if not os.path.exists(path):
         return 0
     state = torch.load(path, map_location=trainer.device)

@@ -29,7 +29,7 @@ class Trainer:
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.9)
 
     def step(self, number: int) -> float:
-        # Each rank draws its own points, and the same ones whenever it comes to this step.
+        # Each rank gets its own points. After a restart, a step gets the same points again.
         random = torch.Generator().manual_seed(number * dist.get_world_size() + dist.get_rank())
         points = torch.randn(64, 2, generator=random).to(self.device)
         loss = nn.functional.mse_loss(self.model(points), points[:, :1] * points[:, 1:])

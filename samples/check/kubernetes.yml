@@ -1,4 +1,4 @@
-# An init container that keeps training off a bad node. This sample has not been run.
+# An init container that prevents training on a faulty node. This sample has not been run.
 # The image is your own, with gpulaunch and torch in it.
 apiVersion: batch/v1
 kind: Job
