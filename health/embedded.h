@@ -1,4 +1,4 @@
-/* The Python files of health/python, embedded at build time. */
+/* The Python files under health/, embedded at build time. */
 #pragma once
 
 extern const char find_libraries_py[];

@@ -11,7 +11,7 @@ static const struct known_error table[] = {
     {"hang-up",
      "SignalException*got signal: 1\n|Received 1 death signal|Received Signals.SIGHUP death "
      "signal|closing signal SIGHUP",
-     "the terminal closed under a torchrun inside this job, which stops even under nohup",
+     "the terminal closed, and a torchrun inside this job stopped, as it does even under nohup",
      "let gpulaunch start the ranks itself, or use tmux", SECONDARY_NONE},
     {"killed", "failed (exitcode: -9)|is killed by signal: Killed|terminated with signal SIGKILL",
      "a child process got SIGKILL, usually because the host ran out of RAM (not GPU memory)",
@@ -43,7 +43,7 @@ static const struct known_error table[] = {
      "add --pass-local-rank=underscore before the script", SECONDARY_NONE},
     {"store-unreachable",
      "client socket has timed out after|connection to the C10d store has failed",
-     "nobody hosts PyTorch's store at that address, or it cannot be reached",
+     "PyTorch's store is not running at that address, or it cannot be reached",
      "let the script use MASTER_ADDR and MASTER_PORT as they are set, and check the firewall",
      SECONDARY_NONE},
     {"shm",
@@ -52,7 +52,7 @@ static const struct known_error table[] = {
      "</torch_*No space left|unable to allocate shared memory(shm)",
      "/dev/shm is probably too small or full",
      "start the container with --shm-size=1g or more (in Kubernetes, mount a memory-backed "
-     "emptyDir there); NCCL_SHM_DISABLE=1 is a stopgap for NCCL alone",
+     "emptyDir there); NCCL_SHM_DISABLE=1 is a workaround for NCCL only",
      SECONDARY_NONE},
     {"interface",
      "Connect to * failed : Software caused connection abort|no socket interface found|Unable to "
@@ -64,7 +64,7 @@ static const struct known_error table[] = {
      "the driver was upgraded while the old kernel module stayed loaded",
      "reboot the node, and pin the driver's packages", SECONDARY_NONE},
     {"fabric-manager", "system not yet initialized",
-     "NVIDIA's fabric manager is missing, not ready, or of another version than the driver",
+     "NVIDIA's fabric manager is missing, not ready, or not the same version as the driver",
      "have the administrator run the nvidia-fabricmanager that matches the driver", SECONDARY_NONE},
     {"no-nccl", "doesn't have NCCL built in|NCCL support is not compiled",
      "this torch was built without NCCL", "install a CUDA build of torch, or use the gloo back end",
@@ -74,13 +74,14 @@ static const struct known_error table[] = {
      "driver|No CUDA GPUs are available",
      "the ranks see no usable GPU",
      "check nvidia-smi and CUDA_VISIBLE_DEVICES; in Docker, add --gpus all", SECONDARY_NONE},
-    {"nccl-shadowed", "undefined symbol: nccl", "an older NCCL shadows the one that torch needs",
+    {"nccl-shadowed", "undefined symbol: nccl",
+     "an older NCCL is loaded instead of the one that torch needs",
      "keep one NCCL package (pip list | grep nccl), and look at LD_PRELOAD and LD_LIBRARY_PATH",
      SECONDARY_NONE},
     {"driver-old",
      "driver on your system is too old|driver version is insufficient|forward compatibility was "
      "attempted|unsupported display driver / cuda driver",
-     "this build of torch, or this image, does not fit the host's driver",
+     "this build of torch, or this image, is not compatible with the host's driver",
      "use a build for an older CUDA, or have the driver upgraded", SECONDARY_NONE},
     {"gpu-memory", "CUDA out of memory|CUDA error: out of memory|Cuda failure*out of memory",
      "the GPU's memory ran out: the job is too large, or someone else is on the GPU",
@@ -119,7 +120,7 @@ static const struct known_error table[] = {
      "after*keys:|Timed out after*waiting for clients|Timed out initializing process group|Socket "
      "Timeout",
      "some rank was slow, was stuck or skipped a collective",
-     "if the slow step is meant, raise --nccl-timeout; otherwise see where the missing rank is "
+     "if the slow step is expected, raise --nccl-timeout; otherwise see where the missing rank is "
      "(--hang-warn); if this was the first collective, try NCCL_P2P_DISABLE=1",
      SECONDARY_TIMEOUT},
     /* A peer that dies while the mesh is being made causes this too. */
@@ -127,8 +128,8 @@ static const struct known_error table[] = {
      "gloo could not connect the ranks: a peer died, or the network interface is wrong or loopback",
      "set GLOO_SOCKET_IFNAME to an interface that reaches the other ranks", SECONDARY_CLOSED},
     {"nccl-connect", "exceeded error retry count",
-     "NCCL could not connect the ranks: the network interface is wrong or loopback, a firewall is "
-     "in the way, or a peer died",
+     "NCCL could not connect the ranks: the network interface is wrong or loopback, a firewall "
+     "blocks the connection, or a peer died",
      "set --nccl-ifname to an interface that reaches the other ranks", SECONDARY_CLOSED},
     /* Torch prints this as a warning too, before an unrelated failure. */
     {"unresolved-name", "network addresses of (*cannot be retrieved",
@@ -140,11 +141,11 @@ static const struct known_error table[] = {
      "closed|gloo*Socket unexpectedly closed|gloo*Application timeout caused pair "
      "closure|Connection closed by peer [|Failed to recv, got 0 bytes|ncclRemoteError|remote "
      "process exited|ncclSystemError|NCCL communicator was aborted",
-     "this only echoes the failure of another rank, or of the network",
-     "look further up for the first error, or at the line after \"Last error:\"", SECONDARY_CLOSED},
+     "another rank or the network failed first, and this error is a result",
+     "look above for the first error, or at the line after \"Last error:\"", SECONDARY_CLOSED},
     {"wrapper", "ChildFailedError|error_file: <N/A>|closing signal SIGTERM",
-     "this only wraps the failure of a process that the rank started",
-     "look further up for the first error", SECONDARY_NONE},
+     "a process that the rank started failed first, and this error is a result",
+     "look above for the first error", SECONDARY_NONE},
 };
 
 static bool matches(const char *text, const char *pattern)
@@ -176,52 +177,36 @@ enum secondary_error known_error_secondary(const char *text)
     return known_error ? known_error->secondary : SECONDARY_NONE;
 }
 
+static const struct {
+    int codes[8]; /* ends in 0 */
+    const char *advice;
+} xids[] = {
+    {{13, 31},
+     "a kernel made an illegal access, usually a bug in the program; rerun with "
+     "CUDA_LAUNCH_BLOCKING=1"},
+    {{43}, "a process's work was stopped after its own fault; the GPU is healthy"},
+    {{45},
+     "the driver ended a process's work; if another Xid came first, follow the advice for that "
+     "one; if not, and the process was not killed, have the fabric manager restarted"},
+    {{48, 95, 140, 171, 172}, "an uncorrectable memory error; the GPU needs a reset"},
+    {{94}, "an uncorrectable memory error that was contained; restart the job"},
+    {{63, 92}, "the GPU's memory is degrading; have the GPU reset when convenient, and monitor it"},
+    {{64}, "a bad memory row could not be remapped; have the GPU reset, and perhaps replaced"},
+    {{74}, "an NVLink error; have the GPU reset, and its links checked"},
+    {{144, 145, 146, 147, 148, 149, 150},
+     "an NVLink error; dmesg says whether it was fatal, and if so the GPU needs a reset"},
+    {{109}, "the GPU did not switch between contexts in time; it needs a reset"},
+    {{154}, "the driver now asks for a recovery action, which gpulaunch check shows"},
+    {{79},
+     "the GPU has fallen off the bus; the node needs a reboot, and a check of power and cooling"},
+    {{119, 120}, "the GPU's system processor (GSP) failed; the GPU needs a reset"},
+};
+
 const char *known_error_xid(long long xid)
 {
-    switch (xid) {
-    case 13:
-    case 31:
-        return "a kernel made an illegal access, usually a bug in the program; rerun with "
-               "CUDA_LAUNCH_BLOCKING=1";
-    case 43:
-        return "a process's work was stopped after its own fault; the GPU is sound";
-    case 45:
-        return "the driver ended a process's work; if another Xid came first, go by that one; if "
-               "not, and the process was not killed, have the fabric manager restarted";
-    case 48:
-    case 95:
-    case 140:
-    case 171:
-    case 172:
-        return "an uncorrectable memory error; the GPU needs a reset";
-    case 94:
-        return "an uncorrectable memory error that was contained; restart the job";
-    case 63:
-    case 92:
-        return "the GPU's memory is wearing; have it reset when convenient, and watched";
-    case 64:
-        return "a bad memory row could not be remapped; have the GPU reset, and perhaps replaced";
-    case 74:
-        return "an NVLink error; have the GPU reset, and its links checked";
-    case 144:
-    case 145:
-    case 146:
-    case 147:
-    case 148:
-    case 149:
-    case 150:
-        return "an NVLink error; dmesg says whether it was fatal, and if so the GPU needs a reset";
-    case 109:
-        return "the GPU did not switch between contexts in time; it needs a reset";
-    case 154:
-        return "the driver now asks for a recovery action, which gpulaunch check names";
-    case 79:
-        return "the GPU has fallen off the bus; the node needs a reboot, and a look at power and "
-               "cooling";
-    case 119:
-    case 120:
-        return "the GPU's system processor (GSP) failed; the GPU needs a reset";
-    default:
-        return "a fault that the driver reports; see dmesg and NVIDIA's Xid catalog";
-    }
+    for (size_t i = 0; i < COUNT_OF(xids); i++)
+        for (const int *code = xids[i].codes; *code; code++)
+            if (*code == xid)
+                return xids[i].advice;
+    return "a fault that the driver reports; see dmesg and NVIDIA's Xid catalog";
 }

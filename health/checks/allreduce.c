@@ -1,8 +1,9 @@
+/* The allreduce.* findings: sums, transport and bandwidth. */
 #include "health/checks/checks.h"
 #include "health/known_errors.h"
 #include "health/probe/workaround.h"
 
-#define LEAST_TELLING_BYTES (64LL << 20) /* below this, latency holds any link back */
+#define MIN_BANDWIDTH_BYTES (64LL << 20) /* below this, latency limits the bandwidth */
 
 static void add_table(struct text *text, const json_t *rows)
 {
@@ -17,26 +18,25 @@ static void add_table(struct text *text, const json_t *rows)
 }
 
 static void check_bandwidth(struct findings *findings, struct diagnosis *diagnosis,
-                            const struct gpu_set *gpus, const struct probe_result *verdict,
+                            const struct gpu_set *gpus, const struct probe_result *result,
                             double floor)
 {
     const char *link = "";
-    double typical = verdict->bytes >= LEAST_TELLING_BYTES
-                         ? check_typical_busbw(gpus, verdict->ranks, &link)
-                         : 0;
-    double wanted = verdict->busbw < floor ? floor : typical / 2;
+    double typical =
+        result->bytes >= MIN_BANDWIDTH_BYTES ? check_typical_busbw(gpus, result->ranks, &link) : 0;
+    double wanted = result->busbw < floor ? floor : typical / 2;
     AUTO_TEXT struct text text = {0};
-    text_printf(&text, "bus bandwidth %.2f GB/s at %s", verdict->busbw,
-                show_size((uint64_t)verdict->bytes).text);
-    if (verdict->busbw < floor)
+    text_printf(&text, "bus bandwidth %.2f GB/s at %s", result->busbw,
+                show_size((uint64_t)result->bytes).text);
+    if (result->busbw < floor)
         text_printf(&text, ", below --min-busbw %g", floor);
-    else if (verdict->busbw < wanted)
+    else if (result->busbw < wanted)
         text_printf(&text, ", far below the %.0f GB/s or more that such %s links give", typical,
                     link);
     /* A subset may be a little slower than the whole without being at fault. */
     struct gpu_set slow =
-        verdict->busbw < wanted
-            ? diagnosis_narrow(diagnosis, gpus, fmin(wanted, 1.5 * verdict->busbw), &text)
+        result->busbw < wanted
+            ? diagnosis_narrow(diagnosis, gpus, fmin(wanted, 1.5 * result->busbw), &text)
             : (struct gpu_set){0};
     if (json_array_size(json_object_get(findings->allreduce, "sizes")))
         add_table(&text, json_object_get(findings->allreduce, "sizes"));
@@ -44,39 +44,39 @@ static void check_bandwidth(struct findings *findings, struct diagnosis *diagnos
         PASS(findings, ALLREDUCE_BANDWIDTH, "%s", text.data);
     else
         finding_note(findings, FIND_ALLREDUCE_BANDWIDTH,
-                     verdict->busbw < floor ? STATUS_FAIL : STATUS_WARN,
+                     result->busbw < floor ? STATUS_FAIL : STATUS_WARN,
                      "nvidia-smi topo -m; see also allreduce.transport, gpu.pcie, gpu.nvlink and "
                      "settings.nccl",
                      "%s", text.data)
             ->gpus = slow;
 }
 
-static void check_transport(struct findings *findings, const struct probe_result *verdict)
+static void check_transport(struct findings *findings, const struct rank_result *ranks,
+                            size_t count)
 {
     AUTO_STRV struct strv all = {0};
     AUTO_TEXT struct text list = {0};
-    for (size_t i = 0; i < json_array_size(verdict->ranks); i++) {
-        AUTO_STRV struct strv own =
-            strv_split(field_text(json_array_get(verdict->ranks, i), "transports"), " ");
+    for (size_t i = 0; i < count; i++) {
+        AUTO_STRV struct strv own = strv_split(ranks[i].transports, " ");
         for (size_t j = 0; j < own.count; j++) {
             if (!strv_has(&all, own.items[j]))
                 text_item(&list, ", ", "%s", own.items[j]);
             strv_add(&all, own.items[j]);
         }
     }
-    if (list.length && field_bool(json_array_get(verdict->ranks, 0), "nvls"))
+    if (list.length && ranks[0].nvls)
         text_printf(&list, "; NVLS is available");
     if (strstr(text_get(&list), "NET/Socket"))
         WARN(findings, ALLREDUCE_TRANSPORT,
              "export NCCL_P2P_DISABLE=0 NCCL_SHM_DISABLE=0  # see settings.nccl",
-             "%s: GPUs of one node talk through TCP", list.data);
+             "%s: GPUs of one node communicate through TCP", list.data);
     else if (list.length)
         PASS(findings, ALLREDUCE_TRANSPORT, "%s", list.data);
     SKIP(findings, ALLREDUCE_TRANSPORT, "NCCL's log did not name it");
 }
 
-/* Faults of the whole node, which NVML does not always show and no subset escapes. */
-static bool has_other_root(struct findings *findings, const char *failure)
+/* Reports a fault of the whole node, which NVML may not show. Returns whether it did. */
+static bool check_node_fault(struct findings *findings, const char *failure)
 {
     if (strstr(failure, "system not yet initialized"))
         FAULT(findings, DRIVER_FABRIC, FABRIC_FIX, "%s", failure);
@@ -91,52 +91,52 @@ static bool has_other_root(struct findings *findings, const char *failure)
 }
 
 static void check_failure(struct findings *findings, struct diagnosis *diagnosis,
-                          const struct gpu_set *gpus, const struct probe_result *verdict)
+                          const struct gpu_set *gpus, const struct probe_result *result)
 {
     AUTO_TEXT struct text text = {0};
     AUTO_TEXT struct text fix = {0};
-    text_printf(&text, "%s", verdict->failure);
+    text_printf(&text, "%s", result->failure);
     struct gpu_set at_fault = diagnosis_narrow(diagnosis, gpus, 0, &text);
-    AUTO_FREE char *variables = workaround_find(diagnosis, gpus, verdict, &fix);
-    const struct known_error *known_error = known_error_find(verdict->failure);
+    AUTO_FREE char *variables = workaround_find(diagnosis, gpus, result, &fix);
+    const struct known_error *known_error = known_error_find(result->failure);
     if (!variables && known_error && !known_error->secondary)
         text_item(&fix, "\n", "%s: %s", known_error->cause, known_error->next_step);
     else if (!variables)
         text_item(&fix, "\n", "%ssee sudo dmesg | grep -i xid",
-                  at_fault.count < gpus->count ? "leave what is at fault out of --gpus, and " : "");
+                  at_fault.count < gpus->count ? "remove the faulty GPUs from --gpus, and " : "");
     FAULT(findings, ALLREDUCE_SUMS, fix.data, "%s", text.data)->gpus = at_fault;
     findings_skip(findings, "allreduce.transport allreduce.bandwidth", "see allreduce.sums");
 }
 
 void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
-                     const struct gpu_set *gpus, const struct probe_result *verdict, double floor)
+                     const struct gpu_set *gpus, const struct probe_result *result, double floor)
 {
-    if (verdict->status != PROBE_PASSED) {
-        if (!has_other_root(findings, verdict->failure))
-            check_failure(findings, diagnosis, gpus, verdict);
+    if (result->status != PROBE_PASSED) {
+        if (!check_node_fault(findings, result->failure))
+            check_failure(findings, diagnosis, gpus, result);
         return;
     }
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, gpus);
-    /* Corruption comes and goes, so one good run does not clear it. */
-    bool corrupt = verdict->failure && strstr(verdict->failure, "wrong sum");
+    /* Corruption is intermittent, so one good run does not rule it out. */
+    bool corrupt = result->failure && strstr(result->failure, "wrong sum");
     struct finding *sums =
-        verdict->failure
+        result->failure
             ? finding_note(
                   findings, FIND_ALLREDUCE_SUMS, corrupt ? STATUS_FAIL : STATUS_WARN,
                   corrupt ? "sudo dmesg | grep -i xid; then check each GPU alone, several times"
                           : "look at software.nccl and software.cudart",
-                  "it passes through PyTorch, but in our own probe %s", verdict->failure)
+                  "it passes through PyTorch, but in our own probe %s", result->failure)
             : PASS(findings, ALLREDUCE_SUMS, "every element of %s is right on %s",
-                   show_size((uint64_t)verdict->bytes).text, which.data);
+                   show_size((uint64_t)result->bytes).text, which.data);
     for (size_t i = 0; i < gpus->count; i++)
         gpu_set_add(&sums->gpus, gpus->gpus[i]);
-    check_gpus_under_load(findings, gpus, verdict->ranks);
+    check_gpus_under_load(findings, gpus, result->ranks);
     if (gpus->count == 1) {
         findings_skip(findings, "allreduce.transport allreduce.bandwidth",
                       "one GPU has no bus bandwidth");
         return;
     }
-    check_transport(findings, verdict);
-    check_bandwidth(findings, diagnosis, gpus, verdict, floor);
+    check_transport(findings, result->ranks, gpus->count);
+    check_bandwidth(findings, diagnosis, gpus, result, floor);
 }

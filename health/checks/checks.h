@@ -7,46 +7,87 @@
 #define FABRIC_FIX "sudo systemctl restart nvidia-fabricmanager  # its version must be the driver's"
 #define LOST_FIX "sudo dmesg | grep -i xid  # then reboot the node"
 
-/* Each document is a helper's answer; if the helper failed, it holds only "problem". */
+/* The helpers' answers. If a helper failed, only its `problem` is set. An unknown text is "", and
+ * an unknown number is -1. */
+
+struct torch_facts { /* torch_facts.py */
+    const char *problem;
+    const char *error; /* of `import torch` */
+    const char *architectures;
+    bool nccl;
+};
+
+struct software_facts { /* software_helper.c */
+    const char *problem;
+    const char *cudart, *cudart_problem, *nccl, *nccl_problem, *nccl_version;
+    bool cudart_guessed, nccl_guessed; /* no file was named, so we searched for one */
+    int cudart_version, driver_cuda_version;
+    const char *interface, *bootstrap_problem;
+    json_t *names_in_library; /* for each unknown NCCL_* name, whether the library contains it */
+};
+
+struct host_facts { /* host_helper.c */
+    const char *problem, *kernel_module;
+    int64_t shm_free, memlock, files, stack; /* a limit of -1 is unlimited */
+    int devices;                             /* /dev/nvidia* files that we can open */
+    struct strv denied_devices;
+    struct pci_bus {
+        bool found, acs_read;
+        const char *iommu;
+        struct strv acs_bridges; /* those that redirect traffic */
+    } *buses;                    /* one for each GPU under test */
+    struct ib_port {
+        const char *name, *state, *physical, *layer;
+    } *ports;
+    size_t bus_count, port_count;
+};
+
+struct name_facts { /* what this host's name resolves to */
+    const char *problem, *address;
+};
+
 struct facts {
     char *const *env;
     const struct inventory *inventory;
     const struct gpu_set *gpus; /* those under test */
-    bool whole_node;            /* nothing narrows them down */
+    bool whole_node;            /* neither --gpus nor CUDA_VISIBLE_DEVICES is set */
     bool forced;                /* busy ones are probed too */
     int expected_gpus;          /* 0 if not stated */
     const struct nccl_settings *settings;
     const struct strv *interfaces;
     const char *predicted_interface;   /* by NCCL's rules; NULL for none */
     const struct libraries *libraries; /* find_libraries.py */
-    const json_t *torch;               /* torch_facts.py */
-    const json_t *software;            /* software_helper.c */
-    const json_t *host;                /* host_helper.c */
-    const json_t *name;
+    struct torch_facts torch;          /* read only if `libraries` has a torch */
+    struct software_facts software;
+    struct host_facts host;
+    struct name_facts name;
 };
 
 void check_driver(struct findings *findings, const struct facts *facts);
 void check_gpus(struct findings *findings, const struct facts *facts);
 /* `ranks` holds the results of a probe on `gpus`, with readings taken under load. */
 void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
-                           const json_t *ranks);
+                           const struct rank_result *ranks);
 /* Adds two lines for each fault that the driver reports of its memory or its fabric. */
 void check_describe_faults(struct text *text, const struct gpu *gpu);
 void check_software(struct findings *findings, const struct facts *facts);
-/* Whether the answer of find_libraries.py is of a torch that cannot use a GPU. */
+/* Whether find_libraries.py found a torch that was built without CUDA. */
 bool check_torch_lacks_cuda(const struct libraries *libraries);
 void check_host(struct findings *findings, const struct facts *facts);
 void check_settings(struct findings *findings, const struct facts *facts);
 
-/* judge_links.c. `ranks` is as above. */
-void check_nvlinks(struct findings *findings, const struct facts *facts);
-void check_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks);
+/* links.c. `ranks` is as above. */
+void check_nvlink(struct findings *findings, const struct inventory *inventory,
+                  const struct gpu *gpu);
+void check_pcie(struct findings *findings, const struct gpu_set *gpus,
+                const struct rank_result *ranks);
 /* The bus bandwidth at 256 MiB that these GPUs' links give at the least; 0 if unknown. */
-double check_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link);
+double check_typical_busbw(const struct gpu_set *gpus, const struct rank_result *ranks,
+                           const char **link);
 
-/* `verdict` is the first probe's, on `gpus`. Further probes narrow down what is wrong. */
+/* `result` is the first probe's, on `gpus`. Further probes narrow down what is wrong. */
 void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
-                     const struct gpu_set *gpus, const struct probe_result *verdict, double floor);
+                     const struct gpu_set *gpus, const struct probe_result *result, double floor);
 void check_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus);
 
 /* The helpers that read what the inventory and the probe do not. */

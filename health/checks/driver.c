@@ -1,24 +1,25 @@
+/* The driver.* findings: whether the driver is there, can be opened, and supports the runtime. */
 #include "health/checks/checks.h"
 #include "health/gpus/nvml.h"
 
 static bool check_devices(struct findings *findings, const struct facts *facts)
 {
-    const json_t *denied = json_object_get(facts->host, "denied_devices");
-    for (size_t i = 0; i < json_array_size(denied); i++)
+    const struct strv *denied = &facts->host.denied_devices;
+    for (size_t i = 0; i < denied->count; i++)
         FAULT(findings, DRIVER_DEVICES,
               "join the group that owns it (ls -l /dev/nvidia*), or: sudo chmod a+rw /dev/nvidia*",
-              "%s cannot be opened by this user", json_string_value(json_array_get(denied, i)));
-    if (field_int(facts->host, "devices") > 0)
+              "%s cannot be opened by this user", denied->items[i]);
+    if (facts->host.devices > 0)
         PASS(findings, DRIVER_DEVICES, "the device files can be opened");
     SKIP(findings, DRIVER_DEVICES, "there is no /dev/nvidia* here");
-    return json_array_size(denied) == 0;
+    return denied->count == 0;
 }
 
 static void check_runtime(struct findings *findings, const struct facts *facts)
 {
-    json_int_t runtime = field_int(facts->software, "cudart_version");
+    int runtime = facts->software.cudart_version;
     /* The runtime's own view counts a forward-compatibility package too. */
-    json_int_t driver = field_int(facts->software, "driver_cuda_version");
+    int driver = facts->software.driver_cuda_version;
     driver = driver > 0 ? driver : facts->inventory->cuda_version;
     if (runtime <= 0 || driver <= 0) {
         SKIP(findings, DRIVER_RUNTIME, "no CUDA runtime to compare the driver with");
@@ -26,11 +27,11 @@ static void check_runtime(struct findings *findings, const struct facts *facts)
     }
     enum status status = STATUS_PASS;
     if (driver / 1000 < runtime / 1000)
-        status = field_bool(facts->software, "cudart_guessed") ? STATUS_WARN : STATUS_FAIL;
+        status = facts->software.cudart_guessed ? STATUS_WARN : STATUS_FAIL;
     AUTO_FREE char *fix =
-        xformat("install a torch built for CUDA %lld, or have the driver upgraded", driver / 1000);
+        xformat("install a torch built for CUDA %d, or have the driver upgraded", driver / 1000);
     finding_note(findings, FIND_DRIVER_RUNTIME, status, status == STATUS_PASS ? NULL : fix,
-                 "the driver serves CUDA %lld.%lld, and the runtime is %lld.%lld", driver / 1000,
+                 "the driver supports CUDA %d.%d, and the runtime is %d.%d", driver / 1000,
                  driver % 1000 / 10, runtime / 1000, runtime % 1000 / 10);
 }
 
@@ -44,7 +45,7 @@ void check_driver(struct findings *findings, const struct facts *facts)
         check_runtime(findings, facts);
     } else if (inventory->code == NV_VERSION_MISMATCH) {
         FAULT(findings, DRIVER_MATCH, "sudo reboot", "%s\nkernel module: %s\nlibrary: %s",
-              inventory->problem, field_text(facts->host, "kernel_module"), inventory->library);
+              inventory->problem, facts->host.kernel_module, inventory->library);
     } else if (accessible) {
         FAULT(findings, DRIVER_PRESENT,
               inventory->driver == DRIVER_ABSENT

@@ -27,16 +27,16 @@ struct findings {
     struct finding items[FINDING_COUNT];
     json_t *allreduce;
     json_t *cluster; /* the all-reduce across the nodes */
-    bool probed;     /* an all-reduce was run, whatever came of it */
+    bool probed;     /* an all-reduce was run, whether or not it passed */
     double seconds;  /* of the whole check */
 };
 
 extern const char *const finding_ids[FINDING_COUNT];
 
-/* A graver status replaces what the finding said; an equal one adds to it. `fix` may be NULL. */
+/* A more severe status replaces the finding's text; an equal one adds to it. `fix` may be NULL. */
 struct finding *finding_note(struct findings *findings, enum finding_id id, enum status status,
                              const char *fix, const char *format, ...) PRINTF_LIKE(5, 6);
-/* Adds a GPU to those that it names, unless something graver than `status` has been found. */
+/* Adds a GPU to those that it names, unless something more severe than `status` has been found. */
 void finding_list_gpu(struct finding *finding, enum status status, const struct gpu *gpu);
 /* Skips those that have no status yet, of the ids that begin with one of the words of `groups`. */
 void findings_skip(struct findings *findings, const char *groups, const char *why);

@@ -23,16 +23,7 @@ static void add_indented(struct text *out, const char *first_label, const char *
                     lines.items[i]);
 }
 
-static void add_head(struct text *out, enum status status, const char *id, bool colour)
-{
-    if (colour)
-        text_printf(out, "\x1b[%sm%s\x1b[0m  %-*s", statuses[status].colour, statuses[status].name,
-                    ID_WIDTH, id);
-    else
-        text_printf(out, "%s  %-*s", statuses[status].name, ID_WIDTH, id);
-}
-
-/* One line stands for a run of findings that were skipped for the same reason. */
+/* Consecutive findings that were skipped for the same reason share one line. */
 static int last_skipped_alike(const struct findings *findings, int id)
 {
     const struct finding *first = &findings->items[id];
@@ -54,7 +45,10 @@ char *findings_for_terminal(const struct findings *findings, bool colour)
                 continue;
             if (status >= STATUS_WARN)
                 text_printf(&out, "\n");
-            add_head(&out, status, finding_ids[id], colour);
+            if (colour)
+                text_printf(&out, "\x1b[%sm", statuses[status].colour);
+            text_printf(&out, "%s%s  %-*s", statuses[status].name, colour ? "\x1b[0m" : "",
+                        ID_WIDTH, finding_ids[id]);
             int last = last_skipped_alike(findings, id);
             if (last > id)
                 text_printf(&out, "and %d more: ", last - id);
@@ -100,7 +94,7 @@ static void add_xml(struct text *out, const char *raw)
     text_add_printable(&safe, raw);
     for (const char *c = text_get(&safe); *c; c++) {
         if (starts_with(c, "\xef\xbf\xbe") || starts_with(c, "\xef\xbf\xbf"))
-            c += 2; /* valid UTF-8, but no characters of XML */
+            c += 2; /* valid UTF-8, but not allowed in XML */
         else if (strchr("<>&\"\n", *c))
             text_printf(out, "&#%d;", *c);
         else

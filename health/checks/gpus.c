@@ -10,13 +10,13 @@
 #define ECC_PASS "no uncorrected memory error"
 #define FABRIC_PASS "the NVSwitch fabric is ready"
 #define RECOVERY_PASS "the driver asks for no recovery"
-#define REMAP_PASS "no bad memory waits to be replaced"
+#define REMAP_PASS "no bad memory is waiting to be replaced"
 
 enum test { ABOVE, EQUALS, HAS_BITS, NOT_CONTAINED, EXCLUSIVE };
 
-/* Failures come first: a GPU on which one has failed is left out of the rest. */
 #define READING(member) offsetof(struct gpu, member)
 
+/* Failures come first, because later rules skip a GPU that has already failed. */
 static const struct rule {
     enum finding_id id;
     size_t reading;
@@ -54,7 +54,7 @@ static const struct rule {
      "see 'Fabric' in: nvidia-smi -q -i N", FABRIC_PASS},
     {FIND_GPU_ECC, READING(ecc_uncorrected), ABOVE, 0, STATUS_WARN,
      "uncorrected memory errors since the driver was loaded, which the driver has contained",
-     "new jobs can use it; if the count grows, have the card looked at: nvidia-smi -q -d ECC -i N",
+     "new jobs can use it; if the count grows, have the card checked: nvidia-smi -q -d ECC -i N",
      ECC_PASS},
     {FIND_GPU_REMAP, READING(remap_pending), ABOVE, 0, STATUS_WARN,
      "a memory row will be remapped at the next reset", RESET, REMAP_PASS},
@@ -83,14 +83,14 @@ static int64_t reading_of(const struct rule *rule, const struct gpu *gpu)
     return *(const int64_t *)((const char *)gpu + rule->reading);
 }
 
-static bool strikes(const struct rule *rule, int64_t value, const struct gpu *gpu)
+static bool rule_matches(const struct rule *rule, int64_t value, const struct gpu *gpu)
 {
     switch (rule->test) {
     case EQUALS:
         return value == rule->value;
     case HAS_BITS:
         return value > 0 && (value & rule->value) != 0;
-    case NOT_CONTAINED: /* a driver that has recovery actions knows whether they did harm */
+    case NOT_CONTAINED: /* a driver that has recovery actions knows whether they were contained */
         return value > 0 && gpu->recovery != 0;
     case EXCLUSIVE:
         return gpu_is_exclusive(gpu);
@@ -113,7 +113,7 @@ void check_describe_faults(struct text *text, const struct gpu *gpu)
     for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
         bool is_fault = rule->id == FIND_GPU_ECC || rule->id == FIND_GPU_REMAP ||
                         rule->id == FIND_GPU_RECOVERY || rule->id == FIND_DRIVER_FABRIC;
-        if (!is_fault || named[rule->id] || !strikes(rule, reading_of(rule, gpu), gpu))
+        if (!is_fault || named[rule->id] || !rule_matches(rule, reading_of(rule, gpu), gpu))
             continue;
         named[rule->id] = true;
         AUTO_FREE char *fix = fix_for(rule, gpu);
@@ -124,28 +124,26 @@ void check_describe_faults(struct text *text, const struct gpu *gpu)
 
 /* `ranks`, if not NULL, holds a probe's readings for each GPU. */
 static void apply(struct findings *findings, const struct rule *rule, const struct gpu_set *gpus,
-                  const json_t *ranks)
+                  const struct rank_result *ranks)
 {
-    AUTO_GPU_SET struct gpu_set struck = {0};
+    AUTO_GPU_SET struct gpu_set affected = {0};
     for (size_t i = 0; i < gpus->count; i++) {
         const struct gpu *gpu = gpus->gpus[i];
-        int64_t value =
-            ranks ? field_int(json_object_get(json_array_get(ranks, i), "load"), "slowdown")
-                  : reading_of(rule, gpu);
+        int64_t value = ranks ? ranks[i].slowdown : reading_of(rule, gpu);
         if (value < 0 || findings_fail_gpu(findings, gpu))
             continue;
-        if (strikes(rule, value, gpu))
-            gpu_set_add(&struck, gpu);
+        if (rule_matches(rule, value, gpu))
+            gpu_set_add(&affected, gpu);
         else
             finding_note(findings, rule->id, STATUS_PASS, NULL, "%s", rule->otherwise);
     }
     AUTO_TEXT struct text which = {0};
-    gpu_set_describe(&which, &struck);
-    for (size_t i = 0; i < struck.count; i++) {
-        AUTO_FREE char *fix = fix_for(rule, struck.gpus[i]);
+    gpu_set_describe(&which, &affected);
+    for (size_t i = 0; i < affected.count; i++) {
+        AUTO_FREE char *fix = fix_for(rule, affected.gpus[i]);
         finding_list_gpu(
             finding_note(findings, rule->id, rule->status, fix, "%s: %s", which.data, rule->seen),
-            rule->status, struck.gpus[i]);
+            rule->status, affected.gpus[i]);
     }
 }
 
@@ -154,7 +152,7 @@ static void check_presence(struct findings *findings, const struct facts *facts)
     int lost = 0;
     for (const struct gpu *gpu = facts->inventory->gpus;
          gpu < facts->inventory->gpus + facts->inventory->count; gpu++) {
-        /* A card that a cgroup keeps from us is someone else's, and not lost. */
+        /* A card that a cgroup denies us belongs to another job. It is not lost. */
         if (!*gpu->fault || gpu->fault_code == NV_NO_PERMISSION)
             continue;
         enum status status = facts->whole_node || !facts->gpus->count ? STATUS_FAIL : STATUS_WARN;
@@ -197,7 +195,7 @@ static void check_use(struct findings *findings, const struct gpu *gpu, bool for
         xformat("for NCCL, have MIG turned off: sudo nvidia-smi -mig 0 -i %d", gpu->index);
     if (gpu->is_slice || gpu->mig_enabled)
         finding_list_gpu(WARN(findings, GPU_MIG, mig_off,
-                              "GPU %d is in MIG mode, so it is not probed", gpu->index),
+                              "GPU %d is in MIG mode, so no test runs on it", gpu->index),
                          STATUS_WARN, gpu);
     PASS(findings, GPU_MIG, "MIG is off");
     AUTO_TEXT struct text users = {0};
@@ -212,7 +210,8 @@ static void check_use(struct findings *findings, const struct gpu *gpu, bool for
                         : "check again when it is idle, choose others with --gpus, or give "
                           "--force-check",
                  "%s is in use by %s, so %s", gpu_label(gpu).text, users.data,
-                 forced ? "the bandwidth may be too low" : "it is read but not loaded"),
+                 forced ? "the bandwidth may be too low"
+                        : "its status is checked, but no test runs on it"),
             STATUS_WARN, gpu);
     } else if (gpu->processes.known || gpu->memory_used >= 0) {
         PASS(findings, GPU_USERS, "nobody is using them");
@@ -226,13 +225,14 @@ void check_gpus(struct findings *findings, const struct facts *facts)
     check_presence(findings, facts);
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         apply(findings, &rules[i], facts->gpus, NULL);
-    for (size_t i = 0; i < facts->gpus->count; i++)
+    for (size_t i = 0; i < facts->gpus->count; i++) {
         check_use(findings, facts->gpus->gpus[i], facts->forced);
-    check_nvlinks(findings, facts);
+        check_nvlink(findings, facts->inventory, facts->gpus->gpus[i]);
+    }
 }
 
 void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
-                           const json_t *ranks)
+                           const struct rank_result *ranks)
 {
     for (size_t i = 0; i < COUNT_OF(rules); i++)
         if (rules[i].id == FIND_GPU_SLOWDOWN)

@@ -1,3 +1,4 @@
+/* The host.* findings: limits, PCI buses, InfiniBand and the host name. */
 #include "base/host.h"
 #include "health/checks/checks.h"
 
@@ -17,7 +18,7 @@ static struct label show_limit(json_int_t bytes)
 
 static void check_limits(struct findings *findings, const struct facts *facts)
 {
-    json_int_t shm = field_int(facts->host, "shm_free");
+    json_int_t shm = facts->host.shm_free;
     if (shm < LEAST_SHM)
         WARN(findings, HOST_SHM,
              "docker run --shm-size=1g  # in Kubernetes, mount an emptyDir with medium: Memory at "
@@ -26,21 +27,21 @@ static void check_limits(struct findings *findings, const struct facts *facts)
              show_limit(shm < 0 ? 0 : shm).text);
     PASS(findings, HOST_SHM, "/dev/shm has %s free", show_limit(shm).text);
 
-    json_int_t locked = field_int(facts->host, "memlock");
-    bool rdma = json_array_size(json_object_get(facts->host, "ports")) > 0;
+    json_int_t locked = facts->host.memlock;
+    bool rdma = facts->host.port_count > 0;
     if (locked >= 0 && locked < (rdma ? 4096 * MIB : MIB))
         WARN(findings, HOST_MEMLOCK, "ulimit -l unlimited  # in Docker: --ulimit memlock=-1",
              "only %s of memory may be locked, which is too little wherever NCCL uses RDMA",
              show_limit(locked).text);
     PASS(findings, HOST_MEMLOCK, "locked memory: %s", show_limit(locked).text);
 
-    json_int_t files = field_int(facts->host, "files");
+    json_int_t files = facts->host.files;
     if (files >= 0 && files < LEAST_FILES)
         WARN(findings, HOST_FILES, "ulimit -n 65536", "only %lld files may be open", files);
     PASS(findings, HOST_FILES, "%lld files may be open", files);
 
-    json_int_t stack = field_int(facts->host, "stack");
-    const char *nccl = field_text(facts->software, "nccl_version");
+    json_int_t stack = facts->host.stack;
+    const char *nccl = facts->software.nccl_version;
     /* With no limit, glibc gives threads 2 MiB. */
     if (stack < 0 ? strverscmp(nccl, "2.28") < 0 : stack < 4 * MIB)
         WARN(findings, HOST_STACK, "ulimit -s 8192",
@@ -68,76 +69,71 @@ static void check_buses(struct findings *findings, const struct facts *facts)
     }
     for (size_t i = 0; i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->gpus[i];
-        const json_t *bus = json_object_get(json_object_get(facts->host, "buses"), gpu->bus_id);
-        if (starts_with(field_text(bus, "iommu"), "DMA"))
+        const struct pci_bus *bus = &facts->host.buses[i];
+        if (starts_with(bus->iommu, "DMA"))
             gpu_set_add(&WARN(findings, HOST_IOMMU, "on bare metal, boot with " IOMMU_OPTION,
                               "the IOMMU translates GPU traffic, which can slow or break transfers "
                               "between GPUs")
                              ->gpus,
                         gpu);
-        else if (bus)
+        else if (bus->found)
             PASS(findings, HOST_IOMMU, "no IOMMU translates GPU traffic");
-        const json_t *bridges = json_object_get(bus, "acs_bridges");
-        for (size_t j = 0; j < json_array_size(bridges); j++) {
+        for (size_t j = 0; j < bus->acs_bridges.count; j++) {
             AUTO_FREE char *fix =
                 xformat("sudo setpci -s %s ECAP_ACS+0x6.w=0000  # on bare metal only",
-                        json_string_value(json_array_get(bridges, j)));
+                        bus->acs_bridges.items[j]);
             WARN(findings, HOST_ACS, fix,
                  "ACS on a PCI switch sends transfers between GPUs through the CPU");
         }
-        if (json_array_size(bridges))
+        if (bus->acs_bridges.count)
             gpu_set_add(&findings->items[FIND_HOST_ACS].gpus, gpu);
-        else if (field_bool(bus, "acs_read"))
+        else if (bus->acs_read)
             PASS(findings, HOST_ACS, "no PCI switch above the GPUs redirects their traffic");
-        else if (bus)
+        else if (bus->found)
             SKIP(findings, HOST_ACS,
-                 "only root can read it; the all-reduce shows whether it does harm");
+                 "only root can read it; the all-reduce shows whether it causes a problem");
     }
     findings_skip(findings, "host.iommu host.acs", "needs two GPUs that show in /sys");
 }
 
-/* NCCL passes over a port that is down, so that matters only if it was meant to be used. */
-static bool is_meant(const json_t *port, const struct nccl_settings *settings)
+/* NCCL ignores a port that is down, so that matters only if it was meant to be used. */
+static bool is_port_wanted(const struct ib_port *port, const struct nccl_settings *settings)
 {
     const struct nccl_setting *off = nccl_settings_find(settings, "NCCL_IB_DISABLE");
     const struct nccl_setting *list = nccl_settings_find(settings, "NCCL_IB_HCA");
     if (off && strcmp(off->value, "1") == 0)
         return false;
     if (!list)
-        return strcmp(field_text(port, "layer"), "Ethernet") != 0 &&
-               !strstr(field_text(port, "physical"), "Disabled");
-    AUTO_FREE char *adapter =
-        xstrndup(field_text(port, "name"), strcspn(field_text(port, "name"), ":"));
+        return strcmp(port->layer, "Ethernet") != 0 && !strstr(port->physical, "Disabled");
+    AUTO_FREE char *adapter = xstrndup(port->name, strcspn(port->name, ":"));
     return (strstr(list->value, adapter) != NULL) != (list->value[0] == '^');
 }
 
 static void check_network(struct findings *findings, const struct facts *facts)
 {
-    size_t i;
     size_t active = 0;
-    const json_t *port;
-    json_array_foreach (json_object_get(facts->host, "ports"), i, port) {
-        if (strstr(field_text(port, "state"), "ACTIVE"))
+    for (size_t i = 0; i < facts->host.port_count; i++) {
+        const struct ib_port *port = &facts->host.ports[i];
+        if (strstr(port->state, "ACTIVE"))
             active++;
-        else if (is_meant(port, facts->settings))
+        else if (is_port_wanted(port, facts->settings))
             WARN(findings, HOST_INFINIBAND,
                  "check its cable and the subnet manager (ibstat); if it is unused, leave it out "
                  "of NCCL_IB_HCA",
-                 "port %s is %s", field_text(port, "name"), field_text(port, "state"));
+                 "port %s is %s", port->name, port->state);
     }
     if (active)
         PASS(findings, HOST_INFINIBAND, "%zu active port%s", active, plural(active));
     SKIP(findings, HOST_INFINIBAND, "no InfiniBand or RoCE port is in use");
 }
 
-static void check_name(struct findings *findings, const json_t *name)
+static void check_name(struct findings *findings, const struct name_facts *name)
 {
     static const char fix[] = "for jobs on several nodes, map the name to this node's address in "
                               "/etc/hosts, or set GLOO_SOCKET_IFNAME";
-    const char *address = field_text(name, "address");
+    const char *address = name->address;
     if (!*address)
-        WARN(findings, HOST_NAME, fix, "%s does not resolve: %s", host_name(),
-             field_text(name, "problem"));
+        WARN(findings, HOST_NAME, fix, "%s does not resolve: %s", host_name(), name->problem);
     else if (starts_with(address, "127.") || strcmp(address, "::1") == 0)
         WARN(findings, HOST_NAME, fix,
              "%s resolves to the loopback address %s, which other nodes cannot reach", host_name(),
@@ -148,12 +144,12 @@ static void check_name(struct findings *findings, const json_t *name)
 
 void check_host(struct findings *findings, const struct facts *facts)
 {
-    check_name(findings, facts->name);
-    if (json_object_get(facts->host, "problem")) {
+    check_name(findings, &facts->name);
+    if (*facts->host.problem) {
         findings_skip(
             findings,
             "host.shm host.memlock host.files host.stack host.iommu host.acs host.infiniband",
-            field_text(facts->host, "problem"));
+            facts->host.problem);
         return;
     }
     check_limits(findings, facts);

@@ -11,7 +11,7 @@
 
 enum { EXTENDED_CAPABILITIES = 0x100, ACS = 0x000d, ACS_CONTROL = 6, ACS_REDIRECTS = 0x4 | 0x8 };
 
-/* Takes over what file_read gave. */
+/* Frees `content`, which may be NULL. */
 static json_t *first_line(char *content)
 {
     AUTO_FREE char *owned = content;

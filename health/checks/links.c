@@ -1,8 +1,8 @@
 /* The findings on NVLink and PCIe, and the bandwidth that those links should give. */
 #include "health/checks/checks.h"
 
-#define SHARE_OF_NCCLS_FIGURE 0.75 /* that every published result at 256 MiB reaches */
-#define FASTEST_PCIE 22            /* between CPU sockets, no generation does better */
+#define NVLINK_EFFICIENCY 0.75 /* of NCCL's figure; all published results at 256 MiB reach it */
+#define FASTEST_PCIE 22        /* between CPU sockets, no generation does better */
 
 /* A module on a board, whose NVLinks are wired. A PCIe card has them only through a bridge. */
 static bool is_sxm(const struct gpu *gpu)
@@ -16,19 +16,19 @@ static bool is_sxm(const struct gpu *gpu)
     return gpu->fabric_state > 0 && !strstr(gpu->name, "GH200");
 }
 
-static void check_nvlink(struct findings *findings, const struct inventory *inventory,
-                         const struct gpu *gpu)
+void check_nvlink(struct findings *findings, const struct inventory *inventory,
+                  const struct gpu *gpu)
 {
     json_int_t active = gpu->nvlinks_active;
-    /* Some models leave links unused, so only a twin shows how many to expect. */
+    /* Some models leave links unused, so compare with the other GPUs of this model. */
     json_int_t usual = 0;
-    int twins = 0;
-    for (const struct gpu *twin = inventory->gpus; twin < inventory->gpus + inventory->count;
-         twin++) {
-        json_int_t own = twin->nvlinks_active;
-        if (own >= 0 && !twin->mig_enabled && strcmp(twin->name, gpu->name) == 0) {
+    int same_model = 0;
+    for (const struct gpu *other = inventory->gpus; other < inventory->gpus + inventory->count;
+         other++) {
+        json_int_t own = other->nvlinks_active;
+        if (own >= 0 && !other->mig_enabled && strcmp(other->name, gpu->name) == 0) {
             usual = own > usual ? own : usual;
-            twins++;
+            same_model++;
         }
     }
     if (active < 0 || gpu->mig_enabled) /* MIG turns the links off */
@@ -41,45 +41,36 @@ static void check_nvlink(struct findings *findings, const struct inventory *inve
                  "nvidia-smi nvlink --status; then have the GPU reset, or its bridge reseated",
                  "%s: %lld of %lld NVLinks are up", gpu_label(gpu).text, active, usual),
             STATUS_WARN, gpu);
-    else if (active == 0 && twins > 1)
+    else if (active == 0 && same_model > 1)
         finding_list_gpu(
             WARN(findings, GPU_NVLINK, "nvidia-smi nvlink --status; " FABRIC_FIX,
-                 "no NVLink is up on any of these SXM GPUs, so they talk through PCIe"),
+                 "no NVLink is up on any of these SXM GPUs, so they communicate through PCIe"),
             STATUS_WARN, gpu);
     else if (active > 0)
         PASS(findings, GPU_NVLINK, "%lld NVLinks are up on each%s", usual,
              is_sxm(gpu) ? "" : " that has a bridge");
 }
 
-void check_nvlinks(struct findings *findings, const struct facts *facts)
-{
-    for (size_t i = 0; i < facts->gpus->count; i++)
-        check_nvlink(findings, facts->inventory, facts->gpus->gpus[i]);
-}
-
-/* An idle GPU narrows its link to save power. */
-static json_int_t width_under_load(const json_t *ranks, size_t rank)
-{
-    return field_int(json_object_get(json_array_get(ranks, rank), "load"), "pcie_width");
-}
-
 /* Many slots and cloud machines have fewer lanes than the card, by design. */
-static json_int_t possible_width(const struct gpu_set *gpus, const json_t *ranks, size_t rank)
+static json_int_t possible_width(const struct gpu_set *gpus, const struct rank_result *ranks,
+                                 size_t rank)
 {
     const struct gpu *gpu = gpus->gpus[rank];
     json_int_t card = gpu->pcie_max_width;
     json_int_t width = gpu->pcie_port_width;
     bool port_known = width > 0;
     for (size_t i = 0; !port_known && i < gpus->count; i++)
-        if (strcmp(gpus->gpus[i]->name, gpu->name) == 0 && width_under_load(ranks, i) > width)
-            width = width_under_load(ranks, i);
+        if (strcmp(gpus->gpus[i]->name, gpu->name) == 0 && ranks[i].pcie_width > width)
+            width = ranks[i].pcie_width;
     return card < width ? card : width;
 }
 
-void check_pcie(struct findings *findings, const struct gpu_set *gpus, const json_t *ranks)
+/* Uses the width under load, because an idle GPU narrows its link to save power. */
+void check_pcie(struct findings *findings, const struct gpu_set *gpus,
+                const struct rank_result *ranks)
 {
     for (size_t i = 0; i < gpus->count; i++) {
-        json_int_t width = width_under_load(ranks, i);
+        json_int_t width = ranks[i].pcie_width;
         json_int_t possible = possible_width(gpus, ranks, i);
         if (gpus->gpus[i]->numa_node)
             SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
@@ -95,7 +86,7 @@ void check_pcie(struct findings *findings, const struct gpu_set *gpus, const jso
 }
 
 /* NCCL's own figures, in GB/s, from its graph/topo.h. */
-static double speed_of_a_link(json_int_t capability)
+static double nvlink_speed(json_int_t capability)
 {
     if (capability >= 100)
         return 40;
@@ -107,7 +98,6 @@ static double speed_of_a_link(json_int_t capability)
 /* How many of its links carry an all-reduce on `gpus`. */
 static double links_into(const struct gpu_set *gpus, const struct gpu *gpu)
 {
-
     int links = 0;
     for (size_t i = 0; i < gpu->nvlink_ends.count; i++) {
         const char *end = gpu->nvlink_ends.items[i];
@@ -124,7 +114,8 @@ static double links_into(const struct gpu_set *gpus, const struct gpu *gpu)
            fmax(3, __builtin_popcountll(peers));
 }
 
-double check_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, const char **link)
+double check_typical_busbw(const struct gpu_set *gpus, const struct rank_result *ranks,
+                           const char **link)
 {
     bool all_linked = true;
     double nvlink = INFINITY;
@@ -133,10 +124,10 @@ double check_typical_busbw(const struct gpu_set *gpus, const json_t *ranks, cons
         const struct gpu *gpu = gpus->gpus[i];
         for (size_t j = 0; j < i; j++)
             all_linked &= gpu_has_nvlink_to(gpu, gpus->gpus[j]);
-        nvlink = fmin(nvlink, SHARE_OF_NCCLS_FIGURE * links_into(gpus, gpu) *
-                                  speed_of_a_link(gpu->capability));
+        nvlink =
+            fmin(nvlink, NVLINK_EFFICIENCY * links_into(gpus, gpu) * nvlink_speed(gpu->capability));
         json_int_t generation = gpu->pcie_max_generation;
-        json_int_t width = width_under_load(ranks, i);
+        json_int_t width = ranks[i].pcie_width;
         pcie = fmin(pcie, generation > 0 && generation < 16 && width > 0
                               ? 0.75 * (double)(1 << generation) * (double)width / 16
                               : 0);

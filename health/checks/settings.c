@@ -1,3 +1,4 @@
+/* The settings.* findings: NCCL's variables and files, and CUDA_VISIBLE_DEVICES. */
 #include "health/checks/checks.h"
 #include "health/gpus/visible.h"
 
@@ -5,7 +6,7 @@ static void check_name(struct findings *findings, const struct facts *facts,
                        const struct nccl_setting *setting)
 {
     if (nccl_name_is_known(setting->name) ||
-        field_bool(json_object_get(facts->software, "names_in_library"), setting->name))
+        field_bool(facts->software.names_in_library, setting->name))
         return;
     AUTO_FREE char *fix = nccl_name_advice(setting);
     WARN(findings, SETTINGS_NAMES, fix, "NCCL does not read '%s', from %s", setting->name,
@@ -14,7 +15,7 @@ static void check_name(struct findings *findings, const struct facts *facts,
 
 static void check_lines(struct findings *findings, const struct facts *facts)
 {
-    bool old = strverscmp(field_text(facts->software, "nccl_version"), "2.30") < 0;
+    bool old = strverscmp(facts->software.nccl_version, "2.30") < 0;
     for (size_t i = 0; i < facts->settings->misread_count; i++) {
         const struct nccl_misread *misread = &facts->settings->misreads[i];
         AUTO_FREE char *fix =
@@ -47,11 +48,11 @@ static void check_interface(struct findings *findings, const struct facts *facts
     AUTO_FREE char *origin =
         setting ? xformat("NCCL_SOCKET_IFNAME='%s', from %s", setting->value, setting->source)
                 : xstrdup("NCCL's own choice");
-    const char *confirmed = field_text(facts->software, "interface");
+    const char *confirmed = facts->software.interface;
     const char *chosen = *confirmed ? confirmed : facts->predicted_interface;
-    if (*field_text(facts->software, "bootstrap_problem") || !chosen)
+    if (*facts->software.bootstrap_problem || !chosen)
         FAULT(findings, SETTINGS_INTERFACE, fix, "NCCL finds no network interface with %s\n%s",
-              origin, field_text(facts->software, "bootstrap_problem"));
+              origin, facts->software.bootstrap_problem);
     else if (is_virtual(chosen))
         WARN(findings, SETTINGS_INTERFACE, fix,
              "%s (%s) is loopback or virtual, so other nodes cannot reach it", chosen, origin);
@@ -66,16 +67,16 @@ static void check_visible(struct findings *findings, const struct facts *facts)
     AUTO_TEXT struct text dropped = {0};
     AUTO_GPU_SET struct gpu_set visible = visible_gpus(facts->inventory, facts->env, &dropped);
     AUTO_FREE char *working = visible_value(&visible);
-    AUTO_FREE char *fix = visible.count
-                              ? xformat("export CUDA_DEVICE_ORDER=PCI_BUS_ID "
-                                        "CUDA_VISIBLE_DEVICES=%s  # and add those that you meant",
-                                        working)
-                              : xstrdup("unset CUDA_VISIBLE_DEVICES");
+    AUTO_FREE char *fix =
+        visible.count ? xformat("export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=%s  # "
+                                "and add the other GPUs that you want",
+                                working)
+                      : xstrdup("unset CUDA_VISIBLE_DEVICES");
     if (!value)
         PASS(findings, SETTINGS_VISIBLE, "CUDA_VISIBLE_DEVICES is not set");
     else if (facts->inventory->driver != DRIVER_READY)
         SKIP(findings, SETTINGS_VISIBLE,
-             "CUDA_VISIBLE_DEVICES='%s' cannot be judged without a driver", value);
+             "CUDA_VISIBLE_DEVICES='%s' cannot be checked without a driver", value);
     else if (dropped.length)
         WARN(findings, SETTINGS_VISIBLE, fix, "CUDA_VISIBLE_DEVICES='%s': %s", value, dropped.data);
     else
@@ -92,9 +93,9 @@ void check_settings(struct findings *findings, const struct facts *facts)
         check_name(findings, facts, setting);
     }
     if (!facts->settings->count)
-        PASS(findings, SETTINGS_NCCL, "no NCCL_* setting is in force");
+        PASS(findings, SETTINGS_NCCL, "no NCCL_* variable is set");
     check_lines(findings, facts);
-    PASS(findings, SETTINGS_NAMES, "no name is misspelt");
+    PASS(findings, SETTINGS_NAMES, "no name is misspelled");
     check_interface(findings, facts);
     check_visible(findings, facts);
 }

@@ -29,7 +29,7 @@ static void read_cudart(const char *file, json_t *answer)
         put(answer, "driver_cuda_version", json_integer(version));
 }
 
-/* A newer NCCL reads names that our list lacks, and holds each as a string. */
+/* A newer NCCL reads names that are not in our list. Each is a string in its file. */
 static json_t *names_in(const char *path, const json_t *names)
 {
     json_t *found = json_object();

@@ -1,5 +1,5 @@
 /* What we use of the CUDA runtime and driver: only calls with scalar arguments, which are the same
- * in every release. tests/unit/declarations.cc holds it against the real headers. */
+ * in every release. tests/unit/declarations.cc compares it with the real headers. */
 #pragma once
 
 #include "base/dl.h"

@@ -8,11 +8,11 @@
 static bool note_file(struct gpu_files *files, const struct proc *proc, const char *path,
                       bool mapped)
 {
-    bool is_card = fnmatch("/dev/nvidia[0-9]*", path, 0) == 0; /* /dev/nvidiactl is no one GPU's */
+    bool is_card = fnmatch("/dev/nvidia[0-9]*", path, 0) == 0; /* /dev/nvidiactl is not a GPU */
     bool is_wsl = starts_with(path, "/dev/dxg");
     if (!is_card && !is_wsl && !starts_with(path, "/dev/nvidia-uvm"))
         return false;
-    /* WSL's driver maps a GPU's memory with no name, so there the address space must tell. */
+    /* WSL's driver maps a GPU's memory with no name, so use the address space's size. */
     files->holds |= mapped || (is_wsl && proc->address_space >= LEAST_CUDA_SPACE);
     long minor = is_card ? strtol(path + strlen("/dev/nvidia"), NULL, 10) : 64;
     *(mapped ? &files->mapped : &files->opened) |= minor < 64 ? 1ULL << minor : 0;

@@ -14,6 +14,6 @@ struct gpu_files {
     uint64_t opened, mapped; /* bit N for /dev/nvidiaN */
 };
 
-/* `known_user`: NVML lists it, or it is known to be a job's. Then an open file is enough, since one
- * that a rank's child has inherited keeps the memory. */
+/* `known_user`: NVML lists it, or it belongs to a job. Then an open file is enough, because a file
+ * that a rank's child has inherited keeps the GPU memory allocated. */
 struct gpu_files gpu_files_read(const struct proc *proc, bool known_user);

@@ -16,7 +16,7 @@ static const struct field gpu_fields[] = {
     FIELD(gpu, compute_mode), FIELD(gpu, persistence), FIELD(gpu, slowdown), FIELD(gpu, recovery),
     FIELD(gpu, ecc_uncorrected), FIELD(gpu, remap_pending), FIELD(gpu, remap_failed),
     FIELD(gpu, retirement_pending), FIELD(gpu, fabric_state), FIELD(gpu, fabric_error),
-    FIELD(gpu, fabric_health), FIELD(gpu, pcie_width), FIELD(gpu, pcie_max_width),
+    FIELD(gpu, fabric_health), FIELD(gpu, pcie_max_width),
     FIELD(gpu, pcie_port_width), FIELD(gpu, pcie_max_generation), FIELD(gpu, nvlinks_active),
     FIELD(gpu, nvlink_peers), FIELD(gpu, peers_without_p2p), {0}};
 static const struct field inventory_fields[] = {
@@ -95,10 +95,10 @@ void inventory_set_order(struct inventory *inventory, const struct strv *order)
         mig |= gpu->mig_enabled;
     }
     /* Beside a MIG slice CUDA counts no whole card, although it finds each by its UUID. */
-    bool telling = any && (all || !mig);
+    bool order_usable = any && (all || !mig);
     for (struct gpu *gpu = inventory->gpus; gpu < end; gpu++) {
-        gpu->needs_uuid |= !telling;
-        if (telling) {
+        gpu->needs_uuid |= !order_usable;
+        if (order_usable) {
             gpu->default_ordinal = position_in(order, gpu);
             gpu->pci_ordinal = gpu->default_ordinal < 0 ? -1 : count_before(order, gpu);
         }
@@ -225,7 +225,7 @@ void gpu_describe_users(struct text *text, const struct gpu *gpu)
         struct proc proc;
         pid_t pid = gpu->processes.items[i].pid;
         text_printf(text, "%s", i ? ", " : "");
-        /* If what has this pid here plainly holds no GPU, the pid is from another namespace. */
+        /* If the process with this pid clearly holds no GPU, the pid is from another namespace. */
         if (proc_read(pid, &proc) &&
             (gpu_files_read(&proc, true).may_hold || !proc_has_open(pid, "*")))
             proc_describe(text, pid, true);

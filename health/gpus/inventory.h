@@ -35,9 +35,9 @@ struct gpu {
     int default_ordinal; /* CUDA's without that variable */
     bool needs_uuid;     /* CUDA may give its number to another card */
     const char *uuid, *name, *bus_id;
-    const char *fault; /* "" or NVML's words on why it cannot be used */
+    const char *fault; /* "" or NVML's message on why it cannot be used */
     bool mig_enabled, is_slice, mps, wsl;
-    bool numa_node; /* its memory is one, as on Grace */
+    bool numa_node; /* its memory is a NUMA node, as on Grace */
     struct gpu_processes processes;
 
     int64_t memory_total, memory_used, memory_free;
@@ -48,7 +48,7 @@ struct gpu {
     int64_t minor, capability, compute_mode, persistence, slowdown, fault_code;
     int64_t ecc_uncorrected, remap_pending, remap_failed, retirement_pending, recovery;
     int64_t fabric_state, fabric_error, fabric_health;
-    int64_t pcie_width, pcie_max_width, pcie_port_width, pcie_max_generation;
+    int64_t pcie_max_width, pcie_port_width, pcie_max_generation;
     int64_t nvlinks_active;
     int64_t nvlink_peers, peers_without_p2p; /* a bit for each GPU */
     struct strv nvlink_ends;          /* of each link that is up: "switch", a bus id, or "" */
@@ -78,7 +78,7 @@ struct gpu_set {
 
 #define AUTO_GPU_SET __attribute__((cleanup(gpu_set_free)))
 
-/* Takes the document over. */
+/* Takes ownership of the document. */
 void inventory_from_json(struct inventory *inventory, json_t *document);
 void inventory_set_broken(struct inventory *inventory, const char *problem);
 /* `order` becomes its cuda_order. It is empty if CUDA failed. */
@@ -96,14 +96,13 @@ bool gpu_is_busy(const struct gpu *gpu);
 bool gpu_holds_job(const struct gpu *gpu);
 /* Only one process can use it. Under MPS that one is the server, which any number share. */
 bool gpu_is_exclusive(const struct gpu *gpu);
-/* The fabric manager has yet to set it up. */
+/* The fabric manager has not set it up yet. */
 bool gpu_awaits_fabric(const struct gpu *gpu);
 /* Memory in use that is not the driver's, a desktop's or the MPS server's. */
 int64_t gpu_job_memory(const struct gpu *gpu);
 /* How much of that can be there with no job. */
 int64_t gpu_idle_memory_limit(const struct gpu *gpu);
-/* Memory in use that is not that of a listed process for which `counts` is true. -1 if that cannot
- * be told. */
+/* Memory in use that is not that of a listed process for which `counts` is true. -1 if unknown. */
 int64_t gpu_unexplained_memory(const struct gpu *gpu,
                                bool (*counts)(const void *context, pid_t pid), const void *context);
 /* True also where NVML does not say. */

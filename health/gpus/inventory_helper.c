@@ -8,7 +8,7 @@
 struct reader {
     struct nvml nvml;
     json_int_t depth;
-    double patience; /* for all the readings that are about to change, by clock_now */
+    double deadline; /* by clock_now; until then we wait for readings that are about to change */
     json_t *gpus;
     int ordinal;
 };
@@ -29,7 +29,7 @@ static int read_device(const struct reader *reader, nv_device device, json_t *re
     put(record, "uuid", encode_text(text));
     bool named = NVML_TRY(nvml, nvmlDeviceGetName, device, text, sizeof text) == NV_SUCCESS;
     put(record, "name", encode_text(named ? text : "unknown model"));
-    nvml_read_users(nvml, device, record, reader->patience);
+    nvml_read_users(nvml, device, record, reader->deadline);
     return NV_SUCCESS;
 }
 
@@ -72,7 +72,7 @@ static void read_card(struct reader *reader, unsigned index)
     if (reader->depth >= INVENTORY_USE)
         nvml_read_use(nvml, card, record);
     if (reader->depth >= INVENTORY_FAULTS)
-        nvml_read_faults(nvml, card, record, reader->patience);
+        nvml_read_faults(nvml, card, record, reader->deadline);
     if (reader->depth >= INVENTORY_ALL)
         nvml_read_setup(nvml, card, record);
     unsigned mig = 0;
@@ -161,7 +161,7 @@ int inventory_helper_main(void)
     /* NVML stays open meanwhile: without persistence mode, each GPU would have to start again. */
     for (json_t *request; (request = channel_receive(&channel)); json_decref(request)) {
         reader.depth = field_int(request, "depth");
-        reader.patience = clock_now() + field_number(request, "patience");
+        reader.deadline = clock_now() + field_number(request, "patience");
         bool all_cards = field_bool(request, "all_cards");
         channel_send(CHANNEL_FD, reader.depth >= 0
                                      ? json_pack("{so}", "inventory", read_inventory(&reader))

@@ -4,9 +4,6 @@
 #include "health/gpus/nvml.h"
 
 #include <dlfcn.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #define NVML_SYMBOL(need, result, name, parameters) DL_##need(struct nvml, name)
 #define CUDART_SYMBOL(need, result, name, parameters) DL_##need(struct cudart, name)
@@ -30,10 +27,13 @@ int nvml_load(struct nvml *nvml, struct error *err)
     return 0;
 }
 
-/* The loader's path first, then the places where conda and the toolkit install without it. */
-static int load_any(const char *const *names, const struct dl_symbol *symbols, void *table,
-                    struct error *err)
+/* Loads `named`. If that is NULL or "", searches for `names`: on the loader's path first, then
+ * where conda and the CUDA toolkit install them. */
+static int load(const char *named, const char *const *names, const struct dl_symbol *symbols,
+                void *table, struct error *err)
 {
+    if (named && *named)
+        return dl_load(named, symbols, table, err) < 0 ? FAIL(err, EXIT_SETUP, "%s", err->text) : 0;
     AUTO_STRV struct strv folders = {0};
     strv_add(&folders, "");
     if (getenv("CONDA_PREFIX"))
@@ -50,19 +50,12 @@ static int load_any(const char *const *names, const struct dl_symbol *symbols, v
     return FAIL(err, EXIT_NOT_FOUND, "no usable %.*s was found", (int)strcspn(*names, "."), *names);
 }
 
-static int load_named(const char *file, const struct dl_symbol *symbols, void *table,
-                      struct error *err)
-{
-    return dl_load(file, symbols, table, err) < 0 ? FAIL(err, EXIT_SETUP, "%s", err->text) : 0;
-}
-
 int cudart_load(struct cudart *cudart, const char *file, struct error *err)
 {
     static const struct dl_symbol symbols[] = {CUDART_FUNCTIONS(CUDART_SYMBOL){0}};
     static const char *const names[] = {"libcudart.so.13", "libcudart.so.12", "libcudart.so.11.0",
                                         "libcudart.so", NULL};
-    return file && *file ? load_named(file, symbols, cudart, err)
-                         : load_any(names, symbols, cudart, err);
+    return load(file, names, symbols, cudart, err);
 }
 
 int cuda_driver_load(struct cuda_driver *driver, struct error *err)
@@ -75,8 +68,7 @@ int nccl_load(struct nccl *nccl, const char *file, struct error *err)
 {
     static const struct dl_symbol symbols[] = {NCCL_FUNCTIONS(NCCL_SYMBOL){0}};
     static const char *const names[] = {"libnccl.so.2", "libnccl.so", NULL};
-    return file && *file ? load_named(file, symbols, nccl, err)
-                         : load_any(names, symbols, nccl, err);
+    return load(file, names, symbols, nccl, err);
 }
 
 char *nccl_version(const struct nccl *nccl)

@@ -1,4 +1,4 @@
-/* What we use of NCCL. tests/unit/declarations.cc holds it against the real nccl.h. */
+/* What we use of NCCL. tests/unit/declarations.cc compares it with the real nccl.h. */
 #pragma once
 
 #include "health/gpus/cuda.h"

@@ -57,9 +57,9 @@ static const char *const known_advice[][2] = {
     {"NCCL_IB_GDR_LEVEL", "see NCCL_NET_GDR_LEVEL, which has replaced it"},
     {"NCCL_IB_CUDA_SUPPORT", "see NCCL_NET_GDR_LEVEL, which has replaced it"},
     {"NCCL_CHECKS_DISABLE", "see NCCL_CHECK_POINTERS, which has replaced it"},
-    {"NCCL_LL_THRESHOLD", "remove it, as NCCL 2.5 did"},
-    {"NCCL_TREE_THRESHOLD", "remove it, as NCCL 2.5 did"},
-    {"NCCL_SINGLE_RING_THRESHOLD", "remove it, as NCCL 2.3 did"},
+    {"NCCL_LL_THRESHOLD", "remove it: NCCL ignores it since 2.5"},
+    {"NCCL_TREE_THRESHOLD", "remove it: NCCL ignores it since 2.5"},
+    {"NCCL_SINGLE_RING_THRESHOLD", "remove it: NCCL ignores it since 2.3"},
 };
 
 bool nccl_name_is_known(const char *name)

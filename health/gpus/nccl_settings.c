@@ -33,7 +33,7 @@ static char *meant_value(const char *name, const char *value)
         length++;
     AUTO_FREE char *uncommented = xstrndup(value, length);
     AUTO_FREE char *clean = parse_clean(uncommented);
-    /* In a list, NCCL takes a blank for a part of a name. */
+    /* In a list, NCCL reads a space as part of a name. */
     bool list = strstr(name, "IFNAME") || strstr(name, "_HCA") || strcmp(name, "NCCL_ALGO") == 0 ||
                 strcmp(name, "NCCL_PROTO") == 0;
     struct text meant = {0};
@@ -47,7 +47,7 @@ static char *meant_value(const char *name, const char *value)
     return text_take(&meant);
 }
 
-/* NCCL reads a number with strtoll, which passes over blanks before it and anything after it. */
+/* NCCL reads a number with strtoll, which ignores spaces before it and anything after it. */
 static bool is_same_number(const char *value, const char *meant)
 {
     return *meant && !meant[strspn(meant, "-0123456789")] &&
@@ -74,14 +74,14 @@ static struct nccl_misread review_line(const char *line)
                                      .meant = xstrdup("one setting, and the next on a new line")};
     struct nccl_misread misread = {0};
     if ((size_t)(equals - line) != strlen(name)) {
-        misread.why = "NCCL takes all that stands before the = for the name, so it has no effect";
+        misread.why = "NCCL reads everything before the = as the name, so it has no effect";
     } else if (strcmp(equals + 1, value) != 0 && !is_same_number(equals + 1, value) &&
                strcmp(name, "NCCL_DEBUG_TIMESTAMP_FORMAT") != 0) {
         misread.only_old =
             starts_with(equals + 1, value) && !strcmp(equals + 1 + strlen(value), "\r");
         misread.why = misread.only_old
-                          ? "NCCL before 2.30 takes a Windows line ending for a part of the value"
-                          : "NCCL takes quotes, blanks and comments for a part of the value";
+                          ? "NCCL before 2.30 reads a Windows line ending as part of the value"
+                          : "NCCL reads quotes, spaces and comments as part of the value";
     }
     misread.meant = misread.why ? xformat("%s=%s", name, value) : NULL;
     return misread;
@@ -94,7 +94,7 @@ void nccl_settings_parse(struct nccl_settings *settings, const char *content, co
     for (char *rest = lines, *line; (line = strsep(&rest, "\n")); number++) {
         if (line[strspn(line, BLANKS)] == '#')
             continue;
-        /* A name that NCCL cannot match is no setting. */
+        /* NCCL ignores a name with other characters. */
         if (line[strspn(line, NAME_CHARACTERS)] == '=' && *line != '=')
             add_entry(settings, line, source);
         struct nccl_misread misread = review_line(line);

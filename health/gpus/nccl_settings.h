@@ -1,4 +1,4 @@
-/* The NCCL settings in force for a process: its environment, then the user's nccl.conf, then the
+/* The NCCL settings that apply to a process: its environment, then the user's nccl.conf, then the
  * administrator's. */
 #pragma once
 
@@ -11,7 +11,7 @@ struct nccl_setting {
     char *value;
     char *source; /* of that value: "the environment", or a file's path */
     bool in_environment;
-    struct strv files; /* all that set it, whether or not their value is in force */
+    struct strv files; /* all that set it, whether or not their value is used */
 };
 
 /* A line of a file that NCCL will not read as its writer meant. */
@@ -19,8 +19,8 @@ struct nccl_misread {
     char *place; /* "line 3 of /etc/nccl.conf" */
     char *line;
     const char *why;
-    char *meant;   /* NULL if that cannot be told */
-    bool only_old; /* NCCL reads it rightly from 2.30 on */
+    char *meant;   /* NULL if unknown */
+    bool only_old; /* NCCL reads it correctly from 2.30 on */
 };
 
 struct nccl_settings {

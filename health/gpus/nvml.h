@@ -1,5 +1,5 @@
 /* What we use of NVML, declared here so that the build needs no NVIDIA header.
- * tests/unit/declarations.cc holds it against the real nvml.h. */
+ * tests/unit/declarations.cc compares it with the real nvml.h. */
 #pragma once
 
 #include "base/dl.h"
@@ -163,15 +163,15 @@ struct nvml {
 int nvml_load(struct nvml *nvml, struct error *err);
 
 /* nvml_users.c. The jobs on a GPU as [{"pid", "bytes"}], or NULL if it does not say. A desktop's
- * programs and the MPS server are none. */
+ * programs and the MPS server do not count. */
 json_t *nvml_jobs(const struct nvml *nvml, nv_device device);
 /* Adds those, and what gpu_is_busy reads of memory and load, to a GPU's record. A reading that is
- * about to change is waited for until `patience`, by clock_now. */
-void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, double patience);
+ * about to change is waited for until `deadline`, by clock_now. */
+void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, double deadline);
 
 /* nvml_health.c. Each adds readings to a GPU's record: its device file and how busy it is; what
  * the driver says is wrong with it; those that change under load; its modes and links. */
 void nvml_read_use(const struct nvml *nvml, nv_device device, json_t *record);
-void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double patience);
+void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double deadline);
 void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record);
 void nvml_read_setup(const struct nvml *nvml, nv_device device, json_t *record);

@@ -31,7 +31,7 @@ static void read_memory_health(const struct nvml *nvml, nv_device device, json_t
 }
 
 /* For a while after the boot, the fabric manager is still setting the GPUs up. */
-static void read_fabric(const struct nvml *nvml, nv_device device, json_t *record, double patience)
+static void read_fabric(const struct nvml *nvml, nv_device device, json_t *record, double deadline)
 {
     struct nv_fabric fabric;
     for (;; usleep(200000)) {
@@ -39,7 +39,7 @@ static void read_fabric(const struct nvml *nvml, nv_device device, json_t *recor
         if (NVML_TRY(nvml, nvmlDeviceGetGpuFabricInfoV, device, &fabric) != NV_SUCCESS ||
             fabric.state == NV_FABRIC_NONE)
             return;
-        if (fabric.state != NV_FABRIC_IN_PROGRESS || clock_now() >= patience)
+        if (fabric.state != NV_FABRIC_IN_PROGRESS || clock_now() >= deadline)
             break;
     }
     json_object_set_new(record, "fabric_state", json_integer(fabric.state));
@@ -130,10 +130,10 @@ void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record)
         json_object_set_new(record, "slowdown", encode_known((json_int_t)reasons));
 }
 
-void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double patience)
+void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double deadline)
 {
     read_memory_health(nvml, device, record);
-    read_fabric(nvml, device, record, patience);
+    read_fabric(nvml, device, record, deadline);
 }
 
 void nvml_read_setup(const struct nvml *nvml, nv_device device, json_t *record)

@@ -32,7 +32,7 @@ static json_t *read_list(const struct nvml *nvml, nv_device device, list_call *v
     }
     json_t *list = result == NV_SUCCESS ? json_array() : NULL;
     for (size_t i = 0; list && i < count; i++) {
-        struct nv_process_v1 process; /* every later version begins so */
+        struct nv_process_v1 process; /* every later version starts with these fields */
         memcpy(&process, (char *)entries + (i * stride), sizeof process);
         json_array_append_new(list, json_pack("{sI so}", "pid", (json_int_t)process.pid, "bytes",
                                               encode_known((json_int_t)process.bytes)));
@@ -53,8 +53,8 @@ static json_int_t known_bytes(const json_t *process)
     return json_integer_value(json_object_get(process, "bytes"));
 }
 
-/* A killed daemon leaves its socket's file. The kernel refuses a connection of the wrong type in
- * another way if the daemon is there, and the daemon notices nothing. */
+/* A killed daemon leaves its socket file behind. A connection of the wrong type fails with
+ * EPROTOTYPE only if the daemon is running, and the daemon does not notice it. */
 static bool has_mps_daemon(void)
 {
     const char *folder = getenv("CUDA_MPS_PIPE_DIRECTORY");
@@ -142,10 +142,10 @@ static bool read_memory(const struct nvml *nvml, nv_device device, struct nv_mem
 }
 
 /* The load is of the last second or less, so it may be that of a job or a probe that has ended. */
-static json_int_t lasting_load(const struct nvml *nvml, nv_device device, double patience)
+static json_int_t steady_load(const struct nvml *nvml, nv_device device, double deadline)
 {
     struct nv_load load;
-    for (double until = fmin(patience, clock_now() + 1.5);; usleep(100000)) {
+    for (double until = fmin(deadline, clock_now() + 1.5);; usleep(100000)) {
         if (NVML_TRY(nvml, nvmlDeviceGetUtilizationRates, device, &load) != NV_SUCCESS)
             return -1;
         if (load.gpu < BUSY_LOAD || clock_now() >= until)
@@ -153,7 +153,7 @@ static json_int_t lasting_load(const struct nvml *nvml, nv_device device, double
     }
 }
 
-void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, double patience)
+void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, double deadline)
 {
     struct users users = read_users(nvml, device);
     struct nv_memory_v2 memory = {0};
@@ -174,7 +174,7 @@ void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, 
                          "numa_node", numa, "wsl", wsl, "memory_slack", slack, "memory_explained",
                          (json_int_t)memory.reserved + users.desktop_bytes + users.server_bytes,
                          "unlisted_load",
-                         encode_known(go_by_load ? lasting_load(nvml, device, patience) : -1)));
+                         encode_known(go_by_load ? steady_load(nvml, device, deadline) : -1)));
     if (measured)
         fields_add(record,
                    json_pack("{so so so}", "memory_total", encode_known((json_int_t)memory.total),

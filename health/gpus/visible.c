@@ -1,11 +1,5 @@
 #include "health/gpus/visible.h"
 
-static bool visible_in_pci_order(char *const *env)
-{
-    const char *order = env_get(env, "CUDA_DEVICE_ORDER");
-    return order && strcmp(order, "PCI_BUS_ID") == 0;
-}
-
 static const struct gpu *by_ordinal(const struct inventory *inventory, long ordinal, bool pci_order)
 {
     for (size_t i = 0; ordinal >= 0 && i < inventory->count; i++) {
@@ -61,7 +55,8 @@ struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
                             struct text *dropped)
 {
     struct gpu_set set = {0};
-    bool pci_order = visible_in_pci_order(env);
+    const char *ordering = env_get(env, "CUDA_DEVICE_ORDER");
+    bool pci_order = ordering && strcmp(ordering, "PCI_BUS_ID") == 0;
     const char *value = env_get(env, "CUDA_VISIBLE_DEVICES");
     const struct gpu *gpu;
     if (!value) {
@@ -72,23 +67,23 @@ struct gpu_set visible_gpus(const struct inventory *inventory, char *const *env,
     }
     AUTO_FREE char *entries = xstrdup(value);
     bool uuids = is_uuid(value + strspn(value, " "));
-    const struct strv *told = &inventory->inherited_order;
+    const struct strv *order = &inventory->inherited_order;
     for (char *rest = entries, *entry; (entry = strsep(&rest, ","));) {
         entry += strspn(entry, " ");
-        gpu = told->count && !uuids
-                  ? by_bus_id(inventory, set.count < told->count ? told->items[set.count] : NULL)
+        gpu = order->count && !uuids
+                  ? by_bus_id(inventory, set.count < order->count ? order->items[set.count] : NULL)
                   : by_entry(inventory, entry, uuids, pci_order);
         if (!gpu) {
-            /* An empty value, -1 and a trailing comma are meant as they work. */
+            /* An empty value, -1 and a trailing comma are intentional, so do not warn. */
             bool meant = (!rest || !*rest) && (!*entry || strcmp(entry, "-1") == 0);
             if (dropped && !meant)
-                text_printf(dropped, "'%s' names no GPU, so CUDA ignores it and all that follows",
+                text_printf(dropped, "'%s' is not a GPU, so CUDA ignores it and all later entries",
                             entry);
             break;
         }
         if (gpu_set_position(&set, gpu) >= 0) {
             if (dropped)
-                text_printf(dropped, "'%s' stands twice, so CUDA shows no GPU at all", entry);
+                text_printf(dropped, "'%s' appears twice, so CUDA shows no GPU at all", entry);
             gpu_set_free(&set);
             break;
         }

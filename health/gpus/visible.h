@@ -1,4 +1,4 @@
-/* What CUDA makes of CUDA_VISIBLE_DEVICES. NVML ignores the variable, so we must apply it. */
+/* How CUDA reads CUDA_VISIBLE_DEVICES. NVML ignores the variable, so we must apply it. */
 #pragma once
 
 #include "health/gpus/inventory.h"

@@ -3,14 +3,14 @@
 #include "base/file.h"
 #include "base/shared_server.h"
 
-#define DEEPEST 1000 /* pids that were reused during the scan could make a ring */
+#define DEEPEST 1000 /* pids that were reused during the scan could make a cycle */
 
 bool same_job(const struct process *a, const struct process *b)
 {
     return a->job && b->job && a->origin == b->origin && strcmp(a->job, b->job) == 0;
 }
 
-static bool is_launchers_name(const char *name)
+static bool is_launcher_name(const char *name)
 {
     /* clang-format off */
     static const char *const names[] = {
@@ -28,14 +28,13 @@ static bool is_launchers_name(const char *name)
 
 static bool is_launcher(const struct process *process)
 {
-    if (is_launchers_name(process->proc.name))
+    if (is_launcher_name(process->proc.name))
         return true;
     AUTO_STRV struct strv words = proc_words(&process->proc);
-    /* The program; and for Python its script or module, which is the first word that is no option.
-     */
+    /* Check the program, and for Python also its script or module: the first non-option word. */
     for (size_t i = 0; i < words.count; i++) {
         const char *word = words.items[i];
-        if (is_launchers_name(path_name(word)) || strstr(word, "/torch/distributed/"))
+        if (is_launcher_name(path_name(word)) || strstr(word, "/torch/distributed/"))
             return true;
         if (i ? *word != '-' : !starts_with(path_name(word), "python"))
             break;
@@ -93,7 +92,8 @@ static bool may_have_torch(struct process *process)
     return process->may_have_torch;
 }
 
-const char *ancestor_doubt(const struct process_table *table, const struct process *process)
+const char *ancestor_may_be_launcher(const struct process_table *table,
+                                     const struct process *process)
 {
     const struct process *top = process;
     struct process *above;

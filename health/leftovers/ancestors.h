@@ -1,5 +1,5 @@
-/* Who is above a rank: a launcher that still looks after it, or only whoever adopted it. The parent
- * need not be pid 1, since any subreaper adopts orphans. */
+/* Finds whether a rank's launcher is still alive, or another process has adopted the rank. The
+ * parent need not be pid 1, since any subreaper adopts orphans. */
 #pragma once
 
 #include "health/leftovers/process_table.h"
@@ -13,5 +13,6 @@ const struct process *ancestor_launcher(const struct process_table *table,
 const struct process *ancestor_server(const struct process_table *table,
                                       const struct process *process);
 /* Why the process above its job might be a launcher by another name; NULL if it cannot be. */
-const char *ancestor_doubt(const struct process_table *table, const struct process *process);
+const char *ancestor_may_be_launcher(const struct process_table *table,
+                                     const struct process *process);
 bool same_job(const struct process *a, const struct process *b);

@@ -1,5 +1,4 @@
-/* What the processes of a roster have in common, worked out in one pass, so that judging each of
- * them does not take another. */
+/* Groups the processes of a table in one pass, so that classifying each one is fast. */
 #pragma once
 
 #include "health/leftovers/process_table.h"
@@ -13,7 +12,7 @@ enum grouping {
     BY_NAME_AND_USER,
 };
 
-/* Distinct values, as far as one against several. */
+/* Records whether no value, one, or several different ones were added. */
 struct variety {
     int first;
     bool any, several;
@@ -27,11 +26,11 @@ struct group {
     bool busy;
     unsigned long long ticks;
 
-    /* The judge's own notes. */
-    bool judged;
+    /* Results that leftovers.c keeps for the whole group. */
+    bool cached;
     int missing_rank;
     int lock;
-    const struct process *condemned;
+    const struct process *killable; /* an orphan or a leftover of this user */
 };
 
 struct groups {

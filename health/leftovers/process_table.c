@@ -8,7 +8,7 @@
 
 #include <poll.h>
 
-#define MOST_NAPS 50 /* of 1 ms, in all, for processes that are in the kernel for a moment */
+#define MOST_SLEEPS 50 /* of 1 ms, in all, for processes that are in the kernel for a moment */
 
 static const char *variable(const struct strv *env, const char *name)
 {
@@ -22,9 +22,9 @@ static bool read_number(const struct strv *env, const char *name, int *value)
     return text && parse_int(text, 0, INT_MAX, value);
 }
 
-/* Before torch 1.9 it ran `python -u [-m] SCRIPT --local_rank=N`, and set no variable of its own.
- */
-static bool has_old_launchers_form(struct process *process, const struct strv *env)
+/* Before torch 1.9, the launcher ran `python -u [-m] SCRIPT --local_rank=N`, and set no variable
+ * that identifies it. */
+static bool has_old_launcher_command(struct process *process, const struct strv *env)
 {
     int rank;
     int world;
@@ -79,7 +79,7 @@ static void read_origin(struct process *process)
             *variable(&env, "CUDA_VISIBLE_DEVICES") &&
             !strchr(variable(&env, "CUDA_VISIBLE_DEVICES"), ','))
             process->local_rank = rank % process->local_size;
-    } else if (has_old_launchers_form(process, &env)) {
+    } else if (has_old_launcher_command(process, &env)) {
         process->origin = ORIGIN_OLD_LAUNCHER;
     } else {
         return;
@@ -134,12 +134,12 @@ struct process_table process_table_read(const struct inventory *inventory, enum 
 {
     AUTO_PIDS struct pids all = proc_all();
     struct process_table table = {.items = xcalloc(all.count, sizeof *table.items)};
-    int naps = 0;
+    int sleeps = 0;
     for (size_t i = 0; i < all.count; i++) {
         struct process *process = &table.items[table.count];
         bool exists;
         for (int tries = 0; (exists = proc_read(all.items[i], &process->proc)) &&
-                            process->proc.state == 'D' && tries < 5 && naps++ < MOST_NAPS;
+                            process->proc.state == 'D' && tries < 5 && sleeps++ < MOST_SLEEPS;
              tries++)
             poll(NULL, 0, 1);
         if (exists && process->proc.state != 'Z')

@@ -1,5 +1,5 @@
 /* This machine's processes at one moment: which job each belongs to by its variables, and which
- * GPUs it holds. It only reads /proc; health/leftovers/leftovers.h judges. */
+ * GPUs it holds. It only reads /proc; health/leftovers/leftovers.h classifies them. */
 #pragma once
 
 #include "base/proc.h"
@@ -8,17 +8,17 @@
 #define AUTO_PROCESS_TABLE __attribute__((cleanup(process_table_free)))
 
 enum origin {
-    ORIGIN_NONE,
+    ORIGIN_NONE = 0,
     ORIGIN_GPULAUNCH,
     ORIGIN_TORCHRUN,     /* and torch.distributed.launch since torch 1.9 */
     ORIGIN_OLD_LAUNCHER, /* known only by a command line, which a person could also have typed */
 };
 
 enum process_kind {
-    PROCESS_NORMAL,
+    PROCESS_NORMAL = 0,
     PROCESS_UNSURE,   /* listed, and never killed */
     PROCESS_ORPHAN,   /* listed, and killed only when named */
-    PROCESS_LEFTOVER, /* killed after a yes */
+    PROCESS_LEFTOVER, /* killed after the user confirms */
 };
 
 struct process {
@@ -59,7 +59,7 @@ enum process_depth {
 
 struct process_table process_table_read(const struct inventory *inventory,
                                         enum process_depth depth);
-/* Deepens one of READ_MARKED by the processes that are large enough to have started CUDA. */
+/* After READ_MARKED, also reads the processes that are large enough to have started CUDA. */
 void process_table_read_the_rest(struct process_table *table, const struct inventory *inventory);
 struct process *process_table_find(const struct process_table *table, pid_t pid);
 void process_table_free(struct process_table *table);
@@ -74,5 +74,5 @@ bool process_may_be_listed(const struct process *process);
  * process that shows nothing better. */
 uint64_t process_gpus(const struct process *process);
 
-/* After a yes, or at least when its pid is given. */
+/* Whether it may be killed after the user confirms, or gives its pid. */
 bool process_may_be_killed(const struct process *process);

@@ -1,7 +1,7 @@
 #include "health/probe/bisect.h"
 
-/* The shortest prefix of which it holds ends in an item that is needed; keep that, and search
- * before it again. Each search is binary. */
+/* A binary search finds the shortest prefix for which `holds` is true. Its last item is needed.
+ * Keep that item, and repeat with the items before it. */
 uint64_t subset_smallest(size_t count, bool (*holds)(void *context, uint64_t subset), void *context)
 {
     if (count > 64)
@@ -23,7 +23,7 @@ int narrow_nodes(int nodes, bool (*is_bad)(void *context, struct node_set set), 
 {
     if (nodes < 3)
         return -1;
-    /* The shortest bad prefix ends in the culprit; but one node alone shows nothing. */
+    /* The shortest bad prefix ends in the faulty node. One node alone cannot be tested. */
     int bad = nodes;
     for (int good = 1; good + 1 < bad;) {
         int middle = (good + bad) / 2;

@@ -1,4 +1,5 @@
-/* Finds the few items that matter, where each question costs a probe. Subsets are bit masks. */
+/* Binary searches for the GPUs, nodes or settings that matter. Each step costs a probe. Subsets are
+ * bit masks. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,8 +11,8 @@ static inline uint64_t subset_first(size_t count)
     return count < 64 ? (UINT64_C(1) << count) - 1 : UINT64_MAX;
 }
 
-/* A small subset of which `holds` is true, given that it is of all `count` items, and of every
- * superset of such a subset. Earlier items are preferred. Above 64 items it gives them all. */
+/* A small subset for which `holds` is true. It must be true for all `count` items, and stay true
+ * when items are added to a subset. Earlier items are preferred. Above 64 items it gives all. */
 uint64_t subset_smallest(size_t count, bool (*holds)(void *context, uint64_t subset),
                          void *context);
 
@@ -27,6 +28,6 @@ static inline bool node_set_has(struct node_set set, int node)
     return node >= set.first && node < set.end && node != set.except;
 }
 
-/* All `nodes` together are bad. Gives the one without which the rest are sound, or -1. Every set
- * that it asks about has two nodes or more. */
+/* Given that all `nodes` together fail, returns the one without which the rest pass, or -1. Every
+ * set that it tests has two nodes or more. */
 int narrow_nodes(int nodes, bool (*is_bad)(void *context, struct node_set set), void *context);

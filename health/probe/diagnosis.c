@@ -2,10 +2,10 @@
 
 #include "health/probe/bisect.h"
 
-#define LEARNT_FACTOR 3
-#define LEAST_LEARNT 30
+#define TIMEOUT_FACTOR 3
+#define MIN_TIMEOUT 30
 
-/* The longest that such a probe is expected to take. */
+/* Sets the plan's timeout, and returns the longest time that the probe may need. */
 static double set_limits(struct probe_plan *plan, const struct diagnosis *diagnosis)
 {
     if (plan->patience > 0) {
@@ -15,8 +15,8 @@ static double set_limits(struct probe_plan *plan, const struct diagnosis *diagno
     }
     if (diagnosis->slowest_pass > 0 && plan->depth == PROBE_PLAIN)
         plan->timeout =
-            fmin(plan->timeout, fmax(LEAST_LEARNT, LEARNT_FACTOR * diagnosis->slowest_pass *
-                                                       (double)plan->gpus.count));
+            fmin(plan->timeout, fmax(MIN_TIMEOUT, TIMEOUT_FACTOR * diagnosis->slowest_pass *
+                                                      (double)plan->gpus.count));
     if (plan->depth == PROBE_DEEP)
         plan->timeout *= 2; /* it does the work of several */
     return plan->timeout;
@@ -28,7 +28,7 @@ struct probe_result diagnosis_probe(struct diagnosis *diagnosis, const struct gp
     struct probe_plan plan = diagnosis->plan;
     plan.gpus = *gpus;
     plan.depth = depth;
-    /* A probe cut short would pass for a hang, so it is not begun. */
+    /* A probe that is stopped early looks like a hang, so do not start one without enough time. */
     if (diagnosis->now() + set_limits(&plan, diagnosis) > diagnosis->deadline)
         return (struct probe_result){.status = PROBE_INTERRUPTED};
     AUTO_STRV struct strv env = strv_copy(plan.env);
@@ -43,15 +43,15 @@ struct probe_result diagnosis_probe(struct diagnosis *diagnosis, const struct gp
     plan.env = env.items;
     plan.without = without.items;
     double began = diagnosis->now();
-    struct probe_result verdict = diagnosis->run(&plan);
-    if (verdict.status == PROBE_PASSED && depth == PROBE_PLAIN)
+    struct probe_result result = diagnosis->run(&plan);
+    if (result.status == PROBE_PASSED && depth == PROBE_PLAIN)
         diagnosis->slowest_pass = fmax(diagnosis->slowest_pass,
                                        fmax(diagnosis->now() - began, 1e-3) / (double)gpus->count);
     diagnosis->reproduced |=
-        verdict.status != PROBE_PASSED && verdict.status != PROBE_INTERRUPTED && !*variables;
-    if (verdict.status == PROBE_PASSED && !*variables)
-        diagnosis->healthy_busbw = fmax(diagnosis->healthy_busbw, verdict.busbw);
-    return verdict;
+        result.status != PROBE_PASSED && result.status != PROBE_INTERRUPTED && !*variables;
+    if (result.status == PROBE_PASSED && !*variables)
+        diagnosis->healthy_busbw = fmax(diagnosis->healthy_busbw, result.busbw);
+    return result;
 }
 
 struct search {
@@ -77,36 +77,36 @@ static bool is_bad(void *context, uint64_t mask)
     AUTO_GPU_SET struct gpu_set set = members(search, mask);
     if (search->unfinished || set.count < (search->least_busbw > 0 ? 2U : 1U))
         return false;
-    AUTO_PROBE_RESULT struct probe_result verdict =
+    AUTO_PROBE_RESULT struct probe_result result =
         diagnosis_probe(search->diagnosis, &set, "", PROBE_PLAIN);
-    search->unfinished |= verdict.status == PROBE_INTERRUPTED;
-    return verdict.status != PROBE_PASSED || verdict.busbw < search->least_busbw;
+    search->unfinished |= result.status == PROBE_INTERRUPTED;
+    return result.status != PROBE_PASSED || result.busbw < search->least_busbw;
 }
 
-/* A bad pair may be one bad GPU, which takes any partner down, or a sample of a bad whole. */
-static uint64_t cross_examine(struct search *search, uint64_t pair)
+/* A pair can fail because of one GPU, the link between them, or a fault of all GPUs. */
+static uint64_t test_pair_with_third(struct search *search, uint64_t pair)
 {
-    uint64_t everyone = subset_first(search->all->count);
-    uint64_t others = everyone & ~pair;
+    uint64_t all = subset_first(search->all->count);
+    uint64_t others = all & ~pair;
     uint64_t third = others & -others;
     uint64_t first = pair & -pair;
     bool first_bad = is_bad(search, first | third);
     bool second_bad = is_bad(search, (pair ^ first) | third);
     if (first_bad == second_bad)
-        return first_bad ? everyone : pair;
+        return first_bad ? all : pair;
     return first_bad ? first : pair ^ first;
 }
 
 struct gpu_set diagnosis_narrow(struct diagnosis *diagnosis, const struct gpu_set *gpus,
-                                double least_busbw, struct text *story)
+                                double least_busbw, struct text *report)
 {
     struct search search = {diagnosis, gpus, least_busbw, gpus->count > 64};
     if (gpus->count == 1)
         return members(&search, 1);
     uint64_t at_fault = subset_smallest(gpus->count, is_bad, &search);
     if (__builtin_popcountll(at_fault) == 2 && gpus->count > 2)
-        at_fault = cross_examine(&search, at_fault);
-    /* It is the culprit only if the others are sound without it. */
+        at_fault = test_pair_with_third(&search, at_fault);
+    /* It is the cause only if the other GPUs pass without it. */
     uint64_t others = subset_first(gpus->count) & ~at_fault;
     bool general = others ? is_bad(&search, others) : gpus->count > 2;
     at_fault = general ? UINT64_MAX : at_fault;
@@ -114,12 +114,14 @@ struct gpu_set diagnosis_narrow(struct diagnosis *diagnosis, const struct gpu_se
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, &set);
     if (search.unfinished)
-        text_printf(story, "\nit could not be narrowed down: time ran out, or someone took a GPU");
+        text_printf(
+            report,
+            "\nthe faulty GPU was not found: time ran out, or another job started on a GPU");
     else if (set.count == 2 && !general)
-        text_printf(story, "\nthe fault is between %s", which.data);
+        text_printf(report, "\nthe fault is between %s", which.data);
     else if (set.count < gpus->count)
-        text_printf(story, "\nthe fault follows %s", which.data);
+        text_printf(report, "\nthe fault is in %s", which.data);
     else
-        text_printf(story, "\nno one GPU or pair is to blame");
+        text_printf(report, "\nno single GPU or pair causes the fault");
     return set;
 }

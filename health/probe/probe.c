@@ -18,16 +18,17 @@ static const struct {
 
 struct libraries libraries_from_json(json_t *document)
 {
-    static const struct field fields[] = {FIELD(libraries, python),
-                                          FIELD(libraries, python_version),
-                                          FIELD(libraries, torch),
-                                          FIELD(libraries, torch_version),
-                                          FIELD(libraries, cuda_version),
-                                          FIELD(libraries, nccl),
-                                          FIELD(libraries, cudart),
-                                          FIELD(libraries, nccl_wanted),
-                                          FIELD(libraries, nccl_built_in),
-                                          FIELD(libraries, problem),
+#define LIBRARY(member) FIELD(libraries, member)
+    static const struct field fields[] = {LIBRARY(python),
+                                          LIBRARY(python_version),
+                                          LIBRARY(torch),
+                                          LIBRARY(torch_version),
+                                          LIBRARY(cuda_version),
+                                          LIBRARY(nccl),
+                                          LIBRARY(cudart),
+                                          LIBRARY(nccl_wanted),
+                                          LIBRARY(nccl_built_in),
+                                          LIBRARY(problem),
                                           {0}};
     struct libraries libraries = {.document = document};
     fields_read(&libraries, fields, document);
@@ -76,10 +77,10 @@ json_t *probe_digest(const json_t *offers)
     return json_pack("[O? O? O?]", json_array_get(offers, 0), least, greatest);
 }
 
-void probe_rate(struct probe_result *verdict, double seconds, double ranks)
+void probe_rate(struct probe_result *result, double seconds, double ranks)
 {
-    verdict->algbw = seconds > 1e-12 ? (double)verdict->bytes / seconds / 1e9 : 0;
-    verdict->busbw = ranks >= 1 ? verdict->algbw * 2 * (ranks - 1) / ranks : 0;
+    result->algbw = seconds > 1e-12 ? (double)result->bytes / seconds / 1e9 : 0;
+    result->busbw = ranks >= 1 ? result->algbw * 2 * (ranks - 1) / ranks : 0;
 }
 
 void probe_note(struct probe_progress *progress, json_t *message)
@@ -89,25 +90,25 @@ void probe_note(struct probe_progress *progress, json_t *message)
             progress->stage = (enum probe_stage)i;
     if (!progress->offer)
         progress->offer = json_incref(json_object_get(message, "offer"));
-    if (!progress->last_word &&
+    if (!progress->last_message &&
         (json_object_get(message, "error") || json_object_get(message, "result")))
-        progress->last_word = json_incref(message);
+        progress->last_message = json_incref(message);
 }
 
 static json_t *result_of(const struct probe_progress *progress)
 {
-    return json_object_get(progress->last_word, "result");
+    return json_object_get(progress->last_message, "result");
 }
 
 bool probe_failed(const struct probe_progress *progress)
 {
-    return !result_of(progress) && (progress->last_word || progress->ended);
+    return !result_of(progress) && (progress->last_message || progress->ended);
 }
 
 void probe_progress_free(struct probe_progress *progress)
 {
     json_decref(progress->offer);
-    json_decref(progress->last_word);
+    json_decref(progress->last_message);
     free(progress->ended);
     free(progress->output);
 }
@@ -121,28 +122,28 @@ static void add_output(struct text *text, const struct probe_progress *progress)
 
 static struct probe_result check_failure(const struct gpu *gpu, const struct probe_progress *rank)
 {
-    struct probe_result verdict = {.status = PROBE_ERROR};
-    const char *words = field_text(rank->last_word, "error");
-    if (field_bool(rank->last_word, "missing"))
-        return (struct probe_result){.status = PROBE_NO_LIBRARY, .failure = xstrdup(words)};
-    if (field_bool(rank->last_word, "wrong"))
-        verdict.status = PROBE_WRONG_SUM;
+    struct probe_result result = {.status = PROBE_ERROR};
+    const char *error = field_text(rank->last_message, "error");
+    if (field_bool(rank->last_message, "missing"))
+        return (struct probe_result){.status = PROBE_NO_LIBRARY, .failure = xstrdup(error)};
+    if (field_bool(rank->last_message, "wrong"))
+        result.status = PROBE_WRONG_SUM;
     struct text text = {0};
     text_printf(&text, "%s failed while %s (stage %s): ", gpu_label(gpu).text,
                 stages[rank->stage].doing, stages[rank->stage].name);
-    if (rank->last_word)
-        text_printf(&text, "%s", words);
+    if (rank->last_message)
+        text_printf(&text, "%s", error);
     else
         text_printf(&text, "the probe %s", rank->ended);
     add_output(&text, rank);
-    verdict.failure = text_take(&text);
-    return verdict;
+    result.failure = text_take(&text);
+    return result;
 }
 
 /* A rank that has made an offer, or has finished, only waits for the others. */
-static int advance(const struct probe_progress *rank)
+static int progress_of(const struct probe_progress *rank)
 {
-    return (2 * (int)rank->stage) + (rank->offer || rank->last_word);
+    return (2 * (int)rank->stage) + (rank->offer || rank->last_message);
 }
 
 static struct probe_result check_hang(const struct probe_plan *plan,
@@ -150,11 +151,11 @@ static struct probe_result check_hang(const struct probe_plan *plan,
 {
     const struct probe_progress *last = ranks;
     for (size_t i = 0; i < plan->gpus.count; i++)
-        if (advance(&ranks[i]) < advance(last))
+        if (progress_of(&ranks[i]) < progress_of(last))
             last = &ranks[i];
     AUTO_GPU_SET struct gpu_set behind = {0};
     for (size_t i = 0; i < plan->gpus.count; i++)
-        if (advance(&ranks[i]) == advance(last))
+        if (progress_of(&ranks[i]) == progress_of(last))
             gpu_set_add(&behind, plan->gpus.gpus[i]);
     struct text text = {0};
     gpu_set_describe(&text, &behind);
@@ -166,79 +167,97 @@ static struct probe_result check_hang(const struct probe_plan *plan,
     return (struct probe_result){.status = PROBE_HUNG, .failure = text_take(&text)};
 }
 
+static struct rank_result rank_result_from_json(const json_t *document)
+{
+#define RESULT(member) FIELD(rank_result, member)
+    static const struct field fields[] = {
+        RESULT(bytes),       RESULT(seconds),     RESULT(nccl_version), RESULT(nccl),
+        RESULT(cudart),      RESULT(sizes),       RESULT(transports),   RESULT(nvls),
+        RESULT(collectives), RESULT(to_gpu_gbps), RESULT(to_host_gbps), {0}};
+    const json_t *load = json_object_get(document, "load");
+    const json_t *sustained = json_object_get(document, "sustained");
+    struct rank_result rank = {.slowdown = field_int(load, "slowdown"),
+                               .pcie_width = field_int(load, "pcie_width"),
+                               .sustained_seconds = field_number(sustained, "seconds"),
+                               .last_speed = field_number(sustained, "last_speed")};
+    fields_read(&rank, fields, document);
+    return rank;
+}
+
 struct probe_result probe_conclude(const struct probe_plan *plan,
                                    const struct probe_progress *ranks, int first_failed,
                                    bool verify_timed_out)
 {
     if (first_failed >= 0)
         return check_failure(plan->gpus.gpus[first_failed], &ranks[first_failed]);
-    double count = (double)plan->gpus.count;
-    double seconds = 0;
-    for (size_t i = 0; i < plan->gpus.count; i++) {
+    size_t count = plan->gpus.count;
+    for (size_t i = 0; i < count; i++)
         if (!result_of(&ranks[i]))
             return check_hang(plan, ranks, verify_timed_out);
-        seconds += field_number(result_of(&ranks[i]), "seconds") / count;
+    struct probe_result result = {.status = PROBE_PASSED,
+                                  .ranks = xcalloc(count, sizeof *result.ranks),
+                                  .documents = json_array()};
+    double seconds = 0;
+    for (size_t i = 0; i < count; i++) {
+        json_array_append(result.documents, result_of(&ranks[i]));
+        result.ranks[i] = rank_result_from_json(result_of(&ranks[i]));
+        seconds += result.ranks[i].seconds / (double)count;
     }
-    struct probe_result verdict = {.status = PROBE_PASSED, .ranks = json_array()};
-    for (size_t i = 0; i < plan->gpus.count; i++)
-        json_array_append(verdict.ranks, result_of(&ranks[i]));
-    verdict.bytes = field_int(result_of(ranks), "bytes");
-    probe_rate(&verdict, seconds, count);
-    return verdict;
+    result.bytes = result.ranks[0].bytes;
+    probe_rate(&result, seconds, (double)count);
+    return result;
 }
 
-void probe_describe_times(struct text *text, const struct probe_result *verdict)
+void probe_describe_times(struct text *text, const struct probe_result *result)
 {
-    for (enum probe_stage stage = STAGE_START; stage <= verdict->stage; stage++)
-        text_item(text, ", ", "%s %.3f s", stages[stage].name, verdict->seconds[stage]);
+    for (enum probe_stage stage = STAGE_START; stage <= result->stage; stage++)
+        text_item(text, ", ", "%s %.3f s", stages[stage].name, result->seconds[stage]);
 }
 
-static json_t *size_row(json_int_t bytes, double seconds, const struct probe_result *verdict)
+static json_t *size_row(json_int_t bytes, double seconds, const struct probe_result *result)
 {
     double algbw = (double)bytes / seconds / 1e9;
     return json_pack("{sI sf sf sf}", "bytes", bytes, "seconds", seconds, "algbw_gbps", algbw,
-                     "busbw_gbps", algbw * verdict->busbw / verdict->algbw);
+                     "busbw_gbps", algbw * result->busbw / result->algbw);
 }
 
-static json_t *size_table(const struct probe_result *verdict)
+static json_t *size_table(const struct probe_result *result, size_t ranks)
 {
     json_t *rows = json_array();
-    const json_t *first = json_object_get(json_array_get(verdict->ranks, 0), "sizes");
-    for (size_t size = 0; size < json_array_size(first); size++) {
+    size_t i;
+    const json_t *size;
+    json_array_foreach (result->ranks[0].sizes, i, size) {
         double seconds = 0;
-        for (size_t rank = 0; rank < json_array_size(verdict->ranks); rank++)
-            seconds += field_number(
-                json_array_get(json_object_get(json_array_get(verdict->ranks, rank), "sizes"),
-                               size),
-                "seconds");
+        for (size_t rank = 0; rank < ranks; rank++)
+            seconds += field_number(json_array_get(result->ranks[rank].sizes, i), "seconds");
         json_array_append_new(rows,
-                              size_row(field_int(json_array_get(first, size), "bytes"),
-                                       seconds / (double)json_array_size(verdict->ranks), verdict));
+                              size_row(field_int(size, "bytes"), seconds / (double)ranks, result));
     }
     json_array_append_new(
-        rows, size_row(verdict->bytes, (double)verdict->bytes / verdict->algbw / 1e9, verdict));
+        rows, size_row(result->bytes, (double)result->bytes / result->algbw / 1e9, result));
     return rows;
 }
 
-json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *verdict)
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *result)
 {
     /* One rank's all-reduce is a copy inside the card, and says nothing of any link. */
     bool linked = plan->gpus.count > 1;
-    const json_t *first = json_array_get(verdict->ranks, 0);
-    json_t *summary = json_pack(
-        "{so sI so so ss sO? sO? sb}", "gpus", gpu_set_indices(&plan->gpus), "bytes",
-        (json_int_t)verdict->bytes, "algbw_gbps", linked ? json_real(verdict->algbw) : json_null(),
-        "busbw_gbps", linked ? json_real(verdict->busbw) : json_null(), "nccl_version",
-        field_text(first, "nccl_version"), "nccl", json_object_get(first, "nccl"), "cudart",
-        json_object_get(first, "cudart"), "through_pytorch", plan->python != NULL);
+    const struct rank_result *first = &result->ranks[0];
+    json_t *summary = json_pack("{so sI so so ss sO? sO? sb}", "gpus", gpu_set_indices(&plan->gpus),
+                                "bytes", (json_int_t)result->bytes, "algbw_gbps",
+                                linked ? json_real(result->algbw) : json_null(), "busbw_gbps",
+                                linked ? json_real(result->busbw) : json_null(), "nccl_version",
+                                first->nccl_version, "nccl", first->nccl, "cudart", first->cudart,
+                                "through_pytorch", plan->python != NULL);
     if (linked && plan->depth == PROBE_TABLE)
-        json_object_set_new(summary, "sizes", size_table(verdict));
+        json_object_set_new(summary, "sizes", size_table(result, plan->gpus.count));
     return summary;
 }
 
-void probe_result_free(struct probe_result *verdict)
+void probe_result_free(struct probe_result *result)
 {
-    free(verdict->failure);
-    json_decref(verdict->ranks);
-    *verdict = (struct probe_result){0};
+    free(result->failure);
+    free(result->ranks);
+    json_decref(result->documents);
+    *result = (struct probe_result){0};
 }

@@ -1,4 +1,4 @@
-/* The all-reduce probe: its plan, and the verdict on what its ranks report.
+/* The all-reduce probe: its plan, and the result made from what its ranks report.
  *
  * Each rank is a fresh process. It reads one request, then sends
  *     {"stage": NAME}                       before each step;
@@ -23,13 +23,14 @@ struct libraries {
     json_t *document;    /* owns the strings; NULL if no Python was looked for */
 };
 
-/* Takes the document over, which may be NULL. */
+/* Takes ownership of the document, which may be NULL. */
 struct libraries libraries_from_json(json_t *document);
 
 enum probe_depth {
-    PROBE_PLAIN,
-    PROBE_TABLE, /* also smaller sizes, the transport, and readings under load */
-    PROBE_DEEP,  /* other collectives, copies and a sustained run in place of the smaller sizes */
+    PROBE_PLAIN = 0,
+    PROBE_TABLE = 1, /* also smaller sizes, the transport, and readings under load */
+    PROBE_DEEP =
+        2, /* other collectives, copies and a sustained run in place of the smaller sizes */
 };
 
 /* This node's part in a probe on several. */
@@ -37,17 +38,17 @@ struct probe_span {
     int first_rank;
     int ranks;
     const char *host; /* this node's address */
-    /* One takes over this node's offers; the other gives those of all nodes, or NULL until then. */
+    /* `post` takes ownership of this node's offers. `take` gives all nodes', or NULL so far. */
     void (*post)(struct probe_span *span, json_t *offers);
     json_t *(*take)(struct probe_span *span);
-    bool (*is_called_off)(struct probe_span *span);
+    bool (*is_cancelled)(struct probe_span *span);
 };
 
 struct probe_plan {
     struct probe_span *span; /* NULL on one node */
     enum probe_depth depth;
     struct gpu_set gpus; /* one rank each */
-    bool forced;         /* they are loaded although they look busy */
+    bool forced;         /* test them although they look busy */
     const char *nccl;    /* files; NULL or "" for the loader's */
     const char *cudart;
     const char *python; /* set to go through PyTorch */
@@ -76,8 +77,8 @@ enum probe_stage {
 struct probe_progress {
     enum probe_stage stage;
     json_t *offer;
-    json_t *last_word; /* its error or result */
-    char *ended;       /* how its process ended, if that came first */
+    json_t *last_message; /* its error or result */
+    char *ended;          /* how its process ended, if that came first */
     char *output;
 };
 
@@ -90,25 +91,42 @@ enum probe_status {
     PROBE_INTERRUPTED
 };
 
+/* What one rank measured. A reading that was not taken is -1, 0, "" or NULL. */
+struct rank_result {
+    int64_t bytes;
+    double seconds; /* for one all-reduce */
+    const char *nccl_version;
+    json_t *nccl, *cudart, *sizes; /* only passed on to the reports */
+    /* From PROBE_TABLE on. */
+    const char *transports; /* separated by spaces */
+    bool nvls;
+    int64_t slowdown, pcie_width; /* under load */
+    /* With PROBE_DEEP. */
+    json_t *collectives; /* the bus bandwidth of each, by name */
+    double to_gpu_gbps, to_host_gbps;
+    double sustained_seconds, last_speed;
+};
+
 struct probe_result {
-    bool killed; /* a rank was, by someone else */
+    bool killed; /* something other than gpulaunch killed a rank */
     enum probe_status status;
-    char *failure;               /* the stage, the GPU and the library's words */
+    char *failure;               /* the stage, the GPU and the library's message */
     enum probe_stage stage;      /* that all ranks reached */
     double seconds[STAGE_COUNT]; /* in each, by the last rank */
     int64_t bytes;
     double algbw; /* GB/s, as nccl-tests defines them */
     double busbw;
-    json_t *ranks; /* their results */
+    struct rank_result *ranks; /* one for each GPU of the plan; NULL unless all have finished */
+    json_t *documents;         /* owns what `ranks` points to */
 };
 
 /* The ranks' environment. It shows the plan's cards alone, by UUID, whatever CUDA's order is. */
 struct strv probe_environment(const struct probe_plan *plan);
 json_t *probe_request(const struct probe_plan *plan, size_t rank);
-/* All that the ranks read of each other's offers: the first, the least and the greatest. */
+/* The offers that the ranks need: the first, the least and the greatest. */
 json_t *probe_digest(const json_t *offers);
 /* Fills in the bandwidths, from `bytes` and the ranks' mean time. */
-void probe_rate(struct probe_result *verdict, double seconds, double ranks);
+void probe_rate(struct probe_result *result, double seconds, double ranks);
 void probe_note(struct probe_progress *progress, json_t *message);
 bool probe_failed(const struct probe_progress *progress);
 void probe_progress_free(struct probe_progress *progress);
@@ -118,10 +136,10 @@ struct probe_result probe_conclude(const struct probe_plan *plan,
                                    const struct probe_progress *ranks, int first_failed,
                                    bool verify_timed_out);
 /* Adds "load 0.120 s, device 0.450 s, ...". */
-void probe_describe_times(struct text *text, const struct probe_result *verdict);
+void probe_describe_times(struct text *text, const struct probe_result *result);
 /* The "allreduce" object of the reports, for a probe that passed. */
-json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *verdict);
-void probe_result_free(struct probe_result *verdict);
+json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *result);
+void probe_result_free(struct probe_result *result);
 
 /* The helper that is one rank. */
 int probe_helper_main(void);

@@ -1,5 +1,4 @@
-/* Times as nccl-tests does: warm up, barrier, queue every round, wait once, divide the host's time.
- */
+/* Measures like nccl-tests: warm up, barrier, queue all rounds, wait once, and take the mean. */
 #include "health/probe/probe_measure.h"
 
 #include "base/clock.h"
@@ -11,13 +10,13 @@
 #define MOST_SLICES 120
 #define COPY_ROUNDS 4
 
-enum collective { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST };
+enum collective { ALL_REDUCE = 0, ALL_GATHER = 1, REDUCE_SCATTER = 2, BROADCAST = 3 };
 
 static void enqueue(const struct session *session, const struct buffers *buffers,
                     enum collective collective, int rounds)
 {
-    size_t share =
-        buffers->count / (size_t)session->ranks / 4 * 4; /* NCCL is slower off 16 bytes */
+    size_t share = buffers->count / (size_t)session->ranks / 4 *
+                   4; /* NCCL is faster on multiples of 16 bytes */
     for (int i = 0; i < rounds; i++) {
         if (collective == ALL_REDUCE)
             NCCL_CALL(session, ncclAllReduce, buffers->send, buffers->receive, buffers->count,
@@ -144,7 +143,7 @@ void measure_all(struct session *session, const struct buffers *buffers, json_t 
 {
     json_int_t depth = field_int(session->request, "depth");
     channel_announce("measure");
-    session_least(session, 0); /* the ranks take different times to compare */
+    session_least(session, 0); /* a barrier, since the ranks finish verifying at different times */
     double seconds = measure(session, buffers, ALL_REDUCE);
     json_object_set_new(result, "seconds", json_real(seconds));
     if (depth == PROBE_TABLE)

@@ -7,24 +7,22 @@
 
 void session_fail(const char *flag, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    char *text = xvformat(format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(text, format);
     json_t *message = json_pack("{so}", "error", encode_text(text));
     if (flag)
         json_object_set_new(message, flag, json_true());
     fflush(NULL);
     channel_send(CHANNEL_FD, message);
-    /* Leaving now would make the peers report broken connections before this is read. */
+    /* Exiting now would make the peers report broken connections before this is read. */
     char byte;
     while (read(CHANNEL_FD, &byte, 1) > 0)
         ;
     _exit(1);
 }
 
-/* A library that we found by ourselves may not be the job's, so its misfit proves nothing. */
-static const char *flag_misfit(const struct session *session, const char *library, bool too_new)
+/* A library that we found by ourselves may not be the job's, so it is not a fault if it is too new
+ * for the driver. */
+static const char *flag_if_too_new(const struct session *session, const char *library, bool too_new)
 {
     return too_new && !*field_text(session->request, library) ? "missing" : NULL;
 }
@@ -32,7 +30,7 @@ static const char *flag_misfit(const struct session *session, const char *librar
 void session_check_cuda(const struct session *session, const char *call, int result)
 {
     if (result != CU_SUCCESS)
-        session_fail(flag_misfit(session, "cudart", result == CU_DRIVER_TOO_OLD),
+        session_fail(flag_if_too_new(session, "cudart", result == CU_DRIVER_TOO_OLD),
                      "%s: %s (CUDA error %d)", call, session->cuda.cudaGetErrorString(result),
                      result);
 }
@@ -48,10 +46,10 @@ void session_check_nccl(const struct session *session, const char *call, int res
         return;
     const char *detail = nccl->ncclGetLastError ? nccl->ncclGetLastError(session->comm) : NULL;
     bool detailed = detail && *detail;
-    session_fail(
-        flag_misfit(session, "nccl", detailed && strstr(detail, "driver version is insufficient")),
-        "%s: %s%s%s", call, nccl->ncclGetErrorString(result), detailed ? "\nNCCL says: " : "",
-        detailed ? detail : "");
+    session_fail(flag_if_too_new(session, "nccl",
+                                 detailed && strstr(detail, "driver version is insufficient")),
+                 "%s: %s%s%s", call, nccl->ncclGetErrorString(result),
+                 detailed ? "\nNCCL says: " : "", detailed ? detail : "");
 }
 
 void session_wait(const struct session *session)
@@ -98,7 +96,7 @@ static void load_libraries(struct session *session)
     bool complete = session->cuda.cudaMallocHost && session->nccl.ncclAllGather &&
                     session->nccl.ncclReduceScatter && session->nccl.ncclBroadcast;
     if (field_int(session->request, "depth") == PROBE_DEEP && !complete)
-        session_fail("missing", "the libraries lack calls that --deep needs");
+        session_fail("missing", "the libraries do not have the functions that --deep needs");
 }
 
 static void open_device(struct session *session)
@@ -111,12 +109,14 @@ static void open_device(struct session *session)
         session_fail(NULL, "it should be cuda:%d, but CUDA sees %d device%s", device, count,
                      plural((size_t)count));
     CUDA_CALL(session, cudaSetDevice, device);
-    /* A blocking stream waits for earlier copies and fills, which may outlast their calls. */
+    /* A blocking stream waits for earlier copies and fills, which may still run after their calls
+     * return. */
     CUDA_CALL(session, cudaStreamCreateWithFlags, &session->stream, CU_BLOCKING_STREAM);
 }
 
-/* NCCL always reads /etc/nccl.conf, once, into those variables that are not set. So these are empty
- * until it has, and then removed: for some names an empty value is not the same as none. */
+/* NCCL always reads /etc/nccl.conf, once, into those variables that are not set. So we keep these
+ * empty until NCCL has read the file, and then remove them: for some names an empty value is not
+ * the same as none. */
 static void leave_out_settings(struct session *session)
 {
     const json_t *names = json_object_get(session->request, "without");

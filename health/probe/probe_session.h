@@ -1,4 +1,4 @@
-/* A probe rank's hold on its GPU, its NCCL communicator and the supervisor. This runs in a helper
+/* A probe rank's GPU, NCCL communicator and channel to the supervisor. This runs in a helper
  * that has nothing else to do, so any failure is sent to the supervisor and ends the process. */
 #pragma once
 

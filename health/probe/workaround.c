@@ -2,16 +2,16 @@
 
 #include "health/probe/bisect.h"
 
-#define SECONDS_IN_ALL 90
-#define SECONDS_FOR_A_TRY 8
-#define LEAST_FOR_A_TRY 3 /* once one has passed, and shown how long that takes */
+#define TOTAL_SECONDS 90
+#define SECONDS_PER_TRY 8
+#define MIN_SECONDS_PER_TRY 3 /* once one has passed, and shown how long that takes */
 #define MOST_INTERFACES 3
 
-/* The cheapest first. */
-enum { MNNVL, NVLS, CUMEM_HOST, CUMEM, IB, P2P, SHM, WORKAROUNDS };
+/* Numbered by how much bandwidth each costs, the cheapest first. */
+enum { MNNVL = 0, NVLS = 1, CUMEM_HOST = 2, CUMEM = 3, IB = 4, P2P = 5, SHM = 6, WORKAROUNDS };
 
 static const struct {
-    const char *variable, *cure;
+    const char *variable, *permanent_fix;
 } workarounds[WORKAROUNDS] = {
     [MNNVL] = {"NCCL_MNNVL_ENABLE=0", "set up IMEX: run nvidia-imex, and give the job a channel "
                                       "in /dev/nvidia-caps-imex-channels"},
@@ -19,8 +19,7 @@ static const struct {
     [CUMEM_HOST] = {"NCCL_CUMEM_HOST_ENABLE=0", "give the container working NUMA (--cap-add "
                                                 "SYS_NICE), or use NCCL 2.26.5 or later"},
     [CUMEM] = {"NCCL_CUMEM_ENABLE=0", "upgrade the driver"},
-    [IB] = {"NCCL_IB_DISABLE=1",
-            "mend the InfiniBand set-up; see host.infiniband and host.memlock"},
+    [IB] = {"NCCL_IB_DISABLE=1", "fix the InfiniBand setup; see host.infiniband and host.memlock"},
     [P2P] = {"NCCL_P2P_DISABLE=1",
              "turn off ACS and the IOMMU's translation, or upgrade the driver"},
     [SHM] = {"NCCL_SHM_DISABLE=1", "enlarge /dev/shm (docker run --shm-size=1g)"},
@@ -33,7 +32,7 @@ struct search {
     char *found;              /* the last that passed */
     double busbw;             /* with those */
     enum probe_status last;
-    double end; /* of the search and the run that follows it, unchanged; 0 if there is no hurry */
+    double end; /* deadline of the search and of the last run without changes; 0 for none */
     bool unfinished;
 };
 
@@ -42,19 +41,19 @@ static bool passes(struct search *search, const char *variables)
     struct diagnosis *diagnosis = search->diagnosis;
     if (search->unfinished)
         return false;
-    AUTO_PROBE_RESULT struct probe_result verdict =
+    AUTO_PROBE_RESULT struct probe_result result =
         diagnosis_probe(diagnosis, search->gpus, variables, PROBE_PLAIN);
-    search->last = verdict.status;
-    search->unfinished = verdict.status == PROBE_INTERRUPTED;
-    if (verdict.status != PROBE_PASSED)
+    search->last = result.status;
+    search->unfinished = result.status == PROBE_INTERRUPTED;
+    if (result.status != PROBE_PASSED)
         return false;
     diagnosis->plan.patience =
-        fmin(diagnosis->plan.patience, fmax(LEAST_FOR_A_TRY, 3 * verdict.seconds[STAGE_VERIFY]));
+        fmin(diagnosis->plan.patience, fmax(MIN_SECONDS_PER_TRY, 3 * result.seconds[STAGE_VERIFY]));
     if (search->end > 0)
         diagnosis->deadline = search->end - diagnosis->setup - diagnosis->plan.patience;
     free_at(&search->found);
     search->found = xstrdup(variables);
-    search->busbw = verdict.busbw;
+    search->busbw = result.busbw;
     return true;
 }
 
@@ -68,7 +67,7 @@ static bool subset_passes(void *context, uint64_t subset)
     return passes(search, variables.data);
 }
 
-/* All together first, since each try that does not cure a hang costs a wait. */
+/* All together first, since each try that does not fix a hang costs a wait. */
 static bool try_group(struct search *search, const struct strv *group)
 {
     search->group = group;
@@ -100,7 +99,6 @@ static bool try_without_own_settings(struct search *search, bool in_files_too)
 static struct strv workarounds_between(const struct search *search, int first, int last)
 {
     const struct gpu *gpu = search->gpus->gpus[0];
-
     bool lacks_nvswitch =
         gpu->capability >= 0 && (gpu->capability < 90 || gpu->nvlinks_active <= 0);
     struct strv variables = {0};
@@ -138,9 +136,9 @@ static bool try_interfaces(struct search *search)
     return false;
 }
 
-static bool try_cures_of_hangs(struct search *search, bool in_files_too)
+static bool try_fixes_for_hang(struct search *search, bool in_files_too)
 {
-    /* The likeliest; but it costs much bandwidth, and hides faults that have a cheaper cure. */
+    /* The most likely fix, but it costs much bandwidth and hides faults with a cheaper fix. */
     bool without_p2p = try_together(search, P2P, P2P);
     if (try_without_own_settings(search, in_files_too))
         return true;
@@ -148,7 +146,7 @@ static bool try_cures_of_hangs(struct search *search, bool in_files_too)
         try_together(search, MNNVL, CUMEM);
         return true;
     }
-    /* Together they leave only sockets. If that fails and does not hang, one alone may still do. */
+    /* Together they leave only sockets. If that fails without a hang, one alone may work. */
     return try_together(search, 0, WORKAROUNDS - 1) ||
            (search->last != PROBE_HUNG && try_one_by_one(search));
 }
@@ -156,14 +154,14 @@ static bool try_cures_of_hangs(struct search *search, bool in_files_too)
 static void try_all(struct search *search, const struct probe_result *failed)
 {
     bool files_last = search->diagnosis->files_last;
-    bool cured = failed->status == PROBE_HUNG
-                     ? try_cures_of_hangs(search, !files_last)
+    bool fixed = failed->status == PROBE_HUNG
+                     ? try_fixes_for_hang(search, !files_last)
                      : try_without_own_settings(search, !files_last) || try_one_by_one(search);
-    if (!cured && !try_interfaces(search) && files_last)
+    if (!fixed && !try_interfaces(search) && files_last)
         try_without_own_settings(search, true);
 }
 
-static void advise_on_own_setting(struct text *fix, struct text *cure,
+static void advise_on_own_setting(struct text *fix, struct text *permanent_fix,
                                   const struct nccl_setting *setting)
 {
     if (setting->in_environment)
@@ -171,28 +169,28 @@ static void advise_on_own_setting(struct text *fix, struct text *cure,
     for (size_t i = 0; i < setting->files.count; i++)
         text_item(fix, "\n", "remove the line that sets %s from %s", setting->name,
                   setting->files.items[i]);
-    text_item(cure, "\n", "the setting at fault is %s=%s, from %s", setting->name, setting->value,
-              setting->source);
+    text_item(permanent_fix, "\n", "the setting at fault is %s=%s, from %s", setting->name,
+              setting->value, setting->source);
 }
 
 static void advise(const struct search *search, struct text *fix)
 {
     AUTO_STRV struct strv each = strv_split(search->found, " ");
-    AUTO_TEXT struct text cure = {0};
+    AUTO_TEXT struct text permanent_fix = {0};
     for (size_t i = 0; i < each.count; i++) {
         const struct nccl_setting *own =
             nccl_settings_find(search->diagnosis->settings, each.items[i]);
         if (own) {
-            advise_on_own_setting(fix, &cure, own);
+            advise_on_own_setting(fix, &permanent_fix, own);
             continue;
         }
         const char *quote = strstr(each.items[i], "==") ? "'" : ""; /* zsh expands a bare =word */
         text_printf(fix, "%s %s%s%s", i ? "" : "export", quote, each.items[i], quote);
-        const char *lasting = "name the right interface in /etc/nccl.conf";
+        const char *advice = "set the right interface in /etc/nccl.conf";
         for (int j = 0; j < WORKAROUNDS; j++)
-            lasting =
-                strcmp(each.items[i], workarounds[j].variable) ? lasting : workarounds[j].cure;
-        text_printf(&cure, "%s%s", i ? "; and " : "the lasting cure: ", lasting);
+            advice = strcmp(each.items[i], workarounds[j].variable) ? advice
+                                                                    : workarounds[j].permanent_fix;
+        text_printf(&permanent_fix, "%s%s", i ? "; and " : "permanent fix: ", advice);
     }
     text_printf(fix, "\nverified: with that the all-reduce passes");
     if (search->gpus->count > 1)
@@ -200,10 +198,10 @@ static void advise(const struct search *search, struct text *fix)
     if (search->gpus->count > 1 && search->diagnosis->healthy_busbw > 0)
         text_printf(fix, " (the healthy GPUs give %.2f GB/s without it)",
                     search->diagnosis->healthy_busbw);
-    text_printf(fix, "\n%s", text_get(&cure));
+    text_printf(fix, "\n%s", text_get(&permanent_fix));
 }
 
-/* A fault that does not come back would be credited to whatever was tried first. */
+/* Without this run, the first setting tried would seem to fix an intermittent fault. */
 static bool passes_unchanged(const struct search *search)
 {
     AUTO_PROBE_RESULT struct probe_result control =
@@ -214,13 +212,13 @@ static bool passes_unchanged(const struct search *search)
 static char *conclude(struct search *search, bool intermittent, struct text *fix)
 {
     if (intermittent) {
-        text_printf(fix, "it passed when it was run again unchanged, so the fault comes and goes");
+        text_printf(fix, "it passed when it was run again unchanged, so the fault is intermittent");
         free_at(&search->found);
     } else if (search->found) {
         advise(search, fix);
     } else {
         text_printf(fix, "%s",
-                    search->unfinished ? "no workaround helped, of those that could be tried"
+                    search->unfinished ? "no workaround helped, but not all could be tried"
                                        : "no known workaround helped");
     }
     return search->found;
@@ -241,13 +239,13 @@ char *workaround_find_quickly(struct diagnosis *diagnosis, const struct probe_re
     struct search search = {.diagnosis = diagnosis, .gpus = &diagnosis->plan.gpus};
     struct probe_plan *plan = &diagnosis->plan;
     diagnosis->deadline =
-        fmin(diagnosis->deadline, diagnosis->now() - hung->seconds[STAGE_VERIFY] + SECONDS_IN_ALL);
+        fmin(diagnosis->deadline, diagnosis->now() - hung->seconds[STAGE_VERIFY] + TOTAL_SECONDS);
     search.end = diagnosis->deadline;
     for (enum probe_stage stage = STAGE_START; stage < STAGE_VERIFY; stage++)
         diagnosis->setup += hung->seconds[stage];
-    plan->patience = fmin(SECONDS_FOR_A_TRY, plan->timeout);
+    plan->patience = fmin(SECONDS_PER_TRY, plan->timeout);
     try_all(&search, hung);
-    /* The all-reduce may be only slow, and quicker with the change; so it gets all that is left. */
+    /* The all-reduce may be only slow, and quicker with the change; so use all remaining time. */
     plan->patience = fmax(plan->patience, search.end - diagnosis->now() - diagnosis->setup - 1);
     diagnosis->deadline = INFINITY; /* a healthy job must not be refused to save time */
     return conclude(&search, search.found && passes_unchanged(&search), fix);

@@ -10,7 +10,6 @@
 #include <sys/wait.h>
 
 #define LONGEST_MESSAGE 16384
-
 #define AUTO_ALL_RANKS __attribute__((cleanup(all_ranks_free)))
 
 #define REPORT(member) FIELD(node_report, member)
@@ -23,7 +22,7 @@ struct all_ranks {
     size_t node_count;
     struct rank_state *states;
     size_t count;
-    json_t *fewest; /* rank_state_fewest_launched's */
+    json_t *fewest; /* from rank_state_fewest_launched */
     const struct rank_state *at_fault;
 };
 
@@ -100,7 +99,7 @@ static enum cause_kind describe_failure(struct text *text, const struct rank_sta
     text_printf(text, "%s%s", *rank->exec_failure ? "" : "it ",
                 *rank->exec_failure ? rank->exec_failure : how);
     if (rank->usage_error && status_exit_code(rank->status) == EXIT_USAGE) {
-        text_printf(text, "\nits arguments were refused: %.300s", rank->usage_error);
+        text_printf(text, "\nits arguments were rejected: %.300s", rank->usage_error);
     } else if (rank->output) {
         text_printf(text, "\nits last output:\n  ");
         add_first_lines(text, last_lines(rank->output, 5), 5, 200);
@@ -125,8 +124,8 @@ static void describe_root_cause(struct cause *cause, struct root_cause root,
                     root.who->stopped ? "left the process group" : "exited with code 0");
     } else {
         kind = CAUSE_HANG;
-        text_printf(&text, "is the one that the others timed out waiting for%s",
-                    root.who->suspended ? "; it was stopped by a signal" : "");
+        text_printf(&text, "was stuck, and the other ranks timed out waiting for it%s",
+                    root.who->suspended ? "; it was paused by a signal" : "");
         stack_describe(&text, root.who->stack, 6);
     }
     cause_set(cause, kind, kind == CAUSE_HANG ? EXIT_TIMEOUT : own_exit_code(failed), "%s%s",
@@ -144,7 +143,7 @@ static const struct {
     [ROLE_CAUSE] = {"cause", ""},
     [ROLE_VICTIM] = {"victim", "failed because of it, "},
     [ROLE_FAILED] = {"failed", "failed later, "},
-    [ROLE_STOPPED] = {"stopped", "told to stop, "},
+    [ROLE_STOPPED] = {"stopped", "stopped by gpulaunch, "},
     [ROLE_FINISHED] = {"finished", ""},
 };
 
@@ -166,7 +165,7 @@ static char *describe_other(const struct rank_state *rank, enum role role)
     struct text text = {0};
     text_printf(&text, "%s", roles[role].words);
     if (role == ROLE_VICTIM && rank->exception) {
-        /* Its own text holds a source path and a port, which differ for each and say nothing. */
+        /* Its own text holds a source path and a port, which differ by rank and do not help. */
         text_printf(&text, "%s",
                     exception_secondary_error(rank_state_exception(rank)) == SECONDARY_TIMEOUT
                         ? "timed out in a collective"
@@ -187,16 +186,16 @@ static void describe_others(struct text *text, const struct all_ranks *all, enum
     enum { LINES_PER_ROLE = 4 };
     AUTO_FREE int *numbers = xcalloc(all->count, sizeof *numbers);
     AUTO_STRV struct strv ends = {0};
-    AUTO_STRV struct strv told = {0};
+    AUTO_STRV struct strv printed = {0};
     for (size_t i = 0; i < all->count; i++) {
         AUTO_FREE char *end =
             role_of(all, &all->states[i]) == role ? describe_other(&all->states[i], role) : NULL;
         strv_add(&ends, end ? end : "");
     }
-    for (size_t i = 0; i < ends.count && told.count < LINES_PER_ROLE; i++) {
-        if (!*ends.items[i] || strv_has(&told, ends.items[i]))
+    for (size_t i = 0; i < ends.count && printed.count < LINES_PER_ROLE; i++) {
+        if (!*ends.items[i] || strv_has(&printed, ends.items[i]))
             continue;
-        strv_add(&told, ends.items[i]);
+        strv_add(&printed, ends.items[i]);
         size_t count = 0;
         for (size_t j = i; j < ends.count; j++)
             if (strcmp(ends.items[i], ends.items[j]) == 0)
@@ -234,7 +233,7 @@ static bool may_have_needed_store(const struct all_ranks *all, const struct rank
     for (size_t i = 0; i < COUNT_OF(signs); i++)
         if (strstr(words, signs[i]) && !starts_with(words, "BrokenPipeError"))
             return true;
-    /* Without the hook and its output, an error of Python or of C++ cannot be told from these. */
+    /* Without the hook and its output, an error of Python or of C++ looks the same as these. */
     bool unexplained = !*words && (status_exit_code(rank->status) == 1 ||
                                    status_exit_code(rank->status) == EXIT_SIGNAL_BASE + SIGABRT);
     return (unexplained && rank->exit_code < 0) || rank_secondary_error(rank, all->fewest);

@@ -1,5 +1,5 @@
 /* Turns the nodes' reports on their ranks into one answer: which rank caused a failure or a hang,
- * how, and what became of the others. One node goes the same way as a thousand. It does no I/O. */
+ * how, and how the others ended. The same code serves one node and many. It does no I/O. */
 #pragma once
 
 #include "base/json.h"
@@ -13,7 +13,7 @@ struct node_report {
     const char *xids;
     bool final; /* no restart would help */
     int signal; /* that told the launcher to stop */
-    /* For a hang: seconds without progress, and from how many on that counts. */
+    /* For a hang: seconds without progress, and how many count as a hang. */
     double still, limit;
 };
 

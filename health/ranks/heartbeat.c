@@ -19,7 +19,7 @@ static struct liveness_change check_silence(const struct heartbeat *heartbeat,
                                             struct rank_state *rank, bool peers_active, double now)
 {
     double limit = heartbeat->limits.silence;
-    if (!rank->suspended || !peers_active || heartbeat->excused_until >= now)
+    if (!rank->suspended || !peers_active || heartbeat->debugged_at >= now)
         rank->suspended_since = now;
     if (!rank->in_kernel || !rank->running)
         rank->in_kernel_since = now;
@@ -27,7 +27,7 @@ static struct liveness_change check_silence(const struct heartbeat *heartbeat,
         return (struct liveness_change){LIVENESS_STUCK, rank, now - rank->in_kernel_since};
     if (limit == 0 || !rank->running || !(rank->beating || rank->touched))
         return (struct liveness_change){.kind = LIVENESS_NOTHING};
-    double silent = now - fmax(rank->heard_at, heartbeat->excused_until);
+    double silent = now - fmax(rank->heard_at, heartbeat->debugged_at);
     if (limit > 0 ? silent >= limit : now - rank->suspended_since >= SUSPENSION_LIMIT)
         return (struct liveness_change){LIVENESS_DEAD, rank, silent};
     if (rank->warned_silent == (silent >= SILENCE_WARNING))
@@ -51,7 +51,7 @@ bool heartbeat_is_armed(const struct rank_state *ranks, size_t count)
 double heartbeat_last_move(const struct heartbeat *heartbeat, const struct rank_state *ranks,
                            size_t count)
 {
-    double moved_at = heartbeat->excused_until;
+    double moved_at = heartbeat->debugged_at;
     for (size_t i = 0; i < count; i++)
         moved_at = fmax(moved_at, ranks[i].moved_at);
     return moved_at;
@@ -73,21 +73,21 @@ static struct liveness_change check_progress(struct heartbeat *heartbeat,
     if (heartbeat->warned_stalled)
         return (struct liveness_change){LIVENESS_STALLED, NULL, stalled};
     return (struct liveness_change){
-        moved_at > heartbeat->excused_until ? LIVENESS_RESUMED : LIVENESS_NOTHING, NULL, 0};
+        moved_at > heartbeat->debugged_at ? LIVENESS_RESUMED : LIVENESS_NOTHING, NULL, 0};
 }
 
 struct liveness_change heartbeat_check(struct heartbeat *heartbeat, struct rank_state *ranks,
                                        size_t count, double now)
 {
-    /* One rank in a debugger holds up all the others. */
+    /* One rank in a debugger blocks all the others. */
     for (size_t i = 0; i < count; i++)
         if (is_debugged(&ranks[i]))
-            heartbeat->excused_until = now;
+            heartbeat->debugged_at = now;
     bool peers_active = has_active_peer(ranks, count);
     for (size_t i = 0; i < count; i++) {
-        struct liveness_change verdict = check_silence(heartbeat, &ranks[i], peers_active, now);
-        if (verdict.kind != LIVENESS_NOTHING)
-            return verdict;
+        struct liveness_change change = check_silence(heartbeat, &ranks[i], peers_active, now);
+        if (change.kind != LIVENESS_NOTHING)
+            return change;
     }
     return check_progress(heartbeat, ranks, count, now);
 }

@@ -1,4 +1,4 @@
-/* The verdicts on ranks that are alive: silent, or making no progress. Pure. */
+/* Finds running ranks that send no heartbeat, or make no progress. It does no I/O. */
 #pragma once
 
 #include "health/ranks/rank_state.h"
@@ -15,35 +15,35 @@ struct heartbeat_limits {
 
 struct heartbeat {
     struct heartbeat_limits limits;
-    double excused_until;   /* the last moment at which someone was debugging */
+    double debugged_at;     /* the last moment at which someone was debugging */
     double moved_elsewhere; /* the last progress that we know of on another node */
     bool warned_stalled;
 };
 
 enum liveness {
     LIVENESS_NOTHING,
-    LIVENESS_SILENT,
-    LIVENESS_BACK,
-    LIVENESS_DEAD,
-    LIVENESS_STUCK,
-    LIVENESS_STALLED,
+    LIVENESS_SILENT,  /* warning: a rank sends no heartbeat */
+    LIVENESS_BACK,    /* it sends them again */
+    LIVENESS_DEAD,    /* it was silent or paused for too long */
+    LIVENESS_STUCK,   /* it was in uninterruptible sleep for too long */
+    LIVENESS_STALLED, /* warning: no rank makes progress */
     LIVENESS_RESUMED,
-    LIVENESS_HUNG
+    LIVENESS_HUNG /* no rank made progress for too long */
 };
 
 struct liveness_change {
     enum liveness kind;
-    const struct rank_state *who; /* for the first four */
+    const struct rank_state *who; /* NULL if it concerns the whole job */
     double seconds;
 };
 
-/* Gives each warning once, so call it until it gives nothing, or an end. */
+/* Returns each warning once. Call it until it returns nothing, or a change that ends the job. */
 struct liveness_change heartbeat_check(struct heartbeat *heartbeat, struct rank_state *ranks,
                                        size_t count, double now);
 /* Whether progress would show: some rank is in a process group, or has touched its file. */
 bool heartbeat_is_armed(const struct rank_state *ranks, size_t count);
-/* When a rank last made progress, or was excused. */
+/* When a rank last made progress, or was in a debugger. */
 double heartbeat_last_move(const struct heartbeat *heartbeat, const struct rank_state *ranks,
                            size_t count);
-/* How often the hook must beat for these limits. */
+/* How often the hook must send a heartbeat for these limits. */
 double heartbeat_interval(const struct heartbeat_limits *limits);

@@ -4,21 +4,22 @@
 
 #define MOST_GROUPS 6
 
-static char *whereabouts(const struct rank_state *rank, const json_t *fewest)
+static char *describe_place(const struct rank_state *rank, const json_t *fewest)
 {
     struct text text = {0};
     const char *collective = rank_state_waits_in(rank, fewest);
     if (!rank->running)
         text_printf(&text, "already ended");
     else if (rank->suspended)
-        text_printf(&text, "stopped by a signal");
+        text_printf(&text, "paused by a signal");
     else if (rank_state_raised(rank))
         text_printf(&text, "raised %.80s, but has not exited",
                     field_text(rank_state_exception(rank), "type"));
     else if (!rank->beating)
         text_printf(&text, "%s",
-                    rank->exiting ? "exiting"
-                                  : "no stack: not in a process group, or not under the hook");
+                    rank->exiting
+                        ? "exiting"
+                        : "no stack: not in a process group, or not started directly by gpulaunch");
     else if (!rank->answered)
         text_printf(&text, "no answer: frozen, or holding the GIL in native code");
     else if (collective)
@@ -42,7 +43,7 @@ static struct places places_of(const struct rank_state *ranks, size_t count)
     json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
     json_auto_t *firsts = json_object();
     for (size_t i = 0; i < count; i++) {
-        AUTO_FREE char *place = whereabouts(&ranks[i], fewest);
+        AUTO_FREE char *place = describe_place(&ranks[i], fewest);
         strv_add(&places.words, place);
         if (!json_object_get(firsts, place))
             json_object_set_new_nocheck(firsts, place, json_integer((json_int_t)i));
@@ -86,7 +87,7 @@ static const struct rank_state *most_suspect(const struct rank_state *ranks, siz
             likeliest = &ranks[i];
         }
     }
-    return alike ? NULL : likeliest; /* to name one would be to guess */
+    return alike ? NULL : likeliest; /* naming one would be a guess */
 }
 
 /* All wait, but one in another collective than the rest: it has skipped theirs. */
@@ -114,10 +115,10 @@ void hung_rank_describe_stacks(struct text *text, const struct rank_state *ranks
 {
     __attribute__((cleanup(places_free))) struct places places = places_of(ranks, count);
     AUTO_FREE int *numbers = xcalloc(count, sizeof *numbers);
-    const struct rank_state *straggler = hung_rank_find(ranks, count);
+    const struct rank_state *hung = hung_rank_find(ranks, count);
     for (size_t i = 0, groups = 0; i < count; i++) {
         if (places.first[i] != i ||
-            (++groups > MOST_GROUPS && !(straggler && places.first[straggler - ranks] == i)))
+            (++groups > MOST_GROUPS && !(hung && places.first[hung - ranks] == i)))
             continue;
         size_t size = 0;
         for (size_t j = i; j < count; j++)

@@ -90,10 +90,10 @@ void oom_explain(struct text *text, struct oom_counters before)
 {
     struct oom_counters now = oom_read();
     if (now.cgroup_kills > before.cgroup_kills || now.host_kills > before.host_kills) {
-        text_printf(
-            text,
-            "the kernel's OOM killer struck %s during the job: host RAM ran out, not GPU memory",
-            now.cgroup_kills >= 0 ? "in this cgroup" : "on this machine");
+        text_printf(text,
+                    "the kernel's OOM killer killed a process %s during the job: host RAM ran out, "
+                    "not GPU memory",
+                    now.cgroup_kills >= 0 ? "in this cgroup" : "on this machine");
         add_limit_and_peak(text);
     } else if (now.cgroup_kills >= 0 || now.host_kills >= 0) {
         text_printf(text, "the kernel counted no out-of-memory kill, so a person, a scheduler or a "

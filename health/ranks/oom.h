@@ -10,8 +10,7 @@ struct oom_counters {
 };
 
 struct oom_counters oom_read(void);
-/* Adds whether the kernel has killed for want of RAM since `before`, with the limit and the peak.
- */
+/* Adds whether the OOM killer has run since `before`, with the memory limit and the peak. */
 void oom_explain(struct text *text, struct oom_counters before);
 /* Adds the size of /dev/shm and what is free. */
 void shm_describe(struct text *text);

@@ -1,5 +1,5 @@
 /* Reads a Python stack as the hook sends it: {"file", "line", "function", "code"}, outermost
- * first. All of it is a rank's text, and may be anything. */
+ * first. It comes from a rank, so it may contain anything. */
 #pragma once
 
 #include "base/json.h"

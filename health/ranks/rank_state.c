@@ -69,7 +69,7 @@ static void note_end(struct rank_state *state, const json_t *message)
 
 void rank_state_note(struct rank_state *state, const json_t *message, pid_t sender, double now)
 {
-    /* A shell wrapper may run several Pythons; one beside the trainer is no news of the rank. */
+    /* A shell wrapper may run several Pythons; ignore the others while one sends heartbeats. */
     if (sender != state->reporter && state->beating)
         return;
     if (sender != state->reporter || field_bool(message, "group"))
@@ -153,7 +153,7 @@ const char *rank_state_waits_in(const struct rank_state *state, const json_t *fe
     if (collective || !state->stack)
         return collective;
     /* NCCL's collectives return at once, and the host blocks at some later line. Only there do
-     * counters tell who is ahead: gloo also counts send and recv. */
+     * counters show who is ahead: gloo also counts send and recv. */
     const char *group;
     const json_t *launched;
     json_object_foreach (state->nccl, group, launched)

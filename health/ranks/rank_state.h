@@ -4,10 +4,10 @@
  *     "group": true         it entered init_process_group; "joined": true when that has ended
  *     "beat": {...}         alive; with "collectives" if countable, and under "nccl" the count of
  *                           each NCCL group; null if the hook gives up
- *     "stack": [...]        when asked, and while its counters stand still
- *     "left": true          it destroyed the world group, maybe with an "exit_code" on its way
+ *     "stack": [...]        when asked, and while its counters do not change
+ *     "left": true          it destroyed the world group, with "exit_code" if it is exiting
  *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled
- *     "usage_error": TEXT   argparse refused its arguments
+ *     "usage_error": TEXT   argparse rejected its arguments
  *     "exiting", "cuda", "debugging": BOOL;  "visible": TEXT;  "longer_timeout": SECONDS */
 #pragma once
 
@@ -51,9 +51,9 @@ struct rank_state {
     double failed_at;
     double left_at;
     bool exiting;
-    int exit_code; /* of a sys.exit on its way; else -1 */
+    int exit_code; /* of a sys.exit in progress; else -1 */
 
-    /* For the common slips. */
+    /* For warnings about common mistakes. */
     bool formed_group;
     bool uses_gpu;
     const char *visible;
@@ -69,10 +69,10 @@ struct rank_state {
 
 void rank_state_init(struct rank_state *state, int rank);
 void rank_state_note(struct rank_state *state, const json_t *message, pid_t sender, double now);
-/* The reporter has exited, or exec'd, so its silence means nothing. */
+/* The reporter has exited, or exec'd, so no more heartbeats are expected. */
 void rank_state_hang_up(struct rank_state *state);
 void rank_state_touch(struct rank_state *state, double now);
-/* For an end that turns out not to have been the rank's. */
+/* Forgets a reported exception or exit, when the rank turns out to be still running. */
 void rank_state_forget_end(struct rank_state *state);
 void rank_state_free(struct rank_state *state);
 /* What the failure and hang reports need. The shifts are added to its times of either clock. */
@@ -85,7 +85,7 @@ const struct rank_state *rank_state_first_failed(const struct rank_state *all, s
 enum secondary_error exception_secondary_error(const json_t *exception);
 /* Whether it has an exception that nothing handled. */
 bool rank_state_raised(const struct rank_state *state);
-/* The exception to show: the last, unless that only echoes while an earlier one does not. */
+/* The exception to show: the last of its chain, or the first if the last is a secondary error. */
 const json_t *rank_state_exception(const struct rank_state *state);
 /* By NCCL group, the fewest collectives that any of its ranks has launched. */
 json_t *rank_state_fewest_launched(const struct rank_state *all, size_t count);

@@ -8,7 +8,7 @@
 #define SECONDS_TO_EXIT 5
 #define LONG_STALL 2
 
-static bool died_unasked(const struct rank_state *rank)
+static bool failed_on_its_own(const struct rank_state *rank)
 {
     return !rank->running && !rank->stopped && rank->status != 0;
 }
@@ -20,7 +20,7 @@ static bool was_alive(const struct rank_state *rank)
 
 static bool has_failed(const struct rank_state *rank)
 {
-    return died_unasked(rank) ||
+    return failed_on_its_own(rank) ||
            (was_alive(rank) && (rank_state_raised(rank) || rank->exit_code > 0));
 }
 
@@ -30,13 +30,14 @@ enum secondary_error rank_secondary_error(const struct rank_state *rank, const j
         const json_t *origin = json_object_get(rank->exception, "origin");
         return exception_secondary_error(origin ? origin : rank->exception);
     }
-    if (!died_unasked(rank) || (WIFSIGNALED(rank->status) && WTERMSIG(rank->status) != SIGABRT))
+    if (!failed_on_its_own(rank) ||
+        (WIFSIGNALED(rank->status) && WTERMSIG(rank->status) != SIGABRT))
         return SECONDARY_NONE;
     const struct known_error *printed =
         rank->output ? known_error_find(last_lines(rank->output, 60)) : NULL;
     if (printed)
         return printed->secondary;
-    /* NCCL's watchdog aborts the process, in words that we may not have, or not know. */
+    /* NCCL's watchdog aborts the process, and we may not have or recognize its message. */
     bool stalled = rank->heard_at - rank->moved_at >= LONG_STALL;
     return WIFSIGNALED(rank->status) && stalled && rank_state_waits_in(rank, fewest)
                ? SECONDARY_TIMEOUT
@@ -62,10 +63,10 @@ static const struct rank_state *first_of(const struct rank_state *best,
 struct suspects {
     const struct rank_state *own;
     const struct rank_state *secondary;
-    const struct rank_state *leaver;
+    const struct rank_state *left_early;
 };
 
-static struct suspects line_up(const struct rank_state *ranks, size_t count)
+static struct suspects find_suspects(const struct rank_state *ranks, size_t count)
 {
     struct suspects suspects = {0};
     json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
@@ -75,7 +76,7 @@ static struct suspects line_up(const struct rank_state *ranks, size_t count)
         else if (has_failed(rank))
             suspects.own = first_of(suspects.own, rank);
         else if (rank->left_at > 0 || !was_alive(rank))
-            suspects.leaver = first_of(suspects.leaver, rank);
+            suspects.left_early = first_of(suspects.left_early, rank);
     }
     return suspects;
 }
@@ -87,14 +88,13 @@ static const struct rank_state *awaited(const struct rank_state *ranks, size_t c
         then[i] = ranks[i];
         then[i].running = was_alive(&ranks[i]);
     }
-    const struct rank_state *straggler = hung_rank_find(then, count);
-    return straggler && straggler->running && !straggler->exception ? &ranks[straggler - then]
-                                                                    : NULL;
+    const struct rank_state *hung = hung_rank_find(then, count);
+    return hung && hung->running && !hung->exception ? &ranks[hung - then] : NULL;
 }
 
 struct root_cause root_cause_find(const struct rank_state *ranks, size_t count)
 {
-    struct suspects suspects = line_up(ranks, count);
+    struct suspects suspects = find_suspects(ranks, count);
     /* A collective that timed out inside an `except` block, while another rank was elsewhere. */
     bool waited =
         suspects.own && exception_secondary_error(suspects.own->exception) == SECONDARY_TIMEOUT;
@@ -104,21 +104,22 @@ struct root_cause root_cause_find(const struct rank_state *ranks, size_t count)
         return (struct root_cause){suspects.own, RANK_FAILED};
     json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
     bool timed_out = rank_secondary_error(suspects.secondary, fewest) == SECONDARY_TIMEOUT;
-    const struct rank_state *straggler = timed_out ? awaited(ranks, count) : NULL;
-    /* A process that gave no notice is seen to end only after its peers have felt it. */
-    bool unannounced = suspects.leaver && suspects.leaver->left_at == 0 && !timed_out;
-    if (unannounced || (suspects.leaver && began(suspects.leaver) < began(suspects.secondary)))
-        return (struct root_cause){suspects.leaver,
-                                   suspects.leaver->exception ? RANK_FAILED : RANK_LEFT};
-    return straggler ? (struct root_cause){straggler, RANK_AWAITED}
-                     : (struct root_cause){suspects.secondary, RANK_FAILED};
+    const struct rank_state *hung = timed_out ? awaited(ranks, count) : NULL;
+    /* If a process exits without a message, its peers fail before we see the exit. */
+    bool unannounced = suspects.left_early && suspects.left_early->left_at == 0 && !timed_out;
+    if (unannounced ||
+        (suspects.left_early && began(suspects.left_early) < began(suspects.secondary)))
+        return (struct root_cause){suspects.left_early,
+                                   suspects.left_early->exception ? RANK_FAILED : RANK_LEFT};
+    return hung ? (struct root_cause){hung, RANK_AWAITED}
+                : (struct root_cause){suspects.secondary, RANK_FAILED};
 }
 
-static double patience_for(const struct rank_state *ranks, size_t count, bool secondary_elsewhere)
+static double delay_for(const struct rank_state *ranks, size_t count, bool secondary_elsewhere)
 {
-    struct suspects suspects = line_up(ranks, count);
+    struct suspects suspects = find_suspects(ranks, count);
     const struct rank_state *first = suspects.own ? suspects.own : suspects.secondary;
-    double patience = 0;
+    double delay = 0;
     for (const struct rank_state *rank = ranks;
          (first || secondary_elsewhere) && rank < ranks + count; rank++) {
         if (!rank->running || has_failed(rank))
@@ -128,23 +129,23 @@ static double patience_for(const struct rank_state *ranks, size_t count, bool se
             (rank->exiting || !suspects.own))
             return SECONDS_TO_EXIT;
         if (!suspects.own && rank->beating && !rank->answered)
-            patience = SECONDS_FOR_STACKS;
+            delay = SECONDS_FOR_STACKS;
     }
-    return patience;
+    return delay;
 }
 
 double root_cause_delay(const struct rank_state *ranks, size_t count)
 {
-    return patience_for(ranks, count, false);
+    return delay_for(ranks, count, false);
 }
 
 double root_cause_delay_after_secondary(const struct rank_state *ranks, size_t count)
 {
-    return patience_for(ranks, count, true);
+    return delay_for(ranks, count, true);
 }
 
 bool root_cause_is_elsewhere(const struct rank_state *ranks, size_t count)
 {
-    const struct rank_state *own = line_up(ranks, count).own;
+    const struct rank_state *own = find_suspects(ranks, count).own;
     return !own || exception_secondary_error(own->exception) == SECONDARY_TIMEOUT;
 }

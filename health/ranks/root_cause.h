@@ -1,10 +1,10 @@
-/* Which rank caused a failure. Pure.
+/* Which rank caused a failure. It does no I/O.
  *
- * The first rank to exit is often a victim, so in this order:
- *   1. the rank whose own failure began first; an echo of a peer's failure is none;
+ * The first rank to exit often failed because of another. So the cause is, in this order:
+ *   1. the rank whose own failure began first; secondary errors do not count;
  *   2. a rank that left while the others still needed it;
  *   3. the rank that the others timed out waiting for;
- *   4. the first echo. */
+ *   4. the first rank with a secondary error. */
 #pragma once
 
 #include "health/ranks/rank_state.h"
@@ -16,13 +16,13 @@ struct root_cause {
     enum root_cause_kind kind;
 };
 
-/* The witnesses must be as they were when the ranks were told to stop, but for their status. */
+/* The states must be those from when the ranks were told to stop, except for `status`. */
 struct root_cause root_cause_find(const struct rank_state *ranks, size_t count);
-/* For how many seconds after the first death it is worth holding the stop back, to hear more. */
+/* Seconds to wait after the first failure before stopping the ranks, to collect their errors. */
 double root_cause_delay(const struct rank_state *ranks, size_t count);
-/* Whether all failures among these ranks are echoes, so that the cause may be on another node. */
+/* Whether all failures among these ranks are secondary, so the cause may be on another node. */
 bool root_cause_is_elsewhere(const struct rank_state *ranks, size_t count);
-/* As root_cause_delay, when the first death was such an echo on another node. */
+/* As root_cause_delay, when the first failure was a secondary error on another node. */
 double root_cause_delay_after_secondary(const struct rank_state *ranks, size_t count);
-/* `fewest` is rank_state_fewest_launched's. */
+/* `fewest` is from rank_state_fewest_launched. */
 enum secondary_error rank_secondary_error(const struct rank_state *rank, const json_t *fewest);

@@ -15,8 +15,8 @@ struct full_check {
     struct cluster *cluster; /* NULL on one node */
 };
 
-/* The failed finding that leaves an all-reduce no chance, or NULL. */
-static const char *obstacle(const struct findings *findings)
+/* The failed finding that makes an all-reduce impossible, or NULL. */
+static const char *blocking_finding(const struct findings *findings)
 {
     static const enum finding_id needed[] = {
         FIND_DRIVER_PRESENT, FIND_DRIVER_MATCH,    FIND_DRIVER_RUNTIME,
@@ -36,33 +36,33 @@ static char *run_allreduce(struct full_check *check)
     struct full_check_facts *node = &check->node;
     struct local_check *local = &node->local;
     struct probe_plan *plan = &local->plan;
-    if (obstacle(findings))
-        return xformat("see %s", obstacle(findings));
+    if (blocking_finding(findings))
+        return xformat("see %s", blocking_finding(findings));
     for (size_t i = 0; i < node->gpus.count; i++) {
         const struct gpu *gpu = node->gpus.gpus[i];
         if (gpu->pci_ordinal >= 0 && !findings_fail_gpu(findings, gpu)) /* CUDA shows it */
             local_check_add_gpu(local, gpu);
     }
     if (!plan->gpus.count)
-        return xstrdup("no GPU is both sound and idle");
+        return xstrdup("no GPU is both healthy and idle");
     if (allreduce_gpus_taken(plan))
         return xstrdup("someone has just started to use a GPU");
     if (findings->items[FIND_SOFTWARE_IMPORT].status != STATUS_PASS)
         local->python = NULL;
     plan->depth = PROBE_TABLE;
     double began = loop_now();
-    AUTO_PROBE_RESULT struct probe_result verdict = local_check_allreduce(local);
-    local_check_ask_torch(local, &verdict);
-    if (verdict.status == PROBE_NO_LIBRARY || verdict.status == PROBE_INTERRUPTED)
-        return xstrdup(verdict.failure ? verdict.failure : "interrupted");
+    AUTO_PROBE_RESULT struct probe_result result = local_check_allreduce(local);
+    local_check_ask_torch(local, &result);
+    if (result.status == PROBE_NO_LIBRARY || result.status == PROBE_INTERRUPTED)
+        return xstrdup(result.failure ? result.failure : "interrupted");
     findings->probed = true;
-    if (verdict.status == PROBE_PASSED)
-        findings->allreduce = json_incref(local->summary = probe_summary(plan, &verdict));
+    if (result.status == PROBE_PASSED)
+        findings->allreduce = json_incref(local->summary = probe_summary(plan, &result));
     struct diagnosis diagnosis =
         allreduce_diagnosis(plan, &node->interfaces, &node->settings, check->began);
-    check_allreduce(findings, &diagnosis, &plan->gpus, &verdict, config->min_busbw);
+    check_allreduce(findings, &diagnosis, &plan->gpus, &result, config->min_busbw);
     findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;
-    if (config->deep && verdict.status == PROBE_PASSED) {
+    if (config->deep && result.status == PROBE_PASSED) {
         began = loop_now();
         check_deep(findings, &diagnosis, &plan->gpus);
         findings->items[FIND_DEEP_PAIRS].seconds = loop_now() - began;

@@ -7,7 +7,7 @@
 #include "launcher/ranks/environment.h"
 #include "rendezvous/interface.h"
 
-#define SECONDS_FOR_A_NAME 5
+#define DNS_TIMEOUT 5
 
 enum topic { LIBRARIES, TORCH, NAME, HOST, SOFTWARE, TOPICS };
 
@@ -18,23 +18,57 @@ struct reading {
     struct question questions[TOPICS];
 };
 
-static const json_t *keep(struct full_check_facts *node, json_t *answer, const struct error *err)
+/* clang-format off */
+static const struct field torch_fields[] = {
+    FIELD(torch_facts, problem), FIELD(torch_facts, error), FIELD(torch_facts, architectures),
+    FIELD(torch_facts, nccl), {0}};
+static const struct field software_fields[] = {
+    FIELD(software_facts, problem), FIELD(software_facts, names_in_library),
+    FIELD(software_facts, cudart), FIELD(software_facts, cudart_problem),
+    FIELD(software_facts, cudart_guessed), FIELD(software_facts, cudart_version),
+    FIELD(software_facts, nccl), FIELD(software_facts, nccl_problem),
+    FIELD(software_facts, nccl_guessed), FIELD(software_facts, nccl_version),
+    FIELD(software_facts, interface), FIELD(software_facts, bootstrap_problem),
+    FIELD(software_facts, driver_cuda_version), {0}};
+static const struct field host_fields[] = {
+    FIELD(host_facts, problem), FIELD(host_facts, kernel_module), FIELD(host_facts, shm_free),
+    FIELD(host_facts, memlock), FIELD(host_facts, files), FIELD(host_facts, stack),
+    FIELD(host_facts, devices), {0}};
+static const struct field port_fields[] = {
+    FIELD(ib_port, name), FIELD(ib_port, state), FIELD(ib_port, physical), FIELD(ib_port, layer), {0}};
+static const struct field name_fields[] = {FIELD(name_facts, problem), FIELD(name_facts, address), {0}};
+/* clang-format on */
+
+static void decode_host(struct host_facts *host, const json_t *answer, const struct gpu_set *gpus)
 {
-    json_t *kept = answer ? answer : json_pack("{so}", "problem", encode_text(err->text));
-    json_array_append_new(node->answers, kept);
-    return kept;
+    fields_read(host, host_fields, answer);
+    host->denied_devices = decode_texts(json_object_get(answer, "denied_devices"));
+    const json_t *ports = json_object_get(answer, "ports");
+    for (size_t i = 0; i < json_array_size(ports); i++)
+        fields_read(APPEND(host->ports, host->port_count), port_fields, json_array_get(ports, i));
+    for (size_t i = 0; i < gpus->count; i++) {
+        const json_t *bus =
+            json_object_get(json_object_get(answer, "buses"), gpus->gpus[i]->bus_id);
+        *APPEND(host->buses, host->bus_count) =
+            (struct pci_bus){bus != NULL, field_bool(bus, "acs_read"), field_text(bus, "iommu"),
+                             decode_texts(json_object_get(bus, "acs_bridges"))};
+    }
 }
 
-static const json_t *finish(struct reading *reading, enum topic topic, enum finding_id timed)
+/* Waits for a helper's answer, which stays owned by node->answers. */
+static json_t *finish(struct reading *reading, enum topic topic, enum finding_id timed)
 {
     struct error err;
     struct question *question = &reading->questions[topic];
     double timeout = reading->config->check.timeout;
     say_progress("reading: %s", question->name);
-    json_t *answer = question_finish(
-        question, topic == NAME ? fmin(timeout, SECONDS_FOR_A_NAME) : timeout, &err);
+    json_t *answer =
+        question_finish(question, topic == NAME ? fmin(timeout, DNS_TIMEOUT) : timeout, &err);
     reading->findings->items[timed].seconds = question->seconds;
-    return keep(reading->node, answer, &err);
+    if (!answer)
+        answer = json_pack("{so}", "problem", encode_text(err.text));
+    json_array_append_new(reading->node->answers, answer);
+    return answer;
 }
 
 static void ask_python(struct reading *reading)
@@ -134,13 +168,13 @@ static int read_all(struct reading *reading, struct result_file *junit, struct e
     ask_host(reading);
     if (node->local.python)
         node->local.libraries =
-            libraries_from_json(json_deep_copy(finish(reading, LIBRARIES, FIND_SOFTWARE_TORCH)));
+            libraries_from_json(json_incref(finish(reading, LIBRARIES, FIND_SOFTWARE_TORCH)));
     ask_software(reading);
-    facts->software = finish(reading, SOFTWARE, FIND_SOFTWARE_NCCL);
-    facts->host = finish(reading, HOST, FIND_HOST_SHM);
-    facts->name = finish(reading, NAME, FIND_HOST_NAME);
+    fields_read(&facts->software, software_fields, finish(reading, SOFTWARE, FIND_SOFTWARE_NCCL));
+    decode_host(&facts->host, finish(reading, HOST, FIND_HOST_SHM), &node->gpus);
+    fields_read(&facts->name, name_fields, finish(reading, NAME, FIND_HOST_NAME));
     if (*node->local.libraries.torch)
-        facts->torch = finish(reading, TORCH, FIND_SOFTWARE_IMPORT);
+        fields_read(&facts->torch, torch_fields, finish(reading, TORCH, FIND_SOFTWARE_IMPORT));
     return supervisor_check_stop(err);
 }
 
@@ -169,6 +203,12 @@ int full_check_facts_read(struct full_check_facts *node, struct findings *findin
 
 void full_check_facts_free(struct full_check_facts *node)
 {
+    struct host_facts *host = &node->facts.host;
+    for (size_t i = 0; i < host->bus_count; i++)
+        strv_free(&host->buses[i].acs_bridges);
+    free(host->buses);
+    free(host->ports);
+    strv_free(&host->denied_devices);
     json_decref(node->answers);
     nccl_settings_free(&node->settings);
     strv_free(&node->interfaces);

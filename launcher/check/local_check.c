@@ -4,7 +4,7 @@
 #include "launcher/gpus/query.h"
 
 /* Less than ten, since ending a probe takes time too. */
-#define TIMEOUTS_IN_ALL 9.5
+#define TOTAL_TIMEOUTS 9.5
 
 const char *fatal_option(const struct check_config *config, bool untested)
 {
@@ -59,11 +59,11 @@ void local_check_free(struct local_check *check)
 static struct probe_result run_until_not_killed(const struct probe_plan *plan)
 {
     for (int restarts = 0;; restarts++) {
-        struct probe_result verdict = probe_run(plan);
-        if (!verdict.killed || !allreduce_failed(&verdict) || restarts == HELPER_RESTARTS ||
+        struct probe_result result = probe_run(plan);
+        if (!result.killed || !allreduce_failed(&result) || restarts == HELPER_RESTARTS ||
             allreduce_gpus_taken(plan))
-            return verdict;
-        probe_result_free(&verdict);
+            return result;
+        probe_result_free(&result);
     }
 }
 
@@ -71,7 +71,7 @@ struct probe_result allreduce_run_again(const struct probe_plan *plan)
 {
     if (allreduce_gpus_taken(plan))
         return (struct probe_result){.status = PROBE_INTERRUPTED,
-                                     .failure = xstrdup("someone took a GPU")};
+                                     .failure = xstrdup("another job started on a GPU")};
     return run_until_not_killed(plan);
 }
 
@@ -80,33 +80,33 @@ const char *local_check_torch(const struct local_check *check)
     return check->libraries.nccl_built_in || *check->libraries.nccl ? check->python : NULL;
 }
 
-bool allreduce_failed(const struct probe_result *verdict)
+bool allreduce_failed(const struct probe_result *result)
 {
-    return verdict->status == PROBE_ERROR || verdict->status == PROBE_WRONG_SUM ||
-           verdict->status == PROBE_HUNG;
+    return result->status == PROBE_ERROR || result->status == PROBE_WRONG_SUM ||
+           result->status == PROBE_HUNG;
 }
 
-void local_check_ask_torch(struct local_check *check, struct probe_result *verdict)
+void local_check_ask_torch(struct local_check *check, struct probe_result *result)
 {
     struct probe_plan *plan = &check->plan;
-    if (verdict->status == PROBE_PASSED || verdict->status == PROBE_INTERRUPTED ||
+    if (result->status == PROBE_PASSED || result->status == PROBE_INTERRUPTED ||
         !local_check_torch(check) || plan->python)
         return;
     say("our own probe did not pass; trying the same all-reduce through PyTorch");
     plan->python = check->python;
     AUTO_PROBE_RESULT struct probe_result second = allreduce_run_again(plan);
     if (second.status == PROBE_PASSED) {
-        second.failure = xstrdup(verdict->failure);
-        struct probe_result first = *verdict;
-        *verdict = second;
-        second = first;
+        second.failure = xstrdup(result->failure);
+        probe_result_free(result);
+        *result = second;
+        second = (struct probe_result){0};
         return;
     }
-    char *both = xformat("%s\nthrough PyTorch: %s", verdict->failure, second.failure);
-    free_at(&verdict->failure);
-    verdict->failure = both;
-    if (verdict->status == PROBE_NO_LIBRARY && second.status != PROBE_INTERRUPTED)
-        verdict->status = second.status;
+    char *both = xformat("%s\nthrough PyTorch: %s", result->failure, second.failure);
+    free_at(&result->failure);
+    result->failure = both;
+    if (result->status == PROBE_NO_LIBRARY && second.status != PROBE_INTERRUPTED)
+        result->status = second.status;
     else
         plan->python = NULL;
 }
@@ -142,7 +142,7 @@ struct diagnosis allreduce_diagnosis(const struct probe_plan *plan, const struct
     return (struct diagnosis){.plan = *plan,
                               .run = allreduce_run_again,
                               .now = loop_now,
-                              .deadline = began + (TIMEOUTS_IN_ALL * plan->timeout),
+                              .deadline = began + (TOTAL_TIMEOUTS * plan->timeout),
                               .interfaces = interfaces,
                               .settings = settings};
 }

@@ -25,7 +25,7 @@ struct local_check local_check_new(const struct config *config, const struct inv
 void local_check_change_env(struct local_check *check, const struct strv *changes);
 /* Adds it to the plan, unless NCCL cannot run on it or someone uses it. Gives whether it did. */
 bool local_check_add_gpu(struct local_check *check, const struct gpu *gpu);
-/* With our own probe, or through PyTorch where NCCL is built into that. */
+/* With our own probe, or through PyTorch if NCCL is built into it. */
 struct probe_result local_check_allreduce(struct local_check *check);
 /* Where our own probe has not passed, tries through PyTorch. If that passes, the result is a pass
  * that keeps our probe's `failure`, and the plan goes through PyTorch from then on. */
@@ -36,7 +36,7 @@ const char *local_check_torch(const struct local_check *check);
 void local_check_choose_libraries(struct local_check *check);
 void local_check_free(struct local_check *check);
 
-/* Unless someone has taken one of the GPUs since. */
+/* Gives PROBE_INTERRUPTED if another job has started on one of the GPUs. */
 struct probe_result allreduce_run_again(const struct probe_plan *plan);
 /* Whether it was run, and did not pass. */
 bool allreduce_failed(const struct probe_result *result);

@@ -9,7 +9,7 @@
 #define FIX_THE_NODE                                                                               \
     "leave that node out; on it, see host.infiniband and settings.interface of gpulaunch check"
 #define FIX_THE_NETWORK                                                                            \
-    "see cluster.match and cluster.network; NCCL_DEBUG=INFO shows the network that NCCL takes"
+    "see cluster.match and cluster.network; NCCL_DEBUG=INFO shows the network that NCCL uses"
 
 static int node_count(const struct multinode_check *check)
 {
@@ -24,40 +24,42 @@ static struct probe_result probe_all(struct multinode_check *check)
 static bool is_bad(void *context, struct node_set nodes)
 {
     struct multinode_check *check = context;
-    AUTO_PROBE_RESULT struct probe_result verdict = multinode_probe(check, nodes);
-    return verdict.status != PROBE_PASSED || verdict.busbw < check->least_busbw;
+    AUTO_PROBE_RESULT struct probe_result result = multinode_probe(check, nodes);
+    return result.status != PROBE_PASSED || result.busbw < check->least_busbw;
 }
 
-static void narrow(struct multinode_check *check, struct text *story)
+static void narrow(struct multinode_check *check, struct text *report)
 {
     struct cluster *cluster = check->cluster;
     check->at_fault = narrow_nodes(node_count(check), is_bad, check);
     if (check->at_fault < 0) {
-        text_printf(story, "\n%s",
-                    node_count(check) == 2
-                        ? "the fault is between the two nodes; a third would tell which has it"
-                        : "no one node is to blame");
+        text_printf(
+            report, "\n%s",
+            node_count(check) == 2
+                ? "the fault is between the two nodes; a third node would show which one is faulty"
+                : "no single node causes the fault");
         return;
     }
     if (check->at_fault == cluster_membership(cluster)->node_rank)
         cluster_post(cluster, "at-fault", json_pack("{so}", "host", encode_text(host_name())), 1);
     json_auto_t *name = cluster_await(cluster, "at-fault", check->err);
-    text_printf(story, "\nthe fault follows node %d (%s): the others are sound without it",
+    text_printf(report, "\nthe fault is in node %d (%s): the other nodes pass without it",
                 check->at_fault, field_text(name, "host"));
 }
 
-/* Replaces a failed verdict with that of another try, if that one passes. */
-static bool passes_now(struct multinode_check *check, struct probe_result *verdict)
+/* Replaces a failed result with that of another try, if that one passes. */
+static bool passes_now(struct multinode_check *check, struct probe_result *result)
 {
     AUTO_PROBE_RESULT struct probe_result second = probe_all(check);
     if (second.status != PROBE_PASSED)
         return false;
-    probe_result_free(verdict);
-    *verdict = second;
+    probe_result_free(result);
+    *result = second;
+    second = (struct probe_result){0};
     return true;
 }
 
-static void try_link_interface(struct multinode_check *check, struct probe_result *verdict)
+static void try_link_interface(struct multinode_check *check, struct probe_result *result)
 {
     struct cluster *cluster = check->cluster;
     AUTO_STRV struct strv before = strv_copy(check->interfaces->items);
@@ -65,7 +67,7 @@ static void try_link_interface(struct multinode_check *check, struct probe_resul
     json_auto_t *any =
         cluster_agree(cluster, "reach/link",
                       changed ? json_pack("{sb}", "changed", true) : json_object(), check->err);
-    if (field_bool(any, "changed") && passes_now(check, verdict)) {
+    if (field_bool(any, "changed") && passes_now(check, result)) {
         if (changed)
             say("setting NCCL_SOCKET_IFNAME=%s: the all-reduce fails on NCCL's own choice",
                 env_get(check->interfaces->items, "NCCL_SOCKET_IFNAME"));
@@ -80,23 +82,23 @@ static double fastest_pair(struct multinode_check *check)
     const struct node_set pairs[] = {{0, 2, -1}, {1, 3, -1}, {0, 3, 1}};
     double best = 0;
     for (size_t i = 0; i < COUNT_OF(pairs); i++) {
-        AUTO_PROBE_RESULT struct probe_result verdict = multinode_probe(check, pairs[i]);
-        best = fmax(best, verdict.busbw);
+        AUTO_PROBE_RESULT struct probe_result result = multinode_probe(check, pairs[i]);
+        best = fmax(best, result.busbw);
     }
     return best;
 }
 
-static void check_bandwidth(struct multinode_check *check, const struct probe_result *verdict,
+static void check_bandwidth(struct multinode_check *check, const struct probe_result *result,
                             struct findings *findings)
 {
     double floor = check->facts.min_busbw;
-    bool missed = verdict->busbw < floor;
+    bool missed = result->busbw < floor;
     double pair =
         !missed && node_count(check) > 2 && check->facts.thorough ? fastest_pair(check) : 0;
     AUTO_TEXT struct text text = {0};
-    text_printf(&text, "bus bandwidth %.2f GB/s across %d nodes, at %s", verdict->busbw,
-                node_count(check), show_size((uint64_t)verdict->bytes).text);
-    if (!missed && verdict->busbw >= pair / SLOW_FACTOR) {
+    text_printf(&text, "bus bandwidth %.2f GB/s across %d nodes, at %s", result->busbw,
+                node_count(check), show_size((uint64_t)result->bytes).text);
+    if (!missed && result->busbw >= pair / SLOW_FACTOR) {
         PASS(findings, CLUSTER_BANDWIDTH, "%s", text.data);
         return;
     }
@@ -104,7 +106,7 @@ static void check_bandwidth(struct multinode_check *check, const struct probe_re
         text_printf(&text, ", below --min-busbw %g", floor);
     else
         text_printf(&text, ", while two of them give %.2f GB/s", pair);
-    check->least_busbw = fmin(missed ? floor : pair / SLOW_FACTOR, 1.5 * verdict->busbw);
+    check->least_busbw = fmin(missed ? floor : pair / SLOW_FACTOR, 1.5 * result->busbw);
     narrow(check, &text);
     finding_note(findings, FIND_CLUSTER_BANDWIDTH, missed ? STATUS_FAIL : STATUS_WARN,
                  check->at_fault < 0 ? FIX_THE_NETWORK : FIX_THE_NODE, "%s", text.data);
@@ -112,35 +114,35 @@ static void check_bandwidth(struct multinode_check *check, const struct probe_re
 
 static void run_allreduce(struct multinode_check *check, struct findings *findings)
 {
-    AUTO_PROBE_RESULT struct probe_result verdict = probe_all(check);
-    if (verdict.status != PROBE_PASSED)
-        try_link_interface(check, &verdict);
-    if (verdict.status != PROBE_PASSED && !check->through_torch && check->facts.torch &&
-        verdict.failure && !strstr(verdict.failure, "wrong sum")) {
+    AUTO_PROBE_RESULT struct probe_result result = probe_all(check);
+    if (result.status != PROBE_PASSED)
+        try_link_interface(check, &result);
+    if (result.status != PROBE_PASSED && !check->through_torch && check->facts.torch &&
+        result.failure && !strstr(result.failure, "wrong sum")) {
         check->through_torch = true;
-        check->through_torch = passes_now(check, &verdict);
+        check->through_torch = passes_now(check, &result);
     }
-    if (verdict.status == PROBE_PASSED) {
+    if (result.status == PROBE_PASSED) {
         findings->cluster =
             json_pack("{si sI sf sf sb}", "nodes", node_count(check), "bytes",
-                      (json_int_t)verdict.bytes, "algbw_gbps", verdict.algbw, "busbw_gbps",
-                      verdict.busbw, "through_pytorch", check->through_torch);
+                      (json_int_t)result.bytes, "algbw_gbps", result.algbw, "busbw_gbps",
+                      result.busbw, "through_pytorch", check->through_torch);
         PASS(findings, CLUSTER_SUMS, "every element is right across %d nodes", node_count(check));
-        check_bandwidth(check, &verdict, findings);
+        check_bandwidth(check, &result, findings);
         return;
     }
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "the all-reduce across %d nodes failed: %.2500s", node_count(check),
-                verdict.failure ? verdict.failure : "");
-    /* A job that starts anyway should not wait out further timeouts. */
-    if (verdict.status != PROBE_HUNG || check->facts.must_pass)
+                result.failure ? result.failure : "");
+    /* A job that starts anyway should not wait for more timeouts. */
+    if (result.status != PROBE_HUNG || check->facts.must_pass)
         narrow(check, &text);
     FAULT(findings, CLUSTER_SUMS, check->at_fault < 0 ? FIX_THE_NETWORK : FIX_THE_NODE, "%s",
           text.data);
     SKIP(findings, CLUSTER_BANDWIDTH, "see cluster.sums");
 }
 
-/* The caller has filled in this node's demands. Fails only if the round is stopped meanwhile. */
+/* The caller has filled in this node's requirements. Fails only if the round is stopped. */
 static int run(struct multinode_check *check, struct findings *findings)
 {
     const struct node_facts *facts = &check->facts;
@@ -250,13 +252,13 @@ void multinode_check_full(struct cluster *cluster, const struct local_check *loc
         (struct node_facts){.must_pass = true, .thorough = true, .faults = text_get(&faults)};
     cluster_apply(cluster);
     if (cluster_await_place(cluster, INFINITY, &err) > 0 && run(&check, findings) == 0) {
-        PASS(findings, CLUSTER_JOIN, "%d nodes have met; this is node %d", node_count(&check),
+        PASS(findings, CLUSTER_JOIN, "%d nodes have joined; this is node %d", node_count(&check),
              cluster_membership(cluster)->node_rank);
         cluster_idle(cluster, true);
         json_decref(cluster_end_round(cluster, json_object()));
     } else if (cluster_state(cluster).succeeded) {
         WARN(findings, CLUSTER_JOIN, "give --nnodes the exact number of nodes",
-             "the others were checked without this node, which came late or was one too many");
+             "the others were checked without this node, which joined too late or was not needed");
     } else {
         FAULT(findings, CLUSTER_JOIN, "run gpulaunch check with the same options on every node",
               "%s", err.text);

@@ -1,5 +1,5 @@
-/* The check between nodes, after each node's own. Every node gets the same findings, and what any
- * one node demands holds for all, so that all decide alike. */
+/* The check between nodes, after each node's own. Every node gets the same findings, and one node's
+ * requirements apply to all, so all make the same decision. */
 #pragma once
 
 #include "health/checks/findings.h"
@@ -12,6 +12,6 @@
 int multinode_check_launch(struct cluster *cluster, const struct local_check *local,
                            const struct allocation *allocation, struct strv *interfaces,
                            json_t **summary, struct error *err);
-/* For `gpulaunch check`: joins, checks and leaves. A failure to meet is a finding too. */
+/* For `gpulaunch check`: joins, checks and leaves. A failure to join is a finding too. */
 void multinode_check_full(struct cluster *cluster, const struct local_check *local,
                           struct findings *findings);

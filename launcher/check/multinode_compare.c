@@ -1,10 +1,11 @@
+/* Exchanges the nodes' facts, and finds the versions and NCCL settings in which they differ. */
 #include "base/host.h"
 #include "launcher/check/multinode_steps.h"
 #include "launcher/process/file_task.h"
 
 #define MOST_SHOWN 8
 
-static bool is_each_nodes_own(const char *name)
+static bool may_differ_by_node(const char *name)
 {
     return starts_with(name, "NCCL_DEBUG") || strcmp(name, "NCCL_HOSTID") == 0 ||
            strcmp(name, "NCCL_SOCKET_IFNAME") == 0;
@@ -26,7 +27,7 @@ int multinode_compare(struct multinode_check *check)
         nccl_settings_read(local->env.items, file_task_read);
     for (size_t i = 0; i < settings.count; i++)
         if (starts_with(settings.items[i].name, "NCCL_") &&
-            !is_each_nodes_own(settings.items[i].name))
+            !may_differ_by_node(settings.items[i].name))
             json_object_set_new(versions, settings.items[i].name,
                                 encode_text(settings.items[i].value));
     struct node_facts own = check->facts;

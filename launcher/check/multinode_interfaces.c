@@ -1,6 +1,6 @@
 /* NCCL and gloo keep their own choice of interface, which is often the fast one, unless it is
  * loopback or virtual, or another node cannot reach it. Then they get the interface of the link
- * between the launchers, which is known to work. What the user has set always stands. */
+ * between the launchers, which is known to work. The user's own setting is never changed. */
 #include "base/host.h"
 #include "launcher/check/multinode_steps.h"
 #include "launcher/process/file_task.h"
@@ -13,8 +13,9 @@
 
 #define SECONDS_TO_REACH 4
 
-enum library { NCCL, GLOO, LIBRARIES };
-static const char *const variables[] = {"NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"};
+enum library { NCCL = 0, GLOO = 1, LIBRARIES };
+static const char *const variables[] = {
+    [NCCL] = "NCCL_SOCKET_IFNAME", [GLOO] = "GLOO_SOCKET_IFNAME"};
 
 static struct label link_interface(const struct cluster *cluster)
 {
@@ -22,7 +23,7 @@ static struct label link_interface(const struct cluster *cluster)
     return interface_of(&own);
 }
 
-static char *users_value(char *const *env, enum library library)
+static char *read_user_value(char *const *env, enum library library)
 {
     AUTO_NCCL_SETTINGS struct nccl_settings settings = nccl_settings_read(env, file_task_read);
     const struct nccl_setting *setting = nccl_settings_find(&settings, variables[NCCL]);
@@ -31,11 +32,11 @@ static char *users_value(char *const *env, enum library library)
     return value && *value ? xstrdup(value) : NULL;
 }
 
-static bool follow_link(struct multinode_check *check, enum library library)
+static bool use_link_interface(struct multinode_check *check, enum library library)
 {
-    AUTO_FREE char *users = users_value(check->local->env.items, library);
+    AUTO_FREE char *user_value = read_user_value(check->local->env.items, library);
     struct label name = link_interface(check->cluster);
-    if (users || !*name.text || env_get(check->interfaces->items, variables[library]))
+    if (user_value || !*name.text || env_get(check->interfaces->items, variables[library]))
         return false;
     AUTO_STRV struct strv names = interface_list();
     bool ambiguous = library == NCCL && interface_count_matches(name.text, &names) > 1;
@@ -49,15 +50,16 @@ bool multinode_use_link_interface(struct multinode_check *check)
     AUTO_STRV struct strv names = interface_list();
     const char *own = interface_nccl_choice("", &names);
     return cluster_membership(cluster)->apart && own &&
-           strcmp(own, link_interface(cluster).text) != 0 && follow_link(check, NCCL);
+           strcmp(own, link_interface(cluster).text) != 0 && use_link_interface(check, NCCL);
 }
 
 /* The address that the library will hand to its peers. */
 static union address choice_of(const struct multinode_check *check, enum library library)
 {
-    AUTO_FREE char *users = users_value(check->local->env.items, library);
-    const char *value = users ? users : env_get(check->interfaces->items, variables[library]);
-    if (library == GLOO && !value) /* it takes that address, and failing that loopback */
+    AUTO_FREE char *user_value = read_user_value(check->local->env.items, library);
+    const char *value =
+        user_value ? user_value : env_get(check->interfaces->items, variables[library]);
+    if (library == GLOO && !value) /* gloo uses the host name's address, or else loopback */
         return cluster_resolve_own_name(check->cluster);
     AUTO_STRV struct strv names = interface_list();
     AUTO_FREE char *first = value ? xstrndup(value, strcspn(value, ",")) : NULL;
@@ -145,15 +147,15 @@ int multinode_choose_interfaces(struct multinode_check *check, struct findings *
     for (enum library i = NCCL; i < LIBRARIES; i++) {
         union address address = choice_of(check, i);
         struct label name = interface_of(&address);
-        bool unfit = !address_is_public(&address) || !*name.text ||
-                     (interface_is_virtual(name.text) && strcmp(name.text, link.text) != 0);
-        if (unfit && follow_link(check, i))
-            say("setting %s=%s: its own choice, %s, does not lead to other nodes", variables[i],
+        bool unusable = !address_is_public(&address) || !*name.text ||
+                        (interface_is_virtual(name.text) && strcmp(name.text, link.text) != 0);
+        if (unusable && use_link_interface(check, i))
+            say("setting %s=%s: its own choice, %s, cannot reach other nodes", variables[i],
                 link.text, *name.text ? name.text : "loopback");
     }
     json_auto_t *first = try_choices(check, 0);
     for (enum library i = NCCL; i < LIBRARIES; i++)
-        if (json_object_get(first, variables[i]) && follow_link(check, i))
+        if (json_object_get(first, variables[i]) && use_link_interface(check, i))
             say("setting %s=%s: %s", variables[i], link.text, field_text(first, variables[i]));
     json_auto_t *last = json_object_size(first) ? try_choices(check, 1) : json_incref(first);
     if (!last)
@@ -163,7 +165,7 @@ int multinode_choose_interfaces(struct multinode_check *check, struct findings *
             WARN(findings, CLUSTER_NETWORK,
                  "name an interface that reaches the other nodes, and open the firewall between "
                  "them",
-                 "%s, which is where %s leads", field_text(last, variables[i]), variables[i]);
+                 "%s, the address for %s", field_text(last, variables[i]), variables[i]);
     PASS(findings, CLUSTER_NETWORK, "each node reaches the next where NCCL and gloo will listen");
     for (size_t i = 0; i < check->interfaces->count; i++)
         PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", check->interfaces->items[i]);

@@ -1,3 +1,4 @@
+/* Runs one all-reduce across several nodes. The probe's offers go through the rendezvous. */
 #include "base/host.h"
 #include "launcher/check/multinode_steps.h"
 #include "launcher/check/probe_run.h"
@@ -32,7 +33,7 @@ static json_t *take_offers(struct probe_span *span)
     return json_incref(json_object_get(answer, "offers"));
 }
 
-static bool is_called_off(struct probe_span *span)
+static bool is_cancelled(struct probe_span *span)
 {
     struct relay *relay = (struct relay *)span;
     const struct cluster *cluster = relay->check->cluster;
@@ -77,17 +78,17 @@ static void take_part(struct relay *relay)
     plan.env = env.items;
     plan.python = check->through_torch ? local_check_torch(check->local) : NULL;
     plan.span = &relay->span;
-    AUTO_PROBE_RESULT struct probe_result verdict = probe_run(&plan);
-    if (is_called_off(&relay->span))
+    AUTO_PROBE_RESULT struct probe_result result = probe_run(&plan);
+    if (is_cancelled(&relay->span))
         return;
-    bool passed = verdict.status == PROBE_PASSED;
+    bool passed = result.status == PROBE_PASSED;
     AUTO_FREE char *failure = xformat("on node %d (%s), %s", cluster_membership(cluster)->node_rank,
-                                      host_name(), verdict.failure ? verdict.failure : "");
-    double seconds = verdict.algbw > 0 ? (double)verdict.bytes / verdict.algbw / 1e9 : 0;
+                                      host_name(), result.failure ? result.failure : "");
+    double seconds = result.algbw > 0 ? (double)result.bytes / result.algbw / 1e9 : 0;
     cluster_post(cluster, key_of(relay, "probe", 0).text,
-                 passed ? json_pack("{sI si sf}", "bytes", (json_int_t)verdict.bytes, "ranks",
+                 passed ? json_pack("{sI si sf}", "bytes", (json_int_t)result.bytes, "ranks",
                                     (int)plan.gpus.count, "seconds", seconds)
-                        : json_pack("{sb so}", "hung", verdict.status == PROBE_HUNG, "failure",
+                        : json_pack("{sb so}", "hung", result.status == PROBE_HUNG, "failure",
                                     encode_text(failure)),
                  passed ? relay->nodes : 1);
 }
@@ -99,7 +100,7 @@ struct probe_result multinode_probe(struct multinode_check *check, struct node_s
     struct relay relay = {.span = {.host = own.text,
                                    .post = post_offers,
                                    .take = take_offers,
-                                   .is_called_off = is_called_off},
+                                   .is_cancelled = is_cancelled},
                           .check = check};
     check->probes++;
     for (int node = nodes.first; node < nodes.end; node++) {
@@ -120,7 +121,7 @@ struct probe_result multinode_probe(struct multinode_check *check, struct node_s
         return (struct probe_result){.status =
                                          field_bool(answer, "hung") ? PROBE_HUNG : PROBE_ERROR,
                                      .failure = xstrdup(field_text(answer, "failure"))};
-    struct probe_result verdict = {.status = PROBE_PASSED, .bytes = field_int(answer, "bytes")};
-    probe_rate(&verdict, field_number(answer, "seconds"), field_number(answer, "ranks"));
-    return verdict;
+    struct probe_result result = {.status = PROBE_PASSED, .bytes = field_int(answer, "bytes")};
+    probe_rate(&result, field_number(answer, "seconds"), field_number(answer, "ranks"));
+    return result;
 }

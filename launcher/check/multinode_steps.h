@@ -13,9 +13,9 @@ struct node_facts {
     json_t *versions; /* and NCCL settings, by name */
     int gpus;         /* that have passed the node's own check */
     bool torch, needs_torch;
-    bool must_pass;  /* a failed all-reduce is to keep the job from starting */
-    bool strict;     /* so is a warning */
-    bool needs_sums; /* and so is an all-reduce that could not be run */
+    bool must_pass;  /* a failed all-reduce prevents the launch */
+    bool strict;     /* so does a warning */
+    bool needs_sums; /* and so does an all-reduce that could not be run */
     bool thorough;   /* look for a slow node even without --min-busbw */
     double min_busbw;
     const char *faults; /* the ids of failed findings */
@@ -44,8 +44,7 @@ json_t *multinode_reduce_facts(const json_t *posts);
 
 /* multinode_interfaces.c: the interfaces for NCCL and gloo. */
 int multinode_choose_interfaces(struct multinode_check *check, struct findings *findings);
-/* Has NCCL use the interface of this node's link, unless the user chose. Gives whether that is new.
- */
+/* Makes NCCL use the rendezvous link's interface, unless one is set. Returns whether it did. */
 bool multinode_use_link_interface(struct multinode_check *check);
 json_t *multinode_reduce_addresses(const json_t *posts);
 json_t *multinode_reduce_reach(const json_t *posts);

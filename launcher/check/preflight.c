@@ -15,9 +15,9 @@ struct preflight {
     struct error *err;
 };
 
-/* A warning, which is a failure where the user has asked for certainty. */
+/* Prints a warning, or fails if --strict or --min-busbw makes it fatal. */
 PRINTF_LIKE(3, 4)
-static int concern(const struct preflight *check, bool unmeasured, const char *format, ...)
+static int warn_or_fail(const struct preflight *check, bool unmeasured, const char *format, ...)
 {
     FORMAT_ARGUMENTS(text, format);
     const char *option = fatal_option(check->config, unmeasured);
@@ -32,10 +32,10 @@ static int without_gpus(const struct preflight *check)
 {
     const struct inventory *inventory = check->local->inventory;
     if (inventory->driver == DRIVER_BROKEN)
-        return concern(check, true, "no check was run: %s", inventory->problem);
+        return warn_or_fail(check, true, "no check was run: %s", inventory->problem);
     const char *why = inventory->driver == DRIVER_ABSENT ? inventory->problem : "no GPU is visible";
     if (fatal_option(check->config, true))
-        return concern(check, true, "no all-reduce was run: %s", why);
+        return warn_or_fail(check, true, "no all-reduce was run: %s", why);
     if (check->config->enabled)
         say("CPU job, so no check was run: %s", why);
     return 0;
@@ -43,18 +43,18 @@ static int without_gpus(const struct preflight *check)
 
 static int review_visibility(const struct preflight *check)
 {
-
     AUTO_TEXT struct text dropped = {0};
     AUTO_GPU_SET struct gpu_set visible =
         visible_gpus(check->local->inventory, check->local->env.items, &dropped);
     if (check->local->inventory->count && dropped.length &&
-        concern(check, false, "CUDA_VISIBLE_DEVICES: %s", dropped.data) < 0)
+        warn_or_fail(check, false, "CUDA_VISIBLE_DEVICES: %s", dropped.data) < 0)
         return -1;
     if (visible.count && (size_t)check->allocation->ranks > visible.count)
-        return concern(check, false,
-                       "%d ranks but %zu GPU%s: set_device(LOCAL_RANK) will fail on some, and NCCL "
-                       "refuses two ranks on one GPU",
-                       check->allocation->ranks, visible.count, plural(visible.count));
+        return warn_or_fail(
+            check, false,
+            "%d ranks but %zu GPU%s: set_device(LOCAL_RANK) will fail on some, and NCCL "
+            "refuses two ranks on one GPU",
+            check->allocation->ranks, visible.count, plural(visible.count));
     return 0;
 }
 
@@ -71,13 +71,14 @@ static int choose_idle_gpus(const struct preflight *check)
         /* Memory and load alone only make it look busy. */
         if (tested ? gpu->processes.count > 0 : gpu_is_busy(gpu)) {
             gpu_describe_users(&users, gpu);
-            result = concern(check, !tested, "%s is in use by %s%s%s", gpu_label(gpu).text,
+            result =
+                warn_or_fail(check, !tested, "%s is in use by %s%s%s", gpu_label(gpu).text,
                              users.data, tested ? "" : left_out,
                              tested || mig || !*left_out ? "" : ", unless you give --force-check");
         } else if (mig) {
-            result = concern(check, true, "%s is %s, and NCCL does not run between MIG slices%s",
-                             gpu_label(gpu).text, gpu->is_slice ? "a MIG slice" : "in MIG mode",
-                             left_out);
+            result = warn_or_fail(
+                check, true, "%s is %s, and NCCL does not run between MIG slices%s",
+                gpu_label(gpu).text, gpu->is_slice ? "a MIG slice" : "in MIG mode", left_out);
         }
         if (result < 0)
             return -1;
@@ -127,20 +128,18 @@ static int refuse(const struct preflight *check, const char *failure)
     AUTO_FREE char *command = check_command(check);
     return FAIL(check->err, EXIT_SETUP,
                 "check failed: %.3000s\nthe check took %s, and no rank was started; --no-check "
-                "starts them anyway, "
-                "--apply-fix goes on with a workaround, and this finds the part at fault:\n%s",
+                "starts them anyway, --apply-fix continues with a workaround, and this command "
+                "finds the faulty part:\n%s",
                 failure, time_taken(check).text, command);
 }
 
-static int accept_verdict(const struct preflight *check, const struct probe_result *verdict)
+static int accept_result(const struct preflight *check, const struct probe_result *result)
 {
-
     const struct gpu_set *gpus = &check->local->plan.gpus;
     AUTO_TEXT struct text which = {0};
     gpu_set_describe(&which, gpus);
-
-    check->local->summary = probe_summary(&check->local->plan, verdict);
-    AUTO_FREE char *method = xformat("%s, NCCL %s%s", show_size((uint64_t)verdict->bytes).text,
+    check->local->summary = probe_summary(&check->local->plan, result);
+    AUTO_FREE char *method = xformat("%s, NCCL %s%s", show_size((uint64_t)result->bytes).text,
                                      field_text(check->local->summary, "nccl_version"),
                                      check->local->plan.python ? " through PyTorch" : "");
     double floor = check->config->min_busbw;
@@ -148,46 +147,48 @@ static int accept_verdict(const struct preflight *check, const struct probe_resu
         say("all-reduce verified on %s (%s); one GPU has no bus bandwidth; the check took %s",
             which.data, method, time_taken(check).text);
         return floor > 0 && check->local->config->meeting.rdzv.most <= 1
-                   ? concern(check, false, "--min-busbw does not apply to one GPU")
+                   ? warn_or_fail(check, false, "--min-busbw does not apply to one GPU")
                    : 0;
     }
     say("all-reduce verified on %s: bus bandwidth %.2f GB/s, algorithm %.2f GB/s (%s); the check "
         "took %s",
-        which.data, verdict->busbw, verdict->algbw, method, time_taken(check).text);
+        which.data, result->busbw, result->algbw, method, time_taken(check).text);
     AUTO_FREE char *slow = xformat("%s reached %.2f GB/s (stage measure), below --min-busbw %g",
-                                   which.data, verdict->busbw, floor);
-    return verdict->busbw < floor ? refuse(check, slow) : 0;
+                                   which.data, result->busbw, floor);
+    return result->busbw < floor ? refuse(check, slow) : 0;
 }
 
-static int reject_verdict(const struct preflight *check, const struct probe_result *verdict)
+static int reject_result(const struct preflight *check, const struct probe_result *result)
 {
-    if (verdict->status == PROBE_NO_LIBRARY)
-        return concern(
+    if (result->status == PROBE_NO_LIBRARY)
+        return warn_or_fail(
             check, true,
             "the all-reduce check was skipped: %s; name the files with --nccl-lib and --cudart-lib",
-            verdict->failure);
-    if (verdict->status == PROBE_INTERRUPTED)
-        return concern(check, true, "the all-reduce check was not finished: %s", verdict->failure);
+            result->failure);
+    if (result->status == PROBE_INTERRUPTED)
+        return warn_or_fail(check, true, "the all-reduce check was not finished: %s",
+                            result->failure);
     if (!check->allocation->chosen)
-        return concern(check, true,
-                       "the all-reduce check did not pass, which matters if this job uses NCCL: "
-                       "%s\nthe check took %s",
-                       verdict->failure, time_taken(check).text);
-    return refuse(check, verdict->failure);
+        return warn_or_fail(
+            check, true,
+            "the all-reduce check did not pass, which matters if this job uses NCCL: "
+            "%s\nthe check took %s",
+            result->failure, time_taken(check).text);
+    return refuse(check, result->failure);
 }
 
 static int probe(const struct preflight *check, struct strv *fixes)
 {
-    AUTO_PROBE_RESULT struct probe_result verdict = preflight_probe(check->local, fixes);
+    AUTO_PROBE_RESULT struct probe_result result = preflight_probe(check->local, fixes);
     if (supervisor_check_stop(check->err) < 0)
         return -1;
-    if (verdict.status != PROBE_PASSED)
-        return reject_verdict(check, &verdict);
-    if (verdict.failure &&
-        concern(check, false, "the all-reduce passed through PyTorch, but in our own probe %s",
-                verdict.failure) < 0)
+    if (result.status != PROBE_PASSED)
+        return reject_result(check, &result);
+    if (result.failure &&
+        warn_or_fail(check, false, "the all-reduce passed through PyTorch, but in our own probe %s",
+                     result.failure) < 0)
         return -1;
-    return accept_verdict(check, &verdict);
+    return accept_result(check, &result);
 }
 
 /* The all-reduce can pass on a card that the driver knows to be faulty. */
@@ -205,7 +206,7 @@ static int review_health(const struct preflight *check)
             check_describe_faults(&faults, card);
         }
     }
-    return faults.length ? concern(check, false, "%.3000s", faults.data) : 0;
+    return faults.length ? warn_or_fail(check, false, "%.3000s", faults.data) : 0;
 }
 
 static int read_libraries(const struct preflight *check, struct question *search)
@@ -218,15 +219,16 @@ static int read_libraries(const struct preflight *check, struct question *search
     if (supervisor_check_stop(check->err) < 0)
         return -1;
     if (!local->libraries.document)
-        return concern(check, true,
-                       "the all-reduce check was skipped: the search for the NCCL of %s %s",
-                       local->python, check->err->text);
+        return warn_or_fail(check, true,
+                            "the all-reduce check was skipped: the search for the NCCL of %s %s",
+                            local->python, check->err->text);
     if (check_torch_lacks_cuda(&local->libraries))
-        return concern(check, false,
-                       "torch %s of %s was built without CUDA, so it cannot use these GPUs, and "
-                       "the check tests an NCCL that it will not load\ninstall a CUDA build of "
-                       "torch, or choose another interpreter with --python",
-                       local->libraries.torch_version, local->python);
+        return warn_or_fail(
+            check, false,
+            "torch %s of %s was built without CUDA, so it cannot use these GPUs, and "
+            "the check tests an NCCL that it will not load\ninstall a CUDA build of "
+            "torch, or choose another interpreter with --python",
+            local->libraries.torch_version, local->python);
     return 0;
 }
 
@@ -246,7 +248,7 @@ static int run(const struct preflight *check, struct question *library_search, s
     if (local->python && read_libraries(check, library_search) < 0)
         return -1;
     if (!local->plan.gpus.count)
-        say("the all-reduce check was skipped: it can run on none of the job's GPUs");
+        say("the all-reduce check was skipped: it cannot run on any of the job's GPUs");
     return local->plan.gpus.count && (local->libraries.document || !local->python)
                ? probe(check, fixes)
                : 0;

@@ -5,15 +5,15 @@
 #include "launcher/process/loop.h"
 #include "rendezvous/interface.h"
 
-static void replace(struct probe_result *verdict, struct probe_result newer)
+static void replace(struct probe_result *result, struct probe_result newer)
 {
-    probe_result_free(verdict);
-    *verdict = newer;
+    probe_result_free(result);
+    *result = newer;
 }
 
-static bool hung_in_first_allreduce(const struct probe_result *verdict)
+static bool hung_in_first_allreduce(const struct probe_result *result)
 {
-    return verdict->status == PROBE_HUNG && verdict->stage == STAGE_VERIFY;
+    return result->status == PROBE_HUNG && result->stage == STAGE_VERIFY;
 }
 
 static char *find_workaround(const struct local_check *check, const struct probe_result *failed,
@@ -33,7 +33,7 @@ static char *find_workaround(const struct local_check *check, const struct probe
                : workaround_find(&diagnosis, &plan->gpus, failed, advice);
 }
 
-/* Such a cure for one node would cut it off from the others, or slow them all. */
+/* Such a fix on one node would disconnect it from the others, or slow them all. */
 static bool changes_network(const struct strv *changes)
 {
     for (size_t i = 0; i < changes->count; i++)
@@ -55,7 +55,7 @@ static bool changes_file(const struct strv *changes, char *const *env)
 }
 
 static void apply(struct local_check *check, const char *found, struct strv *fixes,
-                  struct probe_result *verdict)
+                  struct probe_result *result)
 {
     AUTO_STRV struct strv changes = strv_split(found, " ");
     if (changes_file(&changes, check->env.items)) {
@@ -70,28 +70,28 @@ static void apply(struct local_check *check, const char *found, struct strv *fix
     for (size_t i = 0; i < changes.count; i++)
         strv_add(fixes, changes.items[i]);
     local_check_change_env(check, &changes);
-    replace(verdict, allreduce_run_again(&check->plan));
+    replace(result, allreduce_run_again(&check->plan));
 }
 
 static void run_with_whole_timeout(const struct probe_plan *plan, struct probe_result *hung)
 {
-    say("no setting was found to cure it; giving it the whole --check-timeout of %s",
+    say("no setting fixes it; trying again with the full --check-timeout of %s",
         show_duration(plan->timeout).text);
     struct probe_result again = allreduce_run_again(plan);
-    /* What holds the GPU now may be the probe that hung, which the driver does not let die. */
+    /* What holds the GPU now may be the probe that hung, if it is stuck in the driver. */
     if (again.status == PROBE_INTERRUPTED)
         probe_result_free(&again);
     else
         replace(hung, again);
 }
 
-static void add_advice(struct probe_result *verdict, const char *advice)
+static void add_advice(struct probe_result *result, const char *advice)
 {
     char *both = xformat("%s\nfix: %s\nif your script sets this itself, set it before gpulaunch "
                          "instead: the check cannot see what the script will do",
-                         verdict->failure, advice);
-    free_at(&verdict->failure);
-    verdict->failure = both;
+                         result->failure, advice);
+    free_at(&result->failure);
+    result->failure = both;
 }
 
 struct probe_result preflight_probe(struct local_check *check, struct strv *fixes)
@@ -102,26 +102,26 @@ struct probe_result preflight_probe(struct local_check *check, struct strv *fixe
     AUTO_TEXT struct text advice = {0};
     AUTO_FREE char *found = NULL;
     plan->patience = FIRST_ALLREDUCE_TIMEOUT;
-    struct probe_result verdict = local_check_allreduce(check);
+    struct probe_result result = local_check_allreduce(check);
     plan->patience = 0;
-    bool hung = hung_in_first_allreduce(&verdict);
+    bool hung = hung_in_first_allreduce(&result);
     if (hung) {
-        say("the first all-reduce has not finished after %s; looking for a setting that cures it",
-            show_duration(verdict.seconds[STAGE_VERIFY]).text);
-        found = find_workaround(check, &verdict, began, &advice);
+        say("the first all-reduce has not finished after %s; looking for a setting that fixes it",
+            show_duration(result.seconds[STAGE_VERIFY]).text);
+        found = find_workaround(check, &result, began, &advice);
     }
-    if (hung && !found && verdict.seconds[STAGE_VERIFY] >= FIRST_ALLREDUCE_TIMEOUT)
-        run_with_whole_timeout(plan, &verdict);
+    if (hung && !found && result.seconds[STAGE_VERIFY] >= FIRST_ALLREDUCE_TIMEOUT)
+        run_with_whole_timeout(plan, &result);
     if (!found)
-        local_check_ask_torch(check, &verdict);
-    if (config->apply_fix && allreduce_failed(&verdict)) {
-        say_warning("the check failed, so --apply-fix looks for a workaround: %s", verdict.failure);
-        found = hung ? found : find_workaround(check, &verdict, began, &advice);
+        local_check_ask_torch(check, &result);
+    if (config->apply_fix && allreduce_failed(&result)) {
+        say_warning("the check failed, so --apply-fix looks for a workaround: %s", result.failure);
+        found = hung ? found : find_workaround(check, &result, began, &advice);
         say_warning("--apply-fix: %s", text_get(&advice));
         if (found)
-            apply(check, found, fixes, &verdict);
+            apply(check, found, fixes, &result);
     } else if (found) {
-        add_advice(&verdict, advice.data);
+        add_advice(&result, advice.data);
     }
-    return verdict;
+    return result;
 }

@@ -5,7 +5,7 @@
 #include "launcher/process/helper.h"
 #include "launcher/process/supervisor.h"
 
-#define ORDERLY_END 10 /* seconds for ncclCommDestroy, and then for SIGKILL to work */
+#define EXIT_SECONDS 10 /* seconds for ncclCommDestroy, and then for SIGKILL to work */
 
 struct run {
     const struct probe_plan *plan;
@@ -43,9 +43,9 @@ static void collect(struct run *run)
             probe_note(rank, message);
         if (!run->helpers[i].child.running && !rank->ended)
             rank->ended = helper_describe_end(&run->helpers[i]);
-        /* A crash outranks an error seen in the same instant, which may be its echo. */
+        /* Prefer a crash to an error seen at the same time, which the crash may have caused. */
         if (probe_failed(rank) &&
-            (reported < 0 || !rank->last_word || run->ranks[reported].last_word))
+            (reported < 0 || !rank->last_message || run->ranks[reported].last_message))
             reported = (int)i;
     }
     if (run->first_failed < 0)
@@ -84,24 +84,24 @@ static void time_stage(struct run *run)
 static void supervise(struct run *run)
 {
     double deadline = loop_now() + run->plan->timeout;
-    for (double patience;; supervisor_wait(fmin(deadline, patience))) {
+    for (double verify_end;; supervisor_wait(fmin(deadline, verify_end))) {
         collect(run);
         time_stage(run);
         bool limited = run->plan->patience > 0 && run->stage == STAGE_VERIFY;
-        patience = limited ? run->stage_began + run->plan->patience : INFINITY;
-        run->verify_timed_out = loop_now() >= patience;
+        verify_end = limited ? run->stage_began + run->plan->patience : INFINITY;
+        run->verify_timed_out = loop_now() >= verify_end;
         relay_offers(run);
         size_t answered = 0;
         size_t ended = 0;
         for (size_t i = 0; i < run->count; i++) {
-            answered += run->ranks[i].last_word != NULL;
+            answered += run->ranks[i].last_message != NULL;
             ended += run->ranks[i].ended != NULL;
         }
         if (answered == run->count)
-            deadline = fmin(deadline, loop_now() + ORDERLY_END);
+            deadline = fmin(deadline, loop_now() + EXIT_SECONDS);
         if (run->first_failed >= 0 || ended == run->count ||
-            loop_now() >= fmin(deadline, patience) ||
-            (run->plan->span && run->plan->span->is_called_off(run->plan->span)) ||
+            loop_now() >= fmin(deadline, verify_end) ||
+            (run->plan->span && run->plan->span->is_cancelled(run->plan->span)) ||
             supervisor_stop_requests()->first)
             return;
     }
@@ -124,28 +124,28 @@ struct probe_result probe_run(const struct probe_plan *plan)
                       .ranks = ranks,
                       .first_failed = -1,
                       .stage_began = loop_now()};
-    struct probe_result verdict = {.status = PROBE_ERROR};
+    struct probe_result result = {.status = PROBE_ERROR};
     if (start(&run, &err) < 0) {
-        verdict.failure = xstrdup(err.text);
+        result.failure = xstrdup(err.text);
     } else {
         supervise(&run);
         for (size_t i = 0; i < count; i++)
             ranks[i].output = xstrdup(text_get(&helpers[i].output));
-        verdict = probe_conclude(plan, ranks, run.first_failed, run.verify_timed_out);
+        result = probe_conclude(plan, ranks, run.first_failed, run.verify_timed_out);
         for (size_t i = 0; i < count; i++)
-            verdict.killed |= helper_was_killed(&helpers[i]);
-        verdict.stage = run.stage;
-        memcpy(verdict.seconds, run.seconds, sizeof verdict.seconds);
+            result.killed |= helper_was_killed(&helpers[i]);
+        result.stage = run.stage;
+        memcpy(result.seconds, run.seconds, sizeof result.seconds);
         AUTO_TEXT struct text times = {0};
-        probe_describe_times(&times, &verdict);
+        probe_describe_times(&times, &result);
         say_verbose("the probe's stages took: %s", times.data);
     }
     if (supervisor_stop_requests()->first)
-        verdict.status = PROBE_INTERRUPTED;
+        result.status = PROBE_INTERRUPTED;
     for (size_t i = 0; i < count; i++) {
         helper_close(&helpers[i]);
         probe_progress_free(&ranks[i]);
     }
-    supervisor_kill_children(SCOPE_TASK, ORDERLY_END);
-    return verdict;
+    supervisor_kill_children(SCOPE_TASK, EXIT_SECONDS);
+    return result;
 }

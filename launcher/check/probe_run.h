@@ -1,5 +1,4 @@
-/* Runs one probe of health/probe/probe.h to its verdict. All of its processes are gone on return.
- */
+/* Runs one probe of health/probe/probe.h. All of its processes have ended when it returns. */
 #pragma once
 
 #include "health/probe/probe.h"

@@ -28,7 +28,7 @@ def trace(library: str) -> dict[str, str]:
     if not os.path.exists(library):
         return {}
     env = dict(os.environ, LD_TRACE_LOADED_OBJECTS="1")
-    # LD_PRELOAD cannot hold a space or a colon, so such a folder is entered and not named.
+    # LD_PRELOAD cannot hold a space or a colon, so run in such a folder and use a relative path.
     folder, name = os.path.split(library)
     awkward = re.search(r"[\s:]", library)
     env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} {'./' + name if awkward else library}"

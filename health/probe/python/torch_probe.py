@@ -36,18 +36,18 @@ def join(channel: Channel, request: dict[str, Any]) -> None:
     import torch.distributed as dist
 
     rank, ranks, host = request["rank"], request["ranks"], request["host"]
-    patience = timedelta(days=1)  # the supervisor owns the deadline
+    timeout = timedelta(days=1)  # the supervisor owns the deadline
     # Each store is told of one rank, or rank 0's would wait for ranks that do not know its port.
     if rank == 0:
         with socket.socket() as reserved:
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(("", 0))
             port = reserved.getsockname()[1]
-            store = dist.TCPStore(host, port, 1, True, patience)
+            store = dist.TCPStore(host, port, 1, True, timeout)
         channel.gather([host, port])
     else:
         host, port = channel.gather(None)[0]
-        store = dist.TCPStore(host, port, 1, False, patience)
+        store = dist.TCPStore(host, port, 1, False, timeout)
     channel.send(stage="init")
     if request["without"]:  # see leave_out_settings in probe_session.c
         torch.cuda.nccl.unique_id()  # type: ignore[no-untyped-call]
@@ -55,7 +55,7 @@ def join(channel: Channel, request: dict[str, Any]) -> None:
             del os.environ[name]
     # Torch 2.5 logs a bare store's repr(), which raises where no name server answers.
     wrapped = dist.PrefixStore("probe", store)
-    dist.init_process_group("nccl", store=wrapped, rank=rank, world_size=ranks, timeout=patience)
+    dist.init_process_group("nccl", store=wrapped, rank=rank, world_size=ranks, timeout=timeout)
     # Torch starts NCCL at the first collective, and that time is not the first all-reduce's.
     dist.all_reduce(torch.zeros(1, device="cuda"), async_op=True)
 
@@ -129,7 +129,7 @@ def main() -> None:
     try:
         probe(channel, request)
     except Exception as error:
-        # A call that this torch lacks says nothing of the GPUs.
+        # A call that this torch lacks is not a fault of the GPUs.
         missing = isinstance(error, (AttributeError, TypeError))
         channel.send(error=f"{type(error).__name__}: {error}"[:2000], missing=missing)
     os._exit(0)  # after a failure, torch's own clean-up may wait for the peers

@@ -48,7 +48,7 @@ def configure(settings: str, pid: int, visible: str | None) -> None:
     State.address, State.rank, State.interval = address, int(rank), float(interval)
     State.timeout = timedelta(seconds=float(timeout)) or None
     State.pid, State.visible = pid, visible
-    os.register_at_fork(after_in_child=hang_up)
+    os.register_at_fork(after_in_child=disconnect)
 
 
 def connected() -> bool:
@@ -59,7 +59,7 @@ def connected() -> bool:
         return False
 
 
-def hang_up() -> None:
+def disconnect() -> None:
     """A forked child must not keep the connection: its end tells the launcher that we are gone."""
     if connected():
         os.close(State.fd)
@@ -221,7 +221,7 @@ def beat_until_failure() -> None:
     try:
         beat()
     except BaseException:
-        send(beat=None)  # or the launcher would take our silence for the rank's
+        send(beat=None)  # or the launcher would think that the rank is frozen
 
 
 def on_init() -> None:

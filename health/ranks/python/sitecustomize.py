@@ -1,7 +1,7 @@
-"""gpulaunch's hook into a rank's Python. It only reports; the launcher judges.
+"""gpulaunch's hook into a rank's Python. It only reports; the launcher decides.
 
 This part runs at every start, so it is small and imports nothing. reporter.py, beside it, is
-run when there is something to say. A failure in either costs a feature, never the job.
+run when there is something to say. A failure in either must never fail the job.
 """
 
 import atexit
@@ -28,7 +28,7 @@ reporter: "dict[str, Any]" = {}
 sources: "list[bytes]" = []
 
 
-def tell(event: str, *arguments: object) -> None:
+def report(event: str, *arguments: object) -> None:
     try:
         if not reporter:
             names = {"__name__": "gpulaunch_reporter"}
@@ -42,13 +42,13 @@ def tell(event: str, *arguments: object) -> None:
 
 def patch(module: "Any") -> None:
     if module.__name__ != "argparse":
-        tell("on_import", module)
+        report("on_import", module)
         return
     # A usage error is printed and turned into SystemExit, which no hook sees.
     error = module.ArgumentParser.error
 
     def report_error(parser: object, message: str) -> None:
-        tell("on_usage_error", message)
+        report("on_usage_error", message)
         error(parser, message)
 
     module.ArgumentParser.error = report_error
@@ -81,7 +81,7 @@ def on_exit() -> None:
     # sys.last_value covers scripts that replace sys.excepthook.
     error = getattr(sys, "last_value", None)
     if reporter or error or os.environ.get("CUDA_VISIBLE_DEVICES") != VISIBLE:
-        tell("on_exit", error)
+        report("on_exit", error)
 
 
 def install() -> None:
@@ -95,7 +95,7 @@ def install() -> None:
 
     def excepthook(kind: "Any", error: BaseException, traceback: "Any") -> None:
         if getattr(sys, "last_value", None) is error:  # and not the script printing a handled one
-            tell("on_exception", error)
+            report("on_exception", error)
         previous(kind, error, traceback)
 
     sys.excepthook = excepthook
@@ -105,7 +105,7 @@ def install() -> None:
         patch(sys.modules["argparse"])
 
 
-def give_way() -> None:
+def run_hidden_sitecustomize() -> None:
     """Leaves the search path, and runs the sitecustomize that this one hides."""
     sys.path[:] = [entry for entry in sys.path if entry != HERE]
     rest = [entry for entry in os.environ.pop("PYTHONPATH", "").split(":") if entry != HERE]
@@ -122,7 +122,7 @@ def give_way() -> None:
 
 
 try:
-    give_way()
+    run_hidden_sitecustomize()
 finally:
     if SETTINGS and sys.version_info >= (3, 8):
         install()
