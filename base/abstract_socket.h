@@ -1,5 +1,5 @@
-/* A name that one process at a time can hold, across users, and that the kernel frees when the
- * holder dies: an abstract socket. It covers one network namespace. */
+/* Abstract sockets, used as locks. Only one process of any user can bind a name, and the kernel
+ * frees it when that process dies. The names are local to one network namespace. */
 #pragma once
 
 #include "base/strv.h"
@@ -15,9 +15,8 @@ int abstract_bind(const char *name);
 int abstract_connect(const char *name);
 /* False only if it is certain that nobody listens on it. */
 bool abstract_is_listening(const char *name);
-/* The process at the other end of a connection: anyone on the machine can reach, or hold, a name.
- */
+/* The process at the other end. Check it: any user can bind a name or connect to one. */
 struct ucred abstract_peer(int fd);
-/* Adds what follows `prefix` in each name that is held in the network namespace of `pid`, or in
- * ours for 0. It disturbs no holder, and may miss a name while other sockets come and go. */
+/* Lists the bound names that start with `prefix`, without it, in the network namespace of `pid` (0
+ * for ours). It connects to nothing, and may miss a name while other sockets open and close. */
 int abstract_list(struct strv *names, const char *prefix, pid_t pid);

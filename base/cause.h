@@ -20,13 +20,13 @@ enum cause_kind {
     CAUSE_OUTPUT,
 };
 
-/* A zeroed one is a success. The other members count only with a `kind`. */
+/* A zeroed struct means success. The other members are valid only if `kind` is set. */
 struct cause {
     enum cause_kind kind;
     int exit_code;
     int rank; /* -1 if no one rank is at fault */
     int gpu;
-    char *host; /* NULL for this one */
+    char *host; /* NULL for this host */
     char *message;
     json_t *exception; /* as the hook sent it, or NULL */
 };

@@ -4,7 +4,7 @@
 #include "base/json.h"
 #include "base/text.h"
 
-/* Where a helper finds its end. */
+/* The descriptor of the channel in a helper. */
 #define CHANNEL_FD 3
 /* A longer line is dropped, so a peer cannot exhaust the reader's memory. */
 #define CHANNEL_LINE_MAX ((size_t)256 * 1024)
@@ -15,13 +15,13 @@ struct channel {
     bool skipping; /* inside an overlong line */
 };
 
-/* Takes the message over. Returns -1 if the peer is gone or does not read. */
+/* Takes ownership of `message`. Returns -1 if the peer is gone or does not read. */
 int channel_send(int fd, json_t *message);
-/* For a helper: names its next step, so that a hang or a crash can be placed. */
+/* For a helper: reports its next step, so that we can say where it hung or crashed. */
 void channel_announce(const char *stage);
 /* One read. Gives the bytes read, 0 at the end, or -1 if nothing is there yet. */
 int channel_fill(struct channel *channel);
-/* The next whole message, or NULL. Lines that are no JSON object are passed over. */
+/* The next whole message, or NULL. Lines that are not a JSON object are ignored. */
 json_t *channel_next(struct channel *channel);
 /* For a blocking descriptor: waits for a message, and gives NULL at the end. */
 json_t *channel_receive(struct channel *channel);

@@ -42,14 +42,14 @@ __attribute__((returns_nonnull)) char *xstrndup(const char *text, size_t length)
 __attribute__((returns_nonnull)) char *xformat(const char *format, ...) PRINTF_LIKE(1, 2);
 __attribute__((returns_nonnull)) char *xvformat(const char *format, va_list args) PRINTF_LIKE(1, 0);
 
-/* Both keep errno, and leave NULL or -1 behind. */
+/* Both preserve errno, and set the variable to NULL or -1. */
 void free_at(void *pointer);
 void close_at(int *fd);
 
 /* Moves a descriptor out of an AUTO_CLOSE variable. */
 int take_fd(int *fd);
 
-/* A fallible function returns -1 and fills its caller's error; only commands print it. */
+/* A function that can fail returns -1 and fills its caller's error; only commands print it. */
 enum exit_code {
     EXIT_USAGE = 2,
     EXIT_TIMEOUT = 124,

@@ -10,7 +10,7 @@ struct dl_symbol {
 };
 
 /* A library's functions are listed once, as X(REQUIRED or OPTIONAL, result, name, parameters). */
-/* NOLINTNEXTLINE(bugprone-macro-parentheses): it declares, and is no expression */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration, not an expression */
 #define DL_POINTER(need, result, name, parameters) result(*name) parameters;
 #define DL_REQUIRED(type, name) {#name, offsetof(type, name), true},
 #define DL_OPTIONAL(type, name) {#name, offsetof(type, name), false},

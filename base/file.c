@@ -11,7 +11,7 @@
 char *file_read(const char *path_format, ...)
 {
     FORMAT_ARGUMENTS(path, path_format);
-    /* O_NONBLOCK: a FIFO in the file's place must not hold us. */
+    /* O_NONBLOCK: the path may be a FIFO, which would block. */
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
     if (fd < 0)
         return NULL;
@@ -85,16 +85,17 @@ char *path_behind_links(const char *path)
 
 int file_write_and_rename(const char *path, const char *content, mode_t mode, bool sync)
 {
-    AUTO_FREE char *draft = xformat("%s.%d.tmp", path, getpid());
-    AUTO_CLOSE int fd = open(draft, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, mode);
+    AUTO_FREE char *temporary = xformat("%s.%d.tmp", path, getpid());
+    AUTO_CLOSE int fd =
+        open(temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW | O_CLOEXEC, mode);
     if (fd >= 0 && file_write_all(fd, content, strlen(content)) == 0) {
         if (sync)
             fdatasync(fd);
-        if (close(take_fd(&fd)) == 0 && rename(draft, path) == 0)
+        if (close(take_fd(&fd)) == 0 && rename(temporary, path) == 0)
             return 0;
     }
     int cause = errno;
-    unlink(draft);
+    unlink(temporary);
     errno = cause;
     return -1;
 }
@@ -145,7 +146,7 @@ static int remove_entry(const char *path, const struct stat *info, int kind, str
 
 void file_remove_tree(const char *path)
 {
-    /* With one descriptor, since the lack of them may be why the job is ending. */
+    /* Use one descriptor only: the job may be ending because they ran out. */
     nftw(path, remove_entry, 1, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
 }
 

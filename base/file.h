@@ -16,7 +16,7 @@ int file_write_all(int fd, const char *bytes, size_t length);
 int file_write(const char *path, int flags, const char *content);
 /* Writes a new file beside `path`, and renames it. Readers see the old content or the new. */
 int file_write_and_rename(const char *path, const char *content, mode_t mode, bool sync);
-/* The same behind any links. A device or a pipe is written in place. */
+/* The same, but follows symbolic links. A device or a pipe is written in place. */
 int file_replace(const char *path, const char *content);
 /* Copies from `offset` to the present end of the file, and moves `offset` there. It stops at that
  * end because the writer may be faster than `to`. Fails only if `to` does. */

@@ -7,7 +7,11 @@ json_t *encode_text(const char *bytes)
     if (!bytes)
         return json_null();
     AUTO_TEXT struct text valid = {0};
-    text_add_utf8(&valid, bytes);
+    while (*bytes) {
+        size_t length = utf8_decode(bytes, &(uint32_t){0});
+        text_add(&valid, length ? bytes : "\xef\xbf\xbd", length ? length : 3);
+        bytes += length ? length : 1;
+    }
     return json_string(text_get(&valid));
 }
 

@@ -1,24 +1,24 @@
-/* Jansson, with text repaired on the way in and readers that tolerate what is missing. */
+/* Helpers for Jansson: they repair invalid UTF-8, and give defaults for missing fields. */
 #pragma once
 
 #include "base/strv.h"
 
 #include <jansson.h>
 
-/* A string from any bytes; null from NULL. Jansson itself refuses invalid UTF-8. */
+/* A string from any bytes, with U+FFFD for invalid UTF-8, which Jansson refuses; null from NULL. */
 json_t *encode_text(const char *bytes);
 /* null for a negative number, which means unknown throughout this project. */
 json_t *encode_known(json_int_t number);
 
-/* Adds the fields of `fields`, which it takes over. Jansson has this only from 2.13 on. */
+/* Adds the fields of `fields`, and frees it. Jansson has this only from 2.13 on. */
 void fields_add(json_t *object, json_t *fields);
 
 /* The strings of an array; other items are left out. */
 struct strv decode_texts(const json_t *array);
 
-/* "" if the field is absent or no string. */
+/* "" if the field is absent or not a string. */
 const char *field_text(const json_t *object, const char *key);
-/* -1 if the field is absent or no integer. */
+/* -1 if the field is absent or not an integer. */
 json_int_t field_int(const json_t *object, const char *key);
 double field_number(const json_t *object, const char *key);
 bool field_bool(const json_t *object, const char *key);
@@ -43,7 +43,7 @@ struct field {
     const char *: FIELD_TEXT, json_t *: FIELD_JSON)}
 /* clang-format on */
 
-/* A missing field is as from the readers above, or NULL. Pointers lead into `object`. */
+/* Missing fields get the defaults of field_*, or NULL. Pointers point into `object`. */
 void fields_read(void *to, const struct field *fields, const json_t *object);
 /* NULL and negative integers become null. */
 json_t *fields_write(const void *from, const struct field *fields);

@@ -52,7 +52,7 @@ bool kill_all_children(double seconds)
             signal_child_group(children.items[i], SIGKILL);
         if (clock_now() >= deadline)
             return false;
-        /* An adoption comes with no signal, hence the timeout. */
+        /* No signal announces a newly adopted orphan, so poll. */
         struct timespec pause = clock_timespec(0.01);
         sigtimedwait(&ended, NULL, &pause);
     }

@@ -15,8 +15,8 @@ static int set_on_both_ends(const struct kill_pipe *kill_pipe, int command, int 
     return first < 0 || second < 0 ? -1 : 0;
 }
 
-/* gVisor fires as soon as O_ASYNC is set on a writable end, so that comes before there is an owner.
- * Until it is armed, the wire carries a signal that does nothing. */
+/* gVisor sends the signal as soon as O_ASYNC is set on a writable end, so set the owner last. Until
+ * kill_pipe_enable, the signal is the harmless SIGURG. */
 int kill_pipe_set_group(const struct kill_pipe *kill_pipe, pid_t group)
 {
     if (set_on_both_ends(kill_pipe, F_SETSIG, SIGURG) < 0 ||
@@ -38,7 +38,7 @@ void kill_pipe_release(struct kill_pipe *kill_pipe)
     close_at(&kill_pipe->ends[1]);
 }
 
-static bool fires_when_closing(int end)
+static bool signals_when_closed(int end)
 {
     sigset_t harmless;
     sigemptyset(&harmless);
@@ -48,12 +48,12 @@ static bool fires_when_closing(int end)
         return false;
     if (kill_pipe_set_group(&kill_pipe, getpid()) == 0)
         close_at(&kill_pipe.ends[end]);
-    bool fired = sigtimedwait(&harmless, NULL, &(struct timespec){0}) == SIGURG;
+    bool signalled = sigtimedwait(&harmless, NULL, &(struct timespec){0}) == SIGURG;
     kill_pipe_release(&kill_pipe);
-    return fired;
+    return signalled;
 }
 
 bool kill_pipe_works(void)
 {
-    return fires_when_closing(0) && fires_when_closing(1);
+    return signals_when_closed(0) && signals_when_closed(1);
 }

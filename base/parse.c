@@ -6,10 +6,10 @@
 #include <strings.h>
 
 #define DIGITS "0123456789"
-#define LONGEST_DURATION 1e9 /* 31 years: anything more is a slip, and overflows timers */
+#define LONGEST_DURATION 1e9 /* 31 years: more is a mistake, and overflows timers */
 
-/* Gives the ASCII twin of a character, 0 to drop it, or -1 if it has none. */
-static int ascii_twin(uint32_t c)
+/* Gives the ASCII equivalent of a character, 0 to drop it, or -1 if it has none. */
+static int ascii_equivalent(uint32_t c)
 {
     if (c >= 0xff01 && c <= 0xff5e)
         return (int)(c - 0xfee0);
@@ -34,12 +34,12 @@ char *parse_clean(const char *typed)
     while (*typed) {
         uint32_t character;
         size_t length = utf8_decode(typed, &character);
-        int twin = length ? ascii_twin(character) : -1;
+        int ascii = length ? ascii_equivalent(character) : -1;
         length = length ? length : 1;
-        if (twin < 0)
+        if (ascii < 0)
             text_add(&clean, typed, length);
-        else if (twin > 0)
-            text_printf(&clean, "%c", twin);
+        else if (ascii > 0)
+            text_printf(&clean, "%c", ascii);
         typed += length;
     }
     const char *start = text_get(&clean);
@@ -143,9 +143,9 @@ bool parse_duration(const char *typed, double *seconds)
 {
     AUTO_FREE char *clean = parse_clean(typed);
     double value;
-    if (!parse_number(clean, &value) && !scan_clock(clean, &value) && !scan_units(clean, &value))
-        return false;
-    if (value > LONGEST_DURATION)
+    bool parsed =
+        parse_number(clean, &value) || scan_clock(clean, &value) || scan_units(clean, &value);
+    if (!parsed || value > LONGEST_DURATION)
         return false;
     *seconds = value;
     return true;

@@ -19,7 +19,7 @@ bool parse_size(const char *typed, int64_t *bytes);
 /* 1, true, yes, on, and their opposites. */
 bool parse_bool(const char *typed, bool *value);
 
-/* How many characters must be changed, added or left out to make one the other, case aside. */
+/* The edit distance, ignoring case. */
 size_t parse_distance(const char *a, const char *b);
 /* The candidate that `typed` most likely misspells, or NULL. The list ends in NULL. */
 const char *parse_nearest(const char *typed, const char *const *candidates);

@@ -41,8 +41,7 @@ static void add_listed(struct pids *pids, const char *numbers)
         pids_add(pids, (pid_t)pid);
 }
 
-/* After `unshare --pid` without a new mount, /proc numbers processes as the outer namespace does.
- */
+/* After `unshare --pid` without a new mount, /proc shows the pids of the outer namespace. */
 static bool proc_is_foreign(void)
 {
     static pid_t checked_as;
@@ -145,14 +144,6 @@ static void add_children(struct pids *children, pid_t parent)
     }
 }
 
-static void add_if_own_child(struct pids *children, pid_t pid)
-{
-    siginfo_t info;
-    if (waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
-        !pids_has(children, pid))
-        pids_add(children, pid);
-}
-
 struct pids proc_own_children(void)
 {
     AUTO_FREE char *self = file_link("/proc/self");
@@ -164,7 +155,11 @@ struct pids proc_own_children(void)
         AUTO_FREE char *inner = proc_is_foreign() ? proc_status(listed.items[i], "NSpid") : NULL;
         AUTO_PIDS struct pids names = {0};
         add_listed(&names, inner);
-        add_if_own_child(&children, names.count ? names.items[names.count - 1] : listed.items[i]);
+        pid_t pid = names.count ? names.items[names.count - 1] : listed.items[i];
+        siginfo_t info;
+        if (waitid(P_PID, (id_t)pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 &&
+            !pids_has(&children, pid))
+            pids_add(&children, pid);
     }
     return children;
 }
@@ -242,7 +237,7 @@ struct strv proc_split(const struct text *content)
 
 int proc_signal(const struct proc *proc, int signal)
 {
-    /* Opened before the start time is compared, the descriptor leaves no gap for a new owner. */
+    /* Open the pidfd before comparing the start time, so the pid cannot be reused in between. */
     AUTO_CLOSE int pidfd = (int)syscall(SYS_pidfd_open, proc->pid, 0);
     struct proc now;
     if (!proc_read(proc->pid, &now) || now.started != proc->started)

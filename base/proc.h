@@ -5,7 +5,6 @@
 #include "base/text.h"
 
 #define AUTO_PIDS __attribute__((cleanup(pids_free)))
-
 #define AUTO_PROCS __attribute__((cleanup(procs_free)))
 
 struct pids {
@@ -37,7 +36,7 @@ struct procs {
     size_t count;
 };
 
-/* Those of `all`, which has parents first, that are one of `roots` or below one. No zombies. */
+/* `roots` and their descendants, without zombies. `all` must list parents first. */
 struct procs procs_family(const struct procs *all, const struct pids *roots);
 void procs_free(struct procs *procs);
 
@@ -56,16 +55,16 @@ struct procs proc_descendants(pid_t root, bool (*skip)(const struct proc *));
 /* Whether it has an open file whose path matches a shell pattern. */
 bool proc_has_open(pid_t pid, const char *pattern);
 
-/* Whether that very process still has a thread, and with it its files and memory. */
+/* Whether the same process, by start time, still has a thread, and so its files and memory. */
 bool proc_is_alive(const struct proc *proc);
 /* Seconds since it started. */
 double proc_age(const struct proc *proc);
-/* Reads "cmdline", "environ" or "maps", a constant. False if it is empty, as in the middle of an
- * exec, or if the process is stuck. */
+/* `file` is "cmdline", "environ" or "maps", as a string literal. False if it is empty, as in the
+ * middle of an exec, or if the process is stuck. */
 bool proc_read_memory(const struct proc *proc, const char *file, struct text *content);
-/* Whether it waits in the kernel, or one of its threads has kept us from reading its memory. */
+/* Whether it is in uninterruptible sleep, or an earlier read of its memory is still blocked. */
 bool proc_is_stuck(const struct proc *proc);
-/* In uninterruptible sleep. */
+/* Whether any of its threads is in uninterruptible sleep. */
 bool proc_has_thread_in_kernel(pid_t pid);
 struct strv proc_split(const struct text *content);
 /* Each is empty if it cannot be read. */
@@ -77,5 +76,5 @@ char *proc_command(const struct proc *proc);
 /* Adds "pid 12 (python upload.py)". */
 void proc_describe(struct text *text, pid_t pid, bool with_user);
 
-/* Signals that very process, and not a later owner of its pid. */
+/* Signals this process, and never a later one that reuses its pid. */
 int proc_signal(const struct proc *proc, int signal);

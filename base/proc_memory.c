@@ -1,5 +1,5 @@
-/* The files of /proc/PID that are read from the process's memory. Any one of its threads that is
- * stuck in a driver or a file system may hold the lock on that for ever. */
+/* Reads the files of /proc/PID that come from the process's memory. Such a read can block for ever,
+ * if a thread of that process is stuck in a driver or file system with the memory lock. */
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
@@ -19,7 +19,7 @@ struct reading {
     struct task *task;
 };
 
-/* Readings that were given up on, so that no second thread waits for the same lock. */
+/* Reads that timed out and still block. We start no second thread for the same process. */
 static struct {
     struct reading **items;
     size_t count;

@@ -79,7 +79,7 @@ struct span {
     size_t length; /* 0 for none */
 };
 
-/* The secret that the name at `at` is, or leads to. */
+/* The secret at `at`: the word itself, the password in its URL, or the value after it. */
 static struct span secret_at(const char *at, size_t length)
 {
     const char *after = at + length;

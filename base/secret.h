@@ -3,10 +3,10 @@
 
 #include "base/json.h"
 
-/* A copy of a command line with "(secret)" for each value that is plainly one. */
+/* A copy of a command line, with "(secret)" in place of each value that is clearly a secret. */
 struct strv secret_hide_in_words(char *const *words);
-/* From now on this value, or those that this command line has, are hidden in any text. Call both
- * before there are threads. The first takes NULL. */
+/* From now on, secret_hide hides this value (which may be NULL), or the secrets in this command
+ * line. Call both before starting threads. */
 void secret_remember(const char *value);
 void secret_remember_words(char *const *words);
 char *secret_hide(const char *text);

@@ -6,8 +6,8 @@
 #include <sys/stat.h>
 
 static struct pids own_sessions;
-static bool windows_seen;        /* a tmux or screen has been below us */
-static struct strv master_pipes; /* the other ends of those that ssh masters hold */
+static bool saw_tmux_or_screen;  /* a tmux or screen has been below us */
+static struct strv master_pipes; /* the other ends of the pipes that ssh masters hold */
 static struct pids shared_groups;
 
 static bool listens_on_unix_socket(pid_t pid)
@@ -67,7 +67,7 @@ static bool shares_our_stderr(pid_t pid)
     return ours && its && strcmp(ours, its) == 0 && strcmp(ours, "/dev/null") != 0;
 }
 
-/* What outlives its window is handed to us, like any orphan below us. */
+/* A process that outlives its tmux or screen window becomes our child, like any orphan. */
 static bool came_from_a_server(const struct proc *orphan)
 {
     AUTO_STRV struct strv env = proc_environment(orphan);
@@ -75,8 +75,8 @@ static bool came_from_a_server(const struct proc *orphan)
     pid_t screen = screen_named_in(env.items);
     if ((tmux && tmux != tmux_named_in(environ)) || (screen && screen != screen_named_in(environ)))
         return true;
-    /* One that hides its variables, as setproctitle does, may have; unless it has our output. */
-    return windows_seen && orphan->address_space && !env_get(env.items, "GPULAUNCH_JOB_ID") &&
+    /* setproctitle hides the variables. Assume a window then, unless it shares our stderr. */
+    return saw_tmux_or_screen && orphan->address_space && !env_get(env.items, "GPULAUNCH_JOB_ID") &&
            !shares_our_stderr(orphan->pid);
 }
 
@@ -94,7 +94,7 @@ static char *pipe_end(pid_t pid, const char *fd, bool other_end)
 static void note_server(const struct proc *server)
 {
     bool is_master = strcmp(server->name, "ssh") == 0;
-    windows_seen |= !is_master;
+    saw_tmux_or_screen |= !is_master;
     AUTO_STRV struct strv fds =
         is_master ? file_list("/proc/%d/fd", server->pid) : (struct strv){0};
     for (size_t i = 0; i < fds.count; i++) {

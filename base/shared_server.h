@@ -11,9 +11,9 @@ pid_t shared_server_named_in(char *const *env);
 /* A session that this process has started is always the job's. */
 void job_note_session(pid_t session);
 void job_forget_session(pid_t session);
-/* As proc_own_children, less those that are not the job's. `spared`, unless NULL, gets those. */
+/* Our children that belong to the job. The others are added to `spared`, unless it is NULL. */
 struct pids job_children(struct pids *spared);
-/* All of the job that is below this process, parents first. */
+/* Our descendants that belong to the job, parents first. */
 struct procs job_descendants(void);
-/* Whether either of the two has found a process in this group that is not the job's. */
+/* Whether the two calls above found a process in this group that is not the job's. */
 bool job_group_is_shared(pid_t group);

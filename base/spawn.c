@@ -34,15 +34,15 @@ static int place_descriptors(const int *wanted)
 }
 
 /* Other threads may hold locks at the fork, so only system calls from here on. */
-static _Noreturn void become(const struct spawn *spawn, const struct kill_pipe *kill_pipe,
-                             pid_t parent, int report)
+static _Noreturn void exec_in_child(const struct spawn *spawn, const struct kill_pipe *kill_pipe,
+                                    pid_t parent, int report)
 {
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     if (kill_pipe_set_group(kill_pipe, getpid()) == 0)
         kill_pipe_enable(kill_pipe);
     if (getppid() != parent)
-        _exit(EXIT_SETUP); /* it died before we asked to be told */
+        _exit(EXIT_SETUP); /* the parent died before PR_SET_PDEATHSIG */
     if (report < SPAWN_FDS)
         report = fcntl(report, F_DUPFD_CLOEXEC, SPAWN_FDS);
     if (place_descriptors(spawn->fds) == 0) {
@@ -50,7 +50,7 @@ static _Noreturn void become(const struct spawn *spawn, const struct kill_pipe *
             sched_setaffinity(0, spawn->cpus_size, spawn->cpus);
         if (inherited_files.rlim_max)
             setrlimit(RLIMIT_NOFILE, &inherited_files);
-        /* Other ignored signals stay so, as nohup wants; this one is how we ask a child to stop. */
+        /* Other ignored signals stay ignored, for nohup. We need SIGTERM to stop the child. */
         signal(SIGTERM, SIG_DFL);
         sigset_t none;
         sigemptyset(&none);
@@ -74,14 +74,12 @@ int spawn_child(const struct spawn *spawn, struct child *child, struct error *er
     if (kill_pipe_open(&child->kill_pipe) == 0 && pipe2(report, O_CLOEXEC | O_NONBLOCK) == 0)
         pid = fork();
     if (pid == 0)
-        become(spawn, &child->kill_pipe, parent, report[1]);
+        exec_in_child(spawn, &child->kill_pipe, parent, report[1]);
     close_at(&report[1]);
     child->exec_fd = report[0];
     if (pid < 0) {
-        error_set(err, EXIT_SETUP,
-                  "cannot start %s: %s; see the limits on processes and open files (ulimit -u, "
-                  "ulimit -n)",
-                  spawn->argv[0], strerror(errno));
+        error_set(err, EXIT_SETUP, "cannot start %s: %s; " SEE_LIMITS, spawn->argv[0],
+                  strerror(errno));
         child_release(child);
         return -1;
     }

@@ -1,11 +1,13 @@
-/* The one way in which a program is started: in a session of its own, tied to this process by a
- * parent-death signal and a tripwire. It does not wait for exec, which a dead disk can block. */
+/* Starts every child: in its own session, with a parent-death signal and a kill pipe, so that it
+ * dies with this process. It does not wait for exec, which can block on a hung file system. */
 #pragma once
 
 #include "base/common.h"
 #include "base/kill_pipe.h"
 
 #include <sched.h>
+
+#define SEE_LIMITS "see the limits on processes and open files (ulimit -u, ulimit -n)"
 
 enum { SPAWN_FDS = 5, SPAWN_INHERIT = 0, SPAWN_NULL = -1 };
 
@@ -37,7 +39,7 @@ int spawn_child(const struct spawn *spawn, struct child *child, struct error *er
 void child_ended(struct child *child, int status);
 void child_release(struct child *child);
 
-/* The shell's reading of a wait status: the exit code, or 128 plus the signal. */
+/* As in a shell: the exit code, or 128 plus the signal. */
 int status_exit_code(int status);
 /* "exited with code 3", "was killed by SIGSEGV". */
 char *status_describe(int status);

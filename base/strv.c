@@ -18,10 +18,8 @@ void strv_add(struct strv *vector, const char *item)
 
 void strv_addf(struct strv *vector, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    add_owned(vector, xvformat(format, args));
-    va_end(args);
+    FORMAT_ARGUMENTS(item, format);
+    strv_add(vector, item);
 }
 
 struct strv strv_copy(char *const *items)
@@ -49,6 +47,14 @@ bool strv_has(const struct strv *vector, const char *item)
         if (strcmp(vector->items[i], item) == 0)
             return true;
     return false;
+}
+
+char *strv_join(const struct strv *vector, const char *separator)
+{
+    struct text joined = {0};
+    for (size_t i = 0; i < vector->count; i++)
+        text_printf(&joined, "%s%s", i ? separator : "", vector->items[i]);
+    return text_take(&joined);
 }
 
 char *strv_command(const struct strv *vector)

@@ -17,6 +17,7 @@ struct strv strv_copy(char *const *items);
 /* Empty fields are left out. */
 struct strv strv_split(const char *text, const char *separators);
 bool strv_has(const struct strv *vector, const char *item);
+char *strv_join(const struct strv *vector, const char *separator);
 /* The items as a shell command. */
 char *strv_command(const struct strv *vector);
 void strv_free(struct strv *vector);

@@ -11,5 +11,6 @@ struct task *task_start(void (*work)(void *), void *context);
 struct task *task_start_or_run(void (*work)(void *), void *context);
 /* Blocks for at most `seconds`. Gives whether the work is done. */
 bool task_wait(struct task *task, double seconds);
-/* `release`, unless NULL, gets the context as soon as the work is done. Takes NULL. */
+/* Does not wait. `release`, unless NULL, is called with the context once the work is done. `*task`
+ * may be NULL. */
 void task_drop(struct task **task, void (*release)(void *));

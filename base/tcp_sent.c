@@ -7,9 +7,6 @@
 #include <linux/sock_diag.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 #define OPEN_FOR_SENDING (1U << 1 | 1U << 8) /* ESTABLISHED and CLOSE_WAIT */

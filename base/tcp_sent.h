@@ -10,6 +10,6 @@ struct tcp_sent {
     uint64_t bytes;
 };
 
-/* Sorted by inode; none where the kernel does not say. */
+/* Sorted by inode. Empty if the kernel does not support the query. */
 struct tcp_sent *tcp_sent_read(size_t *count);
 const struct tcp_sent *tcp_sent_find(const struct tcp_sent *all, size_t count, unsigned inode);

@@ -11,28 +11,16 @@ void text_add(struct text *text, const char *bytes, size_t length)
     text->data[text->length] = '\0';
 }
 
-PRINTF_LIKE(2, 0) static void add_formatted(struct text *text, const char *format, va_list args)
-{
-    AUTO_FREE char *piece = xvformat(format, args);
-    text_add(text, piece, strlen(piece));
-}
-
 void text_printf(struct text *text, const char *format, ...)
 {
-    va_list args;
-    va_start(args, format);
-    add_formatted(text, format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(piece, format);
+    text_add(text, piece, strlen(piece));
 }
 
 void text_item(struct text *text, const char *separator, const char *format, ...)
 {
-    if (text->length)
-        text_add(text, separator, strlen(separator));
-    va_list args;
-    va_start(args, format);
-    add_formatted(text, format, args);
-    va_end(args);
+    FORMAT_ARGUMENTS(item, format);
+    text_printf(text, "%s%s", text->length ? separator : "", item);
 }
 
 void text_drop_front(struct text *text, size_t length)
@@ -131,16 +119,6 @@ void text_add_quoted(struct text *text, const char *word)
         text_printf(text, "'");
     } else {
         text_printf(text, "'%s'", word);
-    }
-}
-
-void text_add_utf8(struct text *text, const char *raw)
-{
-    while (*raw) {
-        uint32_t character;
-        size_t length = utf8_decode(raw, &character);
-        text_add(text, length ? raw : "\xef\xbf\xbd", length ? length : 3);
-        raw += length ? length : 1;
     }
 }
 

@@ -1,4 +1,4 @@
-/* A growing string, and the ways in which foreign text is made safe to show. */
+/* A growing string, and functions that make untrusted text safe to print. */
 #pragma once
 
 #include "base/common.h"
@@ -25,8 +25,6 @@ void text_free(struct text *text);
 void text_add_quoted(struct text *text, const char *word);
 /* Adds text for a terminal: controls other than newline and tab, and bad UTF-8, become \xNN. */
 void text_add_printable(struct text *text, const char *raw);
-/* Adds valid UTF-8, with U+FFFD for each bad byte. */
-void text_add_utf8(struct text *text, const char *raw);
 /* Adds ascending or unordered numbers as "0-3,7". */
 void text_add_numbers(struct text *text, const int *numbers, size_t count);
 

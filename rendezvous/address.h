@@ -19,7 +19,7 @@ union address address_far(int socket);
 /* "" for none. */
 struct label address_text(const union address *address);
 bool address_equal(const union address *a, const union address *b);
-/* Whether it can mean the same thing to another machine. */
+/* Whether another machine could use it: it is not loopback, and not the wildcard address. */
 bool address_is_public(const union address *address);
 /* Begins a connection, on a non-blocking socket. */
 int address_dial(union address address, int port);

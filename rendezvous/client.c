@@ -5,16 +5,16 @@
 
 #include <sys/epoll.h>
 
-#define CLOCK_DRIFT 1e-4 /* more than two quartz clocks part by */
+#define CLOCK_DRIFT 1e-4 /* an upper bound for two quartz clocks */
 
 int client_open(struct client *client, double now, struct error *err)
 {
     client->connection.now = client->connection.began = now;
     client->connection.next_notice = now + 1;
     client->answers = json_object();
-    client->clock_doubt = client->still = INFINITY;
+    client->clock_error = client->still = INFINITY;
     if ((client->connection.epoll = epoll_create1(EPOLL_CLOEXEC)) < 0)
-        return FAIL(err, EXIT_SETUP, "cannot link to the other nodes: %s; see ulimit -n",
+        return FAIL(err, EXIT_SETUP, "cannot connect to the other nodes: %s; see ulimit -n",
                     strerror(errno));
     return 0;
 }
@@ -34,21 +34,21 @@ static bool is_connecting(const struct client *client)
            !(client->start && client->connection.link);
 }
 
-static void hear_pong(struct client *client, const json_t *message)
+static void handle_pong(struct client *client, const json_t *message)
 {
     double clock = clock_now();
-    double doubt = (clock - client->pinged_clock) / 2;
-    client->clock_doubt += CLOCK_DRIFT * (client->pinged_at - client->lease_from);
-    if (doubt < client->clock_doubt) {
-        client->clock_doubt = doubt;
-        client->clock_offset = field_number(message, "clock") - (clock - doubt);
+    double error = (clock - client->pinged_clock) / 2;
+    client->clock_error += CLOCK_DRIFT * (client->pinged_at - client->reachable_at);
+    if (error < client->clock_error) {
+        client->clock_error = error;
+        client->clock_offset = field_number(message, "clock") - (clock - error);
     }
-    client->lease_from = client->pinged_at;
+    client->reachable_at = client->pinged_at;
     client->awaits_pong = false;
     client->others_write = field_bool(message, "writing");
 }
 
-static void hear_of_round(struct client *client, const char *kind, const json_t *message)
+static void handle_round_message(struct client *client, const char *kind, const json_t *message)
 {
     json_t *value = json_object_get(message, "value");
     if (strcmp(kind, "answer") == 0) {
@@ -67,11 +67,11 @@ static void hear_of_round(struct client *client, const char *kind, const json_t 
     }
 }
 
-static void hear(struct client *client, json_t *message)
+static void handle_message(struct client *client, json_t *message)
 {
     const char *kind = field_text(message, "is");
     if (strcmp(kind, "pong") == 0) {
-        hear_pong(client, message);
+        handle_pong(client, message);
     } else if (strcmp(kind, "notice") == 0 && !client->quitting) {
         client->connection.notice(field_text(message, "text"), field_bool(message, "warning"));
     } else if (strcmp(kind, "start") == 0 && !client->start) {
@@ -81,29 +81,29 @@ static void hear(struct client *client, json_t *message)
         client->over = true;
         cause_from_json(&client->ending, json_object_get(message, "value"));
     } else if (client->start && field_int(message, "round") == client->membership.round) {
-        hear_of_round(client, kind, message);
+        handle_round_message(client, kind, message);
     }
 }
 
-/* Even a link that was closed in good order may have been closed by something in between. */
+/* Even a normal close may come from a proxy or NAT, while the other nodes keep running. */
 static void lose_endpoint(struct client *client, const char *why)
 {
     const struct rdzv_settings *rdzv = &client->connection.rdzv;
     AUTO_FREE char *endpoint = connect_describe_endpoint(rdzv);
     AUTO_FREE char *text =
-        xformat("%s at %s %s\nthe job cannot go on without it",
+        xformat("%s at %s %s\nthe job cannot continue without it",
                 rdzv->is_static ? "node 0" : "the endpoint's node", endpoint, why);
     client->cut_off = !rdzv->is_static && !client->over;
     give_up(client, text);
 }
 
-static void review_silence(struct client *client)
+static void check_silence(struct client *client)
 {
     const struct connection *connection = &client->connection;
     bool may_train = !client->alarmed && !client->stopping && !client->over && !client->quitting;
     AUTO_FREE char *text =
-        silence_review(&client->silence, &connection->rdzv, "the endpoint's node", connection->now,
-                       client->lease_from, may_train ? client->still : -1);
+        silence_check(&client->silence, &connection->rdzv, "the endpoint's node", connection->now,
+                      client->reachable_at, may_train ? client->still : -1);
     if (client->silence.too_long)
         lose_endpoint(client, text);
     else if (text)
@@ -114,44 +114,44 @@ static double ping_due(const struct client *client)
 {
     if (client->awaits_pong)
         return INFINITY;
-    /* The first few follow each other, to compare the clocks. */
+    /* Send the first few without a pause, to compare the clocks. */
     bool first = client->connection.link->wire.counts[true] < 3;
     return first ? client->connection.now
                  : client->pinged_at + fmin(1, client->connection.rdzv.silence / 8);
 }
 
-static void follow_link(struct client *client)
+static void serve_link(struct client *client)
 {
-    link_tend(client->connection.link);
-    link_pump(client->connection.link);
-    for (json_t *message; (message = link_next(client->connection.link)); json_decref(message))
-        hear(client, message);
-    if (link_is_broken(client->connection.link)) {
-        AUTO_FREE char *why = link_describe_break(client->connection.link);
+    struct connection *connection = &client->connection;
+    link_limit_backoff(connection->link);
+    link_pump(connection->link);
+    for (json_t *message; (message = link_next(connection->link)); json_decref(message))
+        handle_message(client, message);
+    if (link_is_broken(connection->link)) {
+        AUTO_FREE char *why = link_describe_break(connection->link);
         lose_endpoint(client, why);
         return;
     }
-    if (client->connection.now >= ping_due(client)) {
-        client->pinged_at = client->connection.now;
+    if (connection->now >= ping_due(client)) {
+        client->pinged_at = connection->now;
         client->pinged_clock = clock_now();
         client->awaits_pong = true;
         link_send(
-            client->connection.link, "ping",
+            connection->link, "ping",
             json_pack("{sf sb}", "still", fmin(client->still, 1e9), "writing", client->writing));
     }
-    if (!client->connection.server &&
-        (client->silence.warned ||
-         client->connection.now - client->lease_from >= client->connection.rdzv.silence))
-        review_silence(client);
+    if (!connection->server && (client->silence.warned ||
+                                connection->now - client->reachable_at >= connection->rdzv.silence))
+        check_silence(client);
 }
 
-/* Not while another launcher may be the true endpoint, or two jobs could start. */
-static void say_ready(struct client *client)
+/* Wait while another launcher may be the real endpoint, or two jobs could start. */
+static void send_ready(struct client *client)
 {
-    if (!client->ready || client->said_ready || !client->connection.link || is_connecting(client))
+    if (!client->ready || client->sent_ready || !client->connection.link || is_connecting(client))
         return;
     link_send(client->connection.link, "ready", NULL);
-    client->said_ready = true;
+    client->sent_ready = true;
 }
 
 void client_step(struct client *client, double now)
@@ -166,15 +166,15 @@ void client_step(struct client *client, double now)
     if (result == CONNECT_FAILED)
         give_up(client, connection->failure);
     if (result == CONNECT_WELCOMED) {
-        client->lease_from = client->pinged_at = connection->joined_at;
-        client->awaits_pong = client->said_ready = false;
+        client->reachable_at = client->pinged_at = connection->joined_at;
+        client->awaits_pong = client->sent_ready = false;
     }
-    say_ready(client);
+    send_ready(client);
     if (connection->link)
-        follow_link(client);
+        serve_link(client);
 }
 
-double client_rest(const struct client *client)
+double client_next_step_in(const struct client *client)
 {
     const struct connection *connection = &client->connection;
     if (!is_connecting(client) || connection->call)
@@ -191,10 +191,10 @@ void client_ready(struct client *client)
     client->membership = (struct membership){0};
     client->next_action = NEXT_END;
     json_object_clear(client->answers);
-    client->stopping = client->alarmed = client->quiet = client->writing = client->said_ready =
+    client->stopping = client->alarmed = client->quiet = client->writing = client->sent_ready =
         false;
     client->ready = true;
-    say_ready(client);
+    send_ready(client);
 }
 
 void client_send(struct client *client, const char *kind, json_t *fields)
@@ -203,11 +203,11 @@ void client_send(struct client *client, const char *kind, json_t *fields)
     link_send(client->connection.link, kind, fields);
 }
 
-void client_quit(struct client *client, const char *why, bool unfit)
+void client_quit(struct client *client, const char *why, bool failed)
 {
     if (!client->quitting)
         link_send(client->connection.link, "quit",
-                  json_pack("{so sb}", "why", encode_text(why), "unfit", unfit));
+                  json_pack("{so sb}", "why", encode_text(why), "unfit", failed));
     client->quitting = true;
 }
 

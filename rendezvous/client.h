@@ -1,5 +1,5 @@
-/* A node's side of rendezvous/server.h. It finds the endpoint, or becomes it, and then keeps what
- * the endpoint has said. Nothing here waits: the owner calls client_step, and reads the fields. */
+/* A node's side of rendezvous/server.h. It finds the endpoint, or becomes it, and then stores what
+ * the endpoint sends. Nothing here blocks: the owner calls client_step, and reads the fields. */
 #pragma once
 
 #include "base/cause.h"
@@ -8,47 +8,48 @@
 struct client {
     struct connection connection;
     bool ready;
-    bool said_ready;
+    bool sent_ready;
     bool quitting;
 
-    /* A ping that was answered gives a lease from when it was sent. */
+    /* The endpoint counts as reachable from the time at which the last answered ping was sent. */
     double still; /* set by the owner: for how long the ranks are known to have made no progress */
     double pinged_at;
     double pinged_clock;
     bool awaits_pong;
-    double lease_from;
+    double reachable_at;
     struct silence silence;
     bool writing; /* set by the owner: its ranks have been told to stop, and are saving */
     bool others_write;
-    double clock_offset; /* the endpoint's clock_now, less ours */
-    double clock_doubt;
+    double clock_offset; /* the endpoint's clock_now minus ours */
+    double clock_error;
 
     /* Of the latest round. */
     struct membership membership; /* its `round` is 0 until this node has a place */
     json_t *start;                /* owns its strings */
     json_t *answers;              /* by key */
     bool stopping;                /* the ranks must stop */
-    bool secondary;               /* because of an error that only follows from another rank's */
-    bool alarmed;                 /* this node has asked for that */
+    bool secondary;               /* because of a secondary error */
+    bool alarmed;                 /* this node has reported a failure */
     bool quiet;                   /* no node runs a rank */
     json_t *result;               /* the answer to "ended", once all have sent that */
     enum next_action next_action;
     int next_restart;
 
-    bool over; /* the job is, for this node */
+    bool over; /* the job has ended for this node */
     struct cause ending;
-    bool cut_off; /* the others may start again at any moment, so its ranks are killed at once */
+    bool cut_off; /* the others may restart at any time, so kill the ranks at once */
 };
 
 /* The caller fills in the connection's first three members. `client` must stay in place. */
 int client_open(struct client *client, double now, struct error *err);
-/* Call when the connection's epoll is readable, and after client_rest seconds. */
+/* Call when the connection's epoll is readable, and after client_next_step_in seconds. */
 void client_step(struct client *client, double now);
-double client_rest(const struct client *client);
-/* Asks for a place in the next round, and forgets the last. */
+double client_next_step_in(const struct client *client);
+/* Asks to join the next round, and forgets the last one. */
 void client_ready(struct client *client);
-/* Sends a message about the current round. Takes `fields` over. */
+/* Sends a message about the current round. Takes ownership of `fields`. */
 void client_send(struct client *client, const char *kind, json_t *fields);
-/* `why` is a predicate. The node's ranks must be gone before client_close. */
-void client_quit(struct client *client, const char *why, bool unfit);
+/* `why` follows the node's name in a message: "has left". `failed`: starting the node again would
+ * not help. The node's ranks must be gone before client_close. */
+void client_quit(struct client *client, const char *why, bool failed);
 void client_close(struct client *client);

@@ -1,8 +1,8 @@
-/* Who listens: node 0 of a static job. Under c10d, the node told so by is_host, or the first on
- * the machine that has the endpoint's address, or else the one given node rank 0.
+/* Which node listens: node 0 of a static job. Under c10d, the node with is_host=1, or the first on
+ * the machine that has the endpoint's address, or else the one with node rank 0.
  *
  * A node that listens although the address is not its own, as behind a Kubernetes service, also
- * calls that address. If another launcher answers, it gives way. */
+ * connects to that address. If another launcher answers, this node stops listening. */
 #include "rendezvous/client_connect.h"
 
 #include "base/host.h"
@@ -40,13 +40,11 @@ static bool should_listen(const struct connection *connection)
                               : rdzv->node_rank == 0 || endpoint_is_here(connection);
 }
 
-static void call(struct connection *connection, int fd, const char *callee, int port)
+static void begin_call(struct connection *connection, int fd)
 {
     connection->call = link_open(fd, connection->epoll, NULL, false, connection->rdzv.secret);
     connection->called_at = connection->now;
-    connection->introduced = false;
-    connection->port = port;
-    snprintf(connection->callee.text, sizeof connection->callee.text, "%s", callee);
+    connection->sent_join = false;
 }
 
 static void try_listening(struct connection *connection)
@@ -61,9 +59,11 @@ static void try_listening(struct connection *connection)
     if (choice < rdzv->port_choices &&
         (connection->server = server_open(rdzv, port, connection->reduce, &own, connection->now))) {
         rdzv->port += choice;
-        epoll_ctl(connection->epoll, EPOLL_CTL_ADD, server_fd(connection->server),
+        epoll_ctl(connection->epoll, EPOLL_CTL_ADD, connection->server->epoll,
                   &(struct epoll_event){.events = EPOLLIN});
-        call(connection, own, "", rdzv->port);
+        connection->callee = (struct label){""};
+        connection->port = rdzv->port;
+        begin_call(connection, own);
         return;
     }
     if (connection->cannot_listen)
@@ -87,26 +87,26 @@ static void note_failure(struct connection *connection, const char *why)
     link_close(&connection->call);
 }
 
-/* An answer that waiting will not change. */
-static void refused(struct connection *connection, const char *predicate, bool by_gpulaunch)
+/* Handles a refusal, which a retry would not change. `why` is a phrase as from wire_fault. */
+static void refused(struct connection *connection, const char *why, bool by_gpulaunch)
 {
     AUTO_FREE char *endpoint = connect_describe_endpoint(&connection->rdzv);
     const char *cannot_listen = connection->rdzv.is_static ? connection->cannot_listen : NULL;
     if ((connection->server && !by_gpulaunch) ||
         (connection->rdzv.port_choices > 1 && !cannot_listen))
-        note_failure(connection, predicate);
+        note_failure(connection, why);
     else
         connection->failure =
-            xformat("cannot join the job: what listens at %s %s%s%s%s", endpoint, predicate,
+            xformat("cannot join the job: the program at %s %s%s%s%s", endpoint, why,
                     cannot_listen ? "\nas node 0, this node should listen there, but " : "",
                     cannot_listen ? cannot_listen : "",
                     cannot_listen ? "; choose another --master-port" : "");
 }
 
-static void introduce(struct connection *connection)
+static void send_join(struct connection *connection)
 {
     const struct rdzv_settings *rdzv = &connection->rdzv;
-    connection->introduced = true;
+    connection->sent_join = true;
     connection->joined_at = connection->now;
     link_send(connection->call, "join",
               json_pack("{sI so ss so sb si si si si so so}", "uid", (json_int_t)geteuid(), "user",
@@ -117,7 +117,7 @@ static void introduce(struct connection *connection)
                         encode_text(rdzv->local_addr)));
 }
 
-static void settle(struct connection *connection, const json_t *welcome)
+static void handle_welcome(struct connection *connection, const json_t *welcome)
 {
     struct rdzv_settings *rdzv = &connection->rdzv;
     connection->link = connection->call;
@@ -127,23 +127,23 @@ static void settle(struct connection *connection, const json_t *welcome)
     rdzv->silence = field_number(welcome, "silence");
     rdzv->link_timeout = field_number(welcome, "link_timeout");
     int restarts = (int)field_int(welcome, "max_restarts");
-    AUTO_FREE char *text = xformat("the endpoint's --max-restarts %d holds for the job, not this "
-                                   "node's %d",
-                                   restarts, rdzv->max_restarts);
+    AUTO_FREE char *text =
+        xformat("the endpoint's --max-restarts %d is used for the job, not this node's %d",
+                restarts, rdzv->max_restarts);
     if (restarts != rdzv->max_restarts)
         connection->notice(text, true);
     rdzv->max_restarts = restarts;
 }
 
-static void give_way(struct connection *connection)
+static void stop_being_endpoint(struct connection *connection)
 {
-    epoll_ctl(connection->epoll, EPOLL_CTL_DEL, server_fd(connection->server), NULL);
+    epoll_ctl(connection->epoll, EPOLL_CTL_DEL, connection->server->epoll, NULL);
     link_close(&connection->link);
     server_close(&connection->server);
     connection->rdzv.is_host = 0;
 }
 
-static void follow_call(struct connection *connection)
+static void serve_call(struct connection *connection)
 {
     struct link *link = connection->call;
     link_pump(link);
@@ -153,12 +153,12 @@ static void follow_call(struct connection *connection)
     if (link->wire.state == WIRE_OPEN && !is_own && wire_is_loop(&link->wire)) {
         connection->rdzv.is_host = 1;
         link_close(&connection->call);
-    } else if (link->wire.state == WIRE_OPEN && !connection->introduced) {
+    } else if (link->wire.state == WIRE_OPEN && !connection->sent_join) {
         if (connection->server && !is_own)
-            give_way(connection);
-        introduce(connection);
+            stop_being_endpoint(connection);
+        send_join(connection);
     } else if (strcmp(field_text(reply, "is"), "welcome") == 0) {
-        settle(connection, reply);
+        handle_welcome(connection, reply);
     } else if (reply) {
         AUTO_FREE char *why = xformat("has refused this node: %s", field_text(reply, "why"));
         refused(connection, why, true);
@@ -168,7 +168,8 @@ static void follow_call(struct connection *connection)
         note_failure(connection, link->error ? strerror(link->error) : "it closed the connection");
     } else if (!is_own && !address_far(link->fd).any.sa_family) {
         if (waited > SECONDS_TO_CONNECT)
-            note_failure(connection, "no answer, as from a firewall or a machine that is down");
+            note_failure(connection,
+                         "no answer; a firewall may block it, or the machine may be down");
     } else if (!is_own &&
                waited > (connection->rdzv.port_choices > 1 || connection->rdzv.node_rank == 0
                              ? SECONDS_TO_GREET_AMONG_CHOICES
@@ -208,12 +209,12 @@ static void call_next(struct connection *connection)
     } else if (connection->next < found->count * (size_t)rdzv->port_choices) {
         const union address *address = &found->addresses[connection->next % found->count];
         connection->port = rdzv->port + (int)(connection->next++ / found->count);
-        struct label callee = connection->callee = address_text(address);
+        connection->callee = address_text(address);
         int fd = address_dial(*address, connection->port);
         if (fd < 0)
             note_failure(connection, strerror(errno));
         else
-            call(connection, fd, callee.text, connection->port);
+            begin_call(connection, fd);
     } else {
         if (!found->count)
             text_printf(&connection->tried, "the name does not resolve here (%s)", found->problem);
@@ -221,7 +222,7 @@ static void call_next(struct connection *connection)
     }
 }
 
-static void mind_the_time(struct connection *connection)
+static void check_timeout(struct connection *connection)
 {
     const struct rdzv_settings *rdzv = &connection->rdzv;
     bool expired = connection->now - connection->began > rdzv->dial_timeout;
@@ -233,13 +234,13 @@ static void mind_the_time(struct connection *connection)
     AUTO_FREE char *endpoint = connect_describe_endpoint(rdzv);
     AUTO_FREE char *text = xformat(
         "%s at %s: %s", rdzv->is_static ? "node 0" : "the endpoint", endpoint,
-        *tried ? tried : (connection->call ? "no answer yet" : "the name server is silent"));
+        *tried ? tried : (connection->call ? "no answer yet" : "the name server does not answer"));
     AUTO_FREE char *waiting = xformat("waiting for %s", text);
     if (expired)
         connection->failure = xformat(
             "gave up after %s on %s\nnobody is hosting the job there; %s",
             show_duration(rdzv->dial_timeout).text, text,
-            rdzv->is_static ? "start node 0, or mend --master-addr"
+            rdzv->is_static ? "start node 0, or fix --master-addr"
                             : "give the node at that address --rdzv-conf is_host=1, and start it");
     else
         connection->notice(waiting, false);
@@ -256,16 +257,16 @@ enum connect_result connect_step(struct connection *connection)
 {
     const struct link *call = connection->call;
     if (call)
-        follow_call(connection);
+        serve_call(connection);
     if (call && connection->link == call)
         return CONNECT_WELCOMED;
     if (!connection->failure && connect_is_unfinished(connection) && !connection->call &&
         connection->now >= connection->retry_at)
         call_next(connection);
-    /* With a MIN above 1, its own server keeps the time. */
+    /* With a MIN above 1, this node's own server applies the timeout. */
     if (!connection->failure && connect_is_unfinished(connection) &&
         (!connection->server || connection->rdzv.least == 1))
-        mind_the_time(connection);
+        check_timeout(connection);
     return connection->failure ? CONNECT_FAILED : CONNECT_WAITING;
 }
 

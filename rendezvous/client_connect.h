@@ -1,4 +1,4 @@
-/* Finds the endpoint, or becomes it, until the endpoint has welcomed this node. */
+/* Finds the endpoint, or becomes it, and joins the job. */
 #pragma once
 
 #include "rendezvous/server_internal.h"
@@ -12,15 +12,15 @@ struct connection {
     double now;
 
     struct server *server; /* if this is the endpoint */
-    struct link *link;     /* NULL until it has been welcomed, and after it is lost */
+    struct link *link;     /* NULL before this node has joined, and after the link is lost */
     double joined_at;      /* when it asked to join */
     char *failure;
 
     struct resolver *resolver;
-    size_t next;       /* among its addresses, times the choices of port */
-    struct link *call; /* until it has been welcomed */
-    bool introduced;
-    struct label callee;
+    size_t next;       /* the next pair of address and port to try */
+    struct link *call; /* the connection that is being tried */
+    bool sent_join;
+    struct label callee; /* its address; "" for this node's own server */
     int port;
     double began, called_at, retry_at, next_notice;
     struct text tried; /* in this pass over the addresses */

@@ -1,5 +1,7 @@
 #include "rendezvous/interface.h"
 
+#include "base/host.h"
+
 #include <ifaddrs.h>
 #include <net/if.h>
 #include <strings.h>
@@ -63,9 +65,7 @@ const char *interface_nccl_choice(const char *pattern, const struct strv *names)
 
 bool interface_is_local(const char *host)
 {
-    char own[HOST_NAME_MAX + 1] = "";
-    gethostname(own, sizeof own - 1);
-    if (strcasecmp(host, "localhost") == 0 || strcasecmp(host, own) == 0)
+    if (strcasecmp(host, "localhost") == 0 || strcasecmp(host, host_name()) == 0)
         return true;
     union address address = address_parse(host);
     return address.any.sa_family && (!address_is_public(&address) || *interface_of(&address).text);

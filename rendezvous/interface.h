@@ -6,9 +6,9 @@
 
 /* The interfaces that NCCL can use: running, with an address. */
 struct strv interface_list(void);
-/* Whether a value of NCCL_SOCKET_IFNAME admits this interface. */
+/* Whether a value of NCCL_SOCKET_IFNAME matches this interface. */
 bool interface_matches(const char *pattern, const char *name);
-/* How many of `names` it admits. */
+/* How many of `names` it matches. */
 size_t interface_count_matches(const char *pattern, const struct strv *names);
 /* The one that NCCL takes with this value, which may be empty; NULL for none. */
 const char *interface_nccl_choice(const char *pattern, const struct strv *names);

@@ -7,10 +7,9 @@
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
-#include <sys/socket.h>
 
 #define MOST_UNSENT (4 * WIRE_MESSAGE_MAX)
-#define LONGEST_PAUSE 5 /* seconds; the link ends if in an outage we cannot run for this long */
+#define LONGEST_PAUSE 5 /* seconds; in an outage, the link ends if we are frozen this long */
 #ifndef TCP_RTO_MAX_MS
 #define TCP_RTO_MAX_MS 44
 #endif
@@ -43,7 +42,7 @@ static void flush(struct link *link)
     if (sent >= 0) {
         text_drop_front(out, (size_t)sent);
     } else if (errno != EAGAIN && errno != EINTR) {
-        /* Reading ends it, after the other end's last words. EPIPE follows an orderly close. */
+        /* Let the reader end it, after the remaining data. EPIPE follows a normal close. */
         link->error = link->error || errno == EPIPE ? link->error : errno;
         text_free(out);
     }
@@ -71,9 +70,9 @@ struct link *link_open(int fd, int epoll, void *tag, bool is_endpoint, const cha
     return link;
 }
 
-/* TCP doubles its pauses, so after a minute's outage it would resend only a minute later. Before
- * Linux 6.15 the one way to shorten them is the user timeout, since no pause goes beyond that. */
-void link_tend(struct link *link)
+/* TCP doubles the time between retransmissions, so after a minute's outage it would resend only a
+ * minute later. Before Linux 6.15, only TCP_USER_TIMEOUT can limit that time. */
+void link_limit_backoff(struct link *link)
 {
     double waited = clock_now() - link->clean_at;
     struct tcp_info info = {0};
@@ -139,13 +138,13 @@ void link_close(struct link **link)
     free_at(link);
 }
 
-char *silence_review(struct silence *silence, const struct rdzv_settings *rdzv, const char *name,
-                     double now, double heard_at, double still)
+char *silence_check(struct silence *silence, const struct rdzv_settings *rdzv, const char *name,
+                    double now, double heard_at, double still)
 {
     double seconds = now - heard_at;
     bool silent = seconds >= rdzv->silence;
     bool allowed = !rdzv_is_elastic(rdzv) && still >= 0;
-    /* The link may be back by now, so the wait of a job that is stopping begins again. */
+    /* The link may be back by now, so a job that starts to stop gets a new full wait. */
     silence->allowed_at = allowed ? now : silence->allowed_at;
     allowed |= silence->allowed_at > heard_at && now < silence->allowed_at + rdzv->silence;
     silence->too_long = silent && (!allowed || fmin(seconds, fmax(0, still)) >= rdzv->link_timeout);
@@ -156,7 +155,8 @@ char *silence_review(struct silence *silence, const struct rdzv_settings *rdzv, 
     silence->warned = silent;
     if (!silent)
         return xformat("%s is no longer silent", name);
-    return xformat("%s has been silent for %s; the job ends if that lasts %s and the ranks make no "
-                   "progress either",
-                   name, show_duration(seconds).text, show_duration(rdzv->link_timeout).text);
+    return xformat(
+        "%s has been silent for %s; the job ends if this continues for %s and the ranks make no "
+        "progress either",
+        name, show_duration(seconds).text, show_duration(rdzv->link_timeout).text);
 }

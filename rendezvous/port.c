@@ -6,7 +6,6 @@
 #include "rendezvous/address.h"
 
 #include <poll.h>
-#include <sys/socket.h>
 
 static int bind_family(struct port *port, int family, int number)
 {
@@ -36,7 +35,7 @@ static int try_reserve(struct port *port, int number, bool listening)
 {
     if (bind_port(port, number) < 0)
         return -1;
-    /* Two sockets that are bound but not listening do not exclude each other. The claim does. */
+    /* Two bound sockets that do not listen can share a port, so also take a lock. */
     AUTO_FREE char *name = xformat("port/%d", port->number);
     port->lock = abstract_bind(name);
     if (port->lock < 0 && errno == EADDRINUSE)
@@ -88,17 +87,17 @@ void port_release(struct port *port)
     close_at(&port->lock);
 }
 
-static bool describe_socket_owner(struct text *text, const char *inode)
+static void describe_socket_owner(struct text *text, const char *inode, const char *uid)
 {
     AUTO_FREE char *link = xformat("socket:?%s?", inode);
     AUTO_PIDS struct pids all = proc_all();
     for (size_t i = 0; i < all.count; i++) {
         if (proc_has_open(all.items[i], link)) {
             proc_describe(text, all.items[i], true);
-            return true;
+            return;
         }
     }
-    return false;
+    text_printf(text, "a process of uid %s", uid);
 }
 
 static bool describe_from_tcp_table(struct text *text, const char *table, int number)
@@ -112,8 +111,7 @@ static bool describe_from_tcp_table(struct text *text, const char *table, int nu
         if (!colon || strtol(colon + 1, NULL, 16) != number ||
             strcmp(fields.items[INODE], "0") == 0)
             continue;
-        if (!describe_socket_owner(text, fields.items[INODE]))
-            text_printf(text, "a process of uid %s", fields.items[UID]);
+        describe_socket_owner(text, fields.items[INODE], fields.items[UID]);
         return true;
     }
     return false;

@@ -16,7 +16,7 @@ struct port {
  * SO_REUSEADDR, as PyTorch's does, bind the port beside it. The cause stays in errno. `port` is
  * PORT_NONE or one that is held; for the same number it is kept, with a new socket. */
 int port_reserve(struct port *port, int number, bool listening, struct error *err);
-/* Between attempts, if it is reserved: keeps any other program from binding it. */
+/* Between attempts, if it is reserved: listens on it, so that no other program can bind it. */
 void port_hold(struct port *port);
 /* Whether a connection waits to be accepted. */
 bool port_has_caller(const struct port *port);

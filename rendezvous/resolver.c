@@ -1,26 +1,16 @@
 #include "rendezvous/resolver.h"
 
+#include "base/task.h"
+
 #include <netdb.h>
-#include <pthread.h>
-#include <stdatomic.h>
 
 struct resolver {
-    atomic_int owners;
-    atomic_bool done;
-    char *name;
+    struct task *task; /* NULL if the result was known at once */
     struct resolved result;
+    char name[];
 };
 
-void resolver_drop(struct resolver **resolver)
-{
-    if (*resolver && atomic_fetch_sub(&(*resolver)->owners, 1) == 1) {
-        free((*resolver)->name);
-        free(*resolver);
-    }
-    *resolver = NULL;
-}
-
-static void *resolve(void *context)
+static void resolve(void *context)
 {
     struct resolver *resolver = context;
     struct resolved *result = &resolver->result;
@@ -33,30 +23,29 @@ static void *resolve(void *context)
         result->addresses[result->count++] = address_from(entry->ai_addr);
     if (code == 0)
         freeaddrinfo(found);
-    resolver->done = true;
-    resolver_drop(&resolver);
-    return NULL;
 }
 
 struct resolver *resolver_start(const char *name)
 {
-    struct resolver *resolver = xcalloc(1, sizeof *resolver);
-    resolver->name = xstrdup(name);
+    struct resolver *resolver = xcalloc(1, sizeof *resolver + strlen(name) + 1);
+    memcpy(resolver->name, name, strlen(name) + 1);
     resolver->result.addresses[0] = address_parse(name);
     resolver->result.count = resolver->result.addresses[0].any.sa_family != AF_UNSPEC;
     resolver->result.problem = "no thread could be started to look it up";
-    resolver->owners = 2;
-    pthread_t thread;
-    if (resolver->result.count || pthread_create(&thread, NULL, resolve, resolver) != 0) {
-        resolver->owners = 1;
-        resolver->done = true;
-    } else {
-        pthread_detach(thread);
-    }
+    resolver->task = resolver->result.count ? NULL : task_start(resolve, resolver);
     return resolver;
 }
 
 const struct resolved *resolver_result(const struct resolver *resolver)
 {
-    return resolver && resolver->done ? &resolver->result : NULL;
+    return resolver && (!resolver->task || task_wait(resolver->task, 0)) ? &resolver->result : NULL;
+}
+
+void resolver_drop(struct resolver **resolver)
+{
+    if (*resolver && (*resolver)->task)
+        task_drop(&(*resolver)->task, free);
+    else
+        free(*resolver);
+    *resolver = NULL;
 }

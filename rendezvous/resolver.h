@@ -1,4 +1,4 @@
-/* Resolves a name on a thread of its own, since a name server may take minutes to say nothing. */
+/* Resolves a name on a separate thread, since a name server may take minutes to time out. */
 #pragma once
 
 #include "rendezvous/address.h"
@@ -12,5 +12,5 @@ struct resolved {
 struct resolver *resolver_start(const char *name);
 /* NULL until it is known. */
 const struct resolved *resolver_result(const struct resolver *resolver);
-/* Does not wait. Takes NULL, and leaves it. */
+/* Does not wait. `*resolver` may be NULL, and is set to NULL. */
 void resolver_drop(struct resolver **resolver);

@@ -1,11 +1,12 @@
 #include "rendezvous/round.h"
 
-#define FOR_SLOTS(slot, round)                                                                     \
-    for (size_t i_ = 0; i_ < (round)->count && ((slot) = &(round)->slots[i_]); i_++)
+#define FOR_SLOTS(at, round)                                                                       \
+    for (struct slot * (at) = (round)->slots; (at) && (at) < (round)->slots + (round)->count;      \
+         (at)++)
 
 void round_open(struct round *round, const struct rdzv_settings *rdzv, double now)
 {
-    *round = (struct round){.rdzv = rdzv, .short_since = now, .quorum_since = INFINITY};
+    *round = (struct round){.rdzv = rdzv, .too_few_since = now, .quorum_since = INFINITY};
 }
 
 static bool is_present(const struct slot *slot)
@@ -21,7 +22,6 @@ static bool is_ready(const struct slot *slot)
 static size_t count_slots(const struct round *round, enum slot_state state)
 {
     size_t count = 0;
-    const struct slot *slot;
     FOR_SLOTS (slot, round)
         count += slot->state == state;
     return count;
@@ -30,7 +30,6 @@ static size_t count_slots(const struct round *round, enum slot_state state)
 int round_present(const struct round *round)
 {
     int count = 0;
-    const struct slot *slot;
     FOR_SLOTS (slot, round)
         count += is_present(slot);
     return count;
@@ -38,7 +37,6 @@ int round_present(const struct round *round)
 
 long round_holder(const struct round *round, int wanted)
 {
-    const struct slot *slot;
     FOR_SLOTS (slot, round)
         if (wanted >= 0 && is_present(slot) && slot->wanted == wanted)
             return slot - round->slots;
@@ -82,8 +80,8 @@ void round_node_ended(struct round *round, size_t slot)
         round->slots[slot].state = SLOT_ENDED;
 }
 
-/* A job of fixed size goes on with a spare, or spends a restart on waiting for the node to be
- * started again. Not after a silence: in such a job a node that is cut off keeps its ranks. */
+/* A fixed-size job continues with a spare node, or uses a restart to wait until the lost node is
+ * started again. Not after a timeout: in such a job, an unreachable node keeps its ranks. */
 static bool survives(struct round *round, enum departure how)
 {
     const struct rdzv_settings *rdzv = round->rdzv;
@@ -93,11 +91,11 @@ static bool survives(struct round *round, enum departure how)
         return false;
     if (round_present(round) >= rdzv->least)
         return true;
-    if (how == DEPARTURE_FAILED || round->depleted ||
-        (!round->paid && round->restarts >= rdzv->max_restarts))
+    if (how == DEPARTURE_FAILED || round->lost_finished_node ||
+        (!round->restart_counted && round->restarts >= rdzv->max_restarts))
         return false;
-    round->restarts += !round->paid;
-    round->paid = true;
+    round->restarts += !round->restart_counted;
+    round->restart_counted = true;
     return true;
 }
 
@@ -109,7 +107,7 @@ enum loss round_depart(struct round *round, size_t at, enum departure how)
     if (known || round->phase == ROUND_OVER || (slot->rank < 0 && !slot->is_host))
         return LOSS_HARMLESS;
     if (slot->finished && !slot->is_host) {
-        round->depleted = true;
+        round->lost_finished_node = true;
         return LOSS_HARMLESS;
     }
     if (slot->is_host || !survives(round, how)) {
@@ -118,7 +116,7 @@ enum loss round_depart(struct round *round, size_t at, enum departure how)
     }
     if (round->phase == ROUND_GATHERING)
         return LOSS_HARMLESS;
-    /* A failure that came first was most likely the ranks' way of noticing. */
+    /* If a rank failed just before, the lost node was probably the cause. */
     round->phase = ROUND_STOPPING;
     round->changing = true;
     return LOSS_RESTARTS;
@@ -127,7 +125,7 @@ enum loss round_depart(struct round *round, size_t at, enum departure how)
 void round_vacate(struct round *round, size_t slot, double gone_by)
 {
     if (round->slots[slot].state == SLOT_MEMBER)
-        round->fence = fmax(round->fence, gone_by);
+        round->lost_ranks_until = fmax(round->lost_ranks_until, gone_by);
     round->slots[slot] = (struct slot){.state = SLOT_FREE, .rank = -1};
 }
 
@@ -148,7 +146,6 @@ static void start(struct round *round)
     AUTO_FREE struct slot **queue = xcalloc(round->count, sizeof(struct slot *));
     AUTO_FREE struct slot **order = xcalloc(round->count, sizeof(struct slot *));
     int nodes = 0;
-    struct slot *slot;
     FOR_SLOTS (slot, round) {
         slot->rank = -1;
         if (is_ready(slot))
@@ -174,7 +171,7 @@ static void start(struct round *round)
     round->nodes = nodes;
     round->number++;
     round->phase = ROUND_RUNNING;
-    round->changing = round->depleted = round->paid = false;
+    round->changing = round->lost_finished_node = round->restart_counted = false;
 }
 
 static enum round_event gather(struct round *round, double now)
@@ -182,22 +179,21 @@ static enum round_event gather(struct round *round, double now)
     const struct rdzv_settings *rdzv = round->rdzv;
     int ready = 0;
     bool awaited = false;
-    const struct slot *slot;
     FOR_SLOTS (slot, round) {
         ready += is_ready(slot);
         awaited |= is_present(slot) && !is_ready(slot) && (slot->was_member || slot->is_host);
     }
-    /* A node that is here but not ready is bound by the limits of its own check. */
+    /* A node that has joined but is not ready needs no timeout here: its own check has one. */
     if (round_present(round) >= rdzv->least)
-        round->short_since = now;
-    if (now - round->short_since > rdzv->join_timeout) {
+        round->too_few_since = now;
+    if (now - round->too_few_since > rdzv->join_timeout) {
         round->phase = ROUND_OVER;
         return ROUND_EXPIRED;
     }
     round->quorum_since = ready < rdzv->least ? INFINITY : fmin(round->quorum_since, now);
     bool last_call =
         !round->number && ready < rdzv->most && now < round->quorum_since + rdzv->last_call;
-    if (ready < rdzv->least || awaited || last_call || now < round->fence)
+    if (ready < rdzv->least || awaited || last_call || now < round->lost_ranks_until)
         return ROUND_NOTHING;
     start(round);
     return ROUND_STARTED;
@@ -205,8 +201,7 @@ static enum round_event gather(struct round *round, double now)
 
 bool round_has_room(const struct round *round)
 {
-    bool ending = round->depleted || round->rdzv->once;
-    const struct slot *slot;
+    bool ending = round->lost_finished_node || round->rdzv->once;
     FOR_SLOTS (slot, round)
         ending |= slot->finished;
     return !ending && round->nodes < round->rdzv->most;
@@ -221,7 +216,6 @@ enum round_event round_step(struct round *round, double now)
     if (!count_slots(round, SLOT_MEMBER))
         return ROUND_ENDED;
     bool newcomer = false;
-    const struct slot *slot;
     FOR_SLOTS (slot, round)
         newcomer |= is_ready(slot);
     if (!newcomer || !round_has_room(round) || !round_alarm(round))
@@ -239,23 +233,22 @@ enum next_action round_conclude(struct round *round, bool failed, bool final, do
 {
     const struct rdzv_settings *rdzv = round->rdzv;
     bool all_finished = count_slots(round, SLOT_ENDED) == (size_t)round->nodes;
-    struct slot *slot;
     FOR_SLOTS (slot, round) {
         slot->was_member = slot->state == SLOT_ENDED;
         all_finished &= !slot->was_member || slot->finished;
         slot->finished = false;
         slot->state = slot->was_member ? SLOT_PREPARING : slot->state;
     }
-    /* Nobody starts a node again that has left with success. */
-    bool too_few = round->depleted && round_present(round) < rdzv->least;
+    /* A node that left after it succeeded will not be started again. */
+    bool too_few = round->lost_finished_node && round_present(round) < rdzv->least;
     enum next_action next_action =
         round->changing && !all_finished && !final
             ? NEXT_NEW_NODES
             : restart_rule(failed, final || too_few, round->restarts, rdzv->max_restarts);
-    round->paid |= next_action == NEXT_RESTART;
+    round->restart_counted |= next_action == NEXT_RESTART;
     round->restarts += next_action == NEXT_RESTART;
     round->phase = next_action == NEXT_END ? ROUND_OVER : ROUND_GATHERING;
-    round->short_since = now;
+    round->too_few_since = now;
     return next_action;
 }
 

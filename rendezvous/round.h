@@ -1,16 +1,16 @@
-/* Who is in the job, and when it starts anew. Pure: it is told what the nodes did, and says what
- * follows. Only the endpoint's launcher keeps one.
+/* Decides which nodes are in the job, and when it restarts. A state machine without I/O, which
+ * only the endpoint's launcher has.
  *
  *     GATHERING -> RUNNING -> STOPPING -> GATHERING, or OVER
  *
  * A round never starts while a rank of an earlier one may be alive: each member must have reported
- * itself swept, or be gone for certain. */
+ * that its processes have ended, or be gone for certain. */
 #pragma once
 
 #include "rendezvous/settings.h"
 
-enum round_phase { ROUND_GATHERING, ROUND_RUNNING, ROUND_STOPPING, ROUND_OVER };
-enum slot_state { SLOT_FREE, SLOT_PREPARING, SLOT_READY, SLOT_MEMBER, SLOT_ENDED };
+enum round_phase { ROUND_GATHERING = 0, ROUND_RUNNING, ROUND_STOPPING, ROUND_OVER };
+enum slot_state { SLOT_FREE = 0, SLOT_PREPARING, SLOT_READY, SLOT_MEMBER, SLOT_ENDED };
 
 struct slot {
     enum slot_state state;
@@ -35,26 +35,26 @@ struct round {
     struct slot *slots;
     size_t count;
     long arrivals;
-    bool changing; /* it is stopping for a change of members, and not for a failure */
-    bool depleted; /* a member has left after finishing */
-    bool paid;     /* a restart has been spent on the next round */
-    double short_since;
+    bool changing; /* it is stopping because the set of nodes changed, not for a failure */
+    bool lost_finished_node; /* a member has left after finishing */
+    bool restart_counted;    /* the next round is already counted as a restart */
+    double too_few_since;
     double quorum_since;
-    double fence; /* until when a lost node's ranks may be alive */
+    double lost_ranks_until; /* until when a lost node's ranks may be alive */
 };
 
 enum round_event {
-    ROUND_NOTHING,
+    ROUND_NOTHING = 0,
     ROUND_STARTED,
-    ROUND_GROWS,   /* the members must stop, to take a newcomer in */
+    ROUND_GROWS,   /* the members must stop, so that a new node can join */
     ROUND_ENDED,   /* call round_conclude */
-    ROUND_EXPIRED, /* too few came */
+    ROUND_EXPIRED, /* too few nodes joined in time */
 };
 
 enum departure {
     DEPARTURE_CLEAN,  /* its ranks are gone when its link closes */
     DEPARTURE_FAILED, /* likewise, but starting it again would not help */
-    DEPARTURE_UNSURE, /* it was cut off */
+    DEPARTURE_UNSURE, /* it is unreachable, and its ranks may still run */
 };
 enum loss { LOSS_HARMLESS, LOSS_RESTARTS, LOSS_FATAL };
 /* The numbers go over the wire. */
@@ -64,21 +64,21 @@ enum next_action { NEXT_END = 0, NEXT_RESTART = 1, NEXT_NEW_NODES = 2 };
 enum next_action restart_rule(bool failed, bool final, int restarts, int max_restarts);
 
 void round_open(struct round *round, const struct rdzv_settings *rdzv, double now);
-/* Gives its seat. */
+/* Gives the node's slot. */
 size_t round_join(struct round *round, int wanted, int ranks, bool is_host);
-/* The seat of the node that asked for this rank, or -1. */
+/* The slot of the node that asked for this rank, or -1. */
 long round_holder(const struct round *round, int wanted);
 void round_ready(struct round *round, size_t slot);
-/* Returns whether this is what stops the round. */
+/* Stops the round after a failure. False if it was not running. */
 bool round_alarm(struct round *round);
 void round_node_ended(struct round *round, size_t slot);
-/* The node will not go on. It keeps its seat until round_vacate. */
+/* The node is leaving. It keeps its slot until round_vacate. */
 enum loss round_depart(struct round *round, size_t slot, enum departure how);
 /* No rank of the node will be alive at `gone_by`. */
 void round_vacate(struct round *round, size_t slot, double gone_by);
-/* Whether a newcomer would make the job form anew. */
+/* Whether the job would restart to add a new node. */
 bool round_has_room(const struct round *round);
-/* Call until it gives nothing. */
+/* Call until it gives ROUND_NOTHING. */
 enum round_event round_step(struct round *round, double now);
 /* `final`: no restart would help. */
 enum next_action round_conclude(struct round *round, bool failed, bool final, double now);

@@ -6,16 +6,16 @@
 #include <sys/epoll.h>
 #include <sys/socket.h>
 
-#define REVIEW_EVERY 0.2
-#define SECONDS_TO_INTRODUCE 15
-#define SECONDS_OF_WRITING 5 /* that one ping vouches for */
-#define SECONDS_TO_KILL 2    /* for a node that has lost its link, or whose lease has run out */
+#define CHECK_EVERY 0.2
+#define SECONDS_TO_JOIN 15
+#define SECONDS_OF_WRITING 5 /* how long one ping's "writing" stays valid */
+#define SECONDS_TO_KILL 2    /* for a node to kill its ranks after it loses its link */
 
 static void end_job(struct server *server, json_t *result)
 {
     /* First, so that the next job on this port does not meet this one. */
     server_stop_listening(server);
-    server_tell(server, TO_ALL, "end", json_pack("{so}", "value", result));
+    server_broadcast(server, TO_ALL, "end", json_pack("{so}", "value", result));
 }
 
 static json_t *node_failure(enum cause_kind kind, char *host, char *message)
@@ -23,41 +23,42 @@ static json_t *node_failure(enum cause_kind kind, char *host, char *message)
     return cause_to_json(&(struct cause){kind, EXIT_SETUP, -1, -1, host, message, NULL});
 }
 
-static void depart(struct server *server, struct peer *peer, enum departure how, const char *why)
+static void handle_leave(struct server *server, struct peer *peer, enum departure how,
+                         const char *why)
 {
     AUTO_FREE char *name = members_name(server, peer);
     AUTO_FREE char *text = xformat("%s %s", name, why);
-    bool news = !peer_slot(server, peer)->leaving && server->round.phase != ROUND_OVER;
+    bool is_new = !peer_slot(server, peer)->leaving && server->round.phase != ROUND_OVER;
     enum loss loss = round_depart(&server->round, (size_t)peer->slot, how);
     if (loss == LOSS_FATAL)
         end_job(server,
                 node_failure(how == DEPARTURE_FAILED ? CAUSE_CHECK : CAUSE_NODE, peer->name, text));
-    else if (news)
-        server_tell(server, TO_ALL, "notice",
-                    json_pack("{so sb}", "text", encode_text(text), "warning", true));
+    else if (is_new)
+        server_broadcast(server, TO_ALL, "notice", server_notice(true, text));
     if (loss == LOSS_RESTARTS)
-        server_tell(server, TO_MEMBERS, "stop", json_object());
+        server_broadcast(server, TO_MEMBERS, "stop", json_object());
 }
 
-static void lose(struct server *server, struct peer *peer, enum departure how, const char *why)
+static void drop_peer(struct server *server, struct peer *peer, enum departure how, const char *why)
 {
-    /* Its lease began no later than we last heard from it. */
-    double knows_at = how == DEPARTURE_UNSURE ? peer->heard + server->rdzv->silence : server->now;
+    /* The node's own timeout started no later than its last message to us. */
+    double knows_at =
+        how == DEPARTURE_UNSURE ? peer->heard_at + server->rdzv->silence : server->now;
     bool quit = how == DEPARTURE_CLEAN && peer_slot(server, peer)->leaving;
-    depart(server, peer, how, why);
+    handle_leave(server, peer, how, why);
     round_vacate(&server->round, (size_t)peer->slot, quit ? 0 : knows_at + SECONDS_TO_KILL);
     link_close(&peer->link);
 }
 
-static void hear_member(struct server *server, struct peer *peer, const char *kind,
-                        const json_t *message)
+static void handle_member_message(struct server *server, struct peer *peer, const char *kind,
+                                  const json_t *message)
 {
     struct slot *slot = peer_slot(server, peer);
     if (strcmp(kind, "post") == 0) {
         exchange_post(server, slot, field_text(message, "key"), message);
     } else if (strcmp(kind, "alarm") == 0 && round_alarm(&server->round)) {
-        server_tell(server, TO_MEMBERS, "stop",
-                    json_pack("{sb}", "secondary", field_bool(message, "secondary")));
+        server_broadcast(server, TO_MEMBERS, "stop",
+                         json_pack("{sb}", "secondary", field_bool(message, "secondary")));
     } else if (strcmp(kind, "idle") == 0) {
         peer->idle = true;
         slot->finished = field_bool(message, "finished");
@@ -67,14 +68,14 @@ static void hear_member(struct server *server, struct peer *peer, const char *ki
     }
 }
 
-static void hear(struct server *server, struct peer *peer, const json_t *message)
+static void handle_message(struct server *server, struct peer *peer, const json_t *message)
 {
     const char *kind = field_text(message, "is");
-    peer->heard = server->now;
+    peer->heard_at = server->now;
     if (peer->slot < 0) {
         admission_join(server, peer, message);
     } else if (strcmp(kind, "ping") == 0) {
-        peer->moved = server->now - field_number(message, "still");
+        peer->progress_at = server->now - field_number(message, "still");
         if (field_bool(message, "writing"))
             server->writing_until = server->now + SECONDS_OF_WRITING;
         link_send(peer->link, "pong",
@@ -83,11 +84,12 @@ static void hear(struct server *server, struct peer *peer, const json_t *message
     } else if (strcmp(kind, "ready") == 0) {
         round_ready(&server->round, (size_t)peer->slot);
     } else if (strcmp(kind, "quit") == 0) {
-        depart(server, peer, field_bool(message, "unfit") ? DEPARTURE_FAILED : DEPARTURE_CLEAN,
-               field_text(message, "why"));
+        handle_leave(server, peer,
+                     field_bool(message, "unfit") ? DEPARTURE_FAILED : DEPARTURE_CLEAN,
+                     field_text(message, "why"));
     } else if (peer_slot(server, peer)->state == SLOT_MEMBER &&
                field_int(message, "round") == server->round.number) {
-        hear_member(server, peer, kind, message);
+        handle_member_message(server, peer, kind, message);
     }
 }
 
@@ -96,52 +98,50 @@ static void serve(struct server *server, struct peer *peer)
     if (peer->link)
         link_pump(peer->link);
     for (json_t *message; peer->link && (message = link_next(peer->link)); json_decref(message))
-        hear(server, peer, message);
+        handle_message(server, peer, message);
     if (!peer->link || !link_is_broken(peer->link))
         return;
     AUTO_FREE char *why = link_describe_break(peer->link);
-    /* A launcher that dies with words unread resets its link. */
+    /* A launcher that dies with unread data resets its connection. */
     int error = peer->link->error;
     bool closed =
         (!error || error == ECONNRESET || error == EPIPE) && !wire_fault(&peer->link->wire);
     if (peer->slot < 0)
         admission_reject(server, peer);
     else
-        lose(server, peer, closed ? DEPARTURE_CLEAN : DEPARTURE_UNSURE, why);
+        drop_peer(server, peer, closed ? DEPARTURE_CLEAN : DEPARTURE_UNSURE, why);
 }
 
-static void review_silence(struct server *server, struct peer *peer, double still)
+static void check_silence(struct server *server, struct peer *peer, double still)
 {
     bool may_train = server->round.phase != ROUND_STOPPING && server->round.phase != ROUND_OVER;
     AUTO_FREE char *name = members_name(server, peer);
-    AUTO_FREE char *text = silence_review(&peer->silence, server->rdzv, name, server->now,
-                                          peer->heard, may_train ? fmax(0, still) : -1);
+    AUTO_FREE char *text = silence_check(&peer->silence, server->rdzv, name, server->now,
+                                         peer->heard_at, may_train ? fmax(0, still) : -1);
     if (peer->silence.too_long)
-        lose(server, peer, DEPARTURE_UNSURE, text);
+        drop_peer(server, peer, DEPARTURE_UNSURE, text);
     else if (text)
-        server_tell(
-            server, TO_ALL, "notice",
-            json_pack("{so sb}", "text", encode_text(text), "warning", peer->silence.warned));
+        server_broadcast(server, TO_ALL, "notice", server_notice(peer->silence.warned, text));
 }
 
-static void review(struct server *server)
+static void check_peers(struct server *server)
 {
-    double moved = -INFINITY;
+    double progress_at = -INFINITY;
     for (size_t i = 0; i < server->count; i++)
         if (peer_slot(server, server->peers[i]))
-            moved = fmax(moved, server->peers[i]->moved);
+            progress_at = fmax(progress_at, server->peers[i]->progress_at);
     for (size_t i = 0; i < server->count; i++) {
         struct peer *peer = server->peers[i];
-        double silent = server->now - peer->heard;
+        double silent = server->now - peer->heard_at;
         if (peer->link && (link_is_broken(peer->link) || silent >= server->rdzv->silence))
-            serve(server, peer); /* its words may be waiting behind a crowd's */
+            serve(server, peer); /* its messages may be waiting behind many other events */
         if (!peer->link || peer->is_host)
             continue;
-        link_tend(peer->link);
-        if (peer->slot < 0 && silent > SECONDS_TO_INTRODUCE)
+        link_limit_backoff(peer->link);
+        if (peer->slot < 0 && silent > SECONDS_TO_JOIN)
             link_close(&peer->link);
         else if (peer->slot >= 0 && (peer->silence.warned || silent >= server->rdzv->silence))
-            review_silence(server, peer, server->now - moved);
+            check_silence(server, peer, server->now - progress_at);
     }
     members_announce(server);
     if (server->listener.exhausted)
@@ -149,7 +149,7 @@ static void review(struct server *server)
                   &(struct epoll_event){.events = EPOLLIN});
 }
 
-static void conclude(struct server *server)
+static void finish_round(struct server *server)
 {
     json_auto_t *result = exchange_reduce(server, "ended");
     enum next_action next_action =
@@ -173,7 +173,7 @@ static void advance(struct server *server)
         busy |= slot && slot->state == SLOT_MEMBER && !server->peers[i]->idle;
     }
     if (!busy && !server->quiet)
-        server_tell(server, TO_MEMBERS, "quiet", json_object());
+        server_broadcast(server, TO_MEMBERS, "quiet", json_object());
     server->quiet = !busy;
     for (enum round_event event; (event = round_step(&server->round, server->now));) {
         if (event == ROUND_STARTED) {
@@ -181,23 +181,23 @@ static void advance(struct server *server)
             server->quiet = false;
             members_send_start(server);
         } else if (event == ROUND_GROWS) {
-            server_tell(server, TO_MEMBERS, "notice",
-                        json_pack("{ss}", "text", "a node has joined; stopping the ranks"));
-            server_tell(server, TO_MEMBERS, "stop", json_object());
+            server_broadcast(server, TO_MEMBERS, "notice",
+                             server_notice(false, "a node has joined; stopping the ranks"));
+            server_broadcast(server, TO_MEMBERS, "stop", json_object());
         } else if (event == ROUND_ENDED) {
-            conclude(server);
+            finish_round(server);
         } else {
             AUTO_FREE char *members = members_describe(server);
-            AUTO_FREE char *text = xformat(
-                "the nodes did not meet within %s: %s\nsee what the missing ones print; for more "
-                "time, give --rdzv-conf join_timeout=SECONDS",
-                show_duration(server->rdzv->join_timeout).text, members);
+            AUTO_FREE char *text = xformat("the nodes did not meet within %s: %s\nsee the output "
+                                           "of the missing nodes; for more "
+                                           "time, give --rdzv-conf join_timeout=SECONDS",
+                                           show_duration(server->rdzv->join_timeout).text, members);
             end_job(server, node_failure(CAUSE_NODE, NULL, text));
         }
     }
 }
 
-static void forget_the_gone(struct server *server)
+static void free_closed_peers(struct server *server)
 {
     size_t kept = 0;
     for (size_t i = 0; i < server->count; i++) {
@@ -224,12 +224,12 @@ void server_step(struct server *server, double now)
         else
             admission_accept(server);
     }
-    if (now >= server->next_review) {
-        server->next_review = now + REVIEW_EVERY;
-        review(server);
+    if (now >= server->next_check) {
+        server->next_check = now + CHECK_EVERY;
+        check_peers(server);
     }
     advance(server);
-    forget_the_gone(server);
+    free_closed_peers(server);
 }
 
 struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
@@ -258,11 +258,6 @@ struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
     return server;
 }
 
-int server_fd(const struct server *server)
-{
-    return server->epoll;
-}
-
 void server_stop_listening(struct server *server)
 {
     epoll_ctl(server->epoll, EPOLL_CTL_DEL, server->listener.fd, NULL);
@@ -287,11 +282,11 @@ void server_close(struct server **at)
     server_stop_listening(server);
     for (size_t i = 0; i < server->count; i++)
         link_close(&server->peers[i]->link);
-    forget_the_gone(server);
+    free_closed_peers(server);
     close_at(&server->epoll);
     round_free(&server->round);
     json_decref(server->exchanges);
-    strv_free(&server->complaints);
+    strv_free(&server->warnings);
     free(server->members);
     free((void *)server->peers);
     free_at(at);

@@ -15,15 +15,14 @@
 
 #include "rendezvous/server_internal.h"
 
-/* Takes over the port, which listens. `own` becomes the other end of its own node's link. */
+/* Takes ownership of the listening port. `own` gets the socket for this node's own client. */
 struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
                            server_reducer *reduce, int *own, double now);
-/* Readable when server_step has work. It also needs a step a few times a second. */
-int server_fd(const struct server *server);
+/* Call when server->epoll is readable, and a few times a second. */
 void server_step(struct server *server, double now);
 /* Frees the port. The links stay. */
 void server_stop_listening(struct server *server);
 /* How many other nodes are linked. */
 size_t server_peers(const struct server *server);
-/* Takes NULL, and leaves it. */
+/* `*server` may be NULL, and is set to NULL. */
 void server_close(struct server **server);

@@ -1,17 +1,18 @@
-/* Strangers cost the job nothing: their number, time, bytes and our complaints are all bounded. */
+/* Accepts connections, and admits the nodes of this job. Other connections cannot harm the job:
+ * their number, time and bytes, and our warnings about them, are all limited. */
 #include "base/host.h"
 #include "rendezvous/server_internal.h"
 
 #include <sys/epoll.h>
 #include <sys/resource.h>
 
-#define MOST_COMPLAINTS 20
+#define MOST_WARNINGS 20
 
 struct peer *admission_add(struct server *server, int fd)
 {
     struct peer *peer = xcalloc(1, sizeof *peer);
     *peer = (struct peer){
-        .slot = -1, .near = address_near(fd), .far = address_far(fd), .heard = server->now};
+        .slot = -1, .near = address_near(fd), .far = address_far(fd), .heard_at = server->now};
     peer->link = link_open(fd, server->epoll, peer, true, server->rdzv->secret);
     return *APPEND(server->peers, server->count) = peer;
 }
@@ -22,11 +23,11 @@ static void make_room(struct server *server)
     getrlimit(RLIMIT_NOFILE, &files);
     size_t most = (size_t)server->rdzv->most + 256;
     most = most < files.rlim_cur / 4 ? most : files.rlim_cur / 4;
-    size_t strangers = 0;
+    size_t not_joined = 0;
     for (size_t i = server->count; i-- > 0;) {
         struct peer *peer = server->peers[i];
-        if (peer->link && peer->slot < 0 && !peer->is_host && ++strangers > most)
-            link_close(&peer->link); /* the oldest; a real node among them calls again */
+        if (peer->link && peer->slot < 0 && !peer->is_host && ++not_joined > most)
+            link_close(&peer->link); /* the oldest; a real node connects again */
     }
 }
 
@@ -40,23 +41,23 @@ void admission_accept(struct server *server)
     make_room(server);
 }
 
-static void complain(struct server *server, const char *text, bool to_all)
+static void warn_once(struct server *server, const char *text, bool to_all)
 {
-    if (strv_has(&server->complaints, text) || server->complaints.count >= MOST_COMPLAINTS)
+    if (strv_has(&server->warnings, text) || server->warnings.count >= MOST_WARNINGS)
         return;
-    strv_add(&server->complaints, text);
+    strv_add(&server->warnings, text);
     for (size_t i = 0; i < server->count; i++)
         if (peer_slot(server, server->peers[i]) && (to_all || server->peers[i]->is_host))
-            server_notice(server->peers[i], true, text);
+            link_send(server->peers[i]->link, "notice", server_notice(true, text));
 }
 
 void admission_reject(struct server *server, struct peer *peer)
 {
     const struct wire *wire = &peer->link->wire;
     if (wire_fault(wire) && wire->state != WIRE_FOREIGN) {
-        AUTO_FREE char *text = xformat("turned away a caller from %s, which %s",
+        AUTO_FREE char *text = xformat("rejected a connection from %s, which %s",
                                        address_text(&peer->far).text, wire_fault(wire));
-        complain(server, text, false);
+        warn_once(server, text, false);
     }
     link_close(&peer->link);
 }
@@ -97,7 +98,7 @@ static const char *name_at(const struct server *server, long slot)
     return "";
 }
 
-static char *misfit(const struct server *server, const json_t *join)
+static char *find_mismatch(const struct server *server, const json_t *join)
 {
     const struct rdzv_settings *rdzv = server->rdzv;
     json_int_t least = field_int(join, "least");
@@ -108,8 +109,8 @@ static char *misfit(const struct server *server, const json_t *join)
     for (size_t i = 0; i < server->round.count; i++)
         world += server->round.slots[i].ranks;
     if (field_bool(join, "static") != rdzv->is_static)
-        return xformat("the endpoint has --rdzv-backend %s, and it has not; give every node the "
-                       "same",
+        return xformat("the endpoint has --rdzv-backend %s, and the joining node does not; give "
+                       "every node the same",
                        rdzv->is_static ? "static" : "c10d");
     if (least != rdzv->least || most != rdzv->most)
         return xformat("the nodes disagree on the job's size: it has --nnodes %s, and the endpoint "
@@ -117,7 +118,7 @@ static char *misfit(const struct server *server, const json_t *join)
                        show_size_of_job(least, most).text,
                        show_size_of_job(rdzv->least, rdzv->most).text);
     if (rank < (rdzv->is_static ? 0 : -1) || rank >= (rdzv->is_static ? most : MAX_NODES))
-        return xformat("its --node-rank %lld is outside the job", rank);
+        return xformat("its --node-rank %lld is out of range", rank);
     if (rdzv->is_static && round_holder(&server->round, (int)rank) >= 0)
         return xformat("two nodes have --node-rank %lld: it, and %s, which came first; give each "
                        "node its own",
@@ -147,7 +148,7 @@ static void admit_peer(struct server *server, struct peer *peer, const json_t *j
     AUTO_FREE char *text = xformat("two nodes have --node-rank %d: %s keeps it, and %s gets a "
                                    "free one",
                                    wanted, name_at(server, holder), peer->name);
-    complain(server, text, true);
+    warn_once(server, text, true);
 }
 
 void admission_join(struct server *server, struct peer *peer, const json_t *join)
@@ -158,7 +159,7 @@ void admission_join(struct server *server, struct peer *peer, const json_t *join
     }
     peer->name = xformat("%.64s", field_text(join, "host"));
     AUTO_FREE char *foreign = other_job(server->rdzv, join);
-    AUTO_FREE char *why = foreign ? xstrdup(foreign) : misfit(server, join);
+    AUTO_FREE char *why = foreign ? xstrdup(foreign) : find_mismatch(server, join);
     if (!why) {
         admit_peer(server, peer, join);
         return;
@@ -167,5 +168,5 @@ void admission_join(struct server *server, struct peer *peer, const json_t *join
     link_close(&peer->link);
     AUTO_FREE char *text =
         xformat("refused %s (%s): %s", peer->name, address_text(&peer->far).text, why);
-    complain(server, text, !foreign);
+    warn_once(server, text, !foreign);
 }

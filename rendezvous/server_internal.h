@@ -10,16 +10,16 @@
 struct peer {
     struct link *link; /* NULL once it is to be forgotten */
     bool is_host;
-    long slot; /* -1 for a stranger */
+    long slot; /* -1 until it has joined */
     char *name;
     char *local_addr;
     union address near; /* the address by which it reached us */
     union address far;
-    double heard;
-    double moved; /* when its ranks last made progress */
+    double heard_at;
+    double progress_at; /* when its ranks last made progress */
     struct silence silence;
     bool idle;
-    int left_out_of; /* the round of which it has been told that */
+    int spare_in_round; /* the last round in which it was told that it is a spare */
 };
 
 struct server {
@@ -30,14 +30,14 @@ struct server {
     struct listener listener;
 
     double now;
-    double next_review;
+    double next_check;
     struct round round;
     struct peer **peers;
     size_t count;
     json_t *exchanges; /* by key: {"posts", "count"}, or true once it is answered */
     bool quiet;
     double writing_until; /* some node's ranks are saving their work */
-    struct strv complaints;
+    struct strv warnings;
     char *members;
     double members_at;
 };
@@ -49,23 +49,25 @@ static inline struct slot *peer_slot(const struct server *server, const struct p
 
 /* server_send.c: messages to the nodes, and the answers to their posts. */
 enum audience { TO_ALL, TO_MEMBERS };
-/* Takes `fields` over, and adds the round's number. */
-void server_tell(struct server *server, enum audience audience, const char *kind, json_t *fields);
-void server_notice(struct peer *peer, bool warning, const char *text);
+/* Takes ownership of `fields`, and adds the round's number. */
+void server_broadcast(struct server *server, enum audience audience, const char *kind,
+                      json_t *fields);
+/* The fields of a "notice", which the node prints. */
+json_t *server_notice(bool warning, const char *text);
 void exchange_post(struct server *server, const struct slot *slot, const char *key,
                    const json_t *message);
-/* Closes the exchange, and gives the judge's answer. */
+/* Closes the exchange, and gives the reducer's answer. */
 json_t *exchange_reduce(struct server *server, const char *key);
-/* Sends each member `fields`, and its share of `answer` as "value". Takes `fields` over. */
+/* Sends each member `fields`, with its part of `answer` as "value". Takes ownership of `fields`. */
 void exchange_answer(struct server *server, const char *kind, json_t *fields, json_t *answer);
 
-/* server_admission.c: strangers, until they are admitted. */
+/* server_admission.c: connections that have not joined yet. */
 struct peer *admission_add(struct server *server, int fd);
 void admission_accept(struct server *server);
 void admission_join(struct server *server, struct peer *peer, const json_t *join);
 void admission_reject(struct server *server, struct peer *peer);
 
-/* server_members.c: who is here, in words, and where. */
+/* server_members.c: describes the nodes, and sends each its place in a round. */
 char *members_name(const struct server *server, const struct peer *peer);
 char *members_describe(const struct server *server);
 /* Tells the nodes what they wait for, when that has changed or was long ago. */

@@ -1,3 +1,4 @@
+/* Describes the nodes in messages, and sends each its place when a round starts. */
 #include "rendezvous/server_internal.h"
 
 #define NAMES_SHOWN 8
@@ -51,13 +52,15 @@ char *members_describe(const struct server *server)
         add_missing(&text, round);
     else if (missing > 0)
         text_printf(&text, "missing: %d more node%s", missing, plural((size_t)missing));
-    else if (server->now < round->fence)
-        text_printf(&text, "the node that was lost gets time to end its ranks");
+    else if (server->now < round->lost_ranks_until)
+        text_printf(&text, "giving the lost node time to stop its ranks");
     else if (!round->number && round_present(round) < rdzv->most)
-        text_printf(&text, "enough have come, and up to %d more may within %s (last_call_timeout)",
-                    rdzv->most - round_present(round), show_duration(rdzv->last_call).text);
+        text_printf(
+            &text,
+            "enough nodes have joined, and up to %d more may join within %s (last_call_timeout)",
+            rdzv->most - round_present(round), show_duration(rdzv->last_call).text);
     else
-        text_printf(&text, "all have come");
+        text_printf(&text, "all have joined");
     add_names(&text, server, "; joined: ", SLOT_READY);
     add_names(&text, server, "; joined, and still checking: ", SLOT_PREPARING);
     if (missing > 0 && server->listener.exhausted)
@@ -65,7 +68,7 @@ char *members_describe(const struct server *server)
     return text_take(&text);
 }
 
-static void tell_those_left_out(struct server *server)
+static void notify_spares(struct server *server)
 {
     const struct round *round = &server->round;
     if (round->phase != ROUND_RUNNING || round_has_room(round))
@@ -73,22 +76,21 @@ static void tell_those_left_out(struct server *server)
     for (size_t i = 0; i < server->count; i++) {
         struct peer *peer = server->peers[i];
         const struct slot *slot = peer_slot(server, peer);
-        if (!slot || slot->state != SLOT_READY || peer->left_out_of == round->number)
+        if (!slot || slot->state != SLOT_READY || peer->spare_in_round == round->number)
             continue;
-        peer->left_out_of = round->number;
-        server_notice(
-            peer, false,
+        peer->spare_in_round = round->number;
+        const char *text =
             round->nodes >= server->rdzv->most
                 ? "the job is full; this node waits as a spare"
-                : "the job is too near its end to take this node in; it waits as a spare");
+                : "the job is about to end, so this node is not added; it waits as a spare";
+        link_send(peer->link, "notice", server_notice(false, text));
     }
 }
 
 void members_announce(struct server *server)
 {
-    tell_those_left_out(server);
-    bool gathering = server->round.phase == ROUND_GATHERING;
-    if (!gathering) {
+    notify_spares(server);
+    if (server->round.phase != ROUND_GATHERING) {
         free_at(&server->members);
         server->members_at = server->now;
     }
@@ -99,13 +101,13 @@ void members_announce(struct server *server)
         server->now < server->members_at + REPEAT_EVERY)
         return;
     AUTO_FREE char *text = xformat("waiting for the nodes: %s", members);
-    server_tell(server, TO_ALL, "notice", json_pack("{so}", "text", encode_text(text)));
+    server_broadcast(server, TO_ALL, "notice", server_notice(false, text));
     free(server->members);
     server->members = xstrdup(members);
     server->members_at = server->now;
 }
 
-/* Where `guest` finds node 0. `ours` is an address by which another machine has reached us. */
+/* The address at which `peer` finds node 0. Another machine has reached us at `ours`. */
 static struct label master_for(const struct peer *peer, const struct peer *first,
                                const union address *ours)
 {

@@ -2,7 +2,8 @@
  * post's "among" says. */
 #include "rendezvous/server_internal.h"
 
-void server_tell(struct server *server, enum audience audience, const char *kind, json_t *fields)
+void server_broadcast(struct server *server, enum audience audience, const char *kind,
+                      json_t *fields)
 {
     json_auto_t *message = fields;
     json_object_set_new(message, "round", json_integer(server->round.number));
@@ -13,10 +14,9 @@ void server_tell(struct server *server, enum audience audience, const char *kind
     }
 }
 
-void server_notice(struct peer *peer, bool warning, const char *text)
+json_t *server_notice(bool warning, const char *text)
 {
-    link_send(peer->link, "notice",
-              json_pack("{so sb}", "text", encode_text(text), "warning", warning));
+    return json_pack("{so sb}", "text", encode_text(text), "warning", warning);
 }
 
 static json_t *exchange_of(struct server *server, const char *key)
@@ -68,7 +68,7 @@ void exchange_post(struct server *server, const struct slot *slot, const char *k
     json_int_t among = field_int(message, "among");
     json_array_set(posts, (size_t)slot->rank, value);
     json_object_set_new(exchange, "count", json_integer(count));
-    /* The round says when all are swept, since some may have left. */
+    /* Only the round knows when all nodes have ended, since some may have left. */
     if (count < (among > 0 ? among : server->round.nodes) || strcmp(key, "ended") == 0)
         return;
     json_auto_t *answer = exchange_reduce(server, key);

@@ -1,4 +1,4 @@
-/* What a launcher believes of a job on several nodes, before it has met the others. */
+/* The rendezvous settings of a job on several nodes, and a node's place in it. */
 #pragma once
 
 #include "base/json.h"
@@ -25,7 +25,7 @@ struct rdzv_settings {
     const char *local_addr; /* NULL for the one that the links use */
     double dial_timeout;
 
-    /* The endpoint's values hold for the job. */
+    /* The endpoint's values apply to the whole job. */
     int max_restarts;
     double join_timeout;
     double last_call;

@@ -46,17 +46,18 @@ int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct erro
     AUTO_STRV struct strv nodes = {0};
     if (!hostlist_expand(list, MAX_NODES, &nodes))
         return FAIL(err, EXIT_USAGE,
-                    "SLURM_STEP_NODELIST='%.200s' is no list of up to %d nodes; give --nnodes, "
+                    "SLURM_STEP_NODELIST='%.200s' is not a list of up to %d nodes; give --nnodes, "
                     "--node-rank and --master-addr",
                     list, MAX_NODES);
     bool bound = gpus_are_bound(env) && tasks > (int)nodes.count;
     step->launchers = bound ? tasks : (int)nodes.count;
     step->rank = number(env, bound ? "SLURM_PROCID" : "SLURM_NODEID");
     if (step->rank < 0 || step->rank >= step->launchers || step->launchers > MAX_NODES)
-        return FAIL(err, EXIT_USAGE,
-                    "Slurm's variables give this task no place among %d launchers (at most %d); "
-                    "give --nnodes, --node-rank and --master-addr",
-                    step->launchers, MAX_NODES);
+        return FAIL(
+            err, EXIT_USAGE,
+            "Slurm's variables give this task no valid node rank among %d launchers (at most %d); "
+            "give --nnodes, --node-rank and --master-addr",
+            step->launchers, MAX_NODES);
     step->crowded = !bound && tasks > step->launchers;
     if (!bound && number(env, "SLURM_LOCALID") > 0)
         step->role = SLURM_IDLE_TASK;

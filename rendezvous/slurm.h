@@ -1,11 +1,11 @@
-/* What srun's variables say of the job. Pure. */
+/* Reads the job's layout from srun's variables. No I/O. */
 #pragma once
 
 #include "base/text.h"
 
 enum slurm_role {
-    SLURM_NONE,      /* no step, or an interactive one */
-    SLURM_WRAPPED,   /* below one of srun's tasks, which may be running a sweep */
+    SLURM_NONE = 0,  /* no step, or an interactive one */
+    SLURM_WRAPPED,   /* started by one of srun's tasks, which may run many separate jobs */
     SLURM_LAUNCHER,  /* a task that starts ranks */
     SLURM_IDLE_TASK, /* a further task on a node whose GPUs the first task takes */
 };
@@ -20,7 +20,7 @@ struct slurm_step {
     int rank;
     char host[256];
     int port;
-    bool crowded; /* it shares the node's CPUs with tasks that stand by */
+    bool crowded; /* it shares the node's CPUs with idle tasks */
 };
 
 int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct error *err);

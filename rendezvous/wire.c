@@ -6,11 +6,9 @@
 #include <nettle/hmac.h>
 #include <nettle/memops.h>
 #include <nettle/version.h>
-#include <stddef.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define MAGIC "gpulaunch/"
+#define SAME_SECRET "; give every node the same --secret-file or GPULAUNCH_SECRET"
 #define TORCH_MAGIC "\0\xce\xf7\x85\x3c" /* a TCPStore client's first query */
 
 static void mac(uint8_t *digest, const void *key, size_t key_size, const void *head,
@@ -60,7 +58,8 @@ void wire_open(struct wire *wire, bool is_endpoint, const char *secret)
     if (!named)
         random_bytes(launcher, sizeof launcher);
     named = true;
-    *wire = (struct wire){.is_endpoint = is_endpoint, .secret = secret, .limit = WIRE_STRANGER_MAX};
+    *wire =
+        (struct wire){.is_endpoint = is_endpoint, .secret = secret, .limit = WIRE_BEFORE_JOIN_MAX};
     struct greeting *own = &wire->greetings[is_endpoint];
     *own = (struct greeting){.version = WIRE_VERSION, .has_secret = secret != NULL};
     memcpy(own->magic, MAGIC, sizeof own->magic);
@@ -107,7 +106,7 @@ static enum wire_state read_proof(struct wire *wire)
     uint8_t expected[WIRE_MAC];
     derive(wire, expected, 'p', !wire->is_endpoint);
     if (!memeql_sec(expected, wire->in.data, WIRE_MAC)) {
-        /* Not our proof, which would let a stranger try guesses at the secret. */
+        /* Send zeros: with our real proof, an attacker could test guesses of the secret. */
         if (wire->is_endpoint)
             text_add(&wire->out, (char[WIRE_MAC]){0}, WIRE_MAC);
         return WIRE_OTHER_SECRET;
@@ -172,20 +171,17 @@ bool wire_is_loop(const struct wire *wire)
 const char *wire_fault(const struct wire *wire)
 {
     static const char *const faults[] = {
-        [WIRE_FOREIGN] = "is no gpulaunch",
+        [WIRE_FOREIGN] = "is not gpulaunch",
         [WIRE_TORCH] = "is a torchrun, or a PyTorch rank; all nodes of a job must run gpulaunch",
         [WIRE_OTHER_VERSION] =
-            "speaks another version of the protocol; install the same gpulaunch on every node",
-        [WIRE_NEEDS_SECRET] = "has a secret, and this node has none; give every node the same "
-                              "--secret-file or GPULAUNCH_SECRET",
-        [WIRE_LACKS_SECRET] = "has no secret, and this node has one; give every node the same "
-                              "--secret-file or GPULAUNCH_SECRET",
-        [WIRE_OTHER_SECRET] = "has another secret; give every node the same --secret-file or "
-                              "GPULAUNCH_SECRET",
+            "uses another version of the protocol; install the same gpulaunch on every node",
+        [WIRE_NEEDS_SECRET] = "has a secret, and this node has none" SAME_SECRET,
+        [WIRE_LACKS_SECRET] = "has no secret, and this node has one" SAME_SECRET,
+        [WIRE_OTHER_SECRET] = "has a different secret" SAME_SECRET,
         [WIRE_OVERSIZED] = "sent a message above the size limit",
         [WIRE_FORGED] = "sent a message that is damaged, forged or replayed",
     };
-    return faults[wire->state];
+    return (size_t)wire->state < COUNT_OF(faults) ? faults[wire->state] : NULL;
 }
 
 void wire_close(struct wire *wire)

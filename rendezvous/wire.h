@@ -1,11 +1,11 @@
-/* The bytes between two launchers. Pure: it is fed what was read, and collects what to write.
+/* The protocol between two launchers. No I/O: the caller fills `in`, and sends `out`.
  *
  *     endpoint -> node    greeting
  *     node -> endpoint    greeting, proof
  *     endpoint -> node    proof
  *     then, both ways     length (4 bytes, big-endian), a JSON object, its MAC
  *
- * The endpoint speaks first, so that a node sends nothing to a stranger such as PyTorch's store.
+ * The endpoint speaks first, so that a node sends nothing to another server, such as a TCPStore.
  * Proofs and keys are HMAC-SHA256 of both greetings under the secret, which is empty if there is
  * none. Each direction has its own key, and each MAC covers the message's number, so a message
  * cannot be replayed, reordered or reflected. Nothing is encrypted. */
@@ -16,10 +16,10 @@
 
 enum { WIRE_VERSION = 2, WIRE_MAC = 32 };
 #define WIRE_MESSAGE_MAX ((size_t)4 << 20)
-#define WIRE_STRANGER_MAX ((size_t)16 << 10)
+#define WIRE_BEFORE_JOIN_MAX ((size_t)16 << 10)
 
 enum wire_state {
-    WIRE_GREETING,
+    WIRE_GREETING = 0,
     WIRE_PROVING,
     WIRE_OPEN,
     /* The rest are faults, and final. */
@@ -62,6 +62,6 @@ json_t *wire_next(struct wire *wire);
 bool wire_send(struct wire *wire, const json_t *message);
 /* Whether the other end is this very launcher. */
 bool wire_is_loop(const struct wire *wire);
-/* What is wrong with the other end, as a predicate; NULL if nothing is. */
+/* What is wrong with the other end, as a phrase such as "is not gpulaunch"; or NULL. */
 const char *wire_fault(const struct wire *wire);
 void wire_close(struct wire *wire);

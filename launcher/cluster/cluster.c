@@ -8,8 +8,8 @@
 #include "rendezvous/resolver.h"
 #include "rendezvous/server.h"
 
-#define SECONDS_TO_PART 3
-#define SECONDS_TO_RESIGN 30
+#define SECONDS_TO_DISCONNECT 3
+#define SECONDS_TO_REPORT_FAILURE 30
 #define SECONDS_FOR_A_NAME 2
 
 struct cluster {
@@ -32,7 +32,7 @@ static void notice(const char *text, bool warning)
 
 static void on_readable(void *unused)
 {
-    (void)unused; /* it only ends the turn */
+    (void)unused; /* waking the loop is enough: after_turn does the work */
 }
 
 static double after_turn(void *context)
@@ -44,7 +44,7 @@ static double after_turn(void *context)
         client_quit(&cluster->client, why, false);
     }
     client_step(&cluster->client, loop_awake());
-    return client_rest(&cluster->client);
+    return client_next_step_in(&cluster->client);
 }
 
 struct cluster *cluster_open(const struct config *config, int ranks, server_reducer *reduce,
@@ -132,11 +132,11 @@ int cluster_await_place(struct cluster *cluster, double deadline, struct error *
             return 0;
         supervisor_wait(deadline);
     }
-    /* A static job names one port, which may be all that an address translation passes on. */
+    /* A static job has one port, and NAT may forward only that. Use the address that worked. */
     const struct link *link = client->connection.link;
-    union address dialled = address_far(link ? link->fd : -1);
-    cluster->master = address_text(&dialled);
-    if (cluster_settings(cluster)->is_static && address_is_public(&dialled))
+    union address endpoint = address_far(link ? link->fd : -1);
+    cluster->master = address_text(&endpoint);
+    if (cluster_settings(cluster)->is_static && address_is_public(&endpoint))
         client->membership.master_addr = cluster->master.text;
     return 1;
 }
@@ -280,12 +280,13 @@ void cluster_resign(struct cluster *cluster, const struct error *why)
     struct error ignored;
     if (!client->ready && !rdzv_is_elastic(cluster_settings(cluster)) &&
         !cluster_is_stopping(cluster)) {
-        say("this node cannot take part; waiting up to %d s to tell the others", SECONDS_TO_RESIGN);
+        say("this node cannot run the job; waiting up to %d s to tell the others",
+            SECONDS_TO_REPORT_FAILURE);
         cluster_apply(cluster);
-        cluster_await_place(cluster, loop_now() + SECONDS_TO_RESIGN, &ignored);
+        cluster_await_place(cluster, loop_now() + SECONDS_TO_REPORT_FAILURE, &ignored);
     }
-    AUTO_FREE char *predicate = xformat("cannot go on: %s", why->text);
-    client_quit(client, predicate, true);
+    AUTO_FREE char *reason = xformat("cannot continue: %s", why->text);
+    client_quit(client, reason, true);
 }
 
 void cluster_close(struct cluster **at)
@@ -295,15 +296,14 @@ void cluster_close(struct cluster **at)
         return;
     struct client *client = &cluster->client;
     client_quit(client, "has left", false);
-    /* Closing first could reset a connection, and lose the verdict on its way. */
-    for (double deadline = loop_now() + SECONDS_TO_PART; client->connection.server &&
-                                                         server_peers(client->connection.server) &&
-                                                         loop_now() < deadline;)
+    /* Closing first could reset a connection, and the peer would lose the result. */
+    double deadline = loop_now() + SECONDS_TO_DISCONNECT;
+    while (client->connection.server && server_peers(client->connection.server) &&
+           loop_now() < deadline)
         supervisor_wait(deadline);
     loop_after_each_turn(NULL, NULL);
     loop_unwatch(&cluster->watch);
     client_close(client);
     resolver_drop(&cluster->own_name);
-
     free_at(at);
 }

@@ -4,14 +4,6 @@
 #include "launcher/process/file_task.h"
 #include "rendezvous/interface.h"
 
-static char *listed(const struct strv *names)
-{
-    struct text text = {0};
-    for (size_t i = 0; i < names->count; i++)
-        text_item(&text, ", ", "%s", names->items[i]);
-    return text_take(&text);
-}
-
 static void warn_of_absent_entries(const char *pattern, const struct strv *names)
 {
     bool exact = *pattern == '=';
@@ -33,7 +25,7 @@ int network_check_interfaces(const struct config *config, struct error *err)
     if (!config->nccl_ifname && !inherited && !gloo)
         return 0;
     AUTO_STRV struct strv names = interface_list();
-    AUTO_FREE char *existing = listed(&names);
+    AUTO_FREE char *existing = strv_join(&names, ", ");
     if (config->nccl_ifname && !interface_count_matches(config->nccl_ifname, &names))
         return FAIL(
             err, EXIT_USAGE,
@@ -49,7 +41,8 @@ int network_check_interfaces(const struct config *config, struct error *err)
     AUTO_STRV struct strv wanted = strv_split(gloo ? gloo : "", ",");
     for (size_t i = 0; i < wanted.count; i++)
         if (!strv_has(&names, wanted.items[i]))
-            say_warning("GLOO_SOCKET_IFNAME names '%s', which is no interface here, so gloo will "
+            say_warning("GLOO_SOCKET_IFNAME names '%s', which is not an interface on this node, so "
+                        "gloo will "
                         "not start; choose from %s",
                         wanted.items[i], existing);
     return 0;

@@ -4,8 +4,8 @@
 #include "launcher/config/config.h"
 #include "rendezvous/port.h"
 
-/* Refuses an --nccl-ifname that admits no interface, and warns of such an inherited setting. */
+/* Fails if --nccl-ifname matches no interface. An inherited setting only gets a warning. */
 int network_check_interfaces(const struct config *config, struct error *err);
 const char *network_master_addr(const struct config *config);
-/* Takes the wanted port, or, with a notice that names its holder, a free one. */
+/* Reserves the wanted port. If that is busy, says who uses it and reserves a free one. */
 int network_reserve_port(struct port *port, int wanted, bool listening, struct error *err);

@@ -40,11 +40,11 @@ struct command_spec {
     unsigned flag;       /* of the options that it takes; 0 for all but NOT_RUN */
     const char *summary; /* for --help; NULL to leave it out */
     const char *usage;   /* the start of `help COMMAND` */
-    const char *aliases; /* what people type for it; these only get advice */
+    const char *aliases; /* other names that people try; they only get a hint */
     bool launches;
     bool uses_gpus; /* it checks them, and its options end at its first argument */
     bool has_nodes;
-    bool yields_to_script; /* it is newer than scripts of its name, which still run */
+    bool yields_to_script; /* a script with this name is run instead, as in older releases */
 };
 
 extern const struct command_spec command_specs[COMMAND_COUNT];

@@ -1,4 +1,4 @@
-/* What the user asked for: validated once, then constant.  */
+/* What the user asked for: validated once, then constant. */
 #pragma once
 
 #include "health/ranks/heartbeat.h"
@@ -9,19 +9,19 @@
 
 #define SECRET_VARIABLE "GPULAUNCH_SECRET"
 
-enum rank_count { COUNT_DEFAULT, COUNT_GIVEN, COUNT_GPUS, COUNT_CPUS, COUNT_AUTO };
-enum program_kind { PROGRAM_SCRIPT, PROGRAM_MODULE, PROGRAM_NATIVE };
+enum rank_count { COUNT_DEFAULT = 0, COUNT_GIVEN, COUNT_GPUS, COUNT_CPUS, COUNT_AUTO };
+enum program_kind { PROGRAM_SCRIPT = 0, PROGRAM_MODULE, PROGRAM_NATIVE };
 
-enum numa_mode { NUMA_NONE, NUMA_NODE, NUMA_SOCKET, NUMA_EXCLUSIVE, NUMA_CORE_COMPLEX };
+enum numa_mode { NUMA_NONE = 0, NUMA_NODE, NUMA_SOCKET, NUMA_EXCLUSIVE, NUMA_CORE_COMPLEX };
 
 struct meeting_config {
     /* On one node. */
     const char *address;  /* for MASTER_ADDR; NULL if none was given */
-    bool address_is_hint; /* torchrun would drop it, so it may be some other machine's */
+    bool address_is_hint; /* torchrun ignores it, so it may be another machine's */
     int port;             /* 0 for any */
 
     const char *run_id;        /* NULL for a new UUID */
-    struct rdzv_settings rdzv; /* in force if terms.most is above 1 */
+    struct rdzv_settings rdzv; /* used only if rdzv.most is above 1 */
     enum slurm_role slurm;
 };
 
@@ -76,7 +76,7 @@ struct config {
     const char *invoked_as;
     char *const *env;
 
-    const char *gpus; /* as typed; judged later, against the GPUs that exist */
+    const char *gpus; /* as typed; checked later against the GPUs that exist */
     const char *gpus_source;
     enum rank_count count;
     int ranks; /* for COUNT_GIVEN */

@@ -39,7 +39,7 @@ static void print_commands(void)
             printf("  %-8s%s\n", command_specs[id].name, command_specs[id].summary);
 }
 
-/* COMMAND_COUNT stands for all. */
+/* COMMAND_COUNT means all commands. */
 static void print_options(enum command command)
 {
     bool long_list = command == COMMAND_COUNT || command_specs[command].uses_gpus;
@@ -81,11 +81,12 @@ void help_print_all(void)
     print_commands();
     print_options(COMMAND_COUNT);
 }
+
 static void print_zsh(const char *commands)
 {
     puts("#compdef gpulaunch\n_arguments -S \\");
-    for (const struct option_spec *spec = option_specs; spec < option_specs + OPTION_COUNT;
-         spec++) {
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        const struct option_spec *spec = &option_specs[id];
         bool required = spec->value && !(spec->flags & OPTIONAL_VALUE);
         AUTO_FREE char *entry =
             xformat("--%s%s[%.*s]%s", spec->name, required ? "=" : "", first_sentence(spec),
@@ -109,7 +110,7 @@ static char *option_names(enum command command, const char *dashes)
     return text_take(&names);
 }
 
-/* With no reply, bash goes on to file names. */
+/* If COMPREPLY stays empty, bash completes file names. */
 static void print_bash(const char *commands)
 {
     puts("_gpulaunch() {\n    local options\n    case ${COMP_WORDS[1]-} in");

@@ -1,3 +1,4 @@
+/* Reads the rendezvous options as torchrun does, or takes them from srun's variables. */
 #include "base/file.h"
 #include "base/parse.h"
 #include "launcher/config/sections.h"
@@ -63,7 +64,7 @@ static bool read_backend(struct reader *reader)
     return strcmp(backend, "static") == 0;
 }
 
-static void read_place(struct meeting_config *meeting, struct reader *reader)
+static void read_address(struct meeting_config *meeting, struct reader *reader)
 {
     struct rdzv_settings *rdzv = &meeting->rdzv;
     int port = -1;
@@ -87,13 +88,11 @@ static void read_place(struct meeting_config *meeting, struct reader *reader)
         value_reject(reader,
                      endpoint_port == 0 ? OPT_RDZV_ENDPOINT
                                         : (port_text ? OPT_MASTER_PORT : OPT_MASTER_ADDR),
-                     "the other nodes could not find a port that is left to chance; give one");
-    if (value_given(reader, OPT_STANDALONE)) {
+                     "port 0 is not allowed with several nodes; give a fixed port");
+    if (!rdzv->is_static || rdzv->most > 1) { /* --standalone is never static */
         meeting->address = local;
-    } else if (!rdzv->is_static || rdzv->most > 1) {
-        meeting->address = local;
-        meeting->run_id = id;
-    } else if (!endpoint && port < 0) { /* torchrun takes this for --standalone */
+        meeting->run_id = value_given(reader, OPT_STANDALONE) ? NULL : id;
+    } else if (!endpoint && port < 0) { /* torchrun treats this as --standalone */
         meeting->address = local ? local : master;
         meeting->address_is_hint = !local;
     } else {
@@ -108,16 +107,14 @@ static void follow_srun(struct config *config, const struct slurm_step *step, st
     struct meeting_config *meeting = &config->meeting;
     meeting->slurm = step->role;
     if (step->role == SLURM_WRAPPED && step->launchers > 1 && step->rank == 0)
-        say("this is not srun's own task, so each node runs a job of its own; for one job on all "
-            "%d, "
-            "start gpulaunch with exec, or give --nnodes",
+        say("srun did not start gpulaunch directly, so each node runs a separate job; for one job "
+            "on all %d nodes, start gpulaunch with the shell's exec, or give --nnodes",
             step->launchers);
     if (!slurm_is_task(step->role))
         return;
     if (step->crowded && step->role == SLURM_LAUNCHER && step->rank == 0)
-        say_warning(
-            "srun has started several tasks on a node; the first starts the ranks, on its "
-            "own share of the CPUs, and the others only wait: give srun --ntasks-per-node=1");
+        say_warning("srun has started several tasks on a node; the first starts the ranks, which "
+                    "get only its CPUs, and the others only wait; give srun --ntasks-per-node=1");
     meeting->run_id = meeting->rdzv.run_id = value_keep(reader, xstrdup(step->id.text));
     meeting->rdzv.least = meeting->rdzv.most = step->launchers;
     meeting->rdzv.node_rank = step->rank;
@@ -128,24 +125,26 @@ static void follow_srun(struct config *config, const struct slurm_step *step, st
 
 static void read_slurm(struct config *config, struct reader *reader)
 {
-    bool told = strcmp(path_name(config->invoked_as), "torchrun") == 0;
+    bool has_node_options = strcmp(path_name(config->invoked_as), "torchrun") == 0;
     for (int id = 0; id < OPTION_COUNT; id++)
-        told |= (option_specs[id].flags & PLACES_NODES) && value_given(reader, (enum option_id)id);
+        has_node_options |=
+            (option_specs[id].flags & PLACES_NODES) && value_given(reader, (enum option_id)id);
     struct slurm_step step;
     if (reader->failed)
         return;
-    if (slurm_read(&step, config->env, told ? 0 : getpid(), reader->err) < 0)
+    if (slurm_read(&step, config->env, has_node_options ? 0 : getpid(), reader->err) < 0)
         reader->failed = true;
-    else if (!told)
+    else if (!has_node_options)
         follow_srun(config, &step, reader);
     const struct rdzv_settings *rdzv = &config->meeting.rdzv;
     union address address = address_parse(rdzv->host);
     if (step.role && step.launchers > 1 && rdzv->most > 1 &&
         (strcasecmp(rdzv->host, "localhost") == 0 ||
          (address.any.sa_family && !address_is_public(&address))))
-        say_warning("the nodes are to meet at %s, which on each of Slurm's %d nodes is that node "
-                    "itself; name the first node, or leave out all rendezvous options",
-                    rdzv->host, step.launchers);
+        say_warning(
+            "the rendezvous address is %s, which is a local address, so Slurm's %d nodes cannot "
+            "reach each other; give the first node's name, or leave out all rendezvous options",
+            rdzv->host, step.launchers);
 }
 
 void config_read_meeting(struct config *config, struct reader *reader)
@@ -153,7 +152,7 @@ void config_read_meeting(struct config *config, struct reader *reader)
     struct rdzv_settings *rdzv = &config->meeting.rdzv;
     *rdzv = (struct rdzv_settings){.is_static = read_backend(reader), .port_choices = 1};
     read_nodes(rdzv, reader);
-    read_place(&config->meeting, reader);
+    read_address(&config->meeting, reader);
     read_slurm(config, reader);
     config_read_settings(rdzv, reader);
     config_read_secret(rdzv, reader);

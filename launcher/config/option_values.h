@@ -1,5 +1,5 @@
-/* Turns an option's text into a typed value. Each reader leaves `value` alone if the option was
- * not given, and does nothing after an earlier one has failed, so that calls can stand in a row. */
+/* Turns an option's text into a typed value. Each function leaves `value` unchanged if the option
+ * was not given. After one fails the others do nothing, so callers need to check only once. */
 #pragma once
 
 #include "launcher/config/options.h"
@@ -16,7 +16,7 @@ bool value_given(const struct reader *reader, enum option_id id);
 /* Fails with "--option 'value': " and the reason. */
 void value_reject(struct reader *reader, enum option_id id, const char *format, ...)
     PRINTF_LIKE(3, 4);
-/* Takes a string over, for as long as the configuration lives. */
+/* Frees `text`, and gives a copy that lives as long as the configuration. */
 const char *value_keep(struct reader *reader, char *text);
 
 void value_int(struct reader *reader, enum option_id id, int min, int max, int *value);
@@ -25,7 +25,7 @@ void value_duration(struct reader *reader, enum option_id id, double *value);
 void value_word(struct reader *reader, enum option_id id, const char **value);
 /* The position in `choices`, which ends in NULL. Case does not matter. */
 void value_choice(struct reader *reader, enum option_id id, const char *const *choices, int *value);
-/* As typed, less the carriage return that a Windows script leaves. */
+/* As typed, without the carriage return that a Windows script leaves. */
 void value_text(struct reader *reader, enum option_id id, const char **value);
 /* With a leading ~/ expanded, which shells do not do after "--option=". */
 void value_path(struct reader *reader, enum option_id id, const char **value);

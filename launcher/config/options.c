@@ -71,7 +71,7 @@ static int unknown_option(const char *typed, const char *next, struct error *err
         return FAIL(err, EXIT_USAGE, "unknown option '%s'; did you mean --%s?", typed, nearest);
     return FAIL(err, EXIT_USAGE,
                 "unknown option '%s'; the script's own options go after the script, and gpulaunch "
-                "--help-all lists ours",
+                "--help-all lists gpulaunch's options",
                 typed);
 }
 
@@ -157,9 +157,11 @@ static int take_letters(struct options *options, const char *word, char *const *
     return 0;
 }
 
-static int take_long(struct options *options, const char *word, char *const **args,
-                     struct error *err)
+static int take_option(struct options *options, const char *word, char *const **args,
+                       struct error *err)
 {
+    if (word[1] != '-')
+        return take_letters(options, word, args, err);
     int id = find_long(word, **args, err);
     const char *equals = strchr(word, '=');
     return id < 0 ? -1 : take_value(options, id, equals ? equals + 1 : NULL, args, err);
@@ -178,8 +180,8 @@ static int take_variable(struct options *options, int id, char *const *env, stru
     const struct option_spec *spec = &option_specs[id];
     AUTO_FREE char *name = variable_name(spec);
     const char *value = env_get(env, name);
-    /* Kubeflow turns a switch on with an empty PET_ variable. An empty one of ours is unset, but
-     * for the GPUs, where guessing could put a job on someone else's card. */
+    /* Kubeflow turns a switch on with an empty PET_ variable. An empty GPULAUNCH_ variable counts
+     * as unset, except GPULAUNCH_GPUS: a default there could use someone else's GPU. */
     if (!value || (!*value && !(spec->flags & TORCHRUN) && id != OPT_GPUS))
         return 0;
     bool on = true;
@@ -193,19 +195,19 @@ static int take_variable(struct options *options, int id, char *const *env, stru
 
 static int refuse_option(const struct option_spec *spec, enum command command, struct error *err)
 {
-    AUTO_TEXT struct text takers = {0};
+    AUTO_TEXT struct text commands = {0};
     if (option_applies(spec, COMMAND_RUN))
-        return FAIL(err, EXIT_USAGE, "--%s is an option of a launch; see gpulaunch help %s",
+        return FAIL(err, EXIT_USAGE, "--%s is an option for starting a job; see gpulaunch help %s",
                     spec->name, command_specs[command].name);
     for (enum command other = 0; other < COMMAND_COUNT; other++)
         if (option_applies(spec, other))
-            text_item(&takers, " and ", "gpulaunch %s", command_specs[other].name);
+            text_item(&commands, " and ", "gpulaunch %s", command_specs[other].name);
     if (command == COMMAND_RUN)
         return FAIL(err, EXIT_USAGE,
                     "--%s is an option of %s; the script's own options go after the script",
-                    spec->name, text_get(&takers));
+                    spec->name, text_get(&commands));
     return FAIL(err, EXIT_USAGE, "--%s is an option of %s; see gpulaunch help %s", spec->name,
-                text_get(&takers), command_specs[command].name);
+                text_get(&commands), command_specs[command].name);
 }
 
 static bool reads_variable(const struct option_spec *spec, enum command command)
@@ -223,9 +225,7 @@ int options_parse(struct options *options, enum command command, char *const *ar
         const char *word = *args++;
         bool separator = !ended && strcmp(word, "--") == 0;
         if (!ended && !separator && is_option(word)) {
-            int result = word[1] == '-' ? take_long(options, word, &args, err)
-                                        : take_letters(options, word, &args, err);
-            if (result < 0)
+            if (take_option(options, word, &args, err) < 0)
                 return -1;
             continue;
         }

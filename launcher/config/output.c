@@ -1,3 +1,4 @@
+/* Reads the options that say where the ranks' output goes. */
 #include "base/parse.h"
 #include "launcher/config/sections.h"
 
@@ -43,7 +44,7 @@ static void read_filter(struct reader *reader, bool *hidden)
     }
 }
 
-/* Two commas stand for one that belongs to the text. */
+/* Two commas mean one literal comma. */
 static void read_duplicates(struct reader *reader, enum option_id id, struct strv *texts)
 {
     const char *list = NULL;

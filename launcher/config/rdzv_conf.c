@@ -1,3 +1,4 @@
+/* Reads --rdzv-conf, and the secret that authenticates the nodes. */
 #include "base/parse.h"
 #include "launcher/config/sections.h"
 
@@ -101,7 +102,7 @@ void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader)
     rdzv->link_timeout = fmin(LONGEST_WAIT, conf.link_timeout);
 }
 
-/* An editor's byte-order mark and line endings are no part of it. */
+/* Removes white space, and the byte-order mark and line endings that an editor adds. */
 static char *trimmed(const char *text)
 {
     text += starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
@@ -144,7 +145,7 @@ static void read_secret_file(struct rdzv_settings *rdzv, const char *path, struc
         length = from_utf16(bytes, length, sizeof bytes - 1);
     rdzv->secret = value_keep(reader, trimmed(bytes));
     if (!problem && (length > LONGEST_SECRET || strlen(bytes) < length || !*rdzv->secret))
-        problem = "it must hold a text of 1 to 4096 bytes";
+        problem = "it must contain text of 1 to 4096 bytes";
     if (problem)
         value_reject(reader, OPT_SECRET_FILE,
                      "%s; make one with: (umask 077; head -c 32 /dev/urandom | base64 >FILE)",
@@ -162,9 +163,9 @@ void config_read_secret(struct rdzv_settings *rdzv, struct reader *reader)
         read_secret_file(rdzv, path ? path : "", reader);
     else if (inherited)
         rdzv->secret = value_keep(reader, trimmed(inherited));
-    /* Most likely a failed `$(cat FILE)`, which must not leave the job open in silence. */
+    /* Probably a failed `$(cat FILE)`. The user must know that the job is not protected. */
     if (rdzv->secret && !*rdzv->secret && !reader->failed) {
-        say_warning(SECRET_VARIABLE " is empty, so the nodes prove no secret");
+        say_warning(SECRET_VARIABLE " is empty, so nodes are not authenticated");
         rdzv->secret = NULL;
     }
 }

@@ -87,20 +87,19 @@ static void read_placement(struct config *config, struct reader *reader)
 
 static void read_signals(struct config *config, struct reader *reader)
 {
-    static const int unfit[] = {SIGKILL, SIGSTOP, SIGCHLD, SIGCONT, SIGTSTP, SIGPIPE, SIGURG};
+    static const int not_allowed[] = {SIGKILL, SIGSTOP, SIGCHLD, SIGCONT, SIGTSTP, SIGPIPE, SIGURG};
     value_word(reader, OPT_SIGNALS_TO_HANDLE, &config->signal_list);
     AUTO_STRV struct strv names = strv_split(config->signal_list, ", ");
     sigemptyset(&config->stop_signals);
     for (size_t i = 0; i < names.count; i++) {
         int number = signal_number(names.items[i]);
-        for (size_t j = 0; j < COUNT_OF(unfit); j++)
-            number = number == unfit[j] ? 0 : number;
+        for (size_t j = 0; j < COUNT_OF(not_allowed); j++)
+            number = number == not_allowed[j] ? 0 : number;
         if (!number || sigaddset(&config->stop_signals, number) < 0)
-            say_warning(
-                "--signals-to-handle: '%s' is no signal that can stop a job, and is passed over",
-                names.items[i]);
+            say_warning("--signals-to-handle: '%s' cannot be used as a stop signal, ignored",
+                        names.items[i]);
     }
-    /* Leaving out SIGHUP is how a job survives a logout. A job must stay stoppable by the rest. */
+    /* Users leave out SIGHUP so that a job survives a logout. These three always stop it. */
     sigaddset(&config->stop_signals, SIGTERM);
     sigaddset(&config->stop_signals, SIGINT);
     sigaddset(&config->stop_signals, SIGQUIT);
@@ -117,7 +116,7 @@ static void read_plug_in(struct reader *reader, enum option_id id, const char *u
                      instead);
 }
 
-static void read_needless(struct reader *reader)
+static void read_ignored_options(struct reader *reader)
 {
     static const char *const methods[] = {"spawn", "fork", "forkserver", NULL};
     value_duration(reader, OPT_MONITOR_INTERVAL, &(double){0});
@@ -140,10 +139,7 @@ static void read_nccl(struct config *config, struct reader *reader)
         return;
     /* NCCL would read the space of "ib0, eth0" as part of a name. */
     AUTO_STRV struct strv list = strv_split(names, ", \t");
-    struct text joined = {0};
-    for (size_t i = 0; i < list.count; i++)
-        text_item(&joined, ",", "%s", list.items[i]);
-    config->nccl_ifname = value_keep(reader, text_take(&joined));
+    config->nccl_ifname = value_keep(reader, strv_join(&list, ","));
 }
 
 static void read_bandwidth(struct check_config *check, struct reader *reader)
@@ -155,7 +151,7 @@ static void read_bandwidth(struct check_config *check, struct reader *reader)
     if (unit && !unit[strlen("GB/s")])
         *unit = '\0';
     if (!parse_number(number, &check->min_busbw))
-        value_reject(reader, OPT_MIN_BUSBW, "give gigabytes a second, such as 200 or 12.5");
+        value_reject(reader, OPT_MIN_BUSBW, "give gigabytes per second, such as 200 or 12.5");
 }
 
 static void read_check(struct check_config *check, struct reader *reader)
@@ -166,7 +162,7 @@ static void read_check(struct check_config *check, struct reader *reader)
     value_duration(reader, OPT_CHECK_TIMEOUT, &check->timeout);
     if (check->timeout == 0)
         value_reject(reader, OPT_CHECK_TIMEOUT,
-                     "no probe can pass in no time; --no-check skips the check");
+                     "give a timeout above 0; --no-check skips the check");
     read_bandwidth(check, reader);
     check->apply_fix = value_given(reader, OPT_APPLY_FIX);
     check->deep = value_given(reader, OPT_DEEP);
@@ -189,10 +185,10 @@ static void read_hangs(struct config *config, struct reader *reader)
     value_duration(reader, OPT_NCCL_TIMEOUT, &config->nccl_timeout);
     if (value_given(reader, OPT_NCCL_TIMEOUT) && config->nccl_timeout < 0.001)
         value_reject(reader, OPT_NCCL_TIMEOUT,
-                     "every collective would time out; for no limit to speak of, give 30d");
+                     "every collective would time out; for a very long timeout, give 30d");
 }
 
-static void read_ending(struct config *config, struct reader *reader)
+static void read_shutdown(struct config *config, struct reader *reader)
 {
     const char *inherited = env_get(config->env, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
     if (inherited && command_specs[config->command_id].uses_gpus && *inherited &&
@@ -259,11 +255,11 @@ int config_read(struct config *config, const struct options *options, const char
     config_read_sharing(config, &reader);
     config_read_output(&config->output, &reader);
     read_signals(config, &reader);
-    read_needless(&reader);
+    read_ignored_options(&reader);
     read_nccl(config, &reader);
     read_check(&config->check, &reader);
     read_hangs(config, &reader);
-    read_ending(config, &reader);
+    read_shutdown(config, &reader);
     read_reporting(config, &reader);
     describe_job(config);
     return reader.failed ? -1 : 0;

@@ -1,4 +1,4 @@
-/* Turns the options into a validated struct config. Of files it reads only the secret's. */
+/* Turns the options into a validated struct config. The only file that it reads is the secret's. */
 #pragma once
 
 #include "launcher/config/config.h"

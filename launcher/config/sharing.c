@@ -1,3 +1,4 @@
+/* Reads the options for sharing a machine, such as --gpus auto, --wait and --detach. */
 #include "base/parse.h"
 #include "launcher/config/sections.h"
 
@@ -57,7 +58,7 @@ void config_read_sharing(struct config *config, struct reader *reader)
     read_auto(config, reader);
     read_wait(sharing, reader);
     read_min_free(sharing, reader);
-    /* Inside a job the variable was the outer launcher's, which waits for this one. */
+    /* Inside a job, the variable was meant for the outer launcher, which waits for this one. */
     sharing->detach =
         value_given(reader, OPT_DETACH) &&
         !(is_from_variable(reader, OPT_DETACH) && env_get(config->env, "GPULAUNCH_JOB_ID"));

@@ -1,4 +1,4 @@
-/* Merges several sources' output into one stream, so that no line holds two sources' text. Pure. */
+/* Merges several sources' output into one stream, so that no line mixes two sources. No I/O. */
 #pragma once
 
 #include "base/text.h"
@@ -10,7 +10,7 @@ struct source {
 
 struct line_merge {
     const struct source *open; /* whose line is unfinished */
-    bool at_margin;            /* nothing has followed its last carriage return */
+    bool at_line_start;        /* nothing has followed its last carriage return */
     bool is_bar;
 };
 

@@ -47,7 +47,7 @@ int log_file_open(struct log_file *file)
     AUTO_FREE char *folder = path_folder(file->path);
     if (log_make_folder(folder, file->private_folder) < 0)
         return -1;
-    /* Anyone can plant a file or a link in /tmp. */
+    /* Another user could have put a file or a link at this path in /tmp. */
     int guard = file->fd < 0 ? O_EXCL : O_NOFOLLOW | O_NONBLOCK;
     AUTO_CLOSE int fd =
         open(file->path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | (file->private ? guard : 0),
@@ -55,7 +55,7 @@ int log_file_open(struct log_file *file)
     if (fd < 0 || (file->private && file->fd >= 0 && !have_one_owner(fd, file->fd)))
         return -1;
     bool is_new = lseek(fd, 0, SEEK_END) == 0;
-    /* What cannot be read was removed from another machine, and is gone. */
+    /* Copy the removed file's content. If another NFS client removed it, that is lost. */
     if (file->fd >= 0 && is_removed(file->fd) && file_copy_new(file->fd, &(off_t){0}, fd) < 0) {
         int cause = errno;
         if (is_new)

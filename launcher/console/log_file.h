@@ -1,4 +1,4 @@
-/* A file of output that outlasts the removal of its folder. Every call may block. */
+/* A log file that is created again if it or its folder is removed. Every call may block. */
 #pragma once
 
 #include "base/strv.h"
@@ -14,18 +14,17 @@ struct log_file {
 #define LOG_FILE_NONE ((struct log_file){.fd = -1})
 #define LOG_FILE_CHECK_EVERY 1
 
-/* Opens it. If it has been removed since, makes it again with all that it held; if it has been
- * renamed, begins a new one. */
+/* Opens it. A removed file is created again with its content; a renamed one starts empty. */
 int log_file_open(struct log_file *file);
 /* The same, unless that was done a moment ago. */
 void log_file_check(struct log_file *file);
 /* Gives how much was written. If that is not all, errno says why. */
 size_t log_file_write(struct log_file *file, const char *bytes, size_t length);
-/* Goes on in a new private file, at the first of `paths` that is free and has room. */
+/* Continues in a new private file, at the first of `paths` that is unused and has space. */
 int log_file_move(struct log_file *file, const struct strv *paths);
-/* Whether a block can be written to this new file, which stays empty. Else it is removed. */
+/* Tests that a block can be written to this new file. It is left empty, or removed on failure. */
 bool log_file_try(struct log_file *file);
-/* Fails if what was written is not safe. */
+/* Fails if written data may be lost. */
 int log_file_close(struct log_file *file);
 void log_file_free(struct log_file *file);
 /* As mkdir -p. `private_folder` is one of its parts, or NULL. */

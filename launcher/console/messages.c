@@ -3,7 +3,6 @@
 #include "launcher/console/writer.h"
 
 static enum verbosity chosen = VERBOSITY_NORMAL;
-
 static enum verbosity progress = VERBOSITY_VERBOSE;
 
 void messages_show_progress(bool shown)

@@ -1,5 +1,5 @@
-/* The launcher's own lines, on standard error. Each gets "gpulaunch: ", and nothing in it can
- * control the terminal. Any thread may speak. */
+/* The launcher's own messages, on standard error. Each line starts with "gpulaunch: ", and control
+ * characters are escaped. Any thread may call these. */
 #pragma once
 
 #include "base/common.h"
@@ -7,7 +7,7 @@
 enum verbosity { VERBOSITY_QUIET = 0, VERBOSITY_NORMAL = 1, VERBOSITY_VERBOSE = 2 };
 
 void messages_set_verbosity(enum verbosity verbosity);
-/* Otherwise say_progress speaks only with --verbose. */
+/* If not `shown`, say_progress prints only with --verbose. */
 void messages_show_progress(bool shown);
 
 void say(const char *format, ...) PRINTF_LIKE(1, 2); /* not with --quiet */

@@ -31,14 +31,14 @@ struct target {
     bool writing;
     size_t unwritten; /* with what the thread has taken */
     size_t only_copy;
-    double moved_at;
+    double written_at;
     bool behind;
     bool shared_with_ranks, after_ranks;
 };
 
 static struct {
     bool started;
-    bool one_target; /* both streams lead to one file */
+    bool one_target; /* both streams go to the same file */
     pthread_mutex_t lock;
     pthread_cond_t changed;
     struct target targets[2];
@@ -78,8 +78,8 @@ static int put(const struct target *target, const char *bytes, size_t length)
             errno = cause;
             return -1;
         }
-        AUTO_FREE char *warning = xformat("cannot write '%s': %s; the output goes on in '%s'", full,
-                                          strerror(cause), writer.log.path);
+        AUTO_FREE char *warning = xformat("cannot write '%s': %s; the output continues in '%s'",
+                                          full, strerror(cause), writer.log.path);
         writer_print("warning: ", warning);
         pthread_mutex_lock(&writer.lock);
         strv_add(&writer.files, writer.log.path);
@@ -88,8 +88,8 @@ static int put(const struct target *target, const char *bytes, size_t length)
     return 0;
 }
 
-/* Only a file can tell. */
-static bool is_at_margin(const struct target *target)
+/* Whether the output ends with a whole line. False unless it is a regular file. */
+static bool is_at_line_start(const struct target *target)
 {
     AUTO_FREE char *own = xformat("/proc/self/fd/%d", target->fd);
     AUTO_CLOSE int fd = target->path ? open(own, O_RDONLY | O_CLOEXEC) : -1;
@@ -109,9 +109,9 @@ static void write_chunk(struct target *target, const struct chunk *chunk)
 {
     const struct text *text = &chunk->text;
     if (!text->length && writer.has_log && log_file_open(&writer.log) < 0)
-        output_note_loss("'%s' was removed, and cannot be made again: %s", writer.log.path,
+        output_note_loss("'%s' was removed, and cannot be created again: %s", writer.log.path,
                          strerror(errno));
-    if (chunk->after_ranks && !is_at_margin(target))
+    if (chunk->after_ranks && !is_at_line_start(target))
         put(target, "\n", 1);
     for (size_t at = 0, piece; at < text->length; at += piece) {
         piece = target->path ? text->length : next_piece(text->data + at, text->length - at);
@@ -121,7 +121,7 @@ static void write_chunk(struct target *target, const struct chunk *chunk)
         pthread_mutex_lock(&writer.lock);
         target->unwritten -= piece;
         target->only_copy -= is_only_copy(chunk->mode) ? piece : 0;
-        target->moved_at = clock_now();
+        target->written_at = clock_now();
         pthread_mutex_unlock(&writer.lock);
     }
 }
@@ -171,7 +171,7 @@ static void *write_target(void *context)
     return NULL;
 }
 
-static void hand_over(struct target *target)
+static void start_writing(struct target *target)
 {
     pthread_t thread;
     if (writer.started && !target->threaded &&
@@ -264,7 +264,7 @@ static bool has_room(struct target *target, enum write_mode mode)
         return target->unwritten - target->only_copy < MOST_QUEUED + RESERVE;
     if (is_only_copy(mode))
         return mode == WRITE_ONLY_COPY_NOW || wait_until_below(target, MOST_QUEUED, 0.1);
-    /* Only a reader that keeps up with a disk is worth waiting for. */
+    /* A file has this output too, so wait only briefly for a slow reader, then drop it. */
     target->behind &= target->unwritten > MOST_QUEUED / 2;
     if (!target->behind && target->unwritten >= MOST_QUEUED)
         target->behind =
@@ -296,13 +296,13 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
     bool room = has_room(target, mode);
     if (room) {
         if (!target->unwritten)
-            target->moved_at = clock_now();
+            target->written_at = clock_now();
         struct text *queue = &chunk_for(target, mode)->text;
         size_t before = queue->length;
         line_merge_add(&target->line_merge, queue, source, bytes, length);
         target->unwritten += queue->length - before;
         target->only_copy += is_only_copy(mode) ? queue->length - before : 0;
-        hand_over(target);
+        start_writing(target);
     }
     pthread_mutex_unlock(&writer.lock);
     return room;
@@ -326,7 +326,7 @@ void writer_check_log(void)
     pthread_mutex_lock(&writer.lock);
     if (writer.has_log) {
         add_chunk(target_of(STDERR_FILENO), xcalloc(1, sizeof(struct chunk)));
-        hand_over(target_of(STDERR_FILENO));
+        start_writing(target_of(STDERR_FILENO));
     }
     pthread_mutex_unlock(&writer.lock);
 }
@@ -349,13 +349,13 @@ bool writer_flush(double seconds)
 
 struct backlog writer_backlog(void)
 {
-    struct backlog backlog = {.still_for = INFINITY};
+    struct backlog backlog = {.stalled_for = INFINITY};
     pthread_mutex_lock(&writer.lock);
     for (const struct target *target = writer.targets; target < writer.targets + 2; target++) {
         backlog.bytes += target->unwritten;
         backlog.only_copy += target->only_copy;
         if (target->unwritten)
-            backlog.still_for = fmin(backlog.still_for, clock_now() - target->moved_at);
+            backlog.stalled_for = fmin(backlog.stalled_for, clock_now() - target->written_at);
     }
     pthread_mutex_unlock(&writer.lock);
     return backlog;

@@ -1,31 +1,31 @@
-/* Standard output and error, behind bounded queues and writer threads, so that a blocked terminal
- * stalls nothing. O_NONBLOCK is no option: it would reach the user's shell as well. */
+/* Writes standard output and error through bounded queues and threads, so that a blocked terminal
+ * blocks nothing else. O_NONBLOCK cannot be used: it would affect the user's shell too. */
 #pragma once
 
 #include "launcher/console/line_merge.h"
 #include "launcher/console/log_file.h"
 
 enum write_mode {
-    WRITE_OWN_LINE,      /* never waits, and has room in reserve */
-    WRITE_COPY,          /* of what a file has; left out while the reader is behind */
-    WRITE_ONLY_COPY,     /* waits for room, for a moment */
-    WRITE_ONLY_COPY_NOW, /* is taken whether or not there is room */
+    WRITE_OWN_LINE = 0,  /* our own message: never waits, and has extra queue space */
+    WRITE_COPY,          /* also in a log file, so dropped while the reader is slow */
+    WRITE_ONLY_COPY,     /* in no log file: waits briefly for queue space */
+    WRITE_ONLY_COPY_NOW, /* the same, but queued even if the queue is full */
 };
 
 struct backlog {
     size_t bytes;
     size_t only_copy;
-    double still_for; /* seconds */
+    double stalled_for; /* seconds since the last successful write */
 };
 
-/* Under --detach, before writer_inspect: both streams go to this file, and then to each spare path
- * in turn as the last one fails. It takes both over. */
+/* For --detach; call before writer_inspect. Both streams go to this file, and to the next spare
+ * path each time a write fails. Takes ownership of both arguments. */
 void writer_use_log(struct log_file log, struct strv spare_paths);
 bool writer_has_log(void);
 /* Finds out what the streams lead to, which may block. */
 void writer_inspect(void);
 bool writer_is_file(int fd);
-/* The files that they have gone to. */
+/* The files that the streams have been written to. */
 struct strv writer_files(void);
 /* Until this is called, writes go directly. */
 void writer_start(void);
@@ -40,14 +40,14 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
 void writer_print(const char *label, const char *text);
 /* Blocks for at most `seconds`. Returns whether all was written. */
 bool writer_flush(double seconds);
-/* Has the log of --detach made again, if it has been removed, before writer_flush succeeds. */
+/* Creates the log of --detach again if it was removed. writer_flush waits for that. */
 void writer_check_log(void);
 struct backlog writer_backlog(void);
 /* Drops the ranks' output that is queued. */
 void writer_discard(void);
 
-/* Notes that some of the ranks' output is in no file and on no console. That stops no rank, but the
- * job is then no success. For any thread; the first call warns. */
+/* Records that some of the ranks' output reached neither a file nor the console. No rank is
+ * stopped, but the job's exit code will not be 0. For any thread; the first call warns. */
 void output_note_loss(const char *format, ...) PRINTF_LIKE(1, 2);
 /* The first call's text, or NULL. */
 const char *output_loss(void);

@@ -19,10 +19,9 @@ struct started {
 static struct {
     struct started *started;
     size_t count;
-    struct pids stopped_ranks; /* their groups */
-    struct pids
-        rank_descendants; /* groups that were below those ranks, as behind timeout or setsid */
-    struct pids told;     /* groups of strays, and single processes, that got SIGTERM */
+    struct pids stopped_ranks;    /* their groups */
+    struct pids rank_descendants; /* groups below those ranks, as made by timeout or setsid */
+    struct pids terminated;       /* groups of orphans, and single processes, that got SIGTERM */
     struct pids abandoned;
     void (*orphan_ended)(void *context, pid_t pid, int status);
     void *context;
@@ -71,7 +70,7 @@ static struct started *find_running(pid_t pid)
     return NULL;
 }
 
-/* The child that we started, which this process is or in whose session it is; or NULL. */
+/* The child that we started with this pid, or else the one that leads its session; or NULL. */
 static const struct started *find_origin(pid_t pid)
 {
     const struct started *itself = find_running(pid); /* it may not have called setsid yet */
@@ -97,8 +96,8 @@ bool children_leads(pid_t group)
     return started && started->child;
 }
 
-/* Gives the next child that has ended, unreaped, or 0. Where its orphans do not come to us, this is
- * the last moment at which its group's number is sure to be ours. */
+/* Gives the next child that has ended, without reaping it, or 0. If it failed, kills its group:
+ * without a subreaper, this is the last moment at which the group's number is surely ours. */
 static pid_t end_failed_group(pid_t wanted)
 {
     siginfo_t info = {0};
@@ -192,8 +191,8 @@ void children_signal_job(int signal)
             proc_signal(&all.items[i], signal);
 }
 
-/* As in `exec > >(tee log)`. It ends by itself after the last words that it is sent; stopped with
- * its group it would lose them, and their writer would die of SIGPIPE in the middle of saving. */
+/* A filter as in `exec > >(tee log)`. It exits by itself at the end of its input. If it got the
+ * stop signal, output would be lost, and its writer would die of SIGPIPE while saving. */
 static bool is_log_filter(const struct proc *proc)
 {
     static const char *const names[] = {"tee",    "cat",        "ts",   "sed",  "awk",
@@ -213,12 +212,12 @@ bool children_filter_has_output(const struct proc *proc)
 {
     AUTO_FREE char *input = xformat("/proc/%d/fd/0", proc->pid);
     AUTO_CLOSE int fd = is_log_filter(proc) ? open(input, O_RDONLY | O_NONBLOCK | O_CLOEXEC) : -1;
-    /* With no writer left, only its own last write keeps it alive. */
+    /* POLLIN: it has unread input. POLLHUP: its input has ended, so it is still writing. */
     return fd >= 0 && poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;
 }
 
 /* A stopped process acts on no signal but SIGKILL until it is continued. */
-static void tell_group(pid_t child, int signal, const struct procs *job)
+static void stop_group(pid_t child, int signal, const struct procs *job)
 {
     pid_t group = getpgid(child);
     bool has_filter = false;
@@ -242,7 +241,7 @@ void children_stop_ranks(int signal)
         if (!pids_has(&children.rank_descendants, family.items[i].group))
             pids_add(&children.rank_descendants, family.items[i].group);
     for (size_t i = 0; i < ranks.count; i++) {
-        tell_group(ranks.items[i], signal, &job);
+        stop_group(ranks.items[i], signal, &job);
         pids_add(&children.stopped_ranks, ranks.items[i]);
     }
 }
@@ -261,17 +260,17 @@ void children_stop_orphans(int signal_of_ranks, bool only_descendants)
     for (size_t i = 0; i < orphans.count; i++) {
         pid_t pid = orphans.items[i];
         pid_t group = getpgid(pid);
-        /* Nobody is told twice: a second signal would break into a checkpoint's handler. */
+        /* A second signal would interrupt a handler that saves a checkpoint, so send only one. */
         if (pids_has(&children.stopped_ranks, group)) {
-            if (!pids_has(&children.told, pid) && ignores(pid, signal_of_ranks)) {
+            if (!pids_has(&children.terminated, pid) && ignores(pid, signal_of_ranks)) {
                 kill(pid, SIGTERM); /* a shell's background job ignores SIGINT */
-                pids_add(&children.told, pid);
+                pids_add(&children.terminated, pid);
             }
-        } else if (!pids_has(&children.told, group) &&
+        } else if (!pids_has(&children.terminated, group) &&
                    (!only_descendants || pids_has(&children.rank_descendants, group))) {
             job = job.items ? job : job_descendants();
-            tell_group(pid, SIGTERM, &job);
-            pids_add(&children.told, group);
+            stop_group(pid, SIGTERM, &job);
+            pids_add(&children.terminated, group);
         }
     }
 }
@@ -350,26 +349,26 @@ void children_close_scope(enum scope scope)
         return;
     pids_free(&children.stopped_ranks);
     pids_free(&children.rank_descendants);
-    pids_free(&children.told);
+    pids_free(&children.terminated);
     children_on_orphan_end(NULL, NULL);
 }
 
 struct orphan_count children_count_orphans(void)
 {
-    struct orphan_count orphan_count = {0};
+    struct orphan_count count = {0};
     AUTO_PIDS struct pids orphans = adopted();
     for (size_t i = 0; i < orphans.count; i++) {
         pid_t group = getpgid(orphans.items[i]);
         struct proc proc;
         if (pids_has(&children.stopped_ranks, group) ||
             pids_has(&children.rank_descendants, group)) {
-            orphan_count.rank_descendants++;
+            count.rank_descendants++;
         } else {
-            orphan_count.orphans++;
-            orphan_count.runnable |= proc_read(orphans.items[i], &proc) && strchr("RD", proc.state);
+            count.orphans++;
+            count.runnable |= proc_read(orphans.items[i], &proc) && strchr("RD", proc.state);
         }
     }
-    return orphan_count;
+    return count;
 }
 
 void children_describe_orphans(struct text *text)

@@ -1,8 +1,8 @@
-/* All that runs below the supervisor: ranks, our helpers, and the orphans that it adopts as a
- * subreaper. Signals follow the rule of base/kill_children.h.
+/* Everything that runs below the supervisor: ranks, our helpers, and the orphans that it adopts as
+ * a subreaper. Signals follow the rule of base/kill_children.h.
  *
- * Each child has a scope, which says when it must be gone. Its whole session has the same scope.
- * An orphan from any other session is the attempt's. */
+ * Each child has a scope, which says when it must be gone. Its whole session has the same scope. An
+ * orphan from any other session has SCOPE_ATTEMPT. */
 #pragma once
 
 #include "base/proc.h"
@@ -47,10 +47,10 @@ bool children_filter_has_output(const struct proc *proc);
 /* Sends SIGKILL. Repeat it while children_remain. */
 void children_kill(enum scope scope);
 bool children_remain(enum scope scope);
-/* Names what SIGKILL has not ended, and from then on leaves it out of every count. */
+/* Warns about the processes that survived SIGKILL, and ignores them from then on. */
 void children_abandon(enum scope scope);
 bool children_any_abandoned(void);
-/* Once they are gone: drops what was known of them. */
+/* Call once they are gone, to forget them. */
 void children_close_scope(enum scope scope);
 
 struct orphan_count children_count_orphans(void);

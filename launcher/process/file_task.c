@@ -15,10 +15,10 @@ struct call {
 
 bool file_task_await(struct task *task, double seconds)
 {
-    struct wait_start patience = supervisor_begin_wait();
-    /* Most are done at once, and the loop has no way to hear of that. */
+    struct wait_start start = supervisor_begin_wait();
+    /* A finished task does not wake the loop, and most finish at once, so wait on the task. */
     for (double deadline = loop_now() + seconds; !task_wait(task, 0.02);) {
-        if (loop_now() >= deadline || supervisor_should_end_wait(&patience))
+        if (loop_now() >= deadline || supervisor_should_end_wait(&start))
             return false;
         supervisor_wait(loop_now());
     }

@@ -12,7 +12,7 @@
 #include <sys/wait.h>
 #include <termios.h>
 
-#define SECONDS_AFTER_GRACE 120 /* more than all of the supervisor's own waits after the grace */
+#define SECONDS_AFTER_GRACE 120 /* longer than the supervisor needs after the grace period */
 
 /* A rank that is killed in pdb or at a password prompt leaves the terminal without echo. */
 struct terminal_modes {
@@ -92,8 +92,7 @@ static void suspend(int to_supervisor)
     sigprocmask(SIG_BLOCK, &stop, NULL);
 }
 
-/* Gives the warden's wait status; or, negated, the stop signal that the supervisor has not acted
- * on. */
+/* Gives the warden's wait status, or minus the stop signal that the supervisor ignored. */
 static int wait_for_warden(const struct supervision *supervision, pid_t warden, int signals,
                            int to_supervisor)
 {
@@ -106,7 +105,7 @@ static int wait_for_warden(const struct supervision *supervision, pid_t warden, 
             if (pid == warden)
                 return status;
         poll(&(struct pollfd){.fd = signals, .events = POLLIN}, 1, stop_signal ? 1000 : -1);
-        /* A turn takes longer only if we were suspended, which does not count. */
+        /* An iteration takes over a second only if we were suspended; do not count that time. */
         double now = clock_now();
         waited += stop_signal ? fmin(now - before, 1) : 0;
         before = now;
@@ -141,9 +140,7 @@ int front_run(const struct supervision *supervision)
     AUTO_CLOSE int signals = signals_open(&relayed);
     if (signals < 0 || pipe2(commands, O_CLOEXEC | O_NONBLOCK) < 0 || pipe2(alive, O_CLOEXEC) < 0 ||
         (warden = fork()) < 0) {
-        say_always(
-            "cannot start: %s; see the limits on processes and open files (ulimit -u, ulimit -n)",
-            strerror(errno));
+        say_always("cannot start: %s; " SEE_LIMITS, strerror(errno));
         return EXIT_SETUP;
     }
     if (warden == 0) {
@@ -155,18 +152,17 @@ int front_run(const struct supervision *supervision)
     close(commands[0]);
     close(alive[1]);
     int status = wait_for_warden(supervision, warden, signals, commands[1]);
-    close(commands[1]); /* whichever of the two still lives now sweeps */
+    close(commands[1]); /* if the warden or supervisor still lives, it now kills the job */
     if (status < 0 || WIFSIGNALED(status))
         poll(&(struct pollfd){.fd = alive[0]}, 1, (EMERGENCY_KILL_SECONDS + 5) * 1000);
     terminal_modes_restore(&modes);
     if (status < 0) {
-        say_always("the supervisor did not act on %s, so the job was killed",
+        say_always("the supervisor did not respond to %s, so the job was killed",
                    signal_name(-status).text);
         return EXIT_SIGNAL_BASE - status;
     }
-    if (WIFSIGNALED(status)) {
+    if (WIFSIGNALED(status))
         say_always("the job was ended because the launcher's warden (pid %d) was killed by %s",
                    warden, signal_name(WTERMSIG(status)).text);
-    }
     return status_exit_code(status);
 }

@@ -1,11 +1,11 @@
 /* The launcher's three processes.
  *
- *     front        what the shell started. It relays signals and gives the exit code. It never
- *                  sweeps, since it may have inherited children that are not the job's.
- *     warden       sweeps the job if the supervisor or the front dies.
- *     supervisor   runs the job, and sweeps it if the warden or the front dies.
+ *     front        what the shell started. It relays signals and gives the exit code. It kills no
+ *                  children, since it may have inherited some that are not the job's.
+ *     warden       kills the job if the supervisor or the front dies.
+ *     supervisor   runs the job, and kills it if the warden or the front dies.
  *
- * If all three die at once, the kernel fires the tripwires. */
+ * If all three die at once, the kernel kills the job through the kill pipes. */
 #pragma once
 
 #include "launcher/process/subreaper.h"

@@ -7,8 +7,8 @@
 
 #define OUTPUT_KEPT ((size_t)8192)
 
-/* The source travels in a variable, which keeps `ps` readable. The current folder leaves sys.path,
- * where the user's own json.py or random.py would replace the standard one. */
+/* The source is passed in a variable, to keep `ps` readable. The current folder is removed from
+ * sys.path, because the user's own json.py or random.py would replace the standard one. */
 #define BOOTSTRAP                                                                                  \
     "import os, sys; sys.path[:] = filter(None, sys.path); "                                       \
     "exec(os.environ.pop('GPULAUNCH_HELPER'))"
@@ -90,7 +90,7 @@ int helper_start(struct helper *helper, const struct helper_spec *spec, struct e
 
 json_t *helper_next(struct helper *helper)
 {
-    /* Its end can be seen before its last words are. The bound is for a child that it left. */
+    /* We may see the exit before the last output. The limit is for a child of it that writes on. */
     for (int reads = 0; !helper->child.running && reads < 64; reads++) {
         bool more = read_channel(helper);
         if (!read_output(helper) && !more)

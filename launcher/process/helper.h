@@ -1,5 +1,5 @@
-/* A child that does for the supervisor what might hang: this executable again, or one of our
- * scripts on the ranks' Python. It talks on a channel, and the end of its output is kept. */
+/* A child process for work that might hang: this executable again, or one of our scripts on the
+ * ranks' Python. It sends messages on a channel, and the end of its output is kept. */
 #pragma once
 
 #include "base/channel.h"
@@ -32,9 +32,9 @@ struct helper {
 int helper_start(struct helper *helper, const struct helper_spec *spec, struct error *err);
 /* The next message, or NULL. Once the process has ended, NULL means that no more will come. */
 json_t *helper_next(struct helper *helper);
-/* By someone else, which says nothing about its work, as a crash would. */
+/* Whether someone else killed it. Unlike a crash, that says nothing about its work. */
 bool helper_was_killed(const struct helper *helper);
-/* How it ended, with its last words. */
+/* How it ended, with its last line of output. */
 char *helper_describe_end(const struct helper *helper);
 /* Kills it, without waiting. */
 void helper_close(struct helper *helper);

@@ -7,13 +7,13 @@
 #include <uv.h>
 
 #define LONGEST_TURN 0.25
-#define FROZEN_AFTER 0.75 /* a turn that is this late was not merely slow */
+#define FROZEN_AFTER 0.75 /* a turn this late means that we were frozen, not just slow */
 
 struct fd_watch {
     uv_poll_t poll;
     void (*ready)(void *);
     void *context;
-    double rests_until; /* 0 while it is polled */
+    double resume_at; /* not polled until then; 0 while it is polled */
 };
 
 static struct {
@@ -21,13 +21,13 @@ static struct {
     uv_timer_t timer;
     double (*step)(void *);
     void *context;
-    double rest;
+    double next_step_in;
     double now;
     double awake;
     double woke;
     double worked;
     bool paused;
-    bool any_resting;
+    bool any_to_resume;
 } loop;
 
 /* libuv aborts if, after its epoll and io_uring descriptors, it cannot open a pipe. */
@@ -46,7 +46,7 @@ int loop_open(struct error *err)
 {
     int result = has_descriptors() ? uv_loop_init(&loop.uv) : UV_EMFILE;
     if (result < 0)
-        return FAIL(err, EXIT_SETUP, "cannot make an event loop: %s; see ulimit -n",
+        return FAIL(err, EXIT_SETUP, "cannot create an event loop: %s; see ulimit -n",
                     uv_strerror(result));
     uv_timer_init(&loop.uv, &loop.timer);
     loop.woke = clock_now();
@@ -55,7 +55,7 @@ int loop_open(struct error *err)
 
 static void on_ready(uv_poll_t *poll, int status, int events)
 {
-    (void)status, (void)events; /* the reader meets any error itself */
+    (void)status, (void)events; /* the callback sees any error when it reads */
     const struct fd_watch *watch = poll->data;
     watch->ready(watch->context);
 }
@@ -83,21 +83,21 @@ int loop_accept(struct fd_watch *watch, struct listener *listener)
     }
     if (listener->exhausted) {
         uv_poll_stop(&watch->poll);
-        watch->rests_until = clock_now() + 0.1;
-        loop.any_resting = true;
+        watch->resume_at = clock_now() + 0.1;
+        loop.any_to_resume = true;
     }
     return -1;
 }
 
-static void wake_if_rested(uv_handle_t *handle, void *unused)
+static void resume_if_due(uv_handle_t *handle, void *unused)
 {
     (void)unused;
     struct fd_watch *watch =
         handle->type == UV_POLL && !uv_is_closing(handle) ? handle->data : NULL;
-    if (watch && watch->rests_until > clock_now()) {
-        loop.any_resting = true;
-    } else if (watch && watch->rests_until > 0) {
-        watch->rests_until = 0;
+    if (watch && watch->resume_at > clock_now()) {
+        loop.any_to_resume = true;
+    } else if (watch && watch->resume_at > 0) {
+        watch->resume_at = 0;
         uv_poll_start(&watch->poll, UV_READABLE, on_ready);
     }
 }
@@ -122,10 +122,10 @@ static void on_timer(uv_timer_t *timer)
 void loop_turn(double deadline)
 {
     double planned = loop.paused ? LONGEST_TURN : fmax(0, fmin(LONGEST_TURN, deadline - loop.now));
-    planned = loop.step ? fmin(planned, loop.rest) : planned;
-    if (loop.any_resting) {
-        loop.any_resting = false;
-        uv_walk(&loop.uv, wake_if_rested, NULL);
+    planned = loop.step ? fmin(planned, loop.next_step_in) : planned;
+    if (loop.any_to_resume) {
+        loop.any_to_resume = false;
+        uv_walk(&loop.uv, resume_if_due, NULL);
     }
     uv_update_time(&loop.uv);
     uv_timer_start(&loop.timer, on_timer, (uint64_t)((planned * 1000) + 0.999), 0);
@@ -141,14 +141,14 @@ void loop_turn(double deadline)
     loop.awake += elapsed;
     loop.now += was_paused ? 0 : elapsed;
     if (loop.step)
-        loop.rest = loop.step(loop.context);
+        loop.next_step_in = loop.step(loop.context);
 }
 
 void loop_after_each_turn(double (*step)(void *), void *context)
 {
     loop.step = step;
     loop.context = context;
-    loop.rest = 0;
+    loop.next_step_in = 0;
 }
 
 double loop_awake(void)

@@ -12,7 +12,7 @@ struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context);
 /* For the watch of a listener: the next connection of this user's, or -1. Anyone on the machine
  * can reach an abstract socket. */
 int loop_accept(struct fd_watch *watch, struct listener *listener);
-/* Call before closing the descriptor. Takes NULL. */
+/* Call before closing the descriptor. `*watch` may be NULL. */
 void loop_unwatch(struct fd_watch **watch);
 /* Serves one batch of events, or returns at the deadline, or after a quarter of a second. */
 void loop_turn(double deadline);
@@ -20,10 +20,10 @@ void loop_turn(double deadline);
 /* `step` runs at the end of every turn, and gives the seconds until it next wants to. */
 void loop_after_each_turn(double (*step)(void *), void *context);
 
-/* As loop_now, but it runs on after Ctrl-Z, as the links to other nodes do. */
+/* As loop_now, but it keeps running after Ctrl-Z, as the connections to other nodes do. */
 double loop_awake(void);
-/* Seconds for which the job has been able to run. It stands still while the job is suspended or
- * the launcher frozen (docker pause, scontrol suspend), so no deadline counts that time. */
+/* Seconds for which the job has been able to run. It stops while the job is suspended or the
+ * launcher is frozen (docker pause, scontrol suspend), so no deadline counts that time. */
 double loop_now(void);
 void loop_pause_clock(bool paused);
 bool loop_is_paused(void);

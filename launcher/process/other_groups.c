@@ -7,12 +7,11 @@
 #include <sys/resource.h>
 
 #define SCAN_EVERY 0.2
-#define REST_PER_WORK 200
-#define LONGEST_REST 5
+#define PAUSE_PER_WORK 200
+#define LONGEST_PAUSE 5
 #define MOST_PIPES 256
 
 struct other_group {
-    pid_t group;
     struct proc member; /* while this lives in the group, the number means the same group */
     struct kill_pipe kill_pipe;
 };
@@ -30,7 +29,7 @@ static bool still_in_group(const struct proc *member)
            now.group == member->group;
 }
 
-/* Each takes two descriptors, which the job's own work must not lack. */
+/* Each pipe takes two descriptors; leave enough for the job. */
 static size_t most_pipes(void)
 {
     struct rlimit files = {0};
@@ -41,12 +40,12 @@ static size_t most_pipes(void)
 static void watch_group(const struct proc *member)
 {
     for (size_t i = 0; i < other_groups.count; i++)
-        if (other_groups.items[i].group == member->group)
+        if (other_groups.items[i].member.group == member->group)
             return;
-    struct other_group other_group = {.group = member->group, .member = *member};
+    struct other_group other_group = {.member = *member};
     if (other_groups.count >= most_pipes() || kill_pipe_open(&other_group.kill_pipe) < 0)
         return;
-    /* The number may have passed to a stranger's group between the scan and the aim. */
+    /* An unrelated group may have reused the number since the scan, so check again. */
     if (kill_pipe_set_group(&other_group.kill_pipe, member->group) == 0 && still_in_group(member) &&
         kill_pipe_enable(&other_group.kill_pipe) == 0)
         *APPEND(other_groups.items, other_groups.count) = other_group;
@@ -88,6 +87,6 @@ void other_groups_scan(void)
         if (all.items[i].session != getpid() && all.items[i].state != 'Z' &&
             !children_leads(all.items[i].group))
             watch_group(&all.items[i]);
-    double rest = (clock_worked() - before) * REST_PER_WORK;
-    other_groups.next_scan = clock_now() + fmax(SCAN_EVERY, fmin(rest, LONGEST_REST));
+    double pause = (clock_worked() - before) * PAUSE_PER_WORK;
+    other_groups.next_scan = clock_now() + fmax(SCAN_EVERY, fmin(pause, LONGEST_PAUSE));
 }

@@ -1,8 +1,8 @@
-/* Keeps a tripwire on each process group that the job makes for itself (a daemon, a nested
+/* Keeps a kill pipe on each process group that the job makes for itself (a daemon, a nested
  * launcher), so that it too dies if all of the launcher's processes are killed at once. */
 #pragma once
 
 /* Call often. It looks every 200 ms, or less often where that would take over 0.5 % of a core. */
 void other_groups_scan(void);
-/* Frees at once the tripwires of groups that have ended, or are no longer the job's. */
+/* Releases at once the kill pipes of groups that have ended, or are no longer the job's. */
 void other_groups_refresh(void);

@@ -15,10 +15,9 @@ static void start(struct question *question)
 
 void question_open(struct question *question, const struct helper_spec *spec, json_t *request)
 {
-    /* What is asked after a stop signal is part of the ending. */
+    /* A question asked after a stop signal is part of the shutdown, so it must finish. */
     *question =
         (struct question){.name = spec->name, .stoppable = !supervisor_stop_requests()->first};
-
     question->env = strv_copy(spec->env);
     question->spec = *spec;
     question->spec.env = question->env.items;

@@ -1,5 +1,4 @@
-/* A helper that is started to answer a question. Several can run side by side.
- */
+/* A helper that is started to answer a question. Several can run at the same time. */
 #pragma once
 
 #include "launcher/process/helper.h"
@@ -15,12 +14,12 @@ struct question {
     char *problem;   /* why it could not be started */
     double since;    /* when it was last asked something, by loop_now */
     double asked_at; /* the same, by clock_now */
-    double seconds;  /* that its answers have taken */
+    double seconds;  /* the total time that its answers took */
 };
 
-/* Takes `request` over, which may be NULL. `question` must stay in place until it is closed. */
+/* Takes ownership of `request`, which may be NULL. `question` must not move until it is closed. */
 void question_open(struct question *question, const struct helper_spec *spec, json_t *request);
-/* Sends a further request, which it takes over. */
+/* Sends another request, and takes ownership of it. */
 void question_ask_more(struct question *question, json_t *request);
 /* Waits for the message with this field, and gives the field. Fails on a crash, a stop signal, or
  * `timeout` seconds after it was asked. */
@@ -28,5 +27,5 @@ json_t *question_await(struct question *question, const char *field, double time
                        struct error *err);
 /* Awaits the field that is named like the helper, and closes the question. */
 json_t *question_finish(struct question *question, double timeout, struct error *err);
-/* Also takes a zeroed or a closed one. */
+/* Does nothing if it is zeroed or already closed. */
 void question_close(struct question *question);

@@ -10,7 +10,7 @@ struct supervision {
     int (*work)(void *context); /* runs in the supervisor, and gives the exit code */
     void *context;
     sigset_t stop_signals;
-    double longest_shutdown; /* that the ranks may get after one of those */
+    double longest_shutdown; /* the most time that the ranks get after a stop signal */
     char *const *env;
 };
 

@@ -10,13 +10,13 @@
 
 /* timeout, sudo and `uv run` deliver one Ctrl-C twice. */
 #define SAME_CTRL_C 0.1
-#define SECONDS_FOR_A_STILL_CONSOLE 5
+#define SECONDS_FOR_A_STALLED_CONSOLE 5
 #define SECONDS_TO_WAIT_AFTER_A_STOP 10
 
 static struct {
     const struct supervision *supervision;
     int commands;
-    int lifeline;
+    int warden_pipe;
     int signals;
     struct stop_requests stop;
     double last_ctrl_c;
@@ -38,7 +38,7 @@ void supervisor_request_stop(void)
     request_stop(SIGTERM);
 }
 
-static void obey(int signal)
+static void handle_relayed_signal(int signal)
 {
     if (signal == SIGINT && (!self.stop.ctrl_cs || clock_now() - self.last_ctrl_c > SAME_CTRL_C)) {
         self.stop.ctrl_cs++;
@@ -63,7 +63,7 @@ void supervisor_on_kill(void (*clean_up)(void *context), void *context)
     self.clean_up_context = context;
 }
 
-/* The front or the warden was killed: the user wants it all gone, now. */
+/* The front or the warden was killed, so kill the whole job now. */
 static void on_orphaned(void *unused)
 {
     (void)unused;
@@ -75,20 +75,20 @@ static void on_orphaned(void *unused)
     _exit(EXIT_SIGNAL_BASE + SIGKILL);
 }
 
-/* One read, and of each signal only the last, so that no stream of them keeps the loop here. */
+/* Read once, and handle each signal once, so that a flood of signals cannot block the loop. */
 static void on_command(void *unused)
 {
     unsigned char signals[4096];
     ssize_t length = read(self.commands, signals, sizeof signals);
     for (ssize_t i = 0; i < length; i++)
         if (!memchr(signals + i + 1, signals[i], (size_t)(length - i - 1)))
-            obey(signals[i]);
+            handle_relayed_signal(signals[i]);
     if (length == 0)
         on_orphaned(unused);
 }
 
-/* A scheduler or pkill signals the front as well, so what comes here directly is not passed on,
- * and is no second Ctrl-C. */
+/* A scheduler or pkill signals the front too, which relays it. So a signal that comes here directly
+ * is not forwarded to the ranks, and does not count as a second Ctrl-C. */
 static void on_signal(void *unused)
 {
     (void)unused;
@@ -109,7 +109,7 @@ static int open_sources(struct error *err)
         return -1;
     if ((self.signals = signals_open(&wanted)) < 0 || !loop_watch(self.signals, on_signal, NULL) ||
         !loop_watch(self.commands, on_command, NULL) ||
-        !loop_watch(self.lifeline, on_orphaned, NULL))
+        !loop_watch(self.warden_pipe, on_orphaned, NULL))
         return FAIL(err, EXIT_SETUP, "cannot watch for signals: %s; see ulimit -n",
                     strerror(errno));
     return 0;
@@ -120,11 +120,11 @@ struct wait_start supervisor_begin_wait(void)
     return (struct wait_start){loop_now(), self.stop.count};
 }
 
-bool supervisor_should_end_wait(const struct wait_start *patience)
+bool supervisor_should_end_wait(const struct wait_start *start)
 {
-    bool urged = self.stop.count != patience->requests || self.stop.ctrl_cs >= 2;
+    bool asked_again = self.stop.count != start->requests || self.stop.ctrl_cs >= 2;
     return self.stop.first &&
-           loop_now() >= patience->began + (urged ? 1 : SECONDS_TO_WAIT_AFTER_A_STOP);
+           loop_now() >= start->began + (asked_again ? 1 : SECONDS_TO_WAIT_AFTER_A_STOP);
 }
 
 static void give_up_on_console(struct backlog backlog)
@@ -132,63 +132,63 @@ static void give_up_on_console(struct backlog backlog)
     self.gave_up_on_console = true;
     writer_discard();
     if (backlog.only_copy)
-        output_note_loss("the console has not taken the last %s",
+        output_note_loss("the console is blocked, and did not accept the last %s",
                          show_size(backlog.only_copy).text);
     else
-        say_warning("the console has not taken the last of the output");
+        say_warning("the console is blocked, so the end of the output was dropped");
 }
 
 void supervisor_flush_output(void)
 {
-    struct wait_start patience = supervisor_begin_wait();
+    struct wait_start start = supervisor_begin_wait();
     bool announced = false;
     writer_check_log();
     while (!writer_flush(self.gave_up_on_console ? 0.5 : 0.02) && !self.gave_up_on_console) {
         struct backlog backlog = writer_backlog();
-        bool late = loop_now() > patience.began + SECONDS_FOR_A_STILL_CONSOLE;
-        /* Where nobody is at a terminal, a reader that moves is worth the time of a checkpoint. */
-        bool worth_more = backlog.only_copy && backlog.still_for < SECONDS_FOR_A_STILL_CONSOLE &&
-                          !self.stop.ctrl_cs && self.stop.count == patience.requests &&
-                          loop_now() < patience.began + self.supervision->longest_shutdown;
-        if ((supervisor_should_end_wait(&patience) && !worth_more) ||
-            (late && !backlog.only_copy && backlog.still_for > SECONDS_FOR_A_STILL_CONSOLE)) {
+        bool late = loop_now() > start.began + SECONDS_FOR_A_STALLED_CONSOLE;
+        /* Without a Ctrl-C, a reader that makes progress gets as long as a checkpoint. */
+        bool keep_waiting = backlog.only_copy &&
+                            backlog.stalled_for < SECONDS_FOR_A_STALLED_CONSOLE &&
+                            !self.stop.ctrl_cs && self.stop.count == start.requests &&
+                            loop_now() < start.began + self.supervision->longest_shutdown;
+        if ((supervisor_should_end_wait(&start) && !keep_waiting) ||
+            (late && !backlog.only_copy && backlog.stalled_for > SECONDS_FOR_A_STALLED_CONSOLE)) {
             give_up_on_console(backlog);
         } else if (late && backlog.only_copy && !announced) {
-            say_always(
-                "waiting for the console to take the last %s of output, which is in no file; "
-                "Ctrl-C drops it",
-                show_size(backlog.only_copy).text);
+            say_always("waiting for the console to accept the last %s of output, which is not "
+                       "saved in a file; "
+                       "Ctrl-C drops it",
+                       show_size(backlog.only_copy).text);
             announced = true;
         }
         supervisor_wait(loop_now());
     }
 }
 
-int supervisor_main(const struct supervision *supervision, int commands, int lifeline)
+int supervisor_main(const struct supervision *supervision, int commands, int warden_pipe)
 {
     subreaper_become("gl-supervisor");
     spawn_raise_file_limit();
     self.supervision = supervision;
     self.commands = commands;
-    self.lifeline = lifeline;
+    self.warden_pipe = warden_pipe;
     struct error err;
     if (open_sources(&err) < 0) {
         say_always("%s", err.text);
         return err.exit_code;
     }
-    bool wired = kill_pipe_works();
-
+    bool has_kill_pipes = kill_pipe_works();
     writer_start();
-    if (!wired)
+    if (!has_kill_pipes)
         say_warning(
             "this kernel does not signal a process group when a pipe closes: if all three of "
-            "gpulaunch's processes are killed at once, the ranks' children will outlive them");
+            "gpulaunch's processes are killed at once, the ranks' children will keep running");
     if (!is_subreaper())
-        say_warning("this kernel does not hand orphans to gpulaunch: a daemon, or the child of "
-                    "a rank that succeeded, may outlive the job");
+        say_warning("this kernel does not support subreapers: a daemon, or the child of "
+                    "a rank that succeeded, may keep running after the job");
     int exit_code = supervision->work(supervision->context);
     supervisor_flush_output();
-    other_groups_refresh(); /* our exit fires the tripwires, and none may be left on a server */
+    other_groups_refresh(); /* our exit triggers the kill pipes; none may hit a shared server */
     return exit_code;
 }
 
@@ -229,7 +229,7 @@ void supervisor_kill_children(enum scope scope, double seconds)
             children_abandon(scope);
             break;
         }
-        supervisor_wait(loop_now() + 0.01); /* no signal tells of an adoption */
+        supervisor_wait(loop_now() + 0.01); /* no signal announces a newly adopted orphan */
     }
     children_close_scope(scope);
 }

@@ -15,7 +15,7 @@ struct stop_requests {
     int ctrl_cs;
 };
 
-int supervisor_main(const struct supervision *supervision, int commands, int lifeline);
+int supervisor_main(const struct supervision *supervision, int commands, int warden_pipe);
 /* `clean_up`, which may be NULL, is called if the front or the warden is killed. */
 void supervisor_on_kill(void (*clean_up)(void *context), void *context);
 
@@ -29,16 +29,15 @@ const struct stop_requests *supervisor_stop_requests(void);
 /* If the launcher has been told to stop, fails with that signal's exit code. After Ctrl-Z it
  * first waits, so that nothing new is started. */
 int supervisor_check_stop(struct error *err);
-/* For a wait on a disk or a console, which a stop signal must cut short. */
+/* The start of a wait for a disk or the console, which a stop signal must shorten. */
 struct wait_start {
     double began;
     int requests;
 };
 
 struct wait_start supervisor_begin_wait(void);
-bool supervisor_should_end_wait(const struct wait_start *patience);
-/* Waits for the console. For the only copy of some output, only a stop signal ends that. */
+bool supervisor_should_end_wait(const struct wait_start *start);
+/* Waits for the console. If some output is in no file, it gives up only after a stop signal. */
 void supervisor_flush_output(void);
-/* Kills the children of that scope and waits for them. Names those that are left after `seconds`.
- */
+/* Kills the children of that scope and waits. Warns about those left after `seconds`. */
 void supervisor_kill_children(enum scope scope, double seconds);

@@ -15,7 +15,7 @@
 
 #define ROOTS 4
 #define SECONDS_TO_ANSWER 3
-#define OLDEST_FILE 3600 /* seconds; cleaners go by age */
+#define OLDEST_FILE 3600 /* seconds; cleaners of /tmp remove old files */
 
 struct heartbeat_file {
     char *path;
@@ -35,11 +35,11 @@ struct tmpdir {
     int lock; /* -1 unless the folder is there */
     int closing;
     double interval;
-    _Atomic double looked_at;
-    struct task *keeper;
+    _Atomic double checked_at;
+    struct task *maintainer;
 };
 
-static atomic_bool awaited[ROOTS]; /* a thread has yet to hear from that root */
+static atomic_bool root_busy[ROOTS]; /* a thread is still waiting for that file system */
 
 /* With the host's name, because a folder's lock does not reach across NFS. NULL for no root. */
 static char *home_at(size_t root, char *const *env)
@@ -51,7 +51,7 @@ static char *home_at(size_t root, char *const *env)
                : NULL;
 }
 
-/* Anyone can plant a folder or a link in /tmp. */
+/* Another user could have put a folder or a link at this path in /tmp. */
 static bool is_private(const char *home)
 {
     struct stat info;
@@ -104,7 +104,7 @@ static bool make_folder(struct tmpdir *tmpdir)
 }
 
 /* A little in the past, so that a touch within the same tick of the clock shows. */
-static bool date_heartbeat(struct heartbeat_file *file)
+static bool reset_heartbeat(struct heartbeat_file *file)
 {
     struct timespec past = {time(NULL) - 2, 0};
     struct stat info;
@@ -152,42 +152,42 @@ static void make(void *context)
     prune(tmpdir->home);
     bool made = make_folder(tmpdir) && make_files(tmpdir);
     for (size_t i = 0; made && i < tmpdir->ranks; i++)
-        made = date_heartbeat(&tmpdir->heartbeats[i]);
+        made = reset_heartbeat(&tmpdir->heartbeats[i]);
     if (!made)
         remove_folder(tmpdir);
-    awaited[tmpdir->root] = false;
+    root_busy[tmpdir->root] = false;
 }
 
-static void look_at(struct heartbeat_file *file)
+static void check_heartbeat(struct heartbeat_file *file)
 {
     struct stat info;
     bool missing = stat(file->path, &info) < 0;
-    /* The rank may have tried in vain. */
+    /* If the file is missing, a rank that uses it may have tried to touch it. */
     if (missing ? file->touches > 0
                 : memcmp(&info.st_mtim, &file->modified, sizeof file->modified) != 0)
         file->touches++;
     if (missing || info.st_mtime < time(NULL) - OLDEST_FILE)
-        date_heartbeat(file);
+        reset_heartbeat(file);
     else
         file->modified = info.st_mtim;
 }
 
-static void keep(void *context)
+static void maintain(void *context)
 {
     struct tmpdir *tmpdir = context;
-    double next_review = clock_now() + 1;
+    double next_repair = clock_now() + 1;
     while (poll(&(struct pollfd){.fd = tmpdir->closing, .events = POLLIN}, 1,
                 (int)(tmpdir->interval * 1000)) < 1) {
         bool gone = !is_private(tmpdir->home) || access(tmpdir->path, F_OK) < 0;
         if (gone && !make_folder(tmpdir))
             continue;
         for (size_t i = 0; i < tmpdir->ranks; i++)
-            look_at(&tmpdir->heartbeats[i]);
-        if (gone || clock_now() >= next_review) {
+            check_heartbeat(&tmpdir->heartbeats[i]);
+        if (gone || clock_now() >= next_repair) {
             make_files(tmpdir);
-            next_review = clock_now() + 1;
+            next_repair = clock_now() + 1;
         }
-        tmpdir->looked_at = clock_now();
+        tmpdir->checked_at = clock_now();
     }
     remove_folder(tmpdir);
 }
@@ -211,7 +211,7 @@ static void free_tmpdir(void *context)
 static struct tmpdir *open_at(size_t root, const struct tmpdir_spec *spec)
 {
     AUTO_FREE char *home = home_at(root, spec->env);
-    if (!home || atomic_exchange(&awaited[root], true))
+    if (!home || atomic_exchange(&root_busy[root], true))
         return NULL;
     size_t ranks = spec->ranks;
     struct tmpdir *tmpdir = xcalloc(1, sizeof *tmpdir);
@@ -250,8 +250,8 @@ struct tmpdir *tmpdir_open(const struct tmpdir_spec *spec, struct tmpdir_paths *
         tmpdir = open_at(root, spec);
     if (!tmpdir)
         return NULL;
-    tmpdir->looked_at = clock_now();
-    tmpdir->keeper = tmpdir->closing < 0 ? NULL : task_start(keep, tmpdir);
+    tmpdir->checked_at = clock_now();
+    tmpdir->maintainer = tmpdir->closing < 0 ? NULL : task_start(maintain, tmpdir);
     *paths = (struct tmpdir_paths){tmpdir->path, spec->wants_hook ? tmpdir->hook_folder : NULL,
                                    spec->wants_errors ? tmpdir->error_folder : NULL};
     supervisor_on_kill(close_on_kill, tmpdir);
@@ -270,16 +270,16 @@ unsigned tmpdir_touches(const struct tmpdir *tmpdir, size_t local_rank)
 
 bool tmpdir_is_stalled(const struct tmpdir *tmpdir)
 {
-    return tmpdir && clock_now() > tmpdir->looked_at + (3 * tmpdir->interval);
+    return tmpdir && clock_now() > tmpdir->checked_at + (3 * tmpdir->interval);
 }
 
 void tmpdir_close(struct tmpdir *tmpdir)
 {
     supervisor_on_kill(NULL, NULL);
-    if (tmpdir && tmpdir->keeper) {
+    if (tmpdir && tmpdir->maintainer) {
         eventfd_write(tmpdir->closing, 1);
-        task_wait(tmpdir->keeper, 1);
-        task_drop(&tmpdir->keeper, free_tmpdir);
+        task_wait(tmpdir->maintainer, 1);
+        task_drop(&tmpdir->maintainer, free_tmpdir);
     } else if (tmpdir) {
         free_tmpdir(tmpdir);
     }

@@ -1,8 +1,8 @@
 /* An attempt's private temporary folder: the hook, the heartbeat files and the error files.
  *
- * A thread of its own reads the heartbeat files, and makes again whatever a cleaner has removed. A
- * lock on the folder shows that its job lives, so the next launch can remove what a total kill
- * left, and systemd-tmpfiles keeps away. */
+ * A thread reads the heartbeat files, and creates again whatever a cleaner of /tmp has removed. A
+ * lock on the folder shows that its job is running. So systemd-tmpfiles skips it, and the next
+ * launch can remove the folders of jobs that were killed. */
 #pragma once
 
 #include <stdbool.h>
@@ -24,15 +24,15 @@ struct tmpdir_paths {
 
 struct tmpdir;
 
-/* Takes the first of TMPDIR, /tmp, /var/tmp and /dev/shm that answers and has room. NULL if none
- * does: the job goes on. */
+/* Uses the first of TMPDIR, /tmp, /var/tmp and /dev/shm that responds and has space. NULL if none
+ * does; the job then runs without one. */
 struct tmpdir *tmpdir_open(const struct tmpdir_spec *spec, struct tmpdir_paths *paths);
 char *tmpdir_heartbeat_file(const char *path, int local_rank);
-/* A count that grows when this rank touches its heartbeat file. Takes NULL. */
+/* A count that grows when this rank touches its heartbeat file. `tmpdir` may be NULL. */
 unsigned tmpdir_touches(const struct tmpdir *tmpdir, size_t local_rank);
-/* Whether a touch could be going unseen, since the folder does not answer. Takes NULL. */
+/* Whether the file system is not responding, so a touch may be missed. `tmpdir` may be NULL. */
 bool tmpdir_is_stalled(const struct tmpdir *tmpdir);
-/* Removes it, and waits for that for a second at most, without the loop. Takes NULL. */
+/* Removes it, blocking for at most a second. `tmpdir` may be NULL. */
 void tmpdir_close(struct tmpdir *tmpdir);
 /* Removes this user's folders on this host whose jobs are dead. It may block. */
 void tmpdir_prune(char *const *env);

@@ -19,7 +19,7 @@ static int watch(const struct supervision *supervision, pid_t supervisor, int co
         int status;
         if (waitpid(supervisor, &status, WNOHANG) == supervisor)
             return status;
-        /* No events are asked of the pipe: its bytes are the supervisor's, its end is for both. */
+        /* Poll the pipe only for POLLHUP: its data is for the supervisor. */
         struct pollfd sources[] = {{.fd = commands}, {.fd = signals, .events = POLLIN}};
         poll(sources, COUNT_OF(sources), signals < 0 ? 100 : -1);
         if (sources[0].revents)
@@ -38,22 +38,20 @@ static void prune(void *env)
 int warden_main(const struct supervision *supervision, int commands)
 {
     subreaper_become("gl-warden");
-    int lifeline[2];
+    int warden_pipe[2];
     pid_t supervisor;
-    if (pipe2(lifeline, O_CLOEXEC) < 0 || (supervisor = fork()) < 0) {
-        say_always("cannot start the supervisor: %s; see the limits on processes and open files "
-                   "(ulimit -u, ulimit -n)",
-                   strerror(errno));
+    if (pipe2(warden_pipe, O_CLOEXEC) < 0 || (supervisor = fork()) < 0) {
+        say_always("cannot start the supervisor: %s; " SEE_LIMITS, strerror(errno));
         return EXIT_SETUP;
     }
     if (supervisor == 0) {
-        close(lifeline[1]);
-        return supervisor_main(supervision, commands, lifeline[0]);
+        close(warden_pipe[1]);
+        return supervisor_main(supervision, commands, warden_pipe[0]);
     }
-    close(lifeline[0]);
+    close(warden_pipe[0]);
     int status = watch(supervision, supervisor, commands);
     if (status >= 0 && WIFEXITED(status)) {
-        /* It has swept, and named whatever it could not kill; unless it ran out of memory. */
+        /* The supervisor has already killed the job, unless it ran out of memory. */
         kill_all_children(0.5);
         return WEXITSTATUS(status);
     }
