@@ -1,3 +1,4 @@
+/* `gpulaunch check`: finds the files that the options name, then runs launcher/check/full.h. */
 #include "launcher/check/full.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/job/nodes.h"

@@ -1,10 +1,11 @@
-/* `gpulaunch clean`: shows the leftovers of health/leftovers/leftovers.h, and after a yes kills
- * those very processes, each known by its pid and start time, and sees the memory come back. */
+/* `gpulaunch clean`: lists leftovers (health/leftovers/leftovers.h) and asks. It then kills exactly
+ * those processes, identified by pid and start time, and confirms that their memory is freed. */
 #include "base/file.h"
 #include "base/kill_children.h"
 #include "base/parse.h"
-#include "launcher/cmd/clean_report.h"
+#include "health/leftovers/ancestors.h"
 #include "launcher/cmd/commands.h"
+#include "launcher/cmd/gpu_usage.h"
 #include "launcher/gpus/list.h"
 #include "launcher/gpus/memory_release.h"
 #include "launcher/process/loop.h"
@@ -24,23 +25,24 @@ struct cleanup {
     uint64_t gpus; /* of --gpus; 0 for all */
     struct proc *to_kill;
     size_t count;
-    struct gpu_usage after; /* the killing */
-    uint64_t freed;         /* the GPUs that the doomed are on */
+    struct gpu_usage after; /* after the kill */
+    uint64_t freed;         /* the GPUs that `to_kill` uses */
 };
 
-static int cleanup_read_pids(struct pids *named, const struct config *config, struct error *err)
+static int read_pids(struct pids *named, const struct config *config, struct error *err)
 {
     for (size_t i = 0; i < config->command.count; i++) {
         AUTO_FREE char *clean = parse_clean(config->command.items[i]);
         AUTO_STRV struct strv words = strv_split(clean, ", \t\r\n");
-        /* An empty word, as from an unset variable, must not come to mean every leftover. */
+        /* An empty word, as from an unset variable, must not select all leftovers. */
         for (size_t j = 0; j == 0 || j < words.count; j++) {
             int pid;
             if (!words.count || !parse_int(words.items[j], 1, INT_MAX, &pid))
-                return FAIL(err, EXIT_USAGE,
-                            "'%.100s' is no pid; clean takes the pids that it has listed, and GPUs "
-                            "after --gpus",
-                            config->command.items[i]);
+                return FAIL(
+                    err, EXIT_USAGE,
+                    "'%.100s' is not a pid; clean takes the pids that it has listed, and GPUs "
+                    "after --gpus",
+                    config->command.items[i]);
             pids_add(named, pid);
         }
     }
@@ -53,11 +55,11 @@ static int read_gpus(struct cleanup *cleanup, struct error *err)
     const char *typed = cleanup->config->gpus;
     AUTO_GPU_SET struct gpu_set chosen = {0};
     if (inventory->driver == DRIVER_BROKEN && typed)
-        return FAIL(err, EXIT_SETUP, "%s\nwithout --gpus, clean goes by the device files alone",
+        return FAIL(err, EXIT_SETUP, "%s\nwithout --gpus, clean uses only the device files",
                     inventory->problem);
     if (inventory->driver == DRIVER_BROKEN)
-        say_warning("%s\ngoing by the device files alone", inventory->problem);
-    /* No environment: CUDA_VISIBLE_DEVICES fences what is started, not what is looked at. */
+        say_warning("%s\nusing only the device files", inventory->problem);
+    /* No environment: CUDA_VISIBLE_DEVICES limits jobs, but not what clean looks at. */
     if (typed && gpu_list_select(typed, inventory, (char *[]){NULL}, &chosen, err) < 0)
         return FAIL(err, err->exit_code, "%s '%.200s': %.*s; gpulaunch ps lists the GPUs",
                     cleanup->config->gpus_source, typed, (int)strcspn(err->text, "\n"), err->text);
@@ -88,14 +90,15 @@ static int check_named(const struct cleanup *cleanup, struct error *err)
         if (may_kill(cleanup, process))
             continue;
         if (process && process->unreadable)
-            return FAIL(err, EXIT_USAGE,
-                        "pid %d is a process of %s that you may not look into, so nothing was "
-                        "killed\nthey can run: gpulaunch clean %d\nthe administrator can run: sudo "
-                        "gpulaunch clean %d",
-                        pid, gpu_usage_user(process_user(process)).text, pid, pid);
+            return FAIL(
+                err, EXIT_USAGE,
+                "pid %d is a process of %s that you have no permission to inspect, so nothing was "
+                "killed\nthey can run: gpulaunch clean %d\nthe administrator can run: sudo "
+                "gpulaunch clean %d",
+                pid, gpu_usage_user(process_user(process)).text, pid, pid);
         const char *why = "there is no such process";
         if (process && !is_in_scope(cleanup, process))
-            why = "it is on none of --gpus";
+            why = "it is not on any GPU of --gpus";
         else if (process && process->why)
             why = process->why;
         else if (process)
@@ -103,13 +106,39 @@ static int check_named(const struct cleanup *cleanup, struct error *err)
         return FAIL(
             err, EXIT_USAGE,
             "pid %d is not known to be a leftover, so nothing was killed: %s\nwithout pids, "
-            "gpulaunch clean lists what is",
+            "gpulaunch clean lists the leftovers",
             pid, why);
     }
     return 0;
 }
 
-static void present(struct cleanup *cleanup)
+static void add_gpus(struct text *text, uint64_t gpus)
+{
+    int numbers[64];
+    size_t count = 0;
+    for (int i = 0; i < 64; i++)
+        if (gpus >> i & 1)
+            numbers[count++] = i;
+    text_printf(text, count ? "GPU%s " : "an unknown GPU%.0s", plural(count));
+    text_add_numbers(text, numbers, count);
+}
+
+static void describe_process(struct text *text, const struct process *process)
+{
+    enum { SHOWN = 300 };
+    AUTO_FREE char *command = process_command(process);
+    /* A command line could otherwise add false lines to the report. */
+    for (char *c = command; (c = strchr(c, '\n'));)
+        *c = ' ';
+    text_printf(text, "  pid %d, user %s, started %s ago, on ", process->proc.pid,
+                gpu_usage_user(process_user(process)).text,
+                show_duration(proc_age(&process->proc)).text);
+    add_gpus(text, process_gpus(process) | process->listed);
+    text_printf(text, "%s\n    %.*s%s\n", process->listed ? "" : " (not listed by nvidia-smi)",
+                SHOWN, command, strlen(command) > SHOWN ? "..." : "");
+}
+
+static void list_processes(struct cleanup *cleanup)
 {
     AUTO_TEXT struct text to_kill = {0};
     AUTO_TEXT struct text left = {0};
@@ -117,11 +146,13 @@ static void present(struct cleanup *cleanup)
     const struct process_table *table = &cleanup->seen.table;
     for (const struct process *p = table->items; p < table->items + table->count; p++) {
         if (may_kill(cleanup, p)) {
-            cleanup_describe_process(&to_kill, p);
+            describe_process(&to_kill, p);
+            text_printf(&to_kill, "    %s\n", p->why);
             *APPEND(cleanup->to_kill, cleanup->count) = p->proc;
             cleanup->freed |= process_gpus(p);
         } else if (p->kind != PROCESS_NORMAL && is_in_scope(cleanup, p)) {
-            cleanup_describe_process(&left, p);
+            describe_process(&left, p);
+            text_printf(&left, "    %s\n", p->why);
             if (p->kind == PROCESS_ORPHAN)
                 text_printf(&orphans, " %d", p->proc.pid);
         }
@@ -138,8 +169,8 @@ static void present(struct cleanup *cleanup)
     gpu_usage_print(all.data);
 }
 
-/* Standard input is not made non-blocking for the loop, since that would reach the shell. */
-static bool hears_yes(size_t count)
+/* Standard input is not made non-blocking for the loop, since the shell shares that flag. */
+static bool user_confirms(size_t count)
 {
     AUTO_FREE char *question =
         xformat("gpulaunch: kill %zu process%s? [y/N] ", count, count == 1 ? "" : "es");
@@ -160,7 +191,7 @@ static bool hears_yes(size_t count)
     return strcasecmp(answer, "y") == 0 || strcasecmp(answer, "yes") == 0;
 }
 
-/* A prompt can stand for hours, in which an idle job may wake or a pid be reused. */
+/* The prompt may wait for hours. By then an idle job may be active, or a pid reused. */
 static int look_again(struct cleanup *cleanup, struct error *err)
 {
     AUTO_GPU_USAGE struct gpu_usage now = {0};
@@ -180,7 +211,7 @@ static int look_again(struct cleanup *cleanup, struct error *err)
     return 0;
 }
 
-/* Gives those that outlast it. */
+/* Returns the processes that are still alive after `seconds`. */
 static struct pids signal_and_wait(const struct cleanup *cleanup, int signal, double seconds)
 {
     for (size_t i = 0; i < cleanup->count; i++)
@@ -196,7 +227,8 @@ static struct pids signal_and_wait(const struct cleanup *cleanup, int signal, do
     }
 }
 
-/* Whether one of the GPUs still has as much memory that is nobody's as it had before. */
+/* Adds a line for each GPU. Returns whether one has freed no memory, and has memory in use that no
+ * process explains. */
 static bool describe_memory(struct text *text, const struct cleanup *cleanup,
                             const struct gpu_usage *now)
 {
@@ -207,22 +239,88 @@ static bool describe_memory(struct text *text, const struct cleanup *cleanup,
         if (!(cleanup->freed & gpu_bit(before)) || before->is_slice)
             continue;
         if (!after || after->memory_used < 0 || before->memory_used < 0) {
-            text_printf(text, "GPU %d does not say whether its memory came back.\n", before->index);
+            text_printf(text, "GPU %d does not report whether its memory came back.\n",
+                        before->index);
             continue;
         }
-        const char *verdict = "the memory came back";
+        const char *result = "the memory came back";
         if (after->memory_used > before->memory_used - LEAST_CONTEXT) {
             bool stuck = gpu_usage_unexplained(now, after) > 0;
-            verdict = stuck ? "the memory has not come back" : "no memory is left unaccounted for";
+            result = stuck ? "the memory has not come back" : "no memory is left unaccounted for";
             pending |= stuck;
         } else if (gpu_usage_unexplained(now, after)) {
-            verdict = "memory came back, but not all";
+            result = "memory came back, but not all";
         }
-        text_printf(text, "GPU %d: %s: %s in use, %s before.\n", before->index, verdict,
+        text_printf(text, "GPU %d: %s: %s in use, %s before.\n", before->index, result,
                     show_size((uint64_t)after->memory_used).text,
                     show_size((uint64_t)before->memory_used).text);
     }
     return pending;
+}
+
+static void add_unreadable_processes(struct text *text, const struct process_table *table,
+                                     const struct gpu *gpu)
+{
+    for (const struct process *other = table->items; other < table->items + table->count; other++) {
+        if (!other->unreadable || !(other->listed & gpu_bit(gpu)) ||
+            ancestor_launcher(table, other))
+            continue;
+        text_printf(
+            text,
+            "GPU %d has a process that you have no permission to inspect; it may be healthy:\n",
+            gpu->index);
+        describe_process(text, other);
+        if (process_user(other) != geteuid())
+            text_printf(text, "    %s can run: gpulaunch clean --gpus %d\n",
+                        gpu_usage_user(process_user(other)).text, gpu->index);
+        text_printf(text, "    the administrator can run: sudo gpulaunch clean --gpus %d\n",
+                    gpu->index);
+    }
+}
+
+/* Adds the pids that NVML lists and that hold no GPU here. */
+static void add_foreign_pids(struct text *pids, const struct process_table *table,
+                             const struct gpu *gpu)
+{
+    for (size_t i = 0; i < gpu->processes.count; i++)
+        if (!process_may_be_listed(process_table_find(table, gpu->processes.items[i].pid)))
+            text_item(pids, ", ", "%d", gpu->processes.items[i].pid);
+}
+
+/* Adds what only someone else can inspect on this GPU, with the command for them: other users'
+ * processes, and memory that is held from outside the container or by no process. */
+static void advise_on_gpu(struct text *text, const struct gpu_usage *usage, const struct gpu *gpu)
+{
+    const struct process_table *table = &usage->table;
+    add_unreadable_processes(text, table, gpu);
+    int64_t bytes = gpu_usage_unexplained(usage, gpu);
+    if (!bytes)
+        return;
+    AUTO_TEXT struct text holders = {0};
+    AUTO_TEXT struct text foreign = {0};
+    add_foreign_pids(&foreign, table, gpu);
+    for (size_t i = 0; i < table->count && holders.length < 200; i++)
+        if (process_gpus(&table->items[i]) & ~table->items[i].listed & gpu_bit(gpu))
+            text_item(&holders, ", ", "%d", table->items[i].proc.pid);
+    text_printf(text, "GPU %d has %s in use that ", gpu->index, show_size((uint64_t)bytes).text);
+    if (holders.length)
+        text_printf(text, "NVML lists under no process here. It may belong to pid %s, which %s",
+                    holders.data, "holds its device and was left alone.\n");
+    else if (foreign.length)
+        text_printf(text,
+                    "is held from outside this container, or by a process hidden from you: NVML "
+                    "lists pid %s, which holds no GPU here.\n",
+                    foreign.data);
+    else
+        text_printf(text, "no process visible from here holds: it belongs to another user, to "
+                          "another container, or to no process.\n");
+    text_printf(text,
+                "  on the host, the administrator can run: sudo gpulaunch clean --gpus %s; sudo "
+                "fuser -v /dev/nvidia%d\n",
+                gpu->uuid, gpu_minor(gpu));
+    if (!holders.length && !foreign.length)
+        text_printf(text, "  and if that finds no process: sudo nvidia-smi --gpu-reset -i %s\n",
+                    gpu->uuid);
 }
 
 static void advise(const struct cleanup *cleanup, const struct gpu_usage *usage, uint64_t except)
@@ -232,7 +330,7 @@ static void advise(const struct cleanup *cleanup, const struct gpu_usage *usage,
         const struct gpu *gpu = &usage->inventory.gpus[i];
         if (!gpu->is_slice && !(except & gpu_bit(gpu)) &&
             (!cleanup->config->gpus || (cleanup->gpus & gpu_bit(gpu))))
-            cleanup_advise_others(&text, usage, gpu);
+            advise_on_gpu(&text, usage, gpu);
     }
     gpu_usage_print(text_get(&text));
 }
@@ -261,7 +359,7 @@ static int confirm_memory(struct cleanup *cleanup, struct error *err)
 
 static int kill_all(struct cleanup *cleanup, struct error *err)
 {
-    AUTO_PIDS struct pids stubborn = signal_and_wait(cleanup, SIGTERM, SECONDS_AFTER_TERM);
+    AUTO_PIDS struct pids after_term = signal_and_wait(cleanup, SIGTERM, SECONDS_AFTER_TERM);
     if (supervisor_check_stop(err) < 0)
         return -1;
     AUTO_PIDS struct pids survivors = signal_and_wait(cleanup, SIGKILL, SECONDS_AFTER_KILL);
@@ -284,12 +382,12 @@ static int clean(struct cleanup *cleanup, struct error *err)
         return -1;
     if (check_named(cleanup, err) < 0)
         return -1;
-    present(cleanup);
+    list_processes(cleanup);
     if (!cleanup->count) {
         advise(cleanup, &cleanup->seen, 0);
         return 0;
     }
-    if (!config->sharing.yes && !hears_yes(cleanup->count)) {
+    if (!config->sharing.yes && !user_confirms(cleanup->count)) {
         if (supervisor_check_stop(err) < 0)
             return -1;
         advise(cleanup, &cleanup->seen, cleanup->freed);
@@ -317,9 +415,8 @@ static int run(void *context)
 int command_clean(const struct config *config, struct error *err)
 {
     struct cleanup cleanup = {.config = config};
-    int result = cleanup_read_pids(&cleanup.named, config, err) < 0
-                     ? -1
-                     : command_supervise(config, run, &cleanup);
+    int result =
+        read_pids(&cleanup.named, config, err) < 0 ? -1 : command_supervise(config, run, &cleanup);
     pids_free(&cleanup.named);
     return result;
 }

@@ -11,8 +11,7 @@ int command_logs(const struct config *config, struct error *err);
 int command_stacks(const struct config *config, struct error *err);
 int command_stop(const struct config *config, struct error *err);
 int command_clean(const struct config *config, struct error *err);
-/* For one of srun's further tasks on a node. It starts nothing, and ends with the node's first
- * task, since Slurm may be set to end a step soon after any of its tasks has. */
+/* For srun's extra tasks on a node. */
 int idle_task_run(const struct config *config);
 
 /* For a command that starts helpers: runs `work` in a supervisor. */

@@ -20,7 +20,8 @@ int64_t gpu_usage_unexplained(const struct gpu_usage *usage, const struct gpu *g
     return rest > gpu_idle_memory_limit(gpu) + (gpu->memory_used / 50) ? rest : 0;
 }
 
-static void look(struct gpu_usage *usage, const struct config *config, enum process_depth depth)
+static void read_usage(struct gpu_usage *usage, const struct config *config,
+                       enum process_depth depth)
 {
     query_gpus(&usage->inventory,
                &(struct gpu_query){.env = config->env,
@@ -40,12 +41,12 @@ static void look(struct gpu_usage *usage, const struct config *config, enum proc
 int gpu_usage_make(struct gpu_usage *usage, const struct config *config, enum process_depth depth,
                    double seconds, struct error *err)
 {
-    look(usage, config, depth);
+    read_usage(usage, config, depth);
     if (leftovers_classify(&usage->table, &usage->inventory, NULL, 0) && seconds > 0) {
         AUTO_GPU_USAGE struct gpu_usage before = *usage;
         supervisor_wait(loop_now()); /* so that the scan's own time does not count as watching */
         supervisor_pause(seconds);
-        look(usage, config, depth);
+        read_usage(usage, config, depth);
         leftovers_classify(&usage->table, &usage->inventory, &before.table, seconds);
     }
     return supervisor_check_stop(err);
@@ -54,11 +55,10 @@ int gpu_usage_make(struct gpu_usage *usage, const struct config *config, enum pr
 struct label gpu_usage_user(uid_t uid)
 {
     struct label name;
+    snprintf(name.text, sizeof name.text, "%u", uid);
     const struct passwd *entry = getpwuid(uid);
     if (entry)
         snprintf(name.text, sizeof name.text, "%s", entry->pw_name);
-    else
-        snprintf(name.text, sizeof name.text, "%u", uid);
     return name;
 }
 

@@ -16,7 +16,7 @@ struct gpu_usage {
  * are still read if those do not explain the GPUs' memory. Fails only on a stop signal. */
 int gpu_usage_make(struct gpu_usage *usage, const struct config *config, enum process_depth depth,
                    double seconds, struct error *err);
-/* Memory in use that NVML does not list under a process that is here, nor a display server. */
+/* Memory in use that belongs neither to a process that is visible here nor to a display server. */
 int64_t gpu_usage_unexplained(const struct gpu_usage *usage, const struct gpu *gpu);
 struct label gpu_usage_user(uid_t uid);
 void gpu_usage_free(struct gpu_usage *usage);

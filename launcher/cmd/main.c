@@ -1,3 +1,4 @@
+/* The entry point: runs a helper, or reads the command line and calls the command. */
 #include "base/file.h"
 #include "base/secret.h"
 #include "health/checks/checks.h"
@@ -103,7 +104,7 @@ int main(int argc, char **argv)
         return EXIT_USAGE;
     for (size_t i = 0; argc == 2 && starts_with(argv[1], HELPER_FLAG) && i < COUNT_OF(helpers); i++)
         if (strcmp(argv[1] + strlen(HELPER_FLAG), helpers[i].name) == 0) {
-            prctl(PR_SET_NAME, "gl-helper"); /* or ps would call it "exe" */
+            prctl(PR_SET_NAME, "gl-helper"); /* otherwise ps shows "exe" */
             return helpers[i].main();
         }
     secret_remember(env_get(environ, SECRET_VARIABLE));

@@ -1,3 +1,5 @@
+/* `gpulaunch ps`: collects the GPUs, their processes and this user's jobs, and prints a table or
+ * JSON. */
 #include "base/file.h"
 #include "base/host.h"
 #include "base/secret.h"
@@ -20,15 +22,15 @@ static void add_processes(struct ps_gpu *row, const struct gpu_usage *usage)
         *APPEND(row->processes, row->count) = (struct ps_process){
             listed->pid, listed->bytes, process_may_be_listed(process) ? process : NULL};
     }
-    /* Every data loader holds its rank's device files, so not all who do are worth a line. */
+    /* Every data loader holds its rank's device files, so not every holder gets a line. */
     bool unexplained = gpu_usage_unexplained(usage, gpu) > 0;
     for (size_t i = 0; !gpu->is_slice && i < table->count; i++) {
         const struct process *process = &table->items[i];
         if (!(process_gpus(process) & ~process->listed & gpu_bit(gpu)))
             continue;
         const struct process *parent = process_table_find(table, process->proc.parent);
-        bool heads_family = !parent || !(process_gpus(parent) & gpu_bit(gpu));
-        if (process->kind != PROCESS_NORMAL || (heads_family && unexplained))
+        bool is_top_holder = !parent || !(process_gpus(parent) & gpu_bit(gpu));
+        if (process->kind != PROCESS_NORMAL || (is_top_holder && unexplained))
             *APPEND(row->processes, row->count) =
                 (struct ps_process){process->proc.pid, -1, process};
     }
@@ -98,7 +100,7 @@ static json_t *gpu_to_json(const struct ps_gpu *row)
         json_array_append_new(processes, process_to_json(&row->processes[i]));
     return json_pack("{si so so sb ss so so so so so so}", "index", gpu->index, "uuid",
                      encode_text(*gpu->uuid ? gpu->uuid : NULL), "name", encode_text(gpu->name),
-                     "idle", row->state == GPU_IDLE, "state", gpu_state_name(row->state), "fault",
+                     "idle", row->state == GPU_IDLE, "state", gpu_state_names[row->state], "fault",
                      encode_text(*gpu->fault ? gpu->fault : NULL), "memory_used",
                      encode_known(gpu->memory_used), "memory_total",
                      encode_known(gpu->memory_total), "load", encode_known(gpu->load),

@@ -6,16 +6,12 @@
 #include "launcher/cmd/gpu_usage.h"
 #include "launcher/console/table.h"
 
-#define PROCESSES_SHOWN 3 /* for each GPU, beside those that are marked */
+#define PROCESSES_SHOWN 3 /* for each GPU, plus some that are marked */
 
-const char *gpu_state_name(enum gpu_state state)
-{
-    static const char *const names[] = {[GPU_IDLE] = "idle",
-                                        [GPU_RESERVED] = "reserved",
-                                        [GPU_BUSY] = "busy",
-                                        [GPU_UNKNOWN] = "unknown"};
-    return names[state];
-}
+const char *const gpu_state_names[] = {[GPU_IDLE] = "idle",
+                                       [GPU_RESERVED] = "reserved",
+                                       [GPU_BUSY] = "busy",
+                                       [GPU_UNKNOWN] = "unknown"};
 
 static void add_cells(struct table *table, const char *words)
 {
@@ -57,7 +53,7 @@ static void begin_line(struct table *table, const struct ps_gpu *row, size_t lin
         return;
     table_add(table, "%d%s%.*s", gpu->index, gpu->is_slice ? " " : "", gpu->is_slice ? 12 : 0,
               gpu->uuid);
-    table_add(table, "%s", gpu_state_name(row->state));
+    table_add(table, "%s", gpu_state_names[row->state]);
     table_add(table, "%s/%s", gibibytes(gpu->memory_used).text, gibibytes(gpu->memory_total).text);
     if (gpu->load < 0)
         table_add(table, "?");
@@ -186,7 +182,7 @@ char *ps_table(const struct ps_view *view, size_t width)
     else
         text_printf(&text, "No GPUs%s%s\n", *view->problem ? ": " : ".", view->problem);
     if (needs_cleaning)
-        text_printf(&text, "gpulaunch clean says what is left on the GPUs, and why.\n");
+        text_printf(&text, "gpulaunch clean shows what is left on the GPUs, and why.\n");
     text_printf(&text, "\n");
     if (view->jobs.count)
         table_print(&text, &jobs, width);

@@ -1,4 +1,4 @@
-/* What `gpulaunch ps` shows, and its screen. --json is made from the same, so the two agree. */
+/* The data of `gpulaunch ps`, and its table. --json uses the same data, so the two agree. */
 #pragma once
 
 #include "health/leftovers/process_table.h"
@@ -28,6 +28,6 @@ struct ps_view {
     struct records jobs; /* the live ones first */
 };
 
-const char *gpu_state_name(enum gpu_state state);
+extern const char *const gpu_state_names[];
 /* Commands are cut to fit `width` columns. */
 char *ps_table(const struct ps_view *view, size_t width);

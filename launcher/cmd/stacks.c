@@ -1,3 +1,4 @@
+/* `gpulaunch stacks`: asks a running job for its ranks' stacks, and prints them. */
 #include "launcher/cmd/commands.h"
 #include "launcher/records/control_client.h"
 

@@ -12,9 +12,8 @@ static int choose(struct allocation *allocation, const struct config *config, co
         return FAIL(err, EXIT_SETUP, "%s", inventory->problem);
     if (!list) {
         AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
-        return gpu_pick(&allocation->visible, config, inventory, NULL, &reserved, err) == PICKED
-                   ? 0
-                   : -1;
+        enum pick pick = gpu_pick(&allocation->visible, config, inventory, NULL, &reserved, err);
+        return pick == PICKED ? 0 : -1;
     }
     if (gpu_list_select(list, inventory, config->env, &allocation->visible, err) == 0)
         return 0;

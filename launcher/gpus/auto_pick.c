@@ -5,19 +5,19 @@
 #include "health/gpus/visible.h"
 #include "health/leftovers/leftovers.h"
 
-/* Each outweighs all that the next can add up to. */
+/* Each cost is larger than any sum of the ones below it. */
 #define COST_OF_SHARING 1e9
 #define COST_OF_OTHER_MODEL 1e5
 #define COST_OF_NO_NVLINK 100
 
-/* Adds why no wait would make it fit, if so. */
-static void describe_unfitness(struct text *why, const struct gpu *gpu,
-                               const struct findings *findings)
+/* Adds the reason if the GPU cannot be used, however long we wait. */
+static void describe_if_unusable(struct text *why, const struct gpu *gpu,
+                                 const struct findings *findings)
 {
     if (gpu->mig_enabled)
         text_printf(why, "is in MIG mode");
     else if (!gpu->processes.known && gpu->memory_used < 0)
-        text_printf(why, "does not say whether it is in use");
+        text_printf(why, "does not report whether it is in use");
     for (int id = 0; id < FINDING_COUNT && !why->length; id++)
         if (id != FIND_DRIVER_FABRIC && findings->items[id].status == STATUS_FAIL &&
             gpu_set_position(&findings->items[id].gpus, gpu) >= 0)
@@ -30,7 +30,7 @@ static bool has_room(const struct gpu *gpu, const struct config *config)
            !gpu_is_exclusive(gpu);
 }
 
-/* Adds who keeps us from it, if anyone does. */
+/* Adds who uses the GPU or has reserved it, if that keeps us from taking it. */
 static void describe_holders(struct text *why, const struct gpu *gpu, const struct config *config,
                              const struct reservations *reserved)
 {
@@ -53,7 +53,6 @@ static void describe_holders(struct text *why, const struct gpu *gpu, const stru
 
 static double distance(const struct gpu *a, const struct gpu *b)
 {
-
     double cost = strcmp(a->name, b->name) == 0 ? 0 : COST_OF_OTHER_MODEL;
     if (gpu_has_nvlink_to(a, b))
         return cost;
@@ -109,25 +108,26 @@ static void pick_closest(struct gpu_set *picked, const struct gpu_set *available
             gpu_set_add(picked, available->gpus[i]);
 }
 
-/* In nvidia-smi's order, so that all launchers reach for their seats in one order. */
-static struct gpu_set inside_fence(const struct inventory *inventory, char *const *env,
+/* The GPUs that CUDA_VISIBLE_DEVICES allows. They are in nvidia-smi's order, so that all launchers
+ * reserve them in the same order. */
+static struct gpu_set allowed_gpus(const struct inventory *inventory, char *const *env,
                                    struct text *report)
 {
     AUTO_GPU_SET struct gpu_set visible = visible_gpus(inventory, env, NULL);
-    const char *fence = env_get(env, "CUDA_VISIBLE_DEVICES");
-    struct gpu_set inside = {0};
+    const char *inherited = env_get(env, "CUDA_VISIBLE_DEVICES");
+    struct gpu_set allowed = {0};
     for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
         if (gpu_set_position(&visible, gpu) >= 0)
-            gpu_set_add(&inside, gpu);
-        else if (*gpu->fault && !fence)
+            gpu_set_add(&allowed, gpu);
+        else if (*gpu->fault && !inherited)
             text_printf(report, "\n%s cannot be used: %s", gpu_label(gpu).text, gpu->fault);
     }
-    if (fence && inside.count < inventory->count)
-        text_printf(report, "\nthe inherited CUDA_VISIBLE_DEVICES='%.200s' allows %zu", fence,
-                    inside.count);
+    if (inherited && allowed.count < inventory->count)
+        text_printf(report, "\nthe inherited CUDA_VISIBLE_DEVICES='%.200s' allows %zu", inherited,
+                    allowed.count);
     if (!inventory->count)
         text_printf(report, "\n%s", *inventory->problem ? inventory->problem : "there is no GPU");
-    return inside;
+    return allowed;
 }
 
 void gpu_pick_describe_need(struct text *text, const struct config *config,
@@ -150,24 +150,24 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
                    const struct reservations *reserved, struct error *err)
 {
     AUTO_TEXT struct text report = {0};
-    AUTO_GPU_SET struct gpu_set inside = {0};
+    AUTO_GPU_SET struct gpu_set allowed = {0};
     AUTO_GPU_SET struct gpu_set available = {0};
     struct findings findings = {0};
     if (!wanted) {
-        inside = inside_fence(inventory, config->env, &report);
-        check_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &inside});
+        allowed = allowed_gpus(inventory, config->env, &report);
+        check_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &allowed});
     }
-    const struct gpu_set *candidates = wanted ? wanted : &inside;
+    const struct gpu_set *candidates = wanted ? wanted : &allowed;
     size_t count = wanted ? wanted->count : (size_t)config->sharing.auto_count;
-    size_t fit = 0;
+    size_t usable = 0;
     for (size_t i = 0; i < candidates->count; i++) {
         const struct gpu *gpu = candidates->gpus[i];
         AUTO_TEXT struct text why = {0};
         if (!wanted)
-            describe_unfitness(&why, gpu, &findings);
+            describe_if_unusable(&why, gpu, &findings);
         if (!why.length && gpu->memory_total >= 0 && gpu->memory_total < config->sharing.min_free)
-            text_printf(&why, "has only %s in all", show_size((uint64_t)gpu->memory_total).text);
-        fit += !why.length;
+            text_printf(&why, "has only %s in total", show_size((uint64_t)gpu->memory_total).text);
+        usable += !why.length;
         if (!why.length)
             describe_holders(&why, gpu, config, reserved);
         if (why.length)
@@ -190,7 +190,7 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
         error_set(err, EXIT_SETUP, "the job needs %s, and %zu %s available%s%s", text_get(&need),
                   available.count, available.count == 1 ? "is" : "are", report.length ? ":" : "",
                   text_get(&report));
-    return fit < count ? PICK_NEVER : PICK_LATER;
+    return usable < count ? PICK_NEVER : PICK_LATER;
 }
 
 bool gpu_pick_describe_leftovers(struct text *text, const struct inventory *inventory)

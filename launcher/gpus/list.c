@@ -8,43 +8,42 @@
 
 struct selection {
     const struct inventory *inventory;
-    char *const *env;
-    struct gpu_set fence;
+    const char *inherited; /* CUDA_VISIBLE_DEVICES, or NULL */
+    struct gpu_set visible;
     struct gpu_set *chosen;
     struct error *err;
 };
 
-static bool is_inside(const struct gpu_set *fence, const struct gpu *gpu)
+static bool is_allowed(const struct gpu_set *visible, const struct gpu *gpu)
 {
-    for (size_t i = 0; i < fence->count; i++)
-        if (fence->gpus[i] == gpu ||
-            (!fence->gpus[i]->is_slice && fence->gpus[i]->index == gpu->index))
+    for (size_t i = 0; i < visible->count; i++)
+        if (visible->gpus[i] == gpu ||
+            (!visible->gpus[i]->is_slice && visible->gpus[i]->index == gpu->index))
             return true;
     return false;
 }
 
-static int refuse_outsider(const struct selection *selection, const struct gpu *gpu,
-                           const char *inherited)
+static int refuse_hidden_gpu(const struct selection *selection, const struct gpu *gpu)
 {
     AUTO_TEXT struct text allowed = {0};
-    for (size_t i = 0; i < selection->fence.count; i++)
-        text_item(&allowed, ", ", "%s = cuda:%zu", gpu_label(selection->fence.gpus[i]).text, i);
+    for (size_t i = 0; i < selection->visible.count; i++)
+        text_item(&allowed, ", ", "%s = cuda:%zu", gpu_label(selection->visible.gpus[i]).text, i);
     return FAIL(selection->err, EXIT_USAGE,
                 "%s is outside the inherited CUDA_VISIBLE_DEVICES='%s', which allows %s\n"
                 "--gpus takes nvidia-smi's numbers (GPU N), not a script's (cuda:N); choose among "
                 "those allowed, or unset the variable if no scheduler set it",
-                gpu_label(gpu).text, inherited, allowed.length ? text_get(&allowed) : "no GPU");
+                gpu_label(gpu).text, selection->inherited,
+                allowed.length ? text_get(&allowed) : "no GPU");
 }
 
 static int choose(const struct selection *selection, const struct gpu *gpu)
 {
-    const char *inherited = env_get(selection->env, "CUDA_VISIBLE_DEVICES");
     if (*gpu->fault)
         return FAIL(selection->err, EXIT_SETUP,
                     "%s cannot be used: %s; choose another, and show this to the administrator",
                     gpu_label(gpu).text, gpu->fault);
-    if (inherited && !is_inside(&selection->fence, gpu))
-        return refuse_outsider(selection, gpu, inherited);
+    if (selection->inherited && !is_allowed(&selection->visible, gpu))
+        return refuse_hidden_gpu(selection, gpu);
     if (gpu_set_position(selection->chosen, gpu) >= 0)
         return FAIL(selection->err, EXIT_USAGE,
                     "%s is named twice; for several ranks on one GPU, add --nproc-per-node",
@@ -82,17 +81,18 @@ static int choose_uuid(const struct selection *selection, const char *item)
 
 static int choose_all(const struct selection *selection)
 {
-    bool fenced = env_get(selection->env, "CUDA_VISIBLE_DEVICES") != NULL;
+    bool limited = selection->inherited != NULL;
     const struct inventory *inventory = selection->inventory;
-    for (size_t i = 0; i < (fenced ? selection->fence.count : inventory->count); i++) {
-        const struct gpu *gpu = fenced ? selection->fence.gpus[i] : &inventory->gpus[i];
-        if ((fenced || gpu_set_position(&selection->fence, gpu) >= 0) && choose(selection, gpu) < 0)
+    for (size_t i = 0; i < (limited ? selection->visible.count : inventory->count); i++) {
+        const struct gpu *gpu = limited ? selection->visible.gpus[i] : &inventory->gpus[i];
+        if ((limited || gpu_set_position(&selection->visible, gpu) >= 0) &&
+            choose(selection, gpu) < 0)
             return -1;
     }
     if (selection->chosen->count)
         return 0;
     return FAIL(selection->err, EXIT_USAGE, "no GPU is available%s",
-                fenced ? " inside the inherited CUDA_VISIBLE_DEVICES" : "");
+                limited ? " inside the inherited CUDA_VISIBLE_DEVICES" : "");
 }
 
 static int choose_item(const struct selection *selection, const char *item)
@@ -104,14 +104,13 @@ static int choose_item(const struct selection *selection, const char *item)
     if (gpu_item_is_uuid(item))
         return choose_uuid(selection, item);
     if (!gpu_item_is_range(item, &first, &last))
-        return FAIL(
-            selection->err, EXIT_USAGE,
-            "'%.100s' is no GPU number, range or UUID; write 1,2,3 or 0-3, or all or auto:N alone",
-            item);
+        return FAIL(selection->err, EXIT_USAGE,
+                    "'%.100s' is not a GPU number, range or UUID; write 1,2,3 or 0-3, or all or "
+                    "auto:N alone",
+                    item);
     if (last < first)
         return FAIL(selection->err, EXIT_USAGE,
-                    "the range %s runs backwards; write %ld-%ld, or list the GPUs", item, last,
-                    first);
+                    "the range %s is reversed; write %ld-%ld, or list the GPUs", item, last, first);
     for (long index = first; index <= last; index++)
         if (choose_index(selection, index) < 0)
             return -1;
@@ -121,16 +120,18 @@ static int choose_item(const struct selection *selection, const char *item)
 int gpu_list_select(const char *typed, const struct inventory *inventory, char *const *env,
                     struct gpu_set *chosen, struct error *err)
 {
-    AUTO_GPU_SET struct gpu_set fence = visible_gpus(inventory, env, NULL);
+    AUTO_GPU_SET struct gpu_set visible = visible_gpus(inventory, env, NULL);
     AUTO_STRV struct strv items = gpu_list_split(typed);
-    struct selection selection = {inventory, env, fence, chosen, err};
+    struct selection selection = {inventory, env_get(env, "CUDA_VISIBLE_DEVICES"), visible, chosen,
+                                  err};
     if (!items.count)
         return FAIL(err, EXIT_USAGE, "the list is empty; write 1,2,3 or 0-3 or all");
     int result = 0;
     for (size_t i = 0; i < items.count && result == 0; i++)
         result = choose_item(&selection, items.items[i]);
     int count;
-    if (result < 0 && err->exit_code == EXIT_USAGE && parse_int(typed, 1, (int)fence.count, &count))
+    if (result < 0 && err->exit_code == EXIT_USAGE &&
+        parse_int(typed, 1, (int)visible.count, &count))
         return FAIL(err, EXIT_USAGE,
                     "%s\n--gpus takes a list, not a count; for %d GPU%s, write --gpus auto:%d",
                     err->text, count, plural((size_t)count), count);

@@ -3,6 +3,6 @@
 
 #include "health/gpus/inventory.h"
 
-/* Gives the GPUs in the order typed. An error holds the reason, without the value. */
+/* Gives the GPUs in the order typed. An error gives the reason, and the caller adds the value. */
 int gpu_list_select(const char *typed, const struct inventory *inventory, char *const *env,
                     struct gpu_set *chosen, struct error *err);

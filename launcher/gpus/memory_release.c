@@ -19,13 +19,13 @@ static bool is_someone_elses(const void *ranks, pid_t pid)
     return !pids_has(ranks, pid);
 }
 
-/* What SIGKILL did not end may be behind any of the pids. */
+/* If a process survived SIGKILL, any listed pid may be that process. */
 static bool is_surely_someone_elses(const void *ranks, pid_t pid)
 {
     return is_someone_elses(ranks, pid) && !children_any_abandoned();
 }
 
-/* Adds a line for each GPU that is not as before. Returns whether waiting may still mend that. */
+/* Adds a line for each GPU that is not as before. Returns whether waiting may still help. */
 static bool compare(struct release *release, const struct inventory *now)
 {
     struct text *problems = &release->problems;
@@ -33,7 +33,8 @@ static bool compare(struct release *release, const struct inventory *now)
     for (size_t i = 0; i < release->gpus->count; i++) {
         const struct gpu *before = release->gpus->gpus[i];
         const struct gpu *after = inventory_find(now, before->uuid);
-        /* Windows' programs, and the kernel's own pages on Grace, come and go under no process. */
+        /* Windows programs under WSL, and kernel pages on Grace, use GPU memory that is listed
+         * under no process and changes at any time. */
         int64_t base = before->wsl || before->numa_node
                            ? -1
                            : gpu_unexplained_memory(before, is_someone_elses, release->ranks);
@@ -45,7 +46,7 @@ static bool compare(struct release *release, const struct inventory *now)
                 "%s no longer answers, so its memory was not confirmed; see nvidia-smi and dmesg",
                 gpu_label(before).text);
         } else if (base < 0 || rest < 0) {
-            say_verbose("%s does not say whose its memory is, so that was not confirmed",
+            say_verbose("%s does not report who uses its memory, so the release was not confirmed",
                         gpu_label(before).text);
         } else if (rest > base + gpu_idle_memory_limit(after)) {
             text_item(
@@ -56,7 +57,7 @@ static bool compare(struct release *release, const struct inventory *now)
                 show_size((uint64_t)before->memory_used).text);
             pending = true;
         } else if (after->processes.count && !gpu_is_busy(before)) {
-            /* With a container's pids, a newcomer cannot be told from a leftover. */
+            /* With a container's pids, a new process looks the same as a leftover. */
             text_item(problems, "\n", "%s was idle before the job, and is now in use by ",
                       gpu_label(before).text);
             gpu_describe_users(problems, after);
@@ -79,7 +80,7 @@ bool memory_await_release(bool (*is_pending)(void *context), void *context)
     return false;
 }
 
-static bool look(void *context)
+static bool is_pending_now(void *context)
 {
     struct release *release = context;
     AUTO_INVENTORY struct inventory now = {0};
@@ -98,7 +99,7 @@ void memory_confirm_release(const struct gpu_set *gpus, const struct pids *ranks
         gpus, ranks, {.env = env, .timeout = fmin(timeout, SECONDS_TO_ANSWER)}, {0}};
     int stop_requests = supervisor_stop_requests()->count;
     if (gpus->count)
-        memory_await_release(look, &release);
+        memory_await_release(is_pending_now, &release);
     if (release.problems.length && supervisor_stop_requests()->count == stop_requests)
         say_warning("%s", release.problems.data);
     text_free(&release.problems);

@@ -31,7 +31,7 @@ int cpus_count(const struct cpus *cpus)
     return CPU_COUNT_S(SIZE, cpus->words);
 }
 
-/* These two take over what file_read gave. */
+/* These two free `content`, which comes from file_read and may be NULL. */
 static struct cpus as_cpus(char *content)
 {
     struct cpus cpus = cpus_parse(content);
@@ -113,7 +113,7 @@ static struct cpus *split(struct cpus rest, enum numa_mode mode, const char *sys
     return groups;
 }
 
-static struct cpus share_of(struct cpus node, enum numa_mode mode, size_t turn, size_t sharers,
+static struct cpus share_of(struct cpus node, enum numa_mode mode, size_t nth, size_t sharers,
                             const char *sysfs)
 {
     size_t count;
@@ -122,10 +122,10 @@ static struct cpus share_of(struct cpus node, enum numa_mode mode, size_t turn, 
     if (!count || !sharers)
         return share;
     if (mode == NUMA_CORE_COMPLEX)
-        return groups[turn % count];
+        return groups[nth % count];
     size_t extra = count % sharers;
-    size_t first = (turn * (count / sharers)) + (turn < extra ? turn : extra);
-    for (size_t i = first; count >= sharers && i < first + (count / sharers) + (turn < extra); i++)
+    size_t first = (nth * (count / sharers)) + (nth < extra ? nth : extra);
+    for (size_t i = first; count >= sharers && i < first + (count / sharers) + (nth < extra); i++)
         CPU_OR_S(SIZE, share.words, share.words, groups[i].words);
     return share;
 }
@@ -142,13 +142,13 @@ int numa_narrow(struct cpus *cpus, enum numa_mode mode, const struct gpu_set *gp
     CPU_AND_S(SIZE, near.words, near.words, cpus->words);
     if (mode == NUMA_EXCLUSIVE || mode == NUMA_CORE_COMPLEX) {
         size_t sharers = 0;
-        size_t turn = 0;
+        size_t nth = 0;
         for (size_t i = 0; i < gpus->count; i++) {
             bool same = node_of(gpus->gpus[i], sysfs) == node;
             sharers += same;
-            turn += same && i < position;
+            nth += same && i < position;
         }
-        near = share_of(near, mode, turn, sharers, sysfs);
+        near = share_of(near, mode, nth, sharers, sysfs);
     }
     if (!cpus_count(&near))
         return FAIL(err, EXIT_USAGE, "NUMA node %ld has too few CPUs that this job may use", node);

@@ -6,7 +6,7 @@
 
 #include <sched.h>
 
-/* cpu_set_t alone ends at 1,024. */
+/* One cpu_set_t holds only 1,024 CPUs. */
 struct cpus {
     cpu_set_t words[8];
 };

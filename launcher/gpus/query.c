@@ -3,10 +3,10 @@
 #include "health/embedded.h"
 #include "launcher/process/supervisor.h"
 
-#define SECONDS_FOR_A_CHANGE 5 /* of a reading that is about to */
+#define SECONDS_FOR_A_CHANGE 5 /* how long to wait for a reading that is about to change */
 #define SECONDS_FOR_CUDA 20
 
-/* CUDA opens every card, so one that is not the job's can keep it from answering. */
+/* CUDA opens every GPU, so even a GPU outside the job can make it hang. */
 static bool read_order(struct inventory *inventory, struct question *question,
                        const struct gpu_query *query)
 {
@@ -23,7 +23,7 @@ static bool read_order(struct inventory *inventory, struct question *question,
     return json_is_null(answer) || order.count > 0;
 }
 
-/* A guess at what the inherited numbers mean could put the job on someone else's card. */
+/* A guess at what the inherited numbers mean could put the job on someone else's GPU. */
 static void read_inherited_order(struct inventory *inventory, const struct gpu_query *query)
 {
     struct question question;

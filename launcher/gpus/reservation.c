@@ -15,7 +15,7 @@ static struct reservation *find(const struct reservations *all, const char *uuid
     return NULL;
 }
 
-static struct reservation *note(struct reservations *all, const char *uuid, int slot)
+static struct reservation *find_or_add(struct reservations *all, const char *uuid, int slot)
 {
     struct reservation *known = find(all, uuid, slot);
     if (known)
@@ -43,7 +43,7 @@ struct reservations reservations_parse(const struct strv *names, char *const *en
         double since;
         if (parts.count < 2 || !parse_int(parts.items[1], 0, INT_MAX, &slot))
             continue;
-        struct reservation *reservation = note(&all, parts.items[0], slot);
+        struct reservation *reservation = find_or_add(&all, parts.items[0], slot);
         if (parts.count < 5 || !parse_number(parts.items[4], &since))
             continue;
         reservation->user = (uid_t)strtoul(parts.items[2], NULL, 10);
@@ -69,11 +69,12 @@ void reservations_free(struct reservations *reservations)
     *reservations = (struct reservations){0};
 }
 
-/* False only if someone else has it: where no socket can be made, the job goes on unreserved. */
-static bool hold(struct reserved_gpus *held, char *name)
+/* False only if another process has the name. If no socket can be made, the job runs without a
+ * reservation. */
+PRINTF_LIKE(2, 3) static bool hold(struct reserved_gpus *held, const char *format, ...)
 {
-    AUTO_FREE char *owned = name;
-    int fd = abstract_bind(owned);
+    FORMAT_ARGUMENTS(name, format);
+    int fd = abstract_bind(name);
     if (fd >= 0)
         *APPEND(held->fds, held->count) = fd;
     return fd >= 0 || errno != EADDRINUSE;
@@ -81,13 +82,14 @@ static bool hold(struct reserved_gpus *held, char *name)
 
 static bool take_slot(struct reserved_gpus *held, const struct gpu *gpu, int slot)
 {
-    return hold(held, xformat("gpu/%s/%d", gpu->uuid, slot));
+    return hold(held, "gpu/%s/%d", gpu->uuid, slot);
 }
 
-static void sign(struct reserved_gpus *held, const struct gpu *gpu, int slot, const char *job_id)
+static void publish_owner(struct reserved_gpus *held, const struct gpu *gpu, int slot,
+                          const char *job_id)
 {
-    hold(held, xformat("gpu/%s/%d/%u/%s/%.1f", gpu->uuid, slot, geteuid(), job_id,
-                       clock_read(CLOCK_REALTIME)));
+    hold(held, "gpu/%s/%d/%u/%s/%.1f", gpu->uuid, slot, geteuid(), job_id,
+         clock_read(CLOCK_REALTIME));
 }
 
 bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
@@ -98,13 +100,13 @@ bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
         while (find(seen, gpus->gpus[i]->uuid, slots[i]))
             slots[i]++;
         if (!take_slot(held, gpus->gpus[i], slots[i])) {
-            note(seen, gpus->gpus[i]->uuid, slots[i]);
+            find_or_add(seen, gpus->gpus[i]->uuid, slots[i]);
             reservation_release(held);
             return false;
         }
     }
     for (size_t i = 0; i < gpus->count; i++)
-        sign(held, gpus->gpus[i], slots[i], job_id);
+        publish_owner(held, gpus->gpus[i], slots[i], job_id);
     return true;
 }
 
@@ -114,7 +116,7 @@ void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, co
         int slot = 0;
         while (slot < MOST_SLOTS && !take_slot(held, gpus->gpus[i], slot))
             slot++;
-        sign(held, gpus->gpus[i], slot, job_id);
+        publish_owner(held, gpus->gpus[i], slot, job_id);
     }
 }
 

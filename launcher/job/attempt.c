@@ -29,7 +29,8 @@ static int find_membership(struct job *job, struct membership *own, struct error
         *own = *cluster_membership(job->cluster);
         own->local_ranks = ranks;
     } else if (rdzv->most > 1) {
-        say("a dry run meets no other node, and assumes that each has as many ranks as this one");
+        say("a dry run does not connect to other nodes, and assumes that each has as many ranks as "
+            "this one");
         own->nodes = rdzv->most;
         own->node_rank = rdzv->node_rank < 0 ? 0 : rdzv->node_rank;
         own->world_size = own->nodes * ranks;
@@ -87,7 +88,7 @@ static void make_folders(struct attempt *attempt)
                                           .ranks = (size_t)plan->membership.local_ranks,
                                           .wants_hook = config->hook,
                                           .wants_errors = !plan->error_dir &&
-                                                          !logs_are_refused(&config->output),
+                                                          !logs_are_discarded(&config->output),
                                           .interval = heartbeat_interval(&config->limits)},
                     &paths);
     plan->tmpdir = paths.path;
@@ -119,7 +120,7 @@ static void announce(const struct attempt *attempt)
 static int start(struct attempt *attempt, struct error *err)
 {
     struct job *job = attempt->job;
-    /* A daemon that a helper's Python has left would pass for one of the ranks'. */
+    /* A daemon left by a helper's Python would be mistaken for a process of the ranks. */
     supervisor_kill_children(SCOPE_ATTEMPT, 5);
     make_folders(attempt);
     if (supervisor_check_stop(err) < 0)
@@ -175,8 +176,7 @@ static json_t *make_node_report(const struct attempt *attempt, int signal)
     for (size_t i = 0; i < xids->count; i++)
         text_printf(&lines, "\n%s%s%s", job->cluster ? host_name() : "", job->cluster ? ": " : "",
                     xids->items[i]);
-    /* An elastic job can do without a node that cannot restart, but not go on past its time limit.
-     */
+    /* An elastic job can continue without this node, but not after its time limit. */
     bool final = attempt->watch.abort_reason.kind == CAUSE_TIME_LIMIT ||
                  (job->no_restart && !rdzv_is_elastic(&job->config->meeting.rdzv));
     return node_report_make(
@@ -196,7 +196,7 @@ static void combine_reports(const struct attempt *attempt)
         job->cluster ? cluster_end_round(job->cluster, json_incref(report)) : NULL;
     bool incomplete = job->cluster && !cluster_state(job->cluster).has_result;
     int signal = supervisor_stop_requests()->first;
-    /* Without the others' reports, a failure here may only follow from the signal that all got. */
+    /* Without the others' reports, a failure here may just be a result of the stop signal. */
     by_signal |= signal && incomplete && !watch->death_seen && !watch->abort_reason.kind;
     if (by_signal)
         json_array_set_new(alone, 0, make_node_report(attempt, signal));
@@ -234,7 +234,7 @@ void attempt_find_cause(struct attempt *attempt)
     if (!job->cause.kind && attempt->holders.failure)
         cause_set(&job->cause, code > EXIT_SIGNAL_BASE ? CAUSE_SIGNAL : CAUSE_EXIT, code,
                   "the job failed: %s", attempt->holders.failure);
-    error_file_pass_up(&job->cause, &attempt->plan);
+    error_file_write_cause(&job->cause, &attempt->plan);
 }
 
 void attempt_close(struct attempt *attempt)

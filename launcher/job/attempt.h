@@ -24,14 +24,14 @@ struct attempt {
     struct activity activity;
     struct hang_check hang_check;
     struct shutdown shutdown;
-    double finished_at; /* when this node's ranks had, while others' still ran */
+    double finished_at; /* when this node's ranks finished, while other nodes' still run */
     bool failed;
     bool failed_before_signal;
 };
 
 /* `attempt` must stay in place. After a failure it is already closed. */
 int attempt_start(struct attempt *attempt, struct job *job, struct error *err);
-/* attempt_watch.c. Returns when nothing of the attempt is left. */
+/* Returns when no process of the attempt is left. It is in attempt_watch.c. */
 void attempt_watch(struct attempt *attempt);
 /* Fills job->cause, from this node's ranks or from those of all nodes. */
 void attempt_find_cause(struct attempt *attempt);

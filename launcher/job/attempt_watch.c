@@ -1,5 +1,5 @@
-/* The loop of a running attempt: look after the ranks, show launcher/job/shutdown.h what is alive,
- * and do what it answers. */
+/* The loop of a running attempt: watch the ranks, tell launcher/job/shutdown.h what is alive, and
+ * do the actions that it returns. */
 #include "base/signals.h"
 #include "health/ranks/root_cause.h"
 #include "launcher/console/writer.h"
@@ -19,21 +19,23 @@ static void check_time_limit(struct attempt *attempt)
     }
 }
 
-/* Tells the other nodes of a failure here. Gives whether one there means that the ranks must stop.
- */
+/* Reports a failure here to the other nodes. Returns whether our ranks must stop. */
 static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
 {
-    /* Of ranks that have never reported, we cannot say that they make no progress. */
-    cluster_set_stillness(
-        cluster, heartbeat_is_armed(watch->states, watch->count) ? watch_stillness(watch) : 0);
+    /* If the ranks have never reported, we cannot know that they make no progress. */
+    cluster_set_stillness(cluster, heartbeat_is_armed(watch->states, watch->count)
+                                       ? watch_seconds_without_progress(watch)
+                                       : 0);
     if (watch->abort_reason.kind || watch->death_seen)
         cluster_alarm(cluster, !watch->abort_reason.kind &&
                                    root_cause_is_elsewhere(watch->states, watch->count));
     struct cluster_state state = cluster_state(cluster);
-    return state.over || (state.stopping && (!state.secondary || watch_collect_errors(watch)));
+    return state.over ||
+           (state.stopping &&
+            (!state.secondary || watch_collect_errors(watch, root_cause_delay_after_secondary)));
 }
 
-static void look_after_ranks(struct attempt *attempt)
+static void watch_ranks(struct attempt *attempt)
 {
     struct job *job = attempt->job;
     struct rank_watch *watch = &attempt->watch;
@@ -58,7 +60,7 @@ static void look_after_ranks(struct attempt *attempt)
     if (attempt->store.gone && (attempt->store.death || port_has_caller(&job->port)))
         watch_store_gone(watch);
     gpu_monitor_step(&attempt->monitor, watch);
-    gpu_monitor_revive(&attempt->monitor);
+    gpu_monitor_restart_if_killed(&attempt->monitor);
 }
 
 static void observe_cluster(struct attempt *attempt, struct observation *seen)
@@ -148,24 +150,26 @@ static void say_writing(const struct shutdown *shutdown, pid_t writer)
 }
 
 /* Tells the user what the end of the attempt waits for, and what is being killed. */
-static void say_what_happens(const struct shutdown *shutdown, const struct ranks *ranks,
-                             const struct activity *activity, bool has_peers, unsigned actions)
+static void say_what_happens(const struct attempt *attempt, unsigned actions)
 {
+    const struct shutdown *shutdown = &attempt->shutdown;
+    const struct activity *activity = &attempt->activity;
     if (actions & ACTION_SAY_WRITING)
         say_writing(shutdown, activity->writer);
     if (!(actions & (ACTION_SAY_LINGERING | ACTION_SAY_LINGER_OVER | ACTION_SAY_WAITING |
                      ACTION_SAY_KILLING)))
         return;
     AUTO_TEXT struct text who = {0};
-    describe_remaining(&who, ranks);
+    describe_remaining(&who, &attempt->ranks);
     struct label left = show_duration(
-        (shutdown->told_of_writing ? shutdown->latest : shutdown->deadline) - loop_now());
-    if (!who.length && has_peers && actions & ACTION_SAY_WAITING)
+        (shutdown->said_writing ? shutdown->latest : shutdown->deadline) - loop_now());
+    if (!who.length && attempt->job->cluster && actions & ACTION_SAY_WAITING)
         text_printf(&who, "the other nodes' ranks, which use this node's store,");
     if (!who.length)
         return;
     if (actions & ACTION_SAY_LINGERING && shutdown->adopted)
-        say("the command is done, but has left %s; the job goes on while any of that holds a GPU, "
+        say("the command is done, but has left %s; the job continues while any of these holds a "
+            "GPU, "
             "and for %s more (--linger)",
             who.data, show_duration(shutdown->linger).text);
     else if (actions & ACTION_SAY_LINGERING)
@@ -202,13 +206,12 @@ static void note_cut_off(struct cut_off *cut_off, bool killing)
 static void act(struct attempt *attempt, unsigned actions)
 {
     struct cut_off *cut_off = &attempt->job->record.cut_off;
-    say_what_happens(&attempt->shutdown, &attempt->ranks, &attempt->activity,
-                     attempt->job->cluster != NULL, actions);
+    say_what_happens(attempt, actions);
     if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING))
         note_cut_off(cut_off, actions & ACTION_SAY_KILLING);
     if (actions & ACTION_STOP_RANKS) {
-        children_on_orphan_end(NULL, NULL); /* from now on a failure is our doing */
-        loop_pause_clock(false);            /* or after Ctrl-Z here the grace would never run out */
+        children_on_orphan_end(NULL, NULL); /* from now on, we cause any failure */
+        loop_pause_clock(false);            /* else, after Ctrl-Z, the timeout never ends */
         watch_freeze(&attempt->watch);
         ranks_stop(&attempt->ranks, attempt->shutdown.signal);
     }
@@ -227,7 +230,7 @@ void attempt_watch(struct attempt *attempt)
     for (;;) {
         if (attempt->shutdown.phase == PHASE_RUNNING ||
             (attempt->shutdown.phase == PHASE_LINGERING && attempt->shutdown.adopted))
-            look_after_ranks(attempt);
+            watch_ranks(attempt);
         struct observation seen = observe(attempt);
         act(attempt, shutdown_step(&attempt->shutdown, &seen));
         if (attempt->shutdown.phase == PHASE_DONE)

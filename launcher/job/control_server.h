@@ -7,8 +7,8 @@
 #include "launcher/records/record.h"
 #include "launcher/watch/rank_watch.h"
 
-/* A job whose socket cannot be made runs without. It stays open until this process exits. */
-struct control *control_open(const char *job_id);
-void control_set_state(struct control *control, enum job_state state);
+/* If the socket cannot be made, the job runs without it. It stays open until this process exits,
+ * and `record` must stay in place. */
+struct control *control_open(const struct record *record);
 /* On every turn of the loop while the ranks run: gathers stacks for those who asked. */
 void control_step(struct control *control, struct rank_watch *watch);

@@ -12,14 +12,6 @@
 #include <poll.h>
 #include <sys/wait.h>
 
-void detach_release(int *to_shell)
-{
-    writer_flush(0.2);
-    ssize_t unused = write(*to_shell, "", 1);
-    (void)unused;
-    close_at(to_shell);
-}
-
 /* Where the output goes if the records' folder cannot take it, now or later. */
 static struct strv spare_paths(char *const *env, const char *job_id)
 {
@@ -41,7 +33,7 @@ static int open_output(struct log_file *log, char *const *env, const char *job_i
     return log->path && log_file_try(log) ? 0 : log_file_move(log, spares);
 }
 
-/* Its end would stop this job too. That of a job which has started tmux would not. */
+/* The end of an outer job would stop this one too, unless a server such as tmux is between them. */
 static bool is_inside_a_job(void)
 {
     struct proc above = {.parent = getppid()};
@@ -61,21 +53,21 @@ static void leave_the_terminal(int output)
     dup2(output, STDERR_FILENO);
 }
 
-/* Gives -1 once the job is under way, or else the launcher's exit code. */
-static int await_start(pid_t front, int word, int output, const sigset_t *relayed)
+/* Gives -1 once the job has started, or else the launcher's exit code. */
+static int await_start(pid_t front, int ready, int output, const sigset_t *relayed)
 {
     AUTO_CLOSE int signals = signals_open(relayed);
     bool interrupted = false;
     for (off_t shown = 0;;) {
         struct pollfd sources[] = {{.fd = signals, .events = POLLIN},
-                                   {.fd = interrupted ? -1 : word, .events = POLLIN}};
+                                   {.fd = interrupted ? -1 : ready, .events = POLLIN}};
         poll(sources, COUNT_OF(sources), 50);
         for (int signal; (signal = signals_read(signals, NULL));)
             if (signal != SIGCHLD)
                 interrupted |= kill(front, signal) == 0;
         int status;
         bool ended = waitpid(front, &status, WNOHANG) == front;
-        bool started = !interrupted && read(word, &(char){0}, 1) == 1;
+        bool started = !interrupted && read(ready, &(char){0}, 1) == 1;
         file_copy_new(output, &shown, STDERR_FILENO);
         if (started || ended)
             return started ? -1 : status_exit_code(status);
@@ -105,28 +97,26 @@ int detach_run(const struct supervision *supervision, const char *job_id, int *t
         if (!signal_is_ignored(stop_signals[i]))
             sigaddset(&relayed, stop_signals[i]);
     signals_take_over();
-    int word[2];
+    int ready[2];
     pid_t front;
-    if (pipe2(word, O_CLOEXEC | O_NONBLOCK) < 0 || (front = fork()) < 0)
+    if (pipe2(ready, O_CLOEXEC | O_NONBLOCK) < 0 || (front = fork()) < 0)
         return FAIL(err, EXIT_SETUP, "cannot detach: %s; see ulimit -u and ulimit -n",
                     strerror(errno));
     if (front == 0) {
-        close(word[0]);
-        *to_shell = word[1];
+        close(ready[0]);
+        *to_shell = ready[1];
         leave_the_terminal(log.fd);
         writer_use_log(log, strv_copy(spares.items));
         log = LOG_FILE_NONE;
         return front_run(supervision);
     }
-    int exit_code = await_start(front, word[0], log.fd, &relayed);
-
+    int exit_code = await_start(front, ready[0], log.fd, &relayed);
     if (exit_code > 0) {
         AUTO_RECORD struct record record = {0};
         if (!record_read(&record, supervision->env, job_id))
             unlink(log.path); /* all of it has been shown */
         return exit_code;
     }
-
     if (starts_with(path_name(log.path), job_id))
         say("job %s is in the background; follow it with gpulaunch logs -f %s", job_id, job_id);
     else

@@ -51,7 +51,7 @@ void error_file_read(struct rank_watch *watch)
     }
 }
 
-void error_file_pass_up(const struct cause *cause, const struct plan *plan)
+void error_file_write_cause(const struct cause *cause, const struct plan *plan)
 {
     const char *path = env_get(plan->config->env, "TORCHELASTIC_ERROR_FILE");
     if (!path || !*path || (!cause->kind && plan->membership.restarts == 0))

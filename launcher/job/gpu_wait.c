@@ -8,13 +8,13 @@
 #include "launcher/process/supervisor.h"
 
 #define OPTIONAL_QUERY_SECONDS 10
-#define SECONDS_TO_GATHER 1 /* for another launcher to get all of its seats, or give them up */
-#define LONGEST_REST 3
+#define SECONDS_TO_RESERVE 1 /* for another launcher to get all of its slots, or release them */
+#define LONGEST_SLEEP 3
 #define SECONDS_FOR_EACH_WAITER 0.5
-#define LONGEST_SHARED_REST 120
+#define LONGEST_SHARED_SLEEP 120
 #define WAITER_PREFIX "waiter/"
 #define NOTICE_EVERY 600
-#define SECONDS_FOR_THE_DRIVER 600 /* to answer again, once it has failed a waiter */
+#define SECONDS_FOR_THE_DRIVER 600 /* how long a waiting job tolerates a failing driver */
 
 /* With `same_order`, as while a job waits, CUDA is not asked again. */
 static int query(struct job *job, enum inventory_depth depth, bool same_order, struct error *err)
@@ -39,9 +39,9 @@ static int query(struct job *job, enum inventory_depth depth, bool same_order, s
 
 static int allocate(struct job *job, const char *list, struct error *err)
 {
-    return allocation_make_from(&job->allocation, job->config, list, &job->inventory, err) < 0
-               ? -1
-               : plan_check(job->config, &job->allocation, err);
+    if (allocation_make_from(&job->allocation, job->config, list, &job->inventory, err) < 0)
+        return -1;
+    return plan_check(job->config, &job->allocation, err);
 }
 
 static char *uuid_list(const struct gpu_set *gpus)
@@ -52,15 +52,15 @@ static char *uuid_list(const struct gpu_set *gpus)
     return text_take(&list);
 }
 
-/* Unequal rests keep launchers that collided from colliding again. */
-static void rest(double seconds)
+/* Random delays keep launchers that collided from colliding again. */
+static void sleep_up_to(double seconds)
 {
     unsigned char chance;
     random_bytes(&chance, sizeof chance);
     supervisor_pause(seconds * (0.5 + (chance / 512.0)));
 }
 
-static bool someone_is_gathering(const struct reservations *reserved)
+static bool someone_is_reserving(const struct reservations *reserved)
 {
     for (size_t i = 0; i < reserved->count; i++)
         if (!*reserved->items[i].job)
@@ -71,14 +71,14 @@ static bool someone_is_gathering(const struct reservations *reserved)
 static enum pick reserve(struct gpu_set *picked, struct job *job, const struct gpu_set *wanted,
                          struct error *err)
 {
-    for (double deadline = loop_now() + SECONDS_TO_GATHER;; rest(0.02)) {
+    for (double deadline = loop_now() + SECONDS_TO_RESERVE;; sleep_up_to(0.02)) {
         AUTO_RESERVATIONS struct reservations seen = reservations_read(job->config->env);
         enum pick pick;
         while ((pick = gpu_pick(picked, job->config, &job->inventory, wanted, &seen, err)) ==
                    PICKED &&
                !reservation_try(&job->reserved, picked, &seen, job->id.text))
             gpu_set_free(picked);
-        if (pick != PICK_LATER || !someone_is_gathering(&seen) || loop_now() >= deadline)
+        if (pick != PICK_LATER || !someone_is_reserving(&seen) || loop_now() >= deadline)
             return pick;
     }
 }
@@ -106,7 +106,7 @@ static enum pick try_once(struct job *job, bool same_order, struct error *err)
     return PICKED;
 }
 
-/* A night's wait asks the driver thousands of times, and must survive one bad answer. */
+/* A long wait asks the driver thousands of times, so one failure must not end it. */
 static enum pick try_again(struct job *job, double *failing_since, struct error *err)
 {
     enum pick pick = try_once(job, true, err);
@@ -116,7 +116,7 @@ static enum pick try_again(struct job *job, double *failing_since, struct error 
         return pick;
     }
     if (isinf(*failing_since))
-        say_warning("%s\nwaiting on, for up to %s of that", err->text,
+        say_warning("%s\nstill waiting, for up to %s, for the driver to answer", err->text,
                     show_duration(SECONDS_FOR_THE_DRIVER).text);
     *failing_since = fmin(*failing_since, loop_now());
     return loop_now() < *failing_since + SECONDS_FOR_THE_DRIVER ? PICK_LATER : PICK_NEVER;
@@ -160,18 +160,18 @@ static void enter_queue(struct job *job)
 }
 
 /* However many jobs wait on this host, together they ask the driver twice a second or so. */
-static void rest_in_queue(double waited, double left)
+static void sleep_in_queue(double waited, double left)
 {
     double began = loop_now();
-    rest(fmin(fmin(0.2 + (waited / 4), LONGEST_REST), left + 0.01));
+    sleep_up_to(fmin(fmin(0.2 + (waited / 4), LONGEST_SLEEP), left + 0.01));
     while (!supervisor_stop_requests()->first && loop_now() < began + left) {
         AUTO_STRV struct strv waiters = {0};
         abstract_list(&waiters, WAITER_PREFIX, 0);
-        double more = began + fmin(left, LONGEST_SHARED_REST) - loop_now();
+        double more = began + fmin(left, LONGEST_SHARED_SLEEP) - loop_now();
         more = fmin(more, began + (SECONDS_FOR_EACH_WAITER * (double)waiters.count) - loop_now());
         if (more <= 0 || waiters.count < 2)
             return;
-        rest(fmin(more, LONGEST_REST) + 0.2);
+        sleep_up_to(fmin(more, LONGEST_SLEEP) + 0.2);
     }
 }
 
@@ -197,11 +197,10 @@ static int take(struct job *job, int first_turn, struct error *err)
         if (job->cluster && pick != PICK_NEVER)
             pick = agree(job, pick, turn, err);
         double waited = loop_now() - began;
-        if (pick == PICKED && queued)
+        if (pick == PICKED && queued) {
             say("got the GPUs after %s", show_duration(waited).text);
-        /* A card that was lost meanwhile has moved CUDA's numbers. */
-        if (pick == PICKED && queued)
-            return gpu_wait_renew(job, err);
+            return gpu_wait_renew(job, err); /* CUDA's numbers change if a GPU was lost */
+        }
         if (pick != PICK_LATER)
             return pick == PICKED ? 0 : -1;
         if (sharing->wait < 0)
@@ -222,7 +221,7 @@ static int take(struct job *job, int first_turn, struct error *err)
             waiter = abstract_bind(name);
             enter_queue(job);
         }
-        rest_in_queue(waited, sharing->wait - waited);
+        sleep_in_queue(waited, sharing->wait - waited);
         if (supervisor_check_stop(err) < 0)
             return -1;
     }
@@ -255,9 +254,8 @@ enum retake gpu_wait_retake(struct job *job, bool released, struct error *err)
 
 int gpu_wait_renew(struct job *job, struct error *err)
 {
-    const struct config *config = job->config;
     AUTO_FREE char *same = uuid_list(&job->allocation.used);
-    return query(job, INVENTORY_FAULTS, false, err) < 0
-               ? -1
-               : allocate(job, config->sharing.auto_count ? same : config->gpus, err);
+    if (query(job, INVENTORY_FAULTS, false, err) < 0)
+        return -1;
+    return allocate(job, job->config->sharing.auto_count ? same : job->config->gpus, err);
 }

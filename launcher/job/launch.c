@@ -4,7 +4,7 @@
  *                                         ^                          |
  *                                         +-------- restart ---------+
  *
- * The steps stand here in that order, and run_steps at the end calls them. */
+ * The steps are below in that order, and run_steps at the end calls them. */
 #include "launcher/job/launch.h"
 
 #include "base/host.h"
@@ -47,11 +47,11 @@ static int configure(struct job *job, struct error *err)
         return -1;
     if (config->program != PROGRAM_NATIVE)
         job->python = xstrdup(job->program);
-    /* So that it is refused now, and not after a night in the queue. */
+    /* Fail now, and not after a long wait for GPUs. */
     return config->sharing.wait >= 0 ? logs_check_folder(config, err) : 0;
 }
 
-/* The check needs its answer, and it can run while the GPUs are read. */
+/* Starts early, so that it runs while the GPUs are read. The check needs its result. */
 static void start_library_search(struct job *job)
 {
     if (job->config->check.enabled && !job->config->dry_run && job->python)
@@ -87,7 +87,7 @@ static int take_gpus(struct job *job, struct error *err)
     const struct config *config = job->config;
     if (network_check_interfaces(config, err) < 0) /* before a wait, and not after it */
         return -1;
-    if (config->gpus && config->sharing.wait < 0) /* GPUs are sure to be checked, and soon */
+    if (config->gpus && config->sharing.wait < 0) /* the check is sure to run, and soon */
         start_library_search(job);
     if (config->sharing.waits_together && meet_before_waiting(job, err) < 0)
         return -1;
@@ -177,7 +177,7 @@ static int start_and_watch(struct job *job, struct error *err)
     return 0;
 }
 
-/* 7. Decide whether the job goes on: 1 if so, 0 if it has ended, or -1. On several nodes the
+/* 7. Decide whether the job continues: 1 if so, 0 if it has ended, or -1. On several nodes the
  * endpoint has decided, by the same rule. */
 static int decide(struct job *job, struct error *err)
 {
@@ -195,7 +195,7 @@ static int decide(struct job *job, struct error *err)
         if (!job->cause.kind)
             return -1;
         say_always("%s: %s", job->cluster ? "leaving the job" : "not restarting", err->text);
-        if (job->cluster) /* the others go on without this node, which keeps its own cause */
+        if (job->cluster) /* the others continue without this node, which keeps its own cause */
             cluster_resign(job->cluster, err);
         return 0;
     }
@@ -235,7 +235,7 @@ static int prepare_restart(struct job *job, struct error *err)
 static void report(struct job *job)
 {
     struct cause *cause = &job->cause;
-    gpu_holders_name_spared();
+    gpu_holders_list_servers();
     capture_await_files(job->unfinished_output);
     if (!cause->kind)
         supervisor_flush_output();
@@ -270,9 +270,9 @@ static int run_steps(struct job *job, struct error *err)
             result = start_and_watch(job, err);
         if (result < 0 && nodes_take_result(job, err) < 0)
             return -1;
-        int goes_on = decide(job, err);
-        if (goes_on <= 0)
-            return goes_on;
+        int continues = decide(job, err);
+        if (continues <= 0)
+            return continues;
         if (prepare_restart(job, err) < 0)
             return -1;
     }

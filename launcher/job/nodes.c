@@ -21,7 +21,7 @@ json_t *nodes_reduce(const char *key, const json_t *posts)
     for (size_t i = 0; i < COUNT_OF(reducers); i++)
         if (strcspn(key, "/") == strlen(reducers[i].name) && starts_with(key, reducers[i].name))
             return reducers[i].reduce(posts);
-    /* For any other key, the first post that says anything. */
+    /* For any other key, the first post that is not empty. */
     for (size_t node = 0; node < json_array_size(posts); node++)
         if (json_object_size(json_array_get(posts, node)))
             return json_incref(json_array_get(posts, node));

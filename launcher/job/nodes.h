@@ -1,4 +1,4 @@
-/* What the other nodes mean for a launch. */
+/* The steps of a launch that involve the other nodes. */
 #pragma once
 
 #include "launcher/job/state.h"
@@ -13,5 +13,5 @@ int nodes_join(struct job *job, struct error *err);
 /* After a step has failed before the ranks started. If that was only because another node stopped
  * the round, takes the round's result as the attempt's, and gives 0. Else gives -1. */
 int nodes_take_result(struct job *job, struct error *err);
-/* Tells them why this node cannot go on, so that they need not wait for it. */
+/* Tells the other nodes why this one cannot continue, so that they do not wait for it. */
 void nodes_resign(struct job *job, const struct error *why);

@@ -3,11 +3,11 @@
 #include <math.h>
 #include <signal.h>
 
-#define QUIET_LINGER 0.5 /* multiprocessing's resource tracker leaves by itself within this */
+#define QUIET_LINGER 0.5 /* multiprocessing's resource tracker exits within this time */
 #define QUIET_WAIT 1
 #define NOTICE_EVERY 30
-#define MOMENT 1
-#define MOMENT_ON_A_BUSY_MACHINE 5
+#define ORPHAN_DELAY 1
+#define ORPHAN_DELAY_IF_BUSY 5
 #define ORPHAN_GRACE 2 /* after SIGTERM, for a dead rank's children that write nothing */
 #define IDLE_AFTER 2
 #define LEAST_KILL_WAIT 5
@@ -26,25 +26,25 @@ static unsigned start_killing(struct shutdown *shutdown, const struct observatio
     return seen->anything ? ACTION_KILL : 0;
 }
 
-/* Puts the deadline off, and gives whether that is news. */
+/* Extends the deadline. The first time, it also asks for a message to the user. */
 static unsigned wait_for_writer(struct shutdown *shutdown, const struct observation *seen)
 {
     shutdown->deadline = fmax(shutdown->deadline, fmin(seen->now + 1, shutdown->latest));
-    bool news = !shutdown->told_of_writing && shutdown->latest > seen->now;
-    shutdown->told_of_writing = true;
-    return news ? ACTION_SAY_WRITING : 0;
+    bool is_new = !shutdown->said_writing && shutdown->latest > seen->now;
+    shutdown->said_writing = true;
+    return is_new ? ACTION_SAY_WRITING : 0;
 }
 
-/* A dead rank's children may be passing on its last words, or finishing its checkpoint. */
+/* A dead rank's children may be passing on its last output, or finishing its checkpoint. */
 static unsigned stop_orphans(struct shutdown *shutdown, const struct observation *seen)
 {
-    double moment = MOMENT;
+    double delay = ORPHAN_DELAY;
     if (seen->writing || seen->runnable)
-        moment = seen->writing ? shutdown->grace : MOMENT_ON_A_BUSY_MACHINE;
-    shutdown->orphans_told |= shutdown->ending != ENDING_FAILURE || shutdown->adopted ||
-                              seen->signal ||
-                              seen->now >= shutdown->began + fmin(moment, shutdown->grace / 2);
-    return shutdown->orphans_told ? ACTION_STOP_ORPHANS : ACTION_STOP_DESCENDANTS;
+        delay = seen->writing ? shutdown->grace : ORPHAN_DELAY_IF_BUSY;
+    shutdown->orphans_signalled |= shutdown->ending != ENDING_FAILURE || shutdown->adopted ||
+                                   seen->signal ||
+                                   seen->now >= shutdown->began + fmin(delay, shutdown->grace / 2);
+    return shutdown->orphans_signalled ? ACTION_STOP_ORPHANS : ACTION_STOP_DESCENDANTS;
 }
 
 static unsigned start_stopping(struct shutdown *shutdown, const struct observation *seen,
@@ -59,7 +59,7 @@ static unsigned start_stopping(struct shutdown *shutdown, const struct observati
     shutdown->deadline = seen->now + shutdown->grace;
     shutdown->latest =
         ending == ENDING_SUCCESS ? shutdown->deadline : seen->now + shutdown->longest_grace;
-    shutdown->told_of_writing = false;
+    shutdown->said_writing = false;
     shutdown->next_notice = seen->now + QUIET_WAIT;
     shutdown->ctrl_cs = seen->ctrl_cs;
     return ACTION_STOP_RANKS | stop_orphans(shutdown, seen);
@@ -97,7 +97,7 @@ static unsigned while_lingering(struct shutdown *shutdown, const struct observat
 
 static unsigned while_running(struct shutdown *shutdown, const struct observation *seen)
 {
-    /* The signal first: a scheduler sends it to the ranks too, and their deaths are no failure. */
+    /* The signal first: a scheduler sends it to the ranks too, so their deaths are not errors. */
     if (seen->signal)
         return start_stopping(shutdown, seen, ENDING_SIGNAL);
     if (seen->failed)
@@ -120,7 +120,7 @@ static unsigned while_stopping(struct shutdown *shutdown, const struct observati
     unsigned actions = stop_orphans(shutdown, seen);
     bool only_orphans = !seen->ranks && !seen->rank_descendants && !seen->elsewhere &&
                         shutdown->ending != ENDING_SUCCESS && !shutdown->adopted;
-    if (only_orphans && shutdown->orphans_told)
+    if (only_orphans && shutdown->orphans_signalled)
         shutdown->deadline = fmin(shutdown->deadline, seen->now + ORPHAN_GRACE);
     if (seen->writing && shutdown->deadline < seen->now + 1)
         actions |= wait_for_writer(shutdown, seen);
@@ -130,7 +130,7 @@ static unsigned while_stopping(struct shutdown *shutdown, const struct observati
         shutdown->signal = SIGTERM; /* the ranks may be ignoring the first one */
         actions |= ACTION_STOP_RANKS;
     }
-    if ((seen->now >= shutdown->next_notice && (shutdown->orphans_told || !only_orphans)) ||
+    if ((seen->now >= shutdown->next_notice && (shutdown->orphans_signalled || !only_orphans)) ||
         seen->ctrl_cs > shutdown->ctrl_cs) {
         shutdown->next_notice = seen->now + NOTICE_EVERY;
         shutdown->ctrl_cs = seen->ctrl_cs;
@@ -168,6 +168,6 @@ double shutdown_wake(const struct shutdown *shutdown, double now)
 {
     if (shutdown->phase == PHASE_RUNNING)
         return INFINITY;
-    /* An adoption comes with no signal, so the later phases poll. */
+    /* No signal tells us when we adopt an orphan, so the later phases poll. */
     return fmin(shutdown->deadline, now + (shutdown->phase == PHASE_KILLING ? 0.01 : 0.1));
 }

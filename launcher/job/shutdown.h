@@ -1,10 +1,10 @@
-/* When the ranks are told to stop, killed, or given up on. Pure: it is shown what is alive, and
- * answers with what to do.
+/* Decides when the ranks are told to stop, killed, or given up on. It makes no system calls: it
+ * gets what is alive, and returns what to do.
  *
  *     RUNNING -> LINGERING -> STOPPING -> KILLING -> DONE      (any may be skipped)
  *
- * Every phase but the first has a deadline, which a command's own trainers put off, and
- * within a limit so does data that is being written. */
+ * Every phase but the first has a deadline. It is extended while trainers of an exec command run,
+ * and up to a limit while data is being written. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,7 +15,7 @@ enum phase { PHASE_RUNNING, PHASE_LINGERING, PHASE_STOPPING, PHASE_KILLING, PHAS
 enum ending { ENDING_SUCCESS, ENDING_FAILURE, ENDING_SIGNAL };
 
 enum action {
-    ACTION_STOP_RANKS = 1 << 0, /* with lifecycle.signal */
+    ACTION_STOP_RANKS = 1 << 0, /* with shutdown.signal */
     ACTION_STOP_ORPHANS = 1 << 1,
     ACTION_KILL_GPU_HOLDERS = 1 << 2,
     ACTION_KILL = 1 << 3,
@@ -25,21 +25,21 @@ enum action {
     ACTION_SAY_WAITING = 1 << 7,
     ACTION_SAY_KILLING = 1 << 8,
     ACTION_SAY_WRITING = 1 << 9,
-    ACTION_STOP_DESCENDANTS = 1 << 10, /* the strays that stopped ranks have left */
+    ACTION_STOP_DESCENDANTS = 1 << 10, /* only the orphans that stopped ranks have left */
 };
 
 struct observation {
     double now;
     int ranks;            /* still running */
-    int rank_descendants; /* see struct census */
+    int rank_descendants; /* see struct orphan_count */
     int orphans;
-    bool runnable;           /* a stray is, so it may have output to pass on */
+    bool runnable;           /* an orphan is runnable, so it may have output to pass on */
     bool writing, computing; /* see struct activity */
-    bool training;           /* a stray holds a GPU; only looked at with `adopts` */
+    bool training;           /* an orphan holds a GPU; used only with `adopts` */
     bool elsewhere;          /* other nodes' ranks run, and may need this node's store */
     bool anything;           /* any child at all, helpers too */
-    bool failed;             /* a rank failed, or the job was condemned */
-    int signal;              /* the latest by which the launcher was told to stop, or 0 */
+    bool failed;             /* a rank failed, or there is an abort_reason */
+    int signal;              /* the last stop signal that the launcher got, or 0 */
     int ctrl_cs;
 };
 
@@ -53,11 +53,11 @@ struct shutdown {
     int signal;
     int ctrl_cs;
     bool adopted;
-    bool told_of_writing;
-    double began;   /* this phase */
-    double latest;  /* that the deadline can be put off to */
-    double busy_at; /* when the strays of a success last did anything */
-    bool orphans_told;
+    bool said_writing;
+    double began;   /* when this phase began */
+    double latest;  /* the deadline is never extended past this */
+    double busy_at; /* after a success: when the orphans were last active */
+    bool orphans_signalled;
     double deadline;
     double next_notice;
 };

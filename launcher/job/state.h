@@ -1,4 +1,4 @@
-/* All that is known of one job on this node. launcher/job/launch.c tells the order of its steps. */
+/* All that is known of one job on this node. launcher/job/launch.c has the order of its steps. */
 #pragma once
 
 #include "launcher/check/local_check.h"
@@ -16,14 +16,14 @@ struct job {
 
     /* From the command line's files. */
     char *program; /* what the ranks execute */
-    char *python;  /* whose NCCL is checked, and unless under exec the ranks'; or NULL */
+    char *python;  /* its NCCL is checked; except under exec, it runs the ranks; or NULL */
     struct result_file *report; /* NULL without --report */
 
     /* Its GPUs. */
     struct inventory inventory;
     struct allocation allocation;
     struct reserved_gpus reserved;
-    struct strv env; /* the ranks', less what differs between them */
+    struct strv env; /* the variables that all ranks share */
 
     /* Its check. */
     struct question library_search;
@@ -56,7 +56,7 @@ struct job {
 /* When --time-limit ends it, by loop_now; infinite without one, or before the ranks have run. */
 double job_deadline(const struct job *job);
 char *job_describe_time_limit(const struct job *job);
-/* On several nodes, the endpoint's. */
+/* On several nodes, the endpoint's value applies. */
 int job_max_restarts(const struct job *job);
 /* Makes job->env, for the GPUs of job->allocation. */
 void job_make_env(struct job *job);

@@ -1,11 +1,11 @@
 #include "launcher/job/status.h"
 
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/host.h"
 #include "base/secret.h"
 #include "launcher/console/writer.h"
 #include "launcher/job/control_server.h"
-#include "launcher/job/detach.h"
 #include "launcher/ranks/log_dir.h"
 #include "launcher/records/writer.h"
 
@@ -26,15 +26,15 @@ static void open_record(struct job *job)
         strv_add(&record->command, "-m");
     for (size_t i = 0; i < words.count; i++)
         strv_add(&record->command, words.items[i]);
-    replace(&record->id, job->id.text);
+    record->id = xstrdup(job->id.text);
     replace(&record->name, config->sharing.name);
-    replace(&record->host, host_name());
-    replace(&record->place, host_place(0).text);
+    record->host = xstrdup(host_name());
+    record->place = xstrdup(host_place(0).text);
     record->folder = getcwd(NULL, 0);
     record->created = clock_read(CLOCK_REALTIME);
     job->record_writer = record_writer_new(config->env, job->id.text);
     result_file_begin(job->report);
-    job->control = control_open(job->id.text);
+    job->control = control_open(record);
 }
 
 static void enter(struct job *job, enum job_state state, const char *waits_for)
@@ -45,14 +45,16 @@ static void enter(struct job *job, enum job_state state, const char *waits_for)
     replace(&job->record.waits_for, waits_for);
     strv_free(&job->record.output);
     job->record.output = writer_files();
-    control_set_state(job->control, state);
     record_write(job->record_writer, &job->record);
 }
 
+/* Under --detach: lets the process that the shell started exit. */
 static void release_shell(struct job *job)
 {
     record_flush(job->record_writer);
-    detach_release(&job->to_shell);
+    writer_flush(0.2);
+    file_write_all(job->to_shell, "", 1);
+    close_at(&job->to_shell);
 }
 
 void job_status_queued(struct job *job, const char *waits_for)
@@ -75,7 +77,7 @@ void job_status_starting(struct job *job)
     }
     replace(&record->log_folder, job->run_folder);
     record->redirected =
-        job->run_folder && (logs_matter(&job->config->output, job->allocation.ranks) ||
+        job->run_folder && (logs_have_only_copy(&job->config->output, job->allocation.ranks) ||
                             !writer_is_file(STDOUT_FILENO) || !writer_is_file(STDERR_FILENO));
     enter(job, JOB_STARTING, NULL);
 }

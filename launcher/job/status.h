@@ -1,6 +1,5 @@
-/* What a job tells the outside as it goes: its record, its lock and control socket, --detach's word
- * to the shell, and --report. A launch that fails before it is queued or has GPUs leaves no record.
- */
+/* What others see of a job: its record, its control socket, the start notice for --detach, and
+ * --report. A launch that fails before it is queued or has GPUs leaves no record. */
 #pragma once
 
 #include "launcher/job/state.h"

@@ -17,25 +17,22 @@
 struct capture {
     const struct plan *plan;
     struct stream_shared shared;
-    /* Two for each rank, and last the one that under --detach stands for our own streams. One that
-     * is not captured has no `shared`. */
+    /* Two for each rank. The last one is shared by all ranks, and under --detach replaces our
+     * stdout and stderr. A stream that is not captured has no `shared`. */
     struct stream *streams;
     size_t count;
     int common_pipe; /* the ranks' end of that last one */
-    char **tails;
     int wake;
     struct task *pump;
-    struct capture *next; /* among the unfinished */
+    struct capture *next; /* in the list of unfinished captures */
 };
 
 static const char *const names[] = {NULL, "stdout", "stderr"};
 
-static struct log_file log_named(const struct plan *plan, char *name)
+/* Takes ownership of `path`. */
+static struct log_file log_at(const struct plan *plan, char *path)
 {
-    AUTO_FREE char *owned = name;
-    return (struct log_file){.path = xformat("%s/%s", plan->log_dir, owned),
-                             .private_folder = xstrdup(plan->run_folder),
-                             .fd = -1};
+    return (struct log_file){.path = path, .private_folder = xstrdup(plan->run_folder), .fd = -1};
 }
 
 struct capture *capture_new(const struct plan *plan)
@@ -45,7 +42,6 @@ struct capture *capture_new(const struct plan *plan)
     capture->wake = capture->common_pipe = -1;
     capture->count = (2 * (size_t)plan->membership.local_ranks) + 1;
     capture->streams = xcalloc(capture->count, sizeof *capture->streams);
-    capture->tails = xcalloc(capture->count, sizeof *capture->tails);
     for (size_t i = 0; i < capture->count; i++)
         capture->streams[i] = (struct stream){.pipe = -1, .file = LOG_FILE_NONE};
     for (int i = 0; i < 2; i++) {
@@ -53,13 +49,13 @@ struct capture *capture_new(const struct plan *plan)
         capture->shared.filters[i] = strv_copy(filters->items);
         capture->shared.filtered[i] =
             filters->count && plan->log_dir
-                ? log_named(plan, xformat("filtered_%s.log", names[i + 1]))
+                ? log_at(plan, xformat("%s/filtered_%s.log", plan->log_dir, names[i + 1]))
                 : LOG_FILE_NONE;
     }
     return capture;
 }
 
-/* Gives the rank's end. Takes `prefix` over. */
+/* Returns the write end of the pipe, for the rank. Takes ownership of `prefix`. */
 static int open_stream(struct capture *capture, struct stream *stream, int console, char *prefix)
 {
     int ends[2] = {-1, -1};
@@ -74,7 +70,7 @@ static int open_stream(struct capture *capture, struct stream *stream, int conso
     return ends[1];
 }
 
-/* If the ranks wrote to the file of --detach by themselves, a full disk would end them. */
+/* If the ranks wrote directly to the file of --detach, a full disk would make them fail. */
 static int join_common_pipe(struct capture *capture)
 {
     struct stream *stream = &capture->streams[capture->count - 1];
@@ -101,7 +97,8 @@ static int connect_stream(struct capture *capture, int rank, int console, int *f
         *fd = open_stream(capture, stream, console, plan_prefix(plan, rank));
         stream->teed = teed && !output->hidden[rank];
         if (filed)
-            stream->file = log_named(plan, xformat("%d/%s.log", rank, names[console]));
+            stream->file =
+                log_at(plan, xformat("%s/%d/%s.log", plan->log_dir, rank, names[console]));
     } else if (writer_has_log()) {
         *fd = join_common_pipe(capture);
     } else {
@@ -189,23 +186,22 @@ void capture_finish(struct capture *capture)
 
 const char *capture_tail(struct capture *capture, int local_rank)
 {
-    const struct stream *out = &capture->streams[2 * (size_t)local_rank];
-    const struct stream *err = out + 1;
+    struct stream *out = &capture->streams[2 * (size_t)local_rank];
+    struct stream *err = out + 1;
     if (capture->pump || !err->shared)
         return NULL;
     AUTO_TEXT struct text tail = {0};
-    /* NCCL logs to standard output, but the last words are usually on standard error. */
+    /* NCCL logs to stdout, but the final error is usually on stderr, so that comes last. */
     for (const struct stream *stream = out; stream <= err; stream++) {
-        for (size_t i = 0; i < stream->tail.length; i++)
-            text_add(&tail,
-                     stream->tail.data[i] && stream->tail.data[i] != '\r' ? &stream->tail.data[i]
-                                                                          : "\n",
-                     1);
+        for (size_t i = 0; i < stream->tail.length; i++) {
+            const char *byte = &stream->tail.data[i];
+            text_add(&tail, *byte && *byte != '\r' ? byte : "\n", 1);
+        }
         if (tail.length && tail.data[tail.length - 1] != '\n')
             text_add(&tail, "\n", 1);
     }
-    free(capture->tails[local_rank]);
-    return capture->tails[local_rank] = secret_hide(text_get(&tail));
+    free(err->rank_tail);
+    return err->rank_tail = secret_hide(text_get(&tail));
 }
 
 void capture_free(struct capture *capture, struct capture **unfinished)
@@ -216,17 +212,14 @@ void capture_free(struct capture *capture, struct capture **unfinished)
     }
     if (!capture || capture->pump)
         return;
-    for (size_t i = 0; i < capture->count; i++) {
+    for (size_t i = 0; i < capture->count; i++)
         stream_free(&capture->streams[i]);
-        free(capture->tails[i]);
-    }
     for (int i = 0; i < 2; i++) {
         log_file_free(&capture->shared.filtered[i]);
         strv_free(&capture->shared.filters[i]);
     }
     close_at(&capture->wake);
     free(capture->streams);
-    free(capture->tails);
     free(capture);
 }
 
@@ -235,9 +228,10 @@ void capture_await_files(struct capture *unfinished)
     for (; unfinished && !output_loss(); unfinished = unfinished->next) {
         if (task_wait(unfinished->pump, 0))
             continue;
-        say_always("waiting up to %s for the log files' disk to take the last output; Ctrl-C ends "
-                   "the wait",
-                   show_duration(SECONDS_AT_THE_END).text);
+        say_always(
+            "waiting up to %s for the last output to be written to the log files; Ctrl-C ends "
+            "the wait",
+            show_duration(SECONDS_AT_THE_END).text);
         if (!file_task_await(unfinished->pump, SECONDS_AT_THE_END))
             output_note_loss("the log files' disk does not answer");
     }

@@ -50,7 +50,7 @@ struct strv plan_job_variables(const struct config *config, const struct allocat
         env_set(&variables, "NCCL_DEBUG", "%s", config->nccl_debug);
     if (!config->exec)
         set_default(&variables, config, "TORCH_NCCL_ASYNC_ERROR_HANDLING", "1");
-    else if (config->sharing.detach) /* or `logs -f` would lag behind by a buffer */
+    else if (config->sharing.detach) /* otherwise `logs -f` would show output late */
         set_default(&variables, config, "PYTHONUNBUFFERED", "1");
     if (allocation->ranks > 1)
         set_default(&variables, config, "OMP_NUM_THREADS", "1");
@@ -97,13 +97,6 @@ int plan_check(const struct config *config, const struct allocation *allocation,
                     "%zu; lower --nproc-per-node",
                     allocation->ranks, entries.count);
     return 0;
-}
-
-static void add_virtual_rank(struct strv *variables, const struct plan *plan, int local_rank)
-{
-    AUTO_STRV struct strv entries = visible_entries(plan->config, plan->allocation);
-    env_set(variables, "LOCAL_RANK", "0");
-    env_set(variables, "CUDA_VISIBLE_DEVICES", "%s", entries.items[local_rank]);
 }
 
 char *plan_prefix(const struct plan *plan, int local_rank)
@@ -190,8 +183,11 @@ struct rank_spec plan_rank(const struct plan *plan, int local_rank)
     if (!plan->config->exec)
         add_elastic(&spec.variables, plan, local_rank);
     add_watching(&spec.variables, plan, local_rank);
-    if (plan->config->virtual_local_rank)
-        add_virtual_rank(&spec.variables, plan, local_rank);
+    if (plan->config->virtual_local_rank) {
+        AUTO_STRV struct strv entries = visible_entries(plan->config, plan->allocation);
+        env_set(&spec.variables, "LOCAL_RANK", "0");
+        env_set(&spec.variables, "CUDA_VISIBLE_DEVICES", "%s", entries.items[local_rank]);
+    }
     return spec;
 }
 

@@ -1,4 +1,4 @@
-/* Each rank's command and variables, as torchrun gives them.  */
+/* Each rank's command and variables, as torchrun gives them. */
 #pragma once
 
 #include "launcher/gpus/allocation.h"
@@ -35,7 +35,7 @@ struct rank_spec {
 struct strv plan_job_variables(const struct config *config, const struct allocation *allocation,
                                const char *job_id);
 struct rank_spec plan_rank(const struct plan *plan, int local_rank);
-/* Refuses what no rank could be given. */
+/* Fails if --virtual-local-rank has fewer GPUs than ranks. */
 int plan_check(const struct config *config, const struct allocation *allocation, struct error *err);
 /* The prefix of a rank's teed lines. */
 char *plan_prefix(const struct plan *plan, int local_rank);

@@ -57,7 +57,7 @@ static char *python_beside(const char *invoked_as)
     return has_torch(prefix) ? python_in(prefix) : NULL;
 }
 
-/* With both a virtual and a conda environment active, the one activated last leads PATH. */
+/* With both a virtual and a conda environment active, the one activated last is first in PATH. */
 static char *active_python(char *const *env)
 {
     const char *prefixes[] = {env_get(env, "VIRTUAL_ENV"), env_get(env, "CONDA_PREFIX")};
@@ -73,7 +73,9 @@ static char *active_python(char *const *env)
     return python ? python : python_in(prefixes[!conda_first]);
 }
 
-char *program_find_python(const struct config *config, struct error *err)
+/* In this order: --python; PYTHON_EXEC; the one beside gpulaunch, if gpulaunch was started by its
+ * path and that environment has torch; the active environment's; the one on PATH. */
+static char *find_python(const struct config *config, struct error *err)
 {
     const char *inherited = env_get(config->env, "PYTHON_EXEC");
     if (config->python)
@@ -98,7 +100,7 @@ static bool is_one_of(const char *word, const char *list)
     return strv_has(&words, word);
 }
 
-/* As a rank of ours it would start its own ranks once for each GPU. */
+/* If another launcher ran as our rank, it would start all of its ranks once for each GPU. */
 static char *exec_advice(const struct config *config, const char *shell)
 {
     AUTO_STRV struct strv words = strv_split("gpulaunch exec", " ");
@@ -121,16 +123,16 @@ static char *script_advice(const struct config *config, const char *script)
     int command = command_find(script, true);
     if (strchr(script, '\r'))
         return xstrdup(
-            "the name holds a carriage return: save the shell script with Unix line endings");
+            "the name contains a carriage return: save the shell script with Unix line endings");
     if (*script == ' ')
         return xstrdup("the name begins with a blank, as after a backslash that is not the last "
                        "character of its line");
     if (starts_with(script, "\xe2\x80\x93") || starts_with(script, "\xe2\x80\x94"))
         return xstrdup("it begins with a typographic dash: an option begins with two hyphens");
     if (config->sharing.wait > 0 && parse_duration(script, &(double){0}))
-        return xstrdup("a limit on the wait follows an equals sign, as in --wait=10m");
+        return xstrdup("write the time limit after an equals sign, as in --wait=10m");
     if (command >= 0 && command == command_find(script, false))
-        return xstrdup("a command of gpulaunch is the first word, before any option");
+        return xstrdup("a gpulaunch command must be the first word, before any option");
     if (command >= 0)
         return xformat("did you mean gpulaunch %s?", command_specs[command].name);
     AUTO_FREE char *on_path = path_find_program(script, env_get(config->env, "PATH"));
@@ -207,7 +209,7 @@ char *program_find(const struct config *config, struct error *err)
     if (config->program == PROGRAM_SCRIPT && check_script(config, err) < 0)
         return NULL;
     if (config->program != PROGRAM_NATIVE)
-        return program_find_python(config, err);
+        return find_python(config, err);
     const char *name = config->command.items[0];
     char *path = path_find_program(name, env_get(config->env, "PATH"));
     if (!path) {
@@ -224,7 +226,7 @@ char *program_find(const struct config *config, struct error *err)
 int program_find_python_to_check(const struct config *config, char **python, char **why_none,
                                  struct error *err)
 {
-    if (config->no_python || (*python = program_find_python(config, err)))
+    if (config->no_python || (*python = find_python(config, err)))
         return 0;
     *why_none = xstrdup(err->text);
     return config->python ? -1 : 0;

@@ -3,10 +3,8 @@
 
 #include "launcher/config/config.h"
 
-/* The interpreter: --python, PYTHON_EXEC, the one beside gpulaunch if gpulaunch was started by its
- * path and that environment has torch, the active environment's, PATH's. */
-char *program_find_python(const struct config *config, struct error *err);
-/* For check and exec, which need none unless --python named it. `why_none` gets the reason. */
+/* For check and exec, where a missing Python is an error only with --python. `why_none` gets the
+ * reason. */
 int program_find_python_to_check(const struct config *config, char **python, char **why_none,
                                  struct error *err);
 /* Refuses a --nccl-lib or --cudart-lib that is not there. */

@@ -8,7 +8,7 @@
 
 #include <sys/stat.h>
 
-bool logs_matter(const struct output_config *output, int ranks)
+bool logs_have_only_copy(const struct output_config *output, int ranks)
 {
     for (int rank = 0; rank < ranks; rank++)
         if ((output->redirects[rank] & ~output->tee[rank]) ||
@@ -25,24 +25,18 @@ static bool has_files(const struct output_config *output, int ranks)
     return false;
 }
 
-static char *default_log_dir(char *const *env)
-{
-    AUTO_FREE char *state = record_state_folder(env);
-    return state ? xformat("%s/logs", state) : xstrdup("gpulaunch-logs");
-}
-
 static void point_latest_at(const char *log_dir, const char *name)
 {
     AUTO_FREE char *latest = xformat("%s/latest", log_dir);
     AUTO_FREE char *draft = xformat("%s/.latest.%s", log_dir, name);
     struct stat info;
     if (lstat(latest, &info) == 0 && !S_ISLNK(info.st_mode))
-        return; /* the user's own */
+        return; /* it is the user's own file or folder */
     if (symlink(name, draft) == 0 && rename(draft, latest) < 0)
         unlink(draft);
 }
 
-/* `args` are the run's folder, and then none or the attempt's folder and its number of ranks. */
+/* `args`: the run's folder; then, optionally, the attempt's folder and its number of ranks. */
 static char *make_folders(char *const *args)
 {
     AUTO_FREE char *log_dir = path_folder(args[0]);
@@ -62,8 +56,9 @@ static char *make_folders(char *const *args)
 /* Absolute, since a rank may change its folder. */
 static char *name_run_folder(const struct config *config, const char *run_id)
 {
-    const char *chosen = config->output.log_dir;
-    AUTO_FREE char *log_dir = chosen ? xstrdup(chosen) : default_log_dir(config->env);
+    AUTO_FREE char *state = record_state_folder(config->env);
+    AUTO_FREE char *fallback = state ? xformat("%s/logs", state) : xstrdup("gpulaunch-logs");
+    const char *log_dir = config->output.log_dir ? config->output.log_dir : fallback;
     AUTO_FREE char *here = *log_dir == '/' ? NULL : getcwd(NULL, 0);
     AUTO_FREE char *name = xformat("%.200s_%.8s", run_id, random_uuid().text);
     for (char *slash = name; (slash = strchr(slash, '/'));)
@@ -71,7 +66,7 @@ static char *name_run_folder(const struct config *config, const char *run_id)
     return xformat("%s%s%s/%s", here ? here : "", here ? "/" : "", log_dir, name);
 }
 
-/* A disk that is full or stalled may come back, and does not cost the job. */
+/* A full or stalled disk may recover, so it does not fail the job. */
 static int refuse_folder(const char *chosen, struct error *err)
 {
     if (!chosen || errno == ENOSPC || errno == EDQUOT || errno == ETIMEDOUT)
@@ -83,13 +78,13 @@ static int refuse_folder(const char *chosen, struct error *err)
 int logs_check_folder(const struct config *config, struct error *err)
 {
     const char *chosen = config->output.log_dir;
-    if (!chosen || config->dry_run || logs_are_refused(&config->output) ||
+    if (!chosen || config->dry_run || logs_are_discarded(&config->output) ||
         (file_make_folders(chosen) == 0 && access(chosen, W_OK | X_OK) == 0))
         return 0;
     return refuse_folder(chosen, err);
 }
 
-bool logs_are_refused(const struct output_config *output)
+bool logs_are_discarded(const struct output_config *output)
 {
     return output->log_dir && strcmp(output->log_dir, "/dev/null") == 0;
 }
@@ -99,7 +94,7 @@ int logs_make_run_folder(char **folder, const struct config *config, int ranks, 
 {
     const struct output_config *output = &config->output;
     *folder = NULL;
-    if (logs_are_refused(output) || !(output->log_dir || logs_matter(output, ranks)))
+    if (logs_are_discarded(output) || !(output->log_dir || logs_have_only_copy(output, ranks)))
         return 0;
     AUTO_FREE char *path = name_run_folder(config, run_id);
     if ((*folder = file_task_run(make_folders, (const char *[]){path, NULL}))) {

@@ -7,7 +7,7 @@
 
 #include <sys/wait.h>
 
-/* Binding only tunes, so a rank that cannot be bound runs unbound. */
+/* Binding only affects speed, so a rank that cannot be bound runs unbound. */
 static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank, bool *warned)
 {
     struct error err;
@@ -18,8 +18,8 @@ static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank
                     "/sys", &err) == 0)
         return true;
     if (!*warned)
-        say_warning("--numa-binding: local rank %d, and any like it, runs unbound: %s", local_rank,
-                    err.text);
+        say_warning("--numa-binding: local rank %d, and perhaps others, runs unbound: %s",
+                    local_rank, err.text);
     *warned = true;
     return false;
 }
@@ -31,7 +31,8 @@ static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan 
     AUTO_STRV struct strv env = strv_copy(plan->config->env);
     env_merge(&env, &spec.variables);
     env_merge(&env, &plan->overrides);
-    /* Scripts print their environment into their logs. A command may start a launcher, though. */
+    /* Scripts often log their environment. Under exec the command may need the secret for a
+     * launcher of its own. */
     if (!plan->config->exec)
         env_unset(&env, SECRET_VARIABLE);
     struct cpus cpus;

@@ -19,7 +19,7 @@ struct ranks {
     bool warned_of_numa;
 };
 
-/* After a failure, those that did start are running. */
+/* On failure, the ranks that did start are still running. */
 int ranks_start(struct ranks *ranks, const struct plan *plan, struct capture *capture,
                 struct error *err);
 int ranks_running(const struct ranks *ranks);

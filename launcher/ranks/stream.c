@@ -6,14 +6,15 @@
 
 #define CHUNK ((size_t)65536) /* also the most of one line that is held back or filtered */
 #define TAIL ((size_t)8192)
-/* print() writes its text and its newline apart. A prompt or a progress bar has no newline. */
+/* print() writes its text and its newline separately. A prompt or a progress bar has no newline. */
 #define HOLD_SECONDS 0.1
 
-void stream_file_failed(struct stream_shared *shared, const struct log_file *file)
+/* Warns only about the first failure among all of an attempt's files. */
+static void warn_of_failed_file(struct stream_shared *shared, const struct log_file *file)
 {
     if (!shared->file_failed)
-        say_warning("cannot write '%s': %s; the job goes on, and what the log files do not take "
-                    "goes to the console",
+        say_warning("cannot write '%s': %s; the job continues, and output that cannot be written "
+                    "to the log files goes to the console",
                     file->path, strerror(errno));
     shared->file_failed = true;
 }
@@ -24,7 +25,7 @@ static size_t store(struct stream_shared *shared, struct log_file *file, const c
 {
     size_t stored = file->path ? log_file_write(file, bytes, length) : 0;
     if (file->path && stored < length)
-        stream_file_failed(shared, file);
+        warn_of_failed_file(shared, file);
     return stored;
 }
 
@@ -59,7 +60,7 @@ static void filter(struct stream *stream, const char *bytes, size_t length)
     }
 }
 
-/* For the only copy the rank waits, as it would uncaptured. */
+/* If the console gets the only copy, a slow console blocks the rank, as without capture. */
 static void show(struct stream *stream, size_t length)
 {
     struct stream_shared *shared = stream->shared;
@@ -122,7 +123,7 @@ bool stream_read(struct stream *stream)
 
 double stream_release(struct stream *stream, double now)
 {
-    /* We may have been the slow one, and the rest of the line be waiting in the pipe. */
+    /* The rest of the line may already be waiting in the pipe. */
     if (stream->held.length && now >= stream->held_since + HOLD_SECONDS)
         stream_read(stream);
     if (stream->held.length && now >= stream->held_since + HOLD_SECONDS)
@@ -140,7 +141,7 @@ void stream_end(struct stream *stream)
     if (log_file_close(&stream->file) == 0)
         return;
     if (stream->teed && !stream->shared->dropped)
-        stream_file_failed(stream->shared, &stream->file);
+        warn_of_failed_file(stream->shared, &stream->file);
     else
         output_note_loss("cannot keep '%s': %s", stream->file.path, strerror(errno));
 }
@@ -150,6 +151,7 @@ void stream_free(struct stream *stream)
     close_at(&stream->pipe);
     log_file_free(&stream->file);
     free(stream->prefix);
+    free(stream->rank_tail);
     text_free(&stream->held);
     text_free(&stream->line);
     text_free(&stream->tail);

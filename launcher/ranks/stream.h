@@ -1,5 +1,5 @@
-/* One captured stream of one rank: its bytes go to a file, and its lines to the console. What the
- * file does not take goes to the console too, which is then the only copy. */
+/* One captured stream of one rank: its bytes go to a file, and its lines to the console. What
+ * cannot be written to the file goes to the console too, which is then the only copy. */
 #pragma once
 
 #include "launcher/console/line_merge.h"
@@ -20,21 +20,20 @@ struct stream {
     struct stream_shared *shared;
     int pipe; /* -1 once it has ended */
     struct log_file file;
-    int console; /* the descriptor that it is, for the rank */
+    int console; /* STDOUT_FILENO or STDERR_FILENO */
     bool teed;
     bool raw;      /* it is passed on as it comes, since many ranks write to it */
-    bool unstored; /* no file has all that is held */
+    bool unstored; /* part of `held` is not in any file */
     char *prefix;
     struct source source;
     struct text held; /* the start of a line */
     double held_since;
     struct text line; /* for the filters */
     struct text tail;
+    char *rank_tail; /* in a rank's stderr: the result of capture_tail */
 };
 
-/* Warns of the first failure among all of an attempt's files. */
-void stream_file_failed(struct stream_shared *shared, const struct log_file *file);
-/* One read. Returns whether it brought anything. */
+/* One read. Returns whether there was any data. */
 bool stream_read(struct stream *stream);
 /* Shows a held line if it has waited long enough. Returns when to call again. */
 double stream_release(struct stream *stream, double now);

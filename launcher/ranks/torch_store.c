@@ -11,30 +11,26 @@ extern const char store_py[];
 
 static int start(struct store *store, struct error *err)
 {
-    AUTO_STRV struct strv env = strv_copy(store->spec.env);
+    AUTO_STRV struct strv env = strv_copy(store->env);
     env_set(&env, "CUDA_VISIBLE_DEVICES", "%s", "");
     env_set(&env, "OMP_NUM_THREADS", "1");
-    /* Inherited from an outer launcher, this would make a failed bind pass in silence. */
+    /* If inherited from an outer launcher, this would make torch ignore a failed bind. */
     env_unset(&env, "TORCHELASTIC_USE_AGENT_STORE");
     env_set(&env, "MASTER_PORT", "%d", store->port->number);
     env_set(&env, "GPULAUNCH_STORE_BINDS", "%s", store->binds ? "1" : "");
-    struct helper_spec spec = store->spec;
-    spec.env = env.items;
+    struct helper_spec spec = {.name = "store",
+                               .scope = SCOPE_ATTEMPT,
+                               .python = store->python,
+                               .source = store_py,
+                               .env = env.items,
+                               .socket = store->port->socket};
     return helper_start(&store->helper, &spec, err);
 }
 
 int store_start(struct store *store, const char *python, char *const *env, struct port *port,
                 struct error *err)
 {
-    *store = (struct store){
-        .spec = {.name = "store",
-                 .scope = SCOPE_ATTEMPT,
-                 .python = python,
-                 .source = store_py,
-                 .env = env,
-                 .socket = port->socket},
-        .port = port,
-    };
+    *store = (struct store){.python = python, .env = env, .port = port};
     return start(store, err);
 }
 
@@ -48,13 +44,14 @@ void store_watch(struct store *store)
     helper_close(&store->helper);
     if (status_exit_code(status) == NO_SOCKET && !store->binds) {
         store->binds = true;
-        shutdown(store->port->socket,
-                 SHUT_RD); /* stops listening, so that torch can bind the port */
+        /* Stop listening, so that torch can bind the port. */
+        shutdown(store->port->socket, SHUT_RD);
         if (start(store, &(struct error){0}) == 0)
             return;
     }
     say_warning(
-        "PyTorch's store %s\nthe job goes on unless a rank needs it to form a process group", how);
+        "PyTorch's store %s\nthe job continues unless a rank needs it to form a process group",
+        how);
     helper_close(&store->helper);
     store->gone = true;
     store->death = WIFSIGNALED(status) ? status_describe(status) : NULL;

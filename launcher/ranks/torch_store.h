@@ -7,7 +7,8 @@
 
 struct store {
     struct helper helper;
-    struct helper_spec spec;
+    const char *python;
+    char *const *env;
     struct port *port;
     bool binds; /* it makes its own socket */
     bool gone;
@@ -17,8 +18,8 @@ struct store {
 /* `python`, `env` and `port` must outlive the store. */
 int store_start(struct store *store, const char *python, char *const *env, struct port *port,
                 struct error *err);
-/* Deals with its death, which alone never ends the job: running ranks may not need it again.
- * It is not started again, since it would be empty. */
+/* Handles the store's exit. That alone never ends the job: running ranks may not need it again. It
+ * is not restarted, since it would be empty. */
 void store_watch(struct store *store);
 /* Takes a zeroed store. */
 void store_close(struct store *store);

@@ -30,8 +30,7 @@ int control_find(struct record *record, char *const *env, struct records *all, c
 
 static bool is_readable(const struct channel *channel, double seconds)
 {
-    return poll(&(struct pollfd){.fd = channel->fd, .events = POLLIN}, 1, (int)(seconds * 1000)) >
-           0;
+    return poll(&(struct pollfd){channel->fd, POLLIN, 0}, 1, (int)(seconds * 1000)) > 0;
 }
 
 static struct proc find_front(int fd)
@@ -69,10 +68,11 @@ json_t *control_call(struct call *call, const struct record *record, const char 
     json_t *answer;
     while (!(answer = channel_next(channel))) {
         if (!is_readable(channel, SECONDS_TO_ANSWER)) {
-            error_set(err, EXIT_SETUP,
-                      "job %s has not answered in %d s: it may be ending, frozen, or stuck on a "
-                      "file system; the request stands, and gpulaunch ps shows what became of it",
-                      id, SECONDS_TO_ANSWER);
+            error_set(
+                err, EXIT_SETUP,
+                "job %s has not answered in %d s: it may be ending, frozen, or stuck on a "
+                "file system; the request is still pending, and gpulaunch ps shows the result",
+                id, SECONDS_TO_ANSWER);
             return NULL;
         }
         if (channel_fill(channel) == 0)
@@ -86,11 +86,11 @@ bool control_await_end(struct call *call, double seconds)
     struct channel *channel = &call->channel;
     if (channel->fd >= 0 && !(is_readable(channel, seconds) && channel_fill(channel) == 0))
         return false;
-    /* After Ctrl-Z the front stays, holding nothing, until its shell continues it. */
+    /* After Ctrl-Z the front stays until its shell continues it, but it holds no resources. */
     struct proc now;
-    for (int naps = 0; naps < 500 && proc_is_alive(&call->front) &&
-                       proc_read(call->front.pid, &now) && now.state != 'T';
-         naps++)
+    for (int tries = 0; tries < 500 && proc_is_alive(&call->front) &&
+                        proc_read(call->front.pid, &now) && now.state != 'T';
+         tries++)
         poll(NULL, 0, 10);
     return true;
 }

@@ -62,20 +62,21 @@ static bool load(struct record *record, const char *path, const char *id)
     return record_from_json(record, object) && strcmp(record->id, id) == 0;
 }
 
-/* For a job whose record says that it is alive. */
+/* The real state of a job whose record says that it is alive. */
 static enum job_state true_state(const struct record *record, bool here, double written)
 {
     double now = clock_read(CLOCK_REALTIME);
     AUTO_FREE char *lock = xformat(JOB_LOCK_PREFIX "%s", record->id);
     if (here)
         return abstract_is_listening(lock) ? record->state : JOB_LOST;
-    /* Two hosts may have one name, but the other one would have written since our boot. */
+    /* This host has rebooted. Another host with our name would have written since our boot. */
     if (strcmp(record->host, host_name()) == 0 && !host_same_boot(record->place) &&
         written < now - clock_read(CLOCK_BOOTTIME))
         return JOB_LOST;
     return now - written < STALE_SECONDS ? record->state : JOB_UNKNOWN;
 }
 
+/* `result` changes only on success. */
 static bool read_one(struct record *result, const char *folder, const char *id)
 {
     AUTO_FREE char *path = xformat("%s/%s.json", folder, id);
@@ -139,7 +140,7 @@ bool record_read(struct record *record, char *const *env, const char *id)
     return folder && read_one(record, folder, id);
 }
 
-/* Far quicker than parsing it. */
+/* A text search is much faster than parsing the record. */
 static bool may_be_live(const char *folder, const char *id)
 {
     AUTO_FREE char *text = file_read("%s/%s.json", folder, id);
@@ -189,8 +190,8 @@ static bool matches(const struct record *record, enum match how, const char *typ
            (strlen(clean) >= SHORTEST_PREFIX && strncasecmp(record->id, clean, strlen(clean)) == 0);
 }
 
-/* Of several that share a name the live one is meant, this host's before another's, or else the
- * newest. Nothing else is guessed. `found` has room for all. */
+/* If jobs share a name, the running one is used, and one on this host comes first; otherwise the
+ * newest. Ids that share a prefix are all returned. `found` has room for all records. */
 static size_t narrow(const struct record **found, const struct records *all, enum match how,
                      const char *typed, const char *clean)
 {
@@ -232,7 +233,7 @@ int record_find(struct record *record, char *const *env, struct records *all, co
         text_printf(&listed, "\n%s: %s, on %s", name, job_states[found[i]->state].name,
                     found[i]->host);
     }
-    const char *common = how == BY_PREFIX ? "have an id that begins so" : "have this name";
+    const char *common = how == BY_PREFIX ? "have an id with this prefix" : "have this name";
     if (count > 1)
         return FAIL(err, EXIT_USAGE, "%zu jobs %s; give the id of one:%s", count,
                     typed ? common : "are running", listed.data);

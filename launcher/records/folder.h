@@ -1,9 +1,9 @@
 /* The folder of this user's records: STATE/jobs-UID/ID.json, and ID.log for a detached job. A
  * record that cannot be read is ignored.
  *
- * Whether a job is alive is never taken from its record, but from its lock, the name "job/ID" of
- * base/abstract_socket.h. That name cannot be seen from another host or container, so a job there
- * counts as alive for as long as its record is being rewritten. */
+ * A job's lock, the abstract socket "job/ID", shows whether it is alive; its record does not. The
+ * lock cannot be seen from another host or container, so a job there counts as alive for as long as
+ * its record is being rewritten. */
 #pragma once
 
 #include "launcher/records/record.h"
@@ -16,12 +16,12 @@ struct records {
     size_t count;
 };
 
-/* NULL if no variable names one. */
+/* NULL if GPULAUNCH_STATE_DIR, XDG_STATE_HOME and HOME are all unset. */
 char *record_state_folder(char *const *env);
-/* The records' folder, made if `create`. NULL, with errno, unless it is this user's alone. */
+/* The records' folder, made if `create`. NULL, with errno, unless this user owns it. */
 char *record_folder(char *const *env, bool create);
 bool record_is_id(const char *text);
-/* Of the records in it, the last written first. */
+/* The ids of the records in `folder`, the last written first. */
 struct strv record_ids(const char *folder);
 
 /* The live records and the last `most_ended` others, the last written first. Each state is brought

@@ -26,7 +26,7 @@ struct job_state_spec {
 
 extern const struct job_state_spec job_states[JOB_STATE_COUNT];
 
-/* The processes that we ended before they were done. */
+/* The processes that we stopped or killed before they had finished. */
 struct cut_off {
     struct pids pids;
     struct strv commands;
@@ -41,11 +41,11 @@ struct record {
     size_t gpu_count;
     double created, started, ended;
     bool redirected; /* some output is only in the log folder */
-    bool survivors;  /* of SIGKILL */
+    bool survivors;  /* some processes were still running after SIGKILL */
     struct cause cause;
     struct cut_off cut_off;
 
-    /* Found out when it is read. */
+    /* Not stored in the file, but set when it is read. */
     double last_seen; /* of a job that is lost or unknown */
     bool here;        /* this process can reach the job */
 };

@@ -21,13 +21,13 @@ struct old_result {
 struct result_file {
     const char *option;
     const char *path;
-    int own_fd; /* the descriptor of ours that it leads to, or -1 */
+    int own_fd; /* our own descriptor that `path` refers to, or -1 */
     bool is_stream;
-    char *target;       /* behind any links */
+    char *target;       /* `path` with symbolic links resolved */
     struct stat before; /* zero if there was no file */
     struct old_result *earlier;
     size_t count;
-    char step[96], task[32]; /* under srun, a mark of who wrote it */
+    char step[96], task[32]; /* under srun, these identify the writer */
     struct task *removal;
     char *content;
     char *written_to;
@@ -55,7 +55,7 @@ static bool is_same_file(const struct stat *a, const struct stat *b)
     return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
 }
 
-/* Opened anew, the file of one of our descriptors would get an offset of its own. */
+/* If we opened our own stdout's file again, it would get a separate offset. */
 static int own_descriptor(const char *path, const struct stat *info)
 {
     if (starts_with(path, "/dev/fd/") || starts_with(path, "/proc/self/fd/"))
@@ -80,7 +80,7 @@ static void note_earlier(struct result_file *file, const char *path, const struc
     AUTO_FREE char *start = *file->step ? file_read("%s", path) : NULL;
     const char *mark = start ? strstr(start, file->step) : NULL;
     if (mark && !starts_with(mark + strlen(file->step), file->task))
-        return; /* another task of this step has been quicker */
+        return; /* another task of this step has already written it */
     *APPEND(file->earlier, file->count) = (struct old_result){xstrdup(path), *info};
 }
 
@@ -100,8 +100,8 @@ static void note_other_nodes_results(struct result_file *file)
     }
 }
 
-/* NULL if there is none. */
-static const char *find_obstacle(struct result_file *file)
+/* Why the file cannot be written, or NULL. */
+static const char *why_not_writable(struct result_file *file)
 {
     const struct stat *info = &file->before;
     if (stat(file->path, &file->before) < 0) {
@@ -132,7 +132,7 @@ static void note_slurm_task(struct result_file *file, char *const *env)
     snprintf(file->task, sizeof file->task, "%ld\"", slurm_number(env, "SLURM_PROCID"));
 }
 
-/* Either format takes the mark as its second line. */
+/* In both JSON and XML, the Slurm mark becomes the second line. */
 static char *with_mark(const struct result_file *file, const char *content)
 {
     if (!*file->step)
@@ -144,6 +144,26 @@ static char *with_mark(const struct result_file *file, const char *content)
                    xml ? " -->" : ",", content + first);
 }
 
+static int inspect(struct result_file *file, struct error *err)
+{
+    const char *option = file->option;
+    const char *problem = why_not_writable(file);
+    if (problem)
+        return FAIL(err, EXIT_USAGE, "%s '%s': %s; name a file in a folder that you can write to",
+                    option, file->path, problem);
+    if (file->is_stream)
+        return 0;
+    if (file->before.st_size > 0 && !is_result(file->path))
+        return FAIL(err, EXIT_USAGE,
+                    "%s '%s': this file is not an earlier report of gpulaunch, so it is not "
+                    "replaced; %s takes the name of the file to write, as in %s result.%s",
+                    option, file->path, option, option, strcmp(option, "--junit") ? "json" : "xml");
+    if (file->before.st_size > 0) /* an empty one may be open, as the log of a tee */
+        note_earlier(file, file->target, &file->before);
+    note_other_nodes_results(file);
+    return 0;
+}
+
 struct result_file *result_file_check(const char *option, const char *path, char *const *env,
                                       struct error *err)
 {
@@ -151,26 +171,8 @@ struct result_file *result_file_check(const char *option, const char *path, char
     *file = (struct result_file){
         .option = option, .path = path, .own_fd = -1, .target = path_behind_links(path)};
     note_slurm_task(file, env);
-    const char *obstacle = find_obstacle(file);
-    if (obstacle) {
-        error_set(err, EXIT_USAGE, "%s '%s': %s; name a file in a folder that you can write to",
-                  option, path, obstacle);
+    if (inspect(file, err) < 0)
         result_file_free(&file);
-        return NULL;
-    }
-    if (file->is_stream)
-        return file;
-    if (file->before.st_size > 0 && !is_result(path)) {
-        error_set(err, EXIT_USAGE,
-                  "%s '%s': this file is not an earlier report of gpulaunch, so it is not "
-                  "replaced; %s takes the name of the file to write, as in %s result.%s",
-                  option, path, option, option, strcmp(option, "--junit") ? "json" : "xml");
-        result_file_free(&file);
-        return NULL;
-    }
-    if (file->before.st_size > 0) /* an empty one may be open, as the log of a tee */
-        note_earlier(file, file->target, &file->before);
-    note_other_nodes_results(file);
     return file;
 }
 

@@ -2,8 +2,7 @@
  *
  * The earlier one is removed at the start, so whatever is there at the end was written meanwhile,
  * as by another node that was given the same path. Ours then goes beside it, to
- * NAME.also-from-HOST.EXT.
- */
+ * NAME.also-from-HOST.EXT. */
 #pragma once
 
 #include "base/common.h"
@@ -13,11 +12,11 @@ struct result_file;
 /* Changes nothing, and may block. `option` and `path` must last as long as the result. */
 struct result_file *result_file_check(const char *option, const char *path, char *const *env,
                                       struct error *err);
-/* For the supervisor, once the command line is known to be good: an earlier run's success must not
- * outlive a kill of this one. Takes NULL, and acts once. */
+/* For the supervisor, once the command line is known to be good: removes the earlier result, so
+ * that an old success is not left there if this run is killed. Takes NULL, and acts once. */
 void result_file_begin(struct result_file *file);
 bool result_file_has_begun(const struct result_file *file);
 int result_file_write(struct result_file *file, const char *content, struct error *err);
 
-/* Only for a process that has not begun it, since a thread may use it until the process exits. */
+/* Only if result_file_begin was not called: after that a thread may use it until exit. */
 void result_file_free(struct result_file **file);

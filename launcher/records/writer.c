@@ -12,7 +12,7 @@
 #include <sys/stat.h>
 
 #define SECONDS_FOR_THE_DISK 3
-#define WORTH_A_SYNC 10 /* seconds; for a shorter job it would be most of the launcher's time */
+#define SYNC_AFTER 10 /* seconds; for a shorter job, fsync costs too much */
 
 #define PRUNE_EVERY 3600
 #define RECORDS_KEPT 1000
@@ -24,7 +24,7 @@ struct record_writer {
     char *const *env;
     char *id;
     char *text;
-    unsigned handed, written;
+    unsigned requested, written;
     bool warned;
 };
 
@@ -54,7 +54,7 @@ static bool is_due(int folder)
 }
 
 /* Removes the records without output that have not been written for RECORD_DAYS, or are beyond the
- * newest RECORDS_KEPT. It goes by the files' dates, so damaged records go too. */
+ * newest RECORDS_KEPT. It uses the files' dates, so damaged records are removed too. */
 static void records_prune(const char *folder)
 {
     AUTO_CLOSE int at = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -88,7 +88,7 @@ static int replace(const char *path, const char *text, bool sync)
     if (file_write_and_rename(path, text, 0600, sync) == 0)
         return 0;
     int cause = errno;
-    /* On a full disk the record's own block is the only room. */
+    /* On a full disk, overwrite the record in place: its own block is the only free space. */
     struct stat old;
     if ((cause == ENOSPC || cause == EDQUOT) && stat(path, &old) == 0) {
         AUTO_FREE char *padded = xformat("%-*s", (int)old.st_size, text);
@@ -100,7 +100,6 @@ static int replace(const char *path, const char *text, bool sync)
     return -1;
 }
 
-/* Gives whether it did. */
 static bool save(struct record_writer *writer, const char *text, bool sync)
 {
     AUTO_FREE char *folder = record_folder(writer->env, true);
@@ -111,7 +110,7 @@ static bool save(struct record_writer *writer, const char *text, bool sync)
     }
     int cause = errno;
     AUTO_FREE char *state = record_state_folder(writer->env);
-    /* With no HOME, as in many a container, nobody expects a record. */
+    /* With no HOME, as in many containers, nobody expects a record. */
     if (!writer->warned && state)
         say_warning("cannot keep a record of job %s in '%s': %s; it runs, but ps will not list it; "
                     "GPULAUNCH_STATE_DIR names another folder",
@@ -141,16 +140,16 @@ static void *keep_writing(void *context)
     bool saved = false;
     pthread_mutex_lock(&writer->lock);
     for (;;) {
-        if (writer->written == writer->handed)
+        if (writer->written == writer->requested)
             await_change(writer, 1);
-        unsigned version = writer->handed;
+        unsigned version = writer->requested;
         bool due = version != writer->written || clock_now() >= next_rewrite;
         pthread_mutex_unlock(&writer->lock);
         if (due || (saved && is_missing(writer))) {
             pthread_mutex_lock(&writer->lock);
             AUTO_FREE char *text = xstrdup(writer->text);
             pthread_mutex_unlock(&writer->lock);
-            saved = save(writer, text, clock_now() - began > WORTH_A_SYNC);
+            saved = save(writer, text, clock_now() - began > SYNC_AFTER);
             next_rewrite = clock_now() + (saved ? RECORD_REWRITE_SECONDS : SECONDS_FOR_THE_DISK);
         }
         pthread_mutex_lock(&writer->lock);
@@ -175,7 +174,7 @@ void record_write(struct record_writer *writer, const struct record *record)
     free(writer->text);
     writer->text = encode_line(object);
     pthread_t thread;
-    if (writer->handed++ == 0 && pthread_create(&thread, NULL, keep_writing, writer) == 0)
+    if (writer->requested++ == 0 && pthread_create(&thread, NULL, keep_writing, writer) == 0)
         pthread_detach(thread);
     pthread_cond_broadcast(&writer->changed);
     pthread_mutex_unlock(&writer->lock);
@@ -184,9 +183,9 @@ void record_write(struct record_writer *writer, const struct record *record)
 static bool is_written(struct record_writer *writer)
 {
     pthread_mutex_lock(&writer->lock);
-    if (writer->written != writer->handed)
+    if (writer->written != writer->requested)
         await_change(writer, 0.02);
-    bool written = writer->written == writer->handed;
+    bool written = writer->written == writer->requested;
     pthread_mutex_unlock(&writer->lock);
     return written;
 }

@@ -6,10 +6,10 @@
 
 #define FIRST_SAMPLE_AFTER 0.1
 #define SAMPLE_EVERY 0.5
-#define LEAST_RATE 50e3 /* bytes a second: half of a slow writer's, since its pace varies */
+#define LEAST_RATE 50e3 /* bytes a second: half of a slow writer's rate, which varies */
 #define LEAST_CREDIT 0.75
 #define LONGEST_PAUSE 30
-#define WORTH_A_SYNC (1 << 20)
+#define LARGE_WRITE (1 << 20)
 #define LEAST_CPU_SHARE 0.1
 
 struct activity_sample {
@@ -22,8 +22,8 @@ struct activity_sample {
     double sent;       /* through TCP */
     double positions;  /* of the files that it has open for writing */
     double unfinished; /* the same, without logs */
-    double moved;      /* in all */
-    double credit;     /* the seconds of pause that this excuses */
+    double moved;      /* the total so far */
+    double credit;     /* for how many seconds it may pause and still count as writing */
 };
 
 struct sockets {
@@ -91,10 +91,10 @@ static struct activity_sample sample_before(const struct activity *activity,
                                             const struct activity_sample *now)
 {
     if (activity->sampled_at == 0) {
-        /* We may have come upon it between two bursts. */
+        /* The first sample may fall between two bursts of writing. */
         struct activity_sample first = *now;
         first.moved = fmin(now->unfinished, fmax(now->dirtied, now->written));
-        first.credit = first.moved >= WORTH_A_SYNC ? first.moved / LEAST_RATE : 0;
+        first.credit = first.moved >= LARGE_WRITE ? first.moved / LEAST_RATE : 0;
         return first;
     }
     const struct activity_sample *before =
@@ -116,33 +116,31 @@ static double bytes_between(const struct activity_sample *before, const struct a
 
 static void sample_job(struct activity *activity, double seconds)
 {
-    AUTO_PROCS struct procs all = children_list(true);
-    const struct proc *job = all.items;
-    size_t count = all.count;
-    struct activity_sample *samples = xcalloc(count, sizeof *samples);
+    AUTO_PROCS struct procs job = children_list(true);
+    struct activity_sample *samples = xcalloc(job.count, sizeof *samples);
     struct sockets sockets = {0};
     double most_credit = 0;
     double ticks = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < job.count; i++) {
         struct activity_sample *now = &samples[i];
-        *now = take_sample(&job[i], &sockets, activity->of_ranks);
+        *now = take_sample(&job.items[i], &sockets, activity->of_ranks);
         struct activity_sample before = sample_before(activity, now);
         double bytes = bytes_between(&before, now, activity->of_ranks);
         now->moved = before.moved + bytes;
         now->credit = fmin(LONGEST_PAUSE, fmax(0, before.credit - seconds) + (bytes / LEAST_RATE));
-        /* Neither fsync nor a write that waits for its reader moves a count. */
-        if ((now->moved >= WORTH_A_SYNC && proc_has_thread_in_kernel(now->pid)) ||
-            children_filter_has_output(&job[i]))
+        /* Neither fsync nor a write that waits for its reader changes a counter. */
+        if ((now->moved >= LARGE_WRITE && proc_has_thread_in_kernel(now->pid)) ||
+            children_filter_has_output(&job.items[i]))
             now->credit = fmax(now->credit, 2 * LEAST_CREDIT);
         activity->writer = now->credit > most_credit ? now->pid : activity->writer;
         most_credit = fmax(most_credit, now->credit);
         ticks += fmax(0, (double)now->worked - (double)before.worked);
     }
-    qsort(samples, count, sizeof *samples, by_pid);
+    qsort(samples, job.count, sizeof *samples, by_pid);
     free(sockets.items);
     free(activity->samples);
     activity->samples = samples;
-    activity->count = count;
+    activity->count = job.count;
     activity->writing = most_credit >= LEAST_CREDIT;
     activity->computing = ticks > LEAST_CPU_SHARE * seconds * (double)sysconf(_SC_CLK_TCK);
 }

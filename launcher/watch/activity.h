@@ -6,8 +6,8 @@
 #include <sys/types.h>
 
 struct activity {
-    /* Ranks that train on also move data, between each other. So for them only files count, and
-     * what they send to a web server. */
+    /* Ranks that are still training also send data to each other. So for ranks, only writes to
+     * files and to web servers count. */
     bool of_ranks;
     struct activity_sample *samples; /* by pid */
     size_t count;
@@ -16,9 +16,9 @@ struct activity {
 
     bool writing;
     bool computing;
-    pid_t writer; /* the one that has written most of late */
+    pid_t writer; /* the one that has written most recently */
 };
 
-/* Call on every turn while the attempt ends. A quick end costs nothing. */
+/* Call on every turn of the loop while the attempt ends. If it ends fast, nothing is sampled. */
 void activity_step(struct activity *activity, bool of_ranks, double now);
 void activity_free(struct activity *activity);

@@ -7,12 +7,6 @@
 
 #include <sys/wait.h>
 
-static bool is_secondary(const struct rank_watch *watch, const struct rank_state *rank)
-{
-    json_auto_t *fewest = rank_state_fewest_launched(watch->states, watch->count);
-    return rank_secondary_error(rank, fewest);
-}
-
 static void advise_on_capture(struct text *text, const struct rank_watch *watch,
                               const struct rank_state *rank)
 {
@@ -26,30 +20,29 @@ static void advise_on_capture(struct text *text, const struct rank_watch *watch,
         text_printf(text, "\nnext: see the rank's output above; add --tee 3 to include it here");
 }
 
-/* What the hook has reported of its error. */
-static struct text own_words(const struct rank_state *rank)
+/* The rank's error, as the hook reported it. */
+static struct text reported_error(const struct rank_state *rank)
 {
-    struct text words = {0};
+    struct text message = {0};
     const json_t *exception = rank_state_exception(rank);
     if (exception)
-        text_printf(&words, "%s: %s\n%s", field_text(exception, "type"),
+        text_printf(&message, "%s: %s\n%s", field_text(exception, "type"),
                     field_text(exception, "text"),
                     field_text(json_object_get(exception, "origin"), "text"));
     else if (rank->usage_error)
-        text_printf(&words, "%s", rank->usage_error);
-    return words;
+        text_printf(&message, "%s", rank->usage_error);
+    return message;
 }
 
 static const struct known_error *find_known_error(const struct rank_state *rank)
 {
-    AUTO_TEXT struct text words = own_words(rank);
+    AUTO_TEXT struct text message = reported_error(rank);
     const json_t *exception = rank_state_exception(rank);
-    const struct known_error *known_error = known_error_find(text_get(&words));
+    const struct known_error *known_error = known_error_find(text_get(&message));
     if (known_error && known_error->secondary && exception && !exception_secondary_error(exception))
         return NULL;
-    /* NCCL's exceptions often leave the reason in its log. Any other exception speaks for itself.
-     */
-    bool incomplete = !words.length || strcasestr(words.data, "nccl");
+    /* For NCCL errors the reason is often only in the log. Other exceptions include it. */
+    bool incomplete = !message.length || strcasestr(message.data, "nccl");
     const struct known_error *printed =
         rank->output && incomplete ? known_error_find(last_lines(rank->output, 60)) : NULL;
     return printed && (!known_error || (known_error->secondary && !printed->secondary))
@@ -60,6 +53,7 @@ static const struct known_error *find_known_error(const struct rank_state *rank)
 static void advise_on_signal(struct text *text, const struct rank_watch *watch,
                              const struct rank_state *rank)
 {
+    json_auto_t *fewest = rank_state_fewest_launched(watch->states, watch->count);
     switch (WTERMSIG(rank->status)) {
     case SIGKILL:
         text_printf(text, "\ncause: ");
@@ -71,14 +65,15 @@ static void advise_on_signal(struct text *text, const struct rank_watch *watch,
         text_printf(text, "\ncause: usually a full /dev/shm, or a mapped file that shrank; ");
         shm_describe(text);
         text_printf(text,
-                    "\nnext: if that is little, start the container with --shm-size=1g or more");
+                    "\nnext: if that is small, start the container with --shm-size=1g or more");
         break;
     case SIGABRT:
-        if (is_secondary(watch, rank))
+        if (rank_secondary_error(rank, fewest))
             text_printf(
                 text,
                 "\ncause: rank %d aborted while it waited in a collective, as NCCL's watchdog does "
-                "at its timeout\nnext: if the slow step is meant, raise --nccl-timeout",
+                "at its timeout\nnext: if the step is expected to be this slow, raise "
+                "--nccl-timeout",
                 rank->rank);
         else
             advise_on_capture(text, watch, rank);
@@ -105,18 +100,19 @@ static bool reads_local_rank_argument(const struct rank_state *rank)
 static bool advise_on_our_options(struct text *text, const struct config *config,
                                   const struct rank_state *rank)
 {
-    const char *words =
+    const char *message =
         rank->usage_error ? rank->usage_error : last_lines(rank->output ? rank->output : "", 5);
-    bool refused = strstr(words, "unrecognized arguments") || strcasestr(words, "no such option");
-    /* Where its words are not known, exit code 2 is the usual sign. */
-    bool may_have = !*words && !rank->exception && status_exit_code(rank->status) == EXIT_USAGE;
+    bool refused =
+        strstr(message, "unrecognized arguments") || strcasestr(message, "no such option");
+    /* If the error text is not known, exit code 2 usually means bad arguments. */
+    bool may_have = !*message && !rank->exception && status_exit_code(rank->status) == EXIT_USAGE;
     AUTO_TEXT struct text ours = {0};
     for (size_t i = 1; i < config->command.count && (refused || may_have); i++) {
         int id = option_find(config->command.items[i]);
         AUTO_FREE char *name =
             xstrndup(config->command.items[i], strcspn(config->command.items[i], "="));
         if (id >= 0 && option_applies(&option_specs[id], config->command_id) &&
-            (may_have || strstr(words, name)))
+            (may_have || strstr(message, name)))
             text_item(&ours, ", ", "%s", name);
     }
     if (ours.length)
@@ -129,27 +125,27 @@ static bool advise_on_our_options(struct text *text, const struct config *config
 static int port_in_error(const struct rank_state *rank)
 {
     static const char *const marks[] = {"port: ", "[::]:", "0.0.0.0:"};
-    AUTO_TEXT struct text words = own_words(rank);
-    text_printf(&words, "%s", rank->output ? rank->output : "");
+    AUTO_TEXT struct text message = reported_error(rank);
+    text_printf(&message, "%s", rank->output ? rank->output : "");
     for (size_t i = 0; i < COUNT_OF(marks); i++) {
-        for (const char *at = words.data; (at = strstr(at, marks[i])); at++) {
+        for (const char *at = message.data; (at = strstr(at, marks[i])); at++) {
             long port = strtol(at + strlen(marks[i]), NULL, 10);
             if (port > 0 && port <= 65535)
                 return (int)port;
         }
     }
-    return 0;
+    return 29500; /* torchrun's default */
 }
 
-/* Under exec the command chooses the port, most often 29500. */
+/* Under exec the command chooses the port. */
 static void advise_on_port(struct text *text, const struct rank_state *rank)
 {
-    int number = port_in_error(rank) ? port_in_error(rank) : 29500;
+    int number = port_in_error(rank);
     AUTO_TEXT struct text holder = {0};
     if (port_describe_user(&holder, number))
         text_printf(text, "\ncause: port %d is in use by %s", number, holder.data);
     else
-        text_printf(text, "\ncause: another job held the port that the command chose");
+        text_printf(text, "\ncause: another job was using the port that the command chose");
     struct port other = PORT_NONE;
     text_printf(text, "\nnext: give the command a port of its own");
     if (port_reserve(&other, 0, false, &(struct error){0}) == 0)

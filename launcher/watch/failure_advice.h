@@ -3,5 +3,5 @@
 
 #include "launcher/watch/rank_watch.h"
 
-/* Adds what the rank's words or its signal reveal; nothing if they reveal nothing. */
+/* Adds advice from the rank's error text or its signal, if there is any. */
 void advice_add(struct text *text, const struct rank_watch *watch, const struct rank_state *rank);

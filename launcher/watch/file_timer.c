@@ -14,7 +14,7 @@ struct timer {
     pid_t pid;
     char *scope;
     int signal;
-    double due; /* by loop_now, which neither a suspension nor a jump of the wall clock moves */
+    double due; /* by loop_now, so Ctrl-Z and changes of the wall clock do not affect it */
 };
 
 static void remove_timer(struct file_timer *timer, size_t i)
@@ -43,7 +43,7 @@ static void on_request(void *context)
 
 struct fifo {
     char *path;
-    bool is_open; /* already, so it is made again only if it is missing */
+    bool is_open; /* if so, it is made again only if it is missing */
     int fd;
     int cause;
 };
@@ -57,7 +57,7 @@ static void make_fifo(void *context)
         return;
     if (exists && (S_ISFIFO(info.st_mode) || (S_ISREG(info.st_mode) && !info.st_size)))
         unlink(fifo->path);
-    /* Open for writing too, so that a client's leaving is no end of file. */
+    /* Open for writing too, so that we get no EOF when a client closes it. */
     if (mkfifo(fifo->path, 0600) == 0)
         fifo->fd = open(fifo->path, O_RDWR | O_CLOEXEC | O_NONBLOCK);
     fifo->cause = errno;
@@ -115,7 +115,7 @@ void file_timer_open(struct file_timer *timer, char *const *env, const char *tmp
     timer->path = xstrdup(path);
 }
 
-/* The pid is a rank's word, so it is signalled only if it is the job's. */
+/* The pid comes from a rank, so it is signalled only if it belongs to the job. */
 static void expire(const struct timer *timer, struct rank_watch *watch)
 {
     AUTO_PROCS struct procs job = job_descendants();
@@ -135,7 +135,6 @@ static void expire(const struct timer *timer, struct rank_watch *watch)
 
 void file_timer_step(struct file_timer *timer, struct rank_watch *watch)
 {
-
     if (timer->making && task_wait(timer->making, 0))
         finish_making(timer);
     if (timer->path && !timer->making && loop_now() >= timer->next_check)

@@ -6,20 +6,20 @@
 #include "health/gpus/device_files.h"
 
 #define SCAN_EVERY 0.2
-#define REST_PER_WORK 200 /* reading a process's mappings is slow */
-#define LONGEST_REST 3
-#define SECONDS_TO_OBEY 15 /* a SIGTERM from the command */
+#define SLEEP_PER_SCAN_TIME 200 /* reading a process's mappings is slow */
+#define LONGEST_SLEEP 3
+#define SECONDS_TO_STOP 15 /* after a SIGTERM from the command */
 
 struct descendant {
     struct proc proc;
     char *command;
-    bool holds;   /* it does, or did */
+    bool holds;   /* it holds a GPU, or has held one */
     bool trainer; /* it, or a process below it, has held a GPU */
     bool outlived_command;
-    bool served_command; /* it was a trainer while the command still ran */
+    bool trained_during_command; /* it was a trainer while the command still ran */
 };
 
-/* In a container NVML's pids may be the host's, so its word counts only with an open file. */
+/* In a container NVML's pids may be the host's, so they count only with an open device file. */
 static struct gpu_files files_of(const struct proc *proc, const struct gpu_monitor *monitor)
 {
     return gpu_files_read(proc, gpu_monitor_lists(monitor, proc->pid));
@@ -33,7 +33,7 @@ static struct descendant *find(struct descendant *all, size_t count, pid_t pid)
     return NULL;
 }
 
-/* A script may well stop a server that it started, and before it ends even with SIGKILL. */
+/* A script may stop a server that it started. While the script runs, it may use SIGKILL. */
 static bool was_stopped(const struct descendant *ended, int status)
 {
     int signal = status_exit_code(status) - EXIT_SIGNAL_BASE;
@@ -48,7 +48,7 @@ static bool is_being_killed(const struct proc *proc)
     return !pending || (strtoull(pending, NULL, 16) >> (SIGKILL - 1) & 1);
 }
 
-/* The other trainers may be runs of their own, so they go on. */
+/* Other trainers may be independent runs, so they are not stopped. */
 static void note_end(void *context, pid_t pid, int status)
 {
     struct gpu_holders *holders = context;
@@ -62,12 +62,12 @@ static void note_end(void *context, pid_t pid, int status)
         xformat("pid %d (%s), which the command left in the background%s, %s", pid, ended->command,
                 ended->trainer ? " and which held a GPU" : "", how);
     say_warning("%s", text);
-    /* torchrun, for one, answers `kill` with exit code 1. */
-    bool may_have_obeyed = ended->served_command &&
-                           (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
-                           (holders->command_ended_at == 0 ||
-                            loop_now() < holders->command_ended_at + SECONDS_TO_OBEY);
-    if (ended->trainer && !may_have_obeyed && !holders->failure) {
+    /* For example, torchrun exits with code 1 after SIGTERM. */
+    bool may_have_been_stopped = ended->trained_during_command &&
+                                 (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
+                                 (holders->command_ended_at == 0 ||
+                                  loop_now() < holders->command_ended_at + SECONDS_TO_STOP);
+    if (ended->trainer && !may_have_been_stopped && !holders->failure) {
         holders->failure = xstrdup(text);
         holders->exit_code = status_exit_code(status);
     }
@@ -85,7 +85,7 @@ static void forget(struct gpu_holders *holders)
     free_at(&holders->known);
 }
 
-static struct descendant renew(struct gpu_holders *holders, const struct proc *proc)
+static struct descendant refresh(struct gpu_holders *holders, const struct proc *proc)
 {
     struct descendant *before = find(holders->known, holders->count, proc->pid);
     if (!before || before->proc.started != proc->started)
@@ -105,11 +105,11 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
     holders->any = false;
     for (size_t i = 0; i < count; i++) {
         struct descendant *own = &known[i];
-        *own = renew(holders, &job[i]);
+        *own = refresh(holders, &job[i]);
         own->outlived_command |=
             !command_runs && !own->outlived_command && !is_being_killed(&job[i]);
         const struct descendant *parent = find(known, i, job[i].parent);
-        /* Known trainers and their many data loaders are read again only where that decides. */
+        /* Known trainers and their many data loaders are read again only if the answer matters. */
         bool settled = own->holds || (parent && parent->holds);
         if (settled && (command_runs || holders->any))
             continue;
@@ -120,7 +120,7 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
             up->trainer = true;
     }
     for (size_t i = 0; i < count; i++) {
-        known[i].served_command |=
+        known[i].trained_during_command |=
             known[i].trainer && loop_now() <= (command_runs ? INFINITY : holders->command_ended_at);
         if (known[i].holds)
             gpu_monitor_review_mappings(monitor, &job[i]);
@@ -141,7 +141,8 @@ void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, 
         return;
     scan(holders, monitor, command_runs);
     holders->next_scan =
-        clock_now() + fmax(SCAN_EVERY, fmin((clock_now() - began) * REST_PER_WORK, LONGEST_REST));
+        clock_now() +
+        fmax(SCAN_EVERY, fmin((clock_now() - began) * SLEEP_PER_SCAN_TIME, LONGEST_SLEEP));
 }
 
 void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
@@ -181,7 +182,7 @@ static void name_if_holder(struct text *text, const struct proc *proc)
     text_printf(text, " holds a GPU there");
 }
 
-void gpu_holders_name_spared(void)
+void gpu_holders_list_servers(void)
 {
     AUTO_PIDS struct pids spared = {0};
     AUTO_PIDS struct pids own = has_children() ? job_children(&spared) : (struct pids){0};

@@ -1,4 +1,4 @@
-/* The job's processes that hold a GPU and are no ranks: the trainers that the command of `exec`
+/* The job's processes that hold a GPU and are not ranks: the trainers that the command of `exec`
  * starts, and what ranks leave behind. */
 #pragma once
 
@@ -6,11 +6,11 @@
 #include "launcher/watch/gpu_monitor.h"
 
 struct gpu_holders {
-    struct descendant *known; /* under exec, all of the command's */
+    struct descendant *known; /* under exec, all descendants of the command */
     size_t count;
     double next_scan;
     double command_ended_at; /* 0 while it runs */
-    bool any;                /* of the strays held one at the last scan */
+    bool any;                /* whether an orphan held a GPU at the last scan */
     struct pids killed;
     char *failure; /* of the first trainer in the background that failed by itself, or NULL */
     int exit_code;
@@ -20,10 +20,9 @@ struct gpu_holders {
 void gpu_holders_follow(struct gpu_holders *holders);
 /* For exec, on every turn. */
 void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs);
-/* Kills the strays that hold a GPU, and notes them as cut off. */
+/* Kills the orphans that hold a GPU, and records them as cut off. */
 void gpu_holders_kill(struct gpu_holders *holders, const struct gpu_monitor *monitor,
                       struct cut_off *cut_off);
 void gpu_holders_free(struct gpu_holders *holders);
-/* At the end of the job: names the servers that are left running, and the GPU holders under them.
- */
-void gpu_holders_name_spared(void);
+/* At the end of the job: lists the servers left running, and the GPU holders under them. */
+void gpu_holders_list_servers(void);

@@ -65,8 +65,8 @@ static void warn_of_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu
 static void note_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu,
                            const struct gpu_processes *processes)
 {
-    bool news = processes->count && gpu_set_position(&monitor->others_taken, gpu) < 0;
-    AUTO_PROCS struct procs job = news ? children_list(true) : (struct procs){0};
+    bool is_new = processes->count && gpu_set_position(&monitor->others_taken, gpu) < 0;
+    AUTO_PROCS struct procs job = is_new ? children_list(true) : (struct procs){0};
     for (size_t i = 0; i < processes->count; i++) {
         int64_t bytes = processes->items[i].bytes;
         for (size_t j = 0; j < job.count && (bytes < 0 || bytes >= LEAST_CONTEXT); j++) {
@@ -80,12 +80,11 @@ static void note_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu,
 
 void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder)
 {
-    bool open = monitor->others_taken.count < monitor->others.count;
-    AUTO_FREE char *reason = open ? describe_changed_variable(monitor, holder) : NULL;
+    bool any_left = monitor->others_taken.count < monitor->others.count;
+    AUTO_FREE char *reason = any_left ? describe_changed_variable(monitor, holder) : NULL;
     uint64_t mapped = reason ? gpu_files_read(holder, true).mapped : 0;
     for (size_t i = 0; i < monitor->others.count; i++) {
         const struct gpu *gpu = monitor->others.gpus[i];
-
         if ((mapped & gpu_device_bit(gpu)) && gpu_set_position(&monitor->others_taken, gpu) < 0)
             warn_of_other_gpu(monitor, gpu, holder);
     }
@@ -134,13 +133,13 @@ static void note_processes(struct gpu_monitor *monitor, struct rank_watch *watch
         if (i != position)
             others[count++] = watch->states[i].rank;
     }
-    /* With other numbers of ranks and GPUs, the script has its own idea of whose each is. */
+    /* If the numbers of ranks and GPUs differ, the script assigns the GPUs in its own way. */
     if (monitor->warned || present < 2 || watch->count != monitor->allocation->used.count)
         return;
     monitor->warned = true;
     AUTO_TEXT struct text who = {0};
     text_add_numbers(&who, others, count);
-    say_warning("%s is rank %d's, but rank%s %s also took memory there\ncall "
+    say_warning("%s belongs to rank %d, but rank%s %s also took memory there\ncall "
                 "torch.cuda.set_device(LOCAL_RANK) first, and give torch.load a map_location",
                 gpu_label(monitor->allocation->used.gpus[position]).text,
                 watch->states[position].rank, plural(count), text_get(&who));
@@ -169,7 +168,7 @@ void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch)
     }
 }
 
-void gpu_monitor_revive(struct gpu_monitor *monitor)
+void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor)
 {
     const struct child *child = &monitor->helper.child;
     if (monitor->helper.inbox && !child->running && (!child->pid || WIFSIGNALED(child->status)) &&

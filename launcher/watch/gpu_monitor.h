@@ -12,18 +12,17 @@ struct gpu_monitor {
     bool warned;
     char *const *env;
     double started_at;
-    struct gpu_set others; /* that CUDA_VISIBLE_DEVICES keeps the job from */
+    struct gpu_set others; /* the GPUs that CUDA_VISIBLE_DEVICES hides from the job */
     struct gpu_set others_taken;
 };
 
-/* A monitor that cannot start costs only its warnings. `env` must outlive it. */
+/* If the monitor cannot start, the job only loses its warnings. `env` must outlive it. */
 void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *allocation,
                        const struct inventory *inventory, char *const *env);
 void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch);
 /* Starts it again if it was killed. Call only while the job runs. */
-void gpu_monitor_revive(struct gpu_monitor *monitor);
-/* Warns if this process has taken a GPU outside the job's. In a container NVML does not show that.
- */
+void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor);
+/* Warns if the process uses a GPU outside the job's. In a container NVML cannot show that. */
 void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder);
 /* Whether NVML last listed this pid on one of the job's GPUs. */
 bool gpu_monitor_lists(const struct gpu_monitor *monitor, pid_t pid);

@@ -2,7 +2,7 @@
 
 #include "launcher/watch/node_report.h"
 
-#define SECONDS_FOR_NODES 10 /* after this the link is silent, and this node decides alone */
+#define SECONDS_FOR_NODES 10 /* without an answer by then, this node decides alone */
 
 static const struct field request_fields[] = {
     FIELD(hang_check, fatal), FIELD(hang_check, limit), {0}};
@@ -16,9 +16,9 @@ static void begin(struct hang_check *check, struct rank_watch *watch, struct clu
 {
     struct label key = cluster_key("hang-request", check->number);
     const struct heartbeat_limits *limits = &watch->heartbeat.limits;
-    check->fatal = watch->suspicion == LIVENESS_HUNG;
+    check->fatal = watch->suspected == LIVENESS_HUNG;
     check->limit = check->fatal ? limits->hang : limits->hang_warn;
-    if (watch->suspicion && cluster && !check->asked) {
+    if (watch->suspected && cluster && !check->asked) {
         cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
         check->asked = true;
         check->began = loop_now();
@@ -26,7 +26,7 @@ static void begin(struct hang_check *check, struct rank_watch *watch, struct clu
     json_auto_t *request = cluster ? cluster_take(cluster, key.text) : NULL;
     if (request)
         fields_read(check, request_fields, request);
-    else if (!watch->suspicion || !decides_alone(check, cluster))
+    else if (!watch->suspected || !decides_alone(check, cluster))
         return;
     check->running = true;
     check->began = loop_now();
@@ -36,9 +36,10 @@ static void begin(struct hang_check *check, struct rank_watch *watch, struct clu
 static json_t *report(const struct hang_check *check, struct rank_watch *watch,
                       const struct cluster *cluster)
 {
-    watch_look(watch);
+    watch_refresh(watch);
     return node_report_make(
-        watch, (struct node_report){.still = watch_stillness(watch), .limit = check->limit},
+        watch,
+        (struct node_report){.still = watch_seconds_without_progress(watch), .limit = check->limit},
         cluster_clock_shift(cluster));
 }
 
@@ -58,9 +59,9 @@ static void finish(struct hang_check *check, struct rank_watch *watch, const jso
         heartbeat->moved_elsewhere = loop_now() - field_number(answer, "still");
     if (*text && !check->fatal)
         heartbeat->warned_stalled = heartbeat_is_armed(watch->states, watch->count);
-    else if (watch->suspicion == LIVENESS_STALLED)
+    else if (watch->suspected == LIVENESS_STALLED)
         heartbeat->warned_stalled = false;
-    watch->suspicion = LIVENESS_NOTHING;
+    watch->suspected = LIVENESS_NOTHING;
     *check = (struct hang_check){.number = check->number + 1};
 }
 
@@ -68,7 +69,7 @@ void hang_check_step(struct hang_check *check, struct rank_watch *watch, struct 
 {
     if (!check->running)
         begin(check, watch, cluster);
-    if (!check->running || !watch_stacks_are_in(watch))
+    if (!check->running || !watch_has_stacks(watch))
         return;
     struct label key = cluster_key("hang", check->number);
     if (cluster && !check->reported)

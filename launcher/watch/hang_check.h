@@ -1,5 +1,5 @@
-/* A node that sees no progress cannot tell alone that the job makes none. So it asks all nodes to
- * take their ranks' stacks, and all get the same answer. */
+/* One node cannot know whether the whole job is stuck. So when it sees no progress, it asks all
+ * nodes for their ranks' stacks, and all get the same result. */
 #pragma once
 
 #include "launcher/cluster/cluster.h"

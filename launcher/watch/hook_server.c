@@ -16,30 +16,26 @@ struct hook_connection {
     pid_t pid;
 };
 
-static void note(const struct hook_connection *connection, json_t *message)
-{
-    secret_hide_in_json(message);
-    struct hook *hook = connection->hook;
-    json_int_t local_rank = field_int(message, "rank");
-    if (!hook->deaf && local_rank >= 0 && (size_t)local_rank < hook->count)
-        rank_state_note(&hook->states[local_rank], message, connection->pid, loop_now());
-}
-
 static void end_connection(struct hook_connection *connection)
 {
     struct hook *hook = connection->hook;
     loop_unwatch(&connection->watch);
     channel_close(&connection->channel);
-    for (size_t i = 0; i < hook->count && !hook->deaf; i++)
+    for (size_t i = 0; i < hook->count && !hook->frozen; i++)
         if (hook->states[i].reporter == connection->pid)
             rank_state_hang_up(&hook->states[i]);
 }
 
 static bool read_connection(struct hook_connection *connection)
 {
+    struct hook *hook = connection->hook;
     int length = connection->watch ? channel_fill(&connection->channel) : -1;
-    for (json_t *message; (message = channel_next(&connection->channel)); json_decref(message))
-        note(connection, message);
+    for (json_t *message; (message = channel_next(&connection->channel)); json_decref(message)) {
+        secret_hide_in_json(message);
+        json_int_t local_rank = field_int(message, "rank");
+        if (!hook->frozen && local_rank >= 0 && (size_t)local_rank < hook->count)
+            rank_state_note(&hook->states[local_rank], message, connection->pid, loop_now());
+    }
     if (length == 0)
         end_connection(connection);
     return length > 0;
@@ -88,7 +84,7 @@ void hook_drain(struct hook *hook)
 {
     if (hook->watch)
         on_connection(hook);
-    /* Bounded, against a rank that never stops talking. */
+    /* Bounded, since a rank may never stop sending. */
     for (size_t i = 0; i < hook->connection_count; i++)
         for (int reads = 0; reads < 32 && read_connection(hook->connections[i]); reads++)
             ;

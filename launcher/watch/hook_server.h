@@ -15,7 +15,7 @@ struct hook {
     size_t connection_count;
     struct rank_state *states;
     size_t count;
-    bool deaf; /* what ranks say after being told to stop is no evidence */
+    bool frozen; /* what ranks send after we stop them says nothing about the cause */
 };
 
 /* On any failure the hook stays off. `hook` must stay in place until hook_close. */

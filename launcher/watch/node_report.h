@@ -4,6 +4,6 @@
 #include "health/ranks/failure_report.h"
 #include "launcher/watch/rank_watch.h"
 
-/* Fills in the ranks, the host and the reasons of `report`, and gives it as JSON. `shift` turns
- * this node's clock_now into that of the launcher which will read it. */
+/* Fills in the ranks, the host and the reasons of `report`, and gives it as JSON. `shift` converts
+ * this node's clock_now to the clock of the launcher that reads the report. */
 json_t *node_report_make(const struct rank_watch *watch, struct node_report report, double shift);

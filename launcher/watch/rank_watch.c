@@ -20,7 +20,7 @@ void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks
         .heartbeat.limits = plan->config->limits,
         .oom = oom_read(),
         .began = loop_now(),
-        .next_look = loop_now() + heartbeat_interval(&plan->config->limits),
+        .next_check = loop_now() + heartbeat_interval(&plan->config->limits),
     };
     for (size_t i = 0; i < count; i++) {
         rank_state_init(&watch->states[i], plan->membership.first_rank + (int)i);
@@ -31,8 +31,8 @@ void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks
     plan->hook_address = watch->hook.address.text;
 }
 
-/* The exception did not end the rank: it finished well, or it is a wrapper that went on. */
-static bool was_tolerated(const struct rank_state *state, pid_t rank)
+/* The exception did not end the rank: it exited with 0, or it is a wrapper that continued. */
+static bool survived_exception(const struct rank_state *state, pid_t rank)
 {
     if (!state->running && state->status == 0)
         return true;
@@ -51,7 +51,7 @@ void watch_sync(struct rank_watch *watch)
         state->stopped = rank->stopped;
         state->status = rank->child.status;
         state->ended_at = rank->child.ended_at;
-        if (state->exception && !state->stopped && was_tolerated(state, rank->child.pid))
+        if (state->exception && !state->stopped && survived_exception(state, rank->child.pid))
             rank_state_forget_end(state);
     }
 }
@@ -72,107 +72,88 @@ void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const
     watch->abort_reason.rank = rank;
 }
 
-static void look_at_file(struct rank_watch *watch, size_t i)
+char watch_process_state(const struct rank_watch *watch, const struct rank_state *state)
 {
-    unsigned touches = tmpdir_touches(watch->tmpdir, i);
-    if (touches != watch->touches[i] || (touches && tmpdir_is_stalled(watch->tmpdir)))
-        rank_state_touch(&watch->states[i], loop_now());
-    watch->touches[i] = touches;
-}
-
-static pid_t reporting_pid(const struct rank_watch *watch, const struct rank_state *state)
-{
-    return state->beating ? state->reporter : watch->ranks->items[state - watch->states].child.pid;
-}
-
-static void look_at_process(const struct rank_watch *watch, struct rank_state *state)
-{
+    pid_t rank = watch->ranks->items[state - watch->states].child.pid;
     struct proc proc = {0};
-    proc_read(reporting_pid(watch, state), &proc);
-    state->suspended = proc.state == 'T';
-    state->traced = proc.state == 't';
-    state->in_kernel = proc.state == 'D';
+    proc_read(state->beating ? state->reporter : rank, &proc);
+    return proc.state;
 }
 
-static char *describe_silence(const struct rank_watch *watch, const struct liveness_change *verdict)
+static char *describe_silence(const struct rank_watch *watch, const struct liveness_change *change)
 {
-    struct proc proc = {0};
-    proc_read(reporting_pid(watch, verdict->who), &proc);
+    char state = watch_process_state(watch, change->who);
     const char *why = "it may be holding the GIL in native code, or be frozen";
-    if (proc.state == 'T')
-        why = "it was stopped by a signal, and kill -CONT continues it";
-    else if (proc.state == 'D')
+    if (state == 'T')
+        why = "it was paused by a signal, and kill -CONT continues it";
+    else if (state == 'D')
         why = "it is stuck in the kernel, waiting for a device or a file system";
-    else if (!verdict->who->beating)
+    else if (!change->who->beating)
         why = "it has stopped touching its heartbeat file";
     struct text text = {0};
-    rank_describe(&text, &watch->ranks->items[verdict->who - watch->states]);
-    text_printf(&text, " has been silent for %s: %s", show_duration(verdict->seconds).text, why);
+    rank_describe(&text, &watch->ranks->items[change->who - watch->states]);
+    text_printf(&text, " has been silent for %s: %s", show_duration(change->seconds).text, why);
     return text_take(&text);
 }
 
-static void pronounce(struct rank_watch *watch, const struct liveness_change *verdict)
-{
-    AUTO_FREE char *head = describe_silence(watch, verdict);
-    AUTO_TEXT struct text stacks = {0};
-    hung_rank_describe_stacks(&stacks, watch->states, watch->count);
-    watch_abort(watch, CAUSE_HEARTBEAT, verdict->who->rank, "%s ended the job: %s%s",
-                verdict->kind == LIVENESS_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
-                                                : "--heartbeat-timeout",
-                head, text_get(&stacks));
-}
-
-static void judge(struct rank_watch *watch)
+static void check_heartbeats(struct rank_watch *watch)
 {
     for (;;) {
-        struct liveness_change verdict =
+        struct liveness_change change =
             heartbeat_check(&watch->heartbeat, watch->states, watch->count, loop_now());
-        if (verdict.kind == LIVENESS_NOTHING)
+        if (change.kind == LIVENESS_NOTHING)
             return;
-        if (verdict.kind == LIVENESS_SILENT) {
-            AUTO_FREE char *text = describe_silence(watch, &verdict);
+        if (change.kind == LIVENESS_SILENT) {
+            AUTO_FREE char *text = describe_silence(watch, &change);
             say_warning("%s", text);
-        } else if (verdict.kind == LIVENESS_BACK) {
-            say_always("rank %d is no longer silent", verdict.who->rank);
-        } else if (verdict.kind == LIVENESS_RESUMED) {
+        } else if (change.kind == LIVENESS_BACK) {
+            say_always("rank %d is no longer silent", change.who->rank);
+        } else if (change.kind == LIVENESS_RESUMED) {
             say_always("progress has resumed");
-        } else if (verdict.kind == LIVENESS_STALLED || verdict.kind == LIVENESS_HUNG) {
-            watch->suspicion = verdict.kind;
+        } else if (change.kind == LIVENESS_STALLED || change.kind == LIVENESS_HUNG) {
+            watch->suspected = change.kind;
             return;
         } else {
-            watch->pending = verdict;
+            watch->pending = change;
             watch_ask_stacks(watch);
             return;
         }
     }
 }
 
-void watch_look(struct rank_watch *watch)
+void watch_refresh(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
     for (size_t i = 0; i < watch->count; i++) {
-        if (watch->states[i].running) {
-            look_at_file(watch, i);
-            look_at_process(watch, &watch->states[i]);
-        }
+        struct rank_state *state = &watch->states[i];
+        if (!state->running)
+            continue;
+        unsigned touches = tmpdir_touches(watch->tmpdir, i);
+        if (touches != watch->touches[i] || (touches && tmpdir_is_stalled(watch->tmpdir)))
+            rank_state_touch(state, loop_now());
+        watch->touches[i] = touches;
+        char letter = watch_process_state(watch, state);
+        state->suspended = letter == 'T';
+        state->traced = letter == 't';
+        state->in_kernel = letter == 'D';
     }
 }
 
 void watch_ask_stacks(struct rank_watch *watch)
 {
-    watch_look(watch);
+    watch_refresh(watch);
     watch->stacks_due = loop_now() + SECONDS_FOR_STACKS;
     hook_ask_stacks(&watch->hook);
 }
 
-double watch_stillness(const struct rank_watch *watch)
+double watch_seconds_without_progress(const struct rank_watch *watch)
 {
     return loop_is_paused()
                ? 0
                : loop_now() - heartbeat_last_move(&watch->heartbeat, watch->states, watch->count);
 }
 
-bool watch_stacks_are_in(const struct rank_watch *watch)
+bool watch_has_stacks(const struct rank_watch *watch)
 {
     for (const struct rank_state *rank = watch->states; rank < watch->states + watch->count; rank++)
         if (rank->running && rank->beating && !rank->answered && !rank->suspended)
@@ -180,20 +161,26 @@ bool watch_stacks_are_in(const struct rank_watch *watch)
     return true;
 }
 
-static void conclude(struct rank_watch *watch)
+static void abort_if_still_silent(struct rank_watch *watch)
 {
-    struct liveness_change verdict = watch->pending;
+    struct liveness_change change = watch->pending;
     watch->pending.kind = LIVENESS_NOTHING;
-    watch_look(watch);
-    /* The rank may have come back to life while the stacks were taken. */
+    watch_refresh(watch);
+    /* The rank may have recovered while the stacks were taken. */
     struct heartbeat copy = watch->heartbeat;
-    if (heartbeat_check(&copy, watch->states, watch->count, loop_now()).kind == verdict.kind)
-        pronounce(watch, &verdict);
+    if (heartbeat_check(&copy, watch->states, watch->count, loop_now()).kind != change.kind)
+        return;
+    AUTO_FREE char *head = describe_silence(watch, &change);
+    AUTO_TEXT struct text stacks = {0};
+    hung_rank_describe_stacks(&stacks, watch->states, watch->count);
+    watch_abort(watch, CAUSE_HEARTBEAT, change.who->rank, "%s ended the job: %s%s",
+                change.kind == LIVENESS_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
+                                              : "--heartbeat-timeout",
+                head, text_get(&stacks));
 }
 
-/* A rank has died. Where it seems to be a victim, the others get a moment to tell their side. */
-static bool errors_are_collected(struct rank_watch *watch,
-                                 double (*patience)(const struct rank_state *, size_t))
+bool watch_collect_errors(struct rank_watch *watch,
+                          double (*delay)(const struct rank_state *, size_t))
 {
     if (!watch->collecting_errors) {
         watch->collecting_errors = true;
@@ -201,32 +188,27 @@ static bool errors_are_collected(struct rank_watch *watch,
         watch_ask_stacks(watch);
     }
     hook_drain(&watch->hook);
-    return loop_now() >= watch->collecting_since + patience(watch->states, watch->count);
-}
-
-bool watch_collect_errors(struct rank_watch *watch)
-{
-    return errors_are_collected(watch, root_cause_delay_after_secondary);
+    return loop_now() >= watch->collecting_since + delay(watch->states, watch->count);
 }
 
 bool watch_step(struct rank_watch *watch)
 {
     watch->death_seen = watch_any_failed(watch);
     if (watch->death_seen)
-        return errors_are_collected(watch, root_cause_delay);
-    if (!watch->pending.kind && loop_now() >= watch->next_look) {
-        watch->next_look = loop_now() + heartbeat_interval(&watch->heartbeat.limits);
-        watch_look(watch);
-        judge(watch);
+        return watch_collect_errors(watch, root_cause_delay);
+    if (!watch->pending.kind && loop_now() >= watch->next_check) {
+        watch->next_check = loop_now() + heartbeat_interval(&watch->heartbeat.limits);
+        watch_refresh(watch);
+        check_heartbeats(watch);
     }
-    if (watch->pending.kind && watch_stacks_are_in(watch))
-        conclude(watch);
+    if (watch->pending.kind && watch_has_stacks(watch))
+        abort_if_still_silent(watch);
     return watch->abort_reason.kind != CAUSE_NONE;
 }
 
 void watch_store_gone(struct rank_watch *watch)
 {
-    /* A connection in the backlog alone could be a port scanner's. */
+    /* Only a rank that is joining counts: a waiting connection could be a port scanner's. */
     for (size_t i = 0; i < watch->count; i++)
         if (watch->states[i].joining && loop_now() > watch->states[i].moved_at + SECONDS_FOR_STACKS)
             watch_abort(watch, watch->store_death ? CAUSE_STORE : CAUSE_CHECK, -1,
@@ -237,7 +219,7 @@ void watch_store_gone(struct rank_watch *watch)
 void watch_freeze(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
-    watch->hook.deaf = true;
+    watch->hook.frozen = true;
 }
 
 void watch_close(struct rank_watch *watch)

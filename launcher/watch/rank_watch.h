@@ -1,6 +1,5 @@
-/* Watches one attempt's ranks: gathers what is known of them, warns, and says when the attempt
- * has failed. The judgements themselves are health/ranks/heartbeat.h's and
- * health/ranks/root_cause.h's. */
+/* Watches one attempt's ranks: collects their state, warns, and says when the attempt has failed.
+ * The rules are in health/ranks/heartbeat.h and health/ranks/root_cause.h. */
 #pragma once
 
 #include "base/cause.h"
@@ -15,14 +14,15 @@ struct rank_watch {
     struct rank_state *states;
     size_t count;
     const struct tmpdir *tmpdir;
-    unsigned *touches; /* of each heartbeat file, at the last look */
+    unsigned *touches; /* of each heartbeat file, at the last check */
     struct hook hook;
     struct heartbeat heartbeat;
     struct oom_counters oom;
     double began; /* by loop_now */
-    double next_look;
-    struct liveness_change pending; /* on a silent rank; it waits for the ranks' stacks */
-    enum liveness suspicion;        /* of a stall or a hang, for launcher/watch/hang_check.h */
+    double next_check;
+    struct liveness_change
+        pending;             /* of a silent rank; handled once the ranks' stacks have arrived */
+    enum liveness suspected; /* a stall or a hang, for launcher/watch/hang_check.h */
     double stacks_due;
     bool death_seen;         /* on this node */
     const char *store_death; /* how PyTorch's store was killed, or NULL */
@@ -36,24 +36,29 @@ void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks
                 const struct tmpdir *tmpdir);
 /* Call while the ranks run. Returns whether they must now be stopped. */
 bool watch_step(struct rank_watch *watch);
-/* After a victim's death on another node: returns whether the ranks have had their say. */
-bool watch_collect_errors(struct rank_watch *watch);
-/* Brings the witnesses up to date with the hook, the heartbeat files and /proc. */
-void watch_look(struct rank_watch *watch);
+/* After a rank has failed on any node. Its error may be secondary, so the other ranks get `delay`
+ * to report theirs. Returns whether that time is over. */
+bool watch_collect_errors(struct rank_watch *watch,
+                          double (*delay)(const struct rank_state *, size_t));
+/* The state letter in /proc of the process that reports for a rank, or 0. */
+char watch_process_state(const struct rank_watch *watch, const struct rank_state *state);
+/* Updates the rank states from the hook, the heartbeat files and /proc. */
+void watch_refresh(struct rank_watch *watch);
 void watch_ask_stacks(struct rank_watch *watch);
-/* Whether all that will answer have, or their time is up. */
-bool watch_stacks_are_in(const struct rank_watch *watch);
+/* Whether every rank that can send a stack has sent it, or the time is up. */
+bool watch_has_stacks(const struct rank_watch *watch);
 /* Seconds since this node's ranks last made progress; 0 after Ctrl-Z. */
-double watch_stillness(const struct rank_watch *watch);
-/* Ends the attempt for this reason, unless it has one. `rank` is the one at fault, or -1. */
+double watch_seconds_without_progress(const struct rank_watch *watch);
+/* Ends the attempt for this reason, unless it already has a reason. `rank` is the one at fault, or
+ * -1. */
 void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const char *format, ...)
     PRINTF_LIKE(4, 5);
 /* Whether a rank has ended with an error, without being told to stop. */
 bool watch_any_failed(struct rank_watch *watch);
 /* Ends the attempt if a rank is waiting for a store that will never answer. */
 void watch_store_gone(struct rank_watch *watch);
-/* Closes the evidence, just before the ranks are told to stop. */
+/* Ignores further messages of the hook. Call just before the ranks are told to stop. */
 void watch_freeze(struct rank_watch *watch);
-/* Brings the witnesses up to date with the ranks' processes. */
+/* Updates the rank states with which ranks are running, and how the others ended. */
 void watch_sync(struct rank_watch *watch);
 void watch_close(struct rank_watch *watch);

@@ -47,12 +47,10 @@ static char *describe(const struct stacks *stacks, const struct rank_watch *watc
     AUTO_FREE struct rank_state *then = xcalloc(watch->count, sizeof *then);
     for (size_t i = 0; i < watch->count; i++) {
         json_t *stack = json_array_get(stacks->seen, i);
-        struct proc proc = {0};
         then[i] = watch->states[i];
         then[i].answered = json_is_array(stack);
         then[i].stack = then[i].answered ? stack : NULL;
-        proc_read(then[i].beating ? then[i].reporter : watch->ranks->items[i].child.pid, &proc);
-        then[i].suspended = proc.state == 'T';
+        then[i].suspended = watch_process_state(watch, &watch->states[i]) == 'T';
     }
     struct text text = {0};
     if (watch->plan->config->exec && !watch->states[0].beating)
@@ -77,14 +75,14 @@ char *stacks_gather(struct stacks *stacks, struct rank_watch *watch)
         *stacks = (struct stacks){json_array(), clock_now() + SECONDS_TO_ANSWER};
         for (size_t i = 0; i < watch->count; i++)
             json_array_append_new(stacks->seen, json_null());
-        /* Asking again would void the answers on which a verdict is about to rest. */
+        /* Asking again would discard the answers that a failure report is waiting for. */
         if (watch->pending.kind == LIVENESS_NOTHING && !watch->death_seen)
             hook_ask_stacks(&watch->hook);
     }
     bool complete = true;
     for (size_t i = 0; i < watch->count; i++) {
         const struct rank_state *rank = &watch->states[i];
-        /* Kept, since the next beat of a rank that makes progress has no stack. */
+        /* Kept, since the next heartbeat of a rank that makes progress has no stack. */
         if (rank->answered && rank->stack)
             json_array_set(stacks->seen, i, rank->stack);
         complete &=

@@ -1,5 +1,5 @@
-/* Where every rank is now, for `gpulaunch stacks`. It sends no signal: the hook's thread answers,
- * and of a rank without one /proc shows the processes. */
+/* Where every rank is now, for `gpulaunch stacks`. It sends no signal: the hook's thread answers.
+ * For a rank without the hook, it lists the processes from /proc. */
 #pragma once
 
 #include "launcher/watch/rank_watch.h"

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 LISTENER = 4
-NO_SOCKET = 77  # a wrapper around the interpreter closed it; store.c starts us again without
+NO_SOCKET = 77  # a wrapper around the interpreter closed it; torch_store.c then restarts us
 
 
 def release_of(torch_init: str) -> tuple[float, ...]:
-    """Read before the import, which takes seconds. What cannot be read counts as the newest."""
+    """Read before the import, which takes seconds. An unknown version counts as the newest."""
     found = None
     with contextlib.suppress(OSError):
         text = Path(torch_init).with_name("version.py").read_text(encoding="utf-8")
@@ -56,12 +56,12 @@ def main() -> None:
             sys.exit(NO_SOCKET)
     spec = importlib.util.find_spec("torch")
     if not spec or not spec.origin:
-        # A job without torch needs no store, so this matters only if somebody calls.
+        # A job without torch needs no store, so this matters only if a rank connects.
         select.select([listener] if listener else [], [], [])
         sys.exit(f"a rank connected, but {sys.executable} has no torch; see --python")
     release = release_of(spec.origin)
     arguments = {}
-    # The one server of 2.5 that takes our socket aborts where no name server answers.
+    # In 2.5, the only server that takes our socket aborts if no name server answers.
     if listener and release >= (2, 1) and release != (2, 5):
         arguments["master_listen_fd"] = listener.detach()
     elif listener:
