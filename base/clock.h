@@ -16,7 +16,7 @@ static inline double clock_now(void)
 }
 
 /* The CPU time that this thread has used. */
-static inline double clock_worked(void)
+static inline double clock_cpu_time(void)
 {
     return clock_read(CLOCK_THREAD_CPUTIME_ID);
 }

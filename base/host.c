@@ -14,7 +14,7 @@ const char *host_name(void)
     return system.nodename;
 }
 
-struct label host_place(pid_t pid)
+struct label host_namespace_id(pid_t pid)
 {
     static struct label own;
     if (!pid && own.text[0])
@@ -32,7 +32,7 @@ struct label host_place(pid_t pid)
 
 bool host_same_boot(const char *place)
 {
-    struct label here = host_place(0);
+    struct label here = host_namespace_id(0);
     return strncmp(place, here.text, strcspn(here.text, "/") + 1) == 0;
 }
 

@@ -6,7 +6,7 @@
 const char *host_name(void);
 /* "BOOT/NETWORK": the kernel's boot id, and the network namespace of `pid` (0 for ours). Processes
  * with the same value see the same abstract sockets. A part that cannot be read is empty. */
-struct label host_place(pid_t pid);
+struct label host_namespace_id(pid_t pid);
 bool host_same_boot(const char *place);
 void random_bytes(void *bytes, size_t length);
 /* A version 4 UUID. */

@@ -76,7 +76,7 @@ void port_hold(struct port *port)
         port_renew(port, true);
 }
 
-bool port_has_caller(const struct port *port)
+bool port_has_pending_connection(const struct port *port)
 {
     return poll(&(struct pollfd){.fd = port->socket, .events = POLLIN}, 1, 0) == 1;
 }

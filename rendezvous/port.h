@@ -19,7 +19,7 @@ int port_reserve(struct port *port, int number, bool listening, struct error *er
 /* Between attempts, if it is reserved: listens on it, so that no other program can bind it. */
 void port_hold(struct port *port);
 /* Whether a connection waits to be accepted. */
-bool port_has_caller(const struct port *port);
+bool port_has_pending_connection(const struct port *port);
 void port_release(struct port *port);
 /* Adds who listens on it or has a connection from it. False if nobody does. */
 bool port_describe_user(struct text *text, int number);

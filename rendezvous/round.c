@@ -82,16 +82,16 @@ void round_node_ended(struct round *round, size_t slot)
 
 /* A fixed-size job continues with a spare node, or uses a restart to wait until the lost node is
  * started again. Not after a timeout: in such a job, an unreachable node keeps its ranks. */
-static bool survives(struct round *round, enum departure how)
+static bool survives(struct round *round, enum leave_kind how)
 {
     const struct rdzv_settings *rdzv = round->rdzv;
     if (rdzv_is_elastic(rdzv))
         return true;
-    if (rdzv->is_static || how == DEPARTURE_UNSURE)
+    if (rdzv->is_static || how == LEAVE_UNSURE)
         return false;
     if (round_present(round) >= rdzv->least)
         return true;
-    if (how == DEPARTURE_FAILED || round->lost_finished_node ||
+    if (how == LEAVE_FAILED || round->lost_finished_node ||
         (!round->restart_counted && round->restarts >= rdzv->max_restarts))
         return false;
     round->restarts += !round->restart_counted;
@@ -99,7 +99,7 @@ static bool survives(struct round *round, enum departure how)
     return true;
 }
 
-enum loss round_depart(struct round *round, size_t at, enum departure how)
+enum loss round_leave(struct round *round, size_t at, enum leave_kind how)
 {
     struct slot *slot = &round->slots[at];
     bool known = slot->leaving;
@@ -122,7 +122,7 @@ enum loss round_depart(struct round *round, size_t at, enum departure how)
     return LOSS_RESTARTS;
 }
 
-void round_vacate(struct round *round, size_t slot, double gone_by)
+void round_free_slot(struct round *round, size_t slot, double gone_by)
 {
     if (round->slots[slot].state == SLOT_MEMBER)
         round->lost_ranks_until = fmax(round->lost_ranks_until, gone_by);
@@ -229,7 +229,7 @@ enum next_action restart_rule(bool failed, bool final, int restarts, int max_res
     return failed && !final && restarts < max_restarts ? NEXT_RESTART : NEXT_END;
 }
 
-enum next_action round_conclude(struct round *round, bool failed, bool final, double now)
+enum next_action round_finish(struct round *round, bool failed, bool final, double now)
 {
     const struct rdzv_settings *rdzv = round->rdzv;
     bool all_finished = count_slots(round, SLOT_ENDED) == (size_t)round->nodes;

@@ -47,14 +47,14 @@ enum round_event {
     ROUND_NOTHING = 0,
     ROUND_STARTED,
     ROUND_GROWS,   /* the members must stop, so that a new node can join */
-    ROUND_ENDED,   /* call round_conclude */
+    ROUND_ENDED,   /* call round_finish */
     ROUND_EXPIRED, /* too few nodes joined in time */
 };
 
-enum departure {
-    DEPARTURE_CLEAN,  /* its ranks are gone when its link closes */
-    DEPARTURE_FAILED, /* likewise, but starting it again would not help */
-    DEPARTURE_UNSURE, /* it is unreachable, and its ranks may still run */
+enum leave_kind {
+    LEAVE_CLEAN,  /* its ranks are gone when its link closes */
+    LEAVE_FAILED, /* likewise, but starting it again would not help */
+    LEAVE_UNSURE, /* it is unreachable, and its ranks may still run */
 };
 enum loss { LOSS_HARMLESS, LOSS_RESTARTS, LOSS_FATAL };
 /* The numbers go over the wire. */
@@ -72,16 +72,16 @@ void round_ready(struct round *round, size_t slot);
 /* Stops the round after a failure. False if it was not running. */
 bool round_alarm(struct round *round);
 void round_node_ended(struct round *round, size_t slot);
-/* The node is leaving. It keeps its slot until round_vacate. */
-enum loss round_depart(struct round *round, size_t slot, enum departure how);
+/* The node is leaving. It keeps its slot until round_free_slot. */
+enum loss round_leave(struct round *round, size_t slot, enum leave_kind how);
 /* No rank of the node will be alive at `gone_by`. */
-void round_vacate(struct round *round, size_t slot, double gone_by);
+void round_free_slot(struct round *round, size_t slot, double gone_by);
 /* Whether the job would restart to add a new node. */
 bool round_has_room(const struct round *round);
 /* Call until it gives ROUND_NOTHING. */
 enum round_event round_step(struct round *round, double now);
 /* `final`: no restart would help. */
-enum next_action round_conclude(struct round *round, bool failed, bool final, double now);
+enum next_action round_finish(struct round *round, bool failed, bool final, double now);
 /* The nodes that have joined and are not leaving. */
 int round_present(const struct round *round);
 void round_free(struct round *round);

@@ -23,30 +23,30 @@ static json_t *node_failure(enum cause_kind kind, char *host, char *message)
     return cause_to_json(&(struct cause){kind, EXIT_SETUP, -1, -1, host, message, NULL});
 }
 
-static void handle_leave(struct server *server, struct peer *peer, enum departure how,
+static void handle_leave(struct server *server, struct peer *peer, enum leave_kind how,
                          const char *why)
 {
     AUTO_FREE char *name = members_name(server, peer);
     AUTO_FREE char *text = xformat("%s %s", name, why);
     bool is_new = !peer_slot(server, peer)->leaving && server->round.phase != ROUND_OVER;
-    enum loss loss = round_depart(&server->round, (size_t)peer->slot, how);
+    enum loss loss = round_leave(&server->round, (size_t)peer->slot, how);
     if (loss == LOSS_FATAL)
         end_job(server,
-                node_failure(how == DEPARTURE_FAILED ? CAUSE_CHECK : CAUSE_NODE, peer->name, text));
+                node_failure(how == LEAVE_FAILED ? CAUSE_CHECK : CAUSE_NODE, peer->name, text));
     else if (is_new)
         server_broadcast(server, TO_ALL, "notice", server_notice(true, text));
     if (loss == LOSS_RESTARTS)
         server_broadcast(server, TO_MEMBERS, "stop", json_object());
 }
 
-static void drop_peer(struct server *server, struct peer *peer, enum departure how, const char *why)
+static void drop_peer(struct server *server, struct peer *peer, enum leave_kind how,
+                      const char *why)
 {
     /* The node's own timeout started no later than its last message to us. */
-    double knows_at =
-        how == DEPARTURE_UNSURE ? peer->heard_at + server->rdzv->silence : server->now;
-    bool quit = how == DEPARTURE_CLEAN && peer_slot(server, peer)->leaving;
+    double knows_at = how == LEAVE_UNSURE ? peer->heard_at + server->rdzv->silence : server->now;
+    bool quit = how == LEAVE_CLEAN && peer_slot(server, peer)->leaving;
     handle_leave(server, peer, how, why);
-    round_vacate(&server->round, (size_t)peer->slot, quit ? 0 : knows_at + SECONDS_TO_KILL);
+    round_free_slot(&server->round, (size_t)peer->slot, quit ? 0 : knows_at + SECONDS_TO_KILL);
     link_close(&peer->link);
 }
 
@@ -84,8 +84,7 @@ static void handle_message(struct server *server, struct peer *peer, const json_
     } else if (strcmp(kind, "ready") == 0) {
         round_ready(&server->round, (size_t)peer->slot);
     } else if (strcmp(kind, "quit") == 0) {
-        handle_leave(server, peer,
-                     field_bool(message, "unfit") ? DEPARTURE_FAILED : DEPARTURE_CLEAN,
+        handle_leave(server, peer, field_bool(message, "unfit") ? LEAVE_FAILED : LEAVE_CLEAN,
                      field_text(message, "why"));
     } else if (peer_slot(server, peer)->state == SLOT_MEMBER &&
                field_int(message, "round") == server->round.number) {
@@ -109,7 +108,7 @@ static void serve(struct server *server, struct peer *peer)
     if (peer->slot < 0)
         admission_reject(server, peer);
     else
-        drop_peer(server, peer, closed ? DEPARTURE_CLEAN : DEPARTURE_UNSURE, why);
+        drop_peer(server, peer, closed ? LEAVE_CLEAN : LEAVE_UNSURE, why);
 }
 
 static void check_silence(struct server *server, struct peer *peer, double still)
@@ -119,7 +118,7 @@ static void check_silence(struct server *server, struct peer *peer, double still
     AUTO_FREE char *text = silence_check(&peer->silence, server->rdzv, name, server->now,
                                          peer->heard_at, may_train ? fmax(0, still) : -1);
     if (peer->silence.too_long)
-        drop_peer(server, peer, DEPARTURE_UNSURE, text);
+        drop_peer(server, peer, LEAVE_UNSURE, text);
     else if (text)
         server_broadcast(server, TO_ALL, "notice", server_notice(peer->silence.warned, text));
 }
@@ -152,9 +151,8 @@ static void check_peers(struct server *server)
 static void finish_round(struct server *server)
 {
     json_auto_t *result = exchange_reduce(server, "ended");
-    enum next_action next_action =
-        round_conclude(&server->round, *field_text(result, "kind") != '\0',
-                       field_bool(result, "final"), server->now);
+    enum next_action next_action = round_finish(&server->round, *field_text(result, "kind") != '\0',
+                                                field_bool(result, "final"), server->now);
     if (next_action == NEXT_END)
         server_stop_listening(server);
     exchange_answer(

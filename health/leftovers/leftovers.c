@@ -30,9 +30,9 @@ static void set_kind(struct process *process, enum process_kind kind, const char
 static int lock_state(const struct process *process)
 {
     AUTO_FREE char *name = xformat(JOB_LOCK_PREFIX "%s", process->job);
-    struct label its_place = host_place(process->proc.pid);
+    struct label its_place = host_namespace_id(process->proc.pid);
     const char *place = process->place ? process->place : its_place.text;
-    if (strcmp(place, host_place(0).text) == 0)
+    if (strcmp(place, host_namespace_id(0).text) == 0)
         return abstract_is_listening(name);
     AUTO_STRV struct strv held = {0};
     if (strcmp(place, its_place.text) != 0 || abstract_list(&held, name, process->proc.pid) < 0)

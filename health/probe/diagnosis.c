@@ -8,8 +8,8 @@
 /* Sets the plan's timeout, and returns the longest time that the probe may need. */
 static double set_limits(struct probe_plan *plan, const struct diagnosis *diagnosis)
 {
-    if (plan->patience > 0) {
-        double needed = diagnosis->setup + plan->patience;
+    if (plan->verify_timeout > 0) {
+        double needed = diagnosis->setup + plan->verify_timeout;
         plan->timeout = fmin(plan->timeout, diagnosis->deadline - diagnosis->now());
         return needed;
     }

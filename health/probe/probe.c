@@ -161,7 +161,7 @@ static struct probe_result check_hang(const struct probe_plan *plan,
     gpu_set_describe(&text, &behind);
     text_printf(&text, " hung while %s (stage %s): no answer within %s%s",
                 stages[last->stage].doing, stages[last->stage].name,
-                show_duration(verify_timed_out ? plan->patience : plan->timeout).text,
+                show_duration(verify_timed_out ? plan->verify_timeout : plan->timeout).text,
                 verify_timed_out ? "" : " (--check-timeout)");
     add_output(&text, last);
     return (struct probe_result){.status = PROBE_HUNG, .failure = text_take(&text)};

@@ -55,7 +55,7 @@ struct probe_plan {
     char *const *env;
     char *const *without; /* names that NCCL is not to take from nccl.conf; may be NULL */
     double timeout;
-    double patience; /* a shorter limit for the first all-reduce alone; 0 for none */
+    double verify_timeout; /* a shorter limit for the first all-reduce alone; 0 for none */
 };
 
 /* Numbered in the order in which a rank reaches them. */

@@ -47,10 +47,11 @@ static bool passes(struct search *search, const char *variables)
     search->unfinished = result.status == PROBE_INTERRUPTED;
     if (result.status != PROBE_PASSED)
         return false;
-    diagnosis->plan.patience =
-        fmin(diagnosis->plan.patience, fmax(MIN_SECONDS_PER_TRY, 3 * result.seconds[STAGE_VERIFY]));
+    diagnosis->plan.verify_timeout =
+        fmin(diagnosis->plan.verify_timeout,
+             fmax(MIN_SECONDS_PER_TRY, 3 * result.seconds[STAGE_VERIFY]));
     if (search->end > 0)
-        diagnosis->deadline = search->end - diagnosis->setup - diagnosis->plan.patience;
+        diagnosis->deadline = search->end - diagnosis->setup - diagnosis->plan.verify_timeout;
     free_at(&search->found);
     search->found = xstrdup(variables);
     search->busbw = result.busbw;
@@ -243,10 +244,11 @@ char *workaround_find_quickly(struct diagnosis *diagnosis, const struct probe_re
     search.end = diagnosis->deadline;
     for (enum probe_stage stage = STAGE_START; stage < STAGE_VERIFY; stage++)
         diagnosis->setup += hung->seconds[stage];
-    plan->patience = fmin(SECONDS_PER_TRY, plan->timeout);
+    plan->verify_timeout = fmin(SECONDS_PER_TRY, plan->timeout);
     try_all(&search, hung);
     /* The all-reduce may be only slow, and quicker with the change; so use all remaining time. */
-    plan->patience = fmax(plan->patience, search.end - diagnosis->now() - diagnosis->setup - 1);
+    plan->verify_timeout =
+        fmax(plan->verify_timeout, search.end - diagnosis->now() - diagnosis->setup - 1);
     diagnosis->deadline = INFINITY; /* a healthy job must not be refused to save time */
     return conclude(&search, search.found && passes_unchanged(&search), fix);
 }

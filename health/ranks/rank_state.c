@@ -76,7 +76,7 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
         rank_state_forget_end(state);
     state->reporter = sender;
     state->heard_at = now;
-    state->hung_up_at = 0;
+    state->disconnected_at = 0;
     if (field_bool(message, "group")) {
         state->formed_group = state->joining = true;
         state->moved_at = now;
@@ -92,10 +92,10 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
         fmax(state->longer_timeout, fmin(field_number(message, "longer_timeout"), 1e9));
 }
 
-void rank_state_hang_up(struct rank_state *state)
+void rank_state_disconnect(struct rank_state *state)
 {
     state->beating = state->touched = state->debugging = false;
-    state->hung_up_at = clock_now();
+    state->disconnected_at = clock_now();
 }
 
 void rank_state_touch(struct rank_state *state, double now)

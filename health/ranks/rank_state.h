@@ -46,7 +46,7 @@ struct rank_state {
     /* Its end. These times are clock_now's, and 0 for never. */
     json_t *exception;
     bool provisional;
-    double hung_up_at; /* when the reporter's connection ended */
+    double disconnected_at; /* when the reporter's connection ended */
     const char *usage_error;
     double failed_at;
     double left_at;
@@ -70,7 +70,7 @@ struct rank_state {
 void rank_state_init(struct rank_state *state, int rank);
 void rank_state_note(struct rank_state *state, const json_t *message, pid_t sender, double now);
 /* The reporter has exited, or exec'd, so no more heartbeats are expected. */
-void rank_state_hang_up(struct rank_state *state);
+void rank_state_disconnect(struct rank_state *state);
 void rank_state_touch(struct rank_state *state, double now);
 /* Forgets a reported exception or exit, when the rank turns out to be still running. */
 void rank_state_forget_end(struct rank_state *state);

@@ -250,8 +250,8 @@ void multinode_check_full(struct cluster *cluster, const struct local_check *loc
     struct multinode_check check = {cluster, local, &interfaces, .at_fault = -1, .err = &err};
     check.facts =
         (struct node_facts){.must_pass = true, .thorough = true, .faults = text_get(&faults)};
-    cluster_apply(cluster);
-    if (cluster_await_place(cluster, INFINITY, &err) > 0 && run(&check, findings) == 0) {
+    cluster_request_join(cluster);
+    if (cluster_await_round(cluster, INFINITY, &err) > 0 && run(&check, findings) == 0) {
         PASS(findings, CLUSTER_JOIN, "%d nodes have joined; this is node %d", node_count(&check),
              cluster_membership(cluster)->node_rank);
         cluster_idle(cluster, true);

@@ -101,9 +101,9 @@ struct probe_result preflight_probe(struct local_check *check, struct strv *fixe
     double began = loop_now();
     AUTO_TEXT struct text advice = {0};
     AUTO_FREE char *found = NULL;
-    plan->patience = FIRST_ALLREDUCE_TIMEOUT;
+    plan->verify_timeout = FIRST_ALLREDUCE_TIMEOUT;
     struct probe_result result = local_check_allreduce(check);
-    plan->patience = 0;
+    plan->verify_timeout = 0;
     bool hung = hung_in_first_allreduce(&result);
     if (hung) {
         say("the first all-reduce has not finished after %s; looking for a setting that fixes it",

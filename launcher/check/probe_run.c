@@ -87,8 +87,8 @@ static void supervise(struct run *run)
     for (double verify_end;; supervisor_wait(fmin(deadline, verify_end))) {
         collect(run);
         time_stage(run);
-        bool limited = run->plan->patience > 0 && run->stage == STAGE_VERIFY;
-        verify_end = limited ? run->stage_began + run->plan->patience : INFINITY;
+        bool limited = run->plan->verify_timeout > 0 && run->stage == STAGE_VERIFY;
+        verify_end = limited ? run->stage_began + run->plan->verify_timeout : INFINITY;
         run->verify_timed_out = loop_now() >= verify_end;
         relay_offers(run);
         size_t answered = 0;

@@ -109,7 +109,7 @@ int cluster_interrupt(struct cluster *cluster, struct error *err)
     return FAIL(err, EXIT_SETUP, "%s", *why ? why : "another node has stopped the job");
 }
 
-void cluster_apply(struct cluster *cluster)
+void cluster_request_join(struct cluster *cluster)
 {
     cluster->idle = cluster->interrupted = false;
     if (!cluster->keeps_round)
@@ -122,7 +122,7 @@ void cluster_keep_round(struct cluster *cluster)
     cluster->keeps_round = true;
 }
 
-int cluster_await_place(struct cluster *cluster, double deadline, struct error *err)
+int cluster_await_round(struct cluster *cluster, double deadline, struct error *err)
 {
     struct client *client = &cluster->client;
     while (!client->start) {
@@ -232,7 +232,7 @@ double cluster_clock_shift(const struct cluster *cluster)
     return cluster && !cluster->client.connection.server ? cluster->client.clock_offset : 0;
 }
 
-void cluster_set_stillness(struct cluster *cluster, double seconds)
+void cluster_set_stalled_for(struct cluster *cluster, double seconds)
 {
     cluster->client.still = cluster->idle ? INFINITY : seconds;
 }
@@ -242,7 +242,7 @@ void cluster_set_writing(struct cluster *cluster, bool writing)
     cluster->client.writing = writing;
 }
 
-void cluster_alarm(struct cluster *cluster, bool secondary)
+void cluster_report_failure(struct cluster *cluster, bool secondary)
 {
     if (!cluster->client.alarmed)
         client_send(&cluster->client, "alarm", json_pack("{sb}", "secondary", secondary));
@@ -274,7 +274,7 @@ json_t *cluster_end_round(struct cluster *cluster, json_t *node_report)
     return client->result ? json_incref(client->result) : cause_to_json(&client->ending);
 }
 
-void cluster_resign(struct cluster *cluster, const struct error *why)
+void cluster_leave(struct cluster *cluster, const struct error *why)
 {
     struct client *client = &cluster->client;
     struct error ignored;
@@ -282,8 +282,8 @@ void cluster_resign(struct cluster *cluster, const struct error *why)
         !cluster_is_stopping(cluster)) {
         say("this node cannot run the job; waiting up to %d s to tell the others",
             SECONDS_TO_REPORT_FAILURE);
-        cluster_apply(cluster);
-        cluster_await_place(cluster, loop_now() + SECONDS_TO_REPORT_FAILURE, &ignored);
+        cluster_request_join(cluster);
+        cluster_await_round(cluster, loop_now() + SECONDS_TO_REPORT_FAILURE, &ignored);
     }
     AUTO_FREE char *reason = xformat("cannot continue: %s", why->text);
     client_quit(client, reason, true);

@@ -38,11 +38,12 @@ struct cluster_state cluster_state(const struct cluster *cluster);
 const struct rdzv_settings *cluster_settings(const struct cluster *cluster);
 const struct membership *cluster_membership(const struct cluster *cluster);
 /* Asks to join the next round. */
-void cluster_apply(struct cluster *cluster);
-/* The next cluster_apply keeps this round, in which the nodes have only waited for their GPUs. */
+void cluster_request_join(struct cluster *cluster);
+/* The next cluster_request_join keeps this round, in which the nodes have only waited for their
+ * GPUs. */
 void cluster_keep_round(struct cluster *cluster);
 /* Gives 1 once the round has started with this node, 0 at the deadline, or -1. */
-int cluster_await_place(struct cluster *cluster, double deadline, struct error *err);
+int cluster_await_round(struct cluster *cluster, double deadline, struct error *err);
 /* Whether the round must end: for a failure or a change on any node, or a signal here. */
 bool cluster_is_stopping(const struct cluster *cluster);
 /* Returns -1, with the reason why the round must end. */
@@ -70,11 +71,11 @@ union address cluster_resolve_own_name(const struct cluster *cluster);
 double cluster_clock_shift(const struct cluster *cluster);
 
 /* For the next ping: seconds without progress, and whether stopped ranks are saving their work. */
-void cluster_set_stillness(struct cluster *cluster, double seconds);
+void cluster_set_stalled_for(struct cluster *cluster, double seconds);
 void cluster_set_writing(struct cluster *cluster, bool writing);
 /* Tell the endpoint that a rank here has failed (alarm), or that no rank runs here (idle). Only the
  * first call of each in a round has an effect. */
-void cluster_alarm(struct cluster *cluster, bool secondary);
+void cluster_report_failure(struct cluster *cluster, bool secondary);
 void cluster_idle(struct cluster *cluster, bool finished);
 /* Sends the node report, taking ownership of it, and waits for the round's result (see
  * server_reducer). NULL after a stop signal. */
@@ -82,6 +83,6 @@ json_t *cluster_end_round(struct cluster *cluster, json_t *node_report);
 
 /* Tells the other nodes why this one cannot continue. Before the first round of a fixed-size job,
  * it waits a short time for them to join, so that they fail at once and do not time out. */
-void cluster_resign(struct cluster *cluster, const struct error *why);
+void cluster_leave(struct cluster *cluster, const struct error *why);
 /* Call once the ranks are gone. `*cluster` may be NULL, and is set to NULL. */
 void cluster_close(struct cluster **cluster);

@@ -89,7 +89,7 @@ static int find_command(char *const *argv)
     int command =
         argv[1] && strcmp(path_name(argv[0]), "torchrun") != 0 ? command_find(argv[1], false) : -1;
     struct stat info;
-    if (command < 0 || !command_specs[command].yields_to_script || stat(argv[1], &info) < 0 ||
+    if (command < 0 || !command_specs[command].script_wins || stat(argv[1], &info) < 0 ||
         !S_ISREG(info.st_mode) || info.st_uid != geteuid())
         return command;
     say_always(

@@ -48,7 +48,7 @@ const struct command_spec command_specs[COMMAND_COUNT] = {
         "cleanup"},
     [COMMAND_HELP] = {"help", HELP_TOO, NULL,
         "Usage: gpulaunch help [COMMAND]\nShow how to use a command, with all of its options.\n",
-        "man usage", .yields_to_script = true},
+        "man usage", .script_wins = true},
 };
 /* clang-format on */
 

@@ -44,7 +44,7 @@ struct command_spec {
     bool launches;
     bool uses_gpus; /* it checks them, and its options end at its first argument */
     bool has_nodes;
-    bool yields_to_script; /* a script with this name is run instead, as in older releases */
+    bool script_wins; /* a script with this name is run instead, as in older releases */
 };
 
 extern const struct command_spec command_specs[COMMAND_COUNT];

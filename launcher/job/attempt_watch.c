@@ -23,12 +23,12 @@ static void check_time_limit(struct attempt *attempt)
 static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
 {
     /* If the ranks have never reported, we cannot know that they make no progress. */
-    cluster_set_stillness(cluster, heartbeat_is_armed(watch->states, watch->count)
-                                       ? watch_seconds_without_progress(watch)
-                                       : 0);
+    cluster_set_stalled_for(cluster, heartbeat_is_armed(watch->states, watch->count)
+                                         ? watch_seconds_without_progress(watch)
+                                         : 0);
     if (watch->abort_reason.kind || watch->death_seen)
-        cluster_alarm(cluster, !watch->abort_reason.kind &&
-                                   root_cause_is_elsewhere(watch->states, watch->count));
+        cluster_report_failure(cluster, !watch->abort_reason.kind &&
+                                            root_cause_is_elsewhere(watch->states, watch->count));
     struct cluster_state state = cluster_state(cluster);
     return state.over ||
            (state.stopping &&
@@ -57,7 +57,7 @@ static void watch_ranks(struct attempt *attempt)
         attempt->failed |= sync_failure(job->cluster, watch);
     store_watch(&attempt->store);
     watch->store_death = attempt->store.death;
-    if (attempt->store.gone && (attempt->store.death || port_has_caller(&job->port)))
+    if (attempt->store.gone && (attempt->store.death || port_has_pending_connection(&job->port)))
         watch_store_gone(watch);
     gpu_monitor_step(&attempt->monitor, watch);
     gpu_monitor_restart_if_killed(&attempt->monitor);

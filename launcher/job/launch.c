@@ -196,7 +196,7 @@ static int decide(struct job *job, struct error *err)
             return -1;
         say_always("%s: %s", job->cluster ? "leaving the job" : "not restarting", err->text);
         if (job->cluster) /* the others continue without this node, which keeps its own cause */
-            cluster_resign(job->cluster, err);
+            cluster_leave(job->cluster, err);
         return 0;
     }
     if (next == NEXT_NEW_NODES) {
@@ -287,7 +287,7 @@ static void note_failure(struct job *job, const struct error *err)
         cause_set(&job->cause, err->exit_code > EXIT_SIGNAL_BASE ? CAUSE_INTERRUPTED : CAUSE_CHECK,
                   err->exit_code, "%s", err->text);
     question_close(&job->library_search);
-    nodes_resign(job, err);
+    nodes_leave(job, err);
 }
 
 /* All but the first step run in the supervisor. */

@@ -39,16 +39,16 @@ int nodes_connect(struct job *job, int ranks, struct error *err)
 int nodes_join(struct job *job, struct error *err)
 {
     double end = job_deadline(job);
-    cluster_apply(job->cluster);
+    cluster_request_join(job->cluster);
     int placed =
-        cluster_await_place(job->cluster, fmin(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
+        cluster_await_round(job->cluster, fmin(end, loop_now() + SECONDS_BEFORE_QUEUED), err);
     bool releases = !placed && job->config->sharing.wait >= 0 && !job->attempts &&
                     !job->config->meeting.rdzv.is_static;
     if (releases)
         reservation_release(&job->reserved);
     if (!placed) {
         job_status_queued(job, "the other nodes");
-        placed = cluster_await_place(job->cluster, end, err);
+        placed = cluster_await_round(job->cluster, end, err);
         if (placed > 0 && job->env.items)
             job_status_starting(job);
     }
@@ -68,12 +68,12 @@ int nodes_take_result(struct job *job, struct error *err)
     return 0;
 }
 
-void nodes_resign(struct job *job, const struct error *why)
+void nodes_leave(struct job *job, const struct error *why)
 {
     /* A mistake in the command line is shown at once instead. */
     if (why->exit_code == EXIT_SETUP && !job->config->dry_run &&
         !rdzv_is_elastic(&job->config->meeting.rdzv))
         nodes_connect(job, 1, &(struct error){0});
     if (job->cluster)
-        cluster_resign(job->cluster, why);
+        cluster_leave(job->cluster, why);
 }

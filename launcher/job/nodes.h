@@ -14,4 +14,4 @@ int nodes_join(struct job *job, struct error *err);
  * the round, takes the round's result as the attempt's, and gives 0. Else gives -1. */
 int nodes_take_result(struct job *job, struct error *err);
 /* Tells the other nodes why this one cannot continue, so that they do not wait for it. */
-void nodes_resign(struct job *job, const struct error *why);
+void nodes_leave(struct job *job, const struct error *why);

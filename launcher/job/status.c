@@ -29,7 +29,7 @@ static void open_record(struct job *job)
     record->id = xstrdup(job->id.text);
     replace(&record->name, config->sharing.name);
     record->host = xstrdup(host_name());
-    record->place = xstrdup(host_place(0).text);
+    record->place = xstrdup(host_namespace_id(0).text);
     record->folder = getcwd(NULL, 0);
     record->created = clock_read(CLOCK_REALTIME);
     job->record_writer = record_writer_new(config->env, job->id.text);

@@ -134,7 +134,7 @@ void loop_turn(double deadline)
     double woke = clock_now();
     double elapsed = woke - loop.woke;
     loop.woke = woke;
-    double worked = clock_worked();
+    double worked = clock_cpu_time();
     double explained = planned + (worked - loop.worked);
     loop.worked = worked;
     elapsed = elapsed > explained + FROZEN_AFTER ? explained : elapsed;

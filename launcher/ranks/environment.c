@@ -59,7 +59,7 @@ struct strv plan_job_variables(const struct config *config, const struct allocat
         set_default(&variables, config, "DEEPSPEED_TIMEOUT", minutes);
     }
     env_set(&variables, "GPULAUNCH_JOB_ID", "%s", job_id);
-    env_set(&variables, "GPULAUNCH_JOB_PLACE", "%s", host_place(0).text);
+    env_set(&variables, "GPULAUNCH_JOB_PLACE", "%s", host_namespace_id(0).text);
     return variables;
 }
 

@@ -84,7 +84,7 @@ static bool read_one(struct record *result, const char *folder, const char *id)
     struct stat info;
     if (!load(&record, path, id) || stat(path, &info) < 0)
         return false;
-    bool here = strcmp(record.place, host_place(0).text) == 0;
+    bool here = strcmp(record.place, host_namespace_id(0).text) == 0;
     enum job_state state =
         record_is_live(&record) ? true_state(&record, here, (double)info.st_mtime) : record.state;
     if (state != record.state) {

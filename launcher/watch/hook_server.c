@@ -23,7 +23,7 @@ static void end_connection(struct hook_connection *connection)
     channel_close(&connection->channel);
     for (size_t i = 0; i < hook->count && !hook->frozen; i++)
         if (hook->states[i].reporter == connection->pid)
-            rank_state_hang_up(&hook->states[i]);
+            rank_state_disconnect(&hook->states[i]);
 }
 
 static bool read_connection(struct hook_connection *connection)

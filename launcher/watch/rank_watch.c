@@ -36,9 +36,9 @@ static bool survived_exception(const struct rank_state *state, pid_t rank)
 {
     if (!state->running && state->status == 0)
         return true;
-    if (state->reporter == rank || state->hung_up_at == 0)
+    if (state->reporter == rank || state->disconnected_at == 0)
         return false;
-    return state->running ? clock_now() > state->hung_up_at + 1
+    return state->running ? clock_now() > state->disconnected_at + 1
                           : status_exit_code(state->status) != 1;
 }
 

@@ -47,14 +47,14 @@ static void leave(struct world *world, struct node *node)
 {
     bool training = node->shutdown == TRAINING;
     bool silently = random_below(2);
-    round_depart(&world->round, node->slot, silently ? DEPARTURE_UNSURE : DEPARTURE_CLEAN);
+    round_leave(&world->round, node->slot, silently ? LEAVE_UNSURE : LEAVE_CLEAN);
     node->shutdown = training ? LEAVING : ABSENT;
     if (training && !silently)
         return;
     /* Only an elastic job's nodes keep to a lease. */
     node->ranks_until = rdzv_is_elastic(&world->rdzv) ? world->now + random_below(LEASE) : INFINITY;
     node->shutdown = training ? CUT_OFF : ABSENT;
-    round_vacate(&world->round, node->slot, world->now + LEASE);
+    round_free_slot(&world->round, node->slot, world->now + LEASE);
 }
 
 static void act(struct world *world, struct node *node)
@@ -64,7 +64,7 @@ static void act(struct world *world, struct node *node)
     if (node->shutdown == ABSENT || (node->shutdown == CUT_OFF && !has_ranks(world, node))) {
         join(world, node);
     } else if (node->shutdown == LEAVING) {
-        round_vacate(round, node->slot, 0);
+        round_free_slot(round, node->slot, 0);
         node->shutdown = ABSENT;
     } else if (node->shutdown != CUT_OFF && chance < 4 &&
                (node != world->nodes || !random_below(20))) {
@@ -114,7 +114,7 @@ static void step(struct world *world)
             check_start(world);
         if (event != ROUND_ENDED)
             continue;
-        world->failures += round_conclude(round, world->failed, false, world->now) == NEXT_RESTART;
+        world->failures += round_finish(round, world->failed, false, world->now) == NEXT_RESTART;
         world->failed = false;
         for (struct node *node = world->nodes; node < world->nodes + NODES; node++)
             node->shutdown = node->shutdown == SWEPT ? PREPARING : node->shutdown;
@@ -156,11 +156,11 @@ TEST(the_first_round_waits_for_a_last_call_and_too_few_expire)
     round_ready(&round, round_join(&round, -1, 1, false));
     ck_assert(round_step(&round, 90) == ROUND_NOTHING && round_step(&round, 119) == ROUND_NOTHING);
     ck_assert(round_step(&round, 120) == ROUND_STARTED);
-    ck_assert(round_depart(&round, 1, DEPARTURE_CLEAN) == LOSS_RESTARTS);
-    round_vacate(&round, 1, 0);
+    ck_assert(round_leave(&round, 1, LEAVE_CLEAN) == LOSS_RESTARTS);
+    round_free_slot(&round, 1, 0);
     round_node_ended(&round, 0);
     ck_assert(round_step(&round, 130) == ROUND_ENDED);
-    ck_assert(round_conclude(&round, true, false, 130) == NEXT_NEW_NODES && round.restarts == 0);
+    ck_assert(round_finish(&round, true, false, 130) == NEXT_NEW_NODES && round.restarts == 0);
     round_ready(&round, 0);
     ck_assert(round_step(&round, 229) == ROUND_NOTHING && round_step(&round, 231) == ROUND_EXPIRED);
     round_free(&round);
@@ -180,10 +180,9 @@ TEST(a_fixed_job_waits_for_a_node_only_at_the_price_of_one_restart)
         struct rdzv_settings rdzv = {.least = 4, .most = 4, .max_restarts = budget};
         struct round round;
         open_full(&round, &rdzv, 5);
-        ck_assert(round_depart(&round, 1, DEPARTURE_CLEAN) == LOSS_RESTARTS && !round.restarts);
-        ck_assert(round_depart(&round, 2, DEPARTURE_CLEAN) ==
-                  (budget ? LOSS_RESTARTS : LOSS_FATAL));
-        ck_assert(round_depart(&round, 3, DEPARTURE_CLEAN) != LOSS_FATAL);
+        ck_assert(round_leave(&round, 1, LEAVE_CLEAN) == LOSS_RESTARTS && !round.restarts);
+        ck_assert(round_leave(&round, 2, LEAVE_CLEAN) == (budget ? LOSS_RESTARTS : LOSS_FATAL));
+        ck_assert(round_leave(&round, 3, LEAVE_CLEAN) != LOSS_FATAL);
         ck_assert_int_eq(round.restarts, budget);
         round_free(&round);
     }
@@ -195,10 +194,10 @@ TEST(no_restart_waits_for_a_node_that_has_finished_and_left)
     struct round round;
     open_full(&round, &rdzv, 2);
     round.slots[1].finished = true;
-    ck_assert(round_depart(&round, 1, DEPARTURE_CLEAN) == LOSS_HARMLESS);
-    round_vacate(&round, 1, 0);
+    ck_assert(round_leave(&round, 1, LEAVE_CLEAN) == LOSS_HARMLESS);
+    round_free_slot(&round, 1, 0);
     round_node_ended(&round, 0);
-    ck_assert(round_conclude(&round, true, false, 0) == NEXT_END);
+    ck_assert(round_finish(&round, true, false, 0) == NEXT_END);
     round_free(&round);
 }
 

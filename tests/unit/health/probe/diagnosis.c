@@ -101,7 +101,7 @@ static struct probe_result run_hang(const struct probe_plan *plan)
         cured &= strchr(cure.items[i], '=') ? strv_has(&env, cure.items[i])
                                             : !env_get(plan->env, cure.items[i]);
     double needed = cured || (hang.ends > 0 && now >= hang.ends) ? 1 : hang.slow;
-    double allowed = fmin(plan->patience, plan->timeout - hang.start);
+    double allowed = fmin(plan->verify_timeout, plan->timeout - hang.start);
     struct probe_result verdict = {.status = needed <= allowed ? PROBE_PASSED : PROBE_HUNG};
     verdict.seconds[STAGE_INIT] = hang.start;
     verdict.seconds[STAGE_VERIFY] = fmin(needed, allowed);
@@ -127,7 +127,7 @@ static char *cure_at_a_launch(bool with_own_settings)
         .plan = {.gpus = {(const struct gpu *[]){&(struct gpu){.capability = -1}}, 1},
                  .env = env.items,
                  .timeout = TIMEOUT,
-                 .patience = FIRST_ALLREDUCE_TIMEOUT},
+                 .verify_timeout = FIRST_ALLREDUCE_TIMEOUT},
         .run = run_hang,
         .now = read_now,
         .deadline = 9.5 * TIMEOUT,

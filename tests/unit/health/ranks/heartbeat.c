@@ -74,7 +74,7 @@ TEST(zero_is_off_and_a_rank_that_never_reported_or_is_exiting_is_not_judged)
     rank_state_init(&ranks[1], 1);
     ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
     rank_state_touch(&ranks[1], 0);
-    rank_state_hang_up(&ranks[1]);
+    rank_state_disconnect(&ranks[1]);
     ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
 }
 
