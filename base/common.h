@@ -1,11 +1,13 @@
 /* What every file uses: the C library, allocation that cannot fail, release at the end of a scope,
- * and errors. */
+ * errors and clocks. */
 #pragma once
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <math.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdbool.h>
@@ -14,7 +16,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
 #include <sys/types.h>
+#include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
@@ -69,3 +75,28 @@ void error_set(struct error *err, int exit_code, const char *format, ...) PRINTF
 
 /* A macro, so that compilers and analysers see the -1. */
 #define FAIL(err, exit_code, ...) (error_set(err, exit_code, __VA_ARGS__), -1)
+
+/* Times are seconds in a double. INFINITY is a deadline that never comes. */
+static inline double clock_read(clockid_t clock)
+{
+    struct timespec now;
+    clock_gettime(clock, &now);
+    return (double)now.tv_sec + ((double)now.tv_nsec / 1e9);
+}
+
+static inline double clock_now(void)
+{
+    return clock_read(CLOCK_MONOTONIC);
+}
+
+/* The CPU time that this thread has used. */
+static inline double clock_cpu_time(void)
+{
+    return clock_read(CLOCK_THREAD_CPUTIME_ID);
+}
+
+static inline struct timespec clock_timespec(double seconds)
+{
+    time_t whole = (time_t)seconds;
+    return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
+}

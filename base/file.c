@@ -5,8 +5,6 @@
 #include <dirent.h>
 #include <ftw.h>
 #include <libgen.h>
-#include <poll.h>
-#include <sys/stat.h>
 
 char *file_read(const char *path_format, ...)
 {

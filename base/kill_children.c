@@ -1,10 +1,8 @@
 #include "base/kill_children.h"
 
-#include "base/clock.h"
 #include "base/shared_server.h"
 
 #include <sys/prctl.h>
-#include <sys/wait.h>
 
 void signal_child_group(pid_t child, int signal)
 {

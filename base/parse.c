@@ -2,9 +2,6 @@
 
 #include "base/text.h"
 
-#include <ctype.h>
-#include <strings.h>
-
 #define DIGITS "0123456789"
 #define LONGEST_DURATION 1e9 /* 31 years: more is a mistake, and overflows timers */
 

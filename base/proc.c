@@ -1,11 +1,9 @@
 #include "base/proc.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 
 #include <fnmatch.h>
 #include <sys/syscall.h>
-#include <sys/wait.h>
 
 /* The same on x86-64 and aarch64, and absent from old headers. */
 #ifndef SYS_pidfd_send_signal

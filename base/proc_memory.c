@@ -1,13 +1,10 @@
 /* Reads the files of /proc/PID that come from the process's memory. Such a read can block for ever,
  * if a thread of that process is stuck in a driver or file system with the memory lock. */
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "base/proc.h"
 #include "base/secret.h"
 #include "base/task.h"
-
-#include <sys/stat.h>
 
 #define SECONDS_BEHIND_A_STUCK_THREAD 0.1
 #define SECONDS_AT_MOST 3

@@ -3,9 +3,6 @@
 #include "base/parse.h"
 #include "base/text.h"
 
-#include <ctype.h>
-#include <strings.h>
-
 #define HIDDEN "(secret)"
 #define DIGITS "0123456789"
 #define NAME "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_-" DIGITS

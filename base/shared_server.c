@@ -2,9 +2,6 @@
 
 #include "base/file.h"
 
-#include <strings.h>
-#include <sys/stat.h>
-
 static struct pids own_sessions;
 static bool saw_tmux_or_screen;  /* a tmux or screen has been below us */
 static struct strv master_pipes; /* the other ends of the pipes that ssh masters hold */

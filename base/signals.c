@@ -2,7 +2,6 @@
 
 #include "base/parse.h"
 
-#include <strings.h>
 #include <sys/signalfd.h>
 
 #define NAMED(name) [SIG##name] = #name

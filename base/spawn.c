@@ -1,11 +1,9 @@
 #include "base/spawn.h"
 
-#include "base/clock.h"
 #include "base/signals.h"
 
 #include <sys/prctl.h>
 #include <sys/resource.h>
-#include <sys/wait.h>
 
 static struct rlimit inherited_files;
 

@@ -1,6 +1,5 @@
 #include "base/task.h"
 
-#include "base/clock.h"
 #include "base/common.h"
 
 #include <pthread.h>

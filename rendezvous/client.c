@@ -1,6 +1,5 @@
 #include "rendezvous/client.h"
 
-#include "base/clock.h"
 #include "rendezvous/server.h"
 
 #include <sys/epoll.h>
@@ -21,16 +20,16 @@ int client_open(struct client *client, double now, struct error *err)
 
 static void give_up(struct client *client, const char *why)
 {
-    if (!client->over)
+    if (!client->state.over)
         cause_set(&client->ending, CAUSE_NODE, EXIT_SETUP, "%s", why);
-    client->over = true;
+    client->state.over = true;
     link_close(&client->connection.link);
     link_close(&client->connection.call);
 }
 
 static bool is_connecting(const struct client *client)
 {
-    return !client->over && !client->quitting && connect_is_unfinished(&client->connection) &&
+    return !client->state.over && !client->quitting && connect_is_unfinished(&client->connection) &&
            !(client->start && client->connection.link);
 }
 
@@ -45,7 +44,7 @@ static void handle_pong(struct client *client, const json_t *message)
     }
     client->reachable_at = client->pinged_at;
     client->awaits_pong = false;
-    client->others_write = field_bool(message, "writing");
+    client->state.others_write = field_bool(message, "writing");
 }
 
 static void handle_round_message(struct client *client, const char *kind, const json_t *message)
@@ -53,17 +52,17 @@ static void handle_round_message(struct client *client, const char *kind, const 
     json_t *value = json_object_get(message, "value");
     if (strcmp(kind, "answer") == 0) {
         json_object_set(client->answers, field_text(message, "key"), value);
-    } else if (strcmp(kind, "stop") == 0 && !client->stopping) {
-        client->stopping = true;
-        client->secondary = field_bool(message, "secondary");
+    } else if (strcmp(kind, "stop") == 0 && !client->state.stopping) {
+        client->state.stopping = true;
+        client->state.secondary = field_bool(message, "secondary");
     } else if (strcmp(kind, "quiet") == 0) {
-        client->quiet = true;
+        client->state.others_run = false;
     } else if (strcmp(kind, "result") == 0 && !client->result) {
         json_int_t next = field_int(message, "next_action");
         client->result = json_incref(value);
-        client->next_action =
+        client->state.next_action =
             next == NEXT_RESTART || next == NEXT_NEW_NODES ? (enum next_action)next : NEXT_END;
-        client->next_restart = (int)field_int(message, "restarts");
+        client->state.next_restart = (int)field_int(message, "restarts");
     }
 }
 
@@ -77,8 +76,8 @@ static void handle_message(struct client *client, json_t *message)
     } else if (strcmp(kind, "start") == 0 && !client->start) {
         client->start = json_incref(message);
         fields_read(&client->membership, (struct field[])MEMBERSHIP_FIELDS, message);
-    } else if (strcmp(kind, "end") == 0 && !client->over) {
-        client->over = true;
+    } else if (strcmp(kind, "end") == 0 && !client->state.over) {
+        client->state.over = true;
         cause_from_json(&client->ending, json_object_get(message, "value"));
     } else if (client->start && field_int(message, "round") == client->membership.round) {
         handle_round_message(client, kind, message);
@@ -93,14 +92,15 @@ static void lose_endpoint(struct client *client, const char *why)
     AUTO_FREE char *text =
         xformat("%s at %s %s\nthe job cannot continue without it",
                 rdzv->is_static ? "node 0" : "the endpoint's node", endpoint, why);
-    client->cut_off = !rdzv->is_static && !client->over;
+    client->state.cut_off = !rdzv->is_static && !client->state.over;
     give_up(client, text);
 }
 
 static void check_silence(struct client *client)
 {
     const struct connection *connection = &client->connection;
-    bool may_train = !client->alarmed && !client->stopping && !client->over && !client->quitting;
+    bool may_train =
+        !client->alarmed && !client->state.stopping && !client->state.over && !client->quitting;
     AUTO_FREE char *text =
         silence_check(&client->silence, &connection->rdzv, "the endpoint's node", connection->now,
                       client->reachable_at, may_train ? client->still : -1);
@@ -189,11 +189,11 @@ void client_ready(struct client *client)
     json_decref(client->result);
     client->start = client->result = NULL;
     client->membership = (struct membership){0};
-    client->next_action = NEXT_END;
+    client->state.next_action = NEXT_END;
     json_object_clear(client->answers);
-    client->stopping = client->alarmed = client->quiet = client->writing = client->sent_ready =
-        false;
-    client->ready = true;
+    client->state.stopping = client->alarmed = client->state.secondary = client->writing =
+        client->sent_ready = false;
+    client->ready = client->state.others_run = true;
     send_ready(client);
 }
 

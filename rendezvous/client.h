@@ -19,7 +19,7 @@ struct client {
     double reachable_at;
     struct silence silence;
     bool writing; /* set by the owner: its ranks have been told to stop, and are saving */
-    bool others_write;
+
     double clock_offset; /* the endpoint's clock_now minus ours */
     double clock_error;
 
@@ -27,17 +27,10 @@ struct client {
     struct membership membership; /* its `round` is 0 until this node has a place */
     json_t *start;                /* owns its strings */
     json_t *answers;              /* by key */
-    bool stopping;                /* the ranks must stop */
-    bool secondary;               /* because of a secondary error */
     bool alarmed;                 /* this node has reported a failure */
-    bool quiet;                   /* no node runs a rank */
     json_t *result;               /* the answer to "ended", once all have sent that */
-    enum next_action next_action;
-    int next_restart;
-
-    bool over; /* the job has ended for this node */
-    struct cause ending;
-    bool cut_off; /* the others may restart at any time, so kill the ranks at once */
+    struct cluster_state state;
+    struct cause ending; /* once the job is over */
 };
 
 /* The caller fills in the connection's first three members. `client` must stay in place. */

@@ -4,7 +4,6 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
-#include <strings.h>
 
 static bool is_usable(const struct ifaddrs *entry)
 {

@@ -1,12 +1,11 @@
 #include "rendezvous/link.h"
 
-#include "base/clock.h"
-
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 
 #define MOST_UNSENT (4 * WIRE_MESSAGE_MAX)
 #define LONGEST_PAUSE 5 /* seconds; in an outage, the link ends if we are frozen this long */

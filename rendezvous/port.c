@@ -5,8 +5,6 @@
 #include "base/proc.h"
 #include "rendezvous/address.h"
 
-#include <poll.h>
-
 static int bind_family(struct port *port, int family, int number)
 {
     AUTO_CLOSE int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);

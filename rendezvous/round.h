@@ -7,7 +7,6 @@
  * that its processes have ended, or be gone for certain. */
 #pragma once
 
-#include "rendezvous/settings.h"
 
 enum round_phase { ROUND_GATHERING = 0, ROUND_RUNNING, ROUND_STOPPING, ROUND_OVER };
 enum slot_state { SLOT_FREE = 0, SLOT_PREPARING, SLOT_READY, SLOT_MEMBER, SLOT_ENDED };
@@ -85,3 +84,20 @@ enum next_action round_finish(struct round *round, bool failed, bool final, doub
 /* The nodes that have joined and are not leaving. */
 int round_present(const struct round *round);
 void round_free(struct round *round);
+
+/* The current round, as one node sees it. */
+struct cluster_state {
+    bool is_endpoint;
+    bool stopping;     /* another node's ranks have failed, or the set of nodes changes */
+    bool secondary;    /* that failure is a result of another rank's */
+    bool over;         /* the job has ended for this node */
+    bool succeeded;    /* and without a failure */
+    bool cut_off;      /* the endpoint is lost; the others may restart at any time */
+    bool interrupted;  /* a wait has failed because the round was stopped */
+    bool idle;         /* this node has said that it runs no rank */
+    bool others_run;   /* some node still runs a rank */
+    bool others_write; /* some node's ranks are saving their work */
+    bool has_result;   /* all nodes have reported */
+    enum next_action next_action;
+    int next_restart;
+};

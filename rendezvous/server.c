@@ -1,7 +1,6 @@
 #include "rendezvous/server.h"
 
 #include "base/cause.h"
-#include "base/clock.h"
 
 #include <sys/epoll.h>
 #include <sys/socket.h>

@@ -1,6 +1,7 @@
 /* Reads the job's layout from srun's variables. No I/O. */
 #pragma once
 
+#include "base/strv.h"
 #include "base/text.h"
 
 enum slurm_role {
@@ -27,3 +28,7 @@ int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct erro
 
 /* Whether this process is one of srun's own tasks. */
 bool slurm_is_task(enum slurm_role role);
+
+/* Expands a list of nodes, such as "gpu[01-03,07],rack[1-2]n[1-4]", since containers have no
+ * scontrol. Fails on a list that is malformed, empty, or longer than `most`. */
+bool hostlist_expand(const char *list, size_t most, struct strv *names);

@@ -1,11 +1,9 @@
 /* Loads the CUDA runtime and NCCL, and says what they are. It needs no GPU, and opens none. */
 #include "base/channel.h"
 #include "health/checks/checks.h"
-#include "health/gpus/nccl.h"
 #include "health/gpus/nccl_log.h"
 
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 static void put(json_t *answer, const char *key, json_t *value)
 {

@@ -3,8 +3,6 @@
 #include "health/gpus/device_files.h"
 #include "health/gpus/nvml.h"
 
-#include <ctype.h>
-
 /* clang-format off */
 static const struct field gpu_fields[] = {
     FIELD(gpu, index), FIELD(gpu, pci_ordinal), FIELD(gpu, default_ordinal), FIELD(gpu, uuid),
@@ -145,6 +143,12 @@ void inventory_free(struct inventory *inventory)
     *inventory = (struct inventory){0};
 }
 
+/* Memory in use that is not the driver's, a desktop's or the MPS server's. */
+static int64_t gpu_job_memory(const struct gpu *gpu)
+{
+    return gpu->memory_used - (gpu->memory_explained > 0 ? gpu->memory_explained : 0);
+}
+
 bool gpu_holds_job(const struct gpu *gpu)
 {
     return gpu->processes.count > 0 || gpu_job_memory(gpu) > gpu_idle_memory_limit(gpu);
@@ -163,11 +167,6 @@ bool gpu_is_exclusive(const struct gpu *gpu)
 bool gpu_awaits_fabric(const struct gpu *gpu)
 {
     return gpu->fabric_state == NV_FABRIC_NOT_STARTED || gpu->fabric_state == NV_FABRIC_IN_PROGRESS;
-}
-
-int64_t gpu_job_memory(const struct gpu *gpu)
-{
-    return gpu->memory_used - (gpu->memory_explained > 0 ? gpu->memory_explained : 0);
 }
 
 int64_t gpu_idle_memory_limit(const struct gpu *gpu)

@@ -98,9 +98,7 @@ bool gpu_holds_job(const struct gpu *gpu);
 bool gpu_is_exclusive(const struct gpu *gpu);
 /* The fabric manager has not set it up yet. */
 bool gpu_awaits_fabric(const struct gpu *gpu);
-/* Memory in use that is not the driver's, a desktop's or the MPS server's. */
-int64_t gpu_job_memory(const struct gpu *gpu);
-/* How much of that can be there with no job. */
+/* How much memory can be in use with no job, beyond a desktop's and the MPS server's. */
 int64_t gpu_idle_memory_limit(const struct gpu *gpu);
 /* Memory in use that is not that of a listed process for which `counts` is true. -1 if unknown. */
 int64_t gpu_unexplained_memory(const struct gpu *gpu,
@@ -133,3 +131,9 @@ void gpu_set_free(struct gpu_set *set);
  * step, then {"inventory"}. A message with no depth is answered with CUDA's {"order"}: of the
  * visible cards, or with "all_cards" of all. */
 int inventory_helper_main(void);
+
+/* The helper that watches the job's GPUs through NVML while the ranks run.
+ *
+ * It is sent {"uuids": [...]}, and sends {"gpu": POSITION, "xid": CODE} for each Xid event and
+ * {"gpu": POSITION, "processes": [...]} every few seconds. */
+int monitor_helper_main(void);

@@ -1,6 +1,5 @@
 /* Reads the inventory from NVML, in a process of its own. It creates no CUDA context. */
 #include "base/channel.h"
-#include "base/clock.h"
 #include "health/gpus/cuda.h"
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"

@@ -1,7 +1,5 @@
-#include "health/gpus/monitor_helper.h"
-
 #include "base/channel.h"
-#include "base/clock.h"
+#include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"
 
 #define LOOK_EVERY_MS 3000

@@ -1,5 +1,4 @@
 /* The health readings of one GPU. One that the card or the driver does not support is left out. */
-#include "base/clock.h"
 #include "base/file.h"
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"

@@ -1,5 +1,4 @@
 /* Who uses a GPU, and how much of its memory can be in use although no job is there. */
-#include "base/clock.h"
 #include "base/file.h"
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"

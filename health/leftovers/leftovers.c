@@ -3,7 +3,95 @@
 #include "base/abstract_socket.h"
 #include "base/host.h"
 #include "health/leftovers/ancestors.h"
-#include "health/leftovers/process_groups.h"
+
+enum grouping {
+    BY_JOB,
+    BY_JOB_AND_RANK,
+    BY_JOB_AND_SESSION,
+    BY_USER, /* those that hold a GPU, have overwritten their variables and have no launcher */
+    BY_NAME, /* those whose variables cannot be read */
+    BY_NAME_AND_USER,
+};
+
+/* Records whether no value, one, or several different ones were added. */
+struct variety {
+    int first;
+    bool any, several;
+};
+
+struct group {
+    const struct process *launcher; /* above any member */
+    struct variety local_sizes;
+    struct variety ranks;
+    struct variety leading_ranks; /* those that lead a session */
+    bool busy;
+    unsigned long long ticks;
+
+    /* Results that leftovers.c keeps for the whole group. */
+    bool cached;
+    int missing_rank;
+    int lock;
+    const struct process *killable; /* an orphan or a leftover of this user */
+};
+
+struct groups {
+    json_t *index; /* by key */
+    struct group **items;
+    size_t count;
+};
+
+static char *key_of(enum grouping by, const struct process *process)
+{
+    switch (by) {
+    case BY_USER:
+        return xformat("%d %u", by, process_user(process));
+    case BY_NAME:
+        return xformat("%d %s", by, process->proc.name);
+    case BY_NAME_AND_USER:
+        return xformat("%d %u %s", by, process_user(process), process->proc.name);
+    case BY_JOB_AND_RANK:
+        return xformat("%d %d %d %s", by, process->local_rank, process->origin, process->job);
+    case BY_JOB_AND_SESSION:
+        return xformat("%d %d %d %s", by, process->proc.session, process->origin, process->job);
+    case BY_JOB:
+        break;
+    }
+    return xformat("%d %d %s %s", by, process->origin, process->place ? process->place : "",
+                   process->job);
+}
+
+/* The group that this process is or would be in. NULL if that is empty, unless `create`. */
+static struct group *groups_find(struct groups *groups, enum grouping by,
+                                 const struct process *process, bool create)
+{
+    AUTO_FREE char *key = key_of(by, process);
+    json_int_t position = field_int(groups->index, key);
+    if (position >= 0 || !create)
+        return position >= 0 ? groups->items[position] : NULL;
+    groups->index = groups->index ? groups->index : json_object();
+    json_object_set_new_nocheck(groups->index, key, json_integer((json_int_t)groups->count));
+    return *APPEND(groups->items, groups->count) = xcalloc(1, sizeof(struct group));
+}
+
+static void groups_free(struct groups *groups)
+{
+    for (size_t i = 0; i < groups->count; i++)
+        free(groups->items[i]);
+    free((void *)groups->items);
+    json_decref(groups->index);
+}
+
+static void variety_add(struct variety *variety, int value)
+{
+    variety->several |= variety->any && variety->first != value;
+    variety->first = variety->any ? variety->first : value;
+    variety->any = true;
+}
+
+static bool variety_has_other_than(const struct variety *variety, int value)
+{
+    return variety->several || (variety->any && variety->first != value);
+}
 
 #define IDLE_CPU_SHARE 0.01 /* of a core: what the timers of a waiting job take */
 #define IDLE_GPU_LOAD 0     /* percent */

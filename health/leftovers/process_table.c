@@ -6,8 +6,6 @@
 #include "base/shared_server.h"
 #include "health/gpus/device_files.h"
 
-#include <poll.h>
-
 #define MOST_SLEEPS 50 /* of 1 ms, in all, for processes that are in the kernel for a moment */
 
 static const char *variable(const struct strv *env, const char *name)

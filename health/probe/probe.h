@@ -8,6 +8,7 @@
 #pragma once
 
 #include "health/gpus/inventory.h"
+#include "health/gpus/nccl.h"
 
 #define PROBE_BYTES (256LL << 20)
 #define AUTO_PROBE_RESULT __attribute__((cleanup(probe_result_free)))

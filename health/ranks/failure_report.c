@@ -7,8 +7,6 @@
 #include "health/ranks/python_stack.h"
 #include "health/ranks/root_cause.h"
 
-#include <sys/wait.h>
-
 #define LONGEST_MESSAGE 16384
 #define AUTO_ALL_RANKS __attribute__((cleanup(all_ranks_free)))
 

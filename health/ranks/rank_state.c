@@ -1,6 +1,5 @@
 #include "health/ranks/rank_state.h"
 
-#include "base/clock.h"
 #include "health/ranks/python_stack.h"
 
 void rank_state_init(struct rank_state *state, int rank)

@@ -2,8 +2,6 @@
 
 #include "health/ranks/hung_rank.h"
 
-#include <sys/wait.h>
-
 #define SECONDS_FOR_STACKS 2
 #define SECONDS_TO_EXIT 5
 #define LONG_STALL 2

@@ -142,21 +142,19 @@ static int run(struct full_check *check, server_reducer *reduce, struct error *e
     return supervisor_check_stop(err) < 0 ? -1 : report(check, err);
 }
 
-int full_check_run(const struct full_check_input *input)
+int full_check_run(void *context, struct error *err)
 {
+    const struct full_check_input *input = context;
     struct full_check check = {.config = input->config, .junit = input->junit, .began = loop_now()};
     struct local_check *local = &check.node.local;
     *local = local_check_new(input->config, &check.node.inventory, input->python);
     if (input->why_no_python)
         local->libraries =
             libraries_from_json(json_pack("{so}", "problem", encode_text(input->why_no_python)));
-    struct error err;
     messages_show_progress(isatty(STDERR_FILENO));
-    int exit_code = run(&check, input->reduce, &err);
-    if (exit_code < 0)
-        say_always("%s", err.text);
+    int exit_code = run(&check, input->reduce, err);
     cluster_close(&check.cluster);
     findings_free(&check.findings);
     full_check_facts_free(&check.node);
-    return exit_code < 0 ? err.exit_code : exit_code;
+    return exit_code;
 }

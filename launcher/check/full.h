@@ -13,4 +13,4 @@ struct full_check_input {
 };
 
 /* Runs in the supervisor, and gives the exit code. */
-int full_check_run(const struct full_check_input *input);
+int full_check_run(void *input, struct error *err);

@@ -8,7 +8,6 @@
 #include "launcher/process/supervisor.h"
 #include "rendezvous/interface.h"
 
-#include <poll.h>
 #include <sys/socket.h>
 
 #define SECONDS_TO_REACH 4

@@ -18,8 +18,6 @@ struct cluster {
     struct resolver *own_name;
     struct label master;
     bool keeps_round;
-    bool idle;
-    bool interrupted;
 };
 
 static void notice(const char *text, bool warning)
@@ -68,21 +66,13 @@ struct cluster *cluster_open(const struct config *config, int ranks, server_redu
 struct cluster_state cluster_state(const struct cluster *cluster)
 {
     const struct client *client = &cluster->client;
-    return (struct cluster_state){
-        .is_endpoint = client->connection.server != NULL,
-        .stopping = client->stopping,
-        .secondary = client->stopping && client->secondary,
-        .over = client->over,
-        .succeeded = client->over && !client->ending.kind,
-        .cut_off = client->cut_off,
-        .interrupted = cluster->interrupted,
-        .idle = cluster->idle,
-        .others_run = client->connection.link && !client->quiet,
-        .others_write = client->connection.link && client->others_write,
-        .has_result = client->result != NULL,
-        .next_action = client->next_action,
-        .next_restart = client->next_restart,
-    };
+    struct cluster_state state = client->state;
+    state.is_endpoint = client->connection.server != NULL;
+    state.others_run &= client->connection.link != NULL;
+    state.others_write &= client->connection.link != NULL;
+    state.succeeded = state.over && !client->ending.kind;
+    state.has_result = client->result != NULL;
+    return state;
 }
 
 const struct rdzv_settings *cluster_settings(const struct cluster *cluster)
@@ -97,12 +87,13 @@ const struct membership *cluster_membership(const struct cluster *cluster)
 
 bool cluster_is_stopping(const struct cluster *cluster)
 {
-    return cluster->client.stopping || cluster->client.over || supervisor_stop_requests()->first;
+    return cluster->client.state.stopping || cluster->client.state.over ||
+           supervisor_stop_requests()->first;
 }
 
 int cluster_interrupt(struct cluster *cluster, struct error *err)
 {
-    cluster->interrupted = true;
+    cluster->client.state.interrupted = true;
     if (supervisor_check_stop(err) < 0)
         return -1;
     const char *why = cluster->client.ending.kind ? cluster->client.ending.message : "";
@@ -111,7 +102,7 @@ int cluster_interrupt(struct cluster *cluster, struct error *err)
 
 void cluster_request_join(struct cluster *cluster)
 {
-    cluster->idle = cluster->interrupted = false;
+    cluster->client.state.idle = cluster->client.state.interrupted = false;
     if (!cluster->keeps_round)
         client_ready(&cluster->client);
     cluster->keeps_round = false;
@@ -234,7 +225,7 @@ double cluster_clock_shift(const struct cluster *cluster)
 
 void cluster_set_stalled_for(struct cluster *cluster, double seconds)
 {
-    cluster->client.still = cluster->idle ? INFINITY : seconds;
+    cluster->client.still = cluster->client.state.idle ? INFINITY : seconds;
 }
 
 void cluster_set_writing(struct cluster *cluster, bool writing)
@@ -251,9 +242,9 @@ void cluster_report_failure(struct cluster *cluster, bool secondary)
 
 void cluster_idle(struct cluster *cluster, bool finished)
 {
-    if (!cluster->idle)
+    if (!cluster->client.state.idle)
         client_send(&cluster->client, "idle", json_pack("{sb}", "finished", finished));
-    cluster->idle = true;
+    cluster->client.state.idle = true;
     cluster->client.still = INFINITY;
 }
 
@@ -262,7 +253,7 @@ json_t *cluster_end_round(struct cluster *cluster, json_t *node_report)
     struct client *client = &cluster->client;
     cluster_idle(cluster, false);
     client_send(client, "ended", json_pack("{so}", "value", node_report));
-    for (double say_at = loop_now() + 5; !client->result && !client->over;) {
+    for (double say_at = loop_now() + 5; !client->result && !client->state.over;) {
         if (supervisor_stop_requests()->first)
             return NULL;
         if (loop_now() >= say_at) {

@@ -13,23 +13,6 @@
 
 struct cluster;
 
-/* What the endpoint has said of the current round. */
-struct cluster_state {
-    bool is_endpoint;
-    bool stopping;     /* another node's ranks have failed, or the set of nodes changes */
-    bool secondary;    /* that failure is a result of another rank's */
-    bool over;         /* the job has ended for this node */
-    bool succeeded;    /* and without a failure */
-    bool cut_off;      /* the endpoint is lost; the others may restart at any time */
-    bool interrupted;  /* a wait has failed because the round was stopped */
-    bool idle;         /* this node has said that it runs no rank */
-    bool others_run;   /* some node still runs a rank */
-    bool others_write; /* some node's ranks are saving their work */
-    bool has_result;   /* all nodes have reported */
-    enum next_action next_action;
-    int next_restart;
-};
-
 /* Begins to join, and does not wait. */
 struct cluster *cluster_open(const struct config *config, int ranks, server_reducer *reduce,
                              struct error *err);

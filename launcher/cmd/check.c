@@ -4,11 +4,6 @@
 #include "launcher/job/nodes.h"
 #include "launcher/ranks/interpreter.h"
 
-static int run(void *input)
-{
-    return full_check_run(input);
-}
-
 static int find_files(struct full_check_input *input, struct error *err)
 {
     const struct config *config = input->config;
@@ -30,7 +25,8 @@ static int find_files(struct full_check_input *input, struct error *err)
 int command_check(const struct config *config, struct error *err)
 {
     struct full_check_input input = {.config = config, .reduce = nodes_reduce};
-    int result = find_files(&input, err) < 0 ? -1 : command_supervise(config, run, &input);
+    int result =
+        find_files(&input, err) < 0 ? -1 : command_supervise(config, full_check_run, &input);
     free(input.python);
     free(input.why_no_python);
     result_file_free(&input.junit);

@@ -11,9 +11,6 @@
 #include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
 
-#include <poll.h>
-#include <strings.h>
-
 #define SECONDS_TO_WATCH 3
 #define SECONDS_AFTER_TERM 3
 #define SECONDS_AFTER_KILL 30 /* the driver is slow to free a large process */
@@ -399,17 +396,14 @@ static int clean(struct cleanup *cleanup, struct error *err)
 }
 
 /* Gives 1 if a leftover is still there, or its memory is. */
-static int run(void *context)
+static int run(void *context, struct error *err)
 {
     struct cleanup *cleanup = context;
-    struct error err;
-    int exit_code = clean(cleanup, &err);
-    if (exit_code < 0)
-        say_always("%s", err.text);
+    int exit_code = clean(cleanup, err);
     gpu_usage_free(&cleanup->seen);
     gpu_usage_free(&cleanup->after);
     free(cleanup->to_kill);
-    return exit_code < 0 ? err.exit_code : exit_code;
+    return exit_code;
 }
 
 int command_clean(const struct config *config, struct error *err)

@@ -15,7 +15,8 @@ int command_clean(const struct config *config, struct error *err);
 int idle_task_run(const struct config *config);
 
 /* For a command that starts helpers: runs `work` in a supervisor. */
-static inline int command_supervise(const struct config *config, int (*work)(void *), void *context)
+static inline int command_supervise(const struct config *config,
+                                    int (*work)(void *, struct error *), void *context)
 {
     return front_run(&(struct supervision){work, context, config->stop_signals,
                                            config->longest_shutdown, config->env});

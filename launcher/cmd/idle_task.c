@@ -1,6 +1,5 @@
 /* An extra task of srun on a node starts nothing. It exits only when the node's first task does,
  * since Slurm may be set to end a step soon after any of its tasks exits. */
-#include "base/clock.h"
 #include "base/proc.h"
 #include "launcher/cmd/commands.h"
 

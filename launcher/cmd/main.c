@@ -2,14 +2,12 @@
 #include "base/file.h"
 #include "base/secret.h"
 #include "health/checks/checks.h"
-#include "health/gpus/monitor_helper.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/config/help.h"
 #include "launcher/config/read.h"
 #include "launcher/job/launch.h"
 
 #include <sys/prctl.h>
-#include <sys/stat.h>
 
 #define HELPER_FLAG "--gpulaunch-helper="
 

@@ -142,13 +142,13 @@ static void print_json(const struct ps_view *view)
     file_write_all(STDOUT_FILENO, text, strlen(text));
 }
 
-static int run(void *context)
+static int run(void *context, struct error *err)
 {
     const struct config *config = context;
     AUTO_GPU_USAGE struct gpu_usage usage = {0};
-    struct error err;
-    if (gpu_usage_make(&usage, config, READ_MARKED, SECONDS_TO_WATCH, &err) < 0)
-        return err.exit_code;
+
+    if (gpu_usage_make(&usage, config, READ_MARKED, SECONDS_TO_WATCH, err) < 0)
+        return -1;
     AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
     struct ps_view view = {.problem = usage.inventory.problem, .jobs = read_jobs(config)};
     for (size_t i = 0; i < usage.inventory.count; i++)

@@ -1,6 +1,5 @@
 #include "launcher/cmd/ps_table.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "launcher/cmd/gpu_usage.h"

@@ -3,9 +3,6 @@
 #include "base/parse.h"
 #include "base/text.h"
 
-#include <ctype.h>
-#include <strings.h>
-
 #define DIGITS "0123456789"
 
 struct strv gpu_list_split(const char *typed)

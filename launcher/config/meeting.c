@@ -4,8 +4,6 @@
 #include "launcher/config/sections.h"
 #include "rendezvous/address.h"
 
-#include <strings.h>
-
 #define STATIC_PORT 29500
 #define C10D_PORT 29400
 

@@ -3,8 +3,6 @@
 #include "base/parse.h"
 #include "base/text.h"
 
-#include <strings.h>
-
 static const char *text_of(const struct reader *reader, enum option_id id)
 {
     return reader->failed ? NULL : reader->options->values[id];

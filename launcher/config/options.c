@@ -4,8 +4,6 @@
 #include "base/text.h"
 #include "launcher/config/gpu_syntax.h"
 
-#include <ctype.h>
-
 const struct option_spec option_specs[OPTION_COUNT] = {
 #define SECTION(id, title)
 #define OPTION(id, name, letter, value, flags, help) {name, letter, value, flags, help},

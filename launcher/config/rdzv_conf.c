@@ -3,7 +3,6 @@
 #include "launcher/config/sections.h"
 
 #include <iconv.h>
-#include <strings.h>
 
 #define LONGEST_SECRET 4096
 #define LONGEST_WAIT 1e9

@@ -4,8 +4,6 @@
 #include "base/signals.h"
 #include "launcher/config/sections.h"
 
-#include <strings.h>
-
 static void read_ranks(struct config *config, struct reader *reader)
 {
     static const char *const words[] = {

@@ -2,8 +2,6 @@
 #include "base/parse.h"
 #include "launcher/config/sections.h"
 
-#include <strings.h>
-
 #define LONGEST_NAME 100
 
 static bool is_from_variable(const struct reader *reader, enum option_id id)

@@ -1,10 +1,7 @@
 #include "launcher/console/log_file.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/text.h"
-
-#include <sys/stat.h>
 
 int log_make_folder(const char *folder, const char *private_folder)
 {

@@ -1,13 +1,10 @@
 #include "launcher/console/writer.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/secret.h"
 
-#include <poll.h>
 #include <pthread.h>
 #include <stdatomic.h>
-#include <sys/stat.h>
 
 #define KIB ((size_t)1024)
 #define MOST_QUEUED (8192 * KIB)

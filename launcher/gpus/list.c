@@ -4,8 +4,6 @@
 #include "health/gpus/visible.h"
 #include "launcher/config/gpu_syntax.h"
 
-#include <strings.h>
-
 struct selection {
     const struct inventory *inventory;
     const char *inherited; /* CUDA_VISIBLE_DEVICES, or NULL */

@@ -2,8 +2,6 @@
 
 #include "base/file.h"
 
-#include <ctype.h>
-
 #define SIZE sizeof(struct cpus)
 
 struct cpus cpus_allowed(void)

@@ -1,7 +1,6 @@
 #include "launcher/gpus/reservation.h"
 
 #include "base/abstract_socket.h"
-#include "base/clock.h"
 #include "base/host.h"
 #include "base/parse.h"
 

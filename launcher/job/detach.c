@@ -9,9 +9,6 @@
 #include "launcher/process/front.h"
 #include "launcher/records/folder.h"
 
-#include <poll.h>
-#include <sys/wait.h>
-
 /* Where the output goes if the records' folder cannot take it, now or later. */
 static struct strv spare_paths(char *const *env, const char *job_id)
 {

@@ -3,7 +3,6 @@
  * fails. */
 #pragma once
 
-#include "base/common.h"
 #include "launcher/process/subreaper.h"
 
 /* As front_run. After a good start it prints the job's id, and gives 0. In the launcher, `to_shell`

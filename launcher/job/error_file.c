@@ -4,9 +4,6 @@
 #include "base/secret.h"
 #include "launcher/process/file_task.h"
 
-#include <sys/stat.h>
-#include <time.h>
-
 /* NULL for a file that is absent or was cut short. */
 static json_t *load(const struct plan *plan, int local_rank)
 {

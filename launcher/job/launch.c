@@ -291,12 +291,11 @@ static void note_failure(struct job *job, const struct error *err)
 }
 
 /* All but the first step run in the supervisor. */
-static int supervise(void *context)
+static int supervise(void *context, struct error *err)
 {
     struct job *job = context;
-    struct error err;
-    if (run_steps(job, &err) < 0)
-        note_failure(job, &err);
+    if (run_steps(job, err) < 0)
+        note_failure(job, err);
     cluster_close(&job->cluster);
     supervisor_kill_children(SCOPE_JOB, 5);
     reservation_release(&job->reserved);

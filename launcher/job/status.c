@@ -1,6 +1,5 @@
 #include "launcher/job/status.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "base/secret.h"
@@ -8,8 +7,6 @@
 #include "launcher/job/control_server.h"
 #include "launcher/ranks/log_dir.h"
 #include "launcher/records/writer.h"
-
-#include <poll.h>
 
 static void replace(char **text, const char *value)
 {

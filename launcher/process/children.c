@@ -5,9 +5,6 @@
 #include "base/shared_server.h"
 #include "launcher/console/messages.h"
 
-#include <poll.h>
-#include <sys/wait.h>
-
 struct started {
     pid_t pid;           /* also of its session */
     struct child *child; /* NULL once it is closed */

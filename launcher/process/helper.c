@@ -1,9 +1,6 @@
 #include "launcher/process/helper.h"
 
-#include "base/clock.h"
-
 #include <sys/socket.h>
-#include <sys/wait.h>
 
 #define OUTPUT_KEPT ((size_t)8192)
 

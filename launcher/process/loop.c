@@ -1,9 +1,7 @@
 #include "launcher/process/loop.h"
 
 #include "base/abstract_socket.h"
-#include "base/clock.h"
 
-#include <poll.h>
 #include <uv.h>
 
 #define LONGEST_TURN 0.25

@@ -1,6 +1,5 @@
 #include "launcher/process/other_groups.h"
 
-#include "base/clock.h"
 #include "base/shared_server.h"
 #include "launcher/process/children.h"
 

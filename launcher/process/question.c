@@ -1,6 +1,5 @@
 #include "launcher/process/question.h"
 
-#include "base/clock.h"
 #include "launcher/console/messages.h"
 #include "launcher/process/supervisor.h"
 
@@ -39,12 +38,13 @@ json_t *question_await(struct question *question, const char *field, double time
                        struct error *err)
 {
     struct helper *helper = &question->helper;
-    if (question->problem) {
-        error_set(err, EXIT_SETUP, "%s", question->problem);
-        return NULL;
-    }
     AUTO_FREE char *stage = xstrdup("starting");
     for (double deadline = question->since + timeout;; supervisor_wait(deadline)) {
+        if (question->problem) {
+            error_set(err, EXIT_SETUP, "%s", question->problem);
+            return NULL;
+        }
+
         for (json_t *next; (next = helper_next(helper));) {
             json_auto_t *message = next;
             if (json_object_get(message, field)) {

@@ -1,13 +1,13 @@
 /* What the launcher's three processes (launcher/process/front.h) have in common. */
 #pragma once
 
-#include <signal.h>
-#include <stdbool.h>
+#include "base/common.h"
 
 #define EMERGENCY_KILL_SECONDS 30
 
 struct supervision {
-    int (*work)(void *context); /* runs in the supervisor, and gives the exit code */
+    int (*work)(void *context,
+                struct error *err); /* runs in the supervisor; the exit code, or -1 */
     void *context;
     sigset_t stop_signals;
     double longest_shutdown; /* the most time that the ranks get after a stop signal */

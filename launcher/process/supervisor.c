@@ -1,6 +1,5 @@
 #include "launcher/process/supervisor.h"
 
-#include "base/clock.h"
 #include "base/kill_children.h"
 #include "base/signals.h"
 #include "launcher/console/messages.h"
@@ -186,10 +185,12 @@ int supervisor_main(const struct supervision *supervision, int commands, int war
     if (!is_subreaper())
         say_warning("this kernel does not support subreapers: a daemon, or the child of "
                     "a rank that succeeded, may keep running after the job");
-    int exit_code = supervision->work(supervision->context);
+    int exit_code = supervision->work(supervision->context, &err);
+    if (exit_code < 0)
+        say_always("%s", err.text);
     supervisor_flush_output();
     other_groups_refresh(); /* our exit triggers the kill pipes; none may hit a shared server */
-    return exit_code;
+    return exit_code < 0 ? err.exit_code : exit_code;
 }
 
 void supervisor_wait(double deadline)

@@ -1,17 +1,14 @@
 #include "launcher/process/tmpdir.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "health/embedded.h"
 #include "launcher/process/file_task.h"
 #include "launcher/process/supervisor.h"
 
-#include <poll.h>
 #include <stdatomic.h>
 #include <sys/eventfd.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 
 #define ROOTS 4
 #define SECONDS_TO_ANSWER 3

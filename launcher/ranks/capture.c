@@ -1,13 +1,11 @@
 #include "launcher/ranks/capture.h"
 
-#include "base/clock.h"
 #include "base/secret.h"
 #include "base/spawn.h"
 #include "launcher/console/writer.h"
 #include "launcher/process/file_task.h"
 #include "launcher/ranks/stream.h"
 
-#include <poll.h>
 #include <stdatomic.h>
 #include <sys/eventfd.h>
 

@@ -4,7 +4,6 @@
 #include "base/parse.h"
 
 #include <glob.h>
-#include <sys/stat.h>
 
 static int exit_code_for(int cause)
 {

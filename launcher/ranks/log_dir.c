@@ -6,8 +6,6 @@
 #include "launcher/process/file_task.h"
 #include "launcher/records/folder.h"
 
-#include <sys/stat.h>
-
 bool logs_have_only_copy(const struct output_config *output, int ranks)
 {
     for (int rank = 0; rank < ranks; rank++)

@@ -5,8 +5,6 @@
 #include "launcher/gpus/numa.h"
 #include "launcher/process/children.h"
 
-#include <sys/wait.h>
-
 /* Binding only affects speed, so a rank that cannot be bound runs unbound. */
 static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank, bool *warned)
 {

@@ -1,6 +1,5 @@
 #include "launcher/ranks/stream.h"
 
-#include "base/clock.h"
 #include "launcher/console/messages.h"
 #include "launcher/console/writer.h"
 

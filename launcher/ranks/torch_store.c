@@ -3,7 +3,6 @@
 #include "launcher/console/messages.h"
 
 #include <sys/socket.h>
-#include <sys/wait.h>
 
 #define NO_SOCKET 77 /* as in store.py */
 

@@ -3,8 +3,6 @@
 #include "base/abstract_socket.h"
 #include "base/parse.h"
 
-#include <poll.h>
-
 #define SECONDS_TO_ANSWER 15
 
 static int connect_to(const char *id)

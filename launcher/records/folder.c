@@ -1,13 +1,9 @@
 #include "launcher/records/folder.h"
 
 #include "base/abstract_socket.h"
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/host.h"
 #include "base/parse.h"
-
-#include <strings.h>
-#include <sys/stat.h>
 
 #define SHORTEST_PREFIX 4 /* or `stop 2`, meant as GPU 2, could stop a job */
 #define STALE_SECONDS (5 * RECORD_REWRITE_SECONDS)

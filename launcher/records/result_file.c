@@ -6,9 +6,7 @@
 #include "launcher/console/messages.h"
 #include "launcher/process/file_task.h"
 
-#include <poll.h>
 #include <sys/file.h>
-#include <sys/stat.h>
 
 #define SECONDS_TO_BEGIN 5
 #define SECONDS_TO_WRITE 60

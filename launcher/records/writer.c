@@ -1,7 +1,6 @@
 #include "launcher/records/writer.h"
 
 #include "base/abstract_socket.h"
-#include "base/clock.h"
 #include "base/file.h"
 #include "launcher/console/messages.h"
 #include "launcher/process/loop.h"
@@ -9,7 +8,6 @@
 #include "launcher/records/folder.h"
 
 #include <pthread.h>
-#include <sys/stat.h>
 
 #define SECONDS_FOR_THE_DISK 3
 #define SYNC_AFTER 10 /* seconds; for a shorter job, fsync costs too much */

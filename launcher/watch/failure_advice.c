@@ -5,8 +5,6 @@
 #include "launcher/config/options.h"
 #include "rendezvous/port.h"
 
-#include <sys/wait.h>
-
 static void advise_on_capture(struct text *text, const struct rank_watch *watch,
                               const struct rank_state *rank)
 {

@@ -1,11 +1,8 @@
 #include "launcher/watch/file_timer.h"
 
-#include "base/clock.h"
 #include "base/shared_server.h"
 #include "base/signals.h"
 #include "launcher/process/file_task.h"
-
-#include <sys/stat.h>
 
 #define MOST_TIMERS 65536
 #define SECONDS_TO_ANSWER 5

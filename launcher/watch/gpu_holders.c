@@ -1,6 +1,5 @@
 #include "launcher/watch/gpu_holders.h"
 
-#include "base/clock.h"
 #include "base/kill_children.h"
 #include "base/shared_server.h"
 #include "health/gpus/device_files.h"
@@ -16,6 +15,7 @@ struct descendant {
     bool holds;   /* it holds a GPU, or has held one */
     bool trainer; /* it, or a process below it, has held a GPU */
     bool outlived_command;
+    struct oom_counters oom;     /* when it was last seen alive */
     bool trained_during_command; /* it was a trainer while the command still ran */
 };
 
@@ -33,12 +33,17 @@ static struct descendant *find(struct descendant *all, size_t count, pid_t pid)
     return NULL;
 }
 
-/* A script may stop a server that it started. While the script runs, it may use SIGKILL. */
+/* A script may stop a server that it started. While the script runs, it may use SIGKILL, but so
+ * does the OOM killer. */
 static bool was_stopped(const struct descendant *ended, int status)
 {
+    struct oom_counters before = ended->oom;
+    struct oom_counters now = oom_read();
+    bool oom = now.cgroup_kills >= 0 ? now.cgroup_kills > before.cgroup_kills
+                                     : now.host_kills > before.host_kills;
     int signal = status_exit_code(status) - EXIT_SIGNAL_BASE;
     return signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
-           (signal == SIGKILL && !ended->outlived_command);
+           (signal == SIGKILL && !ended->outlived_command && !oom);
 }
 
 /* The signal shows as pending for as long as the process takes to die. */
@@ -64,6 +69,7 @@ static void note_end(void *context, pid_t pid, int status)
     say_warning("%s", text);
     /* For example, torchrun exits with code 1 after SIGTERM. */
     bool may_have_been_stopped = ended->trained_during_command &&
+                                 status_exit_code(status) != EXIT_SIGNAL_BASE + SIGKILL &&
                                  (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
                                  (holders->command_ended_at == 0 ||
                                   loop_now() < holders->command_ended_at + SECONDS_TO_STOP);
@@ -102,10 +108,12 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
     const struct proc *job = all.items;
     size_t count = all.count;
     struct descendant *known = xcalloc(count, sizeof *known);
+    struct oom_counters oom = oom_read();
     holders->any = false;
     for (size_t i = 0; i < count; i++) {
         struct descendant *own = &known[i];
         *own = refresh(holders, &job[i]);
+        own->oom = own->trainer && is_being_killed(&job[i]) ? own->oom : oom;
         own->outlived_command |=
             !command_runs && !own->outlived_command && !is_being_killed(&job[i]);
         const struct descendant *parent = find(known, i, job[i].parent);

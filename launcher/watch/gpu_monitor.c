@@ -2,8 +2,6 @@
 
 #include "health/gpus/device_files.h"
 
-#include <sys/wait.h>
-
 #define MOST_XIDS 8
 
 static void start_helper(struct gpu_monitor *monitor)

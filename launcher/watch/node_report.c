@@ -1,6 +1,5 @@
 #include "launcher/watch/node_report.h"
 
-#include "base/clock.h"
 #include "base/host.h"
 #include "launcher/process/file_task.h"
 #include "launcher/ranks/interpreter.h"

@@ -1,6 +1,5 @@
 #include "launcher/watch/rank_watch.h"
 
-#include "base/clock.h"
 #include "health/ranks/hung_rank.h"
 #include "health/ranks/root_cause.h"
 

@@ -1,6 +1,5 @@
 #include "launcher/watch/stack_dump.h"
 
-#include "base/clock.h"
 #include "base/file.h"
 #include "base/shared_server.h"
 #include "health/ranks/hung_rank.h"

@@ -10,7 +10,6 @@
 #include "launcher/gpus/numa.h"
 #include "launcher/ranks/environment.h"
 #include "rendezvous/interface.h"
-#include "rendezvous/slurm_hostlist.h"
 #include "tests/fuzz/fuzz.h"
 
 TARGET(values)

@@ -75,3 +75,17 @@ def test_a_server_that_the_command_kills_as_it_ends_is_no_failure(lab, server):
     line = f"{trainer(lab, 's', 0, then)} & until [ -e up ]; do sleep 0.01; done; kill -9 $!"
     job = server.launch("exec", "--no-check", "sh", "-c", line)
     assert "warning" not in job.ends(0, alone=False).err
+
+
+def test_a_trainer_that_the_oom_killer_ends_while_the_command_runs_fails_the_job(lab, server):
+    vmstat = lab.write("vmstat", "nr_free_pages 1\noom_kill 0\n")
+    server.shell("mount --bind vmstat /proc/vmstat && mount -t tmpfs none /sys/fs/cgroup")
+    bad = trainer(lab, "bad", 0, "forever()", GIB)
+    line = f"(CUDA_VISIBLE_DEVICES=0 {bad} &); until [ -e done ]; do sleep 0.01; done"
+    job = server.launch("exec", "--no-check", "--gpus=2", "sh", "-c", line)
+    job.says("has taken GPU 0")
+    vmstat.write_text("nr_free_pages 1\noom_kill 1\n")
+    server.kill(lab.read("bad"))
+    job.says("held a GPU, was killed by SIGKILL")
+    lab.tell("done")
+    job.ends(137, alone=False)

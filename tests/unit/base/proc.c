@@ -1,8 +1,6 @@
 #include "base/proc.h"
 #include "tests/unit/unit.h"
 
-#include <sys/wait.h>
-
 TEST(a_pid_with_another_start_time_is_not_signalled)
 {
     pid_t child = fork();

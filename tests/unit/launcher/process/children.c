@@ -33,20 +33,20 @@ TEST(ending_a_scope_kills_only_its_own_children)
     struct child open_task;
     struct child of_job;
     struct error err;
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    size_t each = prctl(PR_SET_CHILD_SUBREAPER, 1) == 0 ? 2 : 1; /* qemu has no subreapers */
     ck_assert_int_eq(children_spawn_rank(&sleeper, &rank, &err), 0);
     ck_assert_int_eq(children_spawn_helper(&sleeper, SCOPE_TASK, &closed_task, &err), 0);
     ck_assert_int_eq(children_spawn_helper(&sleeper, SCOPE_TASK, &open_task, &err), 0);
     ck_assert_int_eq(children_spawn_helper(&sleeper, SCOPE_JOB, &of_job, &err), 0);
-    while (child_count() < 8)
+    while (child_count() < 4 * each)
         usleep(1000);
-    ck_assert_int_eq(children_count_orphans().orphans, 1);
+    ck_assert_int_eq(children_count_orphans().orphans, (int)each - 1);
 
     children_forget(&closed_task);
     end_scope(SCOPE_TASK);
-    ck_assert(child_count() == 6 && rank.running);
+    ck_assert(child_count() == 3 * each && rank.running);
     end_scope(SCOPE_ATTEMPT);
-    ck_assert(child_count() == 4 && !rank.running && open_task.running && of_job.running);
+    ck_assert(child_count() == 2 * each && !rank.running && open_task.running && of_job.running);
     end_scope(SCOPE_JOB);
     ck_assert_uint_eq(child_count(), 0);
 }
