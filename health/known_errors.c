@@ -115,10 +115,9 @@ static const struct known_error table[] = {
      "make the ranks end together, with a barrier", SECONDARY_NONE},
     {"collective-timeout",
      "timeout watchdog detected operation timeout|Operation timed out after|Watchdog caught "
-     "collective operation timeout|NCCL operation timed out|collective operation "
-     "timed out|Timed out waiting *ms for|failed to pass monitoredBarrier|wait timeout "
-     "after*keys:|Timed out after*waiting for clients|Timed out initializing process group|Socket "
-     "Timeout",
+     "collective operation timeout|NCCL operation timed out|collective operation timed out|Timed "
+     "out waiting *ms for|failed to pass monitoredBarrier|wait timeout after*keys:|Timed out "
+     "after*waiting for clients|Timed out initializing process group|Socket Timeout",
      "some rank was slow, was stuck or skipped a collective",
      "if the slow step is expected, raise --nccl-timeout; otherwise see where the missing rank is "
      "(--hang-warn); if this was the first collective, try NCCL_P2P_DISABLE=1",

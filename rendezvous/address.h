@@ -27,3 +27,16 @@ int address_dial(union address address, int port);
 /* Takes "host", "host:port", "[v6]:port" or a bare IPv6 address. Gives the host, which may be
  * empty, or NULL for a bad port. `port` is left alone if none is given. */
 char *endpoint_parse(const char *text, int *port);
+
+struct resolved {
+    union address addresses[8];
+    size_t count;
+    const char *problem; /* if there are none */
+};
+
+/* Resolves a name on a separate thread, since a name server may take minutes to time out. */
+struct resolver *resolver_start(const char *name);
+/* NULL until it is known. */
+const struct resolved *resolver_result(const struct resolver *resolver);
+/* Does not wait. `*resolver` may be NULL, and is set to NULL. */
+void resolver_drop(struct resolver **resolver);

@@ -29,7 +29,7 @@ struct client {
     json_t *answers;              /* by key */
     bool alarmed;                 /* this node has reported a failure */
     json_t *result;               /* the answer to "ended", once all have sent that */
-    struct cluster_state state;
+    struct round_status state;
     struct cause ending; /* once the job is over */
 };
 

@@ -7,7 +7,6 @@
 
 #include "base/host.h"
 #include "rendezvous/interface.h"
-#include "rendezvous/resolver.h"
 #include "rendezvous/server.h"
 
 #include <sys/epoll.h>

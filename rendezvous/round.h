@@ -7,6 +7,7 @@
  * that its processes have ended, or be gone for certain. */
 #pragma once
 
+#include "rendezvous/settings.h"
 
 enum round_phase { ROUND_GATHERING = 0, ROUND_RUNNING, ROUND_STOPPING, ROUND_OVER };
 enum slot_state { SLOT_FREE = 0, SLOT_PREPARING, SLOT_READY, SLOT_MEMBER, SLOT_ENDED };
@@ -86,7 +87,7 @@ int round_present(const struct round *round);
 void round_free(struct round *round);
 
 /* The current round, as one node sees it. */
-struct cluster_state {
+struct round_status {
     bool is_endpoint;
     bool stopping;     /* another node's ranks have failed, or the set of nodes changes */
     bool secondary;    /* that failure is a result of another rank's */

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "base/listener.h"
+#include "rendezvous/address.h"
 #include "rendezvous/link.h"
+#include "rendezvous/port.h"
 #include "rendezvous/round.h"
 
 struct peer {

@@ -125,11 +125,10 @@ static void add_case(struct text *out, const char *id, const struct finding *fin
 char *findings_as_junit(const struct findings *findings)
 {
     struct text out = {0};
-    text_printf(
-        &out,
-        "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites time=\"%.3f\">\n  <testsuite "
-        "name=\"gpulaunch check\" time=\"%.3f\" hostname=\"",
-        findings->seconds, findings->seconds);
+    text_printf(&out,
+                "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites time=\"%.3f\">\n  "
+                "<testsuite name=\"gpulaunch check\" time=\"%.3f\" hostname=\"",
+                findings->seconds, findings->seconds);
     add_xml(&out, host_name());
     text_printf(&out, "\" tests=\"%zu\" failures=\"%zu\" errors=\"0\" skipped=\"%zu\">\n",
                 FINDING_COUNT - findings_count(findings, STATUS_NONE),

@@ -204,15 +204,14 @@ static void check_use(struct findings *findings, const struct gpu *gpu, bool for
              gpu_label(gpu).text);
     } else if (gpu_is_busy(gpu)) {
         gpu_describe_users(&users, gpu);
-        finding_list_gpu(
-            WARN(findings, GPU_USERS,
-                 forced ? "check again when it is idle"
-                        : "check again when it is idle, choose others with --gpus, or give "
-                          "--force-check",
-                 "%s is in use by %s, so %s", gpu_label(gpu).text, users.data,
-                 forced ? "the bandwidth may be too low"
-                        : "its status is checked, but no test runs on it"),
-            STATUS_WARN, gpu);
+        finding_list_gpu(WARN(findings, GPU_USERS,
+                              forced ? "check again when it is idle"
+                                     : "check again when it is idle, choose others with --gpus, or "
+                                       "give --force-check",
+                              "%s is in use by %s, so %s", gpu_label(gpu).text, users.data,
+                              forced ? "the bandwidth may be too low"
+                                     : "its status is checked, but no test runs on it"),
+                         STATUS_WARN, gpu);
     } else if (gpu->processes.known || gpu->memory_used >= 0) {
         PASS(findings, GPU_USERS, "nobody is using them");
     }

@@ -2,7 +2,7 @@
  * in every release. tests/unit/declarations.cc compares it with the real headers. */
 #pragma once
 
-#include "base/dl.h"
+#include "health/gpus/dl.h"
 
 enum {
     CU_SUCCESS = 0,

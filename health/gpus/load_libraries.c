@@ -10,6 +10,30 @@
 #define DRIVER_SYMBOL(need, result, name, parameters) DL_##need(struct cuda_driver, name)
 #define NCCL_SYMBOL(need, result, name, parameters) DL_##need(struct nccl, name)
 
+/* The table ends in a NULL name. The library stays loaded. An optional symbol may be NULL. */
+static int dl_load(const char *file, const struct dl_symbol *symbols, void *table,
+                   struct error *err)
+{
+    void *library = dlopen(file, RTLD_NOW | RTLD_LOCAL);
+    if (!library)
+        return FAIL(err, EXIT_NOT_FOUND, "%s", dlerror());
+    for (; symbols->name; symbols++) {
+        void *address = dlsym(library, symbols->name);
+        if (!address && symbols->required)
+            return FAIL(err, EXIT_SETUP, "%s has no %s", file, symbols->name);
+        memcpy((char *)table + symbols->offset, &address, sizeof address);
+    }
+    return 0;
+}
+
+const char *dl_path(const void *table)
+{
+    void *address;
+    Dl_info info;
+    memcpy(&address, table, sizeof address);
+    return dladdr(address, &info) ? info.dli_fname : "";
+}
+
 int nvml_load(struct nvml *nvml, struct error *err)
 {
     static const struct dl_symbol symbols[] = {NVML_FUNCTIONS(NVML_SYMBOL){0}};

@@ -2,8 +2,8 @@
  * tests/unit/declarations.cc compares it with the real nvml.h. */
 #pragma once
 
-#include "base/dl.h"
 #include "base/json.h"
+#include "health/gpus/dl.h"
 
 enum {
     NV_SUCCESS = 0,

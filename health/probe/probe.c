@@ -45,7 +45,7 @@ struct strv probe_environment(const struct probe_plan *plan)
     /* It names the root of the job's own communicator, maybe on another node. */
     env_unset(&env, "NCCL_COMM_ID");
     for (char *const *name = plan->without; name && *name; name++)
-        env_set(&env, *name, "%s", ""); /* see leave_out_settings in probe_session.c */
+        env_set(&env, *name, "%s", ""); /* see leave_out_settings in probe_helper.c */
     return env;
 }
 

@@ -1,8 +1,11 @@
-/* One rank of the probe: verifies every element of an all-reduce, then has it measured. */
+/* One rank of the probe. It verifies every element of an all-reduce, then measures like nccl-tests:
+ * warm up, barrier, queue all rounds, wait once, and take the mean. */
+#include "base/channel.h"
 #include "health/gpus/nccl_log.h"
 #include "health/gpus/nvml.h"
 #include "health/probe/probe.h"
-#include "health/probe/probe_session.h"
+
+#include <sched.h>
 
 struct buffers {
     float *send;
@@ -10,19 +13,190 @@ struct buffers {
     size_t count;
 };
 
-/* Measures like nccl-tests: warm up, barrier, queue all rounds, wait once, and take the mean. */
-
 #define MOST_ROUNDS 20
 #define MOST_SLICES 120
 #define COPY_ROUNDS 4
+
+struct session {
+    struct channel channel;
+    json_t *request;
+    int rank;
+    int ranks;
+    struct cudart cuda;
+    struct nccl nccl;
+    nc_comm comm;
+    cu_stream stream;
+};
+
+#define CUDA_CALL(session, function, ...)                                                          \
+    check_cuda(session, #function, (session)->cuda.function(__VA_ARGS__))
+#define NCCL_CALL(session, function, ...)                                                          \
+    check_nccl(session, #function, (session)->nccl.function(__VA_ARGS__))
+
+/* `flag`, if not NULL, is set to true in the error message. */
+PRINTF_LIKE(2, 3)
+static _Noreturn void fail(const char *flag, const char *format, ...)
+{
+    FORMAT_ARGUMENTS(text, format);
+    json_t *message = json_pack("{so}", "error", encode_text(text));
+    if (flag)
+        json_object_set_new(message, flag, json_true());
+    fflush(NULL);
+    channel_send(CHANNEL_FD, message);
+    /* Exiting now would make the peers report broken connections before this is read. */
+    char byte;
+    while (read(CHANNEL_FD, &byte, 1) > 0)
+        ;
+    _exit(1);
+}
+
+/* A library that we found by ourselves may not be the job's, so it is not a fault if it is too new
+ * for the driver. */
+static const char *flag_if_too_new(const struct session *session, const char *library, bool too_new)
+{
+    return too_new && !*field_text(session->request, library) ? "missing" : NULL;
+}
+
+static void check_cuda(const struct session *session, const char *call, int result)
+{
+    if (result != CU_SUCCESS)
+        fail(flag_if_too_new(session, "cudart", result == CU_DRIVER_TOO_OLD),
+             "%s: %s (CUDA error %d)", call, session->cuda.cudaGetErrorString(result), result);
+}
+
+static void check_nccl(const struct session *session, const char *call, int result)
+{
+    const struct nccl *nccl = &session->nccl;
+    /* With NCCL_COMM_BLOCKING=0 in the user's environment, any call may return early. */
+    while (result == NC_IN_PROGRESS &&
+           nccl->ncclCommGetAsyncError(session->comm, &result) == NC_SUCCESS)
+        sched_yield();
+    if (result == NC_SUCCESS)
+        return;
+    const char *detail = nccl->ncclGetLastError ? nccl->ncclGetLastError(session->comm) : NULL;
+    bool detailed = detail && *detail;
+    fail(flag_if_too_new(session, "nccl",
+                         detailed && strstr(detail, "driver version is insufficient")),
+         "%s: %s%s%s", call, nccl->ncclGetErrorString(result), detailed ? "\nNCCL says: " : "",
+         detailed ? detail : "");
+}
+
+/* Waits for the stream, watching for errors that NCCL reports only on request. */
+static void session_wait(const struct session *session)
+{
+    int result;
+    while ((result = session->cuda.cudaStreamQuery(session->stream)) == CU_NOT_READY) {
+        int late = NC_SUCCESS;
+        NCCL_CALL(session, ncclCommGetAsyncError, session->comm, &late);
+        check_nccl(session, "ncclCommGetAsyncError", late);
+        sched_yield();
+    }
+    check_cuda(session, "cudaStreamQuery", result);
+}
+
+static json_t *gather(struct session *session, json_t *offer)
+{
+    channel_send(CHANNEL_FD, json_pack("{so}", "offer", offer));
+    json_auto_t *reply = channel_receive(&session->channel);
+    if (!reply)
+        _exit(1);
+    return json_incref(json_object_get(reply, "offers"));
+}
+
+/* The least and the greatest of all ranks' values. Each is also a barrier. */
+static double least(struct session *session, double value)
+{
+    json_auto_t *offers = gather(session, json_real(value));
+    for (size_t i = 0; i < json_array_size(offers); i++)
+        value = fmin(value, json_number_value(json_array_get(offers, i)));
+    return value;
+}
+
+static double greatest(struct session *session, double value)
+{
+    return -least(session, -value);
+}
+
+static void load_libraries(struct session *session)
+{
+    struct error err;
+    channel_announce("load");
+    if (cudart_load(&session->cuda, field_text(session->request, "cudart"), &err) < 0 ||
+        nccl_load(&session->nccl, field_text(session->request, "nccl"), &err) < 0)
+        fail(err.exit_code == EXIT_NOT_FOUND ? "missing" : NULL, "%s", err.text);
+    bool complete = session->cuda.cudaMallocHost && session->nccl.ncclAllGather &&
+                    session->nccl.ncclReduceScatter && session->nccl.ncclBroadcast;
+    if (field_int(session->request, "depth") == PROBE_DEEP && !complete)
+        fail("missing", "the libraries do not have the functions that --deep needs");
+}
+
+static void open_device(struct session *session)
+{
+    channel_announce("device");
+    int device = (int)field_int(session->request, "device");
+    int count = 0;
+    CUDA_CALL(session, cudaGetDeviceCount, &count);
+    if (device >= count)
+        fail(NULL, "it should be cuda:%d, but CUDA sees %d device%s", device, count,
+             plural((size_t)count));
+    CUDA_CALL(session, cudaSetDevice, device);
+    /* A blocking stream waits for earlier copies and fills, which may still run after their calls
+     * return. */
+    CUDA_CALL(session, cudaStreamCreateWithFlags, &session->stream, CU_BLOCKING_STREAM);
+}
+
+/* NCCL always reads /etc/nccl.conf, once, into those variables that are not set. So we keep these
+ * empty until NCCL has read the file, and then remove them: for some names an empty value is not
+ * the same as none. */
+static void leave_out_settings(struct session *session)
+{
+    const json_t *names = json_object_get(session->request, "without");
+    if (json_array_size(names))
+        NCCL_CALL(session, ncclGetUniqueId, &(struct nc_id){0});
+    for (size_t i = 0; i < json_array_size(names); i++)
+        unsetenv(json_string_value(json_array_get(names, i)));
+}
+
+static void connect_ranks(struct session *session)
+{
+    struct nc_id id = {0};
+    json_t *offer = json_array();
+    if (session->rank == 0) {
+        NCCL_CALL(session, ncclGetUniqueId, &id);
+        for (size_t i = 0; i < sizeof id.bytes; i++)
+            json_array_append_new(offer, json_integer(id.bytes[i]));
+    }
+    json_auto_t *offers = gather(session, offer);
+    for (size_t i = 0; i < sizeof id.bytes; i++)
+        id.bytes[i] =
+            (unsigned char)json_integer_value(json_array_get(json_array_get(offers, 0), i));
+    NCCL_CALL(session, ncclCommInitRank, &session->comm, session->ranks, id, session->rank);
+}
+
+/* Reads the request, loads the libraries, opens the GPU and connects to the other ranks. */
+static void session_open(struct session *session)
+{
+    *session = (struct session){.channel = {.fd = CHANNEL_FD}};
+    if (!(session->request = channel_receive(&session->channel)))
+        _exit(1);
+    session->rank = (int)field_int(session->request, "rank");
+    session->ranks = (int)field_int(session->request, "ranks");
+    if (field_int(session->request, "depth") >= PROBE_TABLE)
+        nccl_log_capture();
+    load_libraries(session);
+    open_device(session);
+    channel_announce("init");
+    leave_out_settings(session);
+    connect_ranks(session);
+}
 
 enum collective { ALL_REDUCE = 0, ALL_GATHER = 1, REDUCE_SCATTER = 2, BROADCAST = 3 };
 
 static void enqueue(const struct session *session, const struct buffers *buffers,
                     enum collective collective, int rounds)
 {
-    size_t share = buffers->count / (size_t)session->ranks / 4 *
-                   4; /* NCCL is faster on multiples of 16 bytes */
+    /* NCCL is faster on multiples of 16 bytes. */
+    size_t share = buffers->count / (size_t)session->ranks / 4 * 4;
     for (int i = 0; i < rounds; i++) {
         if (collective == ALL_REDUCE)
             NCCL_CALL(session, ncclAllReduce, buffers->send, buffers->receive, buffers->count,
@@ -39,6 +213,7 @@ static void enqueue(const struct session *session, const struct buffers *buffers
     }
 }
 
+/* Gives the seconds that one round took. */
 static double timed(const struct session *session, const struct buffers *buffers,
                     enum collective collective, int rounds)
 {
@@ -48,20 +223,13 @@ static double timed(const struct session *session, const struct buffers *buffers
     return fmax(clock_now() - start, 1e-9) / rounds;
 }
 
-/* Gives the seconds that one round took. */
-static double measure_all_reduce(const struct session *session, const struct buffers *buffers,
-                                 int rounds)
-{
-    return timed(session, buffers, ALL_REDUCE, rounds);
-}
-
 static double measure(struct session *session, const struct buffers *buffers,
                       enum collective collective)
 {
     /* NCCL connects at the first use of each algorithm. A slow link then gets fewer rounds, so that
      * a measurement stays near a second. */
     timed(session, buffers, collective, 1);
-    double slowest = session_greatest(session, timed(session, buffers, collective, 1));
+    double slowest = greatest(session, timed(session, buffers, collective, 1));
     return timed(session, buffers, collective, (int)fmax(2, fmin(MOST_ROUNDS, 1 / slowest)));
 }
 
@@ -88,7 +256,7 @@ static json_t *read_under_load(struct session *session, const struct buffers *bu
                     NVML_TRY(&nvml, nvmlDeviceGetHandleByUUID, uuid, &device) == NV_SUCCESS;
     json_t *load = json_object();
     enqueue(session, buffers, ALL_REDUCE,
-            (int)fmax(2, fmin(2 * MOST_ROUNDS, 0.1 / session_greatest(session, seconds))));
+            (int)fmax(2, fmin(2 * MOST_ROUNDS, 0.1 / greatest(session, seconds))));
     if (readable)
         nvml_read_load(&nvml, device, load);
     session_wait(session);
@@ -103,7 +271,7 @@ static json_t *measure_collectives(struct session *session, const struct buffers
     json_t *busbw = json_object();
     for (enum collective collective = ALL_GATHER; collective <= BROADCAST; collective++) {
         double factor = collective == BROADCAST ? 1 : (session->ranks - 1.0) / session->ranks;
-        double seconds = session_greatest(session, measure(session, buffers, collective));
+        double seconds = greatest(session, measure(session, buffers, collective));
         json_object_set_new(
             busbw, names[collective],
             json_real((double)(buffers->count * sizeof(float)) / seconds / 1e9 * factor));
@@ -118,7 +286,7 @@ static void measure_copies(struct session *session, const struct buffers *buffer
     void *pinned;
     CUDA_CALL(session, cudaMallocHost, &pinned, bytes);
     for (int turn = 0; turn < session->ranks; turn++) {
-        session_least(session, 0);
+        least(session, 0);
         for (int up = 0; turn == session->rank && up < 2; up++) {
             double start = clock_now();
             for (int i = 0; i < COPY_ROUNDS; i++)
@@ -135,12 +303,12 @@ static void measure_copies(struct session *session, const struct buffers *buffer
 static json_t *sustain(struct session *session, const struct buffers *buffers, double seconds)
 {
     double wanted = field_number(session->request, "sustain");
-    int rounds = (int)fmax(2, fmin(1000, wanted / 30 / session_greatest(session, seconds)));
+    int rounds = (int)fmax(2, fmin(1000, wanted / 30 / greatest(session, seconds)));
     double best = INFINITY;
     double last = 1;
     double spent = 0;
     for (int slice = 0; slice < MOST_SLICES && spent < wanted; slice++) {
-        last = session_greatest(session, measure_all_reduce(session, buffers, rounds));
+        last = greatest(session, timed(session, buffers, ALL_REDUCE, rounds));
         best = fmin(best, last);
         spent += last * rounds;
     }
@@ -152,7 +320,7 @@ static void measure_all(struct session *session, const struct buffers *buffers, 
 {
     json_int_t depth = field_int(session->request, "depth");
     channel_announce("measure");
-    session_least(session, 0); /* a barrier, since the ranks finish verifying at different times */
+    least(session, 0); /* a barrier, since the ranks finish verifying at different times */
     double seconds = measure(session, buffers, ALL_REDUCE);
     json_object_set_new(result, "seconds", json_real(seconds));
     if (depth == PROBE_TABLE)
@@ -202,7 +370,7 @@ static struct buffers allocate(struct session *session)
     size_t total;
     CUDA_CALL(session, cudaMemGetInfo, &free_bytes, &total);
     /* Two buffers take half of what is free: NCCL allocates its own at the first collective. */
-    double room = session_least(session, (double)free_bytes) / 4;
+    double room = least(session, (double)free_bytes) / 4;
     size_t bytes = (size_t)field_int(session->request, "bytes");
     while ((double)bytes > room && bytes > 4096)
         bytes /= 2;
@@ -220,7 +388,7 @@ static struct buffers allocate(struct session *session)
 static void verify(const struct session *session, const struct buffers *buffers)
 {
     channel_announce("verify");
-    measure_all_reduce(session, buffers, 1);
+    timed(session, buffers, ALL_REDUCE, 1);
     AUTO_FREE float *expected = pattern(0, session->ranks - 1);
     AUTO_FREE float *got = xcalloc(CHUNK, sizeof *got);
     AUTO_FREE char *first = NULL;
@@ -234,7 +402,7 @@ static void verify(const struct session *session, const struct buffers *buffers)
                 first = xformat("element %zu is %.9g, not %.9g", at + i, got[i], expected[i]);
     }
     if (wrong)
-        session_fail("wrong", "wrong sum in %zu of %zu elements; %s", wrong, buffers->count, first);
+        fail("wrong", "wrong sum in %zu of %zu elements; %s", wrong, buffers->count, first);
 }
 
 int probe_helper_main(void)

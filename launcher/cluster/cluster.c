@@ -5,7 +5,6 @@
 #include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
 #include "rendezvous/client.h"
-#include "rendezvous/resolver.h"
 #include "rendezvous/server.h"
 
 #define SECONDS_TO_DISCONNECT 3
@@ -63,10 +62,10 @@ struct cluster *cluster_open(const struct config *config, int ranks, server_redu
     return cluster;
 }
 
-struct cluster_state cluster_state(const struct cluster *cluster)
+struct round_status cluster_state(const struct cluster *cluster)
 {
     const struct client *client = &cluster->client;
-    struct cluster_state state = client->state;
+    struct round_status state = client->state;
     state.is_endpoint = client->connection.server != NULL;
     state.others_run &= client->connection.link != NULL;
     state.others_write &= client->connection.link != NULL;

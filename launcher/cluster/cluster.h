@@ -16,7 +16,7 @@ struct cluster;
 /* Begins to join, and does not wait. */
 struct cluster *cluster_open(const struct config *config, int ranks, server_reducer *reduce,
                              struct error *err);
-struct cluster_state cluster_state(const struct cluster *cluster);
+struct round_status cluster_state(const struct cluster *cluster);
 /* Includes the endpoint's values, once this node has joined. */
 const struct rdzv_settings *cluster_settings(const struct cluster *cluster);
 const struct membership *cluster_membership(const struct cluster *cluster);

@@ -42,8 +42,7 @@ int network_check_interfaces(const struct config *config, struct error *err)
     for (size_t i = 0; i < wanted.count; i++)
         if (!strv_has(&names, wanted.items[i]))
             say_warning("GLOO_SOCKET_IFNAME names '%s', which is not an interface on this node, so "
-                        "gloo will "
-                        "not start; choose from %s",
+                        "gloo will not start; choose from %s",
                         wanted.items[i], existing);
     return 0;
 }

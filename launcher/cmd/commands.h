@@ -11,8 +11,6 @@ int command_logs(const struct config *config, struct error *err);
 int command_stacks(const struct config *config, struct error *err);
 int command_stop(const struct config *config, struct error *err);
 int command_clean(const struct config *config, struct error *err);
-/* For srun's extra tasks on a node. */
-int idle_task_run(const struct config *config);
 
 /* For a command that starts helpers: runs `work` in a supervisor. */
 static inline int command_supervise(const struct config *config,

@@ -7,6 +7,7 @@
 #include "rendezvous/settings.h"
 #include "rendezvous/slurm.h"
 
+#define AUTO_CONFIG __attribute__((cleanup(config_free)))
 #define SECRET_VARIABLE "GPULAUNCH_SECRET"
 
 enum rank_count { COUNT_DEFAULT = 0, COUNT_GIVEN, COUNT_GPUS, COUNT_CPUS, COUNT_AUTO };
@@ -117,3 +118,9 @@ struct config {
 
     struct strv strings;
 };
+
+struct options;
+/* Validates the options. The only file that it reads is the secret's. */
+int config_read(struct config *config, const struct options *options, const char *invoked_as,
+                char *const *env, struct error *err);
+void config_free(struct config *config);

@@ -1,7 +1,7 @@
 /* Reads the rendezvous options as torchrun does, or takes them from srun's variables. */
 #include "base/file.h"
 #include "base/parse.h"
-#include "launcher/config/sections.h"
+#include "launcher/config/option_values.h"
 #include "rendezvous/address.h"
 
 #define STATIC_PORT 29500

@@ -1,7 +1,6 @@
 #include "launcher/config/option_values.h"
 
 #include "base/parse.h"
-#include "base/text.h"
 
 static const char *text_of(const struct reader *reader, enum option_id id)
 {

@@ -2,6 +2,7 @@
  * was not given. After one fails the others do nothing, so callers need to check only once. */
 #pragma once
 
+#include "launcher/config/config.h"
 #include "launcher/config/options.h"
 
 struct reader {
@@ -29,3 +30,11 @@ void value_choice(struct reader *reader, enum option_id id, const char *const *c
 void value_text(struct reader *reader, enum option_id id, const char **value);
 /* With a leading ~/ expanded, which shells do not do after "--option=". */
 void value_path(struct reader *reader, enum option_id id, const char **value);
+
+/* The parts of config_read that have a file each. */
+void config_read_meeting(struct config *config, struct reader *reader);
+/* --rdzv-conf and the secret. On one node only their form is checked. */
+void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader);
+void config_read_secret(struct rdzv_settings *rdzv, struct reader *reader);
+void config_read_sharing(struct config *config, struct reader *reader);
+void config_read_output(struct output_config *output, struct reader *reader);

@@ -1,6 +1,6 @@
 /* Reads the options that say where the ranks' output goes. */
 #include "base/parse.h"
-#include "launcher/config/sections.h"
+#include "launcher/config/option_values.h"
 
 static void read_streams(struct reader *reader, enum option_id id, unsigned char *by_rank)
 {

@@ -1,6 +1,6 @@
 /* Reads --rdzv-conf, and the secret that authenticates the nodes. */
 #include "base/parse.h"
-#include "launcher/config/sections.h"
+#include "launcher/config/option_values.h"
 
 #include <iconv.h>
 

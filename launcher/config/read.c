@@ -1,8 +1,6 @@
-#include "launcher/config/read.h"
-
 #include "base/parse.h"
 #include "base/signals.h"
-#include "launcher/config/sections.h"
+#include "launcher/config/option_values.h"
 
 static void read_ranks(struct config *config, struct reader *reader)
 {

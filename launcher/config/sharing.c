@@ -1,6 +1,6 @@
 /* Reads the options for sharing a machine, such as --gpus auto, --wait and --detach. */
 #include "base/parse.h"
-#include "launcher/config/sections.h"
+#include "launcher/config/option_values.h"
 
 #define LONGEST_NAME 100
 

@@ -29,7 +29,7 @@ static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
     if (watch->abort_reason.kind || watch->death_seen)
         cluster_report_failure(cluster, !watch->abort_reason.kind &&
                                             root_cause_is_elsewhere(watch->states, watch->count));
-    struct cluster_state state = cluster_state(cluster);
+    struct round_status state = cluster_state(cluster);
     return state.over ||
            (state.stopping &&
             (!state.secondary || watch_collect_errors(watch, root_cause_delay_after_secondary)));
@@ -66,7 +66,7 @@ static void watch_ranks(struct attempt *attempt)
 static void observe_cluster(struct attempt *attempt, struct observation *seen)
 {
     struct cluster *cluster = attempt->job->cluster;
-    struct cluster_state state = cluster_state(cluster);
+    struct round_status state = cluster_state(cluster);
     bool running = attempt->shutdown.phase == PHASE_RUNNING;
     bool stopping = attempt->shutdown.phase == PHASE_STOPPING;
     if (!seen->ranks && !seen->rank_descendants && !state.idle) {
@@ -169,8 +169,7 @@ static void say_what_happens(const struct attempt *attempt, unsigned actions)
         return;
     if (actions & ACTION_SAY_LINGERING && shutdown->adopted)
         say("the command is done, but has left %s; the job continues while any of these holds a "
-            "GPU, "
-            "and for %s more (--linger)",
+            "GPU, and for %s more (--linger)",
             who.data, show_duration(shutdown->linger).text);
     else if (actions & ACTION_SAY_LINGERING)
         say("the ranks are done; waiting up to %s (--linger) for %s", left.text, who.data);

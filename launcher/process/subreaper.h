@@ -6,8 +6,7 @@
 #define EMERGENCY_KILL_SECONDS 30
 
 struct supervision {
-    int (*work)(void *context,
-                struct error *err); /* runs in the supervisor; the exit code, or -1 */
+    int (*work)(void *, struct error *); /* runs in the supervisor; the exit code, or -1 */
     void *context;
     sigset_t stop_signals;
     double longest_shutdown; /* the most time that the ranks get after a stop signal */

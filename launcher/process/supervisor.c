@@ -155,8 +155,7 @@ void supervisor_flush_output(void)
             give_up_on_console(backlog);
         } else if (late && backlog.only_copy && !announced) {
             say_always("waiting for the console to accept the last %s of output, which is not "
-                       "saved in a file; "
-                       "Ctrl-C drops it",
+                       "saved in a file; Ctrl-C drops it",
                        show_size(backlog.only_copy).text);
             announced = true;
         }

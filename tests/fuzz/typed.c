@@ -5,7 +5,7 @@
 #include "health/gpus/nccl_settings.h"
 #include "health/gpus/visible.h"
 #include "launcher/config/gpu_syntax.h"
-#include "launcher/config/read.h"
+#include "launcher/config/options.h"
 #include "launcher/gpus/list.h"
 #include "launcher/gpus/numa.h"
 #include "launcher/ranks/environment.h"

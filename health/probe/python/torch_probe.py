@@ -49,7 +49,7 @@ def join(channel: Channel, request: dict[str, Any]) -> None:
         host, port = channel.gather(None)[0]
         store = dist.TCPStore(host, port, 1, False, timeout)
     channel.send(stage="init")
-    if request["without"]:  # see leave_out_settings in probe_session.c
+    if request["without"]:  # see leave_out_settings in probe_helper.c
         torch.cuda.nccl.unique_id()  # type: ignore[no-untyped-call]
         for name in request["without"]:
             del os.environ[name]

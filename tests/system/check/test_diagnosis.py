@@ -86,7 +86,7 @@ def test_a_gpu_that_is_taken_during_the_diagnosis_is_left_alone(lab, healthy):
     for gpu in (0, 1):
         healthy.gpu(gpu, used=1000 * MIB)
     lab.kill(healthy.contexts[0][1])
-    assert "someone took a GPU" in job.ends(1).out and len(healthy.contexts) == 2
+    assert "another job started on a GPU" in job.ends(1).out and len(healthy.contexts) == 2
 
 
 def test_a_slow_gpu_is_narrowed_down(lab, healthy):

@@ -63,7 +63,7 @@ def test_a_fault_is_narrowed_down_to_its_node(lab, sites, guilty, call, do, opti
     sites[guilty].fault(call, do, gpus=ACROSS)
     nodes, jobs = launch(lab, sites, *options)
     all_end(jobs, 125)
-    assert all(f"the fault follows node {guilty} " in job.err for job in jobs)
+    assert all(f"the fault is in node {guilty} " in job.err for job in jobs)
     assert {nodes.report(n)["cause"]["kind"] for n in range(3)} == {"check"}
     assert list(lab.path.glob("n*.of*")) == []
 
@@ -83,7 +83,7 @@ def test_an_elastic_job_goes_on_without_the_faulty_node(lab, sites):
     jobs.append(nodes.start(1, env=sites[1].env))
     nodes.member(1, 4)
     nodes.forget()
-    assert "the fault follows node 2" in nodes.start(2, env=sites[2].env).ends(125, alone=False).err
+    assert "the fault is in node 2" in nodes.start(2, env=sites[2].env).ends(125, alone=False).err
     assert nodes.member(1, 4)["TORCHELASTIC_RESTART_COUNT"] == "0"
     lab.tell("done")
     all_end(jobs, 0)
@@ -121,7 +121,7 @@ def test_check_finds_a_slow_node_without_a_floor(lab, sites):
     sites[1].fault("speed", 30, gpus=ACROSS)
     for findings in check(lab, sites, 0):
         assert findings["cluster.bandwidth"]["status"] == "warn"
-        assert "the fault follows node 1" in findings["cluster.bandwidth"]["summary"]
+        assert "the fault is in node 1" in findings["cluster.bandwidth"]["summary"]
 
 
 def test_check_fails_everywhere_for_one_nodes_fault(lab, sites):

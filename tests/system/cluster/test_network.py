@@ -219,4 +219,4 @@ def test_node_0_is_told_that_the_endpoint_has_another_secret(lab, network):
     nodes = Nodes(lab, 2, backend="c10d", host="10.7.0.2")
     nodes.start(1, prefix=endpoint.prefix, env={"GPULAUNCH_SECRET": "one"})
     refused = nodes.start(0, "--node-rank=0", prefix=first.prefix, env={"GPULAUNCH_SECRET": "two"})
-    assert "has another secret" in refused.ends(125, alone=False).err
+    assert "has a different secret" in refused.ends(125, alone=False).err

@@ -56,10 +56,10 @@ def test_the_secret_is_proved_and_shown_nowhere(lab):
         lab, 2, MEMBER + "    print(os.environ)", "--verbose", "--tee=3", "--log-dir=logs"
     )
     host = nodes.host("--secret-file=secret")
-    for secret, words in [(None, "has a secret, and this"), ("wrong", "has another secret")]:
+    for secret, words in [(None, "has a secret, and this"), ("wrong", "has a different secret")]:
         refused = nodes.start(1, env={"GPULAUNCH_SECRET": secret})
         assert words in refused.ends(125, alone=False).err
-    host.says("turned away a caller from 127.0.0.1, which has another secret")
+    host.says("rejected a connection from 127.0.0.1, which has a different secret")
     guest = nodes.start(1, env={"GPULAUNCH_SECRET": SECRET})
     nodes.member(1, 2)
     assert not any("horse" in proc_file(pid, "cmdline") for pid in lab.processes())
@@ -111,7 +111,7 @@ def test_a_peers_words_stay_text(lab):
 
 @pytest.mark.parametrize(
     ("greeting", "words"),
-    [(b"gpulaunch/\1", "another version of the protocol"), (b"SSH-2.0-x\r\n", "is no gpulaunch")],
+    [(b"gpulaunch/\1", "another version of the protocol"), (b"SSH-2.0-x\r\n", "is not gpulaunch")],
 )
 def test_what_listens_is_named(lab, greeting, words):
     nodes = Nodes(lab, 2)

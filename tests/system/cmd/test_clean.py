@@ -325,7 +325,7 @@ def test_a_rank_that_has_set_its_title_is_not_missing(lab, server):
     waiting = holder(server, "waiting", 1, rank_of_torchrun(1, 2))
     lab.read("set")
     out = server.run(0, "clean", "--yes").out
-    assert f"may be of the same job as pid {waiting}" in out
+    assert f"may belong to the same job as pid {waiting}" in out
     assert {titled, waiting} <= server.alive()
 
 

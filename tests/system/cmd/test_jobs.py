@@ -265,7 +265,7 @@ def test_records_after_a_reboot_and_from_other_hosts(lab):
     states = {job["name"]: job["state"] for job in jobs(lab)}
     assert states == {"rebooted": "lost", "elsewhere": "running", "silent": "unknown"}
     assert "started on gpu-server" in run(lab, 125, "stop", "elsewhere").err
-    assert "3 jobs have an id that begins so" in run(lab, 2, "stop", "0000").err
+    assert "3 jobs have an id with this prefix" in run(lab, 2, "stop", "0000").err
 
 
 def test_damaged_records_stop_nothing(lab):

@@ -215,13 +215,13 @@ def test_a_slow_console_does_not_hold_up_a_rank_with_files(lab):
 @pytest.mark.parametrize("reads", [True, False])
 def test_the_only_copy_waits_for_its_reader_until_ctrl_c(lab, reads):
     job = lab.ranks(1, "print('line\\n' * 100_000)", "--tee", 1, stdout=subprocess.PIPE)
-    job.says("waiting for the console to take the last")
+    job.says("waiting for the console to accept the last")
     if reads:
         assert job.process.communicate()[0].count(b"line") == 100_000
         job.ends(0)
     else:
         job.signal(signal.SIGINT)
-        assert "the console has not taken the last" in job.ends(125).err
+        assert "the console is blocked, and did not accept the last" in job.ends(125).err
         job.process.stdout.close()
 
 

@@ -250,7 +250,7 @@ def test_a_waiter_outlasts_a_driver_that_fails_for_a_while(lab, node):
     job.says("waiting")
     for call in ("nvmlInit_v2", "nvmlInitWithFlags"):
         node.fault(call, 999)
-    job.says("waiting on, for up to")
+    job.says("still waiting, for up to")
     node.set(faults=[])
     node.gpu(0, processes=[])
     assert job.ends(0).out == "started\n"

@@ -137,7 +137,7 @@ def test_an_old_driver_names_its_jobs_and_its_xids(lab, host):
     job = host.train("0,1")
     job.says("GPU 0 is in use by pid 4000000, pid 4000001")
     (host.node.path / "xids").write_text("1 48\n1 45\n")
-    job.says("GPU 1 reported Xid 45: .*if another Xid came first, go by that one")
+    job.says("GPU 1 reported Xid 45: .*if another Xid came first, follow the advice for that one")
     lab.tell("go")
     job.ends(0)
 

@@ -137,7 +137,7 @@ def test_under_gvisor(release, lab, node, gvisor):
     # PR_SET_CHILD_SUBREAPER, from below timeout, since pid 1 may always ask for it.
     probe = "import ctypes; exit(ctypes.CDLL(None).prctl(36, 1))"
     no_subreapers = lab.spawn(*gvisor, "timeout", "1h", lab.python, "-c", probe).wait() != 0
-    assert ("may outlive the job" in job.err) == no_subreapers
+    assert ("may keep running after the job" in job.err) == no_subreapers
 
 
 @pytest.mark.parametrize("language", ["C.UTF-8", "C"])

@@ -1,4 +1,4 @@
-#include "launcher/config/read.h"
+#include "launcher/config/options.h"
 #include "launcher/ranks/environment.h"
 #include "tests/unit/unit.h"
 

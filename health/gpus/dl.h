@@ -1,7 +1,8 @@
 /* Fills a struct of function pointers from a shared library, by a table. */
 #pragma once
 
-#include "base/common.h"
+#include <stdbool.h>
+#include <stddef.h>
 
 struct dl_symbol {
     const char *name;
@@ -15,7 +16,5 @@ struct dl_symbol {
 #define DL_REQUIRED(type, name) {#name, offsetof(type, name), true},
 #define DL_OPTIONAL(type, name) {#name, offsetof(type, name), false},
 
-/* The table ends in a NULL name. The library stays loaded. An optional symbol may be NULL. */
-int dl_load(const char *file, const struct dl_symbol *symbols, void *table, struct error *err);
 /* The file that holds the first function of a filled table. */
 const char *dl_path(const void *table);
