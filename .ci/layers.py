@@ -56,7 +56,7 @@ def calls(build: Path, sources: list[Path]) -> Edges:
     }
     listing = subprocess.check_output(["nm", "-gPA", *objects], text=True)
     symbols = [line.rsplit(": ", 1) for line in listing.splitlines()]
-    rows = [(objects[path], *rest.split()[:2]) for path, rest in symbols]
+    rows = [(objects[path], rest.split()[0], rest.split()[1]) for path, rest in symbols]
     home = {name: module for module, name, kind in rows if kind != "U"}
     return {(module, home[name]) for module, name, kind in rows if kind == "U" and name in home}
 

@@ -89,14 +89,8 @@ static inline double clock_now(void)
     return clock_read(CLOCK_MONOTONIC);
 }
 
-/* The CPU time that this thread has used. */
-static inline double clock_cpu_time(void)
-{
-    return clock_read(CLOCK_THREAD_CPUTIME_ID);
-}
-
 static inline struct timespec clock_timespec(double seconds)
 {
-    time_t whole = (time_t)seconds;
+    const time_t whole = (time_t)seconds;
     return (struct timespec){whole, (long)((seconds - (double)whole) * 1e9)};
 }

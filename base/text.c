@@ -97,9 +97,11 @@ static void add_escaped(struct text *text, const char *raw, const char *keep, co
     }
 }
 
-void text_add_printable(struct text *text, const char *raw)
+char *printable(const char *raw)
 {
-    add_escaped(text, raw, "\n\t", "");
+    struct text text = {0};
+    add_escaped(&text, raw, "\n\t", "");
+    return text_take(&text);
 }
 
 void text_add_quoted(struct text *text, const char *word)

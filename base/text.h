@@ -23,8 +23,8 @@ void text_free(struct text *text);
 
 /* Adds one shell word. */
 void text_add_quoted(struct text *text, const char *word);
-/* Adds text for a terminal: controls other than newline and tab, and bad UTF-8, become \xNN. */
-void text_add_printable(struct text *text, const char *raw);
+/* A copy for a terminal: controls other than newline and tab, and bad UTF-8, become \xNN. */
+char *printable(const char *raw);
 /* Adds ascending or unordered numbers as "0-3,7". */
 void text_add_numbers(struct text *text, const int *numbers, size_t count);
 

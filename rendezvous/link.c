@@ -148,14 +148,14 @@ char *silence_check(struct silence *silence, const struct rdzv_settings *rdzv, c
     allowed |= silence->allowed_at > heard_at && now < silence->allowed_at + rdzv->silence;
     silence->too_long = silent && (!allowed || fmin(seconds, fmax(0, still)) >= rdzv->link_timeout);
     if (silence->too_long)
-        return xformat("has been silent for %s", show_duration(seconds).text);
+        return xformat("has not answered for %s", show_duration(seconds).text);
     if (silence->warned == silent)
         return NULL;
     silence->warned = silent;
     if (!silent)
-        return xformat("%s is no longer silent", name);
+        return xformat("%s answers again", name);
     return xformat(
-        "%s has been silent for %s; the job ends if this continues for %s and the ranks make no "
+        "%s has not answered for %s; the job ends if this continues for %s and the ranks make no "
         "progress either",
         name, show_duration(seconds).text, show_duration(rdzv->link_timeout).text);
 }

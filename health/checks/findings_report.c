@@ -15,9 +15,8 @@ enum { ID_WIDTH = 21, INDENT = 6 + ID_WIDTH };
 
 static void add_indented(struct text *out, const char *first_label, const char *raw)
 {
-    AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, raw);
-    AUTO_STRV struct strv lines = strv_split(text_get(&safe), "\n");
+    AUTO_FREE char *safe = printable(raw);
+    AUTO_STRV struct strv lines = strv_split(safe, "\n");
     for (size_t i = 0; i < lines.count; i++)
         text_printf(out, "%*s%s\n", i || *first_label ? INDENT : 0, i ? "" : first_label,
                     lines.items[i]);
@@ -90,9 +89,8 @@ char *findings_as_json(const struct findings *findings)
 
 static void add_xml(struct text *out, const char *raw)
 {
-    AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, raw);
-    for (const char *c = text_get(&safe); *c; c++) {
+    AUTO_FREE char *safe = printable(raw);
+    for (const char *c = safe; *c; c++) {
         if (starts_with(c, "\xef\xbf\xbe") || starts_with(c, "\xef\xbf\xbf"))
             c += 2; /* valid UTF-8, but not allowed in XML */
         else if (strchr("<>&\"\n", *c))

@@ -109,7 +109,7 @@ const char *ancestor_may_be_launcher(const struct process_table *table,
     if (process_user(above) != process_user(top))
         return NULL;
     if (process->origin == ORIGIN_OLD_LAUNCHER && above->proc.session == top->proc.session)
-        return "whoever started it may still be its parent";
+        return "its parent may be its launcher";
     /* systemd --user lets nobody read its mappings. */
     if (strcmp(above->proc.name, "systemd") != 0 && may_have_torch(above))
         return "its parent may have torch loaded, and so be its launcher";

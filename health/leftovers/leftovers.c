@@ -66,8 +66,9 @@ static struct group *groups_find(struct groups *groups, enum grouping by,
 {
     AUTO_FREE char *key = key_of(by, process);
     json_int_t position = field_int(groups->index, key);
-    if (position >= 0 || !create)
-        return position >= 0 ? groups->items[position] : NULL;
+    bool known = position >= 0 && groups->items;
+    if (known || !create)
+        return known ? groups->items[position] : NULL;
     groups->index = groups->index ? groups->index : json_object();
     json_object_set_new_nocheck(groups->index, key, json_integer((json_int_t)groups->count));
     return *APPEND(groups->items, groups->count) = xcalloc(1, sizeof(struct group));
@@ -138,17 +139,17 @@ static void check_ours(struct scan *scan, struct process *process)
     job->cached = lock >= 0; /* another of its processes may be where the lock can be seen */
     if (lock > 0)
         set_kind(process, PROCESS_NORMAL, "its gpulaunch job %.16s is alive", process->job);
-    else if (launcher) /* sbatch, for one, passes our mark on to a job of its own */
-        set_kind(
-            process, starts_with(launcher->proc.name, "gl-") ? PROCESS_NORMAL : PROCESS_UNSURE,
-            "it has the mark of gpulaunch job %.16s, but %s (pid %d) is still running above it",
-            process->job, launcher->proc.name, launcher->proc.pid);
+    else if (launcher) /* sbatch, for one, passes our variables on to a job of its own */
+        set_kind(process, starts_with(launcher->proc.name, "gl-") ? PROCESS_NORMAL : PROCESS_UNSURE,
+                 "it has the variables of gpulaunch job %.16s, but %s (pid %d) is still running "
+                 "above it",
+                 process->job, launcher->proc.name, launcher->proc.pid);
     else if (lock < 0)
         set_kind(process, PROCESS_UNSURE,
                  "its gpulaunch job %.16s was started in another host or container", process->job);
     else if (server)
         set_kind(process, PROCESS_ORPHAN,
-                 "it has the mark of the dead gpulaunch job %.16s, but so does every process "
+                 "it has the variables of the dead gpulaunch job %.16s, but so does every process "
                  "started in %s (pid %d), which that job started",
                  process->job, server->proc.name, server->proc.pid);
     else
@@ -294,7 +295,7 @@ static void check_rank(struct scan *scan, struct process *process)
     if (doubt) {
         set_kind(process, PROCESS_UNSURE, "no %s is above it, but %s", name, doubt);
     } else if (missing >= 0) {
-        set_kind(process, PROCESS_LEFTOVER, "its %s is gone, and so is local rank %d of its %d",
+        set_kind(process, PROCESS_LEFTOVER, "its %s has exited, and local rank %d of %d is missing",
                  name, missing, process->local_size);
     } else if (!certain) {
         set_kind(process, PROCESS_ORPHAN,

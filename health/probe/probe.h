@@ -30,8 +30,7 @@ struct libraries libraries_from_json(json_t *document);
 enum probe_depth {
     PROBE_PLAIN = 0,
     PROBE_TABLE = 1, /* also smaller sizes, the transport, and readings under load */
-    PROBE_DEEP =
-        2, /* other collectives, copies and a sustained run in place of the smaller sizes */
+    PROBE_DEEP = 2,  /* other collectives, copies and a long run, but no smaller sizes */
 };
 
 /* This node's part in a probe on several. */
@@ -71,7 +70,7 @@ enum probe_stage {
     STAGE_COLLECTIVES = 7,
     STAGE_COPIES = 8,
     STAGE_SUSTAIN = 9,
-    STAGE_COUNT
+    STAGE_COUNT = 10
 };
 
 /* What one rank has told us. */

@@ -8,7 +8,7 @@
 #define MOST_INTERFACES 3
 
 /* Numbered by how much bandwidth each costs, the cheapest first. */
-enum { MNNVL = 0, NVLS = 1, CUMEM_HOST = 2, CUMEM = 3, IB = 4, P2P = 5, SHM = 6, WORKAROUNDS };
+enum { MNNVL = 0, NVLS = 1, CUMEM_HOST = 2, CUMEM = 3, IB = 4, P2P = 5, SHM = 6, WORKAROUNDS = 7 };
 
 static const struct {
     const char *variable, *permanent_fix;

@@ -12,7 +12,7 @@
 
 #define SECONDS_TO_REACH 4
 
-enum library { NCCL = 0, GLOO = 1, LIBRARIES };
+enum library { NCCL = 0, GLOO = 1, LIBRARIES = 2 };
 static const char *const variables[] = {
     [NCCL] = "NCCL_SOCKET_IFNAME", [GLOO] = "GLOO_SOCKET_IFNAME"};
 

@@ -173,11 +173,13 @@ static int review_visibility(const struct preflight *check)
     if (check->local->inventory->count && dropped.length &&
         warn_or_fail(check, false, "CUDA_VISIBLE_DEVICES: %s", dropped.data) < 0)
         return -1;
-    if (visible.count && (size_t)check->allocation->ranks > visible.count)
-        return warn_or_fail(check, false,
-                            "%d ranks but %zu GPU%s: set_device(LOCAL_RANK) will fail on some, and "
-                            "NCCL refuses two ranks on one GPU",
-                            check->allocation->ranks, visible.count, plural(visible.count));
+    int ranks = check->allocation->ranks;
+    if (visible.count && (size_t)ranks > visible.count)
+        return warn_or_fail(
+            check, false,
+            "%d ranks but %zu GPU%s: set_device(LOCAL_RANK) will fail on some, and "
+            "NCCL refuses two ranks on one GPU; for %d idle GPUs, write --gpus auto:%d",
+            ranks, visible.count, plural(visible.count), ranks, ranks);
     return 0;
 }
 
@@ -194,10 +196,11 @@ static int choose_idle_gpus(const struct preflight *check)
         /* Memory and load alone only make it look busy. */
         if (tested ? gpu->processes.count > 0 : gpu_is_busy(gpu)) {
             gpu_describe_users(&users, gpu);
-            result =
-                warn_or_fail(check, !tested, "%s is in use by %s%s%s", gpu_label(gpu).text,
-                             users.data, tested ? "" : left_out,
-                             tested || mig || !*left_out ? "" : ", unless you give --force-check");
+            result = warn_or_fail(
+                check, !tested,
+                "%s is in use by %s%s%s; gpulaunch clean removes what dead jobs have left",
+                gpu_label(gpu).text, users.data, tested ? "" : left_out,
+                tested || mig || !*left_out ? "" : ", unless you give --force-check");
         } else if (mig) {
             result = warn_or_fail(
                 check, true, "%s is %s, and NCCL does not run between MIG slices%s",

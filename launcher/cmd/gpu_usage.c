@@ -70,8 +70,7 @@ void gpu_usage_free(struct gpu_usage *usage)
 
 void gpu_usage_print(const char *text)
 {
-    AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, text);
+    AUTO_FREE char *safe = printable(text);
     writer_flush(1);
-    file_write_all(STDOUT_FILENO, text_get(&safe), safe.length);
+    file_write_all(STDOUT_FILENO, safe, strlen(safe));
 }

@@ -155,8 +155,8 @@ int main(int argc, char **argv)
                              argv + 1 + (command >= 0), &err);
     if (exit_code >= 0)
         return exit_code;
-    if (argc > 1 && is_blank(argv[argc - 1]))
-        say_always("the last argument is only a blank: " BLANK_AFTER_BACKSLASH);
+    if (argc > 1 && ends_in_blank(argv[argc - 1]))
+        say_always("%s", BLANK_AFTER_BACKSLASH);
     say_always("%s", err.text);
     return err.exit_code;
 }

@@ -146,7 +146,6 @@ static int run(void *context, struct error *err)
 {
     const struct config *config = context;
     AUTO_GPU_USAGE struct gpu_usage usage = {0};
-
     if (gpu_usage_make(&usage, config, READ_MARKED, SECONDS_TO_WATCH, err) < 0)
         return -1;
     AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);

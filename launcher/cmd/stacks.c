@@ -24,8 +24,7 @@ int command_stacks(const struct config *config, struct error *err)
     if (!json_object_get(answer, "stacks"))
         return FAIL(err, 1, "%s has no running ranks: it is %s; see gpulaunch ps", name,
                     *state ? state : "over");
-    AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, field_text(answer, "stacks"));
-    puts(text_get(&safe));
+    AUTO_FREE char *safe = printable(field_text(answer, "stacks"));
+    puts(safe);
     return 0;
 }

@@ -11,44 +11,44 @@ const struct command_spec command_specs[COMMAND_COUNT] = {
         "Usage: gpulaunch [run] [OPTIONS] SCRIPT [ARGS...]\n"
         "Check NCCL, start one training process on each GPU, and leave nothing behind.\n\n"
         "  gpulaunch --gpus 1,2,3 tools/train.py --launcher pytorch\n",
-        "", .launches = true, .uses_gpus = true, .has_nodes = true},
+        .aliases = "", .launches = true, .uses_gpus = true, .has_nodes = true},
     [COMMAND_CHECK] = {"check", CHECK_TOO, "Test this node's GPUs and NCCL, and say what to fix",
         "Usage: gpulaunch check [OPTIONS]\n"
         "Say what is wrong with this node's NCCL setup, and how to fix it.\n"
         "The exit code is 1 if the node fails.\n\n"
         "  gpulaunch check --expect-gpus 8 --min-busbw 200 --junit check.xml\n",
-        "doctor diagnose", .uses_gpus = true, .has_nodes = true},
+        .aliases = "doctor diagnose", .uses_gpus = true, .has_nodes = true},
     [COMMAND_EXEC] = {"exec", EXEC_TOO, "Run a command that starts its own ranks, such as a shell script",
         "Usage: gpulaunch exec [OPTIONS] COMMAND [ARGS...]\n"
         "Run a command that starts its own ranks, or has none, on checked GPUs. It is\n"
         "started once, with no rank variables, and nothing is left behind.\n\n"
         "  gpulaunch exec --gpus 1,2 bash tools/dist_train.sh cfg.py 2\n"
         "  gpulaunch exec --gpus auto:4 --wait --detach accelerate launch train.py\n",
-        "", .launches = true, .uses_gpus = true},
+        .aliases = "", .launches = true, .uses_gpus = true},
     [COMMAND_PS] = {"ps", PS_TOO, "Show who uses each GPU, and your jobs",
         "Usage: gpulaunch ps [OPTIONS]\n"
         "Show who is using each GPU, and your running and recent jobs.\n",
-        "status list ls jobs top queue squeue"},
+        .aliases = "status list ls jobs top queue squeue"},
     [COMMAND_LOGS] = {"logs", LOGS_TOO, "Print a job's output",
         "Usage: gpulaunch logs [-f] [JOB]\nPrint a job's output.\n" JOB_HELP,
-        "log tail attach output"},
+        .aliases = "log tail attach output"},
     [COMMAND_STACKS] = {"stacks", STACKS_TOO, "Show the Python line that each rank is at",
         "Usage: gpulaunch stacks [JOB]\n"
         "Show where each rank of a job is now. The job keeps running.\n" JOB_HELP,
-        "stack dump where"},
+        .aliases = "stack dump where"},
     [COMMAND_STOP] = {"stop", STOP_TOO, "Stop a job",
         "Usage: gpulaunch stop [JOB...]\n"
         "End a job as SIGTERM does, and return when nothing of it is left.\n" JOB_HELP,
-        "kill cancel scancel abort"},
+        .aliases = "kill cancel scancel abort"},
     [COMMAND_CLEAN] = {"clean", CLEAN_TOO, "Kill what dead jobs left on the GPUs",
         "Usage: gpulaunch clean [OPTIONS] [PID...]\n"
         "Show what dead jobs left on the GPUs, and kill it if you answer yes.\n"
         "Orphaned ranks that still work are killed only if you give their pids.\n\n"
         "  gpulaunch clean --gpus 0,1 --yes\n",
-        "cleanup"},
+        .aliases = "cleanup"},
     [COMMAND_HELP] = {"help", HELP_TOO, NULL,
         "Usage: gpulaunch help [COMMAND]\nShow how to use a command, with all of its options.\n",
-        "man usage", .script_wins = true},
+        .aliases = "man usage", .script_wins = true},
 };
 /* clang-format on */
 

@@ -76,6 +76,7 @@ struct config {
     enum command command_id;
     const char *invoked_as;
     char *const *env;
+    struct strv exec_options; /* the typed options that exec takes too */
 
     const char *gpus; /* as typed; checked later against the GPUs that exist */
     const char *gpus_source;

@@ -54,8 +54,8 @@ static void print_options(enum command command)
         print_option(&option_specs[id], true);
     }
     if (long_list)
-        puts("\nA DURATION is 90, 0.5, 90s, 10m, 2h, 1h30m, 2d or HH:MM:SS. An option can also\n"
-             "be set as the variable GPULAUNCH_<NAME>, or PET_<NAME> if torchrun has it.");
+        puts("\nA DURATION is 90, 0.5, 90s, 10m, 2h, 1h30m, 2d or HH:MM:SS. Most options can\n"
+             "also be set as the variable GPULAUNCH_<NAME>, or PET_<NAME> if torchrun has it.");
 }
 
 void help_print_short(void)
@@ -66,7 +66,7 @@ void help_print_short(void)
         if (option_specs[id].flags & COMMON)
             print_option(&option_specs[id], false);
     print_commands();
-    puts("\nMore: gpulaunch help COMMAND, gpulaunch --help-all, man gpulaunch");
+    puts("More: gpulaunch help COMMAND, gpulaunch --help-all, man gpulaunch");
 }
 
 void help_print_command(enum command command)

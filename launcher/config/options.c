@@ -103,7 +103,7 @@ static bool is_option(const char *word)
 static bool is_pid(const struct options *options, const char *word)
 {
     const char *list = options->values[OPT_GPUS];
-    return options->command == COMMAND_CLEAN && isdigit((unsigned char)*word) && *list &&
+    return options->command == COMMAND_CLEAN && isdigit((unsigned char)*word) && list && *list &&
            !strchr(",-", list[strlen(list) - 1]);
 }
 
@@ -195,8 +195,8 @@ static int refuse_option(const struct option_spec *spec, enum command command, s
 {
     AUTO_TEXT struct text commands = {0};
     if (option_applies(spec, COMMAND_RUN))
-        return FAIL(err, EXIT_USAGE, "--%s is an option for starting a job; see gpulaunch help %s",
-                    spec->name, command_specs[command].name);
+        return FAIL(err, EXIT_USAGE, "%s does not take --%s; see gpulaunch help %s",
+                    command_specs[command].name, spec->name, command_specs[command].name);
     for (enum command other = 0; other < COMMAND_COUNT; other++)
         if (option_applies(spec, other))
             text_item(&commands, " and ", "gpulaunch %s", command_specs[other].name);
@@ -252,7 +252,8 @@ void options_free(struct options *options)
     *options = (struct options){0};
 }
 
-bool is_blank(const char *word)
+bool ends_in_blank(const char *word)
 {
-    return *word && strchr(" \t\r", *word) && (!word[1] || strcmp(word + 1, "\r") == 0);
+    const char *end = word + strcspn(word, " \t");
+    return *end ? !end[1] || strcmp(end + 1, "\r") == 0 : strcmp(word, "\r") == 0;
 }

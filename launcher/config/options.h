@@ -45,7 +45,7 @@ int options_parse(struct options *options, enum command command, char *const *ar
 void options_free(struct options *options);
 
 #define BLANK_AFTER_BACKSLASH                                                                      \
-    "a blank after the backslash at the end of a line causes this, and the shell then ends the "   \
-    "command there; remove that blank"
-/* Whether the shell may have made this word from a backslash and a blank. */
-bool is_blank(const char *word);
+    "the last argument ends with a space; a space after the backslash at the end of a line ends "  \
+    "the command there, so remove that space"
+/* Whether the shell may have made the end of this word from a backslash and a space. */
+bool ends_in_blank(const char *word);

@@ -225,6 +225,21 @@ static void describe_job(struct config *config)
     rdzv->max_restarts = config->max_restarts;
 }
 
+static void note_exec_options(struct strv *words, const struct options *options)
+{
+    for (int id = 0; id < OPTION_COUNT; id++) {
+        const char *value = options->values[id];
+        if (!value || *options->sources[id] != '-' ||
+            !option_applies(&option_specs[id], COMMAND_EXEC))
+            continue;
+        bool attached = *value && option_specs[id].flags & OPTIONAL_VALUE;
+        strv_addf(words, "%s%s%s", options->sources[id], attached ? "=" : "",
+                  attached ? value : "");
+        if (*value && !attached)
+            strv_add(words, value);
+    }
+}
+
 int config_read(struct config *config, const struct options *options, const char *invoked_as,
                 char *const *env, struct error *err)
 {
@@ -258,6 +273,7 @@ int config_read(struct config *config, const struct options *options, const char
     read_shutdown(config, &reader);
     read_reporting(config, &reader);
     describe_job(config);
+    note_exec_options(&config->exec_options, options);
     return reader.failed ? -1 : 0;
 }
 
@@ -265,6 +281,7 @@ void config_free(struct config *config)
 {
     strv_free(&config->output.duplicates[0]);
     strv_free(&config->output.duplicates[1]);
+    strv_free(&config->exec_options);
     strv_free(&config->command);
     strv_free(&config->strings);
 }

@@ -7,9 +7,8 @@ void table_add(struct table *table, const char *format, ...)
     FORMAT_ARGUMENTS(raw, format);
     for (char *c = raw; (c = strpbrk(c, "\n\t"));)
         *c = ' ';
-    AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, raw);
-    strv_add(&table->cells, text_get(&safe));
+    AUTO_FREE char *safe = printable(raw);
+    strv_add(&table->cells, safe);
 }
 
 /* wcwidth would need a UTF-8 locale, which servers often lack. */

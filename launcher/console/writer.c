@@ -307,10 +307,9 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
 
 void writer_print(const char *label, const char *text)
 {
-    AUTO_TEXT struct text safe = {0};
     AUTO_FREE char *public = secret_hide(text);
-    text_add_printable(&safe, public);
-    AUTO_STRV struct strv lines = strv_split(text_get(&safe), "\n");
+    AUTO_FREE char *safe = printable(public);
+    AUTO_STRV struct strv lines = strv_split(safe, "\n");
     AUTO_TEXT struct text out = {0};
     for (size_t i = 0; i < lines.count; i++)
         text_printf(&out, "gpulaunch: %s%s\n", i ? "  " : label, lines.items[i]);

@@ -7,7 +7,6 @@
 #include "launcher/watch/activity.h"
 #include "launcher/watch/file_timer.h"
 #include "launcher/watch/gpu_holders.h"
-#include "launcher/watch/hang_check.h"
 
 struct attempt {
     struct job *job;
@@ -22,7 +21,6 @@ struct attempt {
     struct gpu_monitor monitor;
     struct gpu_holders holders;
     struct activity activity;
-    struct hang_check hang_check;
     struct shutdown shutdown;
     double finished_at; /* when this node's ranks finished, while other nodes' still run */
     bool failed;

@@ -65,8 +65,10 @@ static char *describe(const struct stacks *stacks, const struct rank_watch *watc
     }
     struct text text = {0};
     if (watch->plan->config->exec && !watch->states[0].beating)
-        text_printf(&text, "\nno stack: these processes were started by %s, not by gpulaunch",
-                    path_name(watch->plan->config->command.items[0]));
+        text_printf(
+            &text,
+            "\nno stack: %s is not in a process group, and gpulaunch did not start its children",
+            path_name(watch->plan->config->command.items[0]));
     else
         hung_rank_describe_stacks(&text, then, watch->count);
     describe_processes(&text, watch);

@@ -1,3 +1,4 @@
+/* Runs a job, for run and exec. */
 #pragma once
 
 #include "launcher/config/config.h"

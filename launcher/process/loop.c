@@ -132,7 +132,7 @@ void loop_turn(double deadline)
     double woke = clock_now();
     double elapsed = woke - loop.woke;
     loop.woke = woke;
-    double worked = clock_cpu_time();
+    double worked = clock_read(CLOCK_THREAD_CPUTIME_ID);
     double explained = planned + (worked - loop.worked);
     loop.worked = worked;
     elapsed = elapsed > explained + FROZEN_AFTER ? explained : elapsed;

@@ -79,13 +79,13 @@ void other_groups_scan(void)
         other_groups.next_scan = clock_now() + SCAN_EVERY;
     if (clock_now() < other_groups.next_scan)
         return;
-    double before = clock_cpu_time();
+    double before = clock_read(CLOCK_THREAD_CPUTIME_ID);
     AUTO_PROCS struct procs all = job_descendants();
     release_pipes(&all);
     for (size_t i = 0; i < all.count; i++)
         if (all.items[i].session != getpid() && all.items[i].state != 'Z' &&
             !children_leads(all.items[i].group))
             watch_group(&all.items[i]);
-    double pause = (clock_cpu_time() - before) * PAUSE_PER_WORK;
+    double pause = (clock_read(CLOCK_THREAD_CPUTIME_ID) - before) * PAUSE_PER_WORK;
     other_groups.next_scan = clock_now() + fmax(SCAN_EVERY, fmin(pause, LONGEST_PAUSE));
 }

@@ -5,6 +5,8 @@
 
 #include <glob.h>
 
+#define SHELLS "bash sh zsh"
+
 static int exit_code_for(int cause)
 {
     return cause == ENOENT || cause == ENOTDIR ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN;
@@ -99,14 +101,23 @@ static bool is_one_of(const char *word, const char *list)
     return strv_has(&words, word);
 }
 
+bool program_starts_ranks(const struct strv *command)
+{
+    const char *name = path_name(command->items[0]);
+    size_t first = 1; /* Python's own options come before its module */
+    while (first < command->count - 1 && *command->items[first] == '-')
+        first++;
+    name = starts_with(name, "python") && first < command->count ? command->items[first] : name;
+    return is_one_of(name, "torchrun accelerate deepspeed mpirun mpiexec horovodrun "
+                           "torch.distributed.run torch.distributed.launch");
+}
+
 /* If another launcher ran as our rank, it would start all of its ranks once for each GPU. */
 static char *exec_advice(const struct config *config, const char *shell)
 {
     AUTO_STRV struct strv words = strv_split("gpulaunch exec", " ");
-    if (config->gpus) {
-        strv_add(&words, "--gpus");
-        strv_add(&words, config->gpus);
-    }
+    for (size_t i = 0; i < config->exec_options.count; i++)
+        strv_add(&words, config->exec_options.items[i]);
     if (shell)
         strv_add(&words, shell);
     for (size_t i = 0; i < config->command.count; i++)
@@ -136,9 +147,7 @@ static char *script_advice(const struct config *config, const char *script)
         return xformat("did you mean gpulaunch %s?", command_specs[command].name);
     AUTO_FREE char *on_path = path_find_program(script, env_get(config->env, "PATH"));
     bool is_python = starts_with(path_name(script), "python");
-    if (is_one_of(script, "bash sh zsh torchrun accelerate deepspeed mpirun mpiexec horovodrun") ||
-        (is_python && (strv_has(&config->command, "torch.distributed.run") ||
-                       strv_has(&config->command, "torch.distributed.launch"))))
+    if (is_one_of(path_name(script), SHELLS) || program_starts_ranks(&config->command))
         return exec_advice(config, NULL);
     if (on_path)
         return xstrdup(is_python ? "leave it out: gpulaunch starts Python itself"
@@ -165,15 +174,28 @@ static bool is_shell_script(const char *script)
         return false;
     if (!starts_with(lines.items[0], "#!"))
         return suffix && is_one_of(suffix, ".sh .bash .sbatch .slurm");
-    AUTO_STRV struct strv words = strv_split(lines.items[0], "/ ");
-    return strv_has(&words, "bash") || strv_has(&words, "sh") || strv_has(&words, "zsh");
+    AUTO_STRV struct strv words = strv_split(lines.items[0] + 2, " \t");
+    bool is_shell = false;
+    for (size_t i = 0; i < words.count; i++)
+        is_shell |= is_one_of(path_name(words.items[i]), SHELLS);
+    return is_shell;
+}
+
+/* By name too, since Python can run a program that has a zip archive at its end. */
+static bool is_interpreter(const char *script)
+{
+    bool named = is_one_of(path_name(script), SHELLS) || starts_with(path_name(script), "python");
+    AUTO_FREE char *content =
+        named && path_check_program(script) == 0 ? file_read("%s", script) : NULL;
+    return content && starts_with(content, "\177ELF");
 }
 
 static int check_script(const struct config *config, struct error *err)
 {
     const char *script = config->command.items[0];
-    if (is_shell_script(script)) {
-        AUTO_FREE char *advice = exec_advice(config, "bash");
+    if (is_shell_script(script) || is_interpreter(script)) {
+        AUTO_FREE char *advice =
+            is_shell_script(script) ? exec_advice(config, "bash") : script_advice(config, script);
         return FAIL(err, EXIT_USAGE, "'%s' is not a Python script; %s", script, advice);
     }
     /* "-" is standard input, and "$" may be a macro. Python also runs a path inside a zip file. */
@@ -190,7 +212,12 @@ static int check_script(const struct config *config, struct error *err)
 char *program_explain(const char *path, int cause, bool exists)
 {
     const char *advice = "check the name and PATH";
-    if (cause == EACCES)
+    const char *suffix = strrchr(path_name(path), '.');
+    if (exists && cause != EMFILE && suffix && is_one_of(suffix, ".py .sh") &&
+        (cause != ENOENT || !strchr(path, '/')))
+        advice = strcmp(suffix, ".py") == 0 ? "write python before its name"
+                                            : "write bash before its name";
+    else if (cause == EACCES)
         advice = "make it executable with chmod +x";
     else if (cause == EMFILE)
         advice = "see ulimit -n";

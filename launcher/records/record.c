@@ -72,10 +72,10 @@ json_t *record_to_json(const struct record *record)
                                   encode_known(cause->rank), "message", encode_text(cause->message))
                       : NULL;
     fields_add(object,
-               json_pack("{so so? sb sb so* sO*}", "exit_code",
+               json_pack("{so so? sb so* so* sO*}", "exit_code",
                          encode_known(record->ended > 0 ? cause->exit_code : -1), "cause", why,
-                         "redirected", record->redirected, "survivors", record->survivors,
-                         "cut_off",
+                         "redirected", record->redirected, "survivors",
+                         record->survivors ? json_true() : NULL, "cut_off",
                          record->cut_off.pids.count ? cut_off_to_json(&record->cut_off) : NULL,
                          "bytes", json_object_size(originals) ? originals : NULL));
     return object;

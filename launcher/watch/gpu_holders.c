@@ -33,17 +33,11 @@ static struct descendant *find(struct descendant *all, size_t count, pid_t pid)
     return NULL;
 }
 
-/* A script may stop a server that it started. While the script runs, it may use SIGKILL, but so
- * does the OOM killer. */
-static bool was_stopped(const struct descendant *ended, int status)
+static bool oom_killer_ran(struct oom_counters before)
 {
-    struct oom_counters before = ended->oom;
     struct oom_counters now = oom_read();
-    bool oom = now.cgroup_kills >= 0 ? now.cgroup_kills > before.cgroup_kills
-                                     : now.host_kills > before.host_kills;
-    int signal = status_exit_code(status) - EXIT_SIGNAL_BASE;
-    return signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
-           (signal == SIGKILL && !ended->outlived_command && !oom);
+    return now.cgroup_kills >= 0 ? now.cgroup_kills > before.cgroup_kills
+                                 : now.host_kills > before.host_kills;
 }
 
 /* The signal shows as pending for as long as the process takes to die. */
@@ -59,8 +53,13 @@ static void note_end(void *context, pid_t pid, int status)
     struct gpu_holders *holders = context;
     struct descendant *ended = find(holders->known, holders->count, pid);
     holders->next_scan = 0;
-    if (!ended || !status || was_stopped(ended, status) ||
-        !(ended->trainer || ended->outlived_command))
+    if (!ended || !status || !(ended->trainer || ended->outlived_command))
+        return;
+    int signal = status_exit_code(status) - EXIT_SIGNAL_BASE;
+    bool oom = signal == SIGKILL && oom_killer_ran(ended->oom);
+    /* A script may stop a server that it started. While the script runs, it may use SIGKILL. */
+    if (signal == SIGTERM || signal == SIGINT || signal == SIGHUP ||
+        (signal == SIGKILL && !ended->outlived_command && !oom))
         return;
     AUTO_FREE char *how = status_describe(status);
     AUTO_FREE char *text =
@@ -68,8 +67,7 @@ static void note_end(void *context, pid_t pid, int status)
                 ended->trainer ? " and which held a GPU" : "", how);
     say_warning("%s", text);
     /* For example, torchrun exits with code 1 after SIGTERM. */
-    bool may_have_been_stopped = ended->trained_during_command &&
-                                 status_exit_code(status) != EXIT_SIGNAL_BASE + SIGKILL &&
+    bool may_have_been_stopped = ended->trained_during_command && !oom &&
                                  (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
                                  (holders->command_ended_at == 0 ||
                                   loop_now() < holders->command_ended_at + SECONDS_TO_STOP);

@@ -1,6 +1,7 @@
 #include "launcher/watch/misuse_warnings.h"
 
 #include "launcher/config/options.h"
+#include "launcher/ranks/interpreter.h"
 
 #define SECONDS_TO_FORM_A_GROUP 60
 
@@ -9,8 +10,8 @@ void misuse_review_settings(const struct config *config)
     if (config->nccl_timeout == 0 && env_get(config->env, "NCCL_TIMEOUT"))
         say("NCCL_TIMEOUT is passed on, but neither NCCL nor PyTorch reads it; --nccl-timeout sets "
             "the real limit");
-    if (is_blank(config->command.items[config->command.count - 1]))
-        say_warning("the last argument is only a blank: " BLANK_AFTER_BACKSLASH);
+    if (ends_in_blank(config->command.items[config->command.count - 1]))
+        say_warning("%s", BLANK_AFTER_BACKSLASH);
     if (config->check.forced && !config->check.enabled)
         say_warning("--force-check has no effect with --no-check");
     if (config->nccl_timeout > 0 && !config->hook)
@@ -21,6 +22,10 @@ void misuse_review_settings(const struct config *config)
 
 void misuse_review_count(const struct config *config, const struct allocation *allocation)
 {
+    if (allocation->ranks > 1 && !config->exec && program_starts_ranks(&config->command))
+        say_warning("this command starts its own ranks, and gpulaunch starts it %d times; to start "
+                    "it once, use gpulaunch exec",
+                    allocation->ranks);
     if (config->count == COUNT_DEFAULT && !config->gpus && !config->exec &&
         !slurm_is_task(config->meeting.slurm) && allocation->visible.count > 1 &&
         env_get(config->env, "CUDA_VISIBLE_DEVICES"))

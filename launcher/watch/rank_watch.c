@@ -91,7 +91,8 @@ static char *describe_silence(const struct rank_watch *watch, const struct liven
         why = "it has stopped touching its heartbeat file";
     struct text text = {0};
     rank_describe(&text, &watch->ranks->items[change->who - watch->states]);
-    text_printf(&text, " has been silent for %s: %s", show_duration(change->seconds).text, why);
+    text_printf(&text, " has sent no heartbeat for %s: %s", show_duration(change->seconds).text,
+                why);
     return text_take(&text);
 }
 
@@ -106,7 +107,7 @@ static void check_heartbeats(struct rank_watch *watch)
             AUTO_FREE char *text = describe_silence(watch, &change);
             say_warning("%s", text);
         } else if (change.kind == LIVENESS_BACK) {
-            say_always("rank %d is no longer silent", change.who->rank);
+            say_always("rank %d sends heartbeats again", change.who->rank);
         } else if (change.kind == LIVENESS_RESUMED) {
             say_always("progress has resumed");
         } else if (change.kind == LIVENESS_STALLED || change.kind == LIVENESS_HUNG) {

@@ -22,7 +22,7 @@ struct rank_watch {
     double next_check;
     struct liveness_change
         pending;             /* of a silent rank; handled once the ranks' stacks have arrived */
-    enum liveness suspected; /* a stall or a hang, for launcher/watch/hang_check.h */
+    enum liveness suspected; /* a stall or a hang, for launcher/job/attempt_watch.c */
     double stacks_due;
     bool death_seen;         /* on this node */
     const char *store_death; /* how PyTorch's store was killed, or NULL */

@@ -8,9 +8,8 @@
 
 TARGET(output)
 {
-    AUTO_TEXT struct text safe = {0};
-    text_add_printable(&safe, text);
-    REQUIRE(!strpbrk(text_get(&safe), "\x1b\r\b\a"));
+    AUTO_FREE char *safe = printable(text);
+    REQUIRE(!strpbrk(safe, "\x1b\r\b\a"));
     json_auto_t *string = encode_text(text);
     REQUIRE(string);
     known_error_find(last_lines(text, 3));

@@ -151,7 +151,7 @@ class Hardware(unittest.TestCase):
             self.assertLess(time.monotonic(), deadline)
             time.sleep(0.1)
 
-    def test_a_gpu_in_use_is_not_loaded(self):
+    def test_a_gpu_in_use_gets_no_test(self):
         self.hold_memory()
         _, report = launch("--gpus", checked()["gpus"][0], HERE / "nothing.py")
         self.assertIsNone(report["allreduce"])

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 COLUMNS = {
     "test_the_main_command_checks_and_trains": "Trains",
     "test_a_restart": "Restarts",
-    "test_a_failing_rank_is_blamed": "Blames",
+    "test_a_failing_rank_is_blamed": "Names the failed rank",
     "test_a_hang_is_reported": "Reports a hang",
     "test_nccl_timeout_applies": "`--nccl-timeout`",
     "test_the_all_reduce_through_pytorch": "Check through PyTorch",

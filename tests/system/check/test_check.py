@@ -117,7 +117,7 @@ def test_with_no_driver_the_rest_is_still_reported(lab):
             lambda node: node.fault("nvmlInit_v2", "hang"),
             "hung while starting NVML",
         ),
-        ("driver.runtime", lambda node: node.set(cuda=12040), "serves CUDA 12.4"),
+        ("driver.runtime", lambda node: node.set(cuda=12040), "supports CUDA 12.4"),
         ("driver.fabric", lambda node: node.fault("cudaGetDeviceCount", 802), "error 802"),
         ("gpu.count", lambda node: node.set(gpus=node.config["gpus"][:3]), "--expect-gpus is 4"),
         (
@@ -199,7 +199,7 @@ def test_a_real_older_nccl_beside_a_real_cuda_torch(lab, healthy):
     )
 
 
-def test_a_gpu_too_new_for_a_real_torch_whose_own_nccl_is_sound(lab, healthy):
+def test_a_gpu_too_new_for_a_real_torch_whose_own_nccl_works(lab, healthy):
     for gpu in range(4):
         healthy.gpu(gpu, capability=200)
     result = check(
@@ -240,7 +240,7 @@ def test_a_fault_of_the_host_warns_and_the_all_reduce_still_runs(lab, healthy, u
 
 def test_a_list_of_gpus_that_cuda_cuts_short(lab, healthy):
     result = check(lab, "--no-python", code=0, env={"CUDA_VISIBLE_DEVICES": "1,2,9,3"})
-    assert "'9' names no GPU" in only_trouble(result, "settings.visible", "warn")[
+    assert "'9' is not a GPU" in only_trouble(result, "settings.visible", "warn")[
         "summary"
     ] and result.allreduce["gpus"] == [1, 2]
 

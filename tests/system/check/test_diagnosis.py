@@ -36,7 +36,7 @@ def test_a_card_that_cuda_does_not_show_is_named(lab, healthy):
     assert count["summary"].startswith("3 GPUs visible")
 
 
-def test_missing_imex_is_not_cured_by_turning_cumem_off(lab, healthy):
+def test_missing_imex_is_not_fixed_by_turning_cumem_off(lab, healthy):
     """NCCL's mnnvl.cc gives up on MNNVL without cuMem, so that would pass too."""
     healthy.fault("ncclCommInitRank", 2, unless=["NCCL_MNNVL_ENABLE=0", "NCCL_CUMEM_ENABLE=0"])
     fix = check(lab, "--no-python", "--gpus", "0,1", code=1).findings["allreduce.sums"]["fix"]
@@ -76,7 +76,7 @@ def test_only_the_workaround_that_works_is_reported(lab, healthy, cure):
 def test_a_fault_of_the_whole_node_is_not_blamed_on_the_first_gpu(lab, healthy):
     healthy.fault("cudaMalloc", 2)
     finding = check(lab, "--no-python", code=1).findings["allreduce.sums"]
-    assert finding["gpus"] == [0, 1, 2, 3] and "no one GPU" in finding["summary"]
+    assert finding["gpus"] == [0, 1, 2, 3] and "no single GPU" in finding["summary"]
 
 
 def test_a_gpu_that_is_taken_during_the_diagnosis_is_left_alone(lab, healthy):
@@ -136,7 +136,7 @@ def test_ctrl_c_ends_a_check_and_leaves_nothing(lab, healthy):
     assert job.ends(130).out == ""
 
 
-def test_a_launch_names_the_check_command_and_apply_fix_goes_on(lab, healthy):
+def test_a_launch_names_the_check_command_and_apply_fix_continues(lab, healthy):
     healthy.fault("ncclCommInitRank", 2, gpus=[1, 2], unless="NCCL_P2P_DISABLE=1")
     script = lab.script("print(os.environ['NCCL_P2P_DISABLE'])")
     command = (
@@ -147,4 +147,4 @@ def test_a_launch_names_the_check_command_and_apply_fix_goes_on(lab, healthy):
     )
     assert "export NCCL_P2P_DISABLE=1" in lab.spawn("sh", "-c", command).ends(1).out
     job = lab.launch("--gpus", "1,2", "--apply-fix", script).ends(0)
-    assert job.out.split() == ["1", "1"] and "the lasting cure" in job.err
+    assert job.out.split() == ["1", "1"] and "permanent fix" in job.err

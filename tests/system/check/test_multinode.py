@@ -76,7 +76,7 @@ def test_a_node_that_fails_its_own_check_tells_the_others(lab, sites):
     assert "node 2 (" in jobs[0].err
 
 
-def test_an_elastic_job_goes_on_without_the_faulty_node(lab, sites):
+def test_an_elastic_job_continues_without_the_faulty_node(lab, sites):
     sites[2].fault("sum", 1, gpus=ACROSS)
     nodes = Nodes(lab, "2:3", MEMBER, "--gpus=all", *FAKE_LIBRARIES, backend="c10d")
     jobs = [nodes.host("--rdzv-conf=last_call_timeout=0", env=sites[0].env)]

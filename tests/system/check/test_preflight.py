@@ -118,7 +118,7 @@ def test_a_broken_driver(lab, node):
 @pytest.mark.parametrize(
     "user", [{"processes": [{"pid": 4000000, "bytes": MIB}]}, {"used": 400 * MIB}]
 )
-def test_a_colleagues_gpu_is_read_but_not_loaded(lab, node, user):
+def test_a_colleagues_gpu_is_read_but_not_tested(lab, node, user):
     node.gpu(2, **user)
     assert "--strict" in refused(lab, "--gpus", "1,2,3", "--strict")
     job = launch(lab, "--gpus", "1,2,3").ends(0)
@@ -207,7 +207,7 @@ def test_the_gpus_are_read_while_python_starts(lab, node, command):
     lab.launch(*command, env={"PYTHON_EXEC": lab.write("python", wrapper, executable=True)}).ends(0)
 
 
-def test_a_hang_that_a_setting_cures_is_named_long_before_the_timeout(lab, node):
+def test_a_hang_that_a_setting_fixes_is_named_long_before_the_timeout(lab, node):
     node.fault("transfer", "hang", unless="NCCL_P2P_DISABLE=1")
     err = refused(lab, "--gpus", "1,2", "--check-timeout", "1h")
     assert "(stage verify): no answer within 20 s\n" in err
@@ -215,15 +215,15 @@ def test_a_hang_that_a_setting_cures_is_named_long_before_the_timeout(lab, node)
     assert "if your script sets this itself" in err and "--apply-fix" in err
 
 
-def test_a_slow_all_reduce_that_no_setting_cures_gets_the_whole_timeout(lab, node):
+def test_a_slow_all_reduce_that_no_setting_fixes_gets_the_whole_timeout(lab, node):
     node.fault("transfer", {"until": str(lab.path / "go")})
     job = launch(lab, "--gpus", "1,2", "--check-timeout", "1h")
-    job.says("giving it the whole --check-timeout")
+    job.says("trying again with the full --check-timeout")
     lab.tell("go")
     assert "verified on GPUs 1,2" in job.ends(0).err
 
 
-def test_a_hang_stands_if_the_gpu_is_held_afterwards(lab, node):
+def test_a_hang_is_reported_if_the_gpu_is_held_afterwards(lab, node):
     node.fault("transfer", "hang")
     job = launch(lab, "--gpus", "1,2")
     wait_until(lambda: node.fault_played)
@@ -231,7 +231,7 @@ def test_a_hang_stands_if_the_gpu_is_held_afterwards(lab, node):
     assert "hung while running the first all-reduce" in job.ends(125).err
 
 
-def test_apply_fix_goes_on_after_a_hang(lab, node):
+def test_apply_fix_continues_after_a_hang(lab, node):
     node.fault("transfer", "hang", unless="NCCL_NVLS_ENABLE=0")
     script = lab.script("print(*(name for name in os.environ if name.startswith('NCCL_')))")
     job = lab.launch("--gpus", "1", "--apply-fix", *TIMEOUT, script).ends(0)

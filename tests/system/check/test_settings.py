@@ -5,7 +5,7 @@ from checkup import check, only_trouble
 from lab import FAKES, REAL_NCCL
 
 
-def test_settings_with_their_sources_and_misspelt_names(lab, healthy):
+def test_settings_with_their_sources_and_misspelled_names(lab, healthy):
     conf = lab.write(".nccl.conf", "NCCL_ALGO=Ring\r\nNCCL_DEBUG=WARN\nNCCL_PROTO = LL\n")
     env = {"NCCL_DEBUG": "VERSION", "NCCL_P2P_DISABLED": 1, "NCCL_TIMEOUT": 9, "NCCL_VERSION": "2"}
     result = check(lab, "--no-python", code=0, env=env)

@@ -13,7 +13,7 @@ STUBBORN = """
 """
 
 
-def test_a_stop_signal_while_the_job_forms_anew_is_no_success(lab):
+def test_a_stop_signal_while_the_job_forms_again_is_no_success(lab):
     nodes = Nodes(lab, "1:2", STUBBORN + "    wait_for('done')", AT_ONCE, backend="c10d")
     host = nodes.host()
     nodes.member(0, 1)
@@ -73,7 +73,7 @@ def test_a_node_that_comes_near_the_end_is_told_why_it_waits(lab):
     jobs = [nodes.host(), nodes.start(1)]
     jobs[1].says("ranks have finished")
     jobs.append(nodes.start(2))
-    jobs[2].says("too near its end")
+    jobs[2].says("about to end")
     lab.tell("done")
     all_end(jobs, 0)
 

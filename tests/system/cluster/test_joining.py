@@ -97,7 +97,7 @@ def test_waiting_has_an_end(lab, number, host, words):
         (["--rdzv-backend=c10d"], "the endpoint has --rdzv-backend static"),
     ],
 )
-def test_a_misfit_is_told_at_once_and_the_job_goes_on(lab, options, words):
+def test_a_node_that_does_not_fit_is_told_at_once_and_the_job_continues(lab, options, words):
     nodes = Nodes(lab, 3)
     jobs = [nodes.host(), nodes.start(1)]
     jobs[0].says("missing: node 2;")
@@ -203,5 +203,5 @@ def test_slurms_variables_count_only_for_sruns_own_task(lab, case):
         env=SRUN | changes.get(case, {}),
         stdin=subprocess.DEVNULL,
     )
-    assert ("start gpulaunch with exec" in job.ends(0).err) == (case == "wrapped")
+    assert ("with the shell's exec" in job.ends(0).err) == (case == "wrapped")
     assert lab.has("n0.0.of1")

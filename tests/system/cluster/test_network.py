@@ -93,10 +93,10 @@ def test_a_fixed_job_outlives_a_partition(lab, network):
     nodes.member(0, 2), nodes.member(1, 2)
     network.cut(1)
     for job in jobs:
-        job.says("has been silent")
+        job.says("has not answered")
     network.mend(1)
     for job in jobs:
-        job.says("no longer silent")
+        job.says("answers again")
     lab.tell("done")
     all_end(jobs, 0)
 
@@ -119,13 +119,13 @@ def test_a_link_that_comes_back_is_used_at_once(lab, network, kernel):
     network.cut(1)
     wait_until(lambda: resending()[0] >= 6)
     assert resending()[1] < 6  # TCP by itself would now pause for 13 s
-    jobs[0].says("has been silent")
+    jobs[0].says("has not answered")
     network.mend(1)
     lab.tell("fail")
     all_end(jobs, 0)
 
 
-def test_a_node_that_is_cut_off_ends_its_ranks_before_the_others_start_anew(lab, network):
+def test_a_node_that_is_cut_off_ends_its_ranks_before_the_others_start_again(lab, network):
     body = """
         ignore(signal.SIGTERM) if RANK == 2 else None
         if os.environ["WORLD_SIZE"] == "2":
@@ -141,7 +141,7 @@ def test_a_node_that_is_cut_off_ends_its_ranks_before_the_others_start_anew(lab,
     ]
     lab.rank_pids(3)
     network.cut(2)
-    assert "has been silent" in jobs.pop().ends(125, alone=False).err
+    assert "has not answered" in jobs.pop().ends(125, alone=False).err
     all_end(jobs, 0)
 
 
@@ -153,7 +153,7 @@ def test_a_lost_endpoint_ends_the_job(lab, network):
     pids = [nodes.member(n, 2)["PID"] for n in range(2)]
     network.cut(0)
     host.signal(signal.SIGKILL)
-    assert "cannot go on without it" in other.ends(125, alone=False).err
+    assert "cannot continue without it" in other.ends(125, alone=False).err
     assert not any(state(pid) for pid in pids)
 
 

@@ -47,7 +47,7 @@ def test_a_failure_ends_every_node_with_the_same_cause(lab, backend):
         ("time.sleep(1000)", 124, "hang"),
     ],
 )
-def test_the_culprit_is_found_when_its_victim_on_another_node_dies_first(lab, failure, code, kind):
+def test_the_cause_is_found_when_a_rank_on_another_node_dies_first(lab, failure, code, kind):
     body = f"""
         import atexit, datetime
         dist.init_process_group("gloo")
@@ -81,7 +81,7 @@ def test_the_job_has_one_restart_count_and_budget(lab, backend, budget, code):
     assert [nodes.report(n)["attempts"] for n in range(2)] == [budget + 1] * 2
 
 
-def test_no_node_restarts_before_all_are_swept(lab):
+def test_no_node_restarts_before_all_have_killed_their_ranks(lab):
     body = """
         if os.environ["TORCHELASTIC_RESTART_COUNT"] == "1":
             sys.exit(os.path.exists(f"/proc/{open('rank1').read()}"))
@@ -153,7 +153,7 @@ def test_ctrl_z_keeps_the_links_alive(lab):
     jobs[1].signal(signal.SIGCONT)
     lab.tell("done")
     all_end(jobs, 0)
-    assert not any("silent" in job.err for job in jobs)
+    assert not any("has not answered" in job.err for job in jobs)
 
 
 TOUCHING = """
@@ -172,7 +172,7 @@ def test_a_silent_link_ends_a_fixed_job_only_without_progress(lab, frozen):
     other = jobs[1 - frozen]
     supervisor = supervisor_of(lab, nodes.member(frozen, 2))
     os.kill(supervisor, signal.SIGSTOP)
-    other.says("has been silent for")
+    other.says("has not answered for")
     with pytest.raises(Exception, match="timed out"):
         other.process.wait(1.5)
     for rank in range(2):

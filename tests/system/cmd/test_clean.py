@@ -258,7 +258,7 @@ def test_a_pid_from_nvml_alone_is_never_signalled(lab, server):
     out = server.run(0, "clean", "--yes").out
     assert listed(out, "Left alone") == {pid} and pid in server.alive()
     assert re.search("GPU 1 has 5 GiB in use that is held from outside this container.*\n.*sudo fuser -v /dev/nvidia1", out)  # fmt: skip
-    assert re.search("GPU 2 has 9 GiB .* no process's at all.\n.*\n.*nvidia-smi --gpu-reset -i GPU-2f", out)  # fmt: skip
+    assert re.search("GPU 2 has 9 GiB .* or to no process.\n.*\n.*nvidia-smi --gpu-reset -i GPU-2f", out)  # fmt: skip
     assert not marked(server, "leftover")
 
 
@@ -300,7 +300,7 @@ def test_with_a_hung_driver_it_goes_by_the_device_files(server):
     pid = holder(server, "leftover", 0, DEAD_JOB)
     server.node.fault("nvmlInit_v2", "hang")
     job = server.run(0, "clean", "--yes", "--check-timeout", "0.3")
-    assert "device files alone" in job.err and "no memory was confirmed" in job.out
+    assert "only the device files" in job.err and "no memory was confirmed" in job.out
     assert pid not in server.alive()
 
 
@@ -342,7 +342,7 @@ def test_exec_keeps_the_trainers_that_a_script_leaves_in_the_background(lab, ser
     script(lab, "train.py", f"{save}\nhold(0)\nnote('up')\nwait_for('done')\nnote('saved')")
     lab.write("run.sh", "nohup python3 train.py &\nuntil [ -e up ]; do sleep 0.1; done")
     job = server.launch("exec", "--no-check", "--gpus=0", "--linger=0.2", option, "sh", "run.sh")
-    job.says("the job goes on while")
+    job.says("the job continues while")
     if not code:
         with pytest.raises(subprocess.TimeoutExpired):
             job.process.wait(1.5)
@@ -373,4 +373,4 @@ def test_a_monitor_such_as_nv_hostengine_is_no_holder(lab, server):
     lab.read("monitor")
     server.node.gpu(0, used=9 * GIB)
     assert server.ps()["gpus"][0]["processes"] == []
-    assert "no process that can be seen from here holds" in server.run(0, "clean").out
+    assert "no process visible from here holds" in server.run(0, "clean").out

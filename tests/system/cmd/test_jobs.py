@@ -23,7 +23,7 @@ from lab import (
     state,
     wait_until,
 )
-from server import own_uuids
+from server import Server, own_uuids
 
 DAY = 86400
 FIXTURES = Path(__file__).parents[1] / "records"
@@ -158,7 +158,7 @@ def test_exec_sets_no_rank_variables_and_passes_its_words_unchanged(lab, node):
     assert args == words and env["CUDA_VISIBLE_DEVICES"] == "1,2"
     assert not [name for name in env if re.search("RANK|WORLD|MASTER|TORCH|OMP", name)]
     assert "all-reduce verified on GPUs 1,2" in job.err and node.touched == [1, 2]
-    assert "option of a launch" in lab.launch("exec", "--nnodes", "2", "true").ends(2).err
+    assert "exec does not take --nnodes" in lab.launch("exec", "--nnodes", "2", "true").ends(2).err
     assert "no command" in lab.launch("exec").ends(2).err
     lab.launch("exec", "no-such-program").ends(127)
 
@@ -171,7 +171,10 @@ def test_exec_contains_a_real_torchrun(lab):
     ranks = lab.rank_pids(2)
     out = run(lab, 0, "stacks").out
     assert all(f"pid {pid} " in out for pid in ranks)
-    assert "started by bash, not by gpulaunch" in out and "rank 0" not in out
+    assert (
+        "bash is not in a process group, and gpulaunch did not start its children" in out
+        and "rank 0" not in out
+    )
     job.signal(signal.SIGKILL)
     wait_until(lambda: not lab.processes())
     assert jobs(lab)[0]["state"] == "lost"
@@ -220,10 +223,11 @@ def test_ps_without_a_driver_or_jobs(lab):
 def test_ps_shows_each_gpu(lab, node):
     own_uuids(node).gpu(1, load=87, processes=[{"pid": 4000000, "bytes": 12 * GIB}])
     node.fault("nvmlDeviceGetUUID", 15, on=3)
-    lines = run(lab, 0, "ps").out.splitlines()
+    server = Server(lab, node)  # other tests' processes hold device files with the same numbers
+    lines = server.run(0, "ps").out.splitlines()
     assert lines[1].split() == ["0", "idle", "0.0/16.0", "?"] and "GPU is lost" in lines[4]
     assert lines[2].split()[:6] == ["1", "busy", "12.0/16.0", "87%", "?", "4000000"]
-    gpus = json.loads(run(lab, 0, "ps", "--json").out)["gpus"]
+    gpus = server.ps()["gpus"]
     assert [gpu["idle"] for gpu in gpus] == [True, False, True, False]
     assert (
         gpus[1]["processes"][0].items() >= {"pid": 4000000, "user": None, "leftover": False}.items()
@@ -243,6 +247,7 @@ def test_users_text_stays_text_and_the_secret_stays_out(lab):
 def test_records_of_every_release_stay_readable_and_ours_has_their_fields(lab):
     lab.launch("--no-python", "false").ends(1)
     (ours,) = [json.loads(file.read_text()) for file in records(lab).glob("*.json")]
+    assert not {"survivors", "cut_off", "bytes"} & set(ours)
     for fixture in FIXTURES.glob("*.json"):
         record = json.loads(fixture.read_text())
         assert set(record) <= set(ours)

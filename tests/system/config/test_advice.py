@@ -3,6 +3,7 @@
 import re
 import shlex
 import socket
+import sys
 
 import pytest
 from fake_node import GIB
@@ -19,6 +20,17 @@ PARSER = "import argparse\nparser = argparse.ArgumentParser()\nparser.add_argume
         ("run.sh 'a b'", 2, "bash run.sh 'a b'"),
         ("./plain", 2, "bash ./plain"),
         ("torchrun --nproc-per-node 2 t.py", 127, "torchrun --nproc-per-node 2 t.py"),
+        ("/bin/bash run.sh", 2, "/bin/bash run.sh"),
+        (
+            "--wait=1h --max-restarts 2 -t3 --detach run.sh",
+            2,
+            "--wait=1h --detach --tee 3 bash run.sh",
+        ),
+        (
+            "python -u -m torch.distributed.launch t.py",
+            127,
+            "python -u -m torch.distributed.launch t.py",
+        ),
         ("python -m torch.distributed.run t.py", 127, "python -m torch.distributed.run t.py"),
     ],
 )
@@ -35,6 +47,31 @@ def test_the_advised_command_works(lab, node):
     advised = lab.launch("--gpus", "1,2", "run.sh").ends(2).err.splitlines()[-1].split()[2:]
     assert "running: bash run.sh" in lab.launch(*advised, env={"GPULAUNCH_NO_CHECK": 1}).ends(0).err
     assert (lab.path / "ran").read_text() == "1,2\n"
+
+
+@pytest.mark.parametrize(("ranks", "warned"), [(1, False), (2, True)])
+@pytest.mark.parametrize("typed", ["./torchrun", "--no-python ./torchrun"])
+def test_a_launcher_that_runs_as_several_ranks(lab, typed, ranks, warned):
+    lab.write("torchrun", "#!/usr/bin/env python3\n", executable=True)
+    said = lab.launch("--nproc-per-node", ranks, *typed.split()).ends(0).err
+    assert ("use gpulaunch exec" in said) == warned
+
+
+def test_python_by_its_path(lab):
+    assert "starts Python itself" in lab.launch(sys.executable, lab.script("pass")).ends(2).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "code", "word"),
+    [("t.py", 127, "python"), ("./t.py", 126, "python"), ("t.sh", 127, "bash")],
+)
+def test_exec_with_a_script_alone(lab, typed, code, word):
+    lab.write(typed, "")
+    assert f"write {word} before its name" in lab.launch("exec", typed).ends(code).err
+
+
+def test_a_python_in_a_folder_named_sh(lab):
+    assert lab.launch(lab.write("tool", "#!/home/sh/bin/python\nprint(1)")).ends(0).out == "1\n"
 
 
 def test_a_python_script_that_begins_as_a_shell_script_runs(lab):
@@ -64,6 +101,11 @@ def test_a_count_of_gpus(lab, node, typed, count):
     assert f"--gpus auto:{count}" in lab.launch(*typed.split(), lab.script("pass")).ends(2).err
 
 
+def test_one_gpu_number_with_as_many_ranks(lab, node):
+    job = lab.ranks(2, "pass", "--gpus", "2", "--no-check")
+    assert "--gpus auto:2" in job.ends(0).err
+
+
 def test_a_number_above_the_count_of_gpus_is_no_count(lab, node):
     assert "auto:" not in lab.launch("--gpus", "5", lab.script("pass")).ends(2).err
     said = lab.launch("--gpus", "auto:5", "--wait", lab.script("pass")).ends(125).err
@@ -87,7 +129,18 @@ def test_an_option_that_the_script_takes_itself_is_not_named(lab):
 def test_a_blank_after_the_backslash(lab, before, blank):
     lab.script(PARSER)
     job = lab.spawn("bash", "-c", f"{GPULAUNCH} {before} \\{blank}\n  --rest || exit 9").ends(9)
-    assert job.err.count("a blank after the backslash") == 1, job.err
+    assert job.err.count("a space after the backslash") == 1, job.err
+
+
+@pytest.mark.parametrize("before", ["--gpus 1,2", "train.py", "train.py --name a"])
+def test_a_space_after_a_backslash_that_touches_its_word(lab, before):
+    lab.script(PARSER)
+    job = lab.spawn("bash", "-c", f"{GPULAUNCH} {before}\\ \n  --rest || exit 9").ends(9)
+    assert job.err.count("a space after the backslash") == 1, job.err
+
+
+def test_a_sentence_that_ends_in_a_space_is_left_alone(lab):
+    assert "backslash" not in lab.launch(lab.script(PARSER), "--name", "the answer is ").ends(0).err
 
 
 def test_log_dir_alone(lab):

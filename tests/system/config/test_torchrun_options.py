@@ -18,7 +18,7 @@ from lab import GPULAUNCH, TORCH_PYTHON
         ("--nnodes 2 --standalone", "--standalone means one node"),
         ("--nnodes 16385", "at most 16384 nodes"),
         ("--nnodes 2 --node-rank 2", "the nodes are 0 to 1"),
-        ("--nnodes 2 --master-port 0", "left to chance"),
+        ("--nnodes 2 --master-port 0", "port 0 is not allowed"),
         ("--nnodes 2 --rdzv-conf join_timeout=soon", "join_timeout takes a number"),
         ("--nnodes 2 --rdzv-conf is_host=maybe", "is_host takes 1 or 0"),
         ("--nnodes 2 --rdzv-conf store_type=file", "TCP only"),
@@ -111,7 +111,7 @@ def test_signals_to_handle(lab):
     lab.rank_pids(1)
     job.signal(signal.SIGHUP)
     job.signal(signal.SIGUSR2)
-    assert "'SIGNOTHING' is no signal" in job.ends(128 + signal.SIGUSR2).err
+    assert "'SIGNOTHING' cannot be used as a stop signal" in job.ends(128 + signal.SIGUSR2).err
     assert lab.report["cause"]["kind"] == "interrupted"
 
 

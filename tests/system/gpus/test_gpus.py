@@ -48,7 +48,7 @@ def test_more_ranks_than_gpus_is_a_warning(lab, node):
     assert "3 ranks but 1 GPU" in launch(lab, "--gpus", "1", "--nproc-per-node", "3").ends(0).err
 
 
-def test_an_inherited_list_is_a_fence(lab, node):
+def test_an_inherited_list_limits_the_choice(lab, node):
     fence = {"CUDA_VISIBLE_DEVICES": "3,2"}
     job = launch(lab, "--gpus", "0", env=fence).ends(2)
     assert "CUDA_VISIBLE_DEVICES='3,2', which allows GPU 3 = cuda:0, GPU 2 = cuda:1" in job.err
@@ -57,7 +57,7 @@ def test_an_inherited_list_is_a_fence(lab, node):
 
 
 @pytest.mark.parametrize("name", ["Faster stand-in", "Stand-in GPU"])
-def test_a_fence_is_read_in_cudas_own_order(lab, node, name):
+def test_an_inherited_list_is_read_in_cudas_own_order(lab, node, name):
     node.gpu(2, name=name, fastest=1)
     fence = {"CUDA_VISIBLE_DEVICES": "0"}
     assert "allows GPU 2 = cuda:0" in launch(lab, "--gpus", "0", env=fence).ends(2).err
@@ -67,7 +67,7 @@ def test_a_fence_is_read_in_cudas_own_order(lab, node, name):
 
 
 @pytest.mark.parametrize("do", [101, "hang"])
-def test_a_fence_holds_where_another_card_keeps_cuda_from_starting(lab, node, do):
+def test_an_inherited_list_holds_where_another_card_keeps_cuda_from_starting(lab, node, do):
     node.gpu(2, fastest=1)
     node.fault("cuInit", do, unless="CUDA_VISIBLE_DEVICES=0")
     launch(lab, "--gpus", "all", "--check-timeout", "5", env={"CUDA_VISIBLE_DEVICES": "0"}).ends(0)

@@ -256,9 +256,9 @@ def test_a_waiter_outlasts_a_driver_that_fails_for_a_while(lab, node):
     assert job.ends(0).out == "started\n"
 
 
-def test_what_no_wait_would_mend_is_refused_before_it(lab, node):
+def test_what_no_wait_would_fix_is_refused_before_it(lab, node):
     node.gpu(0, **BUSY)
-    assert "only 16 GiB in all" in refused(lab, "--gpus=1", "--wait", "--min-free=40G")
+    assert "only 16 GiB in total" in refused(lab, "--gpus=1", "--wait", "--min-free=40G")
     assert "--log-dir" in refused(lab, "--gpus=0", "--wait", "--log-dir=/proc/none", code=2)
     job = lab.launch("exec", "--gpus=0", "--wait", "--python=/no/python", "true")
     assert "/no/python" in job.ends(127).err

@@ -172,7 +172,11 @@ def test_memory_that_grows_beside_the_job_is_no_leftover(lab, host, later):
 
 @on("WSL2", "GH200")
 def test_clean_asks_for_no_reset_over_memory_that_is_the_systems(host):
-    assert host.launch("clean").ends(0).out == "No leftovers were found.\n"
+    alone = ["unshare", "--pid", "--fork", "--mount-proc"]  # other tests have leftovers
+    assert (
+        host.lab.spawn(*host.prefix, *alone, GPULAUNCH, "clean").ends(0).out
+        == "No leftovers were found.\n"
+    )
 
 
 @on("MPS from a container")
@@ -193,7 +197,7 @@ def test_the_load_of_a_probe_that_was_killed_is_nobodys_job(lab, host):
 
 
 @on("MPS")
-def test_an_mps_daemon_that_numbers_the_gpus_anew(lab, host):
+def test_an_mps_daemon_that_numbers_the_gpus_differently(lab, host):
     host.node.gpu(0, hidden_from_cuda=1, processes=[])
     lab.tell("go")
     host.train("1,3").ends(0)

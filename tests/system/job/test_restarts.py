@@ -10,7 +10,7 @@ from lab import ROOT, TORCH_PYTHON, state, wait_until
 ATTEMPT = "attempt = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
 
 
-def test_each_attempt_has_its_own_logs_and_a_swept_node(lab):
+def test_each_attempt_has_its_own_logs_and_no_old_processes(lab):
     body = ATTEMPT + (
         "print(attempt, os.environ['MASTER_PORT'], os.environ['TORCHELASTIC_RUN_ID'])\n"
         "assert not attempt or not os.path.exists('/proc/' + open(f'daemon{attempt - 1}').read())\n"

@@ -184,7 +184,7 @@ def test_sigkill_to_the_launchers_group(lab):
     ("stopped", "killed"),
     [("gl-supervisor", "gl-warden"), ("gl-warden", "gpulaunch"), ("gl-supervisor", "gpulaunch")],
 )
-def test_a_stopped_launcher_process_still_sweeps(lab, stopped, killed):
+def test_a_stopped_launcher_process_still_kills_the_job(lab, stopped, killed):
     lab.ranks(2, FAMILY)
     lab.rank_pids(2)
     lab.kill(lab.named(stopped), signal.SIGSTOP)

@@ -36,7 +36,7 @@ def open_window(spawn, command):
 
 @pytest.mark.parametrize("end", ["success", "failure", "gpulaunch", "gl-supervisor"])
 @pytest.mark.parametrize("server_commands", SERVERS, indirect=True)
-def test_windows_and_what_outlived_them_go_on(lab, server_commands, end):
+def test_windows_and_what_outlived_them_keep_running(lab, server_commands, end):
     start, window = server_commands
     body = f"os.system({start!r}); note('own', subprocess.Popen(['sleep', '99'], env={{}}, start_new_session=True).pid); note('rank0'); wait_for('go')"
     job = lab.ranks(1, f"{body}; sys.exit({int(end == 'failure')})", "--linger=0")

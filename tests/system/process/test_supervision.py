@@ -67,11 +67,12 @@ def test_ctrl_c_ends_a_launch_whose_script_is_on_a_stalled_folder(lab):
         assert job.wait() == -signal.SIGINT
 
 
-def test_a_rank_is_not_silent_for_a_heartbeat_file_that_cannot_be_read(lab):
+def test_a_heartbeat_file_that_cannot_be_read_does_not_end_the_job(lab):
+    """By descriptor: a rank that waits behind our lookup of the same path cannot even exit."""
     body = TOUCH + "import threading\n" + """
-def beat_on():
+def beat_on(fd=os.open(beat, os.O_WRONLY)):
     while True:
-        beat.touch(); note("beating"); time.sleep(0.05)
+        os.utime(fd); note("beating"); time.sleep(0.05)
 threading.Thread(target=beat_on, daemon=True).start()
 wait_for("stalled"); time.sleep(4); os._exit(0)
 """  # fmt: skip
@@ -137,7 +138,7 @@ def test_stop_works_without_a_free_descriptor(lab, stays_short):
     assert "as gpulaunch stop asked" in job.ends(143, alone=False).err
 
 
-def test_a_restart_has_the_descriptors_of_the_dead_groups_tripwires(lab):
+def test_a_restart_has_the_descriptors_of_the_dead_groups_kill_pipes(lab):
     line = "[ $TORCHELASTIC_RESTART_COUNT = 1 ] && exit; for i in $(seq 16); do setsid sleep 999 & done; sleep 1; exit 1"
     words = ("--max-restarts=1", "--nproc-per-node=8", "-t3", "--log-dir=logs", "--no-python")
     lab.spawn("prlimit", "--nofile=200", GPULAUNCH, *words, "bash", "-c", line).ends(0)

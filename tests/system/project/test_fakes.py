@@ -28,7 +28,7 @@ SLIPS = """
 """
 
 
-def test_slips_are_refused(lab, node):
+def test_wrong_calls_are_refused(lab, node):
     node.fault("transfer", "hang")
     lab.spawn(lab.python, lab.script(SLIPS)).ends(0)
 

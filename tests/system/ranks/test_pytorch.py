@@ -22,7 +22,7 @@ def test_the_ddp_sample_learns(lab):
     TORCH_PYTHON.is_relative_to(OLD_TORCH),
     reason="torch 1.13 counts the first world's ranks again, in any store that outlives it",
 )
-def test_the_world_can_be_made_anew_while_loader_workers_live(lab):
+def test_the_world_can_be_made_again_while_loader_workers_live(lab):
     """One rank: with more, torch reads the first world's stale keys, under any launcher."""
     body = """
         dist.init_process_group("gloo")

@@ -70,6 +70,18 @@ def test_a_server_that_answers_the_commands_kill_with_an_error_is_no_failure(lab
     assert "exited with code 1" in job.ends(0, alone=False).err
 
 
+def test_a_server_that_gets_sigkill_soon_after_sigterm_is_no_failure(lab, server):
+    then = "signal.signal(signal.SIGTERM, lambda *_: None); note('up'); forever()"
+    line = f"{trainer(lab, 's', 0, then, GIB)} & until [ -e done ]; do sleep 0.01; done; kill $!"
+    job = server.launch("exec", "--no-check", "--gpus=2", "sh", "-c", line)
+    job.says("has taken GPU 0")
+    wait_until(lambda: lab.has("up"))
+    lab.tell("done")
+    job.says("the command is done")
+    server.kill(lab.read("s"))
+    job.ends(0, alone=False)
+
+
 def test_a_server_that_the_command_kills_as_it_ends_is_no_failure(lab, server):
     then = "big = bytearray(b'x') * 2**28; note('up'); forever()"
     line = f"{trainer(lab, 's', 0, then)} & until [ -e up ]; do sleep 0.01; done; kill -9 $!"

@@ -76,7 +76,7 @@ def test_a_rank_that_raised_is_the_cause_though_we_stop_it(lab, node):
 
 
 @pytest.mark.torch
-def test_a_victim_that_catches_its_timeout_and_exits_as_hydra_does(lab):
+def test_a_waiting_rank_that_catches_its_timeout_and_exits_as_hydra_does(lab):
     body = """
         from datetime import timedelta
         dist.init_process_group("gloo")

@@ -41,7 +41,9 @@ def test_a_frozen_rank(lab):
     lab.kill(frozen, signal.SIGSTOP)
     job.ends(124)
     assert (lab.report["cause"]["kind"], lab.report["cause"]["rank"]) == ("heartbeat", 1)
-    assert re.search(rf"rank 1 \(pid {frozen}\) has been silent .* stopped by a signal", job.err)
+    assert re.search(
+        rf"rank 1 \(pid {frozen}\) has sent no heartbeat .* paused by a signal", job.err
+    )
     assert "rank 0: waiting in all_reduce" in job.err
 
 

@@ -149,6 +149,6 @@ def test_ranks_that_take_memory_on_anothers_gpu(lab, node):
         wait_for("go")
     """
     job = lab.ranks(3, body, "--gpus", "1,2,3", "--no-check")
-    job.says("GPU 1 is rank 0, but rank 2 also took memory there")
+    job.says("GPU 1 belongs to rank 0, but rank 2 also took memory there")
     lab.tell("go")
     assert job.ends(0).err.count("warning") == 1

@@ -11,20 +11,17 @@ TEST(any_bytes_become_json_and_harmless_terminal_text)
         AUTO_FREE char *raw = random_text(awkward, COUNT_OF(awkward), 8);
         json_auto_t *value = encode_text(raw);
         ck_assert_msg(json_is_string(value), "seed %u", seed);
-        AUTO_TEXT struct text shown = {0};
-        text_add_printable(&shown, raw);
-        json_auto_t *valid = json_string(text_get(&shown));
-        ck_assert_msg(valid && !strpbrk(text_get(&shown), "\x1b\r\x7f") &&
-                          !strstr(text_get(&shown), "\xc2\x9b"),
+        AUTO_FREE char *shown = printable(raw);
+        json_auto_t *valid = json_string(shown);
+        ck_assert_msg(valid && !strpbrk(shown, "\x1b\r\x7f") && !strstr(shown, "\xc2\x9b"),
                       "seed %u", seed);
     }
 }
 
 TEST(good_text_is_left_alone)
 {
-    AUTO_TEXT struct text shown = {0};
-    text_add_printable(&shown, "训练 😀\n");
-    ck_assert_str_eq(shown.data, "训练 😀\n");
+    AUTO_FREE char *shown = printable("训练 😀\n");
+    ck_assert_str_eq(shown, "训练 😀\n");
 }
 
 static const char *const quoted[][2] = {

@@ -81,7 +81,7 @@ TEST(a_fault_that_does_not_come_back_gets_no_workaround)
     AUTO_TEXT struct text fix = {0};
     ck_assert_ptr_null(
         workaround_find(&diagnosis, &one, &(struct probe_result){.status = PROBE_ERROR}, &fix));
-    ck_assert_ptr_nonnull(strstr(fix.data, "comes and goes"));
+    ck_assert_ptr_nonnull(strstr(fix.data, "intermittent"));
 }
 
 /* A first all-reduce that takes `slow` seconds unless all of `cure` holds, after `start` seconds.
