@@ -98,7 +98,7 @@ idle()
     assert listed(refused.out, "Leftovers") == {d, e} and not listed(refused.out, "Left alone")
     assert re.search(
         rf"pid {d}, user root, started .* ago, on GPUs 0,1 \(not listed by nvidia-smi\)\n"
-        r".* -u tools/train.py --local-rank=0 --launcher pytorch\n.*local rank 1 of its 2",
+        r".* -u tools/train.py --local-rank=0 --launcher pytorch\n.*local rank 1 of 2 is missing",
         refused.out,
     )
     assert {d, e} <= server.alive()
