@@ -4,7 +4,7 @@ foreach(property COMPILE_OPTIONS LINK_OPTIONS)
   list(FILTER options EXCLUDE REGEX "sanitize")
   set_directory_properties(PROPERTIES ${property} "${options}")
 endforeach()
-add_compile_options(-O2)
+add_compile_options(-O3)
 
 function(add_fake name file soversion)
   file(GLOB sources CONFIGURE_DEPENDS ${name}*.c)

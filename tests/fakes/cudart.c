@@ -1,5 +1,5 @@
 /* A stand-in for libcudart. Device addresses cannot be read by the host, and work on a stream
- * finishes later. It is stricter than CUDA where CUDA would hide a slip: nothing works before
+ * finishes later. It is stricter than CUDA where CUDA would hide a mistake: nothing works before
  * cudaSetDevice, and a copy is refused while the stream is busy. */
 #include "cudart.h"
 
@@ -197,6 +197,7 @@ static void *serve_stream(void *unused)
         unsigned next = the_stream.done % QUEUE;
         the_stream.queue[next].work(the_stream.queue[next].argument);
         the_stream.done++;
+        fake_wake(&the_stream.done);
     }
     return unused;
 }
@@ -228,9 +229,10 @@ cudaError_t cudaStreamQuery(cudaStream_t stream)
     ENTER();
     if (stream != &the_stream)
         return cudaErrorInvalidResourceHandle;
-    if (stream->done == stream->begun)
+    unsigned done = stream->done;
+    if (done == stream->begun)
         return cudaSuccess;
-    usleep(200); /* the "GPU" needs the core on which the caller spins */
+    fake_wait(&stream->done, done); /* the "GPU" needs the core on which the caller spins */
     return cudaErrorNotReady;
 }
 

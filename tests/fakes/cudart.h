@@ -4,6 +4,11 @@
 #include "node.h"
 
 #include <cuda_runtime_api.h>
+#include <linux/futex.h>
+#include <stdatomic.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
 
 /* The GPU of cudaSetDevice, or -1. */
 int fake_cuda_gpu(void);
@@ -13,3 +18,14 @@ void *fake_cuda_memory(const void *device_pointer, size_t size);
 bool fake_cuda_enqueue(cudaStream_t stream, void (*work)(void *), void *argument);
 /* Lets this much time pass, really or on the clock of clock.c. */
 void fake_cuda_spend(double seconds);
+
+/* Sleeps while `counter` is `seen`, for 10 ms at most. It may be in memory that processes share. */
+static inline void fake_wait(atomic_uint *counter, unsigned seen)
+{
+    syscall(SYS_futex, counter, FUTEX_WAIT, seen, &(struct timespec){0, 10000000});
+}
+
+static inline void fake_wake(atomic_uint *counter)
+{
+    syscall(SYS_futex, counter, FUTEX_WAKE, MOST_GPUS);
+}

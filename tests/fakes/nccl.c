@@ -50,10 +50,11 @@ static ncclResult_t refuse(int result, const char *why)
 
 static void barrier(ncclComm_t comm)
 {
-    comm->shared->arrived++;
     comm->barriers += (unsigned)comm->ranks;
-    while (comm->shared->arrived < comm->barriers)
-        usleep(100);
+    if (++comm->shared->arrived == comm->barriers)
+        fake_wake(&comm->shared->arrived);
+    for (unsigned seen; (seen = comm->shared->arrived) < comm->barriers;)
+        fake_wait(&comm->shared->arrived, seen);
 }
 
 const char *ncclGetErrorString(ncclResult_t result)

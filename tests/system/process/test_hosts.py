@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
 import tempfile
 import venv
 from pathlib import Path
@@ -201,17 +202,26 @@ def test_each_low_limit_works_or_refuses_and_leaves_nothing(lab, open_folder, re
     user = ("setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups")
     if lab.spawn(*user, "true").wait() != 0:
         pytest.skip("only root can become another user")
-    rank = "echo ready; until test -e go; do :; done"
+    rank = "echo ready; read line; :"
     words = (open_folder / "gpulaunch", "--nproc-per-node=4", "--tee=3", "--no-python")
     env = {"TMPDIR": open_folder, "HOME": None, "LD_LIBRARY_PATH": None, "PATH": "/usr/bin:/bin"}
     half_way = False
     for limit in range(lowest, 100):
         limited = ("prlimit", f"--{resource}={limit}")
-        job = lab.spawn(*user, *limited, *words, "sh", "-c", rank, env=env, cwd=open_folder)
+        job = lab.spawn(
+            *user,
+            *limited,
+            *words,
+            "sh",
+            "-c",
+            rank,
+            env=env,
+            cwd=open_folder,
+            stdin=subprocess.PIPE,
+        )
         wait_until(lambda job=job: job.out.count("ready") == 4 or not job.running)
-        (open_folder / "go").touch()
+        job.process.stdin.close()
         code = job.wait()
-        (open_folder / "go").unlink()
         assert not lab.processes() and not list(open_folder.glob("gpulaunch-*")), job.err
         if code == 0:
             break

@@ -4,7 +4,7 @@ import sys
 
 from lab import FAKES, GPULAUNCH, ROOT
 
-SLIPS = """
+WRONG_CALLS = """
     from ctypes import *
     cuda, nccl = CDLL("libcudart.so.13"), CDLL("libnccl.so.2")
     class Id(Structure):
@@ -30,7 +30,7 @@ SLIPS = """
 
 def test_wrong_calls_are_refused(lab, node):
     node.fault("transfer", "hang")
-    lab.spawn(lab.python, lab.script(SLIPS)).ends(0)
+    lab.spawn(lab.python, lab.script(WRONG_CALLS)).ends(0)
 
 
 def test_the_hardware_suite_on_one_stand_in_gpu(lab, node):
