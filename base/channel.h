@@ -12,7 +12,8 @@
 struct channel {
     int fd;
     struct text unread;
-    bool skipping; /* inside an overlong line */
+    bool skipping;            /* inside an overlong line */
+    struct text *other_lines; /* if not NULL, it gets the lines that are not JSON */
 };
 
 /* Takes ownership of `message`. Returns -1 if the peer is gone or does not read. */

@@ -58,6 +58,27 @@ bool field_bool(const json_t *object, const char *key)
     return json_is_true(value);
 }
 
+/* The number in a \uXXXX, or -1. */
+static long escape_at(const char *at)
+{
+    if (!starts_with(at, "\\u") || strspn(at + 2, "0123456789abcdefABCDEF") < 4)
+        return -1;
+    return strtol((char[]){at[2], at[3], at[4], at[5], 0}, NULL, 16);
+}
+
+json_t *decode_python_json(const char *text)
+{
+    AUTO_FREE char *valid = xstrdup(text);
+    for (char *at = valid; (at = strchr(at, '\\')) && at[1]; at += 2) {
+        long code = escape_at(at);
+        if (code >> 10 == 0xd800 >> 10 && escape_at(at + 6) >> 10 == 0xdc00 >> 10)
+            at += 6;
+        else if (code == 0 || code >> 11 == 0xd800 >> 11)
+            memcpy(at + 2, (char[]){'f', 'f', 'f', 'd'}, 4);
+    }
+    return json_loads(valid, 0, NULL);
+}
+
 static char *dump(const json_t *value, size_t flags)
 {
     AUTO_FREE char *text = json_dumps(value, flags | JSON_ENCODE_ANY);

@@ -23,6 +23,10 @@ json_int_t field_int(const json_t *object, const char *key);
 double field_number(const json_t *object, const char *key);
 bool field_bool(const json_t *object, const char *key);
 
+/* As json_loads, for what Python wrote: the escapes that Jansson refuses, \u0000 and a lone
+ * surrogate, become U+FFFD. */
+json_t *decode_python_json(const char *text);
+
 /* The value and a newline: on one line, or indented for people. */
 char *encode_line(const json_t *value);
 char *encode_document(const json_t *value);

@@ -96,6 +96,15 @@ bool proc_read(pid_t pid, struct proc *proc)
     return proc_parse_stat(line, proc);
 }
 
+const char *proc_state_in_words(char state)
+{
+    if (state == 'T' || state == 't')
+        return "paused";
+    if (state == 'D')
+        return "waiting for a device or a disk";
+    return state == 'R' ? "running" : "waiting";
+}
+
 char *proc_status(pid_t pid, const char *field)
 {
     AUTO_FREE char *status = file_read("/proc/%d/status", pid);

@@ -42,6 +42,8 @@ void procs_free(struct procs *procs);
 
 bool proc_parse_stat(const char *line, struct proc *proc);
 bool proc_read(pid_t pid, struct proc *proc);
+/* "running", "waiting" and so on. */
+const char *proc_state_in_words(char state);
 /* The value of a "Name:" line of /proc/PID/status, or NULL. */
 char *proc_status(pid_t pid, const char *field);
 

@@ -46,6 +46,8 @@ static _Noreturn void exec_in_child(const struct spawn *spawn, const struct kill
     if (place_descriptors(spawn->fds) == 0) {
         if (spawn->cpus)
             sched_setaffinity(0, spawn->cpus_size, spawn->cpus);
+        if (spawn->readable)
+            prctl(PR_SET_PTRACER, parent);
         if (inherited_files.rlim_max)
             setrlimit(RLIMIT_NOFILE, &inherited_files);
         /* Other ignored signals stay ignored, for nohup. We need SIGTERM to stop the child. */

@@ -19,6 +19,7 @@ struct spawn {
     int fds[SPAWN_FDS];
     const cpu_set_t *cpus; /* NULL to inherit */
     size_t cpus_size;
+    bool readable; /* under Yama, py-spy may read its memory if we start it */
 };
 
 struct child {

@@ -1,6 +1,6 @@
 #include "health/known_errors.h"
 
-#include "base/strv.h"
+#include "base/text.h"
 
 static const struct known_error table[] = {
     {"port-in-use",
@@ -37,7 +37,8 @@ static const struct known_error table[] = {
      SECONDARY_NONE},
     {"needs-local-rank-dash", "arguments are required:*--local-rank",
      "the script was written for torch.distributed.launch, which passed --local-rank",
-     "add --pass-local-rank before the script", SECONDARY_NONE},
+     "add --pass-local-rank before the script; --pass-local-rank=dash gives this spelling",
+     SECONDARY_NONE},
     {"needs-local-rank-underscore", "arguments are required:*--local_rank",
      "the script was written for torch.distributed.launch, which passed --local_rank",
      "add --pass-local-rank=underscore before the script", SECONDARY_NONE},
@@ -53,6 +54,23 @@ static const struct known_error table[] = {
      "/dev/shm is probably too small or full",
      "start the container with --shm-size=1g or more (in Kubernetes, mount a memory-backed "
      "emptyDir there); NCCL_SHM_DISABLE=1 is a workaround for NCCL only",
+     SECONDARY_NONE},
+    {"disk-full",
+     "[Errno 28]|No space left on device|[Errno 122]|Disk quota exceeded|unexpected pos * vs "
+     "|PytorchStreamWriter failed writing|StorageFull|QuotaExceeded",
+     "the disk is full, or your quota on it is used up",
+     "free some space, or write to another folder; a file that was being written is incomplete",
+     SECONDARY_NONE},
+    {"no-group", "Default process group has not been initialized",
+     "the script did not call init_process_group",
+     "see which option or variable makes it call that; an OpenMMLab script needs --launcher "
+     "pytorch",
+     SECONDARY_NONE},
+    {"debugger", "BdbQuit", "pdb was told to quit, or had no input",
+     "to use pdb, start gpulaunch from a terminal, and stop only one rank", SECONDARY_NONE},
+    {"wrong-device", "Expected tensor on * but found tensor on",
+     "a tensor is on another device than this rank's process group",
+     "call torch.cuda.set_device(LOCAL_RANK) first, and move the model and the tensors there",
      SECONDARY_NONE},
     {"interface",
      "Connect to * failed : Software caused connection abort|no socket interface found|Unable to "
@@ -88,10 +106,10 @@ static const struct known_error table[] = {
      "use a smaller batch, or a free GPU", SECONDARY_NONE},
     {"nvls", "Failed to bind NVLink SHARP|transport/nvls.cc*Cuda failure",
      "the fabric manager or an NVSwitch is at fault",
-     "set NCCL_NVLS_ENABLE=0, and have the node rebooted", SECONDARY_NONE},
+     "have the node rebooted; until then, set NCCL_NVLS_ENABLE=0", SECONDARY_NONE},
     {"imex", "MNNVL*is available but not working",
      "the GPUs can share memory across nodes (MNNVL), but IMEX is not set up for this job",
-     "run nvidia-imex and give the job a channel in /dev/nvidia-caps-imex-channels, or set "
+     "run nvidia-imex and give the job a channel in /dev/nvidia-caps-imex-channels; or set "
      "NCCL_MNNVL_ENABLE=0",
      SECONDARY_NONE},
     {"memlock", "ibv_reg_mr*Cannot allocate memory",
@@ -113,15 +131,18 @@ static const struct known_error table[] = {
     {"exit-barrier", "Error waiting on exit barrier",
      "the nodes of a torchrun inside this job finished more than 300 s apart",
      "make the ranks end together, with a barrier", SECONDARY_NONE},
+    {"sizes-differ", "op.preamble.length <=|Received data size doesn't match expected size",
+     "the ranks passed different sizes or dtypes to one collective, or called different ones",
+     "make every rank call the same collectives in the same order, with the same shapes and dtypes",
+     SECONDARY_MISMATCH},
     {"collective-timeout",
      "timeout watchdog detected operation timeout|Operation timed out after|Watchdog caught "
      "collective operation timeout|NCCL operation timed out|collective operation timed out|Timed "
      "out waiting *ms for|failed to pass monitoredBarrier|wait timeout after*keys:|Timed out "
-     "after*waiting for clients|Timed out initializing process group|Socket Timeout",
+     "after*waiting for clients|Timed out initializing process group|Socket Timeout|Work timed out "
+     "during finalize|NCCL timeout in:",
      "some rank was slow, was stuck or skipped a collective",
-     "if the slow step is expected, raise --nccl-timeout; otherwise see where the missing rank is "
-     "(--hang-warn); if this was the first collective, try NCCL_P2P_DISABLE=1",
-     SECONDARY_TIMEOUT},
+     "if the slow step is expected, raise --nccl-timeout", SECONDARY_TIMEOUT},
     /* A peer that dies while the mesh is being made causes this too. */
     {"gloo-mesh", "Gloo connectFullMesh failed",
      "gloo could not connect the ranks: a peer died, or the network interface is wrong or loopback",
@@ -139,7 +160,8 @@ static const struct known_error table[] = {
      "peer|gloo*Connection reset by peer|gloo*Broken pipe|gloo*Socket "
      "closed|gloo*Socket unexpectedly closed|gloo*Application timeout caused pair "
      "closure|Connection closed by peer [|Failed to recv, got 0 bytes|ncclRemoteError|remote "
-     "process exited|ncclSystemError|NCCL communicator was aborted",
+     "process exited|ncclSystemError|NCCL communicator was aborted|Failed to send, sent 0 "
+     "bytes|DistNetworkError: Connection reset by peer|RuntimeError: Connection reset by peer",
      "another rank or the network failed first, and this error is a result",
      "look above for the first error, or at the line after \"Last error:\"", SECONDARY_CLOSED},
     {"wrapper", "ChildFailedError|error_file: <N/A>|closing signal SIGTERM",
@@ -174,6 +196,21 @@ enum secondary_error known_error_secondary(const char *text)
 {
     const struct known_error *known_error = known_error_find(text);
     return known_error ? known_error->secondary : SECONDARY_NONE;
+}
+
+char *known_error_without(const char *advice, const struct strv *in_force)
+{
+    AUTO_STRV struct strv parts = strv_split(advice, ";");
+    struct text kept = {0};
+    for (size_t i = 0; i < parts.count; i++) {
+        AUTO_STRV struct strv words = strv_split(parts.items[i], " ,");
+        bool is_new = true;
+        for (size_t j = 0; j < words.count; j++)
+            is_new &= !strv_has(in_force, words.items[j]);
+        if (is_new)
+            text_item(&kept, "; ", "%s", parts.items[i] + strspn(parts.items[i], " "));
+    }
+    return text_take(&kept);
 }
 
 static const struct {

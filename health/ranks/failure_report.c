@@ -3,70 +3,19 @@
 #include "base/cause.h"
 #include "base/signals.h"
 #include "base/spawn.h"
-#include "health/ranks/hung_rank.h"
+#include "health/ranks/hang_report.h"
+#include "health/ranks/mismatch.h"
+#include "health/ranks/places.h"
 #include "health/ranks/python_stack.h"
 #include "health/ranks/root_cause.h"
 
 #define LONGEST_MESSAGE 16384
-#define AUTO_ALL_RANKS __attribute__((cleanup(all_ranks_free)))
-
-#define REPORT(member) FIELD(node_report, member)
-const struct field node_report_fields[] = {
-    REPORT(ranks), REPORT(host),   REPORT(abort_reason), REPORT(store_death), REPORT(xids),
-    REPORT(final), REPORT(signal), REPORT(still),        REPORT(limit),       {0}};
-
-struct all_ranks {
-    struct node_report *nodes; /* there is always a first */
-    size_t node_count;
-    struct rank_state *states;
-    size_t count;
-    json_t *fewest; /* from rank_state_fewest_launched */
-    const struct rank_state *at_fault;
-};
-
-/* It points into `node_reports`. */
-static struct all_ranks all_ranks_read(const json_t *node_reports)
-{
-    struct all_ranks all = {.states = xcalloc(1, sizeof *all.states)};
-    do {
-        const json_t *report = json_array_get(node_reports, all.node_count);
-        struct node_report *node = APPEND(all.nodes, all.node_count);
-        fields_read(node, node_report_fields, report);
-        for (size_t i = 0; i < json_array_size(node->ranks); i++)
-            *APPEND(all.states, all.count) = rank_state_from_json(json_array_get(node->ranks, i));
-    } while (all.node_count < json_array_size(node_reports));
-    all.fewest = rank_state_fewest_launched(all.states, all.count);
-    return all;
-}
-
-static void all_ranks_free(struct all_ranks *all)
-{
-    json_decref(all->fewest);
-    free(all->states);
-    free(all->nodes);
-}
 
 static char *how_it_ended(const struct rank_state *rank)
 {
+    if (rank->status_unknown)
+        return xstrdup("ended without an error message, as it does when it is killed");
     return rank->running ? xstrdup("could not be killed") : status_describe(rank->status);
-}
-
-static void add_first_lines(struct text *text, const char *words, int lines, int width)
-{
-    for (int shown = 0; *words && shown < lines; shown++) {
-        int length = (int)strcspn(words, "\n");
-        text_printf(text, "%s%.*s%s", shown ? "\n  " : "", length < width ? length : width, words,
-                    length > width ? "..." : "");
-        words += length;
-        words += strspn(words, "\n");
-    }
-}
-
-static void add_exception(struct text *text, const json_t *exception, int lines, int width)
-{
-    const char *words = field_text(exception, "text");
-    text_printf(text, "%.80s%s", field_text(exception, "type"), *words ? ": " : "");
-    add_first_lines(text, words, lines, width);
 }
 
 /* The code with which the rank ended, or would have if we had not stopped it. */
@@ -79,14 +28,27 @@ static int own_exit_code(const struct rank_state *rank)
     return status_exit_code(rank->status);
 }
 
+static void add_error(struct text *text, const json_t *exception)
+{
+    places_add_exception(text, exception, 4, 300);
+    if (*field_text(exception, "where"))
+        text_printf(text, "\n  (%.100s)", field_text(exception, "where"));
+    if (field_int(exception, "spawned") >= 0)
+        text_printf(text, "\n  (in process %lld of mp.spawn)", field_int(exception, "spawned"));
+    stack_describe(text, json_object_get(exception, "frames"), 6);
+}
+
 static enum cause_kind describe_failure(struct text *text, const struct rank_state *rank)
 {
     const json_t *exception = rank_state_exception(rank);
     text_printf(text, "failed first: ");
     if (exception) {
         text_printf(text, "it raised ");
-        add_exception(text, exception, 4, 300);
-        stack_describe(text, json_object_get(exception, "frames"), 6);
+        add_error(text, exception);
+        if (rank->overdue)
+            text_printf(text, "\nit did not exit within --shutdown-timeout%s%.100s",
+                        rank->awaits ? ", since it waited for " : "",
+                        rank->awaits ? rank->awaits : "");
         return CAUSE_EXCEPTION;
     }
     if (rank->stopped) {
@@ -96,40 +58,115 @@ static enum cause_kind describe_failure(struct text *text, const struct rank_sta
     AUTO_FREE char *how = how_it_ended(rank);
     text_printf(text, "%s%s", *rank->exec_failure ? "" : "it ",
                 *rank->exec_failure ? rank->exec_failure : how);
+    stack_describe(text, json_object_get(rank->crash, "stack"), 6);
     if (rank->usage_error && status_exit_code(rank->status) == EXIT_USAGE) {
         text_printf(text, "\nits arguments were rejected: %.300s", rank->usage_error);
     } else if (rank->output) {
         text_printf(text, "\nits last output:\n  ");
-        add_first_lines(text, last_lines(rank->output, 5), 5, 200);
+        places_add_lines(text, last_lines(rank->output, 5), 5, 200);
     }
     return WIFSIGNALED(rank->status) ? CAUSE_SIGNAL : CAUSE_EXIT;
 }
 
-/* `failed` gives the advice and the exit code. It is another rank if the root cause has no error of
- * its own. */
-static void describe_root_cause(struct cause *cause, struct root_cause root,
-                                const struct rank_state *failed)
+/* What the flight recorder shows replaces the advice. Gives the rank that it singles out. */
+static const struct rank_state *add_mismatch_or(struct text *text, const struct all_ranks *all,
+                                                const char *advice)
 {
+    const struct rank_state *odd;
+    if (!mismatch_describe(text, all->states, all->count, &odd))
+        text_printf(text, "%s", advice);
+    return odd;
+}
+
+/* No rank is to blame by its own failure, though the flight recorder may single one out. */
+static const struct rank_state *describe_no_rank(struct cause *cause, const struct all_ranks *all,
+                                                 struct root_cause root)
+{
+    AUTO_TEXT struct text text = {0};
+    AUTO_TEXT struct text advice = {0};
+    enum cause_kind kind = CAUSE_HANG;
+    if (root.kind == RANK_TIMED_OUT) {
+        AUTO_FREE struct rank_state *then = root_cause_before_stop(all->states, all->count);
+        text_printf(&text, "%s on %s %s", root.who->name, root.who->host,
+                    root.who->exception ? "timed out waiting for other ranks"
+                                        : "aborted, as NCCL's watchdog does at its timeout");
+        root.hang.all_blocked |= root.hang.kind == HANG_SAME;
+        hang_add_summary(&text, "; ", all, root.hang);
+        places_describe(&text, then, all->count, NULL);
+        hang_add_advice(&advice, all, root.hang);
+    } else {
+        text_printf(&text, "%s on %s ", root.who->name, root.who->host);
+        kind = describe_failure(&text, root.who);
+    }
+    const struct rank_state *odd =
+        add_mismatch_or(&text, all, advice.length ? advice.data : root.who->advice);
+    cause_set(cause, kind, kind == CAUSE_HANG ? EXIT_TIMEOUT : own_exit_code(root.who), "%s",
+              text.data);
+    cause->host = xstrdup(root.who->host);
+    cause->exception = json_deep_copy(rank_state_exception(root.who));
+    return odd;
+}
+
+static void describe_awaited(struct cause *cause, const struct all_ranks *all,
+                             struct root_cause root)
+{
+    AUTO_TEXT struct text text = {0};
+    const struct rank_state *who = root.who;
+    bool differs = root.hang.kind == HANG_DIFFERENT;
+    text_printf(&text, "%s on %s ", who->name, who->host);
+    if (differs && who->handling) {
+        text_printf(&text, "failed first: it raised ");
+        add_error(&text, who->handling);
+        cause_set(cause, CAUSE_EXCEPTION, 1,
+                  "%s\nit then waited in a barrier, in an except or finally block, so the error "
+                  "was never printed%s",
+                  text.data, who->advice);
+        cause->exception = json_deep_copy(who->handling);
+        return;
+    }
+    if (differs)
+        text_printf(&text, "waited in another collective than the other ranks, until a timeout");
+    else
+        text_printf(&text, "was stuck, and the other ranks timed out waiting for it%s%s",
+                    who->suspended ? "; it was paused by a signal" : "",
+                    stack_in_data_loader(who->stack) ? "; it was waiting for a DataLoader worker"
+                                                     : "");
+    places_add_stacks(&text, who, 6);
+    const char *next_step =
+        differs ? "\nnext: make every rank call the same collectives in the same order"
+                : "\nnext: if that is expected to take so long, raise --nccl-timeout";
+    add_mismatch_or(&text, all, who->suspended ? "" : next_step);
+    cause_set(cause, CAUSE_HANG, EXIT_TIMEOUT, "%s", text.data);
+}
+
+/* `failed` gives the exit code. It is another rank if the root cause has no error of its own. Gives
+ * the rank at fault, or NULL. */
+static const struct rank_state *describe_root_cause(struct cause *cause,
+                                                    const struct all_ranks *all,
+                                                    struct root_cause root,
+                                                    const struct rank_state *failed)
+{
+    if (root.kind == RANK_TIMED_OUT || root.kind == RANK_UNEXPLAINED)
+        return describe_no_rank(cause, all, root);
+    if (root.kind == RANK_AWAITED) {
+        describe_awaited(cause, all, root);
+        return root.who;
+    }
     AUTO_TEXT struct text text = {0};
     enum cause_kind kind = CAUSE_EXIT;
     text_printf(&text, "%s on %s ", root.who->name, root.who->host);
-    if (root.kind == RANK_FAILED) {
+    if (root.kind == RANK_FAILED)
         kind = describe_failure(&text, root.who);
-    } else if (root.kind == RANK_LEFT) {
+    else
         text_printf(&text,
                     "%s while the others still needed it\nnext: make every rank run the same "
                     "collectives, and the same number of batches",
                     root.who->stopped ? "left the process group" : "exited with code 0");
-    } else {
-        kind = CAUSE_HANG;
-        text_printf(&text, "was stuck, and the other ranks timed out waiting for it%s",
-                    root.who->suspended ? "; it was paused by a signal" : "");
-        stack_describe(&text, root.who->stack, 6);
-    }
-    cause_set(cause, kind, kind == CAUSE_HANG ? EXIT_TIMEOUT : own_exit_code(failed), "%s%s",
-              text.data, root.kind == RANK_LEFT ? "" : failed->advice);
+    cause_set(cause, kind, own_exit_code(failed), "%s%s", text.data,
+              root.kind == RANK_LEFT ? "" : failed->advice);
     if (kind == CAUSE_EXCEPTION)
         cause->exception = json_deep_copy(rank_state_exception(root.who));
+    return root.who;
 }
 
 enum role { ROLE_CAUSE, ROLE_VICTIM, ROLE_FAILED, ROLE_STOPPED, ROLE_FINISHED };
@@ -145,32 +182,39 @@ static const struct {
     [ROLE_FINISHED] = {"finished", ""},
 };
 
-static enum role role_of(const struct all_ranks *all, const struct rank_state *rank)
+static enum role role_of(const struct rank_state *rank, const struct rank_state *at_fault)
 {
-    if (rank == all->at_fault)
+    if (rank == at_fault)
         return ROLE_CAUSE;
-    if (rank_secondary_error(rank, all->fewest))
+    if (rank_secondary_error(rank))
         return ROLE_VICTIM;
     if (rank->stopped && !rank_state_raised(rank))
         return ROLE_STOPPED;
     return rank->status || rank->exception ? ROLE_FAILED : ROLE_FINISHED;
 }
 
-static char *describe_other(const struct rank_state *rank, enum role role)
+static char *describe_other(const struct rank_state *rank, enum role role, bool has_cause)
 {
+    if (role == ROLE_STOPPED && rank->is_child)
+        return xstrdup("stopped");
     if (role == ROLE_STOPPED && !rank->running && WIFSIGNALED(rank->status))
         return xformat("stopped by gpulaunch (%s)", signal_name(WTERMSIG(rank->status)).text);
     struct text text = {0};
-    text_printf(&text, "%s", roles[role].words);
+    text_printf(&text, "%s", role == ROLE_VICTIM && !has_cause ? "" : roles[role].words);
     if (role == ROLE_VICTIM && rank->exception) {
         /* Its own text holds a source path and a port, which differ by rank and do not help. */
-        text_printf(&text, "%s",
-                    exception_secondary_error(rank_state_exception(rank)) == SECONDARY_TIMEOUT
-                        ? "timed out in a collective"
-                        : "lost the connection to a peer");
+        static const char *const words[] = {[SECONDARY_NONE] = "lost the connection to a peer",
+                                            [SECONDARY_CLOSED] = "lost the connection to a peer",
+                                            [SECONDARY_TIMEOUT] = "timed out in a collective",
+                                            [SECONDARY_MISMATCH] = "got a tensor of another size",
+                                            [SECONDARY_RERAISED] = "raised its error again"};
+        text_printf(&text, "%s", words[exception_secondary_error(rank_state_exception(rank))]);
+    } else if (role == ROLE_VICTIM && rank_secondary_error(rank) == SECONDARY_TIMEOUT &&
+               WIFSIGNALED(rank->status)) {
+        text_printf(&text, "aborted at its timeout");
     } else if (rank_state_raised(rank)) {
         text_printf(&text, "raised ");
-        add_exception(&text, rank_state_exception(rank), 1, 100);
+        places_add_exception(&text, rank_state_exception(rank), 1, 100);
     } else {
         AUTO_FREE char *how = how_it_ended(rank);
         text_printf(&text, "%s", how);
@@ -179,15 +223,17 @@ static char *describe_other(const struct rank_state *rank, enum role role)
 }
 
 /* One line for each way in which the ranks with this role ended. */
-static void describe_others(struct text *text, const struct all_ranks *all, enum role role)
+static void describe_others(struct text *text, const struct all_ranks *all,
+                            const struct rank_state *at_fault, enum role role)
 {
     enum { LINES_PER_ROLE = 4 };
     AUTO_FREE int *numbers = xcalloc(all->count, sizeof *numbers);
     AUTO_STRV struct strv ends = {0};
     AUTO_STRV struct strv printed = {0};
     for (size_t i = 0; i < all->count; i++) {
-        AUTO_FREE char *end =
-            role_of(all, &all->states[i]) == role ? describe_other(&all->states[i], role) : NULL;
+        AUTO_FREE char *end = role_of(&all->states[i], at_fault) == role
+                                  ? describe_other(&all->states[i], role, at_fault != NULL)
+                                  : NULL;
         strv_add(&ends, end ? end : "");
     }
     for (size_t i = 0; i < ends.count && printed.count < LINES_PER_ROLE; i++) {
@@ -204,23 +250,55 @@ static void describe_others(struct text *text, const struct all_ranks *all, enum
     }
 }
 
-/* Of several nodes' reasons, the first that names a rank wins. */
-static void take_abort_reason(struct cause *cause, struct all_ranks *all,
-                              const struct node_report *node)
+/* Of several nodes' reasons, the first that names a rank wins. Gives that rank, or NULL. */
+static const struct rank_state *take_abort_reason(struct cause *cause, const struct all_ranks *all)
 {
-    if (!node->abort_reason || all->at_fault ||
-        (cause->kind && field_int(node->abort_reason, "rank") < 0))
-        return;
-    cause_from_json(cause, node->abort_reason);
-    free(cause->host);
-    cause->host = xstrdup(node->host);
-    for (size_t i = 0; i < all->count; i++)
-        if (all->states[i].rank == cause->rank)
-            all->at_fault = &all->states[i];
+    for (const struct node_report *node = all->nodes; node < all->nodes + all->node_count; node++) {
+        if (!node->abort_reason ||
+            (cause->kind && (cause->rank >= 0 || field_int(node->abort_reason, "rank") < 0)))
+            continue;
+        cause_from_json(cause, node->abort_reason);
+        free(cause->host);
+        cause->host = xstrdup(node->host);
+    }
+    const struct rank_state *named = NULL;
+    for (size_t i = 0; i < all->count && cause->kind; i++)
+        named = all->states[i].rank == cause->rank ? &all->states[i] : named;
+    if (cause->kind != CAUSE_HANG)
+        return named;
+    AUTO_FREE struct rank_state *then = root_cause_before_stop(all->states, all->count);
+    AUTO_TEXT struct text advice = {0};
+    struct text message = {0};
+    text_printf(&message, "%s", cause->message);
+    hang_add_advice(&advice, all, hang_find(then, all->count));
+    const struct rank_state *odd = add_mismatch_or(&message, all, text_get(&advice));
+    free(cause->message);
+    cause->message = text_take(&message);
+    return named ? named : odd;
+}
+
+/* A rank may be stopped before it raises the error that its peers have raised again for it. */
+static void give_errors_back(struct all_ranks *all, json_t *copies)
+{
+    for (size_t i = 0; i < all->count && !json_array_size(copies); i++) {
+        const struct rank_state *from = &all->states[i];
+        json_int_t owner = field_int(from->exception, "rank");
+        for (struct rank_state *to = all->states; owner >= 0 && to < all->states + all->count;
+             to++) {
+            if (to->rank != owner || to->exception || (!to->running && !to->stopped))
+                continue;
+            to->exception = json_copy(from->exception);
+            json_array_append_new(copies, to->exception);
+            json_object_del(to->exception, "rank");
+            to->provisional = false;
+            to->failed_at = from->failed_at;
+            to->advice = from->advice;
+        }
+    }
 }
 
 /* Whether the rank's failure shows nothing but a lost connection. */
-static bool may_have_needed_store(const struct all_ranks *all, const struct rank_state *rank)
+static bool may_have_needed_store(const struct rank_state *rank)
 {
     static const char *const signs[] = {"DistStoreError", "DistNetworkError", "TCPStore",
                                         "Broken pipe", "Connection reset by peer"};
@@ -234,35 +312,34 @@ static bool may_have_needed_store(const struct all_ranks *all, const struct rank
     /* Without the hook and its output, an error of Python or of C++ looks the same as these. */
     bool unexplained = !*words && (status_exit_code(rank->status) == 1 ||
                                    status_exit_code(rank->status) == EXIT_SIGNAL_BASE + SIGABRT);
-    return (unexplained && rank->exit_code < 0) || rank_secondary_error(rank, all->fewest);
+    return (unexplained && rank->exit_code < 0) || rank_secondary_error(rank);
 }
 
-static void find_cause(struct cause *cause, struct all_ranks *all)
+/* Gives the rank at fault, or NULL. */
+static const struct rank_state *find_cause(struct cause *cause, const struct all_ranks *all)
 {
     const struct node_report *first_node = &all->nodes[0];
     if (first_node->signal > 0 && first_node->signal < NSIG) {
         cause_set(cause, CAUSE_INTERRUPTED, EXIT_SIGNAL_BASE + first_node->signal, "stopped by %s",
                   signal_name(first_node->signal).text);
-        return;
+        return NULL;
     }
-    for (size_t node = 0; node < all->node_count; node++)
-        take_abort_reason(cause, all, &all->nodes[node]);
+    const struct rank_state *named = take_abort_reason(cause, all);
     const struct rank_state *first = rank_state_first_failed(all->states, all->count);
     struct root_cause root =
         !cause->kind && first ? root_cause_find(all->states, all->count) : (struct root_cause){0};
     if (!root.who)
-        return;
+        return named;
     const struct rank_state *failed = root.kind == RANK_FAILED ? root.who : first;
-    if (*first_node->store_death && may_have_needed_store(all, failed)) {
+    if (*first_node->store_death && may_have_needed_store(failed)) {
         cause_set(cause, CAUSE_STORE, EXIT_SETUP,
                   "PyTorch's store on %s %s, and ranks that need it fail\nnext: find what killed "
                   "it, such as pkill python or a lack of RAM",
                   first_node->host, first_node->store_death);
         cause->host = xstrdup(first_node->host);
-    } else {
-        describe_root_cause(cause, root, failed);
-        all->at_fault = root.who;
+        return NULL;
     }
+    return describe_root_cause(cause, all, root, failed);
 }
 
 json_t *failure_report(const json_t *node_reports)
@@ -270,7 +347,9 @@ json_t *failure_report(const json_t *node_reports)
     static const enum role order[] = {ROLE_VICTIM, ROLE_FAILED, ROLE_STOPPED, ROLE_FINISHED};
     AUTO_ALL_RANKS struct all_ranks all = all_ranks_read(node_reports);
     AUTO_CAUSE struct cause cause = {0};
-    find_cause(&cause, &all);
+    json_auto_t *copies = json_array();
+    give_errors_back(&all, copies);
+    const struct rank_state *at_fault = find_cause(&cause, &all);
     struct text message = {0};
     text_printf(&message, "%s", cause.kind ? cause.message : "");
     json_t *each = json_array();
@@ -278,44 +357,23 @@ json_t *failure_report(const json_t *node_reports)
     for (size_t node = 0, at = 0; node < all.node_count; node++) {
         json_t *own = json_array();
         while (json_array_size(own) < json_array_size(all.nodes[node].ranks))
-            json_array_append_new(own, json_string(roles[role_of(&all, &all.states[at++])].name));
+            json_array_append_new(own,
+                                  json_string(roles[role_of(&all.states[at++], at_fault)].name));
         json_array_append_new(each, own);
         final |= all.nodes[node].final;
         text_printf(&message, "%s", message.length < LONGEST_MESSAGE ? all.nodes[node].xids : "");
     }
     for (size_t i = 0; cause.kind && i < COUNT_OF(order); i++)
-        describe_others(&message, &all, order[i]);
+        describe_others(&message, &all, at_fault, order[i]);
     free(cause.message);
     cause.message = text_take(&message);
-    cause.rank = all.at_fault ? all.at_fault->rank : -1;
-    if (all.at_fault) {
+    cause.rank = at_fault ? at_fault->rank : -1;
+    if (at_fault) {
         free(cause.host);
-        cause.host = xstrdup(all.at_fault->host);
-        cause.gpu = all.at_fault->gpu;
+        cause.host = xstrdup(at_fault->host);
+        cause.gpu = at_fault->gpu;
     }
     json_t *answer = cause_to_json(&cause);
     fields_add(answer, json_pack("{so sb}", "each", each, "final", final));
     return answer;
-}
-
-json_t *hang_report(const json_t *node_reports)
-{
-    AUTO_ALL_RANKS struct all_ranks all = all_ranks_read(node_reports);
-    double still = 1e9;
-    for (size_t node = 0; node < all.node_count; node++)
-        still = fmin(still, all.nodes[node].still);
-    if (still < all.nodes[0].limit)
-        return json_pack("{sf}", "still", still);
-    const struct rank_state *who = hung_rank_find(all.states, all.count);
-    AUTO_TEXT struct text text = {0};
-    text_printf(&text, "no rank has made progress for %s", show_duration(still).text);
-    if (who && all.count > 1)
-        text_printf(&text, "; the other ranks are waiting for %s%s%s", who->name,
-                    all.node_count > 1 ? " on " : "", all.node_count > 1 ? who->host : "");
-    hung_rank_describe_stacks(&text, all.states, all.count);
-    if (!who && all.count && json_object_size(all.states[0].nccl))
-        text_printf(&text, "\nif all wait in their first collective, GPU-to-GPU transfers may be "
-                           "broken (ACS, IOMMU): try NCCL_P2P_DISABLE=1");
-    return json_pack("{sf so so}", "still", still, "report", encode_text(text.data), "rank",
-                     encode_known(who ? who->rank : -1));
 }

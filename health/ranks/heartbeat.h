@@ -18,6 +18,10 @@ struct heartbeat {
     double debugged_at;     /* the last moment at which someone was debugging */
     double moved_elsewhere; /* the last progress that we know of on another node */
     bool warned_stalled;
+    bool warned_early;
+    double asked_at;      /* when the ranks were last searched for a deadlock */
+    double longest_pause; /* that was reported as a deadlock, and ended */
+    double stalled;       /* seconds without progress at the last check */
 };
 
 enum liveness {
@@ -27,6 +31,8 @@ enum liveness {
     LIVENESS_DEAD,    /* it was silent or paused for too long */
     LIVENESS_STUCK,   /* it was in uninterruptible sleep for too long */
     LIVENESS_STALLED, /* warning: no rank makes progress */
+    LIVENESS_IDLE,    /* warning: outside a process group, no rank does anything */
+    LIVENESS_OVERDUE, /* the steps have stopped, so the ranks are searched for a deadlock */
     LIVENESS_RESUMED,
     LIVENESS_HUNG /* no rank made progress for too long */
 };
@@ -40,10 +46,16 @@ struct liveness_change {
 /* Returns each warning once. Call it until it returns nothing, or a change that ends the job. */
 struct liveness_change heartbeat_check(struct heartbeat *heartbeat, struct rank_state *ranks,
                                        size_t count, double now);
-/* Whether progress would show: some rank is in a process group, or has touched its file. */
+/* Whether progress would show: some rank is in a process group, is exiting after one, or has
+ * touched its file. */
 bool heartbeat_is_armed(const struct rank_state *ranks, size_t count);
 /* When a rank last made progress, or was in a debugger. */
 double heartbeat_last_move(const struct heartbeat *heartbeat, const struct rank_state *ranks,
                            size_t count);
+/* When a rank last did anything. For a job that is not armed. */
+double heartbeat_last_activity(const struct heartbeat *heartbeat, const struct rank_state *ranks,
+                               size_t count);
+/* Whether its use of the CPU and its I/O count as progress, since no counter would show any. */
+bool heartbeat_counts_activity(const struct rank_state *rank);
 /* How often the hook must send a heartbeat for these limits. */
 double heartbeat_interval(const struct heartbeat_limits *limits);

@@ -1,133 +1,323 @@
 #include "health/ranks/hung_rank.h"
 
+#include "health/ranks/mismatch.h"
 #include "health/ranks/python_stack.h"
 
-#define MOST_GROUPS 6
-
-static char *describe_place(const struct rank_state *rank, const json_t *fewest)
-{
-    struct text text = {0};
-    const char *collective = rank_state_waits_in(rank, fewest);
-    if (!rank->running)
-        text_printf(&text, "already ended");
-    else if (rank->suspended)
-        text_printf(&text, "paused by a signal");
-    else if (rank_state_raised(rank))
-        text_printf(&text, "raised %.80s, but has not exited",
-                    field_text(rank_state_exception(rank), "type"));
-    else if (!rank->beating)
-        text_printf(&text, "%s",
-                    rank->exiting
-                        ? "exiting"
-                        : "no stack: not in a process group, or not started directly by gpulaunch");
-    else if (!rank->answered)
-        text_printf(&text, "no answer: frozen, or holding the GIL in native code");
-    else if (collective)
-        text_printf(&text, "waiting in %.80s", collective);
-    else
-        text_printf(&text, "not in a collective");
-    if (rank->running && rank->beating && rank->answered)
-        stack_describe(&text, rank->stack, 4);
-    return text_take(&text);
-}
-
-struct places {
-    struct strv words;
-    size_t *first; /* for each rank, the first that is where it is */
-    size_t count;  /* of different places */
+struct search {
+    const struct rank_state *ranks;
+    size_t count;
+    struct standings standings;
+    bool anyone_waits;
+    bool anyone_in_call;
 };
 
-static struct places places_of(const struct rank_state *ranks, size_t count)
+/* The ranks that pass a test. */
+struct found {
+    size_t count, idle_count;
+    const struct rank_state *last, *last_idle;
+    bool all_long_idle;
+};
+
+static bool is_idle(const struct rank_state *rank)
 {
-    struct places places = {.first = xcalloc(count, sizeof(size_t))};
-    json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
-    json_auto_t *firsts = json_object();
-    for (size_t i = 0; i < count; i++) {
-        AUTO_FREE char *place = describe_place(&ranks[i], fewest);
-        strv_add(&places.words, place);
-        if (!json_object_get(firsts, place))
-            json_object_set_new_nocheck(firsts, place, json_integer((json_int_t)i));
-        places.first[i] = (size_t)field_int(firsts, place);
+    return rank->suspended || (rank->idle > 1 && !rank->busy);
+}
+
+static struct found find(const struct search *search, bool (*test)(const struct search *, size_t))
+{
+    struct found found = {.all_long_idle = true};
+    for (size_t i = 0; i < search->count; i++) {
+        const struct rank_state *rank = &search->ranks[i];
+        if (!test(search, i))
+            continue;
+        found.count++;
+        found.last = rank;
+        found.idle_count += is_idle(rank);
+        found.last_idle = is_idle(rank) ? rank : found.last_idle;
+        found.all_long_idle &= rank->idle >= SECONDS_IDLE || !rank->running;
     }
-    places.count = json_object_size(firsts);
-    return places;
+    return found;
 }
 
-static void places_free(struct places *places)
+static struct hang awaited(struct found found)
 {
-    strv_free(&places->words);
-    free(places->first);
+    const struct rank_state *only_idle = found.idle_count == 1 ? found.last_idle : NULL;
+    return (struct hang){HANG_AWAITED, found.count == 1 ? found.last : only_idle,
+                         .deadlock = found.all_long_idle};
 }
 
-/* Higher is likelier. A rank that has ended may have timed out waiting. */
-static int suspicion(const struct rank_state *rank, const json_t *fewest)
+/* On NCCL, the host also stands in these while it only computes. */
+static bool is_direct(const char *collective)
 {
-    if (!rank->running)
-        return rank->status == 0;
-    if (rank->exception || rank->exiting)
-        return 0;
-    if (rank->suspended || (rank->beating && !rank->answered))
-        return 3;
-    return rank_state_waits_in(rank, fewest) ? 0 : 2;
+    return collective && strcmp(collective, "backward") != 0 &&
+           strcmp(collective, "DistributedDataParallel") != 0;
 }
 
-static const struct rank_state *most_suspect(const struct rank_state *ranks, size_t count)
+static const char *collective_of(const struct rank_state *rank)
 {
-    json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
-    const struct rank_state *likeliest = NULL;
-    int most = 0;
-    bool alike = count > 1;
-    for (size_t i = 0; i < count; i++) {
-        int level = suspicion(&ranks[i], fewest);
-        alike &=
-            !i || (level == most && !(ranks[i].touched && ranks[i].moved_at != ranks[0].moved_at));
-        if (level > most || (level && level == most && ranks[i].moved_at < likeliest->moved_at &&
-                             ranks[i].touched)) {
-            most = level;
-            likeliest = &ranks[i];
-        }
+    if (exception_secondary_error(rank->exception)) /* it has left the call, with that error */
+        return stack_collective(json_object_get(rank->exception, "frames"));
+    return rank->silent ? NULL : stack_collective(rank->stack);
+}
+
+const char *hang_waits_in(const struct rank_state *ranks, size_t i,
+                          const struct standings *standings)
+{
+    const char *collective = collective_of(&ranks[i]);
+    if (is_direct(collective) || !standings->any_queued)
+        return collective;
+    if (standings->queued[i].ahead)
+        return collective ? collective : "a collective that it launched earlier";
+    return standings->queued[i].behind ? NULL : collective;
+}
+
+static bool timed_out(const struct rank_state *rank)
+{
+    return exception_secondary_error(rank->exception) || (!rank->running && rank->status != 0);
+}
+
+static bool waits(const struct search *search, size_t i)
+{
+    return timed_out(&search->ranks[i]) || search->standings.queued[i].ahead ||
+           is_direct(collective_of(&search->ranks[i])) ||
+           (!search->standings.any_queued && collective_of(&search->ranks[i]));
+}
+
+static bool is_paused(const struct search *search, size_t i)
+{
+    return search->ranks[i].running && search->ranks[i].suspended;
+}
+
+static bool has_raised(const struct search *search, size_t i)
+{
+    const struct rank_state *rank = &search->ranks[i];
+    return rank->running && rank_state_raised(rank) && !exception_secondary_error(rank->exception);
+}
+
+/* Its counters are old, but if even they are ahead, it waits for another rank. */
+static bool is_silent(const struct search *search, size_t i)
+{
+    return search->ranks[i].running && search->ranks[i].silent &&
+           !search->standings.queued[i].ahead;
+}
+
+/* If a collective hangs, a rank that waits for its result launches fewer than the rest. */
+static bool has_unfinished(const struct rank_state *rank)
+{
+    bool by_watchdog = rank->crash && !field_bool(rank->crash, "in_main");
+    return by_watchdog || mismatch_has_pending(rank);
+}
+
+static bool may_have_unfinished(const struct rank_state *rank)
+{
+    return has_unfinished(rank) ||
+           (!json_object_size(rank->recorded) && rank->busy && stack_at_sync(rank->stack));
+}
+
+static bool is_in_barrier(const struct rank_state *rank)
+{
+    return collective_of(rank) && strcmp(collective_of(rank), "barrier") == 0;
+}
+
+static bool lags_on_nccl(const struct search *search, size_t i)
+{
+    const struct rank_state *rank = &search->ranks[i];
+    struct standing queued = search->standings.queued[i];
+    struct standing blocking = search->standings.blocking[i];
+    bool in_call = is_direct(collective_of(rank));
+    if (rank->silent || queued.ahead || (in_call && blocking.ahead) || is_in_barrier(rank) ||
+        may_have_unfinished(rank))
+        return false;
+    if (queued.behind)
+        return true;
+    /* The peers wait in a gloo group, or for a new communicator, which nothing counts yet. */
+    return rank->running && search->anyone_in_call && !in_call && !stack_at_sync(rank->stack) &&
+           (blocking.behind || is_idle(rank) || counters_queued(rank) <= 0);
+}
+
+static bool is_elsewhere(const struct search *search, size_t i)
+{
+    const struct rank_state *rank = &search->ranks[i];
+    bool place_is_known = rank->stack || rank->answered || !rank->beating;
+    return rank->running && !rank->silent && place_is_known && !waits(search, i);
+}
+
+static bool is_elsewhere_and_behind(const struct search *search, size_t i)
+{
+    return is_elsewhere(search, i) && search->standings.blocking[i].behind;
+}
+
+/* As a rank that is stuck in the backward pass, where its peers wait too. */
+static bool lags_inside_a_call(const struct search *search, size_t i)
+{
+    struct standing blocking = search->standings.blocking[i];
+    const char *collective = collective_of(&search->ranks[i]);
+    return collective && !is_direct(collective) && blocking.behind && !blocking.ahead &&
+           !json_object_get(search->ranks[i].counters, "pairs");
+}
+
+static bool has_finished(const struct search *search, size_t i)
+{
+    return !search->ranks[i].running && search->ranks[i].status == 0;
+}
+
+static bool is_leaving(const struct search *search, size_t i)
+{
+    return search->ranks[i].running && search->ranks[i].leaving;
+}
+
+static bool hides_an_error(const struct search *search, size_t i)
+{
+    const json_t *error = search->ranks[i].handling;
+    return error && !exception_secondary_error(error);
+}
+
+static struct found find_lagging(const struct search *search)
+{
+    if (search->standings.any_queued)
+        return find(search, lags_on_nccl);
+    struct found elsewhere = find(search, is_elsewhere);
+    struct found behind = find(search, is_elsewhere_and_behind);
+    if (!search->anyone_waits || !elsewhere.count)
+        return find(search, lags_inside_a_call);
+    behind.all_long_idle = elsewhere.all_long_idle;
+    return behind.count ? behind : elsewhere;
+}
+
+/* A rank may wait for the silent one, and so lag too. If it is idle, it does not wait on NCCL. */
+static struct hang weigh_silence(const struct search *search, struct found silent,
+                                 struct found lagging)
+{
+    struct hang hang = awaited(silent);
+    if (lagging.count) {
+        bool blames_silent = !search->standings.any_queued || !lagging.idle_count;
+        hang.who = blames_silent ? hang.who : awaited(lagging).who;
+        hang.who =
+            hang.who && (is_idle(hang.who) || !search->standings.any_queued) ? hang.who : NULL;
     }
-    return alike ? NULL : likeliest; /* naming one would be a guess */
+    hang.deadlock &= lagging.all_long_idle;
+    return hang;
 }
 
-/* All wait, but one in another collective than the rest: it has skipped theirs. */
-static const struct rank_state *odd_one_out(const struct rank_state *ranks, size_t count)
+/* What tells two waits apart. On NCCL only a barrier blocks the host. */
+static const char *wait_kind(const struct search *search, size_t i)
 {
-    __attribute__((cleanup(places_free))) struct places places = places_of(ranks, count);
+    const char *collective = collective_of(&search->ranks[i]);
+    if (search->standings.any_queued)
+        return is_in_barrier(&search->ranks[i]) ? collective : "";
+    return is_direct(collective) ? collective : "";
+}
+
+/* Sends and receives differ by nature, and an asynchronous handle does not show its kind. */
+static bool is_comparable(const char *kind)
+{
+    return !strstr(kind, "send") && !strstr(kind, "recv") && !starts_with(kind, "wait");
+}
+
+/* No rank is elsewhere. One that waits in another collective than all the rest has skipped theirs.
+ */
+static struct hang compare_waits(const struct search *search)
+{
+    struct hang hang = {HANG_SAME, .all_blocked = true, .deadlock = true};
     size_t apart = 0;
     size_t last = 0;
-    for (size_t i = 0; i < count; i++)
-        if (places.first[i])
+    bool two_kinds = true;
+    bool equal = true;
+    bool all_ahead = true;
+    bool barrier_is_ahead = false; /* then the others have just not come to it yet */
+    for (size_t i = 0; i < search->count; i++) {
+        const struct rank_state *rank = &search->ranks[i];
+        const struct standing *standing =
+            search->standings.any_queued ? search->standings.queued : search->standings.blocking;
+        if (!rank->counters || (!rank->stack && !rank->exception) ||
+            !is_comparable(wait_kind(search, i)))
+            return (struct hang){HANG_UNKNOWN};
+        hang.all_blocked &= collective_of(rank) || stack_at_sync(rank->stack) || timed_out(rank);
+        /* Ranks that wait on gloo sleep, and those that wait on NCCL spin. */
+        hang.deadlock &= search->standings.any_queued || rank->idle >= SECONDS_IDLE;
+        equal &= !standing[i].behind || standing[i].ahead || has_unfinished(rank);
+        barrier_is_ahead |= is_in_barrier(rank) && standing[i].ahead;
+        all_ahead &= standing[i].ahead;
+        if (strcmp(wait_kind(search, i), wait_kind(search, 0)) != 0) {
+            two_kinds &= !apart || strcmp(wait_kind(search, i), wait_kind(search, last)) == 0;
             apart++, last = i;
-    if (places.count != 2 || (apart != 1 && apart != count - 1))
-        return NULL;
-    const struct rank_state *odd = &ranks[apart == 1 ? last : 0];
-    return odd->running ? odd : NULL;
-}
-
-const struct rank_state *hung_rank_find(const struct rank_state *ranks, size_t count)
-{
-    const struct rank_state *likeliest = most_suspect(ranks, count);
-    return likeliest || count < 3 ? likeliest : odd_one_out(ranks, count);
-}
-
-void hung_rank_describe_stacks(struct text *text, const struct rank_state *ranks, size_t count)
-{
-    __attribute__((cleanup(places_free))) struct places places = places_of(ranks, count);
-    AUTO_FREE int *numbers = xcalloc(count, sizeof *numbers);
-    const struct rank_state *hung = hung_rank_find(ranks, count);
-    for (size_t i = 0, groups = 0; i < count; i++) {
-        if (places.first[i] != i ||
-            (++groups > MOST_GROUPS && !(hung && places.first[hung - ranks] == i)))
-            continue;
-        size_t size = 0;
-        for (size_t j = i; j < count; j++)
-            if (places.first[j] == i)
-                numbers[size++] = ranks[j].rank;
-        text_printf(text, "\nrank%s ", plural(size));
-        text_add_numbers(text, numbers, size);
-        text_printf(text, ": %s", places.words.items[i]);
+        }
     }
-    if (places.count > MOST_GROUPS)
-        text_printf(text, "\nthe ranks are at %zu different places in all", places.count);
+    if (all_ahead || (apart && (!barrier_is_ahead || !search->standings.any_queued))) {
+        hang.kind = HANG_DIFFERENT;
+        hang.deadlock &=
+            hang.all_blocked || (search->standings.any_queued && apart && !barrier_is_ahead);
+        if (search->count > 2 && two_kinds && (apart == 1 || apart == search->count - 1))
+            hang.who = &search->ranks[apart == 1 ? last : 0];
+        return hang;
+    }
+    bool complete = search->count > 1 && search->ranks[0].group.world_size <= (int)search->count;
+    bool applies = search->standings.any_queued || (hang.all_blocked && search->anyone_waits);
+    return (struct hang){equal && complete && applies ? HANG_SAME : HANG_UNKNOWN,
+                         .all_blocked = hang.all_blocked};
+}
+
+/* Without collectives to go by: the rank whose heartbeat file has been still for longest. */
+static const struct rank_state *oldest_touch(const struct search *search)
+{
+    const struct rank_state *oldest = NULL;
+    bool alike = search->count > 1;
+    for (const struct rank_state *rank = search->ranks; rank < search->ranks + search->count;
+         rank++) {
+        alike &= rank->moved_at == search->ranks[0].moved_at;
+        if (rank->running && rank->touched && (!oldest || rank->moved_at < oldest->moved_at))
+            oldest = rank;
+    }
+    return alike ? NULL : oldest;
+}
+
+/* As the trainers of two torchruns under one exec, whose counters have nothing in common. */
+static bool are_separate_jobs(const struct rank_state *ranks, size_t count)
+{
+    for (size_t i = 1; i < count; i++)
+        if (ranks[i].group.port > 0 && ranks[0].group.port > 0 &&
+            ranks[i].group.port != ranks[0].group.port)
+            return true;
+    return false;
+}
+
+static struct hang search_ranks(const struct search *search)
+{
+    struct found paused = find(search, is_paused);
+    struct found raised = find(search, has_raised);
+    if (paused.count || raised.count)
+        return awaited(paused.count ? paused : raised);
+    if (are_separate_jobs(search->ranks, search->count))
+        return (struct hang){HANG_UNKNOWN};
+    struct found silent = find(search, is_silent);
+    struct found lagging = find_lagging(search);
+    if (silent.count && silent.count < search->count)
+        return weigh_silence(search, silent, lagging);
+    struct found hiding = find(search, hides_an_error);
+    if (lagging.count)
+        return awaited(lagging);
+    struct found finished = find(search, has_finished);
+    if (search->anyone_waits && finished.count && !search->standings.any_queued)
+        return awaited(finished);
+    struct found leaving = find(search, is_leaving);
+    if (!search->anyone_waits && leaving.count)
+        return (struct hang){HANG_AT_EXIT, leaving.count == 1 ? leaving.last : NULL, false, false};
+    struct hang hang = compare_waits(search);
+    if (hang.kind == HANG_DIFFERENT && hiding.count)
+        hang.who = hiding.count == 1 ? hiding.last : NULL;
+    if (hang.kind == HANG_UNKNOWN && !search->anyone_waits)
+        hang.who =
+            search->count == 1 && !search->ranks[0].is_child ? search->ranks : oldest_touch(search);
+    return hang;
+}
+
+struct hang hang_find(const struct rank_state *ranks, size_t count)
+{
+    AUTO_STANDINGS struct standings standings = standings_of(ranks, count);
+    struct search search = {ranks, count, standings, false, false};
+    for (size_t i = 0; i < count; i++) {
+        search.anyone_waits |= waits(&search, i);
+        search.anyone_in_call |= is_direct(collective_of(&ranks[i]));
+    }
+    return search_ranks(&search);
 }

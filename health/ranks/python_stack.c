@@ -1,5 +1,7 @@
 #include "health/ranks/python_stack.h"
 
+#include "base/secret.h"
+
 static const char *file_of(const json_t *frames, size_t i)
 {
     return field_text(json_array_get(frames, i), "file");
@@ -48,6 +50,28 @@ const char *stack_collective(const json_t *frames)
     return !is_library(file) && strstr(field_text(last, "code"), ".wait()") ? "wait()" : NULL;
 }
 
+bool stack_at_sync(const json_t *frames)
+{
+    static const char *const calls[] = {".item()",  ".cpu()",       ".tolist()",
+                                        ".numpy()", "synchronize(", NULL};
+    for (size_t i = json_array_size(frames); i-- > 0;) {
+        if (has_any(field_text(json_array_get(frames, i), "code"), calls))
+            return true;
+        if (!is_library(file_of(frames, i)))
+            break;
+    }
+    return false;
+}
+
+bool stack_in_data_loader(const json_t *frames)
+{
+    for (size_t i = 0; i < json_array_size(frames); i++)
+        if (strstr(file_of(frames, i), "/torch/utils/data/dataloader.py") &&
+            strcmp(field_text(json_array_get(frames, i), "function"), "_get_data") == 0)
+            return true;
+    return false;
+}
+
 bool stack_in_debugger(const json_t *frames)
 {
     static const char *const debuggers[] = {"/bdb.py", "/pdb.py", "/pydevd", "/debugpy/", NULL};
@@ -85,4 +109,67 @@ void stack_describe(struct text *text, const json_t *frames, size_t most)
         if ((counted && left-- <= most) || i + 1 == count)
             add_frame(text, json_array_get(frames, i));
     }
+}
+
+void stack_add_code(json_t *frames, char *(*read)(const char *path))
+{
+    enum { MOST_FILES = 8 };
+    for (size_t i = json_array_size(frames), files = 0; i-- > 0 && files < MOST_FILES;) {
+        json_t *frame = json_array_get(frames, i);
+        if (is_library(file_of(frames, i)) || json_object_get(frame, "code"))
+            continue;
+        AUTO_FREE char *source = read(file_of(frames, i));
+        if (!source && errno == ETIMEDOUT)
+            return;
+        const char *line = source;
+        for (json_int_t number = field_int(frame, "line"); line && number > 1; number--)
+            line = strchr(line, '\n') ? strchr(line, '\n') + 1 : NULL;
+        line = line ? line + strspn(line, " \t") : "";
+        AUTO_FREE char *code = xstrndup(line, strcspn(line, "\r\n"));
+        AUTO_FREE char *safe = secret_hide(code);
+        json_object_set_new(frame, "code", encode_text(safe));
+        files++;
+    }
+}
+
+/* As in:  File "train.py", line 3 in main */
+static json_t *parse_frame(const char *line)
+{
+    const char *file = starts_with(line, "  File \"") ? strchr(line, '"') + 1 : NULL;
+    const char *number = file ? strstr(file, "\", line ") : NULL;
+    const char *function = number ? strstr(number, " in ") : NULL;
+    if (!function)
+        return NULL;
+    AUTO_FREE char *path = xstrndup(file, (size_t)(number - file));
+    return json_pack("{so sI so}", "file", encode_text(path), "line",
+                     (json_int_t)strtol(number + strlen("\", line "), NULL, 10), "function",
+                     encode_text(function + strlen(" in ")));
+}
+
+json_t *stack_parse_crash(const char *dump)
+{
+    AUTO_STRV struct strv lines = strv_split(dump, "\n");
+    json_auto_t *current = NULL;
+    json_auto_t *last = NULL; /* the main thread is printed last */
+    for (size_t i = 0; i < lines.count; i++) {
+        bool is_current = starts_with(lines.items[i], "Current thread 0x");
+        if (is_current || starts_with(lines.items[i], "Thread 0x")) {
+            json_decref(last);
+            last = json_array();
+        }
+        if (is_current && !current)
+            current = json_incref(last);
+        json_array_insert_new(last, 0, parse_frame(lines.items[i]));
+    }
+    static const struct {
+        const char *words;
+        int number;
+    } signals[] = {
+        {"Aborted", SIGABRT}, {"Bus error", SIGBUS}, {"Illegal", SIGILL}, {"Floating", SIGFPE}};
+    int signal = SIGSEGV;
+    for (size_t i = 0; i < COUNT_OF(signals) && lines.count; i++)
+        signal = strstr(lines.items[0], signals[i].words) ? signals[i].number : signal;
+    return json_pack("{si sO? sb}", "signal", signal, "stack",
+                     json_array_size(current) ? current : last, "in_main",
+                     current && current == last);
 }

@@ -7,7 +7,16 @@
 
 /* The collective that the stack waits in, "backward", or NULL. */
 const char *stack_collective(const json_t *frames);
+/* Whether its line reads a result from the GPU, and so waits for all that was launched before. */
+bool stack_at_sync(const json_t *frames);
+bool stack_in_data_loader(const json_t *frames);
 bool stack_in_debugger(const json_t *frames);
 /* Adds a line for each of the user's innermost `most` frames, and one for the library that they
  * called into. */
 void stack_describe(struct text *text, const json_t *frames, size_t most);
+/* Fills in the "code" of the user's frames. `read` gives a file's content, or NULL. */
+void stack_add_code(json_t *frames, char *(*read)(const char *path));
+/* From what faulthandler prints: {"signal", "stack", "in_main": whether the main thread got the
+ * signal}. The stack is that of the thread that got it, or the main thread's if that one runs no
+ * Python. */
+json_t *stack_parse_crash(const char *dump);

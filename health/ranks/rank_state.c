@@ -1,16 +1,23 @@
 #include "health/ranks/rank_state.h"
 
-#include "health/ranks/python_stack.h"
+#include "base/text.h"
+
+#define ANSWER_KEPT 4 /* seconds, so that it is still there when the other ranks have answered */
 
 void rank_state_init(struct rank_state *state, int rank)
 {
-    *state = (struct rank_state){.rank = rank, .running = true, .collectives = -1, .exit_code = -1};
+    *state = (struct rank_state){.rank = rank,
+                                 .running = true,
+                                 .group = {-1, -1, -1, false},
+                                 .collectives = -1,
+                                 .exit_code = -1};
 }
 
 static void replace(json_t **kept, json_t *value)
 {
+    json_incref(value);
     json_decref(*kept);
-    *kept = json_incref(value);
+    *kept = value;
 }
 
 static void replace_text(const char **kept, const json_t *message, const char *key)
@@ -21,30 +28,91 @@ static void replace_text(const char **kept, const json_t *message, const char *k
     }
 }
 
+void rank_state_set_awaited(struct rank_state *state, const char *name, json_t *stack)
+{
+    free_at(&state->awaits);
+    state->awaits = name ? xstrndup(name, 200) : NULL;
+    replace(&state->awaited_stack, stack);
+}
+
+void rank_state_forget_answer(struct rank_state *state)
+{
+    state->answered = false;
+    rank_state_set_awaited(state, NULL, NULL);
+    replace(&state->outside_stack, NULL);
+}
+
+/* A loop that polls is now and then seen at another line, so one such stack does not count. */
+static void note_place(struct rank_state *state, json_t *stack, double now)
+{
+    bool elsewhere = !json_equal(stack, state->place);
+    if (elsewhere && (state->left_place || !state->place)) {
+        replace(&state->place, stack);
+        state->active_at = now;
+        elsewhere = false;
+    }
+    state->left_place = elsewhere;
+}
+
+static void note_stack(struct rank_state *state, const json_t *message, double now)
+{
+    json_t *stack = json_object_get(message, "stack");
+    if (stack || !state->answered || now > state->answered_at + ANSWER_KEPT)
+        replace(&state->stack, stack);
+    if (stack)
+        note_place(state, stack, now);
+    if (stack || field_bool(message, "answer")) {
+        state->answered = true;
+        state->answered_at = now;
+    }
+    if (json_object_get(message, "threads"))
+        replace(&state->threads, json_object_get(message, "threads"));
+    if (json_object_get(message, "awaits"))
+        rank_state_set_awaited(state, field_text(message, "awaits"),
+                               json_object_get(message, "awaited_stack"));
+}
+
 static void note_beat(struct rank_state *state, const json_t *message, double now)
 {
-    const json_t *beat = json_object_get(message, "beat");
+    json_t *beat = json_object_get(message, "beat");
     json_int_t collectives = field_int(beat, "collectives");
+    if (collectives > state->collectives && state->collectives > 0)
+        state->gaps[state->gap_count++ % GAPS_KEPT] = now - state->moved_at;
     if (collectives != state->collectives)
         state->moved_at = now;
     state->beating = json_is_object(beat) && !state->exiting;
+    state->uses_torch = true;
+    state->silent = false;
     state->collectives = collectives;
     state->joining &= state->beating;
-    replace(&state->nccl, json_object_get(beat, "nccl"));
-    replace(&state->stack, json_object_get(message, "stack"));
-    state->answered |= state->stack != NULL;
+    replace(&state->counters, beat);
+    replace_text(&state->hook_failure, message, "failure");
+    note_stack(state, message, now);
+}
+
+static void note_group(struct rank_state *state, const json_t *group, double now)
+{
+    const char *host = field_text(group, "host");
+    state->group = (struct group_arguments){
+        (int)field_int(group, "rank"), (int)field_int(group, "world_size"),
+        (int)field_int(group, "port"),
+        starts_with(host, "127.") || strcmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0};
+    state->formed_group = state->joining = true;
+    state->moved_at = now;
 }
 
 void rank_state_forget_end(struct rank_state *state)
 {
     replace(&state->exception, NULL);
+    replace(&state->handling, NULL);
+    replace(&state->crash, NULL);
     free_at(&state->usage_error);
     state->failed_at = state->left_at = 0;
-    state->exiting = false;
+    state->leaving = state->exiting = false;
     state->exit_code = -1;
 }
 
-static void note_end(struct rank_state *state, const json_t *message)
+static void note_end(struct rank_state *state, const json_t *message, double now)
 {
     double stamp = field_number(message, "time");
     double when = stamp > 0 ? fmin(stamp, clock_now()) : clock_now();
@@ -56,8 +124,21 @@ static void note_end(struct rank_state *state, const json_t *message)
         replace(&state->exception, exception);
         state->provisional = field_bool(message, "provisional");
     }
+    json_t *handling = json_object_get(message, "handling");
+    if (handling)
+        replace(&state->handling, json_is_object(handling) ? handling : NULL);
+    if (json_object_get(message, "crash"))
+        replace(&state->crash, json_object_get(message, "crash"));
     replace_text(&state->usage_error, message, "usage_error");
+    replace_text(&state->local_rank_option, message, "local_rank_option");
     state->exiting |= field_bool(message, "exiting");
+    if (!state->leaving && (state->exiting || field_bool(message, "leaving"))) {
+        state->leaving = true;
+        state->active_at = now;
+        state->moved_at = state->formed_group ? now : state->moved_at;
+    }
+    if (field_int(message, "last_exit") > 0)
+        state->last_exit = (int)(field_int(message, "last_exit") & 255);
     if (state->left_at == 0 && (state->exiting || field_bool(message, "left")))
         state->left_at = when;
     if (field_int(message, "exit_code") >= 0)
@@ -69,20 +150,27 @@ static void note_end(struct rank_state *state, const json_t *message)
 void rank_state_note(struct rank_state *state, const json_t *message, pid_t sender, double now)
 {
     /* A shell wrapper may run several Pythons; ignore the others while one sends heartbeats. */
-    if (sender != state->reporter && state->beating)
+    const json_t *group = json_object_get(message, "group");
+    if (sender != state->reporter && state->beating && (!group || rank_state_has_group(state)))
         return;
-    if (sender != state->reporter || field_bool(message, "group"))
+    if (sender != state->reporter || group)
         rank_state_forget_end(state);
-    state->reporter = sender;
+    if (sender != state->reporter)
+        state->active_at = now;
+    state->python = state->reporter = sender;
     state->heard_at = now;
     state->disconnected_at = 0;
-    if (field_bool(message, "group")) {
-        state->formed_group = state->joining = true;
-        state->moved_at = now;
-    }
+    if (group)
+        note_group(state, group, now);
     if (json_object_get(message, "beat"))
         note_beat(state, message, now);
-    note_end(state, message);
+    note_end(state, message, now);
+    if (json_object_get(message, "recorded"))
+        replace(&state->recorded, json_object_get(message, "recorded"));
+    const json_t *prompt = json_object_get(message, "prompt");
+    state->has_prompted |= prompt != NULL;
+    state->has_keyboard |= field_bool(prompt, "keyboard");
+    state->has_debugger |= field_bool(message, "debugger");
     if (json_object_get(message, "debugging"))
         state->debugging = field_bool(message, "debugging");
     state->uses_gpu |= field_bool(message, "cuda");
@@ -93,7 +181,7 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
 
 void rank_state_disconnect(struct rank_state *state)
 {
-    state->beating = state->touched = state->debugging = false;
+    state->beating = state->touched = state->debugging = state->has_debugger = false;
     state->disconnected_at = clock_now();
 }
 
@@ -106,17 +194,32 @@ void rank_state_touch(struct rank_state *state, double now)
 void rank_state_free(struct rank_state *state)
 {
     rank_state_forget_end(state);
+    rank_state_forget_answer(state);
     json_decref(state->stack);
-    json_decref(state->nccl);
+    json_decref(state->counters);
+    json_decref(state->recorded);
+    json_decref(state->threads);
+    json_decref(state->place);
     free_at(&state->visible);
+    free_at(&state->hook_failure);
+    free_at(&state->process);
+    free_at(&state->local_rank_option);
+}
+
+bool rank_state_has_group(const struct rank_state *state)
+{
+    return state->joining || (state->beating && json_object_size(state->counters));
 }
 
 enum secondary_error exception_secondary_error(const json_t *exception)
 {
+    if (field_int(exception, "rank") >= 0) /* it was raised again for that rank */
+        return SECONDARY_RERAISED;
     /* A download that times out may use the same words, but not torch's types. */
     const char *type = field_text(exception, "type");
     bool torchs = strcmp(type, "RuntimeError") == 0 || starts_with(type, "Dist");
-    return torchs ? known_error_secondary(field_text(exception, "text")) : SECONDARY_NONE;
+    AUTO_FREE char *words = xformat("%s: %s", type, field_text(exception, "text"));
+    return torchs ? known_error_secondary(words) : SECONDARY_NONE;
 }
 
 bool rank_state_raised(const struct rank_state *state)
@@ -127,39 +230,8 @@ bool rank_state_raised(const struct rank_state *state)
 const json_t *rank_state_exception(const struct rank_state *state)
 {
     const json_t *origin = json_object_get(state->exception, "origin");
-    return origin && exception_secondary_error(state->exception) ? origin : state->exception;
-}
-
-json_t *rank_state_fewest_launched(const struct rank_state *all, size_t count)
-{
-    json_t *fewest = json_object();
-    for (size_t i = 0; i < count; i++) {
-        const char *group;
-        json_t *launched;
-        json_object_foreach (all[i].nccl, group, launched) {
-            json_int_t own = field_int(all[i].nccl, group);
-            json_int_t known = field_int(fewest, group);
-            if (own >= 0 && (known < 0 || own < known))
-                json_object_set(fewest, group, launched);
-        }
-    }
-    return fewest;
-}
-
-const char *rank_state_waits_in(const struct rank_state *state, const json_t *fewest)
-{
-    const char *collective = stack_collective(state->stack);
-    if (collective || !state->stack)
-        return collective;
-    /* NCCL's collectives return at once, and the host blocks at some later line. Only there do
-     * counters show who is ahead: gloo also counts send and recv. */
-    const char *group;
-    const json_t *launched;
-    json_object_foreach (state->nccl, group, launched)
-        if (field_int(fewest, group) >= 0 &&
-            field_int(fewest, group) < json_integer_value(launched))
-            return "a collective that it launched earlier";
-    return NULL;
+    enum secondary_error last = exception_secondary_error(state->exception);
+    return origin && last && last != SECONDARY_RERAISED ? origin : state->exception;
 }
 
 const struct rank_state *rank_state_first_failed(const struct rank_state *all, size_t count)
@@ -168,19 +240,27 @@ const struct rank_state *rank_state_first_failed(const struct rank_state *all, s
     for (size_t i = 0; i < count; i++)
         if (all[i].status && !all[i].stopped && (!first || all[i].ended_at < first->ended_at))
             first = &all[i];
+    for (size_t i = 0; i < count && !first; i++)
+        first = all[i].overdue ? &all[i] : NULL;
     return first;
 }
 
 #define STATE(member) FIELD(rank_state, member)
-static const struct field fields[] = {STATE(rank),        STATE(status),       STATE(exit_code),
-                                      STATE(running),     STATE(stopped),      STATE(suspended),
-                                      STATE(beating),     STATE(touched),      STATE(answered),
-                                      STATE(provisional), STATE(exiting),      STATE(ended_at),
-                                      STATE(failed_at),   STATE(left_at),      STATE(heard_at),
-                                      STATE(moved_at),    STATE(nccl),         STATE(stack),
-                                      STATE(exception),   STATE(usage_error),  STATE(output),
-                                      STATE(name),        STATE(host),         STATE(gpu),
-                                      STATE(advice),      STATE(exec_failure), {0}};
+static const struct field fields[] = {
+    STATE(rank),           STATE(status),       STATE(exit_code),
+    STATE(running),        STATE(stopped),      STATE(suspended),
+    STATE(beating),        STATE(touched),      STATE(answered),
+    STATE(provisional),    STATE(exiting),      STATE(ended_at),
+    STATE(failed_at),      STATE(left_at),      STATE(heard_at),
+    STATE(moved_at),       STATE(counters),     STATE(silent),
+    STATE(outside_stack),  STATE(awaits),       STATE(awaited_stack),
+    STATE(handling),       STATE(recorded),     STATE(idle),
+    STATE(busy),           STATE(overdue),      STATE(crash),
+    STATE(leaving),        STATE(joining),      STATE(process),
+    STATE(status_unknown), STATE(is_child),     STATE(stack),
+    STATE(exception),      STATE(usage_error),  STATE(output),
+    STATE(name),           STATE(host),         STATE(gpu),
+    STATE(advice),         STATE(exec_failure), {0}};
 
 json_t *rank_state_to_json(struct rank_state state, double job_shift, double shift)
 {
@@ -190,7 +270,10 @@ json_t *rank_state_to_json(struct rank_state state, double job_shift, double shi
     state.heard_at += state.heard_at > 0 ? job_shift : 0;
     state.moved_at += state.moved_at > 0 ? job_shift : 0;
     state.output = state.status && !state.stopped ? state.output : NULL;
-    return fields_write(&state, fields);
+    json_t *record = fields_write(&state, fields);
+    fields_add(record, json_pack("{si si si}", "joined_as", state.group.rank, "world_size",
+                                 state.group.world_size, "port", state.group.port));
+    return record;
 }
 
 struct rank_state rank_state_from_json(const json_t *record)
@@ -199,6 +282,10 @@ struct rank_state rank_state_from_json(const json_t *record)
     fields_read(&state, fields, record);
     if (state.rank < 0 || state.rank == INT_MAX) /* reports add 1 to it */
         state.rank = 0;
+    state.group = (struct group_arguments){(int)field_int(record, "joined_as"),
+                                           (int)field_int(record, "world_size"),
+                                           (int)field_int(record, "port"), false};
+    state.awaits = *state.awaits ? state.awaits : NULL;
     state.usage_error = *state.usage_error ? state.usage_error : NULL;
     state.output = *state.output ? state.output : NULL;
     return state;

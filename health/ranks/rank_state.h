@@ -1,26 +1,55 @@
 /* All that is known of one rank, from its hook, its heartbeat file and its process.
  *
- * Every message of the hook has "rank" and "time", and some of:
- *     "group": true         it entered init_process_group; "joined": true when that has ended
- *     "beat": {...}         alive; with "collectives" if countable, and under "nccl" the count of
- *                           each NCCL group; null if the hook gives up
- *     "stack": [...]        when asked, and while its counters do not change
+ * Every message of the hook has "rank", which is the local one, and "time", and some of:
+ *     "group": {...}        it entered init_process_group with this "rank", "world_size", "host"
+ *                           and "port"; "joined": true when that has ended
+ *     "beat": {...}         alive, with the counters of health/ranks/counters.h, their sum as
+ *                           "collectives", and the name of an "uncounted" back end; null, with
+ *                           "failure", if the hook gives up
+ *     "stack": [...]        as an "answer", and while its counters do not change; with the ids of
+ *                           its Python "threads"; "leaving" if its script has ended, and then what
+ *                           it "awaits", with the "awaited_stack"
+ *     "recorded": {...}     when asked, the collectives of health/ranks/mismatch.h
  *     "left": true          it destroyed the world group, with "exit_code" if it is exiting
- *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled
+ *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled;
+ *                           with the script's "local_rank_option", if it has one
+ *     "handling": {...}     it entered a barrier while it handles this exception; false afterwards
  *     "usage_error": TEXT   argparse rejected its arguments
- *     "exiting", "cuda", "debugging": BOOL;  "visible": TEXT;  "longer_timeout": SECONDS */
+ *     "exiting": true       with the code of its "last_exit" call
+ *     "debugging": BOOL     with "prompt": {"keyboard": BOOL} if pdb uses the standard streams
+ *     "cuda", "debugger": BOOL;  "visible": TEXT;  "longer_timeout": SECONDS
+ * The hook's server adds "crash", from health/ranks/python_stack.h. */
 #pragma once
 
 #include "base/json.h"
 #include "health/known_errors.h"
 
+#define GAPS_KEPT 8
+
+/* The arguments of init_process_group. A number that is not known is -1. */
+struct group_arguments {
+    int rank, world_size, port;
+    bool on_loopback;
+};
+
+/* What launcher/watch/idleness.c last read, and how much of it is above an idle rank's share. */
+struct usage {
+    double read_at;   /* 0 if it is not being measured */
+    double worked_at; /* it was last active, or waiting for a disk */
+    double ticks, bytes;
+    double extra_ticks, extra_bytes;
+};
+
 struct rank_state {
     int rank;
+    size_t local;  /* of the process that we started: this one, or its ancestor */
+    bool is_child; /* another launcher started it */
 
     /* Its process. */
     bool running;
-    bool stopped; /* we told it to stop while it ran */
+    bool stopped; /* it was told to stop while it ran */
     int status;
+    bool status_unknown; /* only its own launcher saw it */
     double ended_at;
     bool suspended; /* by SIGSTOP or the like */
     bool traced;
@@ -28,6 +57,7 @@ struct rank_state {
     const char *output; /* the end of it, if captured */
 
     /* Liveness and progress. These times are on the job's clock. */
+    pid_t python; /* the last that loaded the hook, or 0 */
     pid_t reporter;
     bool beating;
     bool touched;
@@ -36,27 +66,56 @@ struct rank_state {
     double suspended_since;
     double in_kernel_since;
     bool warned_silent;
-    json_int_t collectives; /* -1 if not counted */
+    struct group_arguments group;
     bool joining;           /* inside init_process_group, with nothing to count yet */
-    json_t *nccl;           /* collectives launched, by NCCL group */
+    json_int_t collectives; /* -1 if not counted */
+    json_t *counters;
+    double gaps[GAPS_KEPT]; /* between the last changes of `collectives` */
+    size_t gap_count;
     bool debugging;
+    bool has_debugger; /* debugpy or PyCharm's, which stop the hook's thread too */
+
+    /* What it is doing while it makes no progress. */
     json_t *stack; /* NULL unless it is current */
     bool answered; /* since stacks were last asked for */
+    double answered_at;
+    bool silent;           /* it has had time to answer, and has not */
+    json_t *outside_stack; /* from py-spy */
+    const char *process;   /* without that, its state in /proc */
+    const char *awaits;    /* a thread or a worker, or NULL */
+    json_t *awaited_stack;
+    json_t *handling;
+    json_t *recorded; /* NULL until it has answered that question */
+    json_t *threads;
+    json_t *place; /* the stack at which it has stayed */
+    bool left_place;
+    struct usage usage;
+    double active_at; /* when it last used a CPU, did I/O, or went to another place */
+    double idle;      /* seconds since then; 0 if that is not measured */
+    bool busy;        /* it was measured, and is not idle */
 
     /* Its end. These times are clock_now's, and 0 for never. */
     json_t *exception;
     bool provisional;
+    bool overdue;           /* it has raised, and has had its time to exit */
     double disconnected_at; /* when the reporter's connection ended */
     const char *usage_error;
+    json_t *crash;
     double failed_at;
     double left_at;
-    bool exiting;
+    bool leaving;  /* its script has ended */
+    bool exiting;  /* so have its threads and its exit handlers */
     int exit_code; /* of a sys.exit in progress; else -1 */
+    int last_exit; /* of its last sys.exit, which it may have caught */
 
     /* For warnings about common mistakes. */
     bool formed_group;
+    bool uses_torch;
     bool uses_gpu;
+    bool has_prompted, has_keyboard;
     const char *visible;
+    const char *hook_failure;
+    const char *local_rank_option;
     double longer_timeout;
 
     /* Only in a node's report, since only its own node knows them. */
@@ -72,6 +131,9 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
 /* The reporter has exited, or exec'd, so no more heartbeats are expected. */
 void rank_state_disconnect(struct rank_state *state);
 void rank_state_touch(struct rank_state *state, double now);
+/* Stacks have been asked for. */
+void rank_state_forget_answer(struct rank_state *state);
+void rank_state_set_awaited(struct rank_state *state, const char *name, json_t *stack);
 /* Forgets a reported exception or exit, when the rank turns out to be still running. */
 void rank_state_forget_end(struct rank_state *state);
 void rank_state_free(struct rank_state *state);
@@ -79,15 +141,13 @@ void rank_state_free(struct rank_state *state);
 json_t *rank_state_to_json(struct rank_state state, double job_shift, double shift);
 /* It points into the record, and is not to be freed. */
 struct rank_state rank_state_from_json(const json_t *record);
-/* The rank that ended first with an error, without being told to stop; or NULL. */
+/* The rank that ended first with an error, without being told to stop, or is overdue; or NULL. */
 const struct rank_state *rank_state_first_failed(const struct rank_state *all, size_t count);
 
+/* Whether it is forming a process group, or has one. */
+bool rank_state_has_group(const struct rank_state *state);
 enum secondary_error exception_secondary_error(const json_t *exception);
 /* Whether it has an exception that nothing handled. */
 bool rank_state_raised(const struct rank_state *state);
 /* The exception to show: the last of its chain, or the first if the last is a secondary error. */
 const json_t *rank_state_exception(const struct rank_state *state);
-/* By NCCL group, the fewest collectives that any of its ranks has launched. */
-json_t *rank_state_fewest_launched(const struct rank_state *all, size_t count);
-/* What it waits in, or NULL if it is elsewhere or its stack is unknown. */
-const char *rank_state_waits_in(const struct rank_state *state, const json_t *fewest);

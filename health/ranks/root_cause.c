@@ -1,8 +1,7 @@
 #include "health/ranks/root_cause.h"
 
-#include "health/ranks/hung_rank.h"
+#include "health/ranks/python_stack.h"
 
-#define SECONDS_FOR_STACKS 2
 #define SECONDS_TO_EXIT 5
 #define LONG_STALL 2
 
@@ -22,11 +21,12 @@ static bool has_failed(const struct rank_state *rank)
            (was_alive(rank) && (rank_state_raised(rank) || rank->exit_code > 0));
 }
 
-enum secondary_error rank_secondary_error(const struct rank_state *rank, const json_t *fewest)
+enum secondary_error rank_secondary_error(const struct rank_state *rank)
 {
     if (rank->exception) {
         const json_t *origin = json_object_get(rank->exception, "origin");
-        return exception_secondary_error(origin ? origin : rank->exception);
+        enum secondary_error last = exception_secondary_error(rank->exception);
+        return origin && last != SECONDARY_RERAISED ? exception_secondary_error(origin) : last;
     }
     if (!failed_on_its_own(rank) ||
         (WIFSIGNALED(rank->status) && WTERMSIG(rank->status) != SIGABRT))
@@ -35,11 +35,14 @@ enum secondary_error rank_secondary_error(const struct rank_state *rank, const j
         rank->output ? known_error_find(last_lines(rank->output, 60)) : NULL;
     if (printed)
         return printed->secondary;
-    /* NCCL's watchdog aborts the process, and we may not have or recognize its message. */
-    bool stalled = rank->heard_at - rank->moved_at >= LONG_STALL;
-    return WIFSIGNALED(rank->status) && stalled && rank_state_waits_in(rank, fewest)
-               ? SECONDARY_TIMEOUT
-               : SECONDARY_NONE;
+    if (!WIFSIGNALED(rank->status) || field_bool(rank->crash, "in_main"))
+        return SECONDARY_NONE;
+    /* We may not have the message. NCCL's watchdog aborts from its own thread at a timeout, and
+     * gloo does when a peer sends more than was expected. */
+    if (counters_queued(rank) >= 0)
+        return rank->heard_at - rank->moved_at >= LONG_STALL ? SECONDARY_TIMEOUT : SECONDARY_NONE;
+    return stack_collective(json_object_get(rank->crash, "stack")) ? SECONDARY_MISMATCH
+                                                                   : SECONDARY_NONE;
 }
 
 static double began(const struct rank_state *rank)
@@ -61,15 +64,17 @@ static const struct rank_state *first_of(const struct rank_state *best,
 struct suspects {
     const struct rank_state *own;
     const struct rank_state *secondary;
+    const struct rank_state *timed_out;
     const struct rank_state *left_early;
 };
 
 static struct suspects find_suspects(const struct rank_state *ranks, size_t count)
 {
     struct suspects suspects = {0};
-    json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
     for (const struct rank_state *rank = ranks; rank < ranks + count; rank++) {
-        if (has_failed(rank) && rank_secondary_error(rank, fewest))
+        if (has_failed(rank) && rank_secondary_error(rank) == SECONDARY_TIMEOUT)
+            suspects.timed_out = first_of(suspects.timed_out, rank);
+        if (has_failed(rank) && rank_secondary_error(rank))
             suspects.secondary = first_of(suspects.secondary, rank);
         else if (has_failed(rank))
             suspects.own = first_of(suspects.own, rank);
@@ -79,38 +84,72 @@ static struct suspects find_suspects(const struct rank_state *ranks, size_t coun
     return suspects;
 }
 
-static const struct rank_state *awaited(const struct rank_state *ranks, size_t count)
+struct rank_state *root_cause_before_stop(const struct rank_state *ranks, size_t count)
 {
-    AUTO_FREE struct rank_state *then = xcalloc(count, sizeof *then);
+    struct rank_state *then = xcalloc(count, sizeof *then);
     for (size_t i = 0; i < count; i++) {
         then[i] = ranks[i];
         then[i].running = was_alive(&ranks[i]);
     }
-    const struct rank_state *hung = hung_rank_find(then, count);
-    return hung && hung->running && !hung->exception ? &ranks[hung - then] : NULL;
+    return then;
+}
+
+static struct root_cause explain_timeout(const struct rank_state *ranks, size_t count,
+                                         const struct rank_state *waiter)
+{
+    AUTO_FREE struct rank_state *then = root_cause_before_stop(ranks, count);
+    struct hang hang = hang_find(then, count);
+    hang.who = hang.who ? &ranks[hang.who - then] : NULL;
+    bool is_alone = count == 1 && waiter->group.world_size <= 1;
+    if (is_alone || !hang.who || (hang.kind == HANG_AWAITED && hang.who->exception))
+        return (struct root_cause){waiter,
+                                   is_alone ? RANK_FAILED : RANK_TIMED_OUT,
+                                   {hang.kind, NULL, hang.all_blocked, false}};
+    if (was_alive(hang.who) || hang.kind == HANG_DIFFERENT)
+        return (struct root_cause){hang.who, RANK_AWAITED, hang};
+    /* It had launched less than the others, so its abort was its own. */
+    return (struct root_cause){hang.who, hang.who->status ? RANK_FAILED : RANK_LEFT, hang};
 }
 
 struct root_cause root_cause_find(const struct rank_state *ranks, size_t count)
 {
     struct suspects suspects = find_suspects(ranks, count);
     /* A collective that timed out inside an `except` block, while another rank was elsewhere. */
-    bool waited =
-        suspects.own && exception_secondary_error(suspects.own->exception) == SECONDARY_TIMEOUT;
-    if (waited && awaited(ranks, count))
-        return (struct root_cause){awaited(ranks, count), RANK_AWAITED};
+    if (suspects.own && exception_secondary_error(suspects.own->exception) == SECONDARY_TIMEOUT) {
+        struct root_cause root = explain_timeout(ranks, count, suspects.own);
+        if (root.kind == RANK_AWAITED && root.hang.kind == HANG_AWAITED)
+            return root;
+    }
     if (suspects.own || !suspects.secondary)
-        return (struct root_cause){suspects.own, RANK_FAILED};
-    json_auto_t *fewest = rank_state_fewest_launched(ranks, count);
-    bool timed_out = rank_secondary_error(suspects.secondary, fewest) == SECONDARY_TIMEOUT;
-    const struct rank_state *hung = timed_out ? awaited(ranks, count) : NULL;
+        return (struct root_cause){.who = suspects.own, .kind = RANK_FAILED};
+    enum secondary_error error = rank_secondary_error(suspects.secondary);
+    for (size_t i = 0; i < count; i++) /* its peers may report their errors before we see its end */
+        if (rank_secondary_error(&ranks[i]) == SECONDARY_MISMATCH)
+            return (struct root_cause){.who = &ranks[i], .kind = RANK_UNEXPLAINED};
+    /* At a timeout gloo closes its connections, and a peer may report that first. */
+    if (suspects.timed_out) {
+        struct root_cause root = explain_timeout(ranks, count, suspects.timed_out);
+        const struct rank_state *left = suspects.left_early;
+        if (root.kind != RANK_TIMED_OUT && root.who == left && left->left_at > 0)
+            root.kind = left->exception ? RANK_FAILED : RANK_LEFT;
+        return root;
+    }
     /* If a process exits without a message, its peers fail before we see the exit. */
-    bool unannounced = suspects.left_early && suspects.left_early->left_at == 0 && !timed_out;
-    if (unannounced ||
-        (suspects.left_early && began(suspects.left_early) < began(suspects.secondary)))
-        return (struct root_cause){suspects.left_early,
-                                   suspects.left_early->exception ? RANK_FAILED : RANK_LEFT};
-    return hung ? (struct root_cause){hung, RANK_AWAITED}
-                : (struct root_cause){suspects.secondary, RANK_FAILED};
+    const struct rank_state *left = suspects.left_early;
+    if (left && error != SECONDARY_RERAISED &&
+        (left->left_at == 0 || began(left) < began(suspects.secondary)))
+        return (struct root_cause){.who = left, .kind = left->exception ? RANK_FAILED : RANK_LEFT};
+    bool is_alone = count == 1 && suspects.secondary->group.world_size <= 1;
+    return (struct root_cause){.who = suspects.secondary,
+                               .kind = is_alone ? RANK_FAILED : RANK_UNEXPLAINED};
+}
+
+bool root_cause_needs_recorder(const struct rank_state *ranks, size_t count)
+{
+    struct suspects suspects = find_suspects(ranks, count);
+    enum secondary_error error =
+        suspects.secondary ? rank_secondary_error(suspects.secondary) : SECONDARY_NONE;
+    return !suspects.own && (suspects.timed_out || error == SECONDARY_MISMATCH);
 }
 
 static double delay_for(const struct rank_state *ranks, size_t count, bool secondary_elsewhere)
@@ -125,6 +164,8 @@ static double delay_for(const struct rank_state *ranks, size_t count, bool secon
         /* Its exit code will tell whether it failed or finished. */
         if (rank->left_at > 0 && (!first || rank->left_at < began(first)) &&
             (rank->exiting || !suspects.own))
+            return SECONDS_TO_EXIT;
+        if (!suspects.own && first && field_int(first->exception, "rank") == rank->rank)
             return SECONDS_TO_EXIT;
         if (!suspects.own && rank->beating && !rank->answered)
             delay = SECONDS_FOR_STACKS;

@@ -3,6 +3,7 @@
 #include "base/proc.h"
 #include "base/secret.h"
 #include "health/checks/checks.h"
+#include "health/ranks/py_spy.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/config/help.h"
 #include "launcher/config/options.h"
@@ -60,6 +61,7 @@ static const struct {
     {"inventory", inventory_helper_main}, {"monitor", monitor_helper_main},
     {"probe", probe_helper_main},         {"software", software_helper_main},
     {"host", host_helper_main},           {"name", name_helper_main},
+    {"stack", py_spy_helper_main},
 };
 
 static int command_help(const struct config *config, struct error *err)

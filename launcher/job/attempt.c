@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/secret.h"
+#include "health/ranks/failure_report.h"
 #include "health/ranks/root_cause.h"
 #include "launcher/cluster/network.h"
 #include "launcher/console/writer.h"
@@ -169,7 +170,7 @@ static const char *why_no_restart(const struct attempt *attempt)
     return children_any_abandoned() ? "a process could not be killed" : NULL;
 }
 
-static json_t *make_node_report(const struct attempt *attempt, int signal)
+static json_t *make_node_report(const struct attempt *attempt, struct members members, int signal)
 {
     const struct job *job = attempt->job;
     const struct strv *xids = &attempt->monitor.xids;
@@ -181,7 +182,8 @@ static json_t *make_node_report(const struct attempt *attempt, int signal)
     bool final = attempt->watch.abort_reason.kind == CAUSE_TIME_LIMIT ||
                  (job->no_restart && !rdzv_is_elastic(&job->config->meeting.rdzv));
     return node_report_make(
-        &attempt->watch, (struct node_report){.xids = lines.data, .final = final, .signal = signal},
+        &attempt->watch, members,
+        (struct node_report){.xids = lines.data, .final = final, .signal = signal},
         cluster_clock_shift(job->cluster));
 }
 
@@ -191,7 +193,8 @@ static void combine_reports(const struct attempt *attempt)
     const struct rank_watch *watch = &attempt->watch;
     /* A rank that failed before the stop signal is still the cause. */
     bool by_signal = attempt->shutdown.ending == ENDING_SIGNAL && !attempt->failed_before_signal;
-    json_t *report = make_node_report(attempt, 0);
+    struct members ours = {watch->states, watch->count};
+    json_t *report = make_node_report(attempt, ours, 0);
     json_auto_t *alone = json_pack("[o]", report);
     json_auto_t *shared =
         job->cluster ? cluster_end_round(job->cluster, json_incref(report)) : NULL;
@@ -200,7 +203,7 @@ static void combine_reports(const struct attempt *attempt)
     /* Without the others' reports, a failure here may just be a result of the stop signal. */
     by_signal |= signal && incomplete && !watch->death_seen && !watch->abort_reason.kind;
     if (by_signal)
-        json_array_set_new(alone, 0, make_node_report(attempt, signal));
+        json_array_set_new(alone, 0, make_node_report(attempt, ours, signal));
     json_auto_t *own = failure_report(alone);
     json_object_set(own, "own", json_array_get(json_object_get(own, "each"), 0));
     job_take_result(job, own);
@@ -216,13 +219,57 @@ static void combine_reports(const struct attempt *attempt)
     }
 }
 
+/* Whether what we started failed only because a rank that it started did. */
+static bool children_explain_failure(const struct rank_watch *watch)
+{
+    enum { SECONDS_TO_FOLLOW = 10 };
+    const struct child_ranks *children = &watch->hook.children;
+    const struct rank_state *own = rank_state_first_failed(watch->states, watch->count);
+    bool any_failed = false;
+    bool just_ended = false;
+    for (size_t i = 0; own && i < children->count; i++) {
+        const struct rank_state *child = &children->states[i];
+        any_failed |= (child->status && !child->stopped) || rank_state_raised(child);
+        just_ended |= child->ended_at == 0 || own->ended_at < child->ended_at + SECONDS_TO_FOLLOW;
+    }
+    const char *type = own ? field_text(own->exception, "type") : "";
+    bool passes_it_on = !*type || field_int(own->exception, "spawned") >= 0 ||
+                        strstr(type, "Process") || strstr(type, "Child") ||
+                        child_ranks_includes(children, own->reporter);
+    return any_failed && just_ended && passes_it_on;
+}
+
+/* Where another launcher started the ranks, the cause is among them. The exit code stays. */
+static void look_at_children(const struct attempt *attempt)
+{
+    const struct rank_watch *watch = &attempt->watch;
+    const struct child_ranks *children = &watch->hook.children;
+    struct cause *cause = &attempt->job->cause;
+    bool by_failure = cause->kind == CAUSE_EXIT || cause->kind == CAUSE_SIGNAL ||
+                      cause->kind == CAUSE_EXCEPTION || cause->kind == CAUSE_HANG;
+    if (attempt->job->cluster || !(by_failure || cause->kind == CAUSE_HEARTBEAT))
+        return;
+    if (watch->abort_reason.kind ? watch->aborted_children : children_explain_failure(watch)) {
+        int exit_code = cause->exit_code;
+        json_auto_t *alone = json_pack(
+            "[o]",
+            make_node_report(attempt, (struct members){children->states, children->count}, 0));
+        json_auto_t *result = failure_report(alone);
+        if (*field_text(result, "kind"))
+            cause_from_json(cause, result);
+        cause->exit_code = exit_code;
+    } else if (watch->count == 1 && field_int(cause->exception, "spawned") >= 0) {
+        cause->rank = (int)field_int(cause->exception, "spawned");
+    }
+}
+
 /* What torch's @record wrote. NULL for a file that is absent or was cut short. */
 static json_t *error_file_load(const struct plan *plan, int local_rank)
 {
     AUTO_FREE char *path = plan_error_file(plan, local_rank);
     AUTO_FREE char *content = *path ? file_task_read(path) : NULL;
     int cause = errno;
-    json_t *record = content ? json_loads(content, 0, NULL) : NULL;
+    json_t *record = content ? decode_python_json(content) : NULL;
     secret_hide_in_json(record);
     errno = content ? 0 : cause;
     return record;
@@ -306,6 +353,7 @@ void attempt_find_cause(struct attempt *attempt)
     json_decref(job->ranks_report);
     job->ranks_report = ranks_as_json(&attempt->ranks);
     combine_reports(attempt);
+    look_at_children(attempt);
     int code = attempt->holders.exit_code;
     if (!job->cause.kind && attempt->holders.failure)
         cause_set(&job->cause, code > EXIT_SIGNAL_BASE ? CAUSE_SIGNAL : CAUSE_EXIT, code,

@@ -7,105 +7,7 @@
 #include "launcher/job/control_server.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
-#include "launcher/watch/node_report.h"
-
-#define SECONDS_FOR_NODES 10 /* without an answer by then, this node decides alone */
-
-/* One node cannot know whether the whole job is stuck. So when it sees no progress, it asks all
- * nodes for their ranks' stacks, and all get the same result. */
-struct hang_check {
-    int number;
-    bool asked;    /* this node has asked for one */
-    bool running;  /* the stacks are being taken */
-    bool reported; /* this node's have been sent */
-    bool fatal;    /* it is for --hang-timeout, and not --hang-warn */
-    double limit;
-    double began;
-};
-
-static const struct field request_fields[] = {
-    FIELD(hang_check, fatal), FIELD(hang_check, limit), {0}};
-
-static bool hang_check_decides_alone(const struct hang_check *check, const struct cluster *cluster)
-{
-    return !cluster || loop_now() > check->began + SECONDS_FOR_NODES;
-}
-
-static void hang_check_begin(struct hang_check *check, struct rank_watch *watch,
-                             struct cluster *cluster)
-{
-    struct label key = cluster_key("hang-request", check->number);
-    const struct heartbeat_limits *limits = &watch->heartbeat.limits;
-    check->fatal = watch->suspected == LIVENESS_HUNG;
-    check->limit = check->fatal ? limits->hang : limits->hang_warn;
-    if (watch->suspected && cluster && !check->asked) {
-        cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
-        check->asked = true;
-        check->began = loop_now();
-    }
-    json_auto_t *request = cluster ? cluster_take(cluster, key.text) : NULL;
-    if (request)
-        fields_read(check, request_fields, request);
-    else if (!watch->suspected || !hang_check_decides_alone(check, cluster))
-        return;
-    check->running = true;
-    check->began = loop_now();
-    watch_ask_stacks(watch);
-}
-
-static json_t *hang_check_report(const struct hang_check *check, struct rank_watch *watch,
-                                 const struct cluster *cluster)
-{
-    watch_refresh(watch);
-    return node_report_make(
-        watch,
-        (struct node_report){.still = watch_seconds_without_progress(watch), .limit = check->limit},
-        cluster_clock_shift(cluster));
-}
-
-static void hang_check_finish(struct hang_check *check, struct rank_watch *watch,
-                              const json_t *answer)
-{
-    struct heartbeat *heartbeat = &watch->heartbeat;
-    const char *text = field_text(answer, "report");
-    json_int_t local = field_int(answer, "rank") - watch->plan->membership.first_rank;
-    if (*text && check->fatal)
-        watch_abort(watch, CAUSE_HANG,
-                    local >= 0 && (size_t)local < watch->count ? watch->states[local].rank : -1,
-                    "--hang-timeout ended the job: %s", text);
-    else if (*text)
-        say_warning("%s\nthe job was not stopped: it may only be saving a checkpoint%s", text,
-                    heartbeat->limits.hang > 0 ? "" : "; --hang-timeout would end it");
-    else
-        heartbeat->moved_elsewhere = loop_now() - field_number(answer, "still");
-    if (*text && !check->fatal)
-        heartbeat->warned_stalled = heartbeat_is_armed(watch->states, watch->count);
-    else if (watch->suspected == LIVENESS_STALLED)
-        heartbeat->warned_stalled = false;
-    watch->suspected = LIVENESS_NOTHING;
-    *check = (struct hang_check){.number = check->number + 1};
-}
-
-/* Call while the ranks run. `cluster` is NULL on one node. */
-static void hang_check_step(struct hang_check *check, struct rank_watch *watch,
-                            struct cluster *cluster)
-{
-    if (!check->running)
-        hang_check_begin(check, watch, cluster);
-    if (!check->running || !watch_has_stacks(watch))
-        return;
-    struct label key = cluster_key("hang", check->number);
-    if (cluster && !check->reported)
-        cluster_post(cluster, key.text, hang_check_report(check, watch, cluster), 0);
-    check->reported = true;
-    json_auto_t *answer = cluster ? cluster_take(cluster, key.text) : NULL;
-    if (!answer && hang_check_decides_alone(check, cluster)) {
-        json_auto_t *alone = json_pack("[o]", hang_check_report(check, watch, cluster));
-        answer = hang_report(alone);
-    }
-    if (answer)
-        hang_check_finish(check, watch, answer);
-}
+#include "launcher/watch/hang_check.h"
 
 static void check_time_limit(struct attempt *attempt)
 {
@@ -122,12 +24,14 @@ static void check_time_limit(struct attempt *attempt)
 static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
 {
     /* If the ranks have never reported, we cannot know that they make no progress. */
-    cluster_set_stalled_for(cluster, heartbeat_is_armed(watch->states, watch->count)
-                                         ? watch_seconds_without_progress(watch)
-                                         : 0);
+    cluster_set_stalled_for(cluster,
+                            watch_is_armed(watch) ? watch_seconds_without_progress(watch) : 0);
+    /* After a hang, as after a secondary error, the other nodes' ranks are asked before they stop.
+     */
     if (watch->abort_reason.kind || watch->death_seen)
-        cluster_report_failure(cluster, !watch->abort_reason.kind &&
-                                            root_cause_is_elsewhere(watch->states, watch->count));
+        cluster_report_failure(cluster, watch->abort_reason.kind
+                                            ? watch->abort_reason.kind == CAUSE_HANG
+                                            : root_cause_is_elsewhere(watch->states, watch->count));
     struct round_status state = cluster_state(cluster);
     return state.over ||
            (state.stopping &&
@@ -149,9 +53,10 @@ static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
     /* With no rank left, no more errors can come, so there is nothing to wait for. */
     attempt->failed = watch_step(watch) || (watch->death_seen && !ranks_running(&attempt->ranks));
     attempt->failed_before_signal |= watch->death_seen && !supervisor_stop_requests()->first;
-    if (!watch->death_seen)
+    if (!watch->death_seen && !watch->abort_reason.kind && !watch->collecting_errors)
         hang_check_step(hang_check, watch, job->cluster);
-    attempt->failed |= watch->abort_reason.kind != CAUSE_NONE;
+    /* With its ranks gone, it would otherwise count as a success. */
+    attempt->failed |= watch->abort_reason.kind && !ranks_running(&attempt->ranks);
     if (job->cluster && !supervisor_stop_requests()->first)
         attempt->failed |= sync_failure(job->cluster, watch);
     store_watch(&attempt->store);

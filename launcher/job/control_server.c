@@ -2,31 +2,15 @@
 
 #include "base/abstract_socket.h"
 #include "base/channel.h"
-#include "base/file.h"
 #include "base/shared_server.h"
-#include "health/ranks/hung_rank.h"
+#include "health/ranks/places.h"
 #include "launcher/process/supervisor.h"
 
 #include <sys/socket.h>
 
 #define MOST_CLIENTS 32
 #define RANKS_GONE_AFTER 1 /* seconds without a step */
-#define SECONDS_TO_ANSWER 2
 #define MOST_PROCESSES 32
-
-struct stacks {
-    json_t *seen; /* by local rank; NULL until they have been asked for */
-    double due;
-};
-
-static const char *state_in_words(char state)
-{
-    if (state == 'T' || state == 't')
-        return "paused";
-    if (state == 'D')
-        return "waiting for a device or a disk";
-    return state == 'R' ? "running" : "waiting";
-}
 
 static void describe_processes(struct text *text, const struct rank_watch *watch)
 {
@@ -35,7 +19,7 @@ static void describe_processes(struct text *text, const struct rank_watch *watch
     for (size_t rank = 0; rank < watch->count; rank++) {
         const struct rank_state *state = &watch->states[rank];
         struct pids root = {&watch->ranks->items[rank].child.pid,
-                            state->running && !state->beating};
+                            state->running && !state->beating && !state->outside_stack};
         AUTO_PROCS struct procs family = procs_family(&all, &root);
         for (size_t i = 0; i < family.count; i++) {
             if (shown++ >= MOST_PROCESSES)
@@ -44,34 +28,24 @@ static void describe_processes(struct text *text, const struct rank_watch *watch
             if (!watch->plan->config->exec)
                 text_printf(text, "rank %d, ", state->rank);
             proc_describe(text, family.items[i].pid, false);
-            text_printf(text, ": %s", state_in_words(family.items[i].state));
+            text_printf(text, ": %s", proc_state_in_words(family.items[i].state));
         }
     }
     if (shown > MOST_PROCESSES)
         text_printf(text, "\nand %zu more processes", shown - MOST_PROCESSES);
-    if (shown)
-        text_printf(text, "\nfor a Python process with no stack here, try py-spy dump --pid PID");
 }
 
-static char *describe(const struct stacks *stacks, const struct rank_watch *watch)
+static char *describe(const struct rank_watch *watch)
 {
-    AUTO_FREE struct rank_state *then = xcalloc(watch->count, sizeof *then);
-    for (size_t i = 0; i < watch->count; i++) {
-        json_t *stack = json_array_get(stacks->seen, i);
-        then[i] = watch->states[i];
-        then[i].answered = json_is_array(stack);
-        then[i].stack = then[i].answered ? stack : NULL;
-        then[i].suspended = watch_process_state(watch, &watch->states[i]) == 'T';
-    }
+    struct members all = watch_members(watch);
     struct text text = {0};
-    if (watch->plan->config->exec && !watch->states[0].beating)
-        text_printf(
-            &text,
-            "\nno stack: %s is not in a process group, and gpulaunch did not start its children",
-            path_name(watch->plan->config->command.items[0]));
+    if (watch->plan->config->exec && all.states == watch->states &&
+        !hook_is_connected(&watch->hook, all.states->python))
+        text_printf(&text, "\nno stack: none of the command's processes is a Python with the hook");
     else
-        hung_rank_describe_stacks(&text, then, watch->count);
-    describe_processes(&text, watch);
+        places_describe(&text, all.states, all.count, NULL);
+    if (all.states == watch->states)
+        describe_processes(&text, watch);
     int elsewhere = watch->plan->membership.world_size - watch->plan->membership.local_ranks;
     if (elsewhere > 0)
         text_printf(&text,
@@ -79,40 +53,6 @@ static char *describe(const struct stacks *stacks, const struct rank_watch *watc
                     elsewhere, plural((size_t)elsewhere));
     text_drop_front(&text, strlen("\n"));
     return text_take(&text);
-}
-
-static void stacks_forget(struct stacks *stacks)
-{
-    json_decref(stacks->seen);
-    stacks->seen = NULL;
-}
-
-/* Call on every turn of the loop until it gives the text. */
-static char *stacks_gather(struct stacks *stacks, struct rank_watch *watch)
-{
-    if (!stacks->seen || json_array_size(stacks->seen) != watch->count) {
-        stacks_forget(stacks);
-        *stacks = (struct stacks){json_array(), clock_now() + SECONDS_TO_ANSWER};
-        for (size_t i = 0; i < watch->count; i++)
-            json_array_append_new(stacks->seen, json_null());
-        /* Asking again would discard the answers that a failure report is waiting for. */
-        if (watch->pending.kind == LIVENESS_NOTHING && !watch->death_seen)
-            hook_ask_stacks(&watch->hook);
-    }
-    bool complete = true;
-    for (size_t i = 0; i < watch->count; i++) {
-        const struct rank_state *rank = &watch->states[i];
-        /* Kept, since the next heartbeat of a rank that makes progress has no stack. */
-        if (rank->answered && rank->stack)
-            json_array_set(stacks->seen, i, rank->stack);
-        complete &=
-            !rank->running || !rank->beating || json_is_array(json_array_get(stacks->seen, i));
-    }
-    if (!complete && clock_now() < stacks->due)
-        return NULL;
-    char *text = describe(stacks, watch);
-    stacks_forget(stacks);
-    return text;
 }
 
 struct client {
@@ -128,7 +68,7 @@ struct control {
     struct client clients[MOST_CLIENTS];
     const struct record *record;
     double stepped_at;
-    struct stacks stacks;
+    bool asked_stacks;
 };
 
 static void answer(struct client *client, const char *question)
@@ -197,12 +137,17 @@ void control_step(struct control *control, struct rank_watch *watch)
     bool wanted = false;
     for (size_t i = 0; i < MOST_CLIENTS; i++)
         wanted |= control->clients[i].wants_stacks;
-    if (!wanted) {
-        stacks_forget(&control->stacks);
+    /* Asking again would discard the answers that a report is waiting for. */
+    if (wanted && !control->asked_stacks && !watch->pending && !watch->suspected &&
+        !watch->collecting_errors)
+        watch_ask_stacks(watch);
+    control->asked_stacks = wanted;
+    if (!wanted || !watch_has_stacks(watch))
         return;
-    }
-    AUTO_FREE char *text = stacks_gather(&control->stacks, watch);
-    for (struct client *client = control->clients; text && client < control->clients + MOST_CLIENTS;
+    control->asked_stacks = false;
+    watch_refresh(watch);
+    AUTO_FREE char *text = describe(watch);
+    for (struct client *client = control->clients; client < control->clients + MOST_CLIENTS;
          client++) {
         if (client->wants_stacks)
             channel_send(client->channel.fd, json_pack("{so}", "stacks", encode_text(text)));

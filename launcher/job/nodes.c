@@ -1,6 +1,7 @@
 #include "launcher/job/nodes.h"
 
 #include "health/ranks/failure_report.h"
+#include "health/ranks/hang_report.h"
 #include "launcher/check/multinode_steps.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"

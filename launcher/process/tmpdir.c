@@ -121,9 +121,17 @@ static bool make_hook_file(const char *folder, const char *name, const char *sou
 
 static bool make_files(struct tmpdir *tmpdir)
 {
-    bool made = !tmpdir->wants_hook ||
-                (make_hook_file(tmpdir->hook_folder, "reporter.py", reporter_py) &&
-                 make_hook_file(tmpdir->hook_folder, "sitecustomize.py", sitecustomize_py));
+    static const char *const hook[][2] = {{"gpulaunch_process.py", gpulaunch_process_py},
+                                          {"gpulaunch_report.py", gpulaunch_report_py},
+                                          {"gpulaunch_stacks.py", gpulaunch_stacks_py},
+                                          {"gpulaunch_errors.py", gpulaunch_errors_py},
+                                          {"gpulaunch_beats.py", gpulaunch_beats_py},
+                                          {"gpulaunch_groups.py", gpulaunch_groups_py},
+                                          {"gpulaunch_patches.py", gpulaunch_patches_py},
+                                          {"sitecustomize.py", sitecustomize_py}};
+    bool made = true;
+    for (size_t i = 0; made && tmpdir->wants_hook && i < COUNT_OF(hook); i++)
+        made = make_hook_file(tmpdir->hook_folder, hook[i][0], hook[i][1]);
     for (size_t i = 0; made && tmpdir->wants_errors && i < tmpdir->ranks; i++) {
         AUTO_FREE char *folder = xformat("%s/%zu", tmpdir->error_folder, i);
         made = access(folder, F_OK) == 0 || file_make_folders(folder) == 0;

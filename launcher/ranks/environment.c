@@ -140,10 +140,13 @@ static void add_watching(struct strv *variables, const struct plan *plan, int lo
         return;
     /* An empty entry would put the current folder on sys.path. */
     const char *path = env_get(config->env, "PYTHONPATH");
+    /* By this the hook tells our variables from those of a torchrun inside the job. */
+    AUTO_FREE char *errors = config->exec ? xstrdup("none") : plan_error_file(plan, local_rank);
     env_set(variables, "PYTHONPATH", "%s%s%s", plan->hook_folder, path && *path ? ":" : "",
             path ? path : "");
-    env_set(variables, "GPULAUNCH_HOOK", ABSTRACT_PREFIX "%s %d %g %.3f", plan->hook_address,
-            local_rank, heartbeat_interval(&config->limits), config->nccl_timeout);
+    env_set(variables, "GPULAUNCH_HOOK", ABSTRACT_PREFIX "%s %d %g %.3f %d %s", plan->hook_address,
+            local_rank, heartbeat_interval(&config->limits), config->nccl_timeout,
+            plan->membership.master_port, errors);
 }
 
 static struct strv command(const struct plan *plan, int local_rank)

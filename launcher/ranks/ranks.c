@@ -27,6 +27,9 @@ static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan 
 {
     AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
     AUTO_STRV struct strv env = strv_copy(plan->config->env);
+    /* Those of a job that this gpulaunch runs inside. */
+    env_unset(&env, "GPULAUNCH_HOOK");
+    env_unset(&env, "GPULAUNCH_HOOK_PARENT");
     env_merge(&env, &spec.variables);
     env_merge(&env, &plan->overrides);
     /* Scripts often log their environment. Under exec the command may need the secret for a
@@ -40,6 +43,7 @@ static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan 
         .env = env.items,
         .cpus = find_cpus(&cpus, plan, rank->local, &ranks->warned_of_numa) ? cpus.words : NULL,
         .cpus_size = sizeof cpus,
+        .readable = plan->hook_folder != NULL,
     };
     int result = capture_connect(capture, rank->local, spawn.fds, err);
     if (result == 0)

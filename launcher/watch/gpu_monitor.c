@@ -90,8 +90,9 @@ void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc 
 
 static void note_xid(struct gpu_monitor *monitor, const struct gpu *gpu, json_int_t xid)
 {
-    AUTO_FREE char *line =
-        xformat("%s reported Xid %lld: %s", gpu_label(gpu).text, xid, known_error_xid(xid));
+    AUTO_STRV struct strv in_force = strv_copy(monitor->env);
+    AUTO_FREE char *advice = known_error_without(known_error_xid(xid), &in_force);
+    AUTO_FREE char *line = xformat("%s reported Xid %lld: %s", gpu_label(gpu).text, xid, advice);
     if (monitor->xids.count < MOST_XIDS && !strv_has(&monitor->xids, line)) {
         strv_add(&monitor->xids, line);
         say_warning("%s", line);

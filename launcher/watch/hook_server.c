@@ -3,38 +3,143 @@
 #include "base/abstract_socket.h"
 #include "base/channel.h"
 #include "base/host.h"
+#include "base/proc.h"
 #include "base/secret.h"
+#include "health/ranks/python_stack.h"
 
 #include <sys/socket.h>
 
-#define CONNECTIONS_PER_RANK 8
+#define MOST_CONNECTIONS 8192
+#define LONGEST_CRASH 65536
+
+enum role { ROLE_FIRST = 0, ROLE_CHILD, ROLE_WORKER };
 
 struct hook_connection {
     struct hook *hook;
     struct channel channel;
     struct fd_watch *watch; /* NULL once it has ended */
     pid_t pid;
+    enum role role;
+    int number;
+    json_int_t local_rank;
+    bool speaks_for_rank; /* for the one that we started */
+    bool answered;        /* a worker */
+    struct text crash;
 };
+
+static bool descends_from(pid_t pid, pid_t ancestor)
+{
+    struct proc proc;
+    /* A fork server stands between a rank and its workers. */
+    for (int depth = 0; depth < 2 && proc_read(pid, &proc); depth++, pid = proc.parent)
+        if (proc.parent == ancestor)
+            return true;
+    return false;
+}
+
+/* One that is not fetching data only waits for its next index. */
+static void note_worker(const struct hook_connection *worker, struct rank_state *rank,
+                        json_t *stack)
+{
+    const json_t *called = json_array_get(stack, 1);
+    if (called && !strstr(field_text(called, "file"), "/multiprocessing/queues.py") &&
+        !rank->awaits && descends_from(worker->pid, rank->reporter))
+        rank_state_set_awaited(rank, "the worker", stack);
+}
+
+/* Decides whose rank a process is, as it forms a process group. */
+static void note_group(struct hook_connection *connection, struct rank_state *own,
+                       const json_t *group)
+{
+    struct hook *hook = connection->hook;
+    json_int_t rank = field_int(group, "rank");
+    json_int_t world_size = field_int(group, "world_size");
+    bool is_child = connection->role == ROLE_CHILD && !connection->speaks_for_rank;
+    if (is_child && hook->world_size > 1 && rank_state_has_group(own))
+        return; /* a group of its own, beside the job's */
+    if (is_child && hook->world_size > 1 && world_size == hook->world_size && rank == own->rank) {
+        /* What we started is only a wrapper. */
+        for (size_t i = 0; i < hook->connection_count; i++)
+            if (hook->connections[i]->local_rank == connection->local_rank)
+                hook->connections[i]->speaks_for_rank = hook->connections[i] == connection;
+    } else if ((is_child || (hook->world_size == 1 && world_size > 1)) && rank >= 0 &&
+               rank < INT_MAX) {
+        child_ranks_add(&hook->children, connection->pid, (int)rank, own->local);
+    }
+}
+
+static void note_hello(struct hook_connection *connection, struct rank_state *own,
+                       const json_t *message)
+{
+    const char *role = field_text(message, "hello");
+    connection->role = strcmp(role, "worker") == 0 ? ROLE_WORKER : ROLE_CHILD;
+    connection->role = strcmp(role, "first") == 0 ? ROLE_FIRST : connection->role;
+    connection->speaks_for_rank =
+        connection->role == ROLE_FIRST || own->reporter == connection->pid;
+    connection->number = (int)field_int(message, "number");
+    if (connection->role == ROLE_FIRST && !own->beating)
+        own->python = connection->pid;
+}
+
+static void note(struct hook_connection *connection, const json_t *message)
+{
+    struct hook *hook = connection->hook;
+    if (hook->frozen || connection->local_rank < 0 || (size_t)connection->local_rank >= hook->count)
+        return;
+    struct rank_state *own = &hook->states[connection->local_rank];
+    if (json_object_get(message, "hello")) {
+        note_hello(connection, own, message);
+        return;
+    }
+    if (connection->role == ROLE_WORKER) {
+        json_t *stack = json_object_get(message, "stack");
+        connection->answered |= stack != NULL;
+        note_worker(connection, own, stack);
+        for (size_t i = 0; i < hook->children.count; i++)
+            note_worker(connection, &hook->children.states[i], stack);
+        return;
+    }
+    if (json_object_get(message, "group"))
+        note_group(connection, own, json_object_get(message, "group"));
+    else if (connection->number >= 0 && hook->world_size == 1)
+        child_ranks_add(&hook->children, connection->pid, connection->number, own->local);
+    connection->number = -1;
+    struct rank_state *child = child_ranks_find(&hook->children, connection->pid);
+    if (child)
+        rank_state_note(child, message, connection->pid, loop_now());
+    if (connection->speaks_for_rank)
+        rank_state_note(own, message, connection->pid, loop_now());
+}
 
 static void end_connection(struct hook_connection *connection)
 {
     struct hook *hook = connection->hook;
+    const char *dump = strstr(text_get(&connection->crash), "Fatal Python error: ");
+    json_auto_t *crash = dump ? json_pack("{so}", "crash", stack_parse_crash(dump)) : NULL;
+    if (crash)
+        note(connection, crash);
+    text_free(&connection->crash);
     loop_unwatch(&connection->watch);
     channel_close(&connection->channel);
-    for (size_t i = 0; i < hook->count && !hook->frozen; i++)
+    if (hook->frozen)
+        return;
+    child_ranks_disconnect(&hook->children, connection->pid);
+    for (size_t i = 0; i < hook->count; i++)
         if (hook->states[i].reporter == connection->pid)
             rank_state_disconnect(&hook->states[i]);
 }
 
 static bool read_connection(struct hook_connection *connection)
 {
-    struct hook *hook = connection->hook;
-    int length = connection->watch ? channel_fill(&connection->channel) : -1;
+    if (!connection->watch)
+        return false;
+    int length = channel_fill(&connection->channel);
+    connection->channel.other_lines =
+        connection->crash.length < LONGEST_CRASH ? &connection->crash : NULL;
     for (json_t *message; (message = channel_next(&connection->channel)); json_decref(message)) {
         secret_hide_in_json(message);
-        json_int_t local_rank = field_int(message, "rank");
-        if (!hook->frozen && local_rank >= 0 && (size_t)local_rank < hook->count)
-            rank_state_note(&hook->states[local_rank], message, connection->pid, loop_now());
+        connection->local_rank = field_int(message, "rank");
+        note(connection, message);
     }
     if (length == 0)
         end_connection(connection);
@@ -51,7 +156,7 @@ static struct hook_connection *free_slot(struct hook *hook)
     for (size_t i = 0; i < hook->connection_count; i++)
         if (!hook->connections[i]->watch)
             return hook->connections[i];
-    if (hook->connection_count >= CONNECTIONS_PER_RANK * hook->count)
+    if (hook->connection_count >= MOST_CONNECTIONS)
         return NULL;
     return *APPEND(hook->connections, hook->connection_count) =
                xcalloc(1, sizeof(struct hook_connection));
@@ -64,16 +169,23 @@ static void on_connection(void *context)
          accepted < 1024 && (fd = loop_accept(hook->watch, &hook->listener)) >= 0; accepted++) {
         struct hook_connection *connection = free_slot(hook);
         if (connection)
-            *connection = (struct hook_connection){
-                hook, {.fd = fd}, loop_watch(fd, on_message, connection), abstract_peer(fd).pid};
+            *connection = (struct hook_connection){.hook = hook,
+                                                   .channel.fd = fd,
+                                                   .watch = loop_watch(fd, on_message, connection),
+                                                   .pid = abstract_peer(fd).pid,
+                                                   .number = -1,
+                                                   .local_rank = -1,
+                                                   .speaks_for_rank = true};
         else
             close(fd);
     }
 }
 
-void hook_open(struct hook *hook, bool wanted, struct rank_state *states, size_t count)
+void hook_open(struct hook *hook, bool wanted, struct rank_state *states, size_t count,
+               int world_size)
 {
-    *hook = (struct hook){.address = random_uuid(), .states = states, .count = count};
+    *hook = (struct hook){
+        .address = random_uuid(), .states = states, .count = count, .world_size = world_size};
     AUTO_CLOSE int listener = wanted ? abstract_bind(hook->address.text) : -1;
     if (listener >= 0 && listen(listener, 65535) == 0 &&
         (hook->watch = loop_watch(listener, on_connection, hook)))
@@ -90,25 +202,64 @@ void hook_drain(struct hook *hook)
             ;
 }
 
+static void ask(struct hook *hook, const char *question, bool also_workers)
+{
+    for (size_t i = 0; i < hook->connection_count; i++) {
+        struct hook_connection *connection = hook->connections[i];
+        bool is_worker = connection->role == ROLE_WORKER;
+        connection->answered &= !also_workers;
+        if (connection->watch && (also_workers || !is_worker))
+            channel_send(connection->channel.fd, json_pack("{ss}", "ask", question));
+    }
+}
+
 void hook_ask_stacks(struct hook *hook)
 {
     hook_drain(hook);
     for (size_t i = 0; i < hook->count; i++)
-        hook->states[i].answered = false;
+        if (hook->states[i].running)
+            rank_state_forget_answer(&hook->states[i]);
+    for (size_t i = 0; i < hook->children.count; i++)
+        if (hook->children.states[i].running)
+            rank_state_forget_answer(&hook->children.states[i]);
+    ask(hook, "stack", true);
+}
+
+void hook_ask_recorder(struct hook *hook)
+{
+    ask(hook, "recorder", false);
+}
+
+bool hook_is_connected(const struct hook *hook, pid_t pid)
+{
     for (size_t i = 0; i < hook->connection_count; i++)
-        if (hook->connections[i]->watch)
-            channel_send(hook->connections[i]->channel.fd, json_object());
+        if (hook->connections[i]->watch && hook->connections[i]->pid == pid)
+            return true;
+    return false;
+}
+
+pid_t hook_silent_worker(const struct hook *hook, const struct rank_state *rank)
+{
+    for (size_t i = 0; i < hook->connection_count; i++) {
+        const struct hook_connection *worker = hook->connections[i];
+        if (worker->watch && worker->role == ROLE_WORKER && !worker->answered &&
+            descends_from(worker->pid, rank->reporter))
+            return worker->pid;
+    }
+    return 0;
 }
 
 void hook_close(struct hook *hook)
 {
     if (!hook->watch)
         return;
+    hook->frozen = true;
     for (size_t i = 0; i < hook->connection_count; i++) {
         end_connection(hook->connections[i]);
         free(hook->connections[i]);
     }
     free(hook->connections);
+    child_ranks_free(&hook->children);
     loop_unwatch(&hook->watch);
     listener_close(&hook->listener);
 }

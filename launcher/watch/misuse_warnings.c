@@ -2,6 +2,7 @@
 
 #include "launcher/config/options.h"
 #include "launcher/ranks/interpreter.h"
+#include "launcher/watch/group_mistakes.h"
 
 #define SECONDS_TO_FORM_A_GROUP 60
 
@@ -34,16 +35,22 @@ void misuse_review_count(const struct config *config, const struct allocation *a
             allocation->visible.count, allocation->visible.count);
 }
 
+static bool any_formed_group(const struct rank_watch *watch)
+{
+    bool any = false;
+    for (size_t i = 0; i < watch->count; i++)
+        any |= watch->states[i].formed_group;
+    for (size_t i = 0; i < watch->hook.children.count; i++)
+        any |= watch->hook.children.states[i].formed_group;
+    return any;
+}
+
 static void review_groups(struct misuse *misuse, const struct rank_watch *watch, bool finished)
 {
     size_t on_gpus = 0;
-    for (size_t i = 0; i < watch->count; i++) {
-        const struct rank_state *rank = &watch->states[i];
-        if (rank->formed_group)
-            return;
-        on_gpus += rank->uses_gpu && rank->reporter; /* without the hook, we would not know */
-    }
-    if (on_gpus < 2)
+    for (size_t i = 0; i < watch->count; i++) /* without the hook, we would not know */
+        on_gpus += watch->states[i].uses_gpu && watch->states[i].uses_torch;
+    if (on_gpus < 2 || any_formed_group(watch))
         return;
     if (misuse->on_gpus_since == 0)
         misuse->on_gpus_since = loop_now();
@@ -58,14 +65,88 @@ static void review_groups(struct misuse *misuse, const struct rank_watch *watch,
 static void review_nccl_timeout(struct misuse *misuse, const struct rank_watch *watch,
                                 bool finished)
 {
-    for (size_t i = 0; i < watch->count; i++)
-        misuse->timeout_settled |= watch->states[i].formed_group;
+    misuse->timeout_settled |= any_formed_group(watch);
     if (misuse->timeout_settled ||
         (!finished && loop_now() < watch->began + (5 * SECONDS_TO_FORM_A_GROUP)))
         return;
     misuse->timeout_settled = true;
     say_warning("--nccl-timeout was not applied to any process group; it does not work through "
-                "exec, a Python wrapper, mp.spawn, or python -I, -E or -S");
+                "python -I, -E or -S, or a wrapper that replaces PYTHONPATH");
+}
+
+static void review_hang_timeout(struct misuse *misuse, const struct rank_watch *watch,
+                                bool finished)
+{
+    misuse->hang_timeout_settled |= watch_is_armed(watch) || any_formed_group(watch);
+    for (size_t i = 0; i < watch->count; i++)
+        misuse->hang_timeout_settled |= watch->touches[i] > 0;
+    if (misuse->hang_timeout_settled ||
+        (!finished && loop_now() < watch->began + (5 * SECONDS_TO_FORM_A_GROUP)))
+        return;
+    misuse->hang_timeout_settled = true;
+    say_warning("--hang-timeout %s, since no rank has %s",
+                finished ? "had no effect" : "has no effect so far",
+                watch->states[0].python ? "formed a process group or touched its heartbeat file"
+                                        : "loaded the hook or touched its heartbeat file");
+}
+
+static void review_hook(struct misuse *misuse, const struct config *config,
+                        const struct rank_state *rank)
+{
+    const char *backend = field_text(rank->counters, "uncounted");
+    if (*backend && rank->collectives < 0 && !rank->joining && config->limits.hang > 0 &&
+        !misuse->warned_of_counter) {
+        misuse->warned_of_counter = true;
+        say_warning("--hang-timeout has no effect, since the %.40s back end does not count its "
+                    "collectives; touch $GPULAUNCH_HEARTBEAT_FILE at each step",
+                    backend);
+    }
+    if (rank->hook_failure && !misuse->warned_of_hook) {
+        misuse->warned_of_hook = true;
+        say_warning("the hook has failed in rank %d, so a hang there is not seen: %s", rank->rank,
+                    rank->hook_failure);
+    }
+}
+
+/* A rank at a prompt that nobody can see or answer looks like a hang. */
+static void review_prompt(struct misuse *misuse, const struct config *config,
+                          const struct rank_state *rank)
+{
+    const struct output_config *output = &config->output;
+    AUTO_FREE char *fix = NULL;
+    if (output->hidden[rank->local])
+        fix = xformat("--local-ranks-filter hides its prompt; add %zu to that list", rank->local);
+    else if (output->redirects[rank->local] & ~output->tee[rank->local] & STREAM_OUT)
+        fix = xstrdup("--redirects sends its prompt to a file; use --tee instead");
+    else if (output->stdin_rank >= 0 && (size_t)output->stdin_rank != rank->local)
+        fix = xformat("it has no input; give --stdin-rank %zu", rank->local);
+    else if (!rank->has_keyboard)
+        fix = xformat("its input is no terminal; start gpulaunch in one%s",
+                      config->sharing.detach ? ", without --detach" : "");
+    misuse->warned_of_prompt = fix != NULL;
+    if (fix)
+        say_warning("rank %d has stopped in pdb, but %s", rank->rank, fix);
+}
+
+static void review_debugging(struct misuse *misuse, const struct config *config, struct members all)
+{
+    AUTO_FREE int *typing = xcalloc(all.count, sizeof *typing);
+    size_t count = 0;
+    for (const struct rank_state *rank = all.states; rank < all.states + all.count; rank++) {
+        if (rank->has_prompted && !misuse->warned_of_prompt)
+            review_prompt(misuse, config, rank);
+        if (rank->debugging && rank->has_keyboard)
+            typing[count++] = rank->rank;
+    }
+    if (count < 2 || misuse->warned_of_keyboard)
+        return;
+    misuse->warned_of_keyboard = true;
+    AUTO_TEXT struct text ranks = {0};
+    text_add_numbers(&ranks, typing, count);
+    say_warning("ranks %s have stopped in pdb, and each line that you type goes to any one of "
+                "them\nstop only one, as torch.distributed.breakpoint(%d) does%s",
+                ranks.data, typing[0],
+                config->exec ? "" : ", and name its local rank with --stdin-rank");
 }
 
 void misuse_review_ranks(struct misuse *misuse, const struct rank_watch *watch, bool finished)
@@ -75,9 +156,20 @@ void misuse_review_ranks(struct misuse *misuse, const struct rank_watch *watch, 
     const struct config *config = watch->plan->config;
     if (config->nccl_timeout > 0 && config->hook)
         review_nccl_timeout(misuse, watch, finished);
-    for (const struct rank_state *rank = watch->states; rank < watch->states + watch->count;
-         rank++) {
-        if (rank->visible && config->gpus && !misuse->warned_of_visible) {
+    if (config->limits.hang > 0)
+        review_hang_timeout(misuse, watch, finished);
+    struct members all = watch_members(watch);
+    review_debugging(misuse, config, all);
+    AUTO_FREE char *mistake =
+        misuse->warned_of_group
+            ? NULL
+            : group_mistake(all.states, all.count, &watch->plan->membership, loop_now());
+    misuse->warned_of_group |= mistake != NULL;
+    if (mistake)
+        say_warning("%s", mistake);
+    for (const struct rank_state *rank = all.states; rank < all.states + all.count; rank++) {
+        review_hook(misuse, config, rank);
+        if (rank->visible && !rank->is_child && config->gpus && !misuse->warned_of_visible) {
             misuse->warned_of_visible = true;
             say_warning("rank %d changed CUDA_VISIBLE_DEVICES to '%.100s', so it may run on other "
                         "GPUs than --gpus chose; remove that line from the script",

@@ -1,9 +1,13 @@
 #include "launcher/watch/rank_watch.h"
 
-#include "health/ranks/hung_rank.h"
+#include "health/ranks/places.h"
+#include "health/ranks/python_stack.h"
 #include "health/ranks/root_cause.h"
+#include "launcher/watch/idleness.h"
 
-#define SECONDS_FOR_STACKS 2
+#define LONGEST_SAVING 600
+#define SECONDS_TO_ANSWER 1  /* after that, py-spy is tried */
+#define SECONDS_FOR_PY_SPY 1 /* more than SECONDS_FOR_STACKS */
 
 void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks,
                 const struct tmpdir *tmpdir)
@@ -23,11 +27,41 @@ void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks
     };
     for (size_t i = 0; i < count; i++) {
         rank_state_init(&watch->states[i], plan->membership.first_rank + (int)i);
+        watch->states[i].local = i;
         watch->states[i].in_kernel_since = watch->states[i].suspended_since = loop_now();
     }
-    hook_open(&watch->hook, plan->hook_folder != NULL, watch->states, count);
+    hook_open(&watch->hook, plan->hook_folder != NULL, watch->states, count,
+              plan->membership.world_size);
     plan->hook_folder = watch->hook.watch ? plan->hook_folder : NULL;
     plan->hook_address = watch->hook.address.text;
+    if (plan->config->hook && !plan->hook_folder)
+        say_warning("the ranks run without the hook, since %s; so gpulaunch sees no hang and no "
+                    "Python error, and --nccl-timeout has no effect",
+                    plan->tmpdir ? "its socket could not be opened"
+                                 : "neither TMPDIR, /tmp, /var/tmp nor /dev/shm could be written");
+}
+
+struct members watch_members(const struct rank_watch *watch)
+{
+    const struct child_ranks *children = &watch->hook.children;
+    bool any_runs = false;
+    for (size_t i = 0; i < children->count; i++)
+        any_runs |= children->states[i].running && children->states[i].uses_torch;
+    /* A rank with a group of its own may start a server that forms another. */
+    for (size_t i = 0; i < watch->count; i++)
+        any_runs &= !rank_state_has_group(&watch->states[i]) ||
+                    child_ranks_find(children, watch->states[i].reporter);
+    return any_runs ? (struct members){children->states, children->count}
+                    : (struct members){watch->states, watch->count};
+}
+
+void watch_describe_rank(struct text *text, const struct rank_watch *watch,
+                         const struct rank_state *state)
+{
+    if (state->is_child)
+        text_printf(text, "rank %d (pid %d)", state->rank, state->reporter);
+    else
+        rank_describe(text, &watch->ranks->items[state->local]);
 }
 
 /* The exception did not end the rank: it exited with 0, or it is a wrapper that continued. */
@@ -69,19 +103,27 @@ void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const
     int exit_code = kind == CAUSE_STORE || kind == CAUSE_CHECK ? EXIT_SETUP : EXIT_TIMEOUT;
     cause_set(&watch->abort_reason, kind, exit_code, "%s", message);
     watch->abort_reason.rank = rank;
+    watch->aborted_children = watch_members(watch).states != watch->states;
 }
 
-char watch_process_state(const struct rank_watch *watch, const struct rank_state *state)
+/* The process that reports for a rank, or else the one that we started. */
+static pid_t pid_of(const struct rank_watch *watch, const struct rank_state *state)
 {
-    pid_t rank = watch->ranks->items[state - watch->states].child.pid;
+    return state->reporter && state->disconnected_at == 0
+               ? state->reporter
+               : watch->ranks->items[state->local].child.pid;
+}
+
+static char process_state(const struct rank_watch *watch, const struct rank_state *state)
+{
     struct proc proc = {0};
-    proc_read(state->beating ? state->reporter : rank, &proc);
+    proc_read(pid_of(watch, state), &proc);
     return proc.state;
 }
 
 static char *describe_silence(const struct rank_watch *watch, const struct liveness_change *change)
 {
-    char state = watch_process_state(watch, change->who);
+    char state = process_state(watch, change->who);
     const char *why = "it may be holding the GIL in native code, or be frozen";
     if (state == 'T')
         why = "it was paused by a signal, and kill -CONT continues it";
@@ -90,7 +132,7 @@ static char *describe_silence(const struct rank_watch *watch, const struct liven
     else if (!change->who->beating)
         why = "it has stopped touching its heartbeat file";
     struct text text = {0};
-    rank_describe(&text, &watch->ranks->items[change->who - watch->states]);
+    watch_describe_rank(&text, watch, change->who);
     text_printf(&text, " has sent no heartbeat for %s: %s", show_duration(change->seconds).text,
                 why);
     return text_take(&text);
@@ -98,9 +140,9 @@ static char *describe_silence(const struct rank_watch *watch, const struct liven
 
 static void check_heartbeats(struct rank_watch *watch)
 {
-    for (;;) {
+    for (struct members all = watch_members(watch);;) {
         struct liveness_change change =
-            heartbeat_check(&watch->heartbeat, watch->states, watch->count, loop_now());
+            heartbeat_check(&watch->heartbeat, all.states, all.count, loop_now());
         if (change.kind == LIVENESS_NOTHING)
             return;
         if (change.kind == LIVENESS_SILENT) {
@@ -110,73 +152,152 @@ static void check_heartbeats(struct rank_watch *watch)
             say_always("rank %d sends heartbeats again", change.who->rank);
         } else if (change.kind == LIVENESS_RESUMED) {
             say_always("progress has resumed");
-        } else if (change.kind == LIVENESS_STALLED || change.kind == LIVENESS_HUNG) {
+        } else if (!change.who) {
             watch->suspected = change.kind;
             return;
         } else {
-            watch->pending = change;
+            watch->pending = change.kind;
             watch_ask_stacks(watch);
             return;
         }
     }
 }
 
+static void refresh_rank(const struct rank_watch *watch, struct rank_state *state, bool measures)
+{
+    double now = loop_now();
+    char letter = process_state(watch, state);
+    state->suspended = letter == 'T';
+    state->traced = letter == 't';
+    state->in_kernel = letter == 'D';
+    double interval = heartbeat_interval(&watch->heartbeat.limits);
+    bool was_asked = watch->stacks_asked_at > state->heard_at;
+    double due = was_asked ? fmin(watch->stacks_asked_at, state->heard_at + interval)
+                           : state->heard_at + interval;
+    state->silent = state->beating && now >= due + SECONDS_FOR_STACKS;
+    if (!measures || !state->uses_torch) {
+        idleness_stop(state, state->uses_torch ? now : state->active_at);
+        return;
+    }
+    idleness_measure(state, pid_of(watch, state), now);
+    if (heartbeat_counts_activity(state))
+        state->moved_at = fmax(state->moved_at, state->active_at);
+}
+
 void watch_refresh(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
+    struct members all = watch_members(watch);
     for (size_t i = 0; i < watch->count; i++) {
         struct rank_state *state = &watch->states[i];
-        if (!state->running)
-            continue;
         unsigned touches = tmpdir_touches(watch->tmpdir, i);
-        if (touches != watch->touches[i] || (touches && tmpdir_is_stalled(watch->tmpdir)))
+        if (state->running &&
+            (touches != watch->touches[i] || (touches && tmpdir_is_stalled(watch->tmpdir))))
             rank_state_touch(state, loop_now());
         watch->touches[i] = touches;
-        char letter = watch_process_state(watch, state);
-        state->suspended = letter == 'T';
-        state->traced = letter == 't';
-        state->in_kernel = letter == 'D';
+        /* The ranks of another launcher share the heartbeat file of the one that we started. */
+        for (size_t j = 0; all.states != watch->states && j < all.count; j++)
+            if (all.states[j].local == i)
+                all.states[j].moved_at =
+                    fmax(all.states[j].moved_at, state->touched ? state->moved_at : 0);
     }
+    double interval = heartbeat_interval(&watch->heartbeat.limits);
+    bool stalled = !watch_is_armed(watch) || watch_seconds_without_progress(watch) > 1.5 * interval;
+    for (struct rank_state *state = all.states; state < all.states + all.count; state++)
+        if (state->running)
+            refresh_rank(watch, state, stalled || heartbeat_counts_activity(state));
 }
 
 void watch_ask_stacks(struct rank_watch *watch)
 {
     watch_refresh(watch);
-    watch->stacks_due = loop_now() + SECONDS_FOR_STACKS;
+    watch->stacks_asked_at = loop_now();
+    outside_stacks_close(&watch->outside);
     hook_ask_stacks(&watch->hook);
+}
+
+bool watch_is_armed(const struct rank_watch *watch)
+{
+    struct members all = watch_members(watch);
+    return heartbeat_is_armed(all.states, all.count);
 }
 
 double watch_seconds_without_progress(const struct rank_watch *watch)
 {
+    struct members all = watch_members(watch);
     return loop_is_paused()
                ? 0
-               : loop_now() - heartbeat_last_move(&watch->heartbeat, watch->states, watch->count);
+               : loop_now() - heartbeat_last_move(&watch->heartbeat, all.states, all.count);
 }
 
-bool watch_has_stacks(const struct rank_watch *watch)
+double watch_seconds_idle(const struct rank_watch *watch)
 {
-    for (const struct rank_state *rank = watch->states; rank < watch->states + watch->count; rank++)
-        if (rank->running && rank->beating && !rank->answered && !rank->suspended)
-            return loop_now() >= watch->stacks_due;
-    return true;
+    struct members all = watch_members(watch);
+    double idle = loop_now() - heartbeat_last_activity(&watch->heartbeat, all.states, all.count);
+    return fmin(watch_seconds_without_progress(watch), watch_is_armed(watch) ? INFINITY : idle);
+}
+
+/* Gives whether its hook may still send a stack, its own or a worker's. */
+static bool await_stack(struct rank_watch *watch, struct rank_state *rank)
+{
+    bool is_late = loop_now() >= watch->stacks_asked_at + SECONDS_TO_ANSWER;
+    bool awaits_hook = rank->beating && !rank->answered;
+    pid_t worker = !awaits_hook && !rank->awaits && stack_in_data_loader(rank->stack)
+                       ? hook_silent_worker(&watch->hook, rank)
+                       : 0;
+    if (worker && is_late)
+        outside_stacks_start(&watch->outside, watch->plan, rank, worker);
+    else if (awaits_hook ? is_late || rank->silent
+                         : hook_is_connected(&watch->hook, rank->python) &&
+                               (!rank->beating || !rank->stack))
+        outside_stacks_start(&watch->outside, watch->plan, rank, rank->python);
+    return (awaits_hook && !rank->silent && !rank->suspended) || worker;
+}
+
+bool watch_has_stacks(struct rank_watch *watch)
+{
+    struct members all = watch_members(watch);
+    bool awaits_hooks = false;
+    for (struct rank_state *rank = all.states; rank < all.states + all.count; rank++)
+        awaits_hooks |= rank->running && await_stack(watch, rank);
+    bool awaits_py_spy = !outside_stacks_collect(&watch->outside, all.states, all.count);
+    double waited = loop_now() - watch->stacks_asked_at;
+    return waited >= SECONDS_FOR_STACKS + SECONDS_FOR_PY_SPY ||
+           (!awaits_py_spy && (!awaits_hooks || waited >= SECONDS_FOR_STACKS));
 }
 
 static void abort_if_still_silent(struct rank_watch *watch)
 {
-    struct liveness_change change = watch->pending;
-    watch->pending.kind = LIVENESS_NOTHING;
+    enum liveness pending = watch->pending;
+    watch->pending = LIVENESS_NOTHING;
     watch_refresh(watch);
     /* The rank may have recovered while the stacks were taken. */
+    struct members all = watch_members(watch);
     struct heartbeat copy = watch->heartbeat;
-    if (heartbeat_check(&copy, watch->states, watch->count, loop_now()).kind != change.kind)
+    struct liveness_change change = heartbeat_check(&copy, all.states, all.count, loop_now());
+    if (change.kind != pending)
         return;
     AUTO_FREE char *head = describe_silence(watch, &change);
     AUTO_TEXT struct text stacks = {0};
-    hung_rank_describe_stacks(&stacks, watch->states, watch->count);
+    places_describe(&stacks, all.states, all.count, change.who);
     watch_abort(watch, CAUSE_HEARTBEAT, change.who->rank, "%s ended the job: %s%s",
                 change.kind == LIVENESS_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
                                               : "--heartbeat-timeout",
                 head, text_get(&stacks));
+}
+
+/* Gives whether the ranks have answered, or their time is up. */
+static bool read_recorder(struct rank_watch *watch)
+{
+    if (watch->recorder_asked_at == 0) {
+        watch->recorder_asked_at = loop_now();
+        hook_ask_recorder(&watch->hook);
+    }
+    struct members all = watch_members(watch);
+    for (const struct rank_state *rank = all.states; rank < all.states + all.count; rank++)
+        if (rank->running && rank->beating && !rank->silent && !rank->recorded)
+            return loop_now() >= watch->recorder_asked_at + SECONDS_FOR_STACKS;
+    return true;
 }
 
 bool watch_collect_errors(struct rank_watch *watch,
@@ -188,20 +309,58 @@ bool watch_collect_errors(struct rank_watch *watch,
         watch_ask_stacks(watch);
     }
     hook_drain(&watch->hook);
-    return loop_now() >= watch->collecting_since + delay(watch->states, watch->count);
+    double seconds = delay(watch->states, watch->count);
+    /* On another node too, a timeout comes only after a stall. */
+    bool after_stall = watch->death_seen
+                           ? root_cause_needs_recorder(watch->states, watch->count)
+                           : watch_seconds_without_progress(watch) >= SECONDS_FOR_STACKS;
+    bool complete = !after_stall || read_recorder(watch);
+    complete &= (!after_stall && seconds == 0) || watch_has_stacks(watch);
+    if (!complete || loop_now() < watch->collecting_since + seconds)
+        return false;
+    if (seconds > 0)
+        watch_refresh(watch);
+    return true;
+}
+
+/* A rank that has raised may wait for a thread for ever, or be saving a checkpoint. */
+static void check_raised(struct rank_watch *watch)
+{
+    const struct config *config = watch->plan->config;
+    struct rank_state *raised = NULL;
+    for (struct rank_state *rank = watch->states; rank < watch->states + watch->count; rank++)
+        if (rank->running && rank->disconnected_at == 0 && rank_state_raised(rank) &&
+            (!raised || rank->failed_at < raised->failed_at))
+            raised = rank;
+    /* The command of exec may have other trainers, which are not stopped for one that fails. */
+    if (!raised || (config->exec && raised->reporter != watch->ranks->items[0].child.pid) ||
+        raised->debugging || raised->traced) {
+        watch->raised_at = 0;
+        return;
+    }
+    watch->raised_at = watch->raised_at > 0 ? watch->raised_at : loop_now();
+    double waited = loop_now() - watch->raised_at;
+    activity_step(&watch->saving, true, loop_now());
+    raised->overdue =
+        waited >= (watch->saving.writing ? fmax(config->shutdown_timeout, LONGEST_SAVING)
+                                         : config->shutdown_timeout);
 }
 
 bool watch_step(struct rank_watch *watch)
 {
+    if (!watch->death_seen)
+        check_raised(watch);
     watch->death_seen = watch_any_failed(watch);
     if (watch->death_seen)
         return watch_collect_errors(watch, root_cause_delay);
-    if (!watch->pending.kind && loop_now() >= watch->next_check) {
+    if (watch->abort_reason.kind)
+        return watch->abort_reason.kind != CAUSE_HANG || read_recorder(watch);
+    if (!watch->pending && loop_now() >= watch->next_check) {
         watch->next_check = loop_now() + heartbeat_interval(&watch->heartbeat.limits);
         watch_refresh(watch);
         check_heartbeats(watch);
     }
-    if (watch->pending.kind && watch_has_stacks(watch))
+    if (watch->pending && watch_has_stacks(watch))
         abort_if_still_silent(watch);
     return watch->abort_reason.kind != CAUSE_NONE;
 }
@@ -219,12 +378,26 @@ void watch_store_gone(struct rank_watch *watch)
 void watch_freeze(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
+    struct child_ranks *children = &watch->hook.children;
+    for (size_t i = 0; i < children->count && !watch->hook.frozen; i++) {
+        struct rank_state *child = &children->states[i];
+        const struct child *started = &watch->ranks->items[child->local].child;
+        if (child->reporter == started->pid && !started->running) { /* as Lightning's rank 0 */
+            child->status = started->status;
+            child->status_unknown = false;
+        }
+        child->stopped |= child->running;
+        child->running = false;
+    }
     watch->hook.frozen = true;
+    outside_stacks_close(&watch->outside);
 }
 
 void watch_close(struct rank_watch *watch)
 {
     hook_close(&watch->hook);
+    outside_stacks_close(&watch->outside);
+    activity_free(&watch->saving);
     for (size_t i = 0; i < watch->count; i++)
         rank_state_free(&watch->states[i]);
     free(watch->states);

@@ -6,7 +6,9 @@
 #include "health/ranks/oom.h"
 #include "launcher/process/tmpdir.h"
 #include "launcher/ranks/ranks.h"
+#include "launcher/watch/activity.h"
 #include "launcher/watch/hook_server.h"
+#include "launcher/watch/outside_stacks.h"
 
 struct rank_watch {
     const struct plan *plan;
@@ -20,15 +22,24 @@ struct rank_watch {
     struct oom_counters oom;
     double began; /* by loop_now */
     double next_check;
-    struct liveness_change
-        pending;             /* of a silent rank; handled once the ranks' stacks have arrived */
+    enum liveness pending;   /* a silent rank's end; handled once the ranks' stacks have arrived */
     enum liveness suspected; /* a stall or a hang, for launcher/job/attempt_watch.c */
-    double stacks_due;
-    bool death_seen;         /* on this node */
-    const char *store_death; /* how PyTorch's store was killed, or NULL */
+    double stacks_asked_at;
+    struct outside_stacks outside;
+    double recorder_asked_at; /* 0 until then */
+    double raised_at;         /* since when a rank that has raised is still running; else 0 */
+    struct activity saving;   /* measured from then on */
+    bool death_seen;          /* on this node */
+    const char *store_death;  /* how PyTorch's store was killed, or NULL */
     bool collecting_errors;
     double collecting_since;
     struct cause abort_reason; /* if the launcher ends the ranks, and no rank has failed */
+    bool aborted_children;     /* that reason is about the ranks of another launcher */
+};
+
+struct members {
+    struct rank_state *states;
+    size_t count;
 };
 
 /* Before the ranks start. Fills in the plan's hook. `watch` must stay in place. */
@@ -40,20 +51,27 @@ bool watch_step(struct rank_watch *watch);
  * to report theirs. Returns whether that time is over. */
 bool watch_collect_errors(struct rank_watch *watch,
                           double (*delay)(const struct rank_state *, size_t));
-/* The state letter in /proc of the process that reports for a rank, or 0. */
-char watch_process_state(const struct rank_watch *watch, const struct rank_state *state);
+/* The ranks that train: those that another launcher has started, while they run; else ours. */
+struct members watch_members(const struct rank_watch *watch);
+/* Adds "rank 1 (pid 12, GPU 2)". */
+void watch_describe_rank(struct text *text, const struct rank_watch *watch,
+                         const struct rank_state *state);
 /* Updates the rank states from the hook, the heartbeat files and /proc. */
 void watch_refresh(struct rank_watch *watch);
 void watch_ask_stacks(struct rank_watch *watch);
 /* Whether every rank that can send a stack has sent it, or the time is up. */
-bool watch_has_stacks(const struct rank_watch *watch);
+bool watch_has_stacks(struct rank_watch *watch);
 /* Seconds since this node's ranks last made progress; 0 after Ctrl-Z. */
 double watch_seconds_without_progress(const struct rank_watch *watch);
+/* The same, but outside a process group, since they last did anything. */
+double watch_seconds_idle(const struct rank_watch *watch);
+/* As heartbeat_is_armed. */
+bool watch_is_armed(const struct rank_watch *watch);
 /* Ends the attempt for this reason, unless it already has a reason. `rank` is the one at fault, or
  * -1. */
 void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const char *format, ...)
     PRINTF_LIKE(4, 5);
-/* Whether a rank has ended with an error, without being told to stop. */
+/* Whether a rank has ended with an error, without being told to stop, or is overdue. */
 bool watch_any_failed(struct rank_watch *watch);
 /* Ends the attempt if a rank is waiting for a store that will never answer. */
 void watch_store_gone(struct rank_watch *watch);

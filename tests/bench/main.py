@@ -4,16 +4,27 @@ import sys
 import tempfile
 from importlib.metadata import version
 
+import blaming
 import joining
 import launching
 import running
 import sharing
+import warning
 from measure import BENCHMARKS
 
 PAIRS = ["Measure", "gpulaunch", "Beside it", "Ratio"]
 HEADS = {
     launching.__name__: ["Measure", "gpulaunch", "torchrun", "mpirun", "Shell loop"],
     running.__name__: PAIRS,
+    blaming.__name__: [
+        "Fault",
+        "Jobs",
+        "Right",
+        "Named no rank",
+        "Named an innocent rank",
+        "torchrun right",
+    ],
+    warning.__name__: PAIRS,
     joining.__name__: PAIRS,
     sharing.__name__: PAIRS,
 }

@@ -1,8 +1,6 @@
-"""Memory under output, the hook's cost, and blame."""
+"""Memory under output, and the hook's cost."""
 
-import json
 import os
-import re
 import subprocess
 import sys
 from functools import partial
@@ -12,8 +10,6 @@ from measure import (
     FAKES,
     GPULAUNCH,
     QUIET,
-    ROOT,
-    TORCHRUN,
     benchmark,
     descendants,
     duration,
@@ -24,9 +20,6 @@ from measure import (
     script,
     seconds,
 )
-
-sys.path.insert(0, str(ROOT / "tests/system/programs"))
-import culprit
 
 TEE = ["--tee=3", "--log-dir=logs", "--no-python"]
 
@@ -105,42 +98,3 @@ def hook():
         [*GPULAUNCH, "--quiet", script(STEPS)], check=True, stdout=subprocess.PIPE
     ).stdout
     row("The hook thread's CPU time, as a share of DDP training time", f"{100 * float(out):.3f} %")
-
-
-def blamed_by_us(job):
-    subprocess.run([*GPULAUNCH, "--report=report.json", *job], check=False, **QUIET)
-    with open("report.json") as report:
-        return json.load(report)["cause"]["rank"]
-
-
-def blamed_by_torchrun(job):
-    err = subprocess.run(TORCHRUN + job, check=False, text=True, capture_output=True).stderr
-    return int(re.search(r"Root Cause.*?rank\s*: (\d+)", err, re.DOTALL)[1])
-
-
-def score(blamed, ranks, runs):
-    right = dict.fromkeys(culprit.KINDS, 0)
-    for seed in range(runs):
-        kind = culprit.KINDS[seed % len(culprit.KINDS)]
-        hit = blamed(
-            [f"--nproc-per-node={ranks}", culprit.__file__, kind, str(seed)]
-        ) == culprit.guilty_rank(seed, ranks)
-        right[kind] += hit
-        print(
-            f"{blamed.__name__}, seed {seed}, {kind}: {'right' if hit else 'wrong'}",
-            file=sys.stderr,
-        )
-    return right
-
-
-@benchmark
-def blame():
-    ranks, runs = 3, 100
-    ours, theirs = (score(blamed, ranks, runs) for blamed in (blamed_by_us, blamed_by_torchrun))
-    row(
-        f"Right rank blamed, of {runs} seeded failures on {ranks} ranks",
-        sum(ours.values()),
-        f"torchrun: {sum(theirs.values())}",
-    )
-    for kind in culprit.KINDS:
-        row(f"of {runs // len(culprit.KINDS)} by {kind}", ours[kind], f"torchrun: {theirs[kind]}")

@@ -2,6 +2,7 @@
 #include "base/channel.h"
 #include "health/ranks/heartbeat.h"
 #include "health/ranks/hung_rank.h"
+#include "health/ranks/places.h"
 #include "health/ranks/root_cause.h"
 #include "launcher/console/line_merge.h"
 #include "tests/fuzz/fuzz.h"
@@ -37,7 +38,7 @@ TARGET(hook)
     }
     channel_close(&channel);
     AUTO_TEXT struct text stacks = {0};
-    hung_rank_describe_stacks(&stacks, ranks, 3);
+    places_describe(&stacks, ranks, 3, NULL);
     ranks[1].running = false;
     ranks[1].status = 256;
     REQUIRE(root_cause_find(ranks, 3).who);

@@ -19,7 +19,7 @@ CULPRIT = ROOT / "tests/system/programs/culprit.py"
         ("late exit", 5, 1, "exception", "failed because of it, lost the connection"),
         ("sys.exit", 0, 3, "exit", "with code 3"),
         ("sys.exit", 7, 3, "exit", "with code 3"),
-        ("signal", 0, 134, "signal", "was killed by SIGABRT"),
+        ("signal", 0, 139, "signal", "was killed by SIGSEGV"),
         ("awaited", 5, 124, "hang", "in fail: time.sleep(1000)"),
     ],
 )
@@ -100,6 +100,78 @@ def test_exceptions_that_were_handled_are_not_blamed(lab):
     assert lab.report["cause"]["kind"] == "exit"
 
 
+@pytest.mark.parametrize("source", ["typo", "(]"])
+def test_an_error_that_a_console_printed_is_not_blamed(lab, source):
+    body = f"""
+        import code
+        if RANK == 0:
+            code.InteractiveInterpreter().runsource({source!r})
+            idle()
+        wait_for("rank0")
+        raise ValueError("the real one")
+    """
+    lab.ranks(2, body).ends(1)
+    assert lab.report["cause"]["rank"] == 1
+
+
+def test_a_script_that_cannot_be_compiled(lab):
+    lab.ranks(1, "(]").ends(1)
+    assert lab.report["cause"]["exception"]["type"] == "SyntaxError"
+
+
+def test_a_rank_that_has_raised_but_cannot_exit_first_finishes_its_checkpoint(lab):
+    body = """
+        import threading
+        def save():
+            with open("checkpoint", "wb", buffering=0) as file:
+                for _ in range(30):
+                    file.write(bytes(12_000))
+                    time.sleep(0.1)
+            note("saved")
+            forever()
+        threading.Thread(target=save).start() if RANK else forever()
+        raise ValueError("the loss is not finite")
+    """
+    job = lab.ranks(2, body, "--shutdown-timeout", 1.5).ends(1)
+    assert "it did not exit within --shutdown-timeout" in job.err and lab.has("saved")
+    assert (lab.report["cause"]["rank"], lab.report["cause"]["exception"]["type"]) == (
+        1,
+        "ValueError",
+    )
+
+
+def test_a_crash_in_native_code_shows_its_line(lab):
+    body = "import ctypes\ndef decode():\n    ctypes.string_at(0)  # this\ndecode()"
+    job = lab.ranks(1, body).ends(139)
+    assert "in decode: ctypes.string_at(0)  # this" in job.err and "FAULTHANDLER" not in job.err
+    job = lab.ranks(1, body, env={"PYTHONFAULTHANDLER": 1}).ends(139)
+    assert "Fatal Python error" in job.err and "PYTHONFAULTHANDLER" not in job.err
+
+
+@pytest.mark.parametrize("number", [28, 122])
+def test_a_full_disk_or_quota(lab, number):
+    job = lab.ranks(1, f"raise OSError({number}, os.strerror({number}), 'tmp/model.pt')").ends(1)
+    assert f"your quota on it is used up; it was writing in {lab.tmp}, where" in job.err
+
+
+def test_advice_names_no_setting_that_is_in_force(lab):
+    body = "raise RuntimeError('Failed to bind NVLink SHARP')"
+    assert "set NCCL_NVLS_ENABLE=0" in lab.ranks(1, body).ends(1).err
+    job = lab.ranks(1, body, env={"NCCL_NVLS_ENABLE": 0}).ends(1)
+    assert job.err.endswith("next: have the node rebooted\n")
+
+
+def test_an_error_file_with_escapes_that_only_python_reads(lab):
+    body = r"""
+        import json
+        with open(os.environ["TORCHELASTIC_ERROR_FILE"], "w") as file:
+            json.dump({"message": {"message": "OSError: \udcff \0 \U0001f600 \\u0000"}}, file)
+        sys.exit(1)
+    """
+    lab.ranks(1, body).ends(1)
+    assert lab.report["cause"]["exception"]["text"] == "\ufffd \ufffd \U0001f600 \\u0000"
+
+
 def test_a_replaced_excepthook(lab):
     lab.ranks(1, "sys.excepthook = lambda *_: None\n{}['key']").ends(1)
     assert lab.report["cause"]["exception"]["text"] == "'key'"
@@ -129,7 +201,7 @@ def test_malformed_and_huge_messages_harm_nothing(lab):
         link.connect("\0" + sys.argv[1].split()[0])
         link.sendall(random.Random(1).randbytes(1 << 20) + b"x" * (20 << 20) + b"\n" + b"[" * 100000 + b"\n")
         values = [None, True, -1, 1e308, 2**62, "x", [], [1, {"file": 3}], {"frames": 1, "origin": 2}]
-        keys = "rank time beat stack exception left exit_code usage_error visible longer_timeout".split()
+        keys = "rank time beat stack exception left exit_code usage_error visible longer_timeout hello group crash handling recorded awaits prompt".split()
         for key in keys:
             for value in values:
                 link.sendall(json.dumps({"rank": 0, key: value}).encode() + b"\n")

@@ -82,7 +82,7 @@ def test_a_stuck_data_loader(lab):
     )
     job = lab.torch_ranks(2, body, "--hang-warn", "2")
     job.says(
-        r"are waiting for rank 1 .*\n.*rank 0: waiting in backward\n(.*\n)+?.*rank 1: not in a collective\n.*: for batch in"
+        r"are waiting for rank 1 .*\n.*rank 0: waiting in backward\n(.*\n)+?.*rank 1: waiting for a DataLoader worker\n.*: for batch in(.*\n)+.*in __getitem__"
     )
     job.signal(signal.SIGTERM)
     job.ends(143)

@@ -1,36 +1,119 @@
 """The hook changes nothing that a script can notice, but for --nccl-timeout."""
 
+import os
+import subprocess
+import sys
+
 import pytest
-from lab import TORCH_PYTHON
+from jobs import run
+from lab import GPULAUNCH, TORCH_PYTHON, wait_until
 
 STATE = """
-    import threading
-    child = subprocess.check_output([sys.executable, "-c", "import sys; print(sys.excepthook is sys.__excepthook__)"])
-    note("state", {
-        "path": sys.path, "PYTHONPATH": os.environ.get("PYTHONPATH"), "torch": "torch" in sys.modules,
-        "own": getattr(sys.modules.get("sitecustomize"), "OWN", None), "child": child.decode(),
-        "threads": len(os.listdir("/proc/self/task")), "fds": os.listdir("/proc/self/fd"),
+    note(sys.argv[1], {
+        "path": sys.path[1:], "torch": "torch" in sys.modules,
+        "own": getattr(sys.modules.get("sitecustomize"), "OWN", None),
+        "threads": len(os.listdir("/proc/self/task")), "next fd": os.open(".", os.O_RDONLY),
+        "fds": len(os.listdir("/proc/self/fd")), "excepthook": sys.excepthook is sys.__excepthook__,
     })
+    if sys.argv[1] == "rank":
+        subprocess.run([sys.executable, sys.argv[0], "child"], check=True)
 """
 
 
 @pytest.mark.torch
-def test_a_rank_starts_as_it_would_without_the_hook(lab):
+@pytest.mark.parametrize("tmpdir", ["tmp", "tmp/", "tmp/a:b"])
+def test_a_rank_starts_as_it_would_without_the_hook(lab, tmpdir):
     lab.write("site/sitecustomize.py", "OWN = 'ran'")
-    env = {"PYTHONPATH": f"{lab.path}/site:{lab.env['PYTHONPATH']}"}
-    lab.ranks(1, STATE, "--no-hook", "--python", TORCH_PYTHON, env=env).ends(0)
-    plain = lab.read("state")
-    lab.ranks(1, STATE, "--python", TORCH_PYTHON, env=env).ends(0)
-    assert lab.read("state") == plain and plain["own"] == "ran" and not plain["torch"]
+    (lab.path / tmpdir).mkdir(exist_ok=True)
+    env = {
+        "PYTHONPATH": f"{lab.path}/site:{lab.env['PYTHONPATH']}",
+        "TMPDIR": f"{lab.path}/{tmpdir}",
+    }
+    command = ("--python", TORCH_PYTHON, lab.script(STATE), "rank")
+    lab.launch("--no-hook", *command, env=env).ends(0)
+    rank, child = lab.read("rank"), lab.read("child")
+    lab.launch(*command, env=env).ends(0)
+    assert lab.read("rank") == rank | {"fds": rank["fds"] + 1, "excepthook": False}
+    assert lab.read("child") == child and child["own"] == "ran" and not rank["torch"]
 
 
 @pytest.mark.parametrize("inherited", [None, ""])
-def test_no_pythonpath_is_left_or_invented(lab, inherited):
-    lab.write(
-        "tools/show.py",
-        "import os, sys; print(os.environ.get('PYTHONPATH'), os.getcwd() in sys.path)",
-    )
-    assert lab.launch("tools/show.py", env={"PYTHONPATH": inherited}).ends(0).out == "None False\n"
+def test_the_current_folder_is_not_put_on_the_path(lab, inherited):
+    lab.write("tools/show.py", "import os, sys; print(os.getcwd() in sys.path)")
+    assert lab.launch("tools/show.py", env={"PYTHONPATH": inherited}).ends(0).out == "False\n"
+
+
+@pytest.mark.parametrize("name", ["argparse", "pdb", "json", "signal", "torch"])
+def test_a_module_of_the_users_with_a_name_that_the_hook_knows(lab, name):
+    lab.write(f"tools/{name}.py", "print('imported')")
+    for code, prints in ((f"import {name}", "imported\n"), ("pass", "")):
+        lab.write("tools/train.py", f"{code}\nraise KeyError('own')")
+        job = lab.launch("--report", "report.json", "tools/train.py").ends(1)
+        assert job.out == prints and "KeyError: 'own'" in job.err
+    assert lab.report["cause"]["kind"] == "exception"
+
+
+def test_an_import_hook_that_asks_the_other_finders(lab):
+    body = """
+        class Finder:
+            def find_spec(self, name, path, target=None):
+                others = [finder for finder in sys.meta_path if finder is not self]
+                return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        sys.meta_path.insert(1, Finder())
+        import argparse
+        argparse.ArgumentParser().error("still seen")
+    """
+    assert "its arguments were rejected: still seen" in lab.ranks(1, body).ends(2).err
+
+
+def test_the_hook_of_a_job_inside_a_job_reports_to_its_own_launcher(lab):
+    inner = (GPULAUNCH, "--report", "inner.json", lab.script("1 / 0", "inner.py"))
+    lab.ranks(1, f"sys.exit(subprocess.run({list(map(str, inner))}).returncode)").ends(1)
+    assert lab.report["cause"]["exception"]["frames"] == []  # it has only the error file
+    assert lab.read("inner.json")["cause"]["exception"]["frames"][0]["code"] == "1 / 0"
+
+
+def test_the_hook_is_never_absent_in_silence(lab, unshare):
+    job = lab.launch("--hang-timeout", "1h", "--no-python", "python3", "-I", "-c", "").ends(0)
+    assert "--hang-timeout had no effect, since no rank has loaded the hook" in job.err
+    line = 'for d in tmp /var/tmp /dev/shm; do mount -t tmpfs -o ro none $d; done; mount --rbind -o ro /tmp /tmp; exec "$@"'
+    job = lab.spawn(*unshare, "sh", "-c", line, "sh", GPULAUNCH, lab.script("")).ends(0)
+    assert "the ranks run without the hook, since neither TMPDIR" in job.err
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (
+            ["--redirects", 1, "--log-dir", "logs"],
+            "--redirects sends its prompt to a file; use --tee",
+        ),
+        (["--local-ranks-filter", 0], "--local-ranks-filter hides its prompt; add 1 to"),
+        (["--stdin-rank", 0], "it has no input; give --stdin-rank 1"),
+        ([], "its input is no terminal"),
+    ],
+)
+def test_a_rank_in_pdb_that_nobody_can_answer(lab, options, words):
+    job = lab.ranks(2, "breakpoint() if RANK else forever()\npass", *options, stdin=subprocess.PIPE)
+    job.says(f"rank 1 has stopped in pdb, but {words}")
+    job.process.communicate()
+
+
+def test_ranks_in_pdb_that_share_the_keyboard(lab):
+    keyboard, terminal = os.openpty()
+    job = lab.ranks(2, "breakpoint()\npass", stdin=terminal)
+    job.says(r"ranks 0,1 have stopped in pdb.*\n.*--stdin-rank")
+    os.close(keyboard)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize("has_py_spy", [True, False])
+def test_the_stack_of_a_python_without_the_hooks_thread(lab, has_py_spy):
+    python = sys.executable if has_py_spy else lab.python
+    lab.ranks(1, "note('rank0')\nforever()  # here", "--python", python)
+    lab.rank_pids(1)
+    words = "forever()  # here" if has_py_spy else "; for its Python stack, pip install py-spy"
+    wait_until(lambda: words in run(lab, 0, "stacks").out)
 
 
 def test_no_hook_means_none(lab):
@@ -55,7 +138,7 @@ def test_a_script_that_closes_our_descriptor_keeps_its_own_file_clean(lab):
         import argparse, contextlib
         with contextlib.suppress(SystemExit):
             argparse.ArgumentParser().error("connect")
-        os.closerange(3, 100)
+        os.closerange(3, 2000)
         files = [open(f"mine{i}", "w") for i in range(5)]
         raise KeyError("late")
     """
@@ -123,7 +206,7 @@ def test_threads_forks_and_collectives_under_constant_stack_taking(lab):
 
 
 STARTS_CUDA = (
-    "[call() for call, _ in torch.cuda._queued_calls if 'reporter' in call.__code__.co_filename]"
+    "[call() for call, _ in torch.cuda._queued_calls if 'gpulaunch' in call.__code__.co_filename]"
 )
 
 

@@ -1,5 +1,6 @@
 #include "health/ranks/heartbeat.h"
 #include "health/ranks/hung_rank.h"
+#include "health/ranks/places.h"
 #include "tests/unit/unit.h"
 
 static struct rank_state ranks[2];
@@ -15,8 +16,9 @@ static void start(struct heartbeat_limits limits)
 {
     heartbeat = (struct heartbeat){.limits = limits};
     for (int i = 0; i < 2; i++) {
+        rank_state_free(&ranks[i]);
         rank_state_init(&ranks[i], i);
-        say(i, 0, "{\"beat\": {\"collectives\": 1}}");
+        say(i, 0, "{\"group\": {}, \"joined\": true, \"beat\": {\"collectives\": 1}}");
     }
 }
 
@@ -71,6 +73,7 @@ TEST(zero_is_off_and_a_rank_that_never_reported_or_is_exiting_is_not_judged)
     start((struct heartbeat_limits){.silence = 1});
     say(1, 0, "{\"exiting\": true}");
     ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
+    rank_state_free(&ranks[1]);
     rank_state_init(&ranks[1], 1);
     ck_assert_int_eq(first(LIVENESS_DEAD, 1, 5000), -1);
     rank_state_touch(&ranks[1], 0);
@@ -118,6 +121,28 @@ TEST(a_job_whose_groups_are_destroyed_cannot_hang)
     ck_assert_int_eq(heartbeat_check(&heartbeat, ranks, 2, 1000).kind, LIVENESS_NOTHING);
 }
 
+/* So many steps, and then none. Gives the seconds until the ranks are searched for a deadlock. */
+static int seconds_to_search(int step, int steps)
+{
+    start(defaults);
+    for (int now = 1; now < 2000; now++) {
+        AUTO_FREE char *beat = xformat("{\"beat\": {\"collectives\": %d}}",
+                                       1 + (now / step < steps ? now / step : steps));
+        say(0, now, beat);
+        say(1, now, beat);
+        if (heartbeat_check(&heartbeat, ranks, 2, now).kind == LIVENESS_OVERDUE)
+            return now - (step * steps);
+    }
+    return -1;
+}
+
+TEST(a_deadlock_is_looked_for_within_15_seconds_or_20_steps_of_a_steady_job)
+{
+    ck_assert_int_eq(seconds_to_search(1, 40), 10);
+    ck_assert_int_eq(seconds_to_search(6, 40), 95);
+    ck_assert_int_eq(seconds_to_search(1, 2), -1);
+}
+
 TEST(under_nccl_the_rank_that_launched_fewest_is_awaited)
 {
     start(defaults);
@@ -127,11 +152,9 @@ TEST(under_nccl_the_rank_that_launched_fewest_is_awaited)
     say(1, 1,
         "{\"beat\": {\"nccl\": {\"0\": 1, \"mesh\": 7}}, \"stack\": [{\"code\": "
         "\"save()\"}]}");
-    ck_assert_ptr_eq(hung_rank_find(ranks, 2), &ranks[1]);
+    ck_assert_ptr_eq(hang_find(ranks, 2).who, &ranks[1]);
     say(1, 2, "{\"beat\": {\"nccl\": {\"0\": 1, \"mesh\": 8}}, \"stack\": []}");
-    ck_assert_ptr_null(hung_rank_find(ranks, 2));
-    rank_state_free(&ranks[0]);
-    rank_state_free(&ranks[1]);
+    ck_assert_ptr_null(hang_find(ranks, 2).who);
 }
 
 TEST(the_straggler_is_named_among_the_ranks_of_a_large_cluster)
@@ -142,15 +165,15 @@ TEST(the_straggler_is_named_among_the_ranks_of_a_large_cluster)
         AUTO_FREE char *own_group = xformat("%d", 1 + (i / 8));
         json_auto_t *beat =
             json_pack("{s{s{si si}} s[{ss}]}", "beat", "nccl", "0", i == SLOW ? 7 : 8, own_group, 3,
-                      "stack", "code", "loss.item()");
+                      "stack", "code", i == SLOW ? "save()" : "loss.item()");
         rank_state_init(&all[i], i);
         rank_state_note(&all[i], beat, 1, 0);
     }
-    ck_assert_ptr_eq(hung_rank_find(all, COUNT), &all[SLOW]);
+    ck_assert_ptr_eq(hang_find(all, COUNT).who, &all[SLOW]);
     AUTO_TEXT struct text text = {0};
-    hung_rank_describe_stacks(&text, all, COUNT);
+    places_describe(&text, all, COUNT, NULL);
     ck_assert_ptr_nonnull(strstr(text_get(&text), "ranks 0-8999,9001-16383: waiting in"));
-    ck_assert_ptr_nonnull(strstr(text_get(&text), "rank 9000: not in a collective"));
+    ck_assert_ptr_nonnull(strstr(text_get(&text), "rank 9000: has not launched"));
     for (int i = 0; i < COUNT; i++)
         rank_state_free(&all[i]);
 }

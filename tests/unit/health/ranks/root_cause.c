@@ -9,6 +9,8 @@
     "for recv\"}}"
 #define IN_BARRIER                                                                                 \
     "{\"beat\": {}, \"stack\": [{\"file\": \"x/torch/distributed/distributed_c10d.py\"}]}"
+#define ON_NCCL(count, more) "{\"beat\": {\"nccl\": {\"0\": " #count "}}, \"stack\": [{}]" more "}"
+#define BY_WATCHDOG ", \"crash\": {}"
 #define ELSEWHERE "{\"beat\": {}, \"stack\": [{\"file\": \"train.py\"}]}"
 
 enum { STOPPED = -1, EXIT_1 = 1 << 8, EXIT_3 = 3 << 8 };
@@ -19,7 +21,7 @@ struct story {
     double ended_at;
 };
 
-/* The guilty rank's story comes first. */
+/* The story of the guilty rank, or of the first to fail where none is, comes first. */
 static const struct {
     struct story ranks[3];
     enum root_cause_kind kind;
@@ -60,10 +62,26 @@ static const struct {
       {IN_BARRIER, STOPPED, 4}},
      RANK_AWAITED},
     {{{ELSEWHERE, STOPPED, 4}, {TIMED_OUT, EXIT_1, 3}, {IN_BARRIER, STOPPED, 4}}, RANK_AWAITED},
-    {{{ELSEWHERE, STOPPED, 4}, {IN_BARRIER, SIGABRT, 3}, {IN_BARRIER, STOPPED, 4}}, RANK_AWAITED},
-    {{{"{\"beat\": {}}", STOPPED, 4}, {TIMED_OUT, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}},
+    {{{ELSEWHERE, STOPPED, 4}, {TIMED_OUT, EXIT_1, 3}, {"{\"beat\": {}}", STOPPED, 4}},
      RANK_AWAITED},
-    {{{CLOSED, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}, {ELSEWHERE, STOPPED, 4}}, RANK_FAILED},
+    {{{TIMED_OUT, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}, {ELSEWHERE, STOPPED, 4}}, RANK_TIMED_OUT},
+    {{{ON_NCCL(7, ""), STOPPED, 4},
+      {ON_NCCL(8, BY_WATCHDOG), SIGABRT, 3},
+      {ON_NCCL(9, ""), STOPPED, 4}},
+     RANK_AWAITED},
+    {{{ON_NCCL(7, ""), SIGABRT, 3}, {ON_NCCL(8, ""), STOPPED, 4}, {ON_NCCL(8, ""), STOPPED, 4}},
+     RANK_FAILED},
+    {{{ON_NCCL(8, ", \"crash\": {\"in_main\": true}"), SIGABRT, 3},
+      {ON_NCCL(8, ""), STOPPED, 4},
+      {ON_NCCL(8, ""), STOPPED, 4}},
+     RANK_FAILED},
+    {{{ON_NCCL(8, ""), SIGABRT, 3}, {ON_NCCL(8, ""), STOPPED, 4}, {ON_NCCL(8, ""), STOPPED, 4}},
+     RANK_TIMED_OUT},
+    {{{ON_NCCL(7, BY_WATCHDOG), SIGABRT, 3},
+      {ON_NCCL(8, ""), STOPPED, 4},
+      {ON_NCCL(8, ""), STOPPED, 4}},
+     RANK_TIMED_OUT},
+    {{{CLOSED, EXIT_1, 3}, {ELSEWHERE, STOPPED, 4}, {ELSEWHERE, STOPPED, 4}}, RANK_UNEXPLAINED},
 };
 
 TABLE_TEST(the_cause_is_found_whichever_rank_it_is, cases)
@@ -148,6 +166,18 @@ static const char *const texts[][2] = {
     {"nccl-mismatch", "message truncated : receiving 8 bytes instead of 4"},
     {"exit-barrier", "Error waiting on exit barrier. Elapsed: 300 seconds"},
     {"wrapper", "ChildFailedError"},
+    {"disk-full",
+     "RuntimeError: [enforce fail at inline_container.cc:672] . unexpected pos 704 vs 598"},
+    {"disk-full", "PytorchStreamWriter failed writing file data/0: file write failed"},
+    {"disk-full", "OSError: [Errno 122] Disk quota exceeded"},
+    {"shm", "unable to write to file </torch_12_34>: No space left on device (28)"},
+    {"no-group", "Default process group has not been initialized"},
+    {"wrong-device", "Expected tensor on cuda:1 but found tensor on cuda:0"},
+    {"sizes-differ", "[enforce fail at pair.cc:446] op.preamble.length <= op.nbytes. 2000 vs 20"},
+    {"collective-timeout", "Work timed out during finalize"},
+    {"collective-timeout", "NCCL timeout in: ncclCommInitRankConfig"},
+    {"echo", "Failed to send, sent 0 bytes. Connection was likely closed."},
+    {"echo", "DistNetworkError: Connection reset by peer"},
     {"echo", "Connection closed by peer [127.0.0.1]:4"},
     {"echo", "ncclSystemError: System call (e.g. socket, malloc) or external library call failed "
              "or device error."},

@@ -1,0 +1,96 @@
+#include "health/ranks/counters.h"
+
+static json_t *counters_of(const struct rank_state *rank, const char *kind)
+{
+    return json_object_get(rank->counters, kind);
+}
+
+static void keep_extreme(json_t *extremes, const char *key, json_int_t count, int sign)
+{
+    json_int_t known = field_int(extremes, key);
+    if (count >= 0 && (known < 0 || (sign > 0 ? count > known : count < known)))
+        json_object_set_new(extremes, key, json_integer(count));
+}
+
+static void compare_groups(struct standing *standings, const struct rank_state *ranks, size_t count,
+                           const char *kind)
+{
+    json_auto_t *fewest = json_object();
+    json_auto_t *most = json_object();
+    const char *key;
+    json_t *value;
+    for (size_t i = 0; i < count; i++) {
+        json_object_foreach (counters_of(&ranks[i], kind), key, value) {
+            json_int_t own = field_int(counters_of(&ranks[i], kind), key);
+            keep_extreme(most, key, own, 1);
+            keep_extreme(fewest, key, ranks[i].silent ? -1 : own, -1);
+        }
+    }
+    for (size_t i = 0; i < count; i++) {
+        json_object_foreach (counters_of(&ranks[i], kind), key, value) {
+            json_int_t own = json_integer_value(value);
+            standings[i].ahead |= field_int(fewest, key) >= 0 && own > field_int(fewest, key);
+            standings[i].behind |= own < field_int(most, key);
+        }
+    }
+}
+
+/* The index of the other rank in "SOURCE>DESTINATION", or -1. */
+static json_int_t peer_in(const char *key, int own, const json_t *indices)
+{
+    AUTO_STRV struct strv ends = strv_split(key, ">");
+    if (ends.count != 2)
+        return -1;
+    return field_int(indices, ends.items[strtol(ends.items[0], NULL, 10) == own]);
+}
+
+static void compare_pairs(struct standing *standings, const struct rank_state *ranks, size_t count)
+{
+    json_auto_t *indices = json_object();
+    for (size_t i = 0; i < count; i++) {
+        AUTO_FREE char *number = xformat("%d", ranks[i].group.rank);
+        json_object_set_new(indices, number, json_integer((json_int_t)i));
+    }
+    for (size_t i = 0; i < count; i++) {
+        const char *key;
+        json_t *value;
+        json_object_foreach (counters_of(&ranks[i], "pairs"), key, value) {
+            json_int_t peer = peer_in(key, ranks[i].group.rank, indices);
+            if (peer < 0 ||
+                json_integer_value(value) <=
+                    json_integer_value(json_object_get(counters_of(&ranks[peer], "pairs"), key)))
+                continue;
+            standings[i].ahead |= !ranks[peer].silent;
+            standings[peer].behind = true;
+        }
+    }
+}
+
+struct standings standings_of(const struct rank_state *ranks, size_t count)
+{
+    struct standings standings = {xcalloc(count, sizeof(struct standing)),
+                                  xcalloc(count, sizeof(struct standing)), false};
+    for (size_t i = 0; i < count; i++)
+        standings.any_queued |= counters_queued(&ranks[i]) >= 0;
+    compare_groups(standings.queued, ranks, count, "nccl");
+    compare_groups(standings.blocking, ranks, count, "blocking");
+    if (standings.any_queued)
+        compare_pairs(standings.queued, ranks, count);
+    return standings;
+}
+
+void standings_free(struct standings *standings)
+{
+    free(standings->queued);
+    free(standings->blocking);
+}
+
+json_int_t counters_queued(const struct rank_state *rank)
+{
+    double sum = 0;
+    const char *key;
+    json_t *value;
+    json_object_foreach (counters_of(rank, "nccl"), key, value)
+        sum += fmax(0, json_number_value(value));
+    return json_object_size(counters_of(rank, "nccl")) ? (json_int_t)fmin(sum, 1e18) : -1;
+}

@@ -1,0 +1,27 @@
+/* Compares what the ranks have launched. A rank's counters are an object with, by a key that all
+ * members of a group share:
+ *     "nccl"       collectives that returned at once, and were only queued on the GPU;
+ *     "blocking"   those of other back ends. gloo also counts sends and receives here;
+ *     "pairs"      its sends and receives, as "SOURCE>DESTINATION". */
+#pragma once
+
+#include "health/ranks/rank_state.h"
+
+struct standing {
+    bool ahead;  /* it has launched something that a peer has not */
+    bool behind; /* a peer has launched something that it has not */
+};
+
+struct standings {
+    struct standing *queued; /* by "nccl", and in a job that has such groups, by "pairs" */
+    struct standing *blocking;
+    bool any_queued;
+};
+
+#define AUTO_STANDINGS __attribute__((cleanup(standings_free)))
+
+/* In linear time. A silent rank's counters are old, so it puts no other rank ahead. */
+struct standings standings_of(const struct rank_state *ranks, size_t count);
+void standings_free(struct standings *standings);
+/* How many collectives it has launched in NCCL groups; -1 if it has no such group. */
+json_int_t counters_queued(const struct rank_state *rank);

@@ -1,0 +1,73 @@
+#include "health/ranks/hang_report.h"
+
+#include "health/ranks/places.h"
+
+void hang_add_summary(struct text *text, const char *separator, const struct all_ranks *all,
+                      struct hang hang)
+{
+    AUTO_TEXT struct text who = {0};
+    if (hang.who)
+        text_printf(&who, "%s%s%s", hang.who->name, all->node_count > 1 ? " on " : "",
+                    all->node_count > 1 ? hang.who->host : "");
+    if (hang.kind == HANG_AT_EXIT)
+        text_printf(text, "%s%s", separator, hang.who ? "" : "the ranks do not exit");
+    if (hang.kind == HANG_AT_EXIT && hang.who)
+        text_printf(text, "%s does not exit", who.data);
+    else if (hang.kind == HANG_DIFFERENT && hang.who)
+        text_printf(text, "%s%s waits in another collective than the other ranks", separator,
+                    who.data);
+    else if (hang.kind == HANG_DIFFERENT)
+        text_printf(text, "%sthe ranks wait in different collectives", separator);
+    else if (hang.kind == HANG_SAME && hang.all_blocked)
+        text_printf(text, "%sall ranks launched the same collective, and it did not finish",
+                    separator);
+    else if (hang.kind == HANG_SAME)
+        text_printf(text,
+                    "%sall ranks have launched the same collectives; if they wait for their GPUs, "
+                    "the last one did not finish",
+                    separator);
+    else if (hang.who && all->count > 1)
+        text_printf(text, "%sthe other ranks are waiting for %s", separator, who.data);
+}
+
+void hang_add_advice(struct text *text, const struct all_ranks *all, struct hang hang)
+{
+    if (hang.kind != HANG_SAME || !hang.all_blocked)
+        return;
+    json_int_t launched = counters_queued(&all->states[0]);
+    if (launched >= 0 && launched <= 1 && !all->nodes[0].without_p2p)
+        text_printf(text, "\nnext: it is their first, so GPU-to-GPU transfers may be broken (ACS, "
+                          "IOMMU); try NCCL_P2P_DISABLE=1");
+    else
+        text_printf(text,
+                    "\nnext: check that all ranks pass the same shapes and dtypes; if they do, "
+                    "check the %s",
+                    launched < 0 ? "network"
+                                 : "GPUs and the network with gpulaunch check. PyTorch's flight "
+                                   "recorder shows what each rank has completed");
+}
+
+json_t *hang_report(const json_t *node_reports)
+{
+    AUTO_ALL_RANKS struct all_ranks all = all_ranks_read(node_reports);
+    int question = all.nodes[0].question;
+    double still = 1e9;
+    for (size_t node = 0; node < all.node_count; node++)
+        still = fmin(still, all.nodes[node].still);
+    struct hang hang = hang_find(all.states, all.count);
+    if (still < all.nodes[0].limit || (question == ASK_DEADLOCK && !hang.deadlock))
+        return json_pack("{sf}", "still", still);
+    AUTO_TEXT struct text text = {0};
+    text_printf(&text, "%s for %s",
+                question == ASK_IDLE ? "every rank has been idle at one place"
+                                     : "no rank has made progress",
+                show_duration(still).text);
+    hang_add_summary(&text, "; ", &all, hang);
+    places_describe(&text, all.states, all.count, hang.who);
+    if (question != ASK_HUNG) /* then the failure report advises, with the flight recorder */
+        hang_add_advice(&text, &all, hang);
+    return json_pack("{sf so so sb}", "still", still, "report", encode_text(text.data), "rank",
+                     encode_known(hang.who ? hang.who->rank : -1), "deadlock",
+                     hang.deadlock || hang.all_blocked || question == ASK_IDLE ||
+                         hang.kind == HANG_AT_EXIT);
+}

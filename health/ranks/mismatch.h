@@ -1,0 +1,15 @@
+/* Finds a collective that the ranks called in different ways, in what torch's flight recorder has.
+ *
+ * A rank's "recorded" object has, by a key that all members share, {"number", "kind", "sizes",
+ * "elements", "dtype", "pending"}. */
+#pragma once
+
+#include "base/text.h"
+#include "health/ranks/rank_state.h"
+
+/* Adds a "cause:" and a "next:" line if there is one, and gives whether there is. `odd` gets the
+ * one rank that differs from two or more that agree, or NULL. */
+bool mismatch_describe(struct text *text, const struct rank_state *ranks, size_t count,
+                       const struct rank_state **odd);
+/* Whether the recorder shows that it has launched a collective that did not finish. */
+bool mismatch_has_pending(const struct rank_state *rank);

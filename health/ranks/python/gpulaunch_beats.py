@@ -1,0 +1,160 @@
+"""The hook's thread. It sends heartbeats, and answers the launcher's questions."""
+
+from __future__ import annotations
+
+import _socket
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from typing import Any, Callable
+
+import gpulaunch_groups as groups
+import gpulaunch_process as process
+import gpulaunch_stacks as stacks
+from gpulaunch_report import clean, send
+
+FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
+
+
+class Beats:
+    pid = 0  # of the process that has the thread
+    trainer = 0  # the thread that formed the first group, or else the one that imported torch
+    finished = False
+    exit_code: int | None = None  # of the last call of sys.exit
+    inside_torch = process.allocate_lock()
+
+
+def start(work: Callable[[], None]) -> None:
+    if Beats.pid != os.getpid():
+        Beats.pid, Beats.trainer = os.getpid(), process.get_ident()
+        Beats.inside_torch = process.allocate_lock()  # after a fork, it may be held
+        allow_py_spy()
+        process.start_new_thread(run, (work,))
+
+
+def run(work: Callable[[], None]) -> None:
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        work()
+    except EOFError:
+        pass
+    except BaseException as error:
+        send(beat=None, failure=clean(repr(error)))  # or the rank would seem frozen
+
+
+def with_socket(method: str, *arguments: object) -> Any:
+    kind = _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK  # see gpulaunch_report.send
+    link = _socket.socket(_socket.AF_UNIX, kind, 0, process.Process.fd)
+    try:
+        return getattr(link, method)(_socket.SOL_SOCKET, *arguments)
+    finally:
+        link.detach()
+
+
+def allow_py_spy() -> None:
+    """Under Yama, a process names whose descendants may read its memory. A fork forgets that."""
+    with contextlib.suppress(Exception):
+        launcher = with_socket("getsockopt", _socket.SO_PEERCRED)  # its first field is the pid
+        ctypes = sys.modules["ctypes"]
+        ctypes.CDLL(None).prctl(0x59616D61, ctypes.c_ulong(launcher), 0, 0, 0)  # PR_SET_PTRACER
+
+
+def before_fork() -> None:
+    """From Python 3.12 on, fork warns of other threads. It must not warn of ours alone."""
+    with contextlib.suppress(Exception):
+        filters: Any = warnings.filters
+        filters[:] = [
+            entry for entry in filters if getattr(entry[1], "pattern", "") != FORK_WARNING
+        ]
+        if Beats.pid == os.getpid() and len(os.listdir("/proc/self/task")) == 2:
+            warnings.filterwarnings("ignore", FORK_WARNING, DeprecationWarning)
+
+
+def next_question(seconds: float) -> bytes:
+    """Empty if none comes in that time. 0 is no limit."""
+    if not process.is_connected():
+        send()
+    if not process.is_connected():
+        raise EOFError
+    timeval = (part.to_bytes(8, sys.byteorder) for part in divmod(int(seconds * 1e6), 10**6))
+    with_socket("setsockopt", _socket.SO_RCVTIMEO, b"".join(timeval))
+    try:
+        question = process.read(process.Process.fd, 4096)
+    except (BlockingIOError, InterruptedError):
+        return b""
+    if not question:
+        raise EOFError
+    return question
+
+
+def describe_threads() -> dict[str, object]:
+    found = stacks.of_threads()
+    main = threading.main_thread()
+    own = found.get(Beats.trainer) or found.get(main.ident or 0)
+    others = [thread for thread in threading.enumerate() if thread is not main]
+    report: dict[str, object] = {"threads": [thread.native_id for thread in others]}
+    if own:
+        report["stack"] = stacks.describe(own)
+    if own and own[0][0] == threading.__file__ and own[0][2] == "_shutdown":
+        report["leaving"] = True
+        process.call("errors", "report_uncaught")  # the script may have its own excepthook
+        for thread in others[::-1]:
+            if not thread.daemon and thread.ident in found:
+                report["awaits"] = f"its thread {clean(thread.name)}"
+                report["awaited_stack"] = stacks.describe(found[thread.ident])
+    return report
+
+
+def beat() -> None:
+    last, question, worked = None, b"", time.process_time()
+    interval = float(process.INTERVAL)
+    while True:
+        with Beats.inside_torch:
+            if Beats.finished:
+                return
+            counts = groups.counters()
+        # With no counter to show progress, a busy rank is spared the cost of its stack.
+        busy = not counts and time.process_time() - worked > interval / 2
+        worked = time.process_time()
+        stalled = question or (counts == last and not busy)
+        send(beat=counts, answer=bool(question), **describe_threads() if stalled else {})
+        if b"recorder" in question:
+            send_recorded()
+        last = counts
+        question = next_question(interval)
+
+
+def send_recorded() -> None:
+    recorded = {}
+    with Beats.inside_torch, contextlib.suppress(Exception):
+        recorded = {} if Beats.finished else groups.recorded()
+    send(recorded=recorded)
+
+
+def answer_for_worker() -> None:
+    while next_question(0):
+        places = stacks.of_threads().get(Beats.trainer, [])
+        names = [function for _, _, function in places]
+        # Above this are the frames of the rank from which it was forked.
+        own = places[names.index("_worker_loop") :] if "_worker_loop" in names else places
+        send(stack=stacks.describe(own))
+
+
+def on_exit() -> None:
+    if not process.is_active() or Beats.finished:
+        return
+    # Python ends a thread that wants the GIL back during finalization, which aborts inside torch.
+    Beats.finished = True
+    Beats.inside_torch.acquire(timeout=5)
+    if hasattr(sys, "last_value"):
+        process.call("errors", "report_uncaught")
+    counts = groups.counters()
+    send(exiting=True, last_exit=Beats.exit_code, **{"beat": counts} if counts else {})
+
+
+if sys.version_info >= (3, 12):
+    os.register_at_fork(before=before_fork)

@@ -1,0 +1,147 @@
+"""Describes exceptions. One that was raised again for a worker or another rank is unwrapped."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import linecache
+import os
+import re
+import sys
+import traceback
+from types import FrameType
+from typing import Any
+
+import gpulaunch_process as process
+from gpulaunch_report import clean, send
+from gpulaunch_stacks import describe
+
+MOST_TEXT = 8000
+FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
+# The texts of torch's ExceptionWrapper and ProcessRaisedException.
+CAUGHT = re.compile(r"Caught \w+ (in .*)\.\nOriginal ")
+SPAWNED = re.compile(r"\s*-- Process (\d+) terminated with the following error:\n")
+# The arguments by which torch, safetensors and others take the path to write.
+PATH_NAMES = ("f", "path", "filename", "file_name", "checkpoint_id", "save_directory")
+
+reported: list[BaseException] = []
+
+
+def text_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "(its text cannot be shown)"
+
+
+def frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    return [(frame, line or 0) for frame, line in traceback.walk_tb(error.__traceback__)]
+
+
+def unwrap_text(report: dict[str, Any]) -> None:
+    """Of a chain of tracebacks in the text, the last is that of the error."""
+    while wrapper := CAUGHT.match(report["text"]) or SPAWNED.match(report["text"]):
+        whole = report["text"][wrapper.end() :]
+        inner = CAUGHT.search(whole)
+        head = whole[: inner.start() if inner else None]
+        start = max(head.rfind("Traceback (most recent call last):\n"), 0)
+        frames = list(FRAME.finditer(head, start))
+        if not frames:
+            return
+        kind, _, text = whole[frames[-1].end() :].rstrip().partition(": ")
+        places = [(frame[1], int(frame[2]), frame[3]) for frame in frames]
+        report.update(type=kind.rpartition(".")[2], text=text, frames=report["frames"] + places)
+        if wrapper.re is SPAWNED:
+            report.update(spawned=int(wrapper[1]), frames=places)
+        else:
+            report["where"] = clean(wrapper[1])
+
+
+def unwrap_checkpoint(report: dict[str, Any], error: Any) -> None:
+    """All ranks raise the errors of those that failed, by their ranks in the checkpoint's group."""
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    owners = [frame.f_locals.get("self") for frame, _ in frames_of(error)]
+    group = next((owner.group for owner in owners if type(owner).__name__ == "_DistWrapper"), None)  # type: ignore[union-attr]
+    own = c10d.get_rank(group) if c10d.is_initialized() else 0
+    rank = own if own in error.failures else min(error.failures)
+    first, summary = error.failures[rank]
+    places = [(frame.filename, frame.lineno, frame.name) for frame in summary]
+    report.update(type=type(first).__name__, text=text_of(first), frames=report["frames"] + places)
+    if rank != own:
+        report["rank"] = c10d.get_global_rank(group, rank) if group else rank
+
+
+def written_path(error: BaseException) -> str | None:
+    """For a full disk: the path that the innermost call was given, or the file in its line."""
+    candidates = [getattr(error, "filename", None)]
+    for frame, line in frames_of(error)[::-1]:
+        names = frame.f_locals
+        if "-packages/" in frame.f_code.co_filename:
+            candidates += [names.get(name) for name in PATH_NAMES]
+            candidates.append(getattr(names.get("storage_writer"), "path", None))
+        else:
+            words = re.findall(r"\w+", linecache.getline(frame.f_code.co_filename, line))
+            candidates += [names[word] for word in words if isinstance(names.get(word), io.IOBase)]
+            break
+    for candidate in candidates:
+        path = getattr(candidate, "name", None) if isinstance(candidate, io.IOBase) else candidate
+        if isinstance(path, (str, os.PathLike)):
+            return clean(os.path.abspath(path), 4096)
+    return None
+
+
+def describe_one(error: BaseException) -> dict[str, Any]:
+    places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames_of(error)]
+    report: dict[str, Any] = {"type": type(error).__name__, "text": text_of(error)}
+    report["frames"] = places
+    with contextlib.suppress(Exception):
+        if report["type"] == "CheckpointException":
+            unwrap_checkpoint(report, error)
+        unwrap_text(report)
+        if "rank" not in report and "spawned" not in report and (path := written_path(error)):
+            report["path"] = path
+    report.update(type=clean(report["type"]), text=clean(report["text"], MOST_TEXT))
+    report["frames"] = describe(report["frames"])
+    return report
+
+
+def describe_error(error: BaseException) -> dict[str, Any]:
+    origin = error
+    for _ in range(20):
+        origin = (
+            origin.__cause__ or (not origin.__suppress_context__ and origin.__context__) or origin
+        )
+    report = describe_one(error)
+    if origin is not error:
+        report["origin"] = describe_one(origin)
+    return report
+
+
+def is_of_script(error: BaseException) -> bool:
+    return not str(getattr(error, "filename", "<")).startswith("<") or sys.argv[:1] == ["-c"]
+
+
+def report_uncaught() -> None:
+    """Consoles, pytest and others set sys.last_value too, for an error that they have caught."""
+    error = getattr(sys, "last_value", None)
+    top = frames_of(error)[0][0] if error and error.__traceback__ else None
+    if top and (top.f_back or top.f_code.co_name not in ("<module>", "_run_module_as_main")):
+        return
+    # Only a script that cannot be compiled fails with no traceback.
+    if not error or error in reported or not (top or is_of_script(error)):
+        return
+    reported.append(error)
+    option = process.Process.local_rank_option
+    send(exception=describe_error(error), local_rank_option=option)
+    if sys.flags.inspect:
+        send(debugging=True)
+
+
+def report_provisional(error: BaseException) -> None:
+    """For an exception that is being handled, and may yet end the rank."""
+    option = process.Process.local_rank_option
+    send(exception=describe_error(error), provisional=True, local_rank_option=option)
+
+
+def report_handling(error: BaseException) -> None:
+    send(handling=describe_error(error))

@@ -1,0 +1,244 @@
+"""Wraps functions of torch and pdb. It imports neither: it is handed each once it is imported."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+from datetime import timedelta
+from typing import Any, Callable, Iterator
+
+import gpulaunch_beats as beats
+import gpulaunch_process as process
+from gpulaunch_groups import Groups
+from gpulaunch_report import clean, send
+
+TIMEOUT = timedelta(seconds=float(process.TIMEOUT))
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
+
+Around = Callable[..., Iterator[None]]
+sending: set[int] = set()  # the threads inside a point-to-point call
+
+
+def at_least_ours(timeout: object) -> object:
+    if isinstance(timeout, timedelta) and timeout > TIMEOUT:
+        send(longer_timeout=timeout.total_seconds())
+        return timeout
+    return TIMEOUT if timeout is None or isinstance(timeout, timedelta) else timeout
+
+
+def wrap(owner: Any, name: str, around: Around | None = None, timeout_at: int = -1) -> None:
+    """`around` gets the arguments, and runs up to its yield before the call, and on after it."""
+    function = getattr(owner, name, None)
+    if not function:
+        return
+    # Where torch was imported before the hook, its defaults are not ours.
+    has_default = name in ("init_process_group", "new_group") and TIMEOUT
+    has_default = has_default and "timeout" in inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if TIMEOUT and 0 <= timeout_at < len(args):
+            args = (*args[:timeout_at], at_least_ours(args[timeout_at]), *args[timeout_at + 1 :])
+        elif TIMEOUT and timeout_at >= 0 and (has_default or kwargs.get("timeout")):
+            kwargs["timeout"] = at_least_ours(kwargs.get("timeout"))
+        steps: Iterator[None] = iter(())
+        with contextlib.suppress(Exception):
+            steps = around(*args, **kwargs) if around else steps
+            next(steps, None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            with contextlib.suppress(Exception):
+                next(steps, None)
+
+    setattr(owner, name, wrapper)
+    package = sys.modules.get("torch.distributed")  # it has a copy if it was imported before us
+    if package and vars(package).get(name) is function:
+        setattr(package, name, wrapper)
+
+
+class Exit:
+    """Hydra, mp.spawn and others catch an exception and call sys.exit, so no excepthook sees it.
+
+    It is no function, which would become a method where a class keeps it.
+    """
+
+    def __init__(self, original: Callable[..., object]) -> None:
+        functools.update_wrapper(self, original)
+        self.original = original
+
+    def __call__(self, code: object = None, /) -> object:
+        error = sys.exc_info()[1]
+        beats.Beats.exit_code = code & 255 if isinstance(code, int) else int(code is not None)
+        if code and isinstance(error, Exception):
+            process.call("errors", "report_provisional", error)
+        return self.original(code)
+
+
+def describe_group(method: str | None, world: int, rank: int, store: object) -> dict[str, object]:
+    url, _, query = (method or "env://").partition("?")
+    given = dict(pair.split("=", 1) for pair in query.split("&") if "=" in pair)
+    if url == "env://":
+        url = f"tcp://{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+    host, _, port = url[len("tcp://") :].rpartition(":")
+    found: dict[str, object] = {}
+    if store is None and url.startswith("tcp://") and port.isdecimal():
+        found = {"host": clean(host), "port": int(port)}
+    for name, value in (("rank", rank), ("world_size", world)):
+        with contextlib.suppress(Exception):
+            found[name] = int(given.get(name) or os.environ[name.upper()] if value == -1 else value)
+    return found
+
+
+def on_init(
+    backend: object = None,
+    init_method: str | None = None,
+    timeout: object = None,
+    world_size: int = -1,
+    rank: int = -1,
+    store: object = None,
+    *_: object,
+    **__: object,
+) -> Iterator[None]:
+    if not process.is_active():
+        process.activate("child", -1)
+        # A forked child of multiprocessing ends without atexit.
+        if util := sys.modules.get("multiprocessing.util"):
+            util.Finalize(None, on_child_exit, exitpriority=-1000)
+    process.mark_children()  # the script may have set LOCAL_RANK
+    send(group=describe_group(init_method, world_size, rank, store))
+    beats.start(beats.beat)
+    beats.Beats.trainer = process.get_ident()
+    if not isinstance(sys.exit, Exit):
+        sys.exit = Exit(sys.exit)  # type: ignore[assignment]
+    yield
+    send(joined=True)
+
+
+def on_child_exit() -> None:
+    if isinstance(error := sys.exc_info()[1], Exception):
+        process.call("errors", "report_provisional", error)
+        beats.Beats.exit_code = 1
+    beats.on_exit()
+
+
+def on_destroy(group: object = None, *_: object, **__: object) -> Iterator[None]:
+    """In a `finally`, the peers fail at once, long before this rank's own error is printed."""
+    error = sys.exc_info()[1]
+    if group is None or group is Groups.c10d.GroupMember.WORLD:
+        if isinstance(error, SystemExit):
+            code = error.code or 0
+            send(left=True, exit_code=code & 255 if isinstance(code, int) else 1)
+        else:
+            if error:
+                process.call("errors", "report_provisional", error)
+            send(left=True)
+    yield
+
+
+def on_barrier(*_: object, **__: object) -> Iterator[None]:
+    """In a `finally`, it may wait for ever, and the error is never printed."""
+    error = sys.exc_info()[1]
+    if isinstance(error, Exception) or (isinstance(error, SystemExit) and error.code):
+        process.call("errors", "report_handling", error)
+        yield
+        if sys.exc_info()[1] is error:  # and the barrier has not failed
+            send(handling=False)
+
+
+def counting(sends: bool) -> Around:
+    """NCCL's counter leaves out sends and receives. send() calls isend() in newer releases."""
+
+    def count(
+        tensor: object, peer: Any = None, group: Any = None, *more: Any, **named: Any
+    ) -> Iterator[None]:
+        thread = process.get_ident()
+        if thread in sending:
+            return
+        peer = named.get("dst", named.get("src", peer))
+        in_group = more[1] if len(more) > 1 else named.get("group_dst", named.get("group_src"))
+        if peer is None and in_group is not None:
+            peer = Groups.c10d.get_global_rank(group, in_group) if group else in_group
+        own = Groups.c10d.get_rank()
+        key = f"{own}>{peer}" if sends else f"{peer}>{own}"
+        Groups.point_to_point[key] = Groups.point_to_point.get(key, 0) + 1
+        sending.add(thread)
+        yield
+        sending.discard(thread)
+
+    return count
+
+
+def on_store(hostname: object, port: object, *_: object, **__: object) -> Iterator[None]:
+    """The launcher's store is on one port. On any other, rank 0 hosts one, as under plain Python."""
+    is_ours = os.environ.get("TORCHELASTIC_ERROR_FILE") == process.ERROR_FILE  # not a torchrun's
+    if is_ours and os.environ.get(AGENT_STORE) == "True" and str(port) != process.JOB_PORT:
+        os.environ[AGENT_STORE] = "False"
+        yield
+        os.environ[AGENT_STORE] = "True"
+
+
+def on_worker(*_: object, **__: object) -> Iterator[None]:
+    parent = sys.modules["multiprocessing"].parent_process()
+    if os.environ[process.PARENT].startswith(f"{parent.pid} "):
+        process.introduce("worker", -1)
+        beats.start(beats.answer_for_worker)
+    yield
+
+
+def on_pdb(debugger: Any, *_: object) -> Iterator[None]:
+    is_remote = debugger.stdin is not sys.stdin and not debugger.use_rawinput
+    send(debugging=True, **{} if is_remote else {"prompt": {"keyboard": os.isatty(0)}})
+    yield
+    send(debugging=False)
+
+
+def patch_constants(module: Any) -> None:
+    """Now, because other modules copy these as they are imported."""
+    for name in ("default_pg_timeout", "default_pg_nccl_timeout"):
+        if TIMEOUT and getattr(module, name, None):
+            setattr(module, name, TIMEOUT)
+    # torchrun set this under its old name up to torch 2.1; later releases warn of that name.
+    if not hasattr(module, "default_pg_nccl_timeout") and process.is_active():
+        os.environ.setdefault(
+            "NCCL_ASYNC_ERROR_HANDLING", os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        )
+
+
+def patch_c10d(module: Any) -> None:
+    Groups.c10d = module
+    wrap(module, "init_process_group", on_init, timeout_at=2)
+    wrap(module, "destroy_process_group", on_destroy)
+    for name in ("barrier", "monitored_barrier"):
+        wrap(module, name, on_barrier)
+    for name in ("send", "isend", "recv", "irecv"):
+        wrap(module, name, counting(sends="send" in name))
+    if TIMEOUT:
+        wrap(module, "new_group", timeout_at=1)
+        wrap(module, "split_group", timeout_at=2)
+        wrap(module, "set_timeout", timeout_at=0)
+        wrap(module, "_set_pg_timeout", timeout_at=0)
+
+
+def on_import(module: Any) -> None:
+    name = module.__name__
+    if name == "torch" and process.is_active():
+        # No earlier, since unshare(CLONE_NEWUSER) fails in a process with threads.
+        beats.start(beats.beat)
+    elif name == "torch.cuda":
+        module._lazy_call(lambda: send(cuda=True))
+    elif name == "torch.distributed.constants":
+        patch_constants(module)
+    elif name == "torch.distributed.distributed_c10d":
+        patch_c10d(module)
+    elif name == "torch.distributed.rendezvous":
+        wrap(module, "_create_c10d_store", on_store)
+    elif name == "torch.utils.data._utils.worker":
+        wrap(module, "_worker_loop", on_worker)
+    elif name == "pdb":
+        wrap(module.Pdb, "interaction", on_pdb)
+    elif name == "pydevd":
+        send(debugger=True)

@@ -1,0 +1,106 @@
+#include "launcher/watch/hang_check.h"
+
+#include "health/ranks/hang_report.h"
+#include "launcher/watch/node_report.h"
+
+#define SECONDS_FOR_NODES 10 /* without an answer by then, this node decides alone */
+
+static const struct field request_fields[] = {
+    FIELD(hang_check, question), FIELD(hang_check, limit), {0}};
+
+static bool hang_check_decides_alone(const struct hang_check *check, const struct cluster *cluster)
+{
+    return !cluster || loop_now() > check->began + SECONDS_FOR_NODES;
+}
+
+static void choose_question(struct hang_check *check, const struct rank_watch *watch)
+{
+    const struct heartbeat *heartbeat = &watch->heartbeat;
+    check->question = watch->suspected == LIVENESS_IDLE ? ASK_IDLE : ASK_STALLED;
+    check->limit = heartbeat->limits.hang_warn;
+    if (watch->suspected == LIVENESS_HUNG) {
+        check->question = ASK_HUNG;
+        check->limit = heartbeat->limits.hang;
+    } else if (watch->suspected == LIVENESS_OVERDUE) {
+        check->question = ASK_DEADLOCK;
+        check->limit = SECONDS_IDLE;
+    }
+}
+
+static void hang_check_begin(struct hang_check *check, struct rank_watch *watch,
+                             struct cluster *cluster)
+{
+    struct label key = cluster_key("hang-request", check->number);
+    choose_question(check, watch);
+    if (watch->suspected && cluster && !check->asked) {
+        cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
+        check->asked = true;
+        check->began = loop_now();
+    }
+    json_auto_t *request = cluster ? cluster_take(cluster, key.text) : NULL;
+    if (request)
+        fields_read(check, request_fields, request);
+    else if (!watch->suspected || !hang_check_decides_alone(check, cluster))
+        return;
+    check->running = true;
+    check->began = loop_now();
+    watch_ask_stacks(watch);
+}
+
+static json_t *hang_check_report(const struct hang_check *check, struct rank_watch *watch,
+                                 const struct cluster *cluster)
+{
+    watch_refresh(watch);
+    double still = check->question == ASK_IDLE ? watch_seconds_idle(watch)
+                                               : watch_seconds_without_progress(watch);
+    return node_report_make(
+        watch, watch_members(watch),
+        (struct node_report){.still = still, .limit = check->limit, .question = check->question},
+        cluster_clock_shift(cluster));
+}
+
+static void hang_check_finish(struct hang_check *check, struct rank_watch *watch,
+                              const json_t *answer)
+{
+    struct heartbeat *heartbeat = &watch->heartbeat;
+    const char *text = field_text(answer, "report");
+    bool is_early = check->question == ASK_DEADLOCK;
+    if (*text && check->question == ASK_HUNG) {
+        watch_abort(watch, CAUSE_HANG, (int)field_int(answer, "rank"),
+                    "--hang-timeout ended the job: %s", text);
+    } else if (*text) {
+        say_warning("%s\nthe job was not stopped%s%s", text,
+                    field_bool(answer, "deadlock") ? "" : ": it may only be saving a checkpoint",
+                    heartbeat->limits.hang > 0 || check->question == ASK_IDLE
+                        ? ""
+                        : "; --hang-timeout would end it");
+        heartbeat->warned_stalled = check->question == ASK_IDLE || watch_is_armed(watch);
+        heartbeat->warned_early = is_early;
+    } else {
+        heartbeat->moved_elsewhere = loop_now() - field_number(answer, "still");
+        if (watch->suspected == LIVENESS_STALLED || watch->suspected == LIVENESS_IDLE)
+            heartbeat->warned_stalled = false;
+    }
+    heartbeat->asked_at = check->began;
+    watch->suspected = LIVENESS_NOTHING;
+    *check = (struct hang_check){.number = check->number + 1};
+}
+
+void hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster)
+{
+    if (!check->running)
+        hang_check_begin(check, watch, cluster);
+    if (!check->running || !watch_has_stacks(watch))
+        return;
+    struct label key = cluster_key("hang", check->number);
+    if (cluster && !check->reported)
+        cluster_post(cluster, key.text, hang_check_report(check, watch, cluster), 0);
+    check->reported = true;
+    json_auto_t *answer = cluster ? cluster_take(cluster, key.text) : NULL;
+    if (!answer && hang_check_decides_alone(check, cluster)) {
+        json_auto_t *alone = json_pack("[o]", hang_check_report(check, watch, cluster));
+        answer = hang_report(alone);
+    }
+    if (answer)
+        hang_check_finish(check, watch, answer);
+}

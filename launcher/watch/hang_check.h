@@ -1,0 +1,19 @@
+/* One node cannot know whether the whole job is stuck. So when it sees no progress, it asks all
+ * nodes for their ranks' stacks, and all get the same result. */
+#pragma once
+
+#include "launcher/cluster/cluster.h"
+#include "launcher/watch/rank_watch.h"
+
+struct hang_check {
+    int number;
+    bool asked;    /* this node has asked for one */
+    bool running;  /* the stacks are being taken */
+    bool reported; /* this node's have been sent */
+    int question;  /* an enum hang_question */
+    double limit;
+    double began;
+};
+
+/* Call while the ranks run. `cluster` is NULL on one node. */
+void hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster);

@@ -1,0 +1,112 @@
+#include "launcher/watch/idleness.h"
+
+#include "base/file.h"
+#include "base/proc.h"
+
+#define IDLE_CPU_SHARE 0.01
+#define IDLE_BYTES_A_SECOND 10e3 /* a monitor's readings and log lines */
+/* More than this above those rates is activity. CPU time is counted in whole ticks. */
+#define EXTRA_TICKS 3
+#define EXTRA_BYTES 32e3
+#define SHORTEST_INTERVAL 0.25
+#define STILL_BUSY 2.5
+
+struct reading {
+    double ticks, bytes;
+    bool in_kernel; /* as in fsync, which changes no counter */
+};
+
+static double number_after(const char *lines, const char *label)
+{
+    const char *at = lines ? strstr(lines, label) : NULL;
+    return at ? strtod(at + strlen(label), NULL) : 0;
+}
+
+static void add_io(struct reading *reading, pid_t pid)
+{
+    AUTO_FREE char *io = file_read("/proc/%d/io", pid);
+    reading->bytes += number_after(io, "rchar:") + number_after(io, "wchar:") +
+                      number_after(io, "\nread_bytes:") + number_after(io, "\nwrite_bytes:");
+}
+
+static bool is_python_thread(const struct rank_state *rank, pid_t thread)
+{
+    for (size_t i = 0; i < json_array_size(rank->threads); i++)
+        if (json_integer_value(json_array_get(rank->threads, i)) == thread)
+            return true;
+    return false;
+}
+
+static struct reading read_usage(const struct rank_state *rank, pid_t pid)
+{
+    struct reading reading = {0};
+    AUTO_STRV struct strv threads = file_list("/proc/%d/task", pid);
+    for (size_t i = 0; i < threads.count; i++) {
+        AUTO_FREE char *line = file_read("/proc/%d/task/%s/stat", pid, threads.items[i]);
+        struct proc thread;
+        if (!line || !proc_parse_stat(line, &thread))
+            continue;
+        reading.in_kernel |= thread.state == 'D';
+        /* A rank with no heartbeat cannot list its threads. On a GPU, autograd has its own. */
+        if (thread.pid == pid || rank->silent || !rank->beating ||
+            is_python_thread(rank, thread.pid) || starts_with(thread.name, "pt_autograd"))
+            reading.ticks += (double)thread.worked;
+    }
+    add_io(&reading, pid);
+    AUTO_PROCS struct procs children = proc_descendants(pid, NULL);
+    for (size_t i = 0; i < children.count; i++) {
+        reading.ticks += (double)children.items[i].worked;
+        reading.in_kernel |= children.items[i].state == 'D';
+        add_io(&reading, children.items[i].pid);
+    }
+    return reading;
+}
+
+void idleness_measure(struct rank_state *rank, pid_t pid, double now)
+{
+    struct usage *usage = &rank->usage;
+    double seconds = now - usage->read_at;
+    if (usage->read_at > 0 && seconds < SHORTEST_INTERVAL)
+        return;
+    struct reading reading = read_usage(rank, pid);
+    double idle_ticks = IDLE_CPU_SHARE * seconds * (double)sysconf(_SC_CLK_TCK);
+    /* A sum falls when a thread or a child ends, which is activity too. */
+    usage->extra_ticks =
+        fmax(0, usage->extra_ticks + fabs(reading.ticks - usage->ticks) - idle_ticks);
+    usage->extra_bytes = fmax(0, usage->extra_bytes + fabs(reading.bytes - usage->bytes) -
+                                     (IDLE_BYTES_A_SECOND * seconds));
+    bool is_first = usage->read_at == 0;
+    bool active =
+        !is_first && (usage->extra_ticks > EXTRA_TICKS || usage->extra_bytes > EXTRA_BYTES);
+    if (active || is_first) {
+        rank->active_at = now;
+        usage->extra_ticks = usage->extra_bytes = 0;
+    }
+    /* It may be saving, so this is no deadlock; but --hang-warn counts, for a dead disk. */
+    if (active || is_first || reading.in_kernel)
+        usage->worked_at = now;
+    rank->idle = now - fmax(usage->worked_at, rank->active_at);
+    rank->busy = active || (rank->busy && rank->idle < STILL_BUSY);
+    usage->ticks = reading.ticks;
+    usage->bytes = reading.bytes;
+    usage->read_at = now;
+}
+
+void idleness_stop(struct rank_state *rank, double now)
+{
+    rank->usage = (struct usage){0};
+    rank->active_at = now;
+    rank->idle = 0;
+    rank->busy = false;
+}
+
+void idleness_describe(struct text *text, pid_t pid)
+{
+    struct proc proc = {0};
+    if (!proc_read(pid, &proc))
+        return;
+    AUTO_FREE char *call = proc.state == 'R' ? NULL : file_read("/proc/%d/wchan", pid);
+    text_printf(text, "its main thread is %s", proc_state_in_words(proc.state));
+    if (call && isalpha((unsigned char)call[strspn(call, "_")]))
+        text_printf(text, ", in the kernel's %.60s", call);
+}

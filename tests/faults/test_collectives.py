@@ -1,0 +1,173 @@
+"""Hangs in collectives, on gloo and on the stand-in for NCCL."""
+
+import re
+
+import pytest
+from lab import ROOT
+from programs.culprit import DEADLOCKS
+from pythons import NEWEST, OLDEST, QUICK, await_stacks, culprit, stop, train
+
+ON_NCCL = "import queued_nccl\ndist.init_process_group(queued_nccl.NAME)\n"
+
+
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+@pytest.mark.parametrize("kind", DEADLOCKS)
+def test_a_deadlock_is_reported_with_default_options(lab, kind, backend):
+    job = culprit(lab, kind, backend, "--shutdown-timeout", 1)
+    job.says(r"no rank has made progress for \d+.* s; (the other ranks are waiting for )?rank 1 ")
+    job.says("the job was not stopped; --hang-timeout would end it")
+    assert re.search(
+        r"culprit.py:\d+ in main: (dist.all_reduce|loss.0..item|pass_along|dist.barrier)", job.err
+    )
+    stop(job)
+
+
+@pytest.mark.parametrize(
+    "pause", ["checkpoint", "compilation in a child", "evaluation in a thread"]
+)
+def test_a_busy_rank_raises_no_early_alarm(lab, pause):
+    program = ROOT / "tests/system/programs/healthy.py"
+    job = lab.launch("--nproc-per-node", 2, "--python", QUICK, program, pause, 0, "nccl")
+    assert "warning" not in job.ends(0).err
+
+
+def test_sends_and_receives_are_progress(lab):
+    body = ON_NCCL + "\n".join([
+        "for step in range(120):",
+        "    call, tensor = dist.irecv if RANK else dist.isend, torch.ones(1)",
+        "    dist.batch_isend_irecv([dist.P2POp(call, tensor, 1 - RANK)])",
+        "    tensor.item(), time.sleep(0.1)",
+    ])  # fmt: skip
+    train(lab, 2, body, "--hang-timeout", 6).ends(0)
+
+
+@pytest.mark.parametrize(
+    ("options", "timeout"), [([], 3), (["--tee", 3], 3), (["--hang-timeout", 6], 600)]
+)
+def test_a_collective_that_all_launched_names_no_rank(lab, options, timeout):
+    job = culprit(lab, "dead link", "nccl", *options, timeout=timeout).ends(124)
+    assert (lab.report["cause"]["kind"], lab.report["cause"]["rank"]) == ("hang", None)
+    assert "all ranks launched the same collective, and it did not finish" in job.err
+    assert "NCCL_P2P_DISABLE" not in job.err
+
+
+@pytest.mark.parametrize("where", [None, "variable", "file"])
+def test_p2p_is_suggested_for_the_first_collective_unless_it_is_off(lab, where):
+    if where == "file":
+        lab.write(".nccl.conf", "NCCL_P2P_DISABLE=1\n")
+    body = (
+        ON_NCCL + "queued_nccl.link_is_down = True\nx = torch.ones(1); dist.all_reduce(x); x.item()"
+    )
+    env = {"NCCL_P2P_DISABLE": 1 if where == "variable" else None}
+    job = train(lab, 2, body, "--hang-timeout", 5, env=env).ends(124)
+    assert ("try NCCL_P2P_DISABLE=1" in job.err) == (where is None)
+
+
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        ("all_reduce(torch.ones(10 if RANK == 2 else 8))", r"different sizes.*\n.*ranks 0,1: all_reduce of \[8\] Float\n.*rank 2: all_reduce of \[10\]"),
+        ("all_reduce(torch.ones(8).to(torch.half if RANK == 2 else torch.float))", r"different dtypes.*\n.*\] Float\n.*\] Half"),
+        ("broadcast(torch.ones(8), 0) if RANK == 2 else dist.all_reduce(torch.ones(8))", r"different collectives.*\n.*all_reduce.*\n.*broadcast"),
+    ],
+    ids=["size", "dtype", "kind"],
+)  # fmt: skip
+def test_collectives_that_differ_are_named_with_both_values(lab, call, words):
+    job = train(lab, 3, f"{ON_NCCL}dist.{call}\ntorch.cuda.synchronize()", "--hang-timeout", 6)
+    assert re.search(words, job.ends(124).err) and lab.report["cause"]["rank"] == 2
+
+
+def test_the_real_flight_recorder_is_read_only_when_the_job_ends(lab):
+    body = """
+        native = torch._C._distributed_c10d
+        dump = native._dump_fr_trace_json
+        native._dump_fr_trace_json = lambda *arguments: (note("read"), dump(*arguments))[1]
+        dist.init_process_group("gloo")
+        dist.barrier() if RANK else dist.all_reduce(torch.ones(8))
+    """
+    job = train(lab, 2, body, "--hang-warn", 1, python=NEWEST)
+    job.says("the ranks wait in different collectives")
+    assert not lab.has("read")
+    stop(job)
+    job = train(lab, 2, body, "--hang-timeout", 12, python=NEWEST).ends(124)
+    assert re.search(r"rank 0: all_reduce of \[8\] Float\n.*rank 1: barrier", job.err)
+    assert lab.report["cause"]["rank"] is None
+
+
+@pytest.mark.parametrize("options", [[], ["--tee", 3]])
+def test_sizes_that_differ_on_gloo(lab, options):
+    job = culprit(lab, "sizes differ", "gloo", *options, ranks=2).ends(134)
+    assert re.search("cause: .*different sizes", job.err) and lab.report["cause"]["rank"] is None
+
+
+@pytest.mark.parametrize("python", [OLDEST, QUICK], ids=["1.13", "2.13"])
+def test_a_stuck_worker_has_its_stack(lab, python):
+    job = culprit(lab, "stuck loader", "gloo", "--hang-warn", 2, python=python, ranks=2)
+    job.says(
+        r"rank 1: waiting for a DataLoader worker\n(.*\n)+?.*the worker is at:\n(.*\n)+?.*time.sleep\(1000\)"
+    )
+    stop(job)
+
+
+@pytest.mark.parametrize(
+    ("method", "wait"), [("spawn", "time"), ("forkserver", "time"), ("fork", "ctypes.PyDLL(None)")]
+)
+def test_other_kinds_of_worker(lab, method, wait):
+    body = f"""
+        import ctypes
+        class Data(list):
+            def __getitem__(self, i):
+                return {wait}.sleep(1000)
+        if __name__ == "__main__":
+            dist.init_process_group("gloo")
+            list(torch.utils.data.DataLoader(Data([0]), num_workers=1, multiprocessing_context={method!r}))
+    """
+    job = train(lab, 1, body, python=NEWEST)
+    await_stacks(lab, r"the worker.* is at:\n.*in __getitem__: return .*sleep\(1000\)")
+    stop(job)
+
+
+@pytest.mark.parametrize(
+    ("python", "words"),
+    [
+        (NEWEST, r"in fail: ctypes.PyDLL"),
+        (QUICK, r"its main thread is waiting.*pip install py-spy"),
+    ],
+    ids=["py-spy", "proc"],
+)
+def test_a_rank_that_holds_the_gil(lab, python, words):
+    job = culprit(lab, "holds the GIL", "gloo", python=python, ranks=2)
+    job.says(rf"rank 1: no answer.*\n(.*\n)*?.*{words}")
+    stop(job)
+
+
+def test_a_fake_group_does_not_turn_off_detection(lab):
+    body = """
+        import torch.testing._internal.distributed.fake_pg
+        dist.init_process_group("gloo")
+        dist.new_group(backend="fake")
+        forever() if RANK else dist.barrier()
+    """
+    train(lab, 2, body, "--hang-timeout", 5).ends(124)
+    assert lab.report["cause"]["rank"] == 1
+
+
+def test_a_back_end_that_counts_nothing_is_named(lab):
+    body = (
+        ON_NCCL
+        + "queued_nccl.ProcessGroupNCCLStandIn._get_sequence_number_for_group = None; forever()"
+    )
+    job = train(lab, 1, body, "--hang-timeout", "1h")
+    job.says("--hang-timeout has no effect, since the queued_nccl back end does not count")
+    stop(job)
+
+
+def test_set_timeout_does_not_undo_the_option(lab):
+    body = """
+        from datetime import timedelta
+        dist.init_process_group("gloo")
+        for change in (dist.set_timeout, dist.distributed_c10d._set_pg_timeout):
+            change(timedelta(seconds=2))
+            assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=1)
+    """
+    train(lab, 1, body, "--nccl-timeout", "1h", python=NEWEST).ends(0)

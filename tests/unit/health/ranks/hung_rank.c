@@ -1,0 +1,158 @@
+#include "health/ranks/hung_rank.h"
+#include "health/ranks/mismatch.h"
+#include "tests/unit/unit.h"
+
+#define AT_SYNC "[{\"code\": \"loss.item()\"}]"
+#define OWN_CODE "[{\"code\": \"save()\"}]"
+#define BACKWARD "[{\"file\": \"x/torch/autograd/graph.py\"}]"
+#define IN(name)                                                                                   \
+    "[{\"file\": \"x/torch/distributed/distributed_c10d.py\", \"function\": \"" name "\"}]"
+#define NCCL(counts) "{\"nccl\": {" counts "}}"
+#define WORLD(count) NCCL("\"0\": " #count)
+#define GLOO(count) "{\"blocking\": {\"0\": " #count "}}"
+#define PAIRS(pairs) "{\"nccl\": {\"0\": 1}, \"pairs\": {" pairs "}}"
+
+enum { BUSY = 1, IDLE = 2, SILENT = 4 };
+
+static const struct {
+    struct {
+        const char *counters, *stack;
+        int state;
+    } ranks[3];
+    enum hang_kind kind;
+    int who;
+    bool deadlock;
+} cases[] = {
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(7), BACKWARD, IDLE}, {WORLD(9), BACKWARD, BUSY}},
+     HANG_AWAITED,
+     1,
+     true},
+    /* It may be saving a checkpoint. */
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(7), OWN_CODE, BUSY}, {WORLD(8), AT_SYNC, BUSY}},
+     HANG_AWAITED,
+     1,
+     false},
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(7), OWN_CODE, BUSY}, {WORLD(7), OWN_CODE, IDLE}},
+     HANG_AWAITED,
+     2,
+     false},
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(7), OWN_CODE, IDLE}, {WORLD(7), OWN_CODE, IDLE}},
+     HANG_AWAITED,
+     -1,
+     true},
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(8), AT_SYNC, BUSY}, {WORLD(8), OWN_CODE, BUSY}},
+     HANG_SAME,
+     -1,
+     false},
+    /* Only rank 0 reads the loss, so it is behind if a link is dead. */
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(20), AT_SYNC, BUSY}, {WORLD(20), AT_SYNC, BUSY}},
+     HANG_UNKNOWN,
+     -1,
+     false},
+    /* Rank 1 is behind only because it waits for rank 2. */
+    {{{NCCL("\"a\": 5"), AT_SYNC, BUSY},
+      {NCCL("\"a\": 4, \"b\": 3"), OWN_CODE, BUSY},
+      {NCCL("\"b\": 2"), OWN_CODE, BUSY}},
+     HANG_AWAITED,
+     2,
+     false},
+    {{{NCCL("\"a\": 5, \"b\": 2"), AT_SYNC, BUSY},
+      {NCCL("\"a\": 4, \"b\": 3"), AT_SYNC, BUSY},
+      {NCCL("\"a\": 5, \"b\": 2"), AT_SYNC, BUSY}},
+     HANG_DIFFERENT,
+     -1,
+     true},
+    {{{WORLD(8), IN("barrier"), BUSY}, {WORLD(9), AT_SYNC, BUSY}, {WORLD(8), IN("barrier"), BUSY}},
+     HANG_DIFFERENT,
+     1,
+     true},
+    {{{PAIRS("\"0>1\": 4, \"1>0\": 4"), AT_SYNC, BUSY},
+      {PAIRS("\"0>1\": 4, \"1>0\": 3, \"2>1\": 1"), OWN_CODE, BUSY},
+      {PAIRS(""), OWN_CODE, IDLE}},
+     HANG_AWAITED,
+     2,
+     true},
+    /* A rank may hold the GIL while it waits. */
+    {{{WORLD(8), AT_SYNC, SILENT | BUSY}, {WORLD(7), OWN_CODE, IDLE}, {WORLD(8), AT_SYNC, BUSY}},
+     HANG_AWAITED,
+     1,
+     true},
+    {{{WORLD(3), AT_SYNC, SILENT | BUSY}, {WORLD(7), OWN_CODE, IDLE}, {WORLD(8), AT_SYNC, BUSY}},
+     HANG_AWAITED,
+     1,
+     false},
+    {{{WORLD(3), OWN_CODE, SILENT | IDLE}, {WORLD(7), OWN_CODE, BUSY}, {WORLD(8), AT_SYNC, BUSY}},
+     HANG_AWAITED,
+     0,
+     false},
+    {{{WORLD(3), OWN_CODE, SILENT | IDLE}, {WORLD(8), AT_SYNC, BUSY}, {WORLD(8), AT_SYNC, BUSY}},
+     HANG_AWAITED,
+     0,
+     true},
+    {{{GLOO(8), BACKWARD, IDLE}, {GLOO(7), BACKWARD, IDLE}, {GLOO(8), BACKWARD, IDLE}},
+     HANG_AWAITED,
+     1,
+     true},
+    {{{GLOO(8), IN("all_reduce"), IDLE},
+      {GLOO(8), IN("all_reduce"), IDLE},
+      {GLOO(8), IN("all_reduce"), IDLE}},
+     HANG_SAME,
+     -1,
+     false},
+    {{{GLOO(8), IN("recv"), IDLE}, {GLOO(8), IN("barrier"), IDLE}, {GLOO(8), IN("barrier"), IDLE}},
+     HANG_UNKNOWN,
+     -1,
+     false},
+    {{{GLOO(8), OWN_CODE, IDLE}, {GLOO(8), OWN_CODE, IDLE}, {GLOO(8), OWN_CODE, IDLE}},
+     HANG_UNKNOWN,
+     -1,
+     false},
+};
+
+TABLE_TEST(a_rank_is_named_only_on_evidence, cases)
+{
+    struct rank_state ranks[3];
+    for (int i = 0; i < 3; i++) {
+        int state = cases[_i].ranks[i].state;
+        AUTO_FREE char *text = xformat("{\"group\": {\"rank\": %d}, \"beat\": %s, \"stack\": %s}",
+                                       i, cases[_i].ranks[i].counters, cases[_i].ranks[i].stack);
+        json_auto_t *message = json_loads(text, 0, NULL);
+        rank_state_init(&ranks[i], i);
+        rank_state_note(&ranks[i], message, 1, 1);
+        ranks[i].busy = state & BUSY;
+        ranks[i].silent = state & SILENT;
+        ranks[i].idle = state & IDLE ? SECONDS_IDLE : 0;
+    }
+    struct hang hang = hang_find(ranks, 3);
+    ck_assert_int_eq(hang.kind, cases[_i].kind);
+    ck_assert_int_eq(hang.who ? hang.who->rank : -1, cases[_i].who);
+    ck_assert_int_eq(hang.deadlock, cases[_i].deadlock);
+    for (int i = 0; i < 3; i++)
+        rank_state_free(&ranks[i]);
+}
+
+static const struct {
+    const char *kind;
+    int elements;
+    const char *words;
+} calls[] = {{"all_reduce", 8, ""},
+             {"all_reduce", 9, "different sizes"},
+             {"broadcast", 8, "different collectives"}};
+
+TABLE_TEST(the_flight_recorder_singles_out_the_rank_that_differs, calls)
+{
+    struct rank_state ranks[3];
+    for (int i = 0; i < 3; i++) {
+        rank_state_init(&ranks[i], i);
+        ranks[i].recorded = json_pack(
+            "{s{ss si} s{ss si}}", "a", "kind", i == 1 ? calls[_i].kind : "all_reduce", "elements",
+            i == 1 ? calls[_i].elements : 8, "b", "kind", "all_to_all", "elements", i);
+    }
+    AUTO_TEXT struct text text = {0};
+    const struct rank_state *odd;
+    ck_assert_int_eq(mismatch_describe(&text, ranks, 3, &odd), *calls[_i].words != 0);
+    ck_assert_ptr_nonnull(strstr(text_get(&text), calls[_i].words));
+    ck_assert_ptr_eq(odd, *calls[_i].words ? &ranks[1] : NULL);
+    for (int i = 0; i < 3; i++)
+        rank_state_free(&ranks[i]);
+}
