@@ -57,7 +57,8 @@ static const struct known_error table[] = {
      SECONDARY_NONE},
     {"disk-full",
      "[Errno 28]|No space left on device|[Errno 122]|Disk quota exceeded|unexpected pos * vs "
-     "|PytorchStreamWriter failed writing|StorageFull|QuotaExceeded",
+     "|PytorchStreamWriter failed writing|basic_ios::clear: iostream "
+     "error|StorageFull|QuotaExceeded",
      "the disk is full, or your quota on it is used up",
      "free some space, or write to another folder; a file that was being written is incomplete",
      SECONDARY_NONE},

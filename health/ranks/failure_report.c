@@ -264,16 +264,22 @@ static const struct rank_state *take_abort_reason(struct cause *cause, const str
     const struct rank_state *named = NULL;
     for (size_t i = 0; i < all->count && cause->kind; i++)
         named = all->states[i].rank == cause->rank ? &all->states[i] : named;
-    if (cause->kind != CAUSE_HANG)
+    if (cause->kind != CAUSE_HANG || !starts_with(cause->message, "--hang-timeout"))
         return named;
     AUTO_FREE struct rank_state *then = root_cause_before_stop(all->states, all->count);
     AUTO_TEXT struct text advice = {0};
     struct text message = {0};
     text_printf(&message, "%s", cause->message);
-    hang_add_advice(&advice, all, hang_find(then, all->count));
+    struct hang hang = hang_find(then, all->count);
+    /* The flight recorder was read only after that message was made. */
+    if (!named && (hang.kind == HANG_SAME || hang.who) && !strstr(cause->message, "did not finish"))
+        hang_add_summary(&advice, "\ncause: ", all, hang);
+    hang_add_advice(&advice, all, hang);
     const struct rank_state *odd = add_mismatch_or(&message, all, text_get(&advice));
     free(cause->message);
     cause->message = text_take(&message);
+    if (!named && !odd && hang.who)
+        return &all->states[hang.who - then];
     return named ? named : odd;
 }
 

@@ -34,6 +34,8 @@ static json_t *convert(const json_t *frames)
                               json_pack("{ss sI ss}", "file", field_text(frame, "filename"), "line",
                                         field_int(frame, "line"), "function",
                                         field_text(frame, "name")));
+        if (strcmp(field_text(frame, "name"), "_worker_loop") == 0)
+            break; /* above it are the frames of the rank from which it was forked */
     }
     stack_add_code(stack, read_source);
     return stack;

@@ -1,9 +1,13 @@
-"""A DDP job on NCCL. In its first attempt, rank 1 meets the fault in argv[1]."""
+"""A DDP job on NCCL. In its first attempt, rank 1 meets the fault in argv[1].
+
+argv[2] is the timeout of its collectives.
+"""
 
 import os
 import signal
 import sys
 import time
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -20,14 +24,16 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
 store.set(f"ready{rank}", "")
 store.wait(["ready0", "ready1"])
 
-dist.init_process_group("nccl")
+dist.init_process_group("nccl", timeout=timedelta(seconds=float(sys.argv[2])))
 model = torch.nn.parallel.DistributedDataParallel(model)
 for step in range(30):
-    if (rank, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 5, "0"):
+    if (rank, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 15, "0"):
         if sys.argv[1] == "raise":
             raise ValueError("shard 17 is empty")
         if sys.argv[1] == "hang":
             time.sleep(1000)
+        if sys.argv[1] == "skip":
+            dist.barrier()
         if sys.argv[1] == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
     optimizer.zero_grad()
