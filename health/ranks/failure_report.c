@@ -41,7 +41,6 @@ static void add_error(struct text *text, const json_t *exception)
 static enum cause_kind describe_failure(struct text *text, const struct rank_state *rank)
 {
     const json_t *exception = rank_state_exception(rank);
-    text_printf(text, "failed first: ");
     if (exception) {
         text_printf(text, "it raised ");
         add_error(text, exception);
@@ -95,7 +94,8 @@ static const struct rank_state *describe_no_rank(struct cause *cause, const stru
         places_describe(&text, then, all->count, NULL);
         hang_add_advice(&advice, all, root.hang);
     } else {
-        text_printf(&text, "%s on %s ", root.who->name, root.who->host);
+        text_printf(&text, "%s on %s had the first error, which may not be its own fault: ",
+                    root.who->name, root.who->host);
         kind = describe_failure(&text, root.who);
     }
     const struct rank_state *odd =
@@ -154,7 +154,8 @@ static const struct rank_state *describe_root_cause(struct cause *cause,
     }
     AUTO_TEXT struct text text = {0};
     enum cause_kind kind = CAUSE_EXIT;
-    text_printf(&text, "%s on %s ", root.who->name, root.who->host);
+    text_printf(&text, "%s on %s %s", root.who->name, root.who->host,
+                root.kind == RANK_FAILED ? "failed first: " : "");
     if (root.kind == RANK_FAILED)
         kind = describe_failure(&text, root.who);
     else

@@ -231,7 +231,7 @@ static struct hang compare_waits(const struct search *search)
             search->standings.any_queued ? search->standings.queued : search->standings.blocking;
         if (!rank->counters || (!rank->stack && !rank->exception) ||
             !is_comparable(wait_kind(search, i)))
-            return (struct hang){HANG_UNKNOWN};
+            return (struct hang){.kind = HANG_UNKNOWN};
         hang.all_blocked &= collective_of(rank) || stack_at_sync(rank->stack) || timed_out(rank);
         /* Ranks that wait on gloo sleep, and those that wait on NCCL spin. */
         hang.deadlock &= search->standings.any_queued || rank->idle >= SECONDS_IDLE;
@@ -288,7 +288,7 @@ static struct hang search_ranks(const struct search *search)
     if (paused.count || raised.count)
         return awaited(paused.count ? paused : raised);
     if (are_separate_jobs(search->ranks, search->count))
-        return (struct hang){HANG_UNKNOWN};
+        return (struct hang){.kind = HANG_UNKNOWN};
     struct found silent = find(search, is_silent);
     struct found lagging = find_lagging(search);
     if (silent.count && silent.count < search->count)

@@ -222,7 +222,7 @@ static void combine_reports(const struct attempt *attempt)
 /* Whether what we started failed only because a rank that it started did. */
 static bool children_explain_failure(const struct rank_watch *watch)
 {
-    enum { SECONDS_TO_FOLLOW = 10 };
+    const double seconds_to_follow = 10;
     const struct child_ranks *children = &watch->hook.children;
     const struct rank_state *own = rank_state_first_failed(watch->states, watch->count);
     bool any_failed = false;
@@ -230,7 +230,7 @@ static bool children_explain_failure(const struct rank_watch *watch)
     for (size_t i = 0; own && i < children->count; i++) {
         const struct rank_state *child = &children->states[i];
         any_failed |= (child->status && !child->stopped) || rank_state_raised(child);
-        just_ended |= child->ended_at == 0 || own->ended_at < child->ended_at + SECONDS_TO_FOLLOW;
+        just_ended |= child->ended_at == 0 || own->ended_at < child->ended_at + seconds_to_follow;
     }
     const char *type = own ? field_text(own->exception, "type") : "";
     bool passes_it_on = !*type || field_int(own->exception, "spawned") >= 0 ||

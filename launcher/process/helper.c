@@ -51,6 +51,7 @@ static int spawn_helper(struct helper *helper, const struct helper_spec *spec, i
 {
     AUTO_STRV struct strv env = strv_copy(spec->env);
     AUTO_STRV struct strv argv = {0};
+    env_unset(&env, "GPULAUNCH_HOOK"); /* of a job that we run inside: a helper is not its rank */
     strv_add(&argv, spec->python ? spec->python : "gpulaunch");
     if (spec->python) {
         strv_add(&argv, "-c");

@@ -37,7 +37,7 @@ static bool is_python_thread(const struct rank_state *rank, pid_t thread)
     return false;
 }
 
-static struct reading read_usage(const struct rank_state *rank, pid_t pid)
+static struct reading read_usage(const struct rank_state *rank, pid_t pid, pid_t root)
 {
     struct reading reading = {0};
     AUTO_STRV struct strv threads = file_list("/proc/%d/task", pid);
@@ -53,8 +53,12 @@ static struct reading read_usage(const struct rank_state *rank, pid_t pid)
             reading.ticks += (double)thread.worked;
     }
     add_io(&reading, pid);
-    AUTO_PROCS struct procs children = proc_descendants(pid, NULL);
+    AUTO_PROCS struct procs children = proc_descendants(root, NULL);
+    if (root != pid && !proc_read(root, APPEND(children.items, children.count)))
+        children.count--;
     for (size_t i = 0; i < children.count; i++) {
+        if (children.items[i].pid == pid)
+            continue;
         reading.ticks += (double)children.items[i].worked;
         reading.in_kernel |= children.items[i].state == 'D';
         add_io(&reading, children.items[i].pid);
@@ -62,13 +66,13 @@ static struct reading read_usage(const struct rank_state *rank, pid_t pid)
     return reading;
 }
 
-void idleness_measure(struct rank_state *rank, pid_t pid, double now)
+void idleness_measure(struct rank_state *rank, pid_t pid, pid_t root, double now)
 {
     struct usage *usage = &rank->usage;
     double seconds = now - usage->read_at;
     if (usage->read_at > 0 && seconds < SHORTEST_INTERVAL)
         return;
-    struct reading reading = read_usage(rank, pid);
+    struct reading reading = read_usage(rank, pid, root);
     double idle_ticks = IDLE_CPU_SHARE * seconds * (double)sysconf(_SC_CLK_TCK);
     /* A sum falls when a thread or a child ends, which is activity too. */
     usage->extra_ticks =

@@ -179,7 +179,9 @@ static void refresh_rank(const struct rank_watch *watch, struct rank_state *stat
         idleness_stop(state, state->uses_torch ? now : state->active_at);
         return;
     }
-    idleness_measure(state, pid_of(watch, state), now);
+    /* A wrapper may run the real work beside the Python that reports. */
+    pid_t root = state->is_child ? state->reporter : watch->ranks->items[state->local].child.pid;
+    idleness_measure(state, pid_of(watch, state), root, now);
     if (heartbeat_counts_activity(state))
         state->moved_at = fmax(state->moved_at, state->active_at);
 }

@@ -1,6 +1,7 @@
 """Hangs in collectives, on gloo and on the stand-in for NCCL."""
 
 import re
+import textwrap
 
 import pytest
 from lab import ROOT
@@ -171,3 +172,16 @@ def test_set_timeout_does_not_undo_the_option(lab):
             assert dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout == timedelta(hours=1)
     """
     train(lab, 1, body, "--nccl-timeout", "1h", python=NEWEST).ends(0)
+
+
+def test_sibling_groups_with_one_name_are_not_compared(lab):
+    body = ON_NCCL + textwrap.dedent("""
+        group = [dist.new_group([0, 1]), dist.new_group([2, 3])][RANK // 2]
+        dist.distributed_c10d._world.pg_names[group] = "split"
+        for _ in range(5 if RANK < 2 else 9):
+            dist.all_reduce(torch.ones(1), group=group)
+        forever() if RANK == 3 else dist.all_reduce(torch.ones(1))
+        torch.cuda.synchronize()
+    """)  # fmt: skip
+    train(lab, 4, body, "--hang-timeout", 8).ends(124)
+    assert lab.report["cause"]["rank"] == 3

@@ -117,3 +117,19 @@ def test_a_breakpoint_of_debugpy_is_no_hang(lab, own_code_only):
     time.sleep(8)
     editor.ask("continue", threadId=thread)
     job.ends(0)
+
+
+def test_frames_are_not_read_without_the_gil(lab):
+    body = """
+        sys._is_gil_enabled, sys._current_frames = lambda: False, lambda: note("read")
+        dist.init_process_group("gloo")
+        forever()
+    """
+    job = train(lab, 1, body, "--hang-timeout", 4, python=NEWEST).ends(124)
+    assert "in <module>: forever()" in job.err and not lab.has("read")
+
+
+def test_an_idle_python_beside_the_real_work_is_no_hang(lab):
+    idle = lab.script("import torch; time.sleep(6)")
+    line = f"{QUICK} {idle} & timeout 9 sh -c 'while :; do date; sleep 0.02; done'; wait"
+    assert "warning" not in lab.launch("exec", "--hang-warn", 3, "sh", "-c", line).ends(0).err

@@ -35,7 +35,7 @@ def wrap(owner: Any, name: str, around: Around | None = None, timeout_at: int = 
     if not function:
         return
     # Where torch was imported before the hook, its defaults are not ours.
-    has_default = name in ("init_process_group", "new_group") and TIMEOUT
+    has_default = name in ("init_process_group", "new_group") and bool(TIMEOUT)
     has_default = has_default and "timeout" in inspect.signature(function).parameters
 
     @functools.wraps(function)

@@ -38,6 +38,6 @@ def test_the_hardware_suite_on_one_stand_in_gpu(lab, node):
     suite = (sys.executable, ROOT / "tests/gpu/run", "--stand-ins", FAKES, GPULAUNCH)
     job = lab.spawn(*suite, env={"OUT": lab.path / "out"})
     assert job.process.wait(480) == 0, job.out + job.err
-    assert job.out.splitlines()[-1] == "14 passed, 0 failed, 1 skipped"
+    assert job.out.splitlines()[-1] == "16 passed, 0 failed, 1 skipped"
     saved = {"nvidia-smi.txt", "readings.json", "side-by-side.txt", "stages.txt", "check.json"}
     assert {file.name for file in (lab.path / "out").iterdir()} == saved
