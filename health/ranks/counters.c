@@ -5,6 +5,11 @@ static json_t *counters_of(const struct rank_state *rank, const char *kind)
     return json_object_get(rank->counters, kind);
 }
 
+bool counters_are_old(const struct rank_state *rank)
+{
+    return rank->silent || (!rank->running && rank->status == 0 && !rank->exiting);
+}
+
 static void keep_extreme(json_t *extremes, const char *key, json_int_t count, int sign)
 {
     json_int_t known = field_int(extremes, key);
@@ -23,7 +28,7 @@ static void compare_groups(struct standing *standings, const struct rank_state *
         json_object_foreach (counters_of(&ranks[i], kind), key, value) {
             json_int_t own = field_int(counters_of(&ranks[i], kind), key);
             keep_extreme(most, key, own, 1);
-            keep_extreme(fewest, key, ranks[i].silent ? -1 : own, -1);
+            keep_extreme(fewest, key, counters_are_old(&ranks[i]) ? -1 : own, -1);
         }
     }
     for (size_t i = 0; i < count; i++) {
@@ -60,7 +65,7 @@ static void compare_pairs(struct standing *standings, const struct rank_state *r
                 json_integer_value(value) <=
                     json_integer_value(json_object_get(counters_of(&ranks[peer], "pairs"), key)))
                 continue;
-            standings[i].ahead |= !ranks[peer].silent;
+            standings[i].ahead |= !counters_are_old(&ranks[peer]);
             standings[peer].behind = true;
         }
     }

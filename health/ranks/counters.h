@@ -20,7 +20,9 @@ struct standings {
 
 #define AUTO_STANDINGS __attribute__((cleanup(standings_free)))
 
-/* In linear time. A silent rank's counters are old, so it puts no other rank ahead. */
+/* Whether it may have launched more since its last heartbeat: it is silent, or called _exit. */
+bool counters_are_old(const struct rank_state *rank);
+/* In linear time. Counters that are old put no other rank ahead. */
 struct standings standings_of(const struct rank_state *ranks, size_t count);
 void standings_free(struct standings *standings);
 /* How many collectives it has launched in NCCL groups; -1 if it has no such group. */

@@ -89,7 +89,6 @@ static const struct rank_state *describe_no_rank(struct cause *cause, const stru
         text_printf(&text, "%s on %s %s", root.who->name, root.who->host,
                     root.who->exception ? "timed out waiting for other ranks"
                                         : "aborted, as NCCL's watchdog does at its timeout");
-        root.hang.all_blocked |= root.hang.kind == HANG_SAME;
         hang_add_summary(&text, "; ", all, root.hang);
         places_describe(&text, then, all->count, NULL);
         hang_add_advice(&advice, all, root.hang);
@@ -273,7 +272,8 @@ static const struct rank_state *take_abort_reason(struct cause *cause, const str
     text_printf(&message, "%s", cause->message);
     struct hang hang = hang_find(then, all->count);
     /* The flight recorder was read only after that message was made. */
-    if (!named && (hang.kind == HANG_SAME || hang.who) && !strstr(cause->message, "did not finish"))
+    if (!named && ((hang.kind == HANG_SAME && hang.unfinished) || hang.who) &&
+        !strstr(cause->message, "and it did not finish"))
         hang_add_summary(&advice, "\ncause: ", all, hang);
     hang_add_advice(&advice, all, hang);
     const struct rank_state *odd = add_mismatch_or(&message, all, text_get(&advice));

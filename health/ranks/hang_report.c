@@ -18,13 +18,13 @@ void hang_add_summary(struct text *text, const char *separator, const struct all
                     who.data);
     else if (hang.kind == HANG_DIFFERENT)
         text_printf(text, "%sthe ranks wait in different collectives", separator);
-    else if (hang.kind == HANG_SAME && hang.all_blocked)
+    else if (hang.kind == HANG_SAME && hang.unfinished)
         text_printf(text, "%sall ranks launched the same collective, and it did not finish",
                     separator);
     else if (hang.kind == HANG_SAME)
         text_printf(text,
-                    "%sall ranks have launched the same collectives; if they wait for their GPUs, "
-                    "the last one did not finish",
+                    "%sall ranks launched the same collective; it did not finish, unless they are "
+                    "only computing",
                     separator);
     else if (hang.who && all->count > 1)
         text_printf(text, "%sthe other ranks are waiting for %s", separator, who.data);
@@ -32,7 +32,7 @@ void hang_add_summary(struct text *text, const char *separator, const struct all
 
 void hang_add_advice(struct text *text, const struct all_ranks *all, struct hang hang)
 {
-    if (hang.kind != HANG_SAME || !hang.all_blocked)
+    if (hang.kind != HANG_SAME || !(hang.all_blocked || hang.unfinished))
         return;
     json_int_t launched = counters_queued(&all->states[0]);
     if (launched >= 0 && launched <= 1 && !all->nodes[0].without_p2p)
@@ -68,6 +68,6 @@ json_t *hang_report(const json_t *node_reports)
         hang_add_advice(&text, &all, hang);
     return json_pack("{sf so so sb}", "still", still, "report", encode_text(text.data), "rank",
                      encode_known(hang.who ? hang.who->rank : -1), "deadlock",
-                     hang.deadlock || hang.all_blocked || question == ASK_IDLE ||
+                     hang.deadlock || hang.unfinished || question == ASK_IDLE ||
                          hang.kind == HANG_AT_EXIT);
 }

@@ -9,6 +9,7 @@ struct search {
     struct standings standings;
     bool anyone_waits;
     bool anyone_in_call;
+    bool anyone_timed_out;
 };
 
 /* The ranks that pass a test. */
@@ -129,7 +130,7 @@ static bool lags_on_nccl(const struct search *search, size_t i)
         may_have_unfinished(rank))
         return false;
     if (queued.behind)
-        return true;
+        return !counters_are_old(rank) || search->anyone_timed_out;
     /* The peers wait in a gloo group, or for a new communicator, which nothing counts yet. */
     return rank->running && search->anyone_in_call && !in_call && !stack_at_sync(rank->stack) &&
            (blocking.behind || is_idle(rank) || counters_queued(rank) <= 0);
@@ -224,6 +225,7 @@ static struct hang compare_waits(const struct search *search)
     bool two_kinds = true;
     bool equal = true;
     bool all_ahead = true;
+    bool unfinished = false;
     bool barrier_is_ahead = false; /* then the others have just not come to it yet */
     for (size_t i = 0; i < search->count; i++) {
         const struct rank_state *rank = &search->ranks[i];
@@ -236,7 +238,9 @@ static struct hang compare_waits(const struct search *search)
         /* Ranks that wait on gloo sleep, and those that wait on NCCL spin. */
         hang.deadlock &= search->standings.any_queued || rank->idle >= SECONDS_IDLE;
         equal &= !standing[i].behind || standing[i].ahead || has_unfinished(rank);
-        barrier_is_ahead |= is_in_barrier(rank) && standing[i].ahead;
+        barrier_is_ahead |=
+            is_in_barrier(rank) && (standing[i].ahead || search->standings.blocking[i].ahead);
+        unfinished |= has_unfinished(rank) || timed_out(rank) || is_direct(collective_of(rank));
         all_ahead &= standing[i].ahead;
         if (strcmp(wait_kind(search, i), wait_kind(search, 0)) != 0) {
             two_kinds &= !apart || strcmp(wait_kind(search, i), wait_kind(search, last)) == 0;
@@ -254,7 +258,7 @@ static struct hang compare_waits(const struct search *search)
     bool complete = search->count > 1 && search->ranks[0].group.world_size <= (int)search->count;
     bool applies = search->standings.any_queued || (hang.all_blocked && search->anyone_waits);
     return (struct hang){equal && complete && applies ? HANG_SAME : HANG_UNKNOWN,
-                         .all_blocked = hang.all_blocked};
+                         .all_blocked = hang.all_blocked, .unfinished = unfinished};
 }
 
 /* Without collectives to go by: the rank whose heartbeat file has been still for longest. */
@@ -301,7 +305,7 @@ static struct hang search_ranks(const struct search *search)
         return awaited(finished);
     struct found leaving = find(search, is_leaving);
     if (!search->anyone_waits && leaving.count)
-        return (struct hang){HANG_AT_EXIT, leaving.count == 1 ? leaving.last : NULL, false, false};
+        return (struct hang){.kind = HANG_AT_EXIT, .who = leaving.count == 1 ? leaving.last : NULL};
     struct hang hang = compare_waits(search);
     if (hang.kind == HANG_DIFFERENT && hiding.count)
         hang.who = hiding.count == 1 ? hiding.last : NULL;
@@ -314,8 +318,9 @@ static struct hang search_ranks(const struct search *search)
 struct hang hang_find(const struct rank_state *ranks, size_t count)
 {
     AUTO_STANDINGS struct standings standings = standings_of(ranks, count);
-    struct search search = {ranks, count, standings, false, false};
+    struct search search = {.ranks = ranks, .count = count, .standings = standings};
     for (size_t i = 0; i < count; i++) {
+        search.anyone_timed_out |= timed_out(&ranks[i]);
         search.anyone_waits |= waits(&search, i);
         search.anyone_in_call |= is_direct(collective_of(&ranks[i]));
     }

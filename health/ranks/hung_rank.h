@@ -23,6 +23,7 @@ struct hang {
     enum hang_kind kind;
     const struct rank_state *who; /* NULL if naming one would be a guess */
     bool all_blocked;             /* each stands in a collective, or at a line that waits for one */
+    bool unfinished;              /* a collective is known not to have finished */
     bool deadlock;                /* no rank that could end the wait is doing anything */
 };
 

@@ -97,7 +97,7 @@ static void note_group(struct rank_state *state, const json_t *group, double now
         (int)field_int(group, "rank"), (int)field_int(group, "world_size"),
         (int)field_int(group, "port"),
         starts_with(host, "127.") || strcmp(host, "localhost") == 0 || strcmp(host, "[::1]") == 0};
-    state->formed_group = state->joining = true;
+    state->ever_formed_group = state->formed_group = state->joining = true;
     state->moved_at = now;
 }
 
@@ -155,8 +155,10 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
         return;
     if (sender != state->reporter || group)
         rank_state_forget_end(state);
-    if (sender != state->reporter)
+    if (sender != state->reporter) {
         state->active_at = now;
+        state->formed_group = state->joining = false;
+    }
     state->python = state->reporter = sender;
     state->heard_at = now;
     state->disconnected_at = 0;
@@ -173,6 +175,7 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
     state->has_debugger |= field_bool(message, "debugger");
     if (json_object_get(message, "debugging"))
         state->debugging = field_bool(message, "debugging");
+    state->uses_torch |= field_bool(message, "cuda");
     state->uses_gpu |= field_bool(message, "cuda");
     replace_text(&state->visible, message, "visible");
     state->longer_timeout =
@@ -189,6 +192,17 @@ void rank_state_touch(struct rank_state *state, double now)
 {
     state->touched = true;
     state->heard_at = state->moved_at = now;
+}
+
+void rank_state_forget_handled(struct rank_state *state)
+{
+    /* NCCL's watchdog may abort it in the very `finally` that the exception has led to. */
+    bool by_watchdog = WTERMSIG(state->status) == SIGABRT && !field_bool(state->crash, "in_main");
+    if (state->exception && state->provisional && !state->stopped && WIFSIGNALED(state->status) &&
+        !by_watchdog && state->ended_at > state->failed_at + 1) {
+        replace(&state->exception, NULL);
+        state->failed_at = 0;
+    }
 }
 
 void rank_state_free(struct rank_state *state)

@@ -37,6 +37,7 @@ struct usage {
     double read_at;   /* 0 if it is not being measured */
     double worked_at; /* it was last active, or waiting for a disk */
     double ticks, bytes;
+    double traffic; /* through TCP; -1 if it was not read */
     double extra_ticks, extra_bytes;
 };
 
@@ -67,6 +68,7 @@ struct rank_state {
     double in_kernel_since;
     bool warned_silent;
     struct group_arguments group;
+    bool formed_group;      /* the present reporter has */
     bool joining;           /* inside init_process_group, with nothing to count yet */
     json_int_t collectives; /* -1 if not counted */
     json_t *counters;
@@ -109,7 +111,7 @@ struct rank_state {
     int last_exit; /* of its last sys.exit, which it may have caught */
 
     /* For warnings about common mistakes. */
-    bool formed_group;
+    bool ever_formed_group;
     bool uses_torch;
     bool uses_gpu;
     bool has_prompted, has_keyboard;
@@ -136,6 +138,8 @@ void rank_state_forget_answer(struct rank_state *state);
 void rank_state_set_awaited(struct rank_state *state, const char *name, json_t *stack);
 /* Forgets a reported exception or exit, when the rank turns out to be still running. */
 void rank_state_forget_end(struct rank_state *state);
+/* Call when it has ended: an exception that it handled does not explain a later signal. */
+void rank_state_forget_handled(struct rank_state *state);
 void rank_state_free(struct rank_state *state);
 /* What the failure and hang reports need. The shifts are added to its times of either clock. */
 json_t *rank_state_to_json(struct rank_state state, double job_shift, double shift);

@@ -104,7 +104,7 @@ static struct root_cause explain_timeout(const struct rank_state *ranks, size_t 
     if (is_alone || !hang.who || (hang.kind == HANG_AWAITED && hang.who->exception))
         return (struct root_cause){waiter,
                                    is_alone ? RANK_FAILED : RANK_TIMED_OUT,
-                                   {hang.kind, NULL, hang.all_blocked, false}};
+                                   {.kind = hang.kind, .unfinished = true}};
     if (was_alive(hang.who) || hang.kind == HANG_DIFFERENT)
         return (struct root_cause){hang.who, RANK_AWAITED, hang};
     /* It had launched less than the others, so its abort was its own. */

@@ -19,9 +19,10 @@ static void describe_processes(struct text *text, const struct rank_watch *watch
     for (size_t rank = 0; rank < watch->count; rank++) {
         const struct rank_state *state = &watch->states[rank];
         struct pids root = {&watch->ranks->items[rank].child.pid,
-                            state->running && !state->beating && !state->outside_stack};
+                            state->running && !rank_state_has_group(state)};
         AUTO_PROCS struct procs family = procs_family(&all, &root);
-        for (size_t i = 0; i < family.count; i++) {
+        bool has_stack = (state->beating && state->stack) || state->outside_stack;
+        for (size_t i = 0; i < family.count && (family.count > 1 || !has_stack); i++) {
             if (shown++ >= MOST_PROCESSES)
                 continue;
             text_printf(text, "\n");

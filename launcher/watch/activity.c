@@ -2,13 +2,7 @@
 
 #include "base/file.h"
 #include "launcher/process/children.h"
-
-#include <linux/inet_diag.h>
-#include <linux/rtnetlink.h>
-#include <linux/sock_diag.h>
-#include <linux/tcp.h>
-#include <netinet/in.h>
-#include <sys/socket.h>
+#include "launcher/watch/tcp_bytes.h"
 
 #define FIRST_SAMPLE_AFTER 0.1
 #define SAMPLE_EVERY 0.5
@@ -17,89 +11,6 @@
 #define LONGEST_PAUSE 30
 #define LARGE_WRITE (1 << 20)
 #define LEAST_CPU_SHARE 0.1
-#define OPEN_FOR_SENDING (1U << 1 | 1U << 8) /* ESTABLISHED and CLOSE_WAIT */
-
-struct tcp_sent {
-    unsigned inode;
-    int remote_port;
-    uint64_t bytes;
-};
-
-static struct tcp_sent parse(struct nlmsghdr *header)
-{
-    struct inet_diag_msg *message = NLMSG_DATA(header);
-    struct tcp_info info = {0};
-    size_t left = header->nlmsg_len - NLMSG_LENGTH(sizeof *message);
-    for (char *at = (char *)(message + 1); left >= sizeof(struct rtattr);) {
-        struct rtattr *field = (struct rtattr *)at;
-        size_t size = RTA_ALIGN(field->rta_len);
-        if (size < sizeof *field || size > left)
-            break;
-        if (field->rta_type == INET_DIAG_INFO)
-            memcpy(&info, field + 1,
-                   size - sizeof *field < sizeof info ? size - sizeof *field : sizeof info);
-        at += size;
-        left -= size;
-    }
-    return (struct tcp_sent){message->idiag_inode, ntohs(message->id.idiag_dport),
-                             info.tcpi_bytes_acked};
-}
-
-static void read_family(unsigned char family, struct tcp_sent **all, size_t *count)
-{
-    struct {
-        struct nlmsghdr header;
-        struct inet_diag_req_v2 request;
-    } question = {
-        {.nlmsg_len = sizeof question,
-         .nlmsg_type = SOCK_DIAG_BY_FAMILY,
-         .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
-        {.sdiag_family = family,
-         .sdiag_protocol = IPPROTO_TCP,
-         .idiag_ext = 1 << (INET_DIAG_INFO - 1),
-         .idiag_states = OPEN_FOR_SENDING},
-    };
-    AUTO_CLOSE int fd =
-        socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
-    if (fd < 0 || send(fd, &question, sizeof question, 0) < 0)
-        return;
-    _Alignas(struct nlmsghdr) char bytes[32768];
-    for (ssize_t length; (length = recv(fd, bytes, sizeof bytes, 0)) > 0;) {
-        for (size_t at = 0; at + sizeof(struct nlmsghdr) <= (size_t)length;) {
-            struct nlmsghdr *header = (struct nlmsghdr *)(bytes + at);
-            if (header->nlmsg_type != SOCK_DIAG_BY_FAMILY)
-                return;
-            *APPEND(*all, *count) = parse(header);
-            at += NLMSG_ALIGN(header->nlmsg_len);
-        }
-    }
-}
-
-static int by_inode(const void *a, const void *b)
-{
-    unsigned first = ((const struct tcp_sent *)a)->inode;
-    unsigned second = ((const struct tcp_sent *)b)->inode;
-    return (first > second) - (first < second);
-}
-
-/* Sorted by inode. Empty if the kernel does not support the query. */
-static struct tcp_sent *tcp_sent_read(size_t *count)
-{
-    struct tcp_sent *all = NULL;
-    *count = 0;
-    read_family(AF_INET, &all, count);
-    read_family(AF_INET6, &all, count);
-    if (all)
-        qsort(all, *count, sizeof *all, by_inode);
-    return all;
-}
-
-static const struct tcp_sent *tcp_sent_find(const struct tcp_sent *all, size_t count,
-                                            unsigned inode)
-{
-    return count ? bsearch(&(struct tcp_sent){.inode = inode}, all, count, sizeof *all, by_inode)
-                 : NULL;
-}
 
 struct activity_sample {
     pid_t pid;
@@ -115,12 +26,6 @@ struct activity_sample {
     double credit;     /* for how many seconds it may pause and still count as writing */
 };
 
-struct sockets {
-    struct tcp_sent *items;
-    size_t count;
-    bool read;
-};
-
 static double field(const char *lines, const char *label, int base)
 {
     const char *at = lines ? strstr(lines, label) : NULL;
@@ -129,13 +34,9 @@ static double field(const char *lines, const char *label, int base)
 
 static double sent_through(const char *link, struct sockets *sockets, bool only_web)
 {
-    if (!sockets->read)
-        sockets->items = tcp_sent_read(&sockets->count);
-    sockets->read = true;
-    const struct tcp_sent *socket =
-        tcp_sent_find(sockets->items, sockets->count, (unsigned)field(link, "socket:[", 10));
+    const struct tcp_bytes *socket = sockets_find(sockets, link);
     bool counts = socket && (!only_web || socket->remote_port == 443 || socket->remote_port == 80);
-    return counts ? (double)socket->bytes : 0;
+    return counts ? (double)socket->sent : 0;
 }
 
 /* Read from /proc alone, since the file's own disk may be the slow one. */

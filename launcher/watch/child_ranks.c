@@ -119,6 +119,8 @@ void child_ranks_disconnect(struct child_ranks *children, pid_t pid)
     state->status = status < 0 ? SIGKILL : status;
     state->running = false;
     state->ended_at = clock_now();
+    if (!state->status_unknown)
+        rank_state_forget_handled(state);
     /* The failure report needs it as it was before the stop, as for our own ranks. */
     if (!state->stopped)
         rank_state_disconnect(state);

@@ -55,7 +55,7 @@ static void note_group(struct hook_connection *connection, struct rank_state *ow
     json_int_t rank = field_int(group, "rank");
     json_int_t world_size = field_int(group, "world_size");
     bool is_child = connection->role == ROLE_CHILD && !connection->speaks_for_rank;
-    if (is_child && hook->world_size > 1 && rank_state_has_group(own))
+    if (is_child && (world_size == 1 || (hook->world_size > 1 && rank_state_has_group(own))))
         return; /* a group of its own, beside the job's */
     if (is_child && hook->world_size > 1 && world_size == hook->world_size && rank == own->rank) {
         /* What we started is only a wrapper. */
@@ -99,10 +99,14 @@ static void note(struct hook_connection *connection, const json_t *message)
             note_worker(connection, &hook->children.states[i], stack);
         return;
     }
+    if (connection->number >= 0 && hook->world_size == 1)
+        child_ranks_add(&hook->children, connection->pid, connection->number, own->local);
     if (json_object_get(message, "group"))
         note_group(connection, own, json_object_get(message, "group"));
-    else if (connection->number >= 0 && hook->world_size == 1)
-        child_ranks_add(&hook->children, connection->pid, connection->number, own->local);
+    /* Its child has spoken for the rank, but is done, and has left no error to report. */
+    connection->speaks_for_rank |=
+        connection->role == ROLE_FIRST && own->disconnected_at > 0 &&
+        ((!own->exception && !own->crash) || json_object_get(message, "group"));
     connection->number = -1;
     struct rank_state *child = child_ranks_find(&hook->children, connection->pid);
     if (child)

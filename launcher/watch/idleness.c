@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/proc.h"
+#include "launcher/watch/tcp_bytes.h"
 
 #define IDLE_CPU_SHARE 0.01
 #define IDLE_BYTES_A_SECOND 10e3 /* a monitor's readings and log lines */
@@ -66,6 +67,24 @@ static struct reading read_usage(const struct rank_state *rank, pid_t pid, pid_t
     return reading;
 }
 
+static double read_traffic(pid_t root)
+{
+    AUTO_PROCS struct procs all = proc_descendants(root, NULL);
+    APPEND(all.items, all.count)->pid = root;
+    struct sockets sockets = {0};
+    double bytes = 0;
+    for (size_t i = 0; i < all.count; i++) {
+        AUTO_STRV struct strv fds = file_list("/proc/%d/fd", all.items[i].pid);
+        for (size_t j = 0; j < fds.count; j++) {
+            AUTO_FREE char *link = file_link("/proc/%d/fd/%s", all.items[i].pid, fds.items[j]);
+            const struct tcp_bytes *socket = link ? sockets_find(&sockets, link) : NULL;
+            bytes += socket ? (double)socket->sent + (double)socket->received : 0;
+        }
+    }
+    free(sockets.items);
+    return bytes;
+}
+
 void idleness_measure(struct rank_state *rank, pid_t pid, pid_t root, double now)
 {
     struct usage *usage = &rank->usage;
@@ -80,6 +99,12 @@ void idleness_measure(struct rank_state *rank, pid_t pid, pid_t root, double now
     usage->extra_bytes = fmax(0, usage->extra_bytes + fabs(reading.bytes - usage->bytes) -
                                      (IDLE_BYTES_A_SECOND * seconds));
     bool is_first = usage->read_at == 0;
+    /* Sockets cost more to read, so only those of a rank that otherwise looks idle are. */
+    bool looks_idle = usage->extra_ticks <= EXTRA_TICKS && usage->extra_bytes <= EXTRA_BYTES;
+    double traffic = looks_idle ? read_traffic(root) : -1;
+    if (looks_idle && !is_first && usage->traffic >= 0)
+        usage->extra_bytes += fabs(traffic - usage->traffic);
+    usage->traffic = traffic;
     bool active =
         !is_first && (usage->extra_ticks > EXTRA_TICKS || usage->extra_bytes > EXTRA_BYTES);
     if (active || is_first) {

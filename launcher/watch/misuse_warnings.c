@@ -39,7 +39,7 @@ static bool any_formed_group(const struct rank_watch *watch)
 {
     bool any = false;
     for (size_t i = 0; i < watch->count; i++)
-        any |= watch->states[i].formed_group;
+        any |= watch->states[i].ever_formed_group;
     for (size_t i = 0; i < watch->hook.children.count; i++)
         any |= watch->hook.children.states[i].formed_group;
     return any;
@@ -100,6 +100,14 @@ static void review_hook(struct misuse *misuse, const struct config *config,
         say_warning("--hang-timeout has no effect, since the %.40s back end does not count its "
                     "collectives; touch $GPULAUNCH_HEARTBEAT_FILE at each step",
                     backend);
+    }
+    /* Its own launcher decides what becomes of the others, and that sees only an exit. */
+    if (rank->is_child && rank->running && rank_state_raised(rank) && !rank->debugging &&
+        !misuse->warned_of_raised && clock_now() > rank->failed_at + config->shutdown_timeout) {
+        misuse->warned_of_raised = true;
+        say_warning("rank %d has raised %.80s but has not exited, so its launcher still waits; to "
+                    "end it, kill %d",
+                    rank->rank, field_text(rank_state_exception(rank), "type"), rank->reporter);
     }
     if (rank->hook_failure && !misuse->warned_of_hook) {
         misuse->warned_of_hook = true;

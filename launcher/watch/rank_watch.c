@@ -5,6 +5,7 @@
 #include "health/ranks/root_cause.h"
 #include "launcher/watch/idleness.h"
 
+#define SECONDS_TO_PRINT 3 /* its traceback, however short --shutdown-timeout is */
 #define LONGEST_SAVING 600
 #define SECONDS_TO_ANSWER 1  /* after that, py-spy is tried */
 #define SECONDS_FOR_PY_SPY 1 /* more than SECONDS_FOR_STACKS */
@@ -49,7 +50,7 @@ struct members watch_members(const struct rank_watch *watch)
         any_runs |= children->states[i].running && children->states[i].uses_torch;
     /* A rank with a group of its own may start a server that forms another. */
     for (size_t i = 0; i < watch->count; i++)
-        any_runs &= !rank_state_has_group(&watch->states[i]) ||
+        any_runs &= !watch->states[i].formed_group || watch->states[i].disconnected_at > 0 ||
                     child_ranks_find(children, watch->states[i].reporter);
     return any_runs ? (struct members){children->states, children->count}
                     : (struct members){watch->states, watch->count};
@@ -84,6 +85,7 @@ void watch_sync(struct rank_watch *watch)
         state->stopped = rank->stopped;
         state->status = rank->child.status;
         state->ended_at = rank->child.ended_at;
+        rank_state_forget_handled(state);
         if (state->exception && !state->stopped && survived_exception(state, rank->child.pid))
             rank_state_forget_end(state);
     }
@@ -343,9 +345,8 @@ static void check_raised(struct rank_watch *watch)
     watch->raised_at = watch->raised_at > 0 ? watch->raised_at : loop_now();
     double waited = loop_now() - watch->raised_at;
     activity_step(&watch->saving, true, loop_now());
-    raised->overdue =
-        waited >= (watch->saving.writing ? fmax(config->shutdown_timeout, LONGEST_SAVING)
-                                         : config->shutdown_timeout);
+    double least = watch->saving.writing ? LONGEST_SAVING : SECONDS_TO_PRINT;
+    raised->overdue = waited >= fmax(config->shutdown_timeout, least);
 }
 
 bool watch_step(struct rank_watch *watch)

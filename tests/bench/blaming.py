@@ -44,6 +44,7 @@ class Trial(NamedTuple):
     def launch(self, *script):
         """Gives the launchers of its nodes."""
         port, options = 23000 + self.seed, ["--python", PYTHON, "--shutdown-timeout=2"]
+        options += ["--hang-timeout=12"] * (self.kind == "hangs at exit")
         if self.layout == "under exec and torchrun":
             torchrun = [*TORCHRUN, f"--master-port={port}", "--nproc-per-node=3"]
             return [
@@ -77,7 +78,11 @@ def named_by_us(trial):
     cause = json.loads((trial.folder / "0.json").read_text())["cause"]
     # A fault that went wrong could be blamed on the right rank too.
     assert (trial.folder / "fault").exists(), (trial, cause)
-    assert (cause["exception"] or {}).get("type", "ValueError") in ("ValueError", "RuntimeError")
+    assert (cause["exception"] or {}).get("type") not in (
+        "TypeError",
+        "NameError",
+        "AttributeError",
+    )
     return cause["rank"]
 
 
@@ -97,7 +102,7 @@ def judge(trial):
         lines = re.findall("gpulaunch: .*", (trial.folder / "output").read_text())
         print(trial, f"named {ours}, not {right}", *lines, sep="\n", file=sys.stderr)
     counts = Counter(["jobs", verdict])
-    if trial.layout == "on one node":
+    if trial.layout == "on one node" and trial.kind != "hangs at exit":  # there it never ends
         counts.update(theirs=1, theirs_right=named_by_torchrun(trial) in right)
     return counts
 

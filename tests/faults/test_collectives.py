@@ -24,7 +24,7 @@ def test_a_deadlock_is_reported_with_default_options(lab, kind, backend):
 
 
 @pytest.mark.parametrize(
-    "pause", ["checkpoint", "compilation in a child", "evaluation in a thread"]
+    "pause", ["checkpoint", "upload", "compilation in a child", "evaluation in a thread"]
 )
 def test_a_busy_rank_raises_no_early_alarm(lab, pause):
     program = ROOT / "tests/system/programs/healthy.py"
@@ -185,3 +185,19 @@ def test_sibling_groups_with_one_name_are_not_compared(lab):
     """)  # fmt: skip
     train(lab, 4, body, "--hang-timeout", 8).ends(124)
     assert lab.report["cause"]["rank"] == 3
+
+
+@pytest.mark.parametrize(
+    "others", ["dist.barrier(side)", "os._exit(0)"], ids=["wait on gloo", "have finished"]
+)
+def test_an_evaluation_on_one_rank_is_no_deadlock(lab, others):
+    body = ON_NCCL + textwrap.dedent(f"""
+        side, loss = dist.new_group(backend="gloo"), torch.ones(1)
+        for _ in range(100):
+            dist.all_reduce(loss), loss.item(), time.sleep(0.02)
+        end = time.monotonic() + 14
+        while RANK == 0 and time.monotonic() < end:
+            torch.ones(10**6).sum().item(), time.sleep(0.005)
+        {others}
+    """)  # fmt: skip
+    assert "warning" not in train(lab, 3, body).ends(0).err

@@ -133,3 +133,39 @@ def test_an_idle_python_beside_the_real_work_is_no_hang(lab):
     idle = lab.script("import torch; time.sleep(6)")
     line = f"{QUICK} {idle} & timeout 9 sh -c 'while :; do date; sleep 0.02; done'; wait"
     assert "warning" not in lab.launch("exec", "--hang-warn", 3, "sh", "-c", line).ends(0).err
+
+
+def test_an_error_before_a_barrier_keeps_no_tensor_alive(lab):
+    body = """
+        import pickle, weakref
+        dist.init_process_group("gloo")
+        def step():
+            big = torch.ones(1)
+            alive = weakref.ref(big)
+            try:
+                raise RuntimeError("out of memory")
+            except RuntimeError:
+                dist.barrier()
+            del big
+            assert alive() is None
+        step()
+        assert pickle.loads(pickle.dumps(sys.exit)) is sys.exit
+    """
+    train(lab, 1, body).ends(0)
+
+
+def test_a_syntax_error_that_a_console_printed_ends_nothing(lab):
+    body = "import code; code.InteractiveInterpreter().runsource('1 +* 2', 'cell'); time.sleep(5)"
+    lab.ranks(1, body, "--python", WARNS_AT_FORK, "--shutdown-timeout", 0.5).ends(0)
+
+
+def test_an_idle_server_with_a_group_of_its_own_is_not_the_job(lab):
+    body = """
+        def serve(_):
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+            note("serving"), forever()
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(serve, join=False, daemon=True)
+            wait_for("serving"), time.sleep(5)
+    """
+    train(lab, 1, body, "--hang-timeout", 2).ends(0)

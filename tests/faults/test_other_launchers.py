@@ -118,3 +118,9 @@ def test_lightning_that_hangs(lab):
         job.err,
     )
     stop(job)
+
+
+def test_a_rank_that_has_raised_and_does_not_exit_is_named(lab):
+    job = execute(lab, "--shutdown-timeout", 1, *torchrun(), CULPRIT, "never exits", 0, "gloo")
+    job.says("rank 1 has raised ValueError but has not exited")
+    stop(job)

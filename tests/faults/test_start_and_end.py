@@ -145,3 +145,34 @@ def test_a_rank_behind_a_python_wrapper(lab):
         lab, 2, "subprocess.run([sys.executable, 'inner.py'], check=True)", "--hang-timeout", 6
     ).ends(124)
     assert lab.report["cause"]["rank"] == 1 and "inner.py" in job.err
+
+
+def test_a_rank_is_watched_after_a_child_has_formed_the_jobs_group(lab):
+    lab.script(
+        f"import torch.distributed as dist\ndist.init_process_group('gloo', 'tcp://127.0.0.1:{free_port()}', rank=RANK, world_size=2)\ndist.barrier()",
+        "first.py",
+    )
+    body = """
+        subprocess.run([sys.executable, "first.py"], check=True)
+        dist.init_process_group("gloo")
+        forever() if RANK else dist.barrier()
+    """
+    assert (
+        "train.py"
+        in train(lab, 2, body, "--hang-timeout", 8).ends(124).err.partition("ended the job")[2]
+    )
+    assert lab.report["cause"]["rank"] == 1
+
+
+def test_an_error_that_was_handled_does_not_hide_a_later_crash(lab):
+    body = """
+        import ctypes
+        dist.init_process_group("gloo")
+        try:
+            raise StopIteration
+        except StopIteration:
+            dist.destroy_process_group()
+        time.sleep(2)
+        ctypes.string_at(0)
+    """
+    assert "failed first: it was killed by SIGSEGV" in train(lab, 1, body).ends(139).err

@@ -60,7 +60,11 @@ def unwrap_text(report: dict[str, Any]) -> None:
 def unwrap_checkpoint(report: dict[str, Any], error: Any) -> None:
     """All ranks raise the errors of those that failed, by their ranks in the checkpoint's group."""
     c10d = sys.modules["torch.distributed.distributed_c10d"]
-    owners = [frame.f_locals.get("self") for frame, _ in frames_of(error)]
+    owners = [
+        frame.f_locals.get("self")
+        for frame, _ in frames_of(error)
+        if "/checkpoint/" in frame.f_code.co_filename
+    ]
     group = next((owner.group for owner in owners if type(owner).__name__ == "_DistWrapper"), None)  # type: ignore[union-attr]
     own = c10d.get_rank(group) if c10d.is_initialized() else 0
     rank = own if own in error.failures else min(error.failures)
@@ -71,10 +75,11 @@ def unwrap_checkpoint(report: dict[str, Any], error: Any) -> None:
         report["rank"] = c10d.get_global_rank(group, rank) if group else rank
 
 
-def written_path(error: BaseException) -> str | None:
+def written_path(error: BaseException, is_final: bool) -> str | None:
     """For a full disk: the path that the innermost call was given, or the file in its line."""
     candidates = [getattr(error, "filename", None)]
-    for frame, line in frames_of(error)[::-1]:
+    # Reading f_locals keeps a running frame's tensors alive, so only if the script is ending.
+    for frame, line in frames_of(error)[::-1] if is_final else []:
         names = frame.f_locals
         if "-packages/" in frame.f_code.co_filename:
             candidates += [names.get(name) for name in PATH_NAMES]
@@ -90,7 +95,7 @@ def written_path(error: BaseException) -> str | None:
     return None
 
 
-def describe_one(error: BaseException) -> dict[str, Any]:
+def describe_one(error: BaseException, is_final: bool) -> dict[str, Any]:
     places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames_of(error)]
     report: dict[str, Any] = {"type": type(error).__name__, "text": text_of(error)}
     report["frames"] = places
@@ -98,27 +103,32 @@ def describe_one(error: BaseException) -> dict[str, Any]:
         if report["type"] == "CheckpointException":
             unwrap_checkpoint(report, error)
         unwrap_text(report)
-        if "rank" not in report and "spawned" not in report and (path := written_path(error)):
+        if (
+            "rank" not in report
+            and "spawned" not in report
+            and (path := written_path(error, is_final))
+        ):
             report["path"] = path
     report.update(type=clean(report["type"]), text=clean(report["text"], MOST_TEXT))
     report["frames"] = describe(report["frames"])
     return report
 
 
-def describe_error(error: BaseException) -> dict[str, Any]:
+def describe_error(error: BaseException, is_final: bool = False) -> dict[str, Any]:
     origin = error
     for _ in range(20):
         origin = (
             origin.__cause__ or (not origin.__suppress_context__ and origin.__context__) or origin
         )
-    report = describe_one(error)
+    report = describe_one(error, is_final)
     if origin is not error:
-        report["origin"] = describe_one(origin)
+        report["origin"] = describe_one(origin, is_final)
     return report
 
 
 def is_of_script(error: BaseException) -> bool:
-    return not str(getattr(error, "filename", "<")).startswith("<") or sys.argv[:1] == ["-c"]
+    name = "<string>" if sys.argv[0] == "-c" else os.path.basename(sys.argv[0])
+    return isinstance(error, SyntaxError) and os.path.basename(error.filename or "") == name
 
 
 def report_uncaught() -> None:
@@ -132,15 +142,15 @@ def report_uncaught() -> None:
         return
     reported.append(error)
     option = process.Process.local_rank_option
-    send(exception=describe_error(error), local_rank_option=option)
+    send(exception=describe_error(error, True), local_rank_option=option)
     if sys.flags.inspect:
         send(debugging=True)
 
 
-def report_provisional(error: BaseException) -> None:
+def report_provisional(error: BaseException, is_final: bool = False) -> None:
     """For an exception that is being handled, and may yet end the rank."""
     option = process.Process.local_rank_option
-    send(exception=describe_error(error), provisional=True, local_rank_option=option)
+    send(exception=describe_error(error, is_final), provisional=True, local_rank_option=option)
 
 
 def report_handling(error: BaseException) -> None:

@@ -70,11 +70,14 @@ class Exit:
         functools.update_wrapper(self, original)
         self.original = original
 
+    def __reduce__(self) -> str:
+        return "exit"
+
     def __call__(self, code: object = None, /) -> object:
         error = sys.exc_info()[1]
         beats.Beats.exit_code = code & 255 if isinstance(code, int) else int(code is not None)
         if code and isinstance(error, Exception):
-            process.call("errors", "report_provisional", error)
+            process.call("errors", "report_provisional", error, True)
         return self.original(code)
 
 

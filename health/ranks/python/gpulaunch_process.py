@@ -160,7 +160,8 @@ def start() -> None:
     os.register_at_fork(after_in_child=disconnect)
     if PARENT not in os.environ:
         call("process", "activate", "first", -1)
-    elif os.environ[PARENT].partition(" ")[2] != identity():
+    elif os.environ[PARENT].partition(" ")[2] != identity() and sys.argv[0] != "-c":
+        # multiprocessing starts its helpers with -c, after the script may have set LOCAL_RANK.
         rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
         if rank.isdecimal():
             call("process", "activate", "child", int(rank))

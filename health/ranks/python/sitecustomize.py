@@ -52,13 +52,14 @@ class Importer:
             self.patch_loaded(self.unseen)
         # Another import hook may ask all finders in turn, this one too.
         search = (_thread.get_ident(), name)
-        if name not in PATCHED or search in self.searching:
+        if name not in PATCHED or search in self.searching or self not in sys.meta_path:
             return None
         self.searching.add(search)
         try:
             finders: Any = sys.meta_path[sys.meta_path.index(self) + 1 :]
             for finder in finders:
-                if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
+                spec = hasattr(finder, "find_spec") and finder.find_spec(name, path, target)
+                if spec:
                     self.patch_after_loading(name, spec.loader)
                     return spec
         finally:
@@ -89,7 +90,11 @@ class Importer:
 def install() -> None:
     importer: Any = Importer()
     sys.meta_path.insert(0, importer)
-    __import__("gpulaunch_process").start()
+    try:
+        __import__("gpulaunch_process").start()
+    except Exception:
+        sys.meta_path.remove(importer)
+        raise
     importer.patch_loaded(PATCHED)  # a .pth file may have imported them
 
 

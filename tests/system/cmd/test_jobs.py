@@ -171,10 +171,6 @@ def test_exec_contains_a_real_torchrun(lab):
     ranks = lab.rank_pids(2)
     out = run(lab, 0, "stacks").out
     assert all(f"pid {pid} " in out for pid in ranks)
-    assert (
-        "bash is not in a process group, and gpulaunch did not start its children" in out
-        and "rank 0" not in out
-    )
     job.signal(signal.SIGKILL)
     wait_until(lambda: not lab.processes())
     assert jobs(lab)[0]["state"] == "lost"

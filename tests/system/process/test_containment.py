@@ -28,7 +28,7 @@ FAMILY = """
 )
 def test_a_failed_rank_ends_the_job_with_its_code(lab, fault, code, kind, words):
     job = lab.ranks(3, f"if RANK != 1: idle()\nwait_for('rank0', 'rank2')\n{fault}").ends(code)
-    last = "\n".join(job.err.splitlines()[-4:])
+    last = "\n".join(job.err.splitlines()[-6:])
     assert (
         "rank 1 (pid" in last
         and words in last

@@ -24,6 +24,7 @@ FAILURES = (
     "loader error",
     "never exits",
     "early exit",
+    "full disk",
 )
 # These end at the collectives' timeout.
 DEADLOCKS = (
@@ -37,7 +38,7 @@ DEADLOCKS = (
     "hidden error",
 )
 MISMATCHES = ("sizes differ", "dead link")
-KINDS = FAILURES + DEADLOCKS + MISMATCHES
+KINDS = (*FAILURES, *DEADLOCKS, *MISMATCHES, "never joins", "hangs at exit")
 
 
 def guilty_rank(seed, ranks):
@@ -62,7 +63,7 @@ def fail(kind, chance):
         os.kill(os.getpid(), chance.choice([signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT]))
     if kind == "segfault":
         ctypes.string_at(0)
-    if kind in ("awaited", "stuck loader", "pipeline"):
+    if kind in ("awaited", "stuck loader", "pipeline", "never joins"):
         time.sleep(1000)
     if kind == "in backward":
         weight = torch.ones(1, requires_grad=True)
@@ -79,9 +80,11 @@ def fail(kind, chance):
         return
     if kind == "late exit":
         atexit.register(time.sleep, chance.uniform(2, 8))
-    if kind == "never exits":
+    if kind == "full disk":
+        torch.save(torch.ones(1 << 20), "/dev/full")
+    if kind in ("never exits", "hangs at exit"):
         threading.Thread(target=threading.Event().wait).start()
-    if kind not in ("sizes differ", "skips a collective"):
+    if kind not in ("sizes differ", "skips a collective", "hangs at exit"):
         raise ValueError("the batch is empty")
 
 
@@ -104,21 +107,26 @@ def main(kind, seed, backend, timeout):
 
     if backend == "nccl":
         from queued_nccl import NAME as backend
-    dist.init_process_group(backend)
-    rank, size = dist.get_rank(), dist.get_world_size()
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     chance = random.Random(seed)
     guilty, last_step = chance.randrange(size), chance.randrange(12, 30)
     tidy = kind == "late exit" or (chance.random() < 0.5 and kind in FAILURES[:3])
     # Only some scripts read the loss on every rank. In the others, the rest run ahead.
     reads_loss = chance.random() < 0.7 or rank == 0
-    dist.barrier()
-    # The short timeout starts only now, when all ranks have imported torch.
-    times_out = backend != "gloo" or kind not in FAILURES
-    group = dist.new_group(timeout=timedelta(seconds=timeout)) if times_out else None
 
     def fault():
         Path("fault").write_text(str(time.time()))
         fail(kind, chance)
+
+    if (kind, rank) == ("never joins", guilty):
+        fault()
+    dist.init_process_group(
+        backend, timeout=timedelta(seconds=12 if kind == "never joins" else 600)
+    )
+    dist.barrier()
+    # The short timeout starts only now, when all ranks have imported torch.
+    times_out = backend != "gloo" or kind not in FAILURES or kind == "never exits"
+    group = dist.new_group(timeout=timedelta(seconds=timeout)) if times_out else None
 
     steps = range(100)
     if "loader" in kind:

@@ -27,6 +27,12 @@ def checkpoint():
         repeat(lambda: file.write(bytes(10_000)))
 
 
+def upload():
+    """To a server that is not among the rank's children."""
+    store = sys.modules["torch"].distributed.distributed_c10d._get_default_store()
+    repeat(lambda: store.set("upload", bytes(10_000)))
+
+
 def in_threads():
     with ThreadPoolExecutor() as pool:
         pool.submit(evaluation).result()
@@ -42,6 +48,7 @@ def all_pause():
 
 PAUSES = {
     "checkpoint": checkpoint,
+    "upload": upload,
     "evaluation": evaluation,
     "evaluation in a thread": in_threads,
     "compilation in a child": compilation,

@@ -153,7 +153,9 @@ def comparable(name, value, theirs, words):
     if name == "TORCHELASTIC_USE_AGENT_STORE":
         return "--no-python" in words or value
     ours = ("GPULAUNCH_JOB_ID", "GPULAUNCH_JOB_PLACE", "GPULAUNCH_HEARTBEAT_FILE")
-    return None if name in ours else value
+    if name == "PYTHONPATH":
+        return re.sub("^[^:]*/gpulaunch-hook:", "", value)
+    return None if name in ours or name.startswith("GPULAUNCH_HOOK") else value
 
 
 @pytest.mark.parametrize(

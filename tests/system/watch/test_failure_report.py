@@ -124,7 +124,7 @@ def test_a_rank_that_has_raised_but_cannot_exit_first_finishes_its_checkpoint(la
         import threading
         def save():
             with open("checkpoint", "wb", buffering=0) as file:
-                for _ in range(30):
+                for _ in range(45):
                     file.write(bytes(12_000))
                     time.sleep(0.1)
             note("saved")

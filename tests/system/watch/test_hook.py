@@ -235,3 +235,16 @@ def test_ranks_that_take_memory_on_anothers_gpu(lab, node):
     job.says("GPU 1 belongs to rank 0, but rank 2 also took memory there")
     lab.tell("go")
     assert job.ends(0).err.count("warning") == 1
+
+
+def test_imports_work_where_the_hook_cannot(lab):
+    body = """
+        env = os.environ | {"GPULAUNCH_HOOK": "cut short"}
+        subprocess.run([sys.executable, "-c", "import argparse"], env=env, check=True)
+        class Wrapped:
+            def __init__(self, finder):
+                self.find_spec = finder.find_spec
+        sys.meta_path[:] = map(Wrapped, sys.meta_path)
+        import argparse
+    """
+    lab.ranks(1, body).ends(0)
