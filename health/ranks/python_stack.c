@@ -63,6 +63,12 @@ bool stack_at_sync(const json_t *frames)
     return false;
 }
 
+bool stack_at_sleep(const json_t *frames)
+{
+    return strstr(field_text(json_array_get(frames, json_array_size(frames) - 1), "code"),
+                  "sleep(");
+}
+
 bool stack_in_data_loader(const json_t *frames)
 {
     for (size_t i = 0; i < json_array_size(frames); i++)

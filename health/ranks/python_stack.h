@@ -9,6 +9,7 @@
 const char *stack_collective(const json_t *frames);
 /* Whether its line reads a result from the GPU, and so waits for all that was launched before. */
 bool stack_at_sync(const json_t *frames);
+bool stack_at_sleep(const json_t *frames);
 bool stack_in_data_loader(const json_t *frames);
 bool stack_in_debugger(const json_t *frames);
 /* Adds a line for each of the user's innermost `most` frames, and one for the library that they

@@ -6,9 +6,9 @@
  *     "beat": {...}         alive, with the counters of health/ranks/counters.h, their sum as
  *                           "collectives", and the name of an "uncounted" back end; null, with
  *                           "failure", if the hook gives up
- *     "stack": [...]        as an "answer", and while its counters do not change; with the ids of
- *                           its Python "threads"; "leaving" if its script has ended, and then what
- *                           it "awaits", with the "awaited_stack"
+ *     "stack": [...]        as an "answer", and while its counters do not change; "leaving" if its
+ *                           script has ended, and then what it "awaits", with the "awaited_stack"
+ *     "threads": [...]      the ids of its Python threads
  *     "recorded": {...}     when asked, the collectives of health/ranks/mismatch.h
  *     "left": true          it destroyed the world group, with "exit_code" if it is exiting
  *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled;
@@ -36,7 +36,7 @@ struct group_arguments {
 struct usage {
     double read_at;   /* 0 if it is not being measured */
     double worked_at; /* it was last active, or waiting for a disk */
-    double ticks, bytes;
+    double ticks, all_ticks, bytes;
     double traffic; /* through TCP; -1 if it was not read */
     double extra_ticks, extra_bytes;
 };

@@ -219,26 +219,6 @@ static void combine_reports(const struct attempt *attempt)
     }
 }
 
-/* Whether what we started failed only because a rank that it started did. */
-static bool children_explain_failure(const struct rank_watch *watch)
-{
-    const double seconds_to_follow = 10;
-    const struct child_ranks *children = &watch->hook.children;
-    const struct rank_state *own = rank_state_first_failed(watch->states, watch->count);
-    bool any_failed = false;
-    bool just_ended = false;
-    for (size_t i = 0; own && i < children->count; i++) {
-        const struct rank_state *child = &children->states[i];
-        any_failed |= (child->status && !child->stopped) || rank_state_raised(child);
-        just_ended |= child->ended_at == 0 || own->ended_at < child->ended_at + seconds_to_follow;
-    }
-    const char *type = own ? field_text(own->exception, "type") : "";
-    bool passes_it_on = !*type || field_int(own->exception, "spawned") >= 0 ||
-                        strstr(type, "Process") || strstr(type, "Child") ||
-                        child_ranks_includes(children, own->reporter);
-    return any_failed && just_ended && passes_it_on;
-}
-
 /* Where another launcher started the ranks, the cause is among them. The exit code stays. */
 static void look_at_children(const struct attempt *attempt)
 {
@@ -249,7 +229,9 @@ static void look_at_children(const struct attempt *attempt)
                       cause->kind == CAUSE_EXCEPTION || cause->kind == CAUSE_HANG;
     if (attempt->job->cluster || !(by_failure || cause->kind == CAUSE_HEARTBEAT))
         return;
-    if (watch->abort_reason.kind ? watch->aborted_children : children_explain_failure(watch)) {
+    if (watch->abort_reason.kind
+            ? watch->aborted_children
+            : child_ranks_explain(children, rank_state_first_failed(watch->states, watch->count))) {
         int exit_code = cause->exit_code;
         json_auto_t *alone = json_pack(
             "[o]",

@@ -15,7 +15,7 @@ struct rank_state *child_ranks_find(const struct child_ranks *children, pid_t pi
     return NULL;
 }
 
-bool child_ranks_includes(const struct child_ranks *children, pid_t pid)
+static bool includes(const struct child_ranks *children, pid_t pid)
 {
     for (size_t i = 0; i < children->count; i++)
         if (children->states[i].reporter == pid)
@@ -126,6 +126,23 @@ void child_ranks_disconnect(struct child_ranks *children, pid_t pid)
         rank_state_disconnect(state);
     if (state->status == 0 && state->exception)
         rank_state_forget_end(state);
+}
+
+bool child_ranks_explain(const struct child_ranks *children, const struct rank_state *own)
+{
+    const double seconds_to_follow = 10;
+    bool any_failed = false;
+    bool just_ended = false;
+    for (size_t i = 0; own && i < children->count; i++) {
+        const struct rank_state *child = &children->states[i];
+        any_failed |= (child->status && !child->stopped) || rank_state_raised(child);
+        just_ended |= child->ended_at == 0 || own->ended_at < child->ended_at + seconds_to_follow;
+    }
+    const char *type = own ? field_text(own->exception, "type") : "";
+    bool passes_it_on = !*type || field_int(own->exception, "spawned") >= 0 ||
+                        strstr(type, "Process") || strstr(type, "Child") ||
+                        includes(children, own->reporter);
+    return any_failed && just_ended && passes_it_on;
 }
 
 void child_ranks_free(struct child_ranks *children)

@@ -11,9 +11,10 @@ struct child_ranks {
 
 /* NULL if none of them is that running process. */
 struct rank_state *child_ranks_find(const struct child_ranks *children, pid_t pid);
-bool child_ranks_includes(const struct child_ranks *children, pid_t pid);
 /* Adds a process, or gives it another rank. It moves the others. NULL if there are too many. */
 struct rank_state *child_ranks_add(struct child_ranks *children, pid_t pid, int rank, size_t local);
 /* Its connection has ended. */
 void child_ranks_disconnect(struct child_ranks *children, pid_t pid);
+/* Whether `own`, which we started and may be NULL, failed only because one of them did. */
+bool child_ranks_explain(const struct child_ranks *children, const struct rank_state *own);
 void child_ranks_free(struct child_ranks *children);

@@ -2,9 +2,11 @@
 
 #include "base/file.h"
 #include "base/proc.h"
+#include "health/ranks/python_stack.h"
 #include "launcher/watch/tcp_bytes.h"
 
 #define IDLE_CPU_SHARE 0.01
+#define POLLING_CPU_SHARE 0.2    /* of all threads together */
 #define IDLE_BYTES_A_SECOND 10e3 /* a monitor's readings and log lines */
 /* More than this above those rates is activity. CPU time is counted in whole ticks. */
 #define EXTRA_TICKS 3
@@ -13,7 +15,7 @@
 #define STILL_BUSY 2.5
 
 struct reading {
-    double ticks, bytes;
+    double ticks, all_ticks, bytes;
     bool in_kernel; /* as in fsync, which changes no counter */
 };
 
@@ -30,8 +32,11 @@ static void add_io(struct reading *reading, pid_t pid)
                       number_after(io, "\nread_bytes:") + number_after(io, "\nwrite_bytes:");
 }
 
-static bool is_python_thread(const struct rank_state *rank, pid_t thread)
+static bool may_be_awaited(const struct rank_state *rank, pid_t thread)
 {
+    /* In a job that trains, a sleeping training thread does not wait for the others. */
+    if (rank->collectives > 0 && !rank->leaving && stack_at_sleep(rank->stack))
+        return false;
     for (size_t i = 0; i < json_array_size(rank->threads); i++)
         if (json_integer_value(json_array_get(rank->threads, i)) == thread)
             return true;
@@ -50,9 +55,12 @@ static struct reading read_usage(const struct rank_state *rank, pid_t pid, pid_t
         reading.in_kernel |= thread.state == 'D';
         /* A rank with no heartbeat cannot list its threads. On a GPU, autograd has its own. */
         if (thread.pid == pid || rank->silent || !rank->beating ||
-            is_python_thread(rank, thread.pid) || starts_with(thread.name, "pt_autograd"))
+            may_be_awaited(rank, thread.pid) || starts_with(thread.name, "pt_autograd"))
             reading.ticks += (double)thread.worked;
     }
+    struct proc whole = {0};
+    proc_read(pid, &whole);
+    reading.all_ticks = (double)whole.worked;
     add_io(&reading, pid);
     AUTO_PROCS struct procs children = proc_descendants(root, NULL);
     if (root != pid && !proc_read(root, APPEND(children.items, children.count)))
@@ -98,6 +106,10 @@ void idleness_measure(struct rank_state *rank, pid_t pid, pid_t root, double now
         fmax(0, usage->extra_ticks + fabs(reading.ticks - usage->ticks) - idle_ticks);
     usage->extra_bytes = fmax(0, usage->extra_bytes + fabs(reading.bytes - usage->bytes) -
                                      (IDLE_BYTES_A_SECOND * seconds));
+    /* Outside a process group, busy native threads are the script's own, such as a tokenizer's. */
+    if (rank->leaving || !rank_state_has_group(rank))
+        usage->extra_ticks += fmax(0, reading.all_ticks - usage->all_ticks -
+                                          (idle_ticks / IDLE_CPU_SHARE * POLLING_CPU_SHARE));
     bool is_first = usage->read_at == 0;
     /* Sockets cost more to read, so only those of a rank that otherwise looks idle are. */
     bool looks_idle = usage->extra_ticks <= EXTRA_TICKS && usage->extra_bytes <= EXTRA_BYTES;
@@ -117,6 +129,7 @@ void idleness_measure(struct rank_state *rank, pid_t pid, pid_t root, double now
     rank->idle = now - fmax(usage->worked_at, rank->active_at);
     rank->busy = active || (rank->busy && rank->idle < STILL_BUSY);
     usage->ticks = reading.ticks;
+    usage->all_ticks = reading.all_ticks;
     usage->bytes = reading.bytes;
     usage->read_at = now;
 }

@@ -1,6 +1,6 @@
 /* Whether a rank that makes no progress is doing anything: whether its Python threads and its
- * children use 1 % of a core, or any of its processes reads or writes. Native threads are left out,
- * since those of NCCL and gloo poll. */
+ * children use 1 % of a core, or any of its processes reads or writes. In a process group native
+ * threads are left out, since those of NCCL and gloo poll. */
 #pragma once
 
 #include "base/text.h"

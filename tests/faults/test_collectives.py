@@ -124,7 +124,7 @@ def test_other_kinds_of_worker(lab, method, wait):
             list(torch.utils.data.DataLoader(Data([0]), num_workers=1, multiprocessing_context={method!r}))
     """
     job = train(lab, 1, body, python=NEWEST)
-    await_stacks(lab, r"the worker.* is at:\n.*in __getitem__: return .*sleep\(1000\)")
+    await_stacks(lab, r"the worker.* is at:\n.*__getitem__: return .*sleep\(1000\)")
     stop(job)
 
 
@@ -201,3 +201,17 @@ def test_an_evaluation_on_one_rank_is_no_deadlock(lab, others):
         {others}
     """)  # fmt: skip
     assert "warning" not in train(lab, 3, body).ends(0).err
+
+
+def test_a_busy_monitor_thread_does_not_hide_a_deadlock(lab):
+    body = """
+        import culprit, threading
+        def monitor():
+            while True:
+                sum(range(100_000)), time.sleep(0.01)
+        threading.Thread(target=monitor, daemon=True).start()
+        culprit.main("awaited", 0, "nccl", 600)
+    """
+    job = train(lab, 2, body)
+    job.says("the other ranks are waiting for rank 1")
+    stop(job)

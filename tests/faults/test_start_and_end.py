@@ -176,3 +176,23 @@ def test_an_error_that_was_handled_does_not_hide_a_later_crash(lab):
         ctypes.string_at(0)
     """
     assert "failed first: it was killed by SIGSEGV" in train(lab, 1, body).ends(139).err
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["threading.Thread(target=work).start()", "_thread.start_new_thread(work, ())"],
+    ids=["Python's", "unknown"],
+)
+def test_a_busy_thread_before_the_group_is_no_hang(lab, start):
+    body = f"""
+        import _thread, threading
+        def work():
+            end = time.monotonic() + 7
+            while time.monotonic() < end:
+                sum(range(100_000))
+            done.set()
+        done = threading.Event()
+        {start}
+        done.wait()
+    """
+    assert "warning" not in train(lab, 1, body, "--hang-warn", 3).ends(0).err

@@ -96,7 +96,7 @@ def describe_threads() -> dict[str, object]:
     main = threading.main_thread()
     own = found.get(Beats.trainer) or found.get(main.ident or 0)
     others = [thread for thread in threading.enumerate() if thread is not main]
-    report: dict[str, object] = {"threads": [thread.native_id for thread in others]}
+    report: dict[str, object] = {}
     if own:
         report["stack"] = stacks.describe(own)
     if own and own[0][0] == threading.__file__ and own[0][2] == "_shutdown":
@@ -121,7 +121,13 @@ def beat() -> None:
         busy = not counts and time.process_time() - worked > interval / 2
         worked = time.process_time()
         stalled = question or (counts == last and not busy)
-        send(beat=counts, answer=bool(question), **describe_threads() if stalled else {})
+        threads = [thread.native_id for thread in threading.enumerate()]
+        send(
+            beat=counts,
+            answer=bool(question),
+            threads=threads,
+            **describe_threads() if stalled else {},
+        )
         if b"recorder" in question:
             send_recorded()
         last = counts
