@@ -26,6 +26,14 @@ void fields_add(json_t *object, json_t *fields)
     json_decref(fields);
 }
 
+bool array_add_once(json_t *array, json_t *value)
+{
+    for (size_t i = 0; i < json_array_size(array); i++)
+        if (json_equal(json_array_get(array, i), value))
+            return false;
+    return json_array_append(array, value) == 0;
+}
+
 struct strv decode_texts(const json_t *array)
 {
     struct strv texts = strv_copy(NULL);

@@ -13,6 +13,9 @@ json_t *encode_known(json_int_t number);
 /* Adds the fields of `fields`, and frees it. Jansson has this only from 2.13 on. */
 void fields_add(json_t *object, json_t *fields);
 
+/* Appends the value unless the array holds an equal one. Gives whether it did. */
+bool array_add_once(json_t *array, json_t *value);
+
 /* The strings of an array; other items are left out. */
 struct strv decode_texts(const json_t *array);
 

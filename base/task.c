@@ -10,6 +10,8 @@ struct task {
     void *context;
     pthread_mutex_t lock;
     pthread_cond_t finished;
+    pthread_t thread;
+    bool threaded;
     bool done;
     bool dropped;
 };
@@ -45,9 +47,8 @@ static struct task *start(void (*work)(void *), void *context, bool or_run)
     pthread_condattr_init(&monotonic);
     pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
     pthread_cond_init(&task->finished, &monotonic);
-    pthread_t thread;
-    if (pthread_create(&thread, NULL, run, task) == 0) {
-        pthread_detach(thread);
+    if (pthread_create(&task->thread, NULL, run, task) == 0) {
+        task->threaded = true;
     } else if (or_run) {
         work(context);
         task->done = true;
@@ -90,7 +91,12 @@ void task_drop(struct task **task, void (*release)(void *))
     own->release = release;
     own->dropped = true;
     bool done = own->done;
+    if (!done)
+        pthread_detach(own->thread);
     pthread_mutex_unlock(&own->lock);
-    if (done)
-        destroy(own);
+    if (!done)
+        return;
+    if (own->threaded) /* a thread that is still exiting may hold a lock when the caller forks */
+        pthread_join(own->thread, NULL);
+    destroy(own);
 }

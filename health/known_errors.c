@@ -217,33 +217,47 @@ char *known_error_without(const char *advice, const struct strv *in_force)
 static const struct {
     int codes[8]; /* ends in 0 */
     const char *advice;
+    const char *finding; /* if the GPU is unfit for the next job */
 } xids[] = {
     {{13, 31},
      "a kernel made an illegal access, usually a bug in the program; rerun with "
-     "CUDA_LAUNCH_BLOCKING=1"},
-    {{43}, "a process's work was stopped after its own fault; the GPU is healthy"},
+     "CUDA_LAUNCH_BLOCKING=1",
+     NULL},
+    {{43}, "a process's work was stopped after its own fault; the GPU is healthy", NULL},
     {{45},
      "the driver ended a process's work; if another Xid came first, follow the advice for that "
-     "one; if not, and the process was not killed, have the fabric manager restarted"},
-    {{48, 95, 140, 171, 172}, "an uncorrectable memory error; the GPU needs a reset"},
-    {{94}, "an uncorrectable memory error that was contained; restart the job"},
-    {{63, 92}, "the GPU's memory is degrading; have the GPU reset when convenient, and monitor it"},
-    {{64}, "a bad memory row could not be remapped; have the GPU reset, and perhaps replaced"},
-    {{74}, "an NVLink error; have the GPU reset, and its links checked"},
+     "one; if not, and the process was not killed, have the fabric manager restarted",
+     NULL},
+    {{48, 95, 140, 171, 172}, "an uncorrectable memory error; the GPU needs a reset", "gpu.ecc"},
+    {{94}, "an uncorrectable memory error that was contained; restart the job", NULL},
+    {{63, 92},
+     "the GPU's memory is degrading; have the GPU reset when convenient, and monitor it",
+     NULL},
+    {{64},
+     "a bad memory row could not be remapped; have the GPU reset, and perhaps replaced",
+     "gpu.remap"},
+    {{74}, "an NVLink error; have the GPU reset, and its links checked", "gpu.nvlink"},
     {{144, 145, 146, 147, 148, 149, 150},
-     "an NVLink error; dmesg says whether it was fatal, and if so the GPU needs a reset"},
-    {{109}, "the GPU did not switch between contexts in time; it needs a reset"},
-    {{154}, "the driver now asks for a recovery action, which gpulaunch check shows"},
+     "an NVLink error; dmesg says whether it was fatal, and if so the GPU needs a reset",
+     NULL},
+    {{109}, "the GPU did not switch between contexts in time; it needs a reset", NULL},
+    {{154}, "the driver now asks for a recovery action, which gpulaunch check shows", NULL},
     {{79},
-     "the GPU has fallen off the bus; the node needs a reboot, and a check of power and cooling"},
-    {{119, 120}, "the GPU's system processor (GSP) failed; the GPU needs a reset"},
+     "the GPU has fallen off the bus; the node needs a reboot, and a check of power and cooling",
+     "gpu.lost"},
+    {{119, 120}, "the GPU's system processor (GSP) failed; the GPU needs a reset", "gpu.recovery"},
 };
 
-const char *known_error_xid(long long xid)
+const char *known_error_xid(long long xid, const char **finding)
 {
-    for (size_t i = 0; i < COUNT_OF(xids); i++)
-        for (const int *code = xids[i].codes; *code; code++)
-            if (*code == xid)
+    *finding = NULL;
+    for (size_t i = 0; i < COUNT_OF(xids); i++) {
+        for (const int *code = xids[i].codes; *code; code++) {
+            if (*code == xid) {
+                *finding = xids[i].finding;
                 return xids[i].advice;
+            }
+        }
+    }
     return "a fault that the driver reports; see dmesg and NVIDIA's Xid catalog";
 }

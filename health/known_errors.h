@@ -26,5 +26,6 @@ const struct known_error *known_error_find(const char *text);
 enum secondary_error known_error_secondary(const char *text);
 /* `advice` without the parts that name one of these settings, such as NAME=VALUE or an option. */
 char *known_error_without(const char *advice, const struct strv *in_force);
-/* What an Xid code of the NVIDIA driver means, and what to do. */
-const char *known_error_xid(long long xid);
+/* What an Xid code of the NVIDIA driver means, and what to do. `finding` gets the id of the
+ * finding that it amounts to, or NULL if the GPU may still be used. */
+const char *known_error_xid(long long xid, const char **finding);

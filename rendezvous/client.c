@@ -66,6 +66,14 @@ static void handle_round_message(struct client *client, const char *kind, const 
     }
 }
 
+static void send_bad_nodes(struct client *client)
+{
+    while (client->connection.link && client->bad_nodes_sent < json_array_size(client->bad_nodes))
+        link_send(
+            client->connection.link, "bad",
+            json_pack("{sO}", "node", json_array_get(client->bad_nodes, client->bad_nodes_sent++)));
+}
+
 static void handle_message(struct client *client, json_t *message)
 {
     const char *kind = field_text(message, "is");
@@ -73,6 +81,10 @@ static void handle_message(struct client *client, json_t *message)
         handle_pong(client, message);
     } else if (strcmp(kind, "notice") == 0 && !client->quitting) {
         client->connection.notice(field_text(message, "text"), field_bool(message, "warning"));
+    } else if (strcmp(kind, "bad") == 0) {
+        send_bad_nodes(client);
+        client->bad_nodes_sent +=
+            array_add_once(client->bad_nodes, json_object_get(message, "node"));
     } else if (strcmp(kind, "start") == 0 && !client->start) {
         client->start = json_incref(message);
         fields_read(&client->membership, (struct field[])MEMBERSHIP_FIELDS, message);
@@ -92,8 +104,11 @@ static void lose_endpoint(struct client *client, const char *why)
     AUTO_FREE char *text =
         xformat("%s at %s %s\nthe job cannot continue without it",
                 rdzv->is_static ? "node 0" : "the endpoint's node", endpoint, why);
-    client->state.cut_off = !rdzv->is_static && !client->state.over;
+    bool is_cause = !client->state.over;
+    client->state.cut_off = !rdzv->is_static && is_cause;
     give_up(client, text);
+    if (is_cause)
+        client->ending.host = xstrdup(client->connection.endpoint_name);
 }
 
 static void check_silence(struct client *client)
@@ -150,6 +165,7 @@ static void send_ready(struct client *client)
 {
     if (!client->ready || client->sent_ready || !client->connection.link || is_connecting(client))
         return;
+    send_bad_nodes(client);
     link_send(client->connection.link, "ready", NULL);
     client->sent_ready = true;
 }
@@ -168,6 +184,7 @@ void client_step(struct client *client, double now)
     if (result == CONNECT_WELCOMED) {
         client->reachable_at = client->pinged_at = connection->joined_at;
         client->awaits_pong = client->sent_ready = false;
+        client->bad_nodes_sent = 0;
     }
     send_ready(client);
     if (connection->link)
@@ -199,12 +216,14 @@ void client_ready(struct client *client)
 
 void client_send(struct client *client, const char *kind, json_t *fields)
 {
+    send_bad_nodes(client);
     json_object_set_new(fields, "round", json_integer(client->membership.round));
     link_send(client->connection.link, kind, fields);
 }
 
 void client_quit(struct client *client, const char *why, bool failed)
 {
+    send_bad_nodes(client);
     if (!client->quitting)
         link_send(client->connection.link, "quit",
                   json_pack("{so sb}", "why", encode_text(why), "unfit", failed));

@@ -20,6 +20,9 @@ struct client {
     struct silence silence;
     bool writing; /* set by the owner: its ranks have been told to stop, and are saving */
 
+    json_t *bad_nodes; /* the owner's array, or NULL; the endpoint shares its items with all */
+    size_t bad_nodes_sent;
+
     double clock_offset; /* the endpoint's clock_now minus ours */
     double clock_error;
 

@@ -108,12 +108,13 @@ static void send_join(struct connection *connection)
     connection->sent_join = true;
     connection->joined_at = connection->now;
     link_send(connection->call, "join",
-              json_pack("{sI so ss so sb si si si si so so}", "uid", (json_int_t)geteuid(), "user",
-                        encode_text(user_name(geteuid()).text), "purpose", rdzv->purpose, "run_id",
-                        encode_text(rdzv->run_id), "static", rdzv->is_static, "least", rdzv->least,
-                        "most", rdzv->most, "node_rank", rdzv->node_rank, "ranks",
+              json_pack("{sI so ss so sb si si si si so so so sI}", "uid", (json_int_t)geteuid(),
+                        "user", encode_text(user_name(geteuid()).text), "purpose", rdzv->purpose,
+                        "run_id", encode_text(rdzv->run_id), "static", rdzv->is_static, "least",
+                        rdzv->least, "most", rdzv->most, "node_rank", rdzv->node_rank, "ranks",
                         rdzv->local_ranks, "host", encode_text(host_name()), "local_addr",
-                        encode_text(rdzv->local_addr)));
+                        encode_text(rdzv->local_addr), "script", encode_text(rdzv->script),
+                        "checksum", (json_int_t)rdzv->script_checksum));
 }
 
 static void handle_welcome(struct connection *connection, const json_t *welcome)
@@ -123,6 +124,8 @@ static void handle_welcome(struct connection *connection, const json_t *welcome)
     connection->call = NULL;
     connection->link->wire.limit = WIRE_MESSAGE_MAX;
     rdzv->port = connection->port;
+    free(connection->endpoint_name);
+    connection->endpoint_name = xstrndup(field_text(welcome, "host"), 64);
     rdzv->silence = field_number(welcome, "silence");
     rdzv->link_timeout = field_number(welcome, "link_timeout");
     int restarts = (int)field_int(welcome, "max_restarts");
@@ -280,4 +283,5 @@ void connect_close(struct connection *connection)
     free(connection->last_tried);
     free(connection->cannot_listen);
     free(connection->failure);
+    free(connection->endpoint_name);
 }

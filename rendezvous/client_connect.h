@@ -14,6 +14,7 @@ struct connection {
     struct server *server; /* if this is the endpoint */
     struct link *link;     /* NULL before this node has joined, and after the link is lost */
     double joined_at;      /* when it asked to join */
+    char *endpoint_name;   /* its host's, once it has welcomed this node */
     char *failure;
 
     struct resolver *resolver;

@@ -6,6 +6,8 @@
 #include <sys/socket.h>
 
 #define CHECK_EVERY 0.2
+#define MOST_BAD_NODES 256
+#define LONGEST_BAD_NODE 1024
 #define SECONDS_TO_JOIN 15
 #define SECONDS_OF_WRITING 5 /* how long one ping's "writing" stays valid */
 #define SECONDS_TO_KILL 2    /* for a node to kill its ranks after it loses its link */
@@ -67,6 +69,14 @@ static void handle_member_message(struct server *server, struct peer *peer, cons
     }
 }
 
+static void share_bad_node(struct server *server, json_t *node)
+{
+    if (json_is_object(node) && json_dumpb(node, NULL, 0, JSON_COMPACT) <= LONGEST_BAD_NODE &&
+        json_array_size(server->bad_nodes) < MOST_BAD_NODES &&
+        array_add_once(server->bad_nodes, node))
+        server_broadcast(server, TO_ALL, "bad", json_pack("{sO}", "node", node));
+}
+
 static void handle_message(struct server *server, struct peer *peer, const json_t *message)
 {
     const char *kind = field_text(message, "is");
@@ -82,6 +92,8 @@ static void handle_message(struct server *server, struct peer *peer, const json_
                             server->now < server->writing_until));
     } else if (strcmp(kind, "ready") == 0) {
         round_ready(&server->round, (size_t)peer->slot);
+    } else if (strcmp(kind, "bad") == 0) {
+        share_bad_node(server, json_object_get(message, "node"));
     } else if (strcmp(kind, "quit") == 0) {
         handle_leave(server, peer, field_bool(message, "unfit") ? LEAVE_FAILED : LEAVE_CLEAN,
                      field_text(message, "why"));
@@ -239,6 +251,7 @@ struct server *server_open(const struct rdzv_settings *rdzv, struct port port,
                               .port = port,
                               .now = now,
                               .exchanges = json_object(),
+                              .bad_nodes = json_array(),
                               .members_at = now};
     server->listener = listener_open(take_fd(&server->port.socket));
     round_open(&server->round, rdzv, now);
@@ -283,6 +296,7 @@ void server_close(struct server **at)
     close_at(&server->epoll);
     round_free(&server->round);
     json_decref(server->exchanges);
+    json_decref(server->bad_nodes);
     strv_free(&server->warnings);
     free(server->members);
     free((void *)server->peers);

@@ -130,6 +130,26 @@ static char *find_mismatch(const struct server *server, const json_t *join)
     return NULL;
 }
 
+/* Only a warning: under torchrun too, nodes may run different scripts on purpose. */
+static void compare_scripts(struct server *server, const struct peer *peer, const json_t *join)
+{
+    const struct rdzv_settings *rdzv = server->rdzv;
+    json_auto_t *ours = encode_text(rdzv->script);
+    json_int_t checksum = field_int(join, "checksum");
+    AUTO_FREE char *text = NULL;
+    if (rdzv->script && !json_equal(ours, json_object_get(join, "script")))
+        text = xformat("%s runs %.100s, but %s runs %.100s; if these are two jobs, stop them, and "
+                       "give each its own --rdzv-id and port",
+                       peer->name, field_text(join, "script"), host_name(), rdzv->script);
+    else if (checksum > 0 && rdzv->script_checksum > 0 && checksum != rdzv->script_checksum)
+        text =
+            xformat("%.100s on %s differs from that on %s; copy the same file to all nodes, or if "
+                    "these are two jobs, give each its own --rdzv-id and port",
+                    rdzv->script, peer->name, host_name());
+    if (text)
+        warn_once(server, text, true);
+}
+
 static void admit_peer(struct server *server, struct peer *peer, const json_t *join)
 {
     const struct rdzv_settings *rdzv = server->rdzv;
@@ -140,8 +160,12 @@ static void admit_peer(struct server *server, struct peer *peer, const json_t *j
     peer->local_addr = xstrndup(field_text(join, "local_addr"), 255);
     peer->link->wire.limit = WIRE_MESSAGE_MAX;
     link_send(peer->link, "welcome",
-              json_pack("{sf sf si}", "silence", rdzv->silence, "link_timeout", rdzv->link_timeout,
-                        "max_restarts", rdzv->max_restarts));
+              json_pack("{so sf sf si}", "host", encode_text(host_name()), "silence", rdzv->silence,
+                        "link_timeout", rdzv->link_timeout, "max_restarts", rdzv->max_restarts));
+    for (size_t i = 0; i < json_array_size(server->bad_nodes); i++)
+        link_send(peer->link, "bad",
+                  json_pack("{sO}", "node", json_array_get(server->bad_nodes, i)));
+    compare_scripts(server, peer, join);
     if (holder < 0)
         return;
     /* Under c10d torchrun ignores the option, so commands that repeat it do run there. */

@@ -35,6 +35,7 @@ struct server {
     struct peer **peers;
     size_t count;
     json_t *exchanges; /* by key: {"posts", "count"}, or true once it is answered */
+    json_t *bad_nodes; /* all that any node has reported */
     bool quiet;
     double writing_until; /* some node's ranks are saving their work */
     struct strv warnings;

@@ -22,7 +22,9 @@ struct rdzv_settings {
     int is_host;      /* -1 to find out */
     int node_rank;    /* -1 for any */
     int local_ranks;
-    const char *local_addr; /* NULL for the one that the links use */
+    const char *script;      /* its name without a folder; NULL for none */
+    int64_t script_checksum; /* 0 for none */
+    const char *local_addr;  /* NULL for the one that the links use */
     double dial_timeout;
 
     /* The endpoint's values apply to the whole job. */

@@ -14,19 +14,17 @@ static int number(char *const *env, const char *name)
     return text && parse_int(text, 0, INT_MAX, &value) ? value : -1;
 }
 
-static bool mentions(char *const *env, const char *name, const char *word)
+static int count_items(char *const *env, const char *name)
 {
-    return env_get(env, name) && strstr(env_get(env, name), word);
+    AUTO_STRV struct strv items = strv_split(env_get(env, name) ? env_get(env, name) : "", ",");
+    return (int)items.count;
 }
 
-/* Then a task cannot open the others' GPUs, so each must start its own ranks. */
-static bool gpus_are_bound(char *const *env)
+/* Goes by the effect, since srun has many options that bind, and exports few of them. */
+static bool is_bound(char *const *env)
 {
-    if (mentions(env, "SLURM_GPU_BIND", "none") || mentions(env, "SLURM_TRES_BIND", "gpu:none"))
-        return false;
-    return env_get(env, "SLURM_GPUS_PER_TASK") || mentions(env, "SLURM_TRES_PER_TASK", "gpu") ||
-           mentions(env, "SLURM_TRES_BIND", "per_task") ||
-           mentions(env, "SLURM_GPU_BIND", "per_task");
+    int own = count_items(env, "SLURM_STEP_GPUS");
+    return own > 0 && own < number(env, "SLURM_GPUS_ON_NODE");
 }
 
 #define LONGEST_NAME 255
@@ -103,44 +101,50 @@ bool hostlist_expand(const char *list, size_t most, struct strv *names)
     return names->count > 0;
 }
 
-int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct error *err)
+/* A heterogeneous step sorts its list, but numbers SLURM_NODEID by component. So go by name. */
+static void read_nodes(struct slurm_job *job, char *const *env)
 {
-    *step = (struct slurm_step){.launchers = number(env, "SLURM_STEP_NUM_NODES")};
-    int job = number(env, "SLURM_JOB_ID");
-    int part = number(env, "SLURM_STEP_ID"); /* a batch or interactive step's is out of range */
-    int tasks = number(env, "SLURM_STEP_NUM_TASKS");
-    const char *list = env_get(env, "SLURM_STEP_NODELIST");
-    if (job < 0 || part < 0 || !list || env_get(env, "SLURM_PTY_PORT"))
-        return 0;
-    step->role = pid && number(env, "SLURM_TASK_PID") == pid ? SLURM_LAUNCHER : SLURM_WRAPPED;
-    step->rank = number(env, "SLURM_PROCID");
-    if (step->role == SLURM_WRAPPED)
-        return 0;
-    AUTO_STRV struct strv nodes = {0};
-    if (!hostlist_expand(list, MAX_NODES, &nodes))
-        return FAIL(err, EXIT_USAGE,
-                    "SLURM_STEP_NODELIST='%.200s' is not a list of up to %d nodes; give --nnodes, "
-                    "--node-rank and --master-addr",
-                    list, MAX_NODES);
-    bool bound = gpus_are_bound(env) && tasks > (int)nodes.count;
-    step->launchers = bound ? tasks : (int)nodes.count;
-    step->rank = number(env, bound ? "SLURM_PROCID" : "SLURM_NODEID");
-    if (step->rank < 0 || step->rank >= step->launchers || step->launchers > MAX_NODES)
-        return FAIL(
-            err, EXIT_USAGE,
-            "Slurm's variables give this task no valid node rank among %d launchers (at most %d); "
-            "give --nnodes, --node-rank and --master-addr",
-            step->launchers, MAX_NODES);
-    step->crowded = !bound && tasks > step->launchers;
-    if (!bound && number(env, "SLURM_LOCALID") > 0)
-        step->role = SLURM_IDLE_TASK;
-    snprintf(step->id.text, sizeof step->id.text, "%d.%d", job, part);
-    snprintf(step->host, sizeof step->host, "%s", nodes.items[0]);
-    step->port = FIRST_PORT + (SLURM_PORT_CHOICES * (int)((job + (97LL * part)) % PORT_SLOTS));
-    return 0;
+    AUTO_STRV struct strv list = {0};
+    AUTO_STRV struct strv names = {0};
+    job->node = -1;
+    job->step_nodes = 1;
+    if (!hostlist_expand(env_get(env, "SLURM_STEP_NODELIST"), MAX_NODES, &list))
+        return;
+    const char *own = env_get(env, "SLURMD_NODENAME");
+    int by_number = number(env, "SLURM_NODEID");
+    for (size_t i = 0; i < list.count; i++) {
+        if (i && strcmp(list.items[i], list.items[i - 1]) == 0) /* two components share it */
+            continue;
+        job->node = own && strcmp(own, list.items[i]) == 0 ? (int)names.count : job->node;
+        strv_add(&names, list.items[i]);
+    }
+    job->step_nodes = (int)names.count;
+    job->node = job->node < 0 && by_number < job->step_nodes ? by_number : job->node;
+    snprintf(job->host, sizeof job->host, "%s", names.items[0]);
 }
 
-bool slurm_is_task(enum slurm_role role)
+struct slurm_job slurm_read(char *const *env, bool in_step)
 {
-    return role == SLURM_LAUNCHER || role == SLURM_IDLE_TASK;
+    int id = number(env, "SLURM_JOB_ID");
+    int step = number(env, "SLURM_STEP_ID"); /* a batch or interactive step's is out of range */
+    if (id < 0)
+        return (struct slurm_job){0};
+    struct slurm_job job = {.nodes = number(env, "SLURM_JOB_NUM_NODES"),
+                            .cpus = number(env, "SLURM_CPUS_ON_NODE")};
+    job.nodes = job.nodes < 1 ? 1 : job.nodes;
+    if (!in_step || step < 0 || !env_get(env, "SLURM_STEP_NODELIST"))
+        return job;
+    read_nodes(&job, env);
+    job.nodes = job.nodes < job.step_nodes ? job.step_nodes : job.nodes;
+    job.tasks = number(env, "SLURM_STEP_NUM_TASKS");
+    job.tasks = job.tasks < job.step_nodes ? job.step_nodes : job.tasks;
+    job.task = number(env, "SLURM_PROCID");
+    job.first_on_node = number(env, "SLURM_LOCALID") <= 0;
+    job.bound = job.tasks > job.step_nodes && is_bound(env);
+    /* A task that is alone on its node shows no sign of a binding that those elsewhere have. */
+    job.may_be_bound = job.tasks > job.step_nodes &&
+                       (env_get(env, "SLURM_STEP_GPUS") || env_get(env, "SLURM_HET_SIZE"));
+    snprintf(job.id.text, sizeof job.id.text, "%d.%d", id, step);
+    job.port = FIRST_PORT + (SLURM_PORT_CHOICES * (int)((id + (97LL * step)) % PORT_SLOTS));
+    return job;
 }

@@ -1,33 +1,31 @@
-/* Reads the job's layout from srun's variables. No I/O. */
+/* Reads what Slurm has allocated and started from its variables. No I/O. */
 #pragma once
 
 #include "base/strv.h"
 #include "base/text.h"
 
-enum slurm_role {
-    SLURM_NONE = 0,  /* no step, or an interactive one */
-    SLURM_WRAPPED,   /* started by one of srun's tasks, which may run many separate jobs */
-    SLURM_LAUNCHER,  /* a task that starts ranks */
-    SLURM_IDLE_TASK, /* a further task on a node whose GPUs the first task takes */
-};
-
 /* Another job on the node may have the first. */
 #define SLURM_PORT_CHOICES 4
 
-struct slurm_step {
-    enum slurm_role role;
+/* A zeroed struct means that there is no Slurm job. */
+struct slurm_job {
+    int nodes;
+    int cpus; /* on this node; -1 if unknown */
+
+    /* The step of srun. Without one, `tasks` is 0. */
     struct label id;
-    int launchers;
-    int rank;
-    char host[256];
+    int tasks, task;
+    int step_nodes;
+    int node;       /* this node's place in the step's list; -1 if the variables do not give it */
+    char host[256]; /* the first in that list */
     int port;
-    bool crowded; /* it shares the node's CPUs with idle tasks */
+    bool first_on_node;
+    bool bound;        /* this task has only some of the step's GPUs on its node */
+    bool may_be_bound; /* some task of the step may have; all tasks get the same value */
 };
 
-int slurm_read(struct slurm_step *step, char *const *env, pid_t pid, struct error *err);
-
-/* Whether this process is one of srun's own tasks. */
-bool slurm_is_task(enum slurm_role role);
+/* `in_step` is false where a step's variables are only inherited, as in a batch script. */
+struct slurm_job slurm_read(char *const *env, bool in_step);
 
 /* Expands a list of nodes, such as "gpu[01-03,07],rack[1-2]n[1-4]", since containers have no
  * scontrol. Fails on a list that is malformed, empty, or longer than `most`. */

@@ -1,11 +1,13 @@
 """Training that survives a killed rank: it resumes from its last checkpoint, and ends with the
-same weights as a run that never failed.
+same weights as a run that never failed. On SIGTERM it saves once more, and stops.
 
 gpulaunch --nproc-per-node 2 --max-restarts 3 samples/resume_ddp.py --checkpoint run.pt
 """
 
 import argparse
 import os
+import signal
+import threading
 
 import torch
 import torch.distributed as dist
@@ -33,18 +35,32 @@ def load(trainer: Trainer, path: str) -> int:
     return int(state["step"])
 
 
+def any_rank(trainer: Trainer, value: bool) -> bool:
+    count = torch.tensor([int(value)], device=trainer.device)
+    dist.all_reduce(count)
+    return bool(count.item())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--checkpoint", required=True)
     parser.add_argument("--steps", type=int, default=400)
     args = parser.parse_args()
 
+    # The handler only notes the signal: it may come in the middle of a step, or of a save.
+    told_to_stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: told_to_stop.set())
+
     trainer = Trainer()
     for step in range(load(trainer, args.checkpoint) + 1, args.steps + 1):
         loss = trainer.step(step)
-        if dist.get_rank() == 0 and (step % 20 == 0 or step == args.steps):
+        # The ranks get the signal at different moments, but must stop after the same step.
+        stopping = any_rank(trainer, told_to_stop.is_set())
+        if dist.get_rank() == 0 and (stopping or step % 20 == 0 or step == args.steps):
             save(trainer, step, args.checkpoint)
             print(f"step {step}: loss {loss:.4f}, saved")
+        if stopping:
+            break
     trainer.finish()
 
 

@@ -68,8 +68,9 @@ void check_gpus(struct findings *findings, const struct facts *facts);
 /* `ranks` holds the results of a probe on `gpus`, with readings taken under load. */
 void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
                            const struct rank_result *ranks);
-/* Adds two lines for each fault that the driver reports of its memory or its fabric. */
-void check_describe_faults(struct text *text, const struct gpu *gpu);
+/* Adds two lines for each fault that the driver reports of its memory or its fabric. Gives the id
+ * of a finding by which the card itself fails, or NULL. */
+const char *check_describe_faults(struct text *text, const struct gpu *gpu);
 void check_software(struct findings *findings, const struct facts *facts);
 /* Whether find_libraries.py found a torch that was built without CUDA. */
 bool check_torch_lacks_cuda(const struct libraries *libraries);

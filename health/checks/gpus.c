@@ -107,8 +107,9 @@ static char *fix_for(const struct rule *rule, const struct gpu *gpu)
                   : xstrdup(rule->fix);
 }
 
-void check_describe_faults(struct text *text, const struct gpu *gpu)
+const char *check_describe_faults(struct text *text, const struct gpu *gpu)
 {
+    const char *failed = NULL;
     bool named[FINDING_COUNT] = {0};
     for (const struct rule *rule = rules; rule < rules + COUNT_OF(rules); rule++) {
         bool is_fault = rule->id == FIND_GPU_ECC || rule->id == FIND_GPU_REMAP ||
@@ -119,7 +120,10 @@ void check_describe_faults(struct text *text, const struct gpu *gpu)
         AUTO_FREE char *fix = fix_for(rule, gpu);
         text_item(text, "\n", "%s: %s (%s)\nnext: %s", gpu_label(gpu).text, rule->seen,
                   finding_ids[rule->id], fix);
+        if (!failed && rule->status == STATUS_FAIL && rule->id != FIND_DRIVER_FABRIC)
+            failed = finding_ids[rule->id];
     }
+    return failed;
 }
 
 /* `ranks`, if not NULL, holds a probe's readings for each GPU. */

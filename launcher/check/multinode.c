@@ -1,6 +1,7 @@
 #include "launcher/check/multinode.h"
 
 #include "base/host.h"
+#include "launcher/check/bad_nodes.h"
 #include "launcher/check/multinode_steps.h"
 #include "launcher/process/loop.h"
 #include "launcher/process/supervisor.h"
@@ -28,7 +29,7 @@ static bool is_bad(void *context, struct node_set nodes)
     return result.status != PROBE_PASSED || result.busbw < check->least_busbw;
 }
 
-static void narrow(struct multinode_check *check, struct text *report)
+static void narrow(struct multinode_check *check, enum finding_id finding, struct text *report)
 {
     struct cluster *cluster = check->cluster;
     check->at_fault = narrow_nodes(node_count(check), is_bad, check);
@@ -40,8 +41,12 @@ static void narrow(struct multinode_check *check, struct text *report)
                 : "no single node causes the fault");
         return;
     }
-    if (check->at_fault == cluster_membership(cluster)->node_rank)
+    const struct local_check *local = check->local;
+    if (check->at_fault == cluster_membership(cluster)->node_rank) {
+        bad_nodes_add(local->bad_nodes, finding_ids[finding], &local->plan.gpus,
+                      local->config->env);
         cluster_post(cluster, "at-fault", json_pack("{so}", "host", encode_text(host_name())), 1);
+    }
     json_auto_t *name = cluster_await(cluster, "at-fault", check->err);
     text_printf(report, "\nthe fault is in node %d (%s): the other nodes pass without it",
                 check->at_fault, field_text(name, "host"));
@@ -107,7 +112,7 @@ static void check_bandwidth(struct multinode_check *check, const struct probe_re
     else
         text_printf(&text, ", while two of them give %.2f GB/s", pair);
     check->least_busbw = fmin(missed ? floor : pair / SLOW_FACTOR, 1.5 * result->busbw);
-    narrow(check, &text);
+    narrow(check, FIND_CLUSTER_BANDWIDTH, &text);
     finding_note(findings, FIND_CLUSTER_BANDWIDTH, missed ? STATUS_FAIL : STATUS_WARN,
                  check->at_fault < 0 ? FIX_THE_NETWORK : FIX_THE_NODE, "%s", text.data);
 }
@@ -118,7 +123,7 @@ static void run_allreduce(struct multinode_check *check, struct findings *findin
     if (result.status != PROBE_PASSED)
         try_link_interface(check, &result);
     if (result.status != PROBE_PASSED && !check->through_torch && check->facts.torch &&
-        result.failure && !strstr(result.failure, "wrong sum")) {
+        result.status != PROBE_WRONG_SUM) {
         check->through_torch = true;
         check->through_torch = passes_now(check, &result);
     }
@@ -134,9 +139,10 @@ static void run_allreduce(struct multinode_check *check, struct findings *findin
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "the all-reduce across %d nodes failed: %.2500s", node_count(check),
                 result.failure ? result.failure : "");
+    check->wrong_sums = result.status == PROBE_WRONG_SUM;
     /* A job that starts anyway should not wait for more timeouts. */
     if (result.status != PROBE_HUNG || check->facts.must_pass)
-        narrow(check, &text);
+        narrow(check, FIND_CLUSTER_SUMS, &text);
     FAULT(findings, CLUSTER_SUMS, check->at_fault < 0 ? FIX_THE_NETWORK : FIX_THE_NODE, "%s",
           text.data);
     SKIP(findings, CLUSTER_BANDWIDTH, "see cluster.sums");
@@ -194,6 +200,7 @@ static int review(const struct multinode_check *check, const struct findings *fi
                   bool on_gpus)
 {
     const struct node_facts *facts = &check->facts;
+    bool must_pass = facts->must_pass || (facts->must_be_right && check->wrong_sums);
     for (int id = 0; id < FINDING_COUNT; id++) {
         const struct finding *finding = &findings->items[id];
         bool skipped = id == FIND_CLUSTER_SUMS && finding->status == STATUS_SKIP &&
@@ -203,7 +210,7 @@ static int review(const struct multinode_check *check, const struct findings *fi
         AUTO_FREE char *text =
             skipped ? xformat("no all-reduce was run across the nodes: %s", finding->summary.data)
                     : xformat("%s\nnext: %s", finding->summary.data, finding->fix.data);
-        if ((finding->status == STATUS_FAIL && facts->must_pass) ||
+        if ((finding->status == STATUS_FAIL && must_pass) ||
             (skipped ? facts->needs_sums : facts->strict)) {
             error_set(check->err, EXIT_SETUP,
                       "check failed: %.3500s\nno rank was started; --no-check starts them anyway",
@@ -228,6 +235,7 @@ int multinode_check_launch(struct cluster *cluster, const struct local_check *lo
     struct findings findings = {0};
     struct multinode_check check = {cluster, local, interfaces, .at_fault = -1, .err = err};
     check.facts.must_pass = allocation->chosen || fatal_option(config, true);
+    check.facts.must_be_right = allocation->allocated;
     check.facts.strict = fatal_option(config, false) != NULL;
     check.facts.needs_sums = on_gpus && fatal_option(config, true);
     int result = run(&check, &findings) < 0 ? -1 : review(&check, &findings, on_gpus);

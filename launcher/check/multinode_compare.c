@@ -13,9 +13,10 @@ static bool may_differ_by_node(const char *name)
 
 #define FACT(member) FIELD(node_facts, member)
 static const struct field fields[] = {
-    FACT(host),      FACT(versions),   FACT(gpus),        FACT(torch),    FACT(needs_torch),
-    FACT(must_pass), FACT(strict),     FACT(needs_sums),  FACT(thorough), FACT(min_busbw),
-    FACT(faults),    FACT(gpu_counts), FACT(differences), FACT(lacking),  {0}};
+    FACT(host),        FACT(versions),    FACT(gpus),          FACT(torch),
+    FACT(needs_torch), FACT(must_pass),   FACT(must_be_right), FACT(strict),
+    FACT(needs_sums),  FACT(thorough),    FACT(min_busbw),     FACT(faults),
+    FACT(gpu_counts),  FACT(differences), FACT(lacking),       {0}};
 
 int multinode_compare(struct multinode_check *check)
 {
@@ -107,6 +108,7 @@ json_t *multinode_reduce_facts(const json_t *posts)
         all.torch &= own.torch;
         all.needs_torch |= own.needs_torch;
         all.must_pass |= own.must_pass;
+        all.must_be_right |= own.must_be_right;
         all.strict |= own.strict;
         all.needs_sums |= own.needs_sums;
         all.thorough |= own.thorough;

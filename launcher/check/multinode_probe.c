@@ -86,10 +86,11 @@ static void take_part(struct relay *relay)
                                       host_name(), result.failure ? result.failure : "");
     double seconds = result.algbw > 0 ? (double)result.bytes / result.algbw / 1e9 : 0;
     cluster_post(cluster, key_of(relay, "probe", 0).text,
-                 passed ? json_pack("{sI si sf}", "bytes", (json_int_t)result.bytes, "ranks",
-                                    (int)plan.gpus.count, "seconds", seconds)
-                        : json_pack("{sb so}", "hung", result.status == PROBE_HUNG, "failure",
-                                    encode_text(failure)),
+                 passed
+                     ? json_pack("{sI si sf}", "bytes", (json_int_t)result.bytes, "ranks",
+                                 (int)plan.gpus.count, "seconds", seconds)
+                     : json_pack("{sb sb so}", "hung", result.status == PROBE_HUNG, "wrong",
+                                 result.status == PROBE_WRONG_SUM, "failure", encode_text(failure)),
                  passed ? relay->nodes : 1);
 }
 
@@ -117,9 +118,9 @@ struct probe_result multinode_probe(struct multinode_check *check, struct node_s
     json_auto_t *answer = cluster_await(cluster, key_of(&relay, "probe", 0).text, check->err);
     if (!answer)
         return (struct probe_result){.status = PROBE_INTERRUPTED};
+    enum probe_status failed = field_bool(answer, "wrong") ? PROBE_WRONG_SUM : PROBE_ERROR;
     if (json_object_get(answer, "failure"))
-        return (struct probe_result){.status =
-                                         field_bool(answer, "hung") ? PROBE_HUNG : PROBE_ERROR,
+        return (struct probe_result){.status = field_bool(answer, "hung") ? PROBE_HUNG : failed,
                                      .failure = xstrdup(field_text(answer, "failure"))};
     struct probe_result result = {.status = PROBE_PASSED, .bytes = field_int(answer, "bytes")};
     probe_rate(&result, field_number(answer, "seconds"), field_number(answer, "ranks"));

@@ -13,10 +13,11 @@ struct node_facts {
     json_t *versions; /* and NCCL settings, by name */
     int gpus;         /* that have passed the node's own check */
     bool torch, needs_torch;
-    bool must_pass;  /* a failed all-reduce prevents the launch */
-    bool strict;     /* so does a warning */
-    bool needs_sums; /* and so does an all-reduce that could not be run */
-    bool thorough;   /* look for a slow node even without --min-busbw */
+    bool must_pass;     /* a failed all-reduce prevents the launch */
+    bool must_be_right; /* wrong sums do */
+    bool strict;        /* a warning does */
+    bool needs_sums;    /* an all-reduce that could not be run does */
+    bool thorough;      /* look for a slow node even without --min-busbw */
     double min_busbw;
     const char *faults; /* the ids of failed findings */
     /* Only in the answer. */
@@ -33,6 +34,7 @@ struct multinode_check {
     json_t *answer; /* owns the facts */
     bool through_torch;
     int probes;
+    bool wrong_sums;
     double least_busbw; /* while a slow node is looked for */
     int at_fault;       /* a node rank, or -1 */
     struct error *err;

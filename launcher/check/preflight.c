@@ -2,8 +2,10 @@
 
 #include "base/file.h"
 #include "health/checks/checks.h"
+#include "health/gpus/nvml.h"
 #include "health/gpus/visible.h"
 #include "health/probe/workaround.h"
+#include "launcher/check/bad_nodes.h"
 #include "launcher/gpus/query.h"
 #include "launcher/process/file_task.h"
 #include "launcher/process/supervisor.h"
@@ -152,6 +154,11 @@ static int warn_or_fail(const struct preflight *check, bool unmeasured, const ch
     return 0;
 }
 
+static void note_bad(const struct preflight *check, const char *finding, const struct gpu_set *gpus)
+{
+    bad_nodes_add(check->local->bad_nodes, finding, gpus, check->local->config->env);
+}
+
 static int without_gpus(const struct preflight *check)
 {
     const struct inventory *inventory = check->local->inventory;
@@ -281,7 +288,10 @@ static int accept_result(const struct preflight *check, const struct probe_resul
         which.data, result->busbw, result->algbw, method, time_taken(check).text);
     AUTO_FREE char *slow = xformat("%s reached %.2f GB/s (stage measure), below --min-busbw %g",
                                    which.data, result->busbw, floor);
-    return result->busbw < floor ? refuse(check, slow) : 0;
+    if (result->busbw >= floor)
+        return 0;
+    note_bad(check, finding_ids[FIND_ALLREDUCE_BANDWIDTH], gpus);
+    return refuse(check, slow);
 }
 
 static int reject_result(const struct preflight *check, const struct probe_result *result)
@@ -294,7 +304,10 @@ static int reject_result(const struct preflight *check, const struct probe_resul
     if (result->status == PROBE_INTERRUPTED)
         return warn_or_fail(check, true, "the all-reduce check was not finished: %s",
                             result->failure);
-    if (!check->allocation->chosen)
+    bool wrong = result->status == PROBE_WRONG_SUM;
+    if (wrong) /* an error or a hang may as well come from the job's settings */
+        note_bad(check, finding_ids[FIND_ALLREDUCE_SUMS], &check->local->plan.gpus);
+    if (!check->allocation->chosen && !(wrong && check->allocation->allocated))
         return warn_or_fail(check, true,
                             "the all-reduce check did not pass, which matters if this job uses "
                             "NCCL: %s\nthe check took %s",
@@ -316,21 +329,51 @@ static int probe(const struct preflight *check, struct strv *fixes)
     return accept_result(check, &result);
 }
 
+/* CUDA does not count a lost card, so the job would start on fewer GPUs than it was given. */
+static bool describe_lost(const struct preflight *check, struct text *faults)
+{
+    const struct inventory *inventory = check->local->inventory;
+    const char *given = env_get(check->local->config->env, "CUDA_VISIBLE_DEVICES");
+    AUTO_STRV struct strv entries = strv_split(given ? given : "", ",");
+    AUTO_GPU_SET struct gpu_set lost = {0};
+    if (!check->allocation->allocated || check->allocation->chosen ||
+        entries.count <= check->allocation->visible.count)
+        return false;
+    for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
+        if (!*gpu->fault || gpu->fault_code == NV_NO_PERMISSION)
+            continue;
+        gpu_set_add(&lost, gpu);
+        text_item(faults, "\n", "%s: %s (%s)\nnext: " LOST_FIX, gpu_label(gpu).text, gpu->fault,
+                  finding_ids[FIND_GPU_LOST]);
+    }
+    if (lost.count)
+        note_bad(check, finding_ids[FIND_GPU_LOST], &lost);
+    return lost.count > 0;
+}
+
 /* The all-reduce can pass on a card that the driver knows to be faulty. */
 static int review_health(const struct preflight *check)
 {
     const struct gpu_set *used = &check->allocation->used;
     AUTO_TEXT struct text faults = {0};
     AUTO_GPU_SET struct gpu_set cards = {0};
+    bool faulty = describe_lost(check, &faults);
     for (size_t i = 0; i < used->count; i++) {
         const struct gpu *card = used->gpus[i];
         while (card->is_slice) /* the inventory lists slices after their card */
             card--;
-        if (gpu_set_position(&cards, card) < 0) {
-            gpu_set_add(&cards, card);
-            check_describe_faults(&faults, card);
-        }
+        if (gpu_set_position(&cards, card) >= 0)
+            continue;
+        gpu_set_add(&cards, card);
+        const char *finding = check_describe_faults(&faults, card);
+        if (finding)
+            note_bad(check, finding, &(struct gpu_set){&card, 1});
+        faulty |= finding != NULL;
     }
+    if (faulty && check->allocation->allocated && check->config->enabled)
+        return FAIL(check->err, EXIT_SETUP,
+                    "check failed: %.3000s\nno rank was started; --no-check starts them anyway",
+                    faults.data);
     return faults.length ? warn_or_fail(check, false, "%.3000s", faults.data) : 0;
 }
 
@@ -359,12 +402,12 @@ static int read_libraries(const struct preflight *check, struct question *search
 static int run(const struct preflight *check, struct question *library_search, struct strv *fixes)
 {
     const struct local_check *local = check->local;
+    if (review_health(check) < 0)
+        return -1;
     if (review_visibility(check) < 0)
         return -1;
     if (!check->allocation->used.count)
         return without_gpus(check);
-    if (review_health(check) < 0)
-        return -1;
     if (choose_idle_gpus(check) < 0)
         return -1;
     if (!check->config->enabled)

@@ -1,5 +1,6 @@
 /* The check before the start. Unless forced, it runs nothing on a GPU that someone is using. It
- * stops a job only if NCCL cannot work on GPUs that the user chose, or a stated limit is missed. */
+ * stops a job only if NCCL cannot work on GPUs that the user chose, a GPU that Slurm chose is
+ * faulty or gives wrong sums, or a stated limit is missed. */
 #pragma once
 
 #include "launcher/check/local_check.h"

@@ -10,6 +10,7 @@
 #define SECONDS_TO_DISCONNECT 3
 #define SECONDS_TO_REPORT_FAILURE 30
 #define SECONDS_FOR_A_NAME 2
+#define SECONDS_FOR_SLURM 1 /* to send a signal to all nodes */
 
 struct cluster {
     struct client client;
@@ -32,11 +33,18 @@ static void on_readable(void *unused)
     (void)unused; /* waking the loop is enough: after_turn does the work */
 }
 
+/* If the other nodes heard of Slurm's signal from us first, their ranks would get it twice. */
+static double tell_of_stop_at(void)
+{
+    const struct stop_requests *stop = supervisor_stop_requests();
+    return stop->from_slurm ? stop->began + SECONDS_FOR_SLURM : -INFINITY;
+}
+
 static double after_turn(void *context)
 {
     struct cluster *cluster = context;
     int signal = supervisor_stop_requests()->first;
-    if (signal && !cluster->client.quitting) {
+    if (signal && !cluster->client.quitting && loop_now() >= tell_of_stop_at()) {
         AUTO_FREE char *why = xformat("was stopped by %s", signal_name(signal).text);
         client_quit(&cluster->client, why, false);
     }
@@ -44,14 +52,13 @@ static double after_turn(void *context)
     return client_next_step_in(&cluster->client);
 }
 
-struct cluster *cluster_open(const struct config *config, int ranks, server_reducer *reduce,
-                             struct error *err)
+struct cluster *cluster_open(const struct rdzv_settings *rdzv, json_t *bad_nodes,
+                             server_reducer *reduce, struct error *err)
 {
     struct cluster *cluster = xcalloc(1, sizeof *cluster);
     struct connection *connection = &cluster->client.connection;
-    *connection =
-        (struct connection){.rdzv = config->meeting.rdzv, .reduce = reduce, .notice = notice};
-    connection->rdzv.local_ranks = ranks;
+    *connection = (struct connection){.rdzv = *rdzv, .reduce = reduce, .notice = notice};
+    cluster->client.bad_nodes = bad_nodes;
     if (client_open(&cluster->client, loop_awake(), err) < 0) {
         cluster_close(&cluster);
         return NULL;
@@ -285,6 +292,8 @@ void cluster_close(struct cluster **at)
     if (!cluster)
         return;
     struct client *client = &cluster->client;
+    while (!client->quitting && supervisor_stop_requests()->from_slurm)
+        supervisor_wait(tell_of_stop_at());
     client_quit(client, "has left", false);
     /* Closing first could reset a connection, and the peer would lose the result. */
     double deadline = loop_now() + SECONDS_TO_DISCONNECT;

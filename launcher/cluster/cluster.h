@@ -13,9 +13,10 @@
 
 struct cluster;
 
-/* Begins to join, and does not wait. */
-struct cluster *cluster_open(const struct config *config, int ranks, server_reducer *reduce,
-                             struct error *err);
+/* Begins to join, and does not wait. `bad_nodes` is an array, or NULL. What any node adds to its
+ * own is added to that of all, before that node's next message. */
+struct cluster *cluster_open(const struct rdzv_settings *rdzv, json_t *bad_nodes,
+                             server_reducer *reduce, struct error *err);
 struct round_status cluster_state(const struct cluster *cluster);
 /* Includes the endpoint's values, once this node has joined. */
 const struct rdzv_settings *cluster_settings(const struct cluster *cluster);

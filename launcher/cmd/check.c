@@ -369,7 +369,7 @@ static int run(struct full_check *check, struct error *err)
     if (full_check_facts_read(&check->node, &check->findings, check->junit, err) < 0)
         return -1;
     if (config->meeting.rdzv.most > 1 &&
-        !(check->cluster = cluster_open(config, 1, nodes_reduce, err)))
+        !(check->cluster = cluster_open(&config->meeting.rdzv, NULL, nodes_reduce, err)))
         return -1;
     make_findings(check);
     return supervisor_check_stop(err) < 0 ? -1 : report(check, err);

@@ -17,5 +17,6 @@ static inline int command_supervise(const struct config *config,
                                     int (*work)(void *, struct error *), void *context)
 {
     return front_run(&(struct supervision){work, context, config->stop_signals,
-                                           config->longest_shutdown, config->env});
+                                           config->longest_shutdown, config->env,
+                                           config->meeting.slurmstepd});
 }

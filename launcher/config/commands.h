@@ -19,7 +19,7 @@ enum option_flag {
     HELP_TOO = 1 << 12,
     ALL_TOO =
         CHECK_TOO | EXEC_TOO | PS_TOO | LOGS_TOO | STACKS_TOO | STOP_TOO | CLEAN_TOO | HELP_TOO,
-    PLACES_NODES = 1 << 13, /* with it, srun's variables are not used */
+    PLACES_NODES = 1 << 13, /* with it, --scheduler auto does not use Slurm */
 };
 
 enum command {

@@ -15,6 +15,17 @@ enum program_kind { PROGRAM_SCRIPT = 0, PROGRAM_MODULE, PROGRAM_NATIVE };
 
 enum numa_mode { NUMA_NONE = 0, NUMA_NODE, NUMA_SOCKET, NUMA_EXCLUSIVE, NUMA_CORE_COMPLEX };
 
+enum slurm_role {
+    SLURM_NOT_USED = 0,
+    SLURM_LAUNCHER,  /* a task that starts ranks */
+    SLURM_IDLE_TASK, /* a further task, whose GPUs another task on its node takes */
+    SLURM_UNDECIDED, /* the tasks must first compare their GPUs; see launcher/cmd/srun_tasks.h */
+};
+
+#define IDLE_TASKS                                                                                 \
+    "srun has started several tasks for the same GPUs or node; the first starts the ranks, which " \
+    "get only its CPUs, and the others only wait; give srun --ntasks-per-node=1"
+
 struct meeting_config {
     /* On one node. */
     const char *address;  /* for MASTER_ADDR; NULL if none was given */
@@ -23,7 +34,10 @@ struct meeting_config {
 
     const char *run_id;        /* NULL for a new UUID */
     struct rdzv_settings rdzv; /* used only if rdzv.most is above 1 */
-    enum slurm_role slurm;
+
+    struct slurm_job slurm; /* also where it is not used */
+    enum slurm_role role;
+    pid_t slurmstepd; /* 0 unless it is known to be our ancestor */
 };
 
 #define MAX_LOCAL_RANKS 4096
@@ -124,4 +138,6 @@ struct options;
 /* Validates the options. The only file that it reads is the secret's. */
 int config_read(struct config *config, const struct options *options, const char *invoked_as,
                 char *const *env, struct error *err);
+/* Settles SLURM_UNDECIDED. `rank` is this task's among the launchers, or -1. */
+void config_place_task(struct config *config, int launchers, int rank);
 void config_free(struct config *config);

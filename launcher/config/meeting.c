@@ -1,15 +1,16 @@
-/* Reads the rendezvous options as torchrun does, or takes them from srun's variables. */
-#include "base/file.h"
+/* Reads the rendezvous options as torchrun does. What they leave out may come from Slurm. */
 #include "base/parse.h"
-#include "launcher/config/option_values.h"
+#include "launcher/config/scheduler.h"
 #include "rendezvous/address.h"
 
 #define STATIC_PORT 29500
 #define C10D_PORT 29400
 
-static void read_nodes(struct rdzv_settings *rdzv, struct reader *reader)
+static void read_nodes(struct rdzv_settings *rdzv, const struct placement *placement,
+                       struct reader *reader)
 {
-    const char *nodes = value_given(reader, OPT_NNODES) ? "" : "1";
+    AUTO_FREE char *placed = xformat("%d", placement->nodes);
+    const char *nodes = value_given(reader, OPT_NNODES) ? "" : placed;
     value_word(reader, OPT_NNODES, &nodes);
     const char *colon = strchr(nodes, ':');
     AUTO_FREE char *first = xstrndup(nodes, strcspn(nodes, ":"));
@@ -29,6 +30,12 @@ static void read_nodes(struct rdzv_settings *rdzv, struct reader *reader)
         rdzv->least = rdzv->most;
     }
     rdzv->node_rank = rdzv->is_static ? 0 : -1;
+    rdzv->node_rank = placement->node_rank < 0 ? rdzv->node_rank : placement->node_rank;
+    if (rdzv->is_static && rdzv->node_rank >= rdzv->most && !value_given(reader, OPT_NODE_RANK))
+        value_reject(
+            reader, OPT_NNODES,
+            "srun has started %d launchers; leave out --nnodes, or give srun as many nodes",
+            placement->nodes);
     value_int(reader, OPT_NODE_RANK, 0, INT_MAX, &rdzv->node_rank);
     if (!rdzv->is_static && rdzv->node_rank >= rdzv->most)
         rdzv->node_rank = -1; /* torchrun ignores it there */
@@ -62,7 +69,8 @@ static bool read_backend(struct reader *reader)
     return strcmp(backend, "static") == 0;
 }
 
-static void read_address(struct meeting_config *meeting, struct reader *reader)
+static void read_address(struct meeting_config *meeting, const struct placement *placement,
+                         struct reader *reader)
 {
     struct rdzv_settings *rdzv = &meeting->rdzv;
     int port = -1;
@@ -75,11 +83,15 @@ static void read_address(struct meeting_config *meeting, struct reader *reader)
     const char *endpoint = read_host(reader, OPT_RDZV_ENDPOINT, &endpoint_port);
     port = endpoint_port >= 0 || (endpoint && !rdzv->is_static) ? endpoint_port : port;
     const char *local = read_host(reader, OPT_LOCAL_ADDR, &(int){0});
-    const char *id = "none";
+    const char *id = placement->run_id ? placement->run_id : "none";
     value_text(reader, OPT_RDZV_ID, &id);
 
-    rdzv->host = endpoint ? endpoint : (master ? master : "127.0.0.1");
+    rdzv->host = endpoint ? endpoint : (master ? master : placement->host);
     rdzv->port = port >= 0 ? port : (rdzv->is_static ? STATIC_PORT : C10D_PORT);
+    if (port < 0 && placement->port) {
+        rdzv->port = placement->port;
+        rdzv->port_choices = SLURM_PORT_CHOICES;
+    }
     rdzv->local_addr = rdzv->is_static ? NULL : local;
     rdzv->run_id = id;
     if (rdzv->most > 1 && rdzv->port == 0)
@@ -93,6 +105,7 @@ static void read_address(struct meeting_config *meeting, struct reader *reader)
     } else if (!endpoint && port < 0) { /* torchrun treats this as --standalone */
         meeting->address = local ? local : master;
         meeting->address_is_hint = !local;
+        meeting->run_id = placement->run_id ? id : NULL;
     } else {
         meeting->address = endpoint ? endpoint : master;
         meeting->port = port < 0 ? 0 : port;
@@ -100,58 +113,16 @@ static void read_address(struct meeting_config *meeting, struct reader *reader)
     }
 }
 
-static void follow_srun(struct config *config, const struct slurm_step *step, struct reader *reader)
-{
-    struct meeting_config *meeting = &config->meeting;
-    meeting->slurm = step->role;
-    if (step->role == SLURM_WRAPPED && step->launchers > 1 && step->rank == 0)
-        say("srun did not start gpulaunch directly, so each node runs a separate job; for one job "
-            "on all %d nodes, start gpulaunch with the shell's exec, or give --nnodes",
-            step->launchers);
-    if (!slurm_is_task(step->role))
-        return;
-    if (step->crowded && step->role == SLURM_LAUNCHER && step->rank == 0)
-        say_warning("srun has started several tasks on a node; the first starts the ranks, which "
-                    "get only its CPUs, and the others only wait; give srun --ntasks-per-node=1");
-    meeting->run_id = meeting->rdzv.run_id = value_keep(reader, xstrdup(step->id.text));
-    meeting->rdzv.least = meeting->rdzv.most = step->launchers;
-    meeting->rdzv.node_rank = step->rank;
-    meeting->rdzv.host = value_keep(reader, xstrdup(step->host));
-    meeting->rdzv.port = step->port;
-    meeting->rdzv.port_choices = SLURM_PORT_CHOICES;
-}
-
-static void read_slurm(struct config *config, struct reader *reader)
-{
-    bool has_node_options = strcmp(path_name(config->invoked_as), "torchrun") == 0;
-    for (int id = 0; id < OPTION_COUNT; id++)
-        has_node_options |=
-            (option_specs[id].flags & PLACES_NODES) && value_given(reader, (enum option_id)id);
-    struct slurm_step step;
-    if (reader->failed)
-        return;
-    if (slurm_read(&step, config->env, has_node_options ? 0 : getpid(), reader->err) < 0)
-        reader->failed = true;
-    else if (!has_node_options)
-        follow_srun(config, &step, reader);
-    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    union address address = address_parse(rdzv->host);
-    if (step.role && step.launchers > 1 && rdzv->most > 1 &&
-        (strcasecmp(rdzv->host, "localhost") == 0 ||
-         (address.any.sa_family && !address_is_public(&address))))
-        say_warning(
-            "the rendezvous address is %s, which is a local address, so Slurm's %d nodes cannot "
-            "reach each other; give the first node's name, or leave out all rendezvous options",
-            rdzv->host, step.launchers);
-}
-
 void config_read_meeting(struct config *config, struct reader *reader)
 {
     struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    *rdzv = (struct rdzv_settings){.is_static = read_backend(reader), .port_choices = 1};
-    read_nodes(rdzv, reader);
-    read_address(&config->meeting, reader);
-    read_slurm(config, reader);
+    *rdzv = (struct rdzv_settings){
+        .is_static = read_backend(reader), .port_choices = 1, .local_ranks = 1};
+    struct placement placement = scheduler_place(config, reader);
+    read_nodes(rdzv, &placement, reader);
+    read_address(&config->meeting, &placement, reader);
     config_read_settings(rdzv, reader);
     config_read_secret(rdzv, reader);
+    if (!reader->failed)
+        scheduler_warn(config, &placement, reader);
 }

@@ -1,6 +1,6 @@
 #include "base/parse.h"
 #include "base/signals.h"
-#include "launcher/config/option_values.h"
+#include "launcher/config/scheduler.h"
 
 static void read_ranks(struct config *config, struct reader *reader)
 {
@@ -263,6 +263,8 @@ int config_read(struct config *config, const struct options *options, const char
     read_placement(config, &reader);
     if (command_specs[options->command].has_nodes)
         config_read_meeting(config, &reader);
+    else if (config->exec) /* it needs to know slurmstepd */
+        scheduler_place(config, &reader);
     config_read_sharing(config, &reader);
     config_read_output(&config->output, &reader);
     read_signals(config, &reader);
@@ -275,6 +277,15 @@ int config_read(struct config *config, const struct options *options, const char
     describe_job(config);
     note_exec_options(&config->exec_options, options);
     return reader.failed ? -1 : 0;
+}
+
+void config_place_task(struct config *config, int launchers, int rank)
+{
+    struct rdzv_settings *rdzv = &config->meeting.rdzv;
+    config->meeting.role = rank < 0 ? SLURM_IDLE_TASK : SLURM_LAUNCHER;
+    rdzv->least = rdzv->most = launchers;
+    rdzv->node_rank = rank;
+    describe_job(config);
 }
 
 void config_free(struct config *config)

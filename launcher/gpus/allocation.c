@@ -44,7 +44,7 @@ int allocation_count_ranks(const struct config *config, int gpus)
     case COUNT_DEFAULT:
         break;
     }
-    bool one_per_gpu = config->gpus || config->meeting.slurm == SLURM_LAUNCHER;
+    bool one_per_gpu = config->gpus || config->meeting.role == SLURM_LAUNCHER;
     return one_per_gpu && gpus && !config->exec ? gpus : 1;
 }
 
@@ -64,7 +64,7 @@ int allocation_make_from(struct allocation *allocation, const struct config *con
     else if (choose(allocation, config, list, inventory, err) < 0)
         return -1;
     bool counts_gpus = config->count == COUNT_GPUS || config->count == COUNT_AUTO ||
-                       (config->count == COUNT_DEFAULT && config->meeting.slurm == SLURM_LAUNCHER &&
+                       (config->count == COUNT_DEFAULT && config->meeting.role == SLURM_LAUNCHER &&
                         env_get(config->env, "SLURM_STEP_GPUS"));
     if (counts_gpus && inventory->driver == DRIVER_BROKEN)
         return FAIL(err, EXIT_SETUP, "cannot count the GPUs for --nproc-per-node: %s",
@@ -73,6 +73,8 @@ int allocation_make_from(struct allocation *allocation, const struct config *con
     if (!allocation->ranks)
         return FAIL(err, EXIT_USAGE, "--nproc-per-node 'gpu': %s; give a number, or auto",
                     inventory->driver == DRIVER_READY ? "no GPU is visible" : inventory->problem);
+    allocation->allocated = config->meeting.role == SLURM_LAUNCHER &&
+                            config->count != COUNT_GIVEN && config->count != COUNT_CPUS;
     if (config->output.stdin_rank >= allocation->ranks)
         return FAIL(err, EXIT_USAGE, "--stdin-rank '%d': the local ranks are 0 to %d",
                     config->output.stdin_rank, allocation->ranks - 1);

@@ -4,6 +4,8 @@
 #include "health/gpus/visible.h"
 #include "launcher/config/gpu_syntax.h"
 
+#define DEVICE_FILE "/dev/nvidia"
+
 struct selection {
     const struct inventory *inventory;
     const char *inherited; /* CUDA_VISIBLE_DEVICES, or NULL */
@@ -77,6 +79,23 @@ static int choose_uuid(const struct selection *selection, const char *item)
                  : FAIL(selection->err, EXIT_USAGE, "no GPU has the UUID %s", item);
 }
 
+/* As in Slurm's gres.conf. Its number need not be nvidia-smi's. */
+static int choose_device_file(const struct selection *selection, const char *item)
+{
+    const struct inventory *inventory = selection->inventory;
+    const struct gpu *lost = NULL;
+    int minor;
+    if (!parse_int(item + strlen(DEVICE_FILE), 0, INT_MAX, &minor))
+        return FAIL(selection->err, EXIT_USAGE, "'%.100s' is not the device file of a GPU", item);
+    for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
+        if (!gpu->is_slice && !*gpu->fault && gpu_minor(gpu) == minor)
+            return choose(selection, gpu);
+        lost = *gpu->fault && !lost ? gpu : lost; /* NVML does not say which file it has */
+    }
+    return lost ? choose(selection, lost)
+                : FAIL(selection->err, EXIT_USAGE, "no GPU has the device file %s", item);
+}
+
 static int choose_all(const struct selection *selection)
 {
     bool limited = selection->inherited != NULL;
@@ -99,6 +118,8 @@ static int choose_item(const struct selection *selection, const char *item)
     long last;
     if (strcasecmp(item, "all") == 0)
         return choose_all(selection);
+    if (starts_with(item, DEVICE_FILE))
+        return choose_device_file(selection, item);
     if (gpu_item_is_uuid(item))
         return choose_uuid(selection, item);
     if (!gpu_item_is_range(item, &first, &last))

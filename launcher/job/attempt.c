@@ -5,6 +5,7 @@
 #include "base/secret.h"
 #include "health/ranks/failure_report.h"
 #include "health/ranks/root_cause.h"
+#include "launcher/check/bad_nodes.h"
 #include "launcher/cluster/network.h"
 #include "launcher/console/writer.h"
 #include "launcher/process/file_task.h"
@@ -330,6 +331,10 @@ void attempt_find_cause(struct attempt *attempt)
         attempt->watch.states[i].output = capture_tail(attempt->capture, i);
     error_file_read(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
+    for (size_t i = 0; i < job->allocation.used.count; i++)
+        if (attempt->monitor.findings[i])
+            bad_nodes_add(job->bad_nodes, attempt->monitor.findings[i],
+                          &(struct gpu_set){&job->allocation.used.gpus[i], 1}, job->config->env);
     misuse_review_ranks(&job->misuse, &attempt->watch, attempt->shutdown.ending == ENDING_SUCCESS);
     job->no_restart = why_no_restart(attempt);
     json_decref(job->ranks_report);

@@ -8,6 +8,7 @@
 #include "launcher/job/launch.h"
 
 #include "base/host.h"
+#include "launcher/check/bad_nodes.h"
 #include "launcher/check/multinode.h"
 #include "launcher/check/preflight.h"
 #include "launcher/cluster/network.h"
@@ -47,6 +48,8 @@ static int configure(struct job *job, struct error *err)
         return -1;
     if (config->program != PROGRAM_NATIVE)
         job->python = xstrdup(job->program);
+    if (config->meeting.rdzv.most > 1)
+        job->script_checksum = program_checksum(config);
     /* Fail now, and not after a long wait for GPUs. */
     return config->sharing.wait >= 0 ? logs_check_folder(config, err) : 0;
 }
@@ -115,6 +118,7 @@ static int check_this_node(struct job *job, struct error *err)
     bool first = !job->checked.config;
     local_check_free(&job->checked);
     job->checked = local_check_new(job->config, &job->inventory, job->python);
+    job->checked.bad_nodes = job->bad_nodes;
     strv_free(&job->checked.env);
     local_check_change_env(&job->checked, &job->env);
     if (!first && !job->allocation.used.count)
@@ -242,6 +246,8 @@ static void report(struct job *job)
     if (!cause->kind && output_loss())
         cause_set(cause, CAUSE_OUTPUT, EXIT_SETUP,
                   "the ranks succeeded, but some of their output is lost: %s", output_loss());
+    if (cause->kind && cause->kind != CAUSE_INTERRUPTED)
+        bad_nodes_advise(&cause->message, job->bad_nodes, job->config->env);
     if (job->report && !job->config->dry_run &&
         (result_file_has_begun(job->report) || cause->exit_code != EXIT_USAGE))
         job_status_write_report(job);
@@ -294,6 +300,7 @@ static void note_failure(struct job *job, const struct error *err)
 static int supervise(void *context, struct error *err)
 {
     struct job *job = context;
+    job->bad_nodes = json_array();
     if (run_steps(job, err) < 0)
         note_failure(job, err);
     cluster_close(&job->cluster);
@@ -312,8 +319,12 @@ int launch(const struct config *config, struct error *err)
     const char *run_id = config->meeting.run_id ? config->meeting.run_id : uuid.text;
     struct job job = {
         .config = config, .run_id = run_id, .port = PORT_NONE, .began = -1, .to_shell = -1};
-    struct supervision supervision = {supervise, &job, config->stop_signals,
-                                      config->longest_shutdown, config->env};
+    struct supervision supervision = {supervise,
+                                      &job,
+                                      config->stop_signals,
+                                      config->longest_shutdown,
+                                      config->env,
+                                      config->meeting.slurmstepd};
     snprintf(job.id.text, sizeof job.id.text, "%.8s", random_uuid().text);
     int result = configure(&job, err);
     if (result == 0 && config->sharing.detach && !config->dry_run)

@@ -1,5 +1,6 @@
 #include "launcher/job/nodes.h"
 
+#include "base/file.h"
 #include "health/ranks/failure_report.h"
 #include "health/ranks/hang_report.h"
 #include "launcher/check/multinode_steps.h"
@@ -33,7 +34,12 @@ int nodes_connect(struct job *job, int ranks, struct error *err)
 {
     if (job->cluster || job->config->meeting.rdzv.most <= 1)
         return 0;
-    job->cluster = cluster_open(job->config, ranks, nodes_reduce, err);
+    const struct strv *command = &job->config->command;
+    struct rdzv_settings rdzv = job->config->meeting.rdzv;
+    rdzv.local_ranks = ranks;
+    rdzv.script = path_name(command->items[0]);
+    rdzv.script_checksum = job->script_checksum;
+    job->cluster = cluster_open(&rdzv, job->bad_nodes, nodes_reduce, err);
     return job->cluster ? 0 : -1;
 }
 

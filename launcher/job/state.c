@@ -47,6 +47,7 @@ void job_free(struct job *job)
     free(job->run_folder);
     record_free(&job->record);
     cause_free(&job->cause);
+    json_decref(job->bad_nodes);
     json_decref(job->ranks_report);
     json_decref(job->allreduce_report);
     json_decref(job->cluster_report);

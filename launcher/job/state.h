@@ -17,6 +17,7 @@ struct job {
     /* From the command line's files. */
     char *program; /* what the ranks execute */
     char *python;  /* its NCCL is checked; except under exec, it runs the ranks; or NULL */
+    int64_t script_checksum;    /* on several nodes; 0 if there is none */
     struct result_file *report; /* NULL without --report */
 
     /* Its GPUs. */
@@ -50,6 +51,7 @@ struct job {
     /* How it ended. */
     struct cause cause;
     int attempts;
+    json_t *bad_nodes;                                        /* see launcher/check/bad_nodes.h */
     json_t *ranks_report, *allreduce_report, *cluster_report; /* parts of --report */
 };
 

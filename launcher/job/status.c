@@ -110,11 +110,11 @@ void job_status_write_report(const struct job *job)
     if (!job->cause.host)
         json_object_set_new(cause, "host", encode_text(host_name()));
     json_auto_t *report =
-        json_pack("{si si si so? so sO? sO? so}", "schema", 1, "exit_code", job->cause.exit_code,
+        json_pack("{si si si so? so sO? sO? sO so}", "schema", 1, "exit_code", job->cause.exit_code,
                   "attempts", job->attempts, "cause", cause, "ranks",
                   job->ranks_report ? json_incref(job->ranks_report) : json_array(), "allreduce",
-                  job->allreduce_report, "cluster", job->cluster_report, "cut_off",
-                  cut_off_to_json(&job->record.cut_off));
+                  job->allreduce_report, "cluster", job->cluster_report, "bad_nodes",
+                  job->bad_nodes, "cut_off", cut_off_to_json(&job->record.cut_off));
     AUTO_FREE char *text = encode_document(report);
     struct error err;
     if (result_file_write(job->report, text, &err) < 0)

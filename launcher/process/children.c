@@ -19,6 +19,8 @@ static struct {
     struct pids stopped_ranks;    /* their groups */
     struct pids rank_descendants; /* groups below those ranks, as made by timeout or setsid */
     struct pids terminated;       /* groups of orphans, and single processes, that got SIGTERM */
+    struct pids signalled;        /* groups that got `their_signal` from someone else */
+    int their_signal;
     struct pids abandoned;
     void (*orphan_ended)(void *context, pid_t pid, int status);
     void *context;
@@ -213,10 +215,21 @@ bool children_filter_has_output(const struct proc *proc)
     return fd >= 0 && poll(&(struct pollfd){.fd = fd, .events = POLLIN}, 1, 0) == 1;
 }
 
+void children_note_stop_signal(int signal)
+{
+    AUTO_PROCS struct procs job = job_descendants();
+    pids_free(&children.signalled);
+    for (size_t i = 0; i < job.count; i++)
+        pids_add(&children.signalled, job.items[i].group);
+    children.their_signal = signal;
+}
+
 /* A stopped process acts on no signal but SIGKILL until it is continued. */
 static void stop_group(pid_t child, int signal, const struct procs *job)
 {
     pid_t group = getpgid(child);
+    if (signal == children.their_signal && pids_has(&children.signalled, group))
+        signal = 0;
     bool has_filter = false;
     for (size_t i = 0; i < job->count; i++)
         has_filter |= job->items[i].group == group && is_log_filter(&job->items[i]);
@@ -347,6 +360,7 @@ void children_close_scope(enum scope scope)
     pids_free(&children.stopped_ranks);
     pids_free(&children.rank_descendants);
     pids_free(&children.terminated);
+    pids_free(&children.signalled);
     children_on_orphan_end(NULL, NULL);
 }
 

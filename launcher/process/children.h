@@ -37,6 +37,8 @@ void children_reap(pid_t first);
 void children_signal_ranks(int signal);
 /* To the groups of the ranks, and of whatever they started. */
 void children_signal_job(int signal);
+/* Someone else has just sent this stop signal to all processes, so we do not repeat it to them. */
+void children_note_stop_signal(int signal);
 /* Asks the ranks to stop with `signal`. */
 void children_stop_ranks(int signal);
 /* Sends SIGTERM to the orphans that no stop signal has reached yet. */

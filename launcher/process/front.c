@@ -24,8 +24,11 @@ static int watch(const struct supervision *supervision, pid_t supervisor, int co
         poll(sources, COUNT_OF(sources), signals < 0 ? 100 : -1);
         if (sources[0].revents)
             return -1;
-        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL)); reads++)
-            if (signal != SIGCHLD)
+        /* Ours would be merged with slurmstepd's own, and hide who sent it. */
+        pid_t sender;
+        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, &sender));
+             reads++)
+            if (signal != SIGCHLD && (!sender || sender != supervision->slurmstepd))
                 kill(supervisor, signal);
     }
 }
@@ -69,6 +72,8 @@ static int warden_main(const struct supervision *supervision, int commands)
 }
 
 #define SECONDS_AFTER_GRACE 120 /* longer than the supervisor needs after the grace period */
+
+#define MICROSECONDS_FOR_SLURMSTEPD 200000
 
 /* A rank that is killed in pdb or at a password prompt leaves the terminal without echo. */
 struct terminal_modes {
@@ -166,8 +171,15 @@ static int wait_for_warden(const struct supervision *supervision, pid_t warden, 
         waited += stop_signal ? fmin(now - before, 1) : 0;
         before = now;
         bool resumed = false;
-        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, NULL));
+        bool delayed = !supervision->slurmstepd;
+        pid_t sender;
+        for (int signal, reads = 0; reads < NSIG && (signal = signals_read(signals, &sender));
              reads++) {
+            /* The supervisor must first see whether slurmstepd goes on to the other processes. */
+            if (!delayed && sender && signal != SIGCHLD) {
+                usleep(MICROSECONDS_FOR_SLURMSTEPD);
+                delayed = true;
+            }
             resumed |= signal == SIGTSTP;
             if (!stop_signal && supervision_stops_on(supervision, signal))
                 stop_signal = signal;

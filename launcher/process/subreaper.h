@@ -11,6 +11,7 @@ struct supervision {
     sigset_t stop_signals;
     double longest_shutdown; /* the most time that the ranks get after a stop signal */
     char *const *env;
+    pid_t slurmstepd; /* may signal all our processes, and the ranks too; 0 outside Slurm */
 };
 
 /* The signals that the launcher acts on. One that was ignored at the start (nohup) is left out. */

@@ -9,6 +9,7 @@
 
 /* timeout, sudo and `uv run` deliver one Ctrl-C twice. */
 #define SAME_CTRL_C 0.1
+#define SAME_AS_SLURMS 1 /* a wrapper passes on its own copy of Slurm's signal */
 #define SECONDS_FOR_A_STALLED_CONSOLE 5
 #define SECONDS_TO_WAIT_AFTER_A_STOP 10
 
@@ -19,6 +20,10 @@ static struct {
     int signals;
     struct stop_requests stop;
     double last_ctrl_c;
+    struct {
+        double at;    /* by clock_now */
+        bool relayed; /* the front's copy has come since */
+    } from_slurm[NSIG];
     bool gave_up_on_console;
     void (*clean_up)(void *context);
     void *clean_up_context;
@@ -26,6 +31,7 @@ static struct {
 
 static void request_stop(int signal)
 {
+    self.stop.began = self.stop.first ? self.stop.began : loop_now();
     self.stop.first = self.stop.first ? self.stop.first : signal;
     self.stop.latest = signal;
     self.stop.count++;
@@ -35,6 +41,26 @@ static void request_stop(int signal)
 void supervisor_request_stop(void)
 {
     request_stop(SIGTERM);
+}
+
+/* slurmstepd signals either the task alone, or every process. In the second case we are among them.
+ */
+static void note_signal_from_slurm(int signal)
+{
+    self.from_slurm[signal].at = clock_now();
+    self.from_slurm[signal].relayed = false;
+    if (!supervision_stops_on(self.supervision, signal))
+        return;
+    self.stop.from_slurm = true;
+    children_note_stop_signal(signal);
+}
+
+static bool ranks_have_it(int signal)
+{
+    double at = self.from_slurm[signal].at;
+    bool same = at > 0 && (!self.from_slurm[signal].relayed || clock_now() < at + SAME_AS_SLURMS);
+    self.from_slurm[signal].relayed = true;
+    return same;
 }
 
 static void handle_relayed_signal(int signal)
@@ -51,7 +77,7 @@ static void handle_relayed_signal(int signal)
         loop_pause_clock(signal == SIGTSTP);
     } else if (signal == SIGWINCH) {
         children_signal_job(signal);
-    } else {
+    } else if (!ranks_have_it(signal)) {
         children_signal_ranks(signal); /* sent to the group, it would kill DataLoader workers */
     }
 }
@@ -74,18 +100,6 @@ static void on_orphaned(void *unused)
     _exit(EXIT_SIGNAL_BASE + SIGKILL);
 }
 
-/* Read once, and handle each signal once, so that a flood of signals cannot block the loop. */
-static void on_command(void *unused)
-{
-    unsigned char signals[4096];
-    ssize_t length = read(self.commands, signals, sizeof signals);
-    for (ssize_t i = 0; i < length; i++)
-        if (!memchr(signals + i + 1, signals[i], (size_t)(length - i - 1)))
-            handle_relayed_signal(signals[i]);
-    if (length == 0)
-        on_orphaned(unused);
-}
-
 /* A scheduler or pkill signals the front too, which relays it. So a signal that comes here directly
  * is not forwarded to the ranks, and does not count as a second Ctrl-C. */
 static void on_signal(void *unused)
@@ -94,11 +108,26 @@ static void on_signal(void *unused)
     pid_t sender;
     for (int signal, reads = 0; reads < NSIG && (signal = signals_read(self.signals, &sender));
          reads++) {
+        if (sender && sender == self.supervision->slurmstepd)
+            note_signal_from_slurm(signal);
         if (signal == SIGCHLD)
             children_reap(sender); /* of several deaths, the kernel keeps the first one's pid */
         else if (supervision_stops_on(self.supervision, signal) && !self.stop.first)
             request_stop(signal);
     }
+}
+
+/* Read once, and handle each signal once, so that a flood of signals cannot block the loop. */
+static void on_command(void *unused)
+{
+    unsigned char signals[4096];
+    on_signal(unused);
+    ssize_t length = read(self.commands, signals, sizeof signals);
+    for (ssize_t i = 0; i < length; i++)
+        if (!memchr(signals + i + 1, signals[i], (size_t)(length - i - 1)))
+            handle_relayed_signal(signals[i]);
+    if (length == 0)
+        on_orphaned(unused);
 }
 
 static int open_sources(struct error *err)

@@ -13,6 +13,8 @@ struct stop_requests {
     int latest;
     int count;
     int ctrl_cs;
+    double began;    /* when the first came, by loop_now */
+    bool from_slurm; /* Slurm has sent one to every process of the job */
 };
 
 int supervisor_main(const struct supervision *supervision, int commands, int warden_pipe);

@@ -46,11 +46,9 @@ static bool has_torch(const char *prefix)
     return any;
 }
 
-static char *python_beside(const char *invoked_as)
+static char *python_beside(const char *program)
 {
-    if (!strchr(invoked_as, '/'))
-        return NULL;
-    AUTO_FREE char *folder = path_folder(invoked_as);
+    AUTO_FREE char *folder = path_folder(program);
     AUTO_FREE char *real = realpath(folder, NULL);
     if (!real || strcmp(path_name(real), "bin") != 0)
         return NULL;
@@ -74,8 +72,36 @@ static char *active_python(char *const *env)
     return python ? python : python_in(prefixes[!conda_first]);
 }
 
-/* In this order: --python; PYTHON_EXEC; the one beside gpulaunch, if gpulaunch was started by its
- * path and that environment has torch; the active environment's; the one on PATH. */
+/* The place of the program's folder in PATH, or the end if it is not there. */
+static size_t place_in_path(const char *program, const char *search)
+{
+    AUTO_STRV struct strv folders = strv_split(search ? search : "", ":");
+    AUTO_FREE char *folder = path_folder(program);
+    AUTO_FREE char *wanted = realpath(folder, NULL);
+    for (size_t i = 0; wanted && i < folders.count; i++) {
+        AUTO_FREE char *real = realpath(folders.items[i], NULL);
+        if (real && strcmp(real, wanted) == 0)
+            return i;
+    }
+    return folders.count;
+}
+
+/* The one beside gpulaunch wins, as under torchrun, unless PATH found gpulaunch only behind
+ * `other`: that environment was activated to train in, and has no gpulaunch of its own. */
+static char *own_python(const struct config *config, const char *other)
+{
+    const char *search = env_get(config->env, "PATH");
+    if (strchr(config->invoked_as, '/'))
+        return python_beside(config->invoked_as);
+    AUTO_FREE char *found = path_find_program(config->invoked_as, search);
+    AUTO_FREE char *real = found ? realpath(found, NULL) : NULL;
+    bool comes_first =
+        real && (!other || place_in_path(real, search) < place_in_path(other, search));
+    return comes_first ? python_beside(real) : NULL;
+}
+
+/* In this order: --python; PYTHON_EXEC; the one beside gpulaunch, if that environment has torch;
+ * the active environment's; the one on PATH. */
 static char *find_python(const struct config *config, struct error *err)
 {
     const char *inherited = env_get(config->env, "PYTHON_EXEC");
@@ -84,10 +110,11 @@ static char *find_python(const struct config *config, struct error *err)
     if (inherited && *inherited)
         return named_python(config, inherited, "PYTHON_EXEC", err);
     const char *search = env_get(config->env, "PATH");
-    char *path = python_beside(config->invoked_as);
-    path = path ? path : active_python(config->env);
-    path = path ? path : path_find_program("python3", search);
-    path = path ? path : path_find_program("python", search);
+    AUTO_FREE char *other = active_python(config->env);
+    other = other ? other : path_find_program("python3", search);
+    other = other ? other : path_find_program("python", search);
+    char *path = own_python(config, other);
+    path = path || !other ? path : xstrdup(other);
     if (!path)
         error_set(
             err, EXIT_NOT_FOUND,
@@ -247,6 +274,20 @@ char *program_find(const struct config *config, struct error *err)
         error_set(err, exit_code_for(cause), "%s", why);
     }
     return path;
+}
+
+int64_t program_checksum(const struct config *config)
+{
+    const char *script = config->command.items[0];
+    struct stat info; /* reading a pipe would take the script from the ranks */
+    AUTO_FREE char *content =
+        config->program == PROGRAM_SCRIPT && stat(script, &info) == 0 && S_ISREG(info.st_mode)
+            ? file_read("%s", script)
+            : NULL;
+    int64_t sum = 0;
+    for (const char *c = content; c && *c; c++)
+        sum = *c == '\r' ? sum : ((sum * 257) + (unsigned char)*c) % INT32_MAX;
+    return sum;
 }
 
 int program_find_python_to_check(const struct config *config, char **python, char **why_none,

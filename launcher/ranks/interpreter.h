@@ -11,6 +11,8 @@ int program_find_python_to_check(const struct config *config, char **python, cha
 int program_check_libraries(const struct check_config *config, struct error *err);
 /* The file to execute: the interpreter, or with --no-python the program. */
 char *program_find(const struct config *config, struct error *err);
+/* Of the script's text, to tell whether two nodes have the same; 0 if it is no regular file. */
+int64_t program_checksum(const struct config *config);
 /* Whether the command is another launcher. */
 bool program_starts_ranks(const struct strv *command);
 /* Why execve failed with this errno, and what to do. */

@@ -108,6 +108,12 @@ static void advise_on_signal(struct text *text, const struct rank_watch *watch,
         text_printf(text,
                     "\nnext: if that is small, start the container with --shm-size=1g or more");
         break;
+    case SIGUSR1:
+    case SIGUSR2:
+        text_printf(text, "\ncause: the script has no handler for this signal. Lightning installs "
+                          "its own only if srun starts the ranks"
+                          "\nnext: add one, or save on SIGTERM, and have Slurm send that");
+        break;
     case SIGABRT:
         if (rank_secondary_error(rank) == SECONDARY_TIMEOUT)
             text_printf(text,

@@ -21,6 +21,7 @@ void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *all
     monitor->allocation = allocation;
     monitor->env = env;
     monitor->listed = xcalloc(allocation->used.count, sizeof *monitor->listed);
+    monitor->findings = (const char **)xcalloc(allocation->used.count, sizeof *monitor->findings);
     for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
         bool own = gpu->is_slice || *gpu->fault || !env_get(env, "CUDA_VISIBLE_DEVICES");
         for (size_t i = 0; i < allocation->visible.count; i++)
@@ -88,10 +89,14 @@ void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc 
     }
 }
 
-static void note_xid(struct gpu_monitor *monitor, const struct gpu *gpu, json_int_t xid)
+static void note_xid(struct gpu_monitor *monitor, size_t position, json_int_t xid)
 {
+    const struct gpu *gpu = monitor->allocation->used.gpus[position];
+    const char *finding;
     AUTO_STRV struct strv in_force = strv_copy(monitor->env);
-    AUTO_FREE char *advice = known_error_without(known_error_xid(xid), &in_force);
+    AUTO_FREE char *advice = known_error_without(known_error_xid(xid, &finding), &in_force);
+    if (!monitor->findings[position])
+        monitor->findings[position] = finding;
     AUTO_FREE char *line = xformat("%s reported Xid %lld: %s", gpu_label(gpu).text, xid, advice);
     if (monitor->xids.count < MOST_XIDS && !strv_has(&monitor->xids, line)) {
         strv_add(&monitor->xids, line);
@@ -156,7 +161,7 @@ void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch)
         if (other < monitor->others.count)
             note_other_gpu(monitor, monitor->others.gpus[other], &processes);
         if (own && json_object_get(message, "xid"))
-            note_xid(monitor, monitor->allocation->used.gpus[position], field_int(message, "xid"));
+            note_xid(monitor, position, field_int(message, "xid"));
         if (own && processes.known) {
             note_processes(monitor, watch, position, &processes);
             free(monitor->listed[position].items);
@@ -195,4 +200,5 @@ void gpu_monitor_close(struct gpu_monitor *monitor)
     for (size_t i = 0; monitor->listed && i < monitor->allocation->used.count; i++)
         free(monitor->listed[i].items);
     free(monitor->listed);
+    free((void *)monitor->findings);
 }

@@ -9,6 +9,7 @@ struct gpu_monitor {
     const struct allocation *allocation;
     struct strv xids;             /* a line for each kind of event on each GPU */
     struct gpu_processes *listed; /* for each GPU, by NVML's last answer */
+    const char **findings; /* for each GPU, that of an Xid which shows it to be faulty, or NULL */
     bool warned;
     char *const *env;
     double started_at;

@@ -1,6 +1,8 @@
 #include "launcher/watch/misuse_warnings.h"
 
+#include "base/parse.h"
 #include "launcher/config/options.h"
+#include "launcher/gpus/numa.h"
 #include "launcher/ranks/interpreter.h"
 #include "launcher/watch/group_mistakes.h"
 
@@ -21,15 +23,52 @@ void misuse_review_settings(const struct config *config)
             "only DEEPSPEED_TIMEOUT");
 }
 
+static void review_cpus(const struct config *config, int ranks)
+{
+    const struct slurm_job *slurm = &config->meeting.slurm;
+    struct cpus allowed = cpus_allowed();
+    int cpus = cpus_count(&allowed);
+    cpus = slurm->cpus > 0 && slurm->cpus < cpus ? slurm->cpus : cpus;
+    if (slurm->nodes && ranks > cpus)
+        say_warning("%d ranks share %d CPU%s, which slows training; give %s --cpus-per-task=%d or "
+                    "more",
+                    ranks, cpus, plural((size_t)cpus),
+                    slurm->tasks ? "srun (and sbatch)" : "sbatch", ranks);
+}
+
+/* Azure ML, Vertex AI and Volcano describe the nodes with the ranks' own variables. */
+static void review_world_size(const struct config *config, int ranks)
+{
+    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
+    const char *text = env_get(config->env, "WORLD_SIZE");
+    int size;
+    if (config->exec || !text || !parse_int(text, 2, INT_MAX, &size))
+        return;
+    bool counts_nodes = size >= rdzv->least && size <= rdzv->most;
+    bool counts_ranks =
+        size % ranks == 0 && size / ranks >= rdzv->least && size / ranks <= rdzv->most;
+    if (rdzv->most == 1 && (!counts_ranks || env_get(config->env, "RANK")))
+        say_warning("the inherited WORLD_SIZE=%d is overwritten, and this node trains alone; if it "
+                    "counts nodes, add --nnodes $WORLD_SIZE --node-rank $RANK --master-addr "
+                    "$MASTER_ADDR --master-port $MASTER_PORT; else unset it",
+                    size);
+    else if (!counts_nodes && !counts_ranks)
+        say_warning(
+            "the inherited WORLD_SIZE=%d is overwritten, since the job has %d nodes, and %d "
+            "rank%s on this one; correct --nnodes or --nproc-per-node, or unset it",
+            size, rdzv->most, ranks, plural((size_t)ranks));
+}
+
 void misuse_review_count(const struct config *config, const struct allocation *allocation)
 {
+    review_cpus(config, allocation->ranks);
+    review_world_size(config, allocation->ranks);
     if (allocation->ranks > 1 && !config->exec && program_starts_ranks(&config->command))
         say_warning("this command starts its own ranks, and gpulaunch starts it %d times; to start "
                     "it once, use gpulaunch exec",
                     allocation->ranks);
-    if (config->count == COUNT_DEFAULT && !config->gpus && !config->exec &&
-        !slurm_is_task(config->meeting.slurm) && allocation->visible.count > 1 &&
-        env_get(config->env, "CUDA_VISIBLE_DEVICES"))
+    if (config->count == COUNT_DEFAULT && !config->gpus && !config->exec && !config->meeting.role &&
+        allocation->visible.count > 1 && env_get(config->env, "CUDA_VISIBLE_DEVICES"))
         say("CUDA_VISIBLE_DEVICES shows %zu GPUs, but one rank starts, as under torchrun; for one "
             "on each, add --nproc-per-node %zu",
             allocation->visible.count, allocation->visible.count);

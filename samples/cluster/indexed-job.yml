@@ -1,5 +1,8 @@
-# One job on two pods. NOT RUN on a Kubernetes cluster: the tests only start its command, with its
-# variables, in two network namespaces.
+# One job on two pods. NOT RUN on a Kubernetes cluster: a real API server accepts it, and the tests
+# start its command, with its variables, in two network namespaces.
+#
+# `kubectl describe pod` shows why it failed. If the pod runs out of memory, Kubernetes on cgroup v2
+# kills gpulaunch too, so there is no report and no restart, and the reason shown is OOMKilled.
 #
 #     kubectl create secret generic train --from-literal=secret="$(head -c 32 /dev/urandom | base64)"
 #     kubectl apply -f indexed-job.yml
@@ -26,7 +29,7 @@ spec:
     spec:
       subdomain: train
       restartPolicy: Never
-      terminationGracePeriodSeconds: 60 # more than --shutdown-timeout
+      terminationGracePeriodSeconds: 660 # gpulaunch waits up to 600 s for a checkpoint
       containers:
         - name: train
           image: your-image-with-gpulaunch-and-torch
@@ -45,6 +48,10 @@ spec:
             - name: GPULAUNCH_SECRET
               valueFrom:
                 secretKeyRef: {name: train, key: secret}
+            - name: NODE_NAME # for gpulaunch to name a bad node
+              valueFrom:
+                fieldRef: {fieldPath: spec.nodeName}
+          terminationMessagePolicy: FallbackToLogsOnError
           resources:
             limits:
               nvidia.com/gpu: 8

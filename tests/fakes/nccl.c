@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { CHUNK = 1 << 18 };
@@ -173,8 +174,11 @@ ncclResult_t ncclCommInitRank(ncclComm_t *made, int ranks, ncclUniqueId id, int 
     ncclComm_t comm = *made = calloc(1, sizeof *comm);
     *comm = (struct ncclComm){.shared = shared, .rank = rank, .ranks = ranks};
     const char *host = getenv("NCCL_HOSTID");
+    struct stat folder = {0}; /* by its inode, since each machine may mount its own at one path */
+    stat(node_path("."), &folder);
     shared->gpus[rank] = gpu;
-    snprintf(shared->hosts[rank], sizeof shared->hosts[rank], "%s", host ? host : node_path("."));
+    snprintf(shared->hosts[rank], sizeof shared->hosts[rank], "%s %ju", host ? host : "",
+             (uintmax_t)folder.st_ino);
     barrier(comm);
     for (int peer = 0; peer < ranks; peer++) {
         bool here = strcmp(shared->hosts[peer], shared->hosts[rank]) == 0;

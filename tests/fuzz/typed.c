@@ -82,10 +82,9 @@ TARGET(places)
     REQUIRE(names.count <= 200);
     interface_nccl_choice(text, &names);
     AUTO_STRV struct strv env = strv_split(text, " \n");
-    struct slurm_step step;
-    if (env.count && slurm_read(&step, env.items, 7, &(struct error){0}) == 0 &&
-        slurm_is_task(step.role))
-        REQUIRE(step.rank >= 0 && step.rank < step.launchers && step.port < 29400);
+    struct slurm_job job = env.count ? slurm_read(env.items, true) : (struct slurm_job){0};
+    if (job.tasks)
+        REQUIRE(job.node < job.step_nodes && job.step_nodes <= job.tasks && job.port < 29400);
 }
 
 TARGET(files)

@@ -6,6 +6,7 @@ from checkup import HEALTHY_CARD
 from fake_node import FakeNode
 from lab import FAKES, ROOT, Lab
 from network import Network
+from slurm import Slurm
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +63,8 @@ def network(lab):
     network = Network(lab.path)
     yield network
     network.close()
+
+
+@pytest.fixture
+def slurm(lab, network):
+    return Slurm(lab, network)

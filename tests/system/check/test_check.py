@@ -8,9 +8,9 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from checkup import HEALTHY_CARD, PRIVATE_DEV, check, in_namespace, only_trouble, plant_sysfs
+from checkup import PRIVATE_DEV, check, in_namespace, only_trouble, plant_sysfs
 from fake_node import GIB
-from lab import FAKE_LIBRARIES, FAKES, GPULAUNCH, OLD_TORCH, REAL_NCCL, ROOT
+from lab import FAKE_LIBRARIES, FAKES, OLD_TORCH, REAL_NCCL, ROOT
 
 NETWORK = "ip link add eth0 type veth peer name veth9 && ip addr add 192.0.2.1/24 dev eth0 && for i in lo eth0 veth9; do ip link set $i up; done"
 NETWORK += " && until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done"
@@ -370,9 +370,9 @@ def test_bad_usage(lab, healthy, words):
     assert lab.launch("check", *words).ends(2).out == ""
 
 
-def test_the_slurm_prolog_sample(lab, healthy):
-    env = {"GPULAUNCH": GPULAUNCH, "SLURM_JOB_GPUS": "1,2"}
-    lab.spawn(ROOT / "samples/check/slurm-prolog", env=env).ends(0)
+def test_a_gpu_is_found_by_its_device_file(lab, healthy):
+    for gpu, minor in enumerate([2, 3, 0, 1]):
+        healthy.gpu(gpu, minor=minor)
+    check(lab, "--no-python", "--gpus=/dev/nvidia0,/dev/nvidia3", code=0)
     assert healthy.touched == [1, 2]
-    healthy.gpu(2, **HEALTHY_CARD | {"remap_failed": 1})
-    lab.spawn(ROOT / "samples/check/slurm-prolog", env=env).ends(1)
+    assert "no GPU has the device file" in lab.launch("check", "--gpus=/dev/nvidia4").ends(2).err

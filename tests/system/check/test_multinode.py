@@ -1,6 +1,7 @@
 """The check between nodes, on the stand-in libraries."""
 
 import json
+import os
 
 import pytest
 import yaml
@@ -61,10 +62,16 @@ def test_the_all_reduce_spans_the_nodes_and_differences_are_named(lab, sites):
 )
 def test_a_fault_is_narrowed_down_to_its_node(lab, sites, guilty, call, do, options):
     sites[guilty].fault(call, do, gpus=ACROSS)
+    for number, site in enumerate(sites):
+        site.env |= {"KUBERNETES_SERVICE_HOST": "10.0.0.1", "NODE_NAME": f"n{number}"}
     nodes, jobs = launch(lab, sites, *options)
     all_end(jobs, 125)
     assert all(f"the fault is in node {guilty} " in job.err for job in jobs)
     assert {nodes.report(n)["cause"]["kind"] for n in range(3)} == {"check"}
+    finding = "cluster.bandwidth" if call == "speed" else "cluster.sums"
+    bad = {"host": os.uname().nodename, "scheduler_name": f"n{guilty}", "finding": finding}
+    assert [nodes.report(n)["bad_nodes"] for n in range(3)] == [[bad | {"gpus": [0, 1]}]] * 3
+    assert all(job.err.endswith(f"kubectl cordon n{guilty}\n") for job in jobs)
     assert list(lab.path.glob("n*.of*")) == []
 
 
@@ -74,6 +81,17 @@ def test_a_node_that_fails_its_own_check_tells_the_others(lab, sites):
     all_end(jobs, 125)
     assert all("wrong sum" in job.err for job in jobs)
     assert "node 2 (" in jobs[0].err
+
+
+def test_wrong_sums_between_nodes_stop_a_job_on_slurms_gpus(lab, sites):
+    sites[1].fault("sum", 1, gpus=ACROSS)
+    options = [*Nodes(lab, 3).options, "--scheduler=slurm", *FAKE_LIBRARIES]
+    jobs = [
+        lab.launch(*options, f"--node-rank={n}", lab.script(""), env=site.env | {"SLURM_JOB_ID": 1})
+        for n, site in enumerate(sites)
+    ]
+    all_end(jobs, 125)
+    assert "the fault is in node 1" in jobs[0].err
 
 
 def test_an_elastic_job_continues_without_the_faulty_node(lab, sites):
@@ -139,7 +157,7 @@ def test_check_reports_nodes_that_do_not_come(lab, sites):
 def test_the_kubernetes_samples_command_forms_a_job(lab, network, sites):
     _, job = yaml.safe_load_all((ROOT / "samples/cluster/indexed-job.yml").read_text())
     (container,) = job["spec"]["template"]["spec"]["containers"]
-    index, secret = (variable["name"] for variable in container["env"])
+    index, secret, _ = (variable["name"] for variable in container["env"])
     lab.script("note(f'rank{RANK}', os.environ['WORLD_SIZE'])")
     pods = [network.add(hosts="10.7.0.1 train-0.train") for _ in range(job["spec"]["completions"])]
     command = [GPULAUNCH, *container["command"][1:]]

@@ -183,14 +183,11 @@ def test_srun_gives_one_rank_for_each_gpu_and_gets_round_a_busy_port(lab, node):
     all_end(jobs, 0)
 
 
-@pytest.mark.parametrize(
-    "case", ["pty", "wrapped", "batch", "torchrun", "--standalone", "--nnodes=1"]
-)
+@pytest.mark.parametrize("case", ["wrapped", "batch", "torchrun", "--standalone", "--nnodes=1"])
 def test_slurms_variables_count_only_for_sruns_own_task(lab, case):
     (lab.path / "torchrun").symlink_to(GPULAUNCH)
     command = [lab.path / "torchrun"] if case == "torchrun" else [GPULAUNCH]
     changes = {
-        "pty": {"SLURM_PTY_PORT": 4000},
         "batch": {"SLURM_STEP_ID": 4294967291},
         "wrapped": {"SLURM_TASK_PID": 1},
     }
@@ -203,5 +200,5 @@ def test_slurms_variables_count_only_for_sruns_own_task(lab, case):
         env=SRUN | changes.get(case, {}),
         stdin=subprocess.DEVNULL,
     )
-    assert ("with the shell's exec" in job.ends(0).err) == (case == "wrapped")
+    assert ("starts a separate job" in job.ends(0).err) == (case != "batch")
     assert lab.has("n0.0.of1")

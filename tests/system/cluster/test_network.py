@@ -155,6 +155,18 @@ def test_a_lost_endpoint_ends_the_job(lab, network):
     host.signal(signal.SIGKILL)
     assert "cannot continue without it" in other.ends(125, alone=False).err
     assert not any(state(pid) for pid in pids)
+    assert nodes.report(1)["cause"]["host"] == "m0"
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_the_surviving_node_names_the_lost_one(lab, network, lost):
+    network.add(), network.add()
+    nodes = Nodes(lab, 2, host="10.7.0.1")
+    jobs = start_on(network, nodes)
+    nodes.member(0, 2), nodes.member(1, 2)
+    jobs[lost].signal(signal.SIGKILL)
+    jobs[1 - lost].ends(125, alone=False)
+    assert nodes.report(1 - lost)["cause"]["host"] == f"m{lost}"
 
 
 @pytest.mark.torch

@@ -1,16 +1,10 @@
 """Jobs under a real Slurm."""
 
+import signal
 import sys
 
-import pytest
 from lab import GPULAUNCH, ROOT, state, wait_until
 from manual import commands
-from slurm import Slurm
-
-
-@pytest.fixture
-def slurm(lab, network):
-    return Slurm(lab, network)
 
 
 def test_srun_needs_no_flags_and_starts_the_job_once(lab, slurm):
@@ -34,15 +28,14 @@ def test_srun_needs_no_flags_and_starts_the_job_once(lab, slurm):
 
 
 def test_the_manuals_srun_commands_work(lab, slurm):
-    env = {"PATH": f"{GPULAUNCH.parent}:{lab.env['PATH']}"}
     lab.script("note(f'rank{RANK}', os.environ['WORLD_SIZE'])")
     for line in commands("srun "):
-        assert slurm.run("salloc", "-N2", "bash", "-c", line, env=env).wait() == 0
+        assert slurm.run("salloc", "-N2", "bash", "-c", line).wait() == 0
     assert lab.read("rank1") == "2"
 
 
 def test_the_sbatch_sample_trains(lab, slurm):
-    env = {"PATH": f"{GPULAUNCH.parent}:{lab.env['PATH']}", "PYTHON_EXEC": sys.executable}
+    env = {"PYTHON_EXEC": sys.executable}
     command = [ROOT / "samples/cluster/train.sbatch", ROOT / "samples/train_ddp.py", "--steps=50"]
     assert slurm.run("sbatch", "--output=log", *command, env=env).wait() == 0
     wait_until(lambda: not slurm.ask("squeue", "-h"))
@@ -51,20 +44,44 @@ def test_the_sbatch_sample_trains(lab, slurm):
     assert "JobState=COMPLETED" in slurm.ask("scontrol", "show", "job")
 
 
-def test_signals_reach_the_ranks_and_scancel_leaves_nothing(lab, slurm):
+def test_each_signal_reaches_each_rank_once_and_scancel_leaves_nothing(lab, slurm):
     body = """
         ignore(signal.SIGUSR1)  # Slurm signals the daemon too
         fork(f"daemon{RANK}", daemon=True)
-        signal.signal(signal.SIGUSR1, lambda *_: note(f"warned{RANK}"))
-        idle()
+        wanted = [signal.SIGUSR1, signal.SIGTERM]
+        signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+        note(f"rank{RANK}", os.getpid())
+        for name in ("warned", "saved"):
+            got = [signal.sigwaitinfo(wanted)]
+            while another := signal.sigtimedwait(wanted, 1.5):
+                got.append(another)
+            note(f"{name}{RANK}", [info.si_signo for info in got])
     """
-    wrapped = f"srun --ntasks-per-node=2 {GPULAUNCH} {lab.script(body)}"
+    wrapped = f"srun -K --ntasks-per-node=2 gpulaunch --no-hook {lab.script(body)}"
     job = slurm.ask("sbatch", "--parsable", "-N2", "--ntasks-per-node=2", "--wrap", wrapped)
     pids = [*lab.rank_pids(2), lab.read("daemon0"), lab.read("daemon1")]
     slurm.ask("scancel", "--signal=USR1", job)
-    assert [lab.read(f"warned{rank}") for rank in range(2)] == pids[:2]
+    assert [lab.read(f"warned{rank}") for rank in range(2)] == [[signal.SIGUSR1]] * 2
     assert all(state(pid) for pid in pids)
-    slurm.ask("scancel", job)
+    # Under -K, an idle task that died of this would have the step signalled again.
+    slurm.ask("scancel", "--signal=TERM", job)
+    assert [lab.read(f"saved{rank}") for rank in range(2)] == [[signal.SIGTERM]] * 2
     wait_until(lambda: not slurm.ask("squeue", "-h"))
     assert not any(lab.owns(pid) for pid in pids)
     assert not {"gpulaunch", "gl-warden", "gl-supervisor"} & set(lab.processes().values())
+
+
+def test_a_signal_that_only_the_launcher_gets_is_passed_on(lab, slurm):
+    """As from proctrack/cgroup, which signals the task alone; and as from pkill."""
+    body = """
+        signal.signal(signal.SIGUSR1, lambda *_: note("warned"))
+        signal.signal(signal.SIGTERM, lambda *_: (note("saved"), sys.exit()))
+        idle()
+    """
+    job = slurm.run("srun", "gpulaunch", lab.script(body))
+    lab.rank_pids(1)
+    lab.kill(lab.named("gpulaunch"), signal.SIGUSR1)
+    lab.read("warned")
+    for pid in [lab.named(name) for name in ("gl-supervisor", "gl-warden", "gpulaunch")]:
+        lab.kill(pid, signal.SIGTERM)
+    assert job.wait() == 143 and lab.has("saved")

@@ -107,6 +107,9 @@ def test_the_order_of_interpreters(lab):
     assert chosen(launcher=beside, **active) == "conda"
     (lab.path / "beside/lib/python3.9/site-packages/torch").mkdir(parents=True)
     assert chosen(launcher=beside, **active) == "beside"
+    folders = [f"{lab.path}/{name}/bin" for name in ("beside", "conda")]
+    assert chosen(launcher="gpulaunch", PATH=":".join(folders), **active) == "beside"
+    assert chosen(launcher="gpulaunch", PATH=":".join(folders[::-1]), **active) == "conda"
     assert chosen(launcher=beside, PYTHON_EXEC=interpreter("variable")) == "variable"
     interpreter("option")
     assert chosen("--python=~/option/bin/python", PYTHON_EXEC="python3") == "option"

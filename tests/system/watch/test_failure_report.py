@@ -287,3 +287,4 @@ def test_xid_events_are_explained(lab, node):
         lab.report["cause"]["message"].count("Xid 79: the GPU has fallen off the bus") == 1
         and "Xid 48" not in job.err
     )
+    assert [(bad["finding"], bad["gpus"]) for bad in lab.report["bad_nodes"]] == [("gpu.lost", [2])]

@@ -1,5 +1,6 @@
 #include "health/probe/bisect.h"
 #include "rendezvous/slurm.h"
+#include "rendezvous/task_gpus.h"
 #include "tests/unit/unit.h"
 
 static const char *const lists[][2] = {
@@ -29,28 +30,57 @@ TABLE_TEST(node_lists_expand_as_scontrol_shows_them, lists)
 
 static const struct {
     const char *variables;
-    enum slurm_role role;
-    int launchers, rank;
+    int node;
+    bool bound, may_be_bound;
 } steps[] = {
-    {"SLURM_LOCALID=0", SLURM_LAUNCHER, 2, 1},
-    {"SLURM_LOCALID=1", SLURM_IDLE_TASK, 2, 1},
-    {"SLURM_LOCALID=1 SLURM_GPUS_PER_TASK=1", SLURM_LAUNCHER, 8, 5},
-    {"SLURM_LOCALID=1 SLURM_TRES_PER_TASK=cpu=4,gres/gpu=1", SLURM_LAUNCHER, 8, 5},
-    {"SLURM_LOCALID=1 SLURM_GPUS_PER_TASK=1 SLURM_GPU_BIND=none", SLURM_IDLE_TASK, 2, 1},
+    {"SLURM_LOCALID=0", 1, false, false},
+    {"SLURMD_NODENAME=n3", 0, false, false},
+    {"SLURM_STEP_NODELIST=n[3,3,4] SLURMD_NODENAME=n4 SLURM_HET_SIZE=2", 1, false, true},
+    {"SLURM_STEP_GPUS=0,1 SLURM_GPUS_ON_NODE=2", 1, false, true},
+    {"SLURM_STEP_GPUS=1 SLURM_GPUS_ON_NODE=2", 1, true, true},
+    {"SLURM_STEP_GPUS=1 SLURM_GPUS_ON_NODE=2 SLURM_STEP_NUM_TASKS=2", 1, false, false},
+    {"SLURM_NODEID=2", -1, false, false},
 };
 
-TABLE_TEST(tasks_that_share_gpus_start_the_job_once, steps)
+TABLE_TEST(a_step_is_read_from_its_variables, steps)
 {
     AUTO_STRV struct strv env = strv_split(
         "SLURM_JOB_ID=9 SLURM_STEP_ID=1 SLURM_STEP_NODELIST=n[3-4] SLURM_STEP_NUM_TASKS=8 "
-        "SLURM_NODEID=1 SLURM_PROCID=5 SLURM_TASK_PID=77",
+        "SLURM_NODEID=1 SLURM_PROCID=5",
         " ");
     AUTO_STRV struct strv more = strv_split(steps[_i].variables, " ");
     env_merge(&env, &more);
-    struct slurm_step step;
-    ck_assert(slurm_read(&step, env.items, 77, &(struct error){0}) == 0);
-    ck_assert(step.role == steps[_i].role && strcmp(step.host, "n3") == 0);
-    ck_assert(step.launchers == steps[_i].launchers && step.rank == steps[_i].rank);
+    struct slurm_job job = slurm_read(env.items, true);
+    ck_assert(job.step_nodes == 2 && job.node == steps[_i].node && strcmp(job.host, "n3") == 0);
+    ck_assert(job.bound == steps[_i].bound && job.may_be_bound == steps[_i].may_be_bound);
+    ck_assert(slurm_read(env.items, false).tasks == 0);
+}
+
+/* Each task as [node, task, GPUs], and then as [rank, the positions that it keeps]. */
+static const char *const divisions[][2] = {
+    {"[[1,0,[7]], [0,1,[7]], [0,2,[8]]]", "[[2,[0]], [0,[0]], [1,[0]]]"},
+    {"[[0,1,[7,8]], [0,0,[7,8]]]", "[[null,[]], [0,[0,1]]]"},
+    {"[[0,0,[7,8]], [0,1,[8,9]]]", "[[0,[0,1]], [1,[1]]]"},
+    {"[[0,0,[]], [0,1,[7]], [1,2,[]], [1,3,[]]]", "[[null,[]], [0,[0]], [1,[]], [null,[]]]"},
+};
+
+TABLE_TEST(each_gpu_goes_to_one_task, divisions)
+{
+    json_auto_t *tasks = json_loads(divisions[_i][0], 0, NULL);
+    json_auto_t *expected = json_loads(divisions[_i][1], 0, NULL);
+    json_auto_t *posts = json_array();
+    size_t i;
+    const json_t *item;
+    json_array_foreach (tasks, i, item)
+        json_array_append_new(posts,
+                              json_pack("{sO sO sO}", "node", json_array_get(item, 0), "task",
+                                        json_array_get(item, 1), "gpus", json_array_get(item, 2)));
+    json_auto_t *answer = task_gpus_divide(posts);
+    json_auto_t *found = json_array();
+    json_array_foreach (json_object_get(answer, "each"), i, item)
+        json_array_append_new(
+            found, json_pack("[OO]", json_object_get(item, "rank"), json_object_get(item, "kept")));
+    ck_assert(json_equal(found, expected));
 }
 
 struct fault {

@@ -1,0 +1,80 @@
+"""samples/cluster/requeue.sbatch, with real PyTorch on gloo and a real time limit."""
+
+import re
+import sys
+
+import lab as lab_module
+from lab import ROOT, wait_until
+
+# It trains without end in the first run, so that the time limit is what stops it.
+PLAIN = f"""
+    import runpy
+    sys.path.insert(0, "{ROOT}/samples")
+    steps = 0 if os.environ.get("SLURM_RESTART_COUNT") else 10**9
+    if not steps:
+        import torch
+        steps = torch.load("run.pt")["step"] + 3
+    sys.argv = ["resume_ddp.py", "--checkpoint=run.pt", f"--steps={{steps}}"]
+    runpy.run_module("resume_ddp", run_name="__main__")
+"""
+LIGHTNING = """
+    import lightning, torch
+    from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            if RANK == 0:
+                print(f"step {self.global_step + 1}: trained")
+            time.sleep(0.05)
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.01)
+
+    saved = "run.ckpt" if os.path.exists("run.ckpt") else None
+    trainer = lightning.Trainer(
+        accelerator="cpu", strategy="ddp", devices=1, num_nodes=2, logger=False, max_epochs=-1,
+        max_steps=torch.load(saved)["global_step"] + 3 if saved else -1, enable_progress_bar=False,
+        callbacks=[OnExceptionCheckpoint(".", "run")],
+    )
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(10**5, 1)), ckpt_path=saved)
+"""
+
+
+def run_until_completed(lab, slurm, body):
+    """Gives the steps that were logged before the requeue, and after it."""
+    sample = ROOT / "samples/cluster/requeue.sbatch"
+    env = {"PYTHON_EXEC": sys.executable}
+    # Slurm looks at the time every 30 s, and may send the signal up to a minute early.
+    slurm.run("sbatch", "--time=7", "--output=log", sample, lab.script(body), env=env).wait()
+
+    def job():
+        return slurm.ask("scontrol", "show", "job", "1")
+
+    wait_until(
+        lambda: re.search(
+            "Restarts=1.*Reason=BeginTime|Reason=BeginTime.*Restarts=1|FAILED", job(), re.DOTALL
+        )
+    )
+    slurm.ask("scontrol", "update", "job", "1", "StartTime=now")  # else it waits for two minutes
+    wait_until(lambda: not slurm.ask("squeue", "-h"))
+    log = (lab.path / "log").read_text()
+    assert "JobState=COMPLETED" in job() and "Restarts=1" in job(), log[-5000:]
+    before, _, after = log.rpartition("stopped by SIGTERM")
+    return ([int(step) for step in re.findall(r"step (\d+):", part)] for part in (before, after))
+
+
+def test_the_sample_saves_requeues_and_resumes(lab, slurm, monkeypatch):
+    monkeypatch.setattr(lab_module, "PATIENCE", 400)
+    before, after = run_until_completed(lab, slurm, PLAIN)
+    assert after[-1] == before[-1] + 3
+
+
+def test_lightning_saves_on_its_signal_too(lab, slurm, monkeypatch):
+    monkeypatch.setattr(lab_module, "PATIENCE", 400)
+    before, after = run_until_completed(lab, slurm, LIGHTNING)
+    assert after == [before[-1] + step for step in (1, 2, 3)]
