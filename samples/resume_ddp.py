@@ -7,6 +7,7 @@ gpulaunch --nproc-per-node 2 --max-restarts 3 samples/resume_ddp.py --checkpoint
 import argparse
 import os
 import signal
+import sys
 import threading
 
 import torch
@@ -60,7 +61,8 @@ def main() -> None:
             save(trainer, step, args.checkpoint)
             print(f"step {step}: loss {loss:.4f}, saved")
         if stopping:
-            break
+            trainer.finish()
+            sys.exit(128 + signal.SIGTERM)  # not 0: the training is not complete
     trainer.finish()
 
 

@@ -60,7 +60,9 @@ def run_until_completed(lab, slurm, body):
             "Restarts=1.*Reason=BeginTime|Reason=BeginTime.*Restarts=1|FAILED", job(), re.DOTALL
         )
     )
-    slurm.ask("scontrol", "update", "job", "1", "StartTime=now")  # else it waits for two minutes
+    # Else it waits for two minutes. Slurm refuses a start in the second in which the first run ended.
+    wait_until(lambda: "JobState=COMPLETING" not in job())
+    slurm.ask("scontrol", "update", "job", "1", "StartTime=now+5")
     wait_until(lambda: not slurm.ask("squeue", "-h"))
     log = (lab.path / "log").read_text()
     assert "JobState=COMPLETED" in job() and "Restarts=1" in job(), log[-5000:]

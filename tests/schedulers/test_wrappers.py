@@ -11,8 +11,8 @@ WRAPPERS = {
     "timeout": "timeout 600",
     "uv": f"{PREFIX}/bin/uv run --offline --no-project --python {sys.executable}",
     "conda": f"{PREFIX}/bin/conda run --no-capture-output -p {PREFIX}",
-    "pixi": f"{PREFIX}/bin/pixi run --offline",
-    "apptainer": f"{PREFIX}/bin/apptainer -q exec --env LD_LIBRARY_PATH=$LD_LIBRARY_PATH {{image}}",
+    "pixi": f"{PREFIX}/bin/pixi run",
+    "apptainer": f"{PREFIX}/bin/apptainer -s exec --no-privs --env LD_LIBRARY_PATH=$LD_LIBRARY_PATH {{image}}",
 }
 PIXI = '[workspace]\nname = "job"\nchannels = []\nplatforms = ["linux-64", "linux-aarch64"]\n'
 

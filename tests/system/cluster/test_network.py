@@ -180,6 +180,7 @@ def test_training_goes_from_two_nodes_to_three_and_back_and_promotes_a_spare(lab
     body = f"""
         sys.path.insert(0, "{ROOT}/samples")
         import resume_ddp
+        signal.signal = lambda *_: None  # SIGTERM must end the rest below
         save = resume_ddp.save
         def save_and_rest(trainer, step, path):
             save(trainer, step, path)
