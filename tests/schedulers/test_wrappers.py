@@ -7,11 +7,15 @@ import pytest
 from lab import ROOT
 
 PREFIX = ROOT / "build/deps/wrappers"
+NSYS = f"{PREFIX}/nsight-compute-*/host/target-*/nsys"
 WRAPPERS = {
     "timeout": "timeout 600",
     "uv": f"{PREFIX}/bin/uv run --offline --no-project --python {sys.executable}",
     "conda": f"{PREFIX}/bin/conda run --no-capture-output -p {PREFIX}",
     "pixi": f"{PREFIX}/bin/pixi run",
+    # nsys itself cannot run on the stand-in driver.
+    "nsys": f"env -u LD_LIBRARY_PATH {NSYS} profile -t none -s none -f true -o out%p "
+    "-e LD_LIBRARY_PATH=$LD_LIBRARY_PATH",
     "apptainer": f"{PREFIX}/bin/apptainer -s exec --no-privs --env LD_LIBRARY_PATH=$LD_LIBRARY_PATH {{image}}",
 }
 PIXI = '[workspace]\nname = "job"\nchannels = []\nplatforms = ["linux-64", "linux-aarch64"]\n'
