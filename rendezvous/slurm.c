@@ -27,6 +27,17 @@ static bool is_bound(char *const *env)
     return own > 0 && own < number(env, "SLURM_GPUS_ON_NODE");
 }
 
+/* In a list such as "2(x3),1". Such a task shows no sign of a binding that those elsewhere have. */
+static bool has_lone_task(char *const *env)
+{
+    const char *counts = env_get(env, "SLURM_STEP_TASKS_PER_NODE");
+    AUTO_STRV struct strv items = strv_split(counts ? counts : "", ",");
+    bool any = false;
+    for (size_t i = 0; i < items.count; i++)
+        any |= strtol(items.items[i], NULL, 10) == 1;
+    return any;
+}
+
 #define LONGEST_NAME 255
 
 static bool scan_number(const char **at, long *number, int *width)
@@ -130,7 +141,8 @@ struct slurm_job slurm_read(char *const *env, bool in_step)
     if (id < 0)
         return (struct slurm_job){0};
     struct slurm_job job = {.nodes = number(env, "SLURM_JOB_NUM_NODES"),
-                            .cpus = number(env, "SLURM_CPUS_ON_NODE")};
+                            .cpus = number(env, "SLURM_CPUS_ON_NODE"),
+                            .gpus = number(env, "SLURM_GPUS_ON_NODE")};
     job.nodes = job.nodes < 1 ? 1 : job.nodes;
     if (!in_step || step < 0 || !env_get(env, "SLURM_STEP_NODELIST"))
         return job;
@@ -141,9 +153,9 @@ struct slurm_job slurm_read(char *const *env, bool in_step)
     job.task = number(env, "SLURM_PROCID");
     job.first_on_node = number(env, "SLURM_LOCALID") <= 0;
     job.bound = job.tasks > job.step_nodes && is_bound(env);
-    /* A task that is alone on its node shows no sign of a binding that those elsewhere have. */
-    job.may_be_bound = job.tasks > job.step_nodes &&
-                       (env_get(env, "SLURM_STEP_GPUS") || env_get(env, "SLURM_HET_SIZE"));
+    job.may_be_bound =
+        job.tasks > job.step_nodes && (job.bound || env_get(env, "SLURMD_TRES_BIND") ||
+                                       env_get(env, "SLURM_HET_SIZE") || has_lone_task(env));
     snprintf(job.id.text, sizeof job.id.text, "%d.%d", id, step);
     job.port = FIRST_PORT + (SLURM_PORT_CHOICES * (int)((id + (97LL * step)) % PORT_SLOTS));
     return job;

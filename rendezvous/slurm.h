@@ -10,7 +10,7 @@
 /* A zeroed struct means that there is no Slurm job. */
 struct slurm_job {
     int nodes;
-    int cpus; /* on this node; -1 if unknown */
+    int cpus, gpus; /* on this node; -1 if unknown */
 
     /* The step of srun. Without one, `tasks` is 0. */
     struct label id;

@@ -1,7 +1,7 @@
 #include "rendezvous/task_gpus.h"
 
 struct task_post {
-    json_int_t node, task;
+    json_int_t node, task, allocated;
     const json_t *gpus;
     json_t *answer;
 };
@@ -26,12 +26,14 @@ json_t *task_gpus_divide(const json_t *posts)
     for (size_t i = 0; i < count; i++) {
         const json_t *post = json_array_get(posts, i);
         tasks[i] = (struct task_post){field_int(post, "node"), field_int(post, "task"),
-                                      json_object_get(post, "gpus"), json_object()};
+                                      field_int(post, "allocated"), json_object_get(post, "gpus"),
+                                      json_object()};
         json_array_append_new(each, tasks[i].answer);
     }
     qsort(tasks, count, sizeof *tasks, compare);
     json_auto_t *taken = json_array();
     int launchers = 0;
+    json_int_t unused = 0;
     for (size_t i = 0; i < count; i++) {
         bool first = i == 0 || tasks[i].node != tasks[i - 1].node;
         if (first)
@@ -42,6 +44,9 @@ json_t *task_gpus_divide(const json_t *posts)
                 json_array_append_new(kept, json_integer((json_int_t)gpu));
         int rank = first || json_array_size(kept) ? launchers++ : -1;
         fields_add(tasks[i].answer, json_pack("{so so}", "rank", encode_known(rank), "kept", kept));
+        bool last = i + 1 == count || tasks[i + 1].node != tasks[i].node;
+        if (last && tasks[i].allocated > (json_int_t)json_array_size(taken))
+            unused += tasks[i].allocated - (json_int_t)json_array_size(taken);
     }
-    return json_pack("{si so}", "launchers", launchers, "each", each);
+    return json_pack("{si sI so}", "launchers", launchers, "unused", unused, "each", each);
 }

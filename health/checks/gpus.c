@@ -120,7 +120,9 @@ const char *check_describe_faults(struct text *text, const struct gpu *gpu)
         AUTO_FREE char *fix = fix_for(rule, gpu);
         text_item(text, "\n", "%s: %s (%s)\nnext: %s", gpu_label(gpu).text, rule->seen,
                   finding_ids[rule->id], fix);
-        if (!failed && rule->status == STATUS_FAIL && rule->id != FIND_DRIVER_FABRIC)
+        /* Without recovery actions, an old error that was contained looks the same. */
+        bool certain = rule->test != NOT_CONTAINED || gpu->recovery > 0;
+        if (!failed && certain && rule->status == STATUS_FAIL && rule->id != FIND_DRIVER_FABRIC)
             failed = finding_ids[rule->id];
     }
     return failed;

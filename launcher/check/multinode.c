@@ -19,37 +19,40 @@ static int node_count(const struct multinode_check *check)
 
 static struct probe_result probe_all(struct multinode_check *check)
 {
-    return multinode_probe(check, (struct node_set){0, node_count(check), -1});
+    return multinode_probe(check, (struct node_set){0, check->facts.hosts, -1});
 }
 
-static bool is_bad(void *context, struct node_set nodes)
+static bool is_bad(void *context, struct node_set hosts)
 {
     struct multinode_check *check = context;
-    AUTO_PROBE_RESULT struct probe_result result = multinode_probe(check, nodes);
+    AUTO_PROBE_RESULT struct probe_result result = multinode_probe(check, hosts);
     return result.status != PROBE_PASSED || result.busbw < check->least_busbw;
 }
 
 static void narrow(struct multinode_check *check, enum finding_id finding, struct text *report)
 {
     struct cluster *cluster = check->cluster;
-    check->at_fault = narrow_nodes(node_count(check), is_bad, check);
+    check->at_fault = narrow_nodes(check->facts.hosts, is_bad, check);
     if (check->at_fault < 0) {
         text_printf(
             report, "\n%s",
-            node_count(check) == 2
+            check->facts.hosts == 2
                 ? "the fault is between the two nodes; a third node would show which one is faulty"
                 : "no single node causes the fault");
         return;
     }
     const struct local_check *local = check->local;
-    if (check->at_fault == cluster_membership(cluster)->node_rank) {
+    int node = 0;
+    while (node + 1 < node_count(check) && multinode_host_of(check, node) != check->at_fault)
+        node++;
+    if (node == cluster_membership(cluster)->node_rank) {
         bad_nodes_add(local->bad_nodes, finding_ids[finding], &local->plan.gpus,
                       local->config->env);
         cluster_post(cluster, "at-fault", json_pack("{so}", "host", encode_text(host_name())), 1);
     }
     json_auto_t *name = cluster_await(cluster, "at-fault", check->err);
-    text_printf(report, "\nthe fault is in node %d (%s): the other nodes pass without it",
-                check->at_fault, field_text(name, "host"));
+    text_printf(report, "\nthe fault is in node %d (%s): the other nodes pass without it", node,
+                field_text(name, "host"));
 }
 
 /* Replaces a failed result with that of another try, if that one passes. */
@@ -99,7 +102,7 @@ static void check_bandwidth(struct multinode_check *check, const struct probe_re
     double floor = check->facts.min_busbw;
     bool missed = result->busbw < floor;
     double pair =
-        !missed && node_count(check) > 2 && check->facts.thorough ? fastest_pair(check) : 0;
+        !missed && check->facts.hosts > 2 && check->facts.thorough ? fastest_pair(check) : 0;
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "bus bandwidth %.2f GB/s across %d nodes, at %s", result->busbw,
                 node_count(check), show_size((uint64_t)result->bytes).text);
@@ -188,7 +191,9 @@ static int fail_launch(const struct multinode_check *check)
 {
     const struct membership *own = cluster_membership(check->cluster);
     bool someone_leaves = check->at_fault >= 0 || own->grown;
-    bool we_leave = check->at_fault >= 0 ? check->at_fault == own->node_rank : own->newcomer;
+    bool we_leave = check->at_fault >= 0
+                        ? check->at_fault == multinode_host_of(check, own->node_rank)
+                        : own->newcomer;
     if (!rdzv_is_elastic(cluster_settings(check->cluster)) || !someone_leaves || we_leave)
         return -1;
     while (!cluster_is_stopping(check->cluster))

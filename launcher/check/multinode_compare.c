@@ -12,11 +12,12 @@ static bool may_differ_by_node(const char *name)
 }
 
 #define FACT(member) FIELD(node_facts, member)
-static const struct field fields[] = {
-    FACT(host),        FACT(versions),    FACT(gpus),          FACT(torch),
-    FACT(needs_torch), FACT(must_pass),   FACT(must_be_right), FACT(strict),
-    FACT(needs_sums),  FACT(thorough),    FACT(min_busbw),     FACT(faults),
-    FACT(gpu_counts),  FACT(differences), FACT(lacking),       {0}};
+static const struct field fields[] = {FACT(host),          FACT(versions),    FACT(gpus),
+                                      FACT(torch),         FACT(needs_torch), FACT(must_pass),
+                                      FACT(must_be_right), FACT(strict),      FACT(needs_sums),
+                                      FACT(thorough),      FACT(min_busbw),   FACT(faults),
+                                      FACT(gpu_counts),    FACT(differences), FACT(lacking),
+                                      FACT(host_numbers),  FACT(hosts),       {0}};
 
 int multinode_compare(struct multinode_check *check)
 {
@@ -94,10 +95,35 @@ static char *differences(const json_t *posts)
     return text_take(&text);
 }
 
+/* Two launchers on one host pass together without its network, so the search for a fault takes them
+ * as one. If there is only one host, it goes by launcher. Gives the count. */
+static int number_hosts(const json_t *posts, json_t *numbers)
+{
+    json_auto_t *by_name = json_object();
+    for (size_t node = 0; node < json_array_size(posts); node++) {
+        const char *name = field_text(json_array_get(posts, node), "host");
+        if (!json_object_get(by_name, name))
+            json_object_set_new(by_name, name, json_integer((json_int_t)json_object_size(by_name)));
+        json_array_append(numbers, json_object_get(by_name, name));
+    }
+    if (json_object_size(by_name) > 1)
+        return (int)json_object_size(by_name);
+    for (size_t node = 0; node < json_array_size(posts); node++)
+        json_array_set_new(numbers, node, json_integer((json_int_t)node));
+    return (int)json_array_size(posts);
+}
+
+int multinode_host_of(const struct multinode_check *check, int node)
+{
+    return (int)json_integer_value(json_array_get(check->facts.host_numbers, (size_t)node));
+}
+
 json_t *multinode_reduce_facts(const json_t *posts)
 {
+    json_auto_t *numbers = json_array();
     json_auto_t *counts = json_array();
-    struct node_facts all = {.torch = true, .gpu_counts = counts};
+    struct node_facts all = {.torch = true, .gpu_counts = counts, .host_numbers = numbers};
+    all.hosts = number_hosts(posts, numbers);
     AUTO_TEXT struct text faults = {0};
     AUTO_TEXT struct text lacking = {0};
     for (size_t node = 0; node < json_array_size(posts); node++) {

@@ -94,7 +94,7 @@ static void take_part(struct relay *relay)
                  passed ? relay->nodes : 1);
 }
 
-struct probe_result multinode_probe(struct multinode_check *check, struct node_set nodes)
+struct probe_result multinode_probe(struct multinode_check *check, struct node_set hosts)
 {
     struct cluster *cluster = check->cluster;
     struct label own = cluster_own_address(cluster);
@@ -104,8 +104,8 @@ struct probe_result multinode_probe(struct multinode_check *check, struct node_s
                                    .is_cancelled = is_cancelled},
                           .check = check};
     check->probes++;
-    for (int node = nodes.first; node < nodes.end; node++) {
-        if (node == nodes.except)
+    for (int node = 0; node < cluster_membership(cluster)->nodes; node++) {
+        if (!node_set_has(hosts, multinode_host_of(check, node)))
             continue;
         if (node == cluster_membership(cluster)->node_rank)
             relay.span.first_rank = relay.span.ranks;
@@ -113,7 +113,7 @@ struct probe_result multinode_probe(struct multinode_check *check, struct node_s
             (int)json_integer_value(json_array_get(check->facts.gpu_counts, (size_t)node));
         relay.nodes++;
     }
-    if (node_set_has(nodes, cluster_membership(cluster)->node_rank))
+    if (node_set_has(hosts, multinode_host_of(check, cluster_membership(cluster)->node_rank)))
         take_part(&relay);
     json_auto_t *answer = cluster_await(cluster, key_of(&relay, "probe", 0).text, check->err);
     if (!answer)

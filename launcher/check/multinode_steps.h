@@ -22,6 +22,8 @@ struct node_facts {
     const char *faults; /* the ids of failed findings */
     /* Only in the answer. */
     json_t *gpu_counts;
+    json_t *host_numbers; /* for each node, from 0; srun's tasks on one host are several nodes */
+    int hosts;
     const char *differences;
     const char *lacking; /* the nodes without such GPUs */
 };
@@ -36,13 +38,14 @@ struct multinode_check {
     int probes;
     bool wrong_sums;
     double least_busbw; /* while a slow node is looked for */
-    int at_fault;       /* a node rank, or -1 */
+    int at_fault;       /* a host's number, or -1 */
     struct error *err;
 };
 
 /* multinode_compare.c. Adds this node's versions and GPUs to its facts, and exchanges them. */
 int multinode_compare(struct multinode_check *check);
 json_t *multinode_reduce_facts(const json_t *posts);
+int multinode_host_of(const struct multinode_check *check, int node);
 
 /* multinode_interfaces.c: the interfaces for NCCL and gloo. */
 int multinode_choose_interfaces(struct multinode_check *check, struct findings *findings);
@@ -51,7 +54,7 @@ bool multinode_use_link_interface(struct multinode_check *check);
 json_t *multinode_reduce_addresses(const json_t *posts);
 json_t *multinode_reduce_reach(const json_t *posts);
 
-/* multinode_probe.c: one all-reduce on the GPUs of some nodes. */
-struct probe_result multinode_probe(struct multinode_check *check, struct node_set nodes);
+/* multinode_probe.c: one all-reduce on the GPUs of some hosts. */
+struct probe_result multinode_probe(struct multinode_check *check, struct node_set hosts);
 json_t *multinode_reduce_offers(const json_t *posts);
 json_t *multinode_reduce_probe(const json_t *posts);

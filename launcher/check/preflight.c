@@ -336,8 +336,10 @@ static bool describe_lost(const struct preflight *check, struct text *faults)
     const char *given = env_get(check->local->config->env, "CUDA_VISIBLE_DEVICES");
     AUTO_STRV struct strv entries = strv_split(given ? given : "", ",");
     AUTO_GPU_SET struct gpu_set lost = {0};
+    size_t seen = check->allocation->visible.count;
+    const char *missing = seen < entries.count ? entries.items[seen] : "";
     if (!check->allocation->allocated || check->allocation->chosen ||
-        entries.count <= check->allocation->visible.count)
+        !(isdigit((unsigned char)*missing) || starts_with(missing, "GPU-")))
         return false;
     for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
         if (!*gpu->fault || gpu->fault_code == NV_NO_PERMISSION)

@@ -78,11 +78,13 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
         return -1;
     secret_remember(config.meeting.rdzv.secret);
     messages_set_verbosity(config.verbosity);
-    int exit_code = config.meeting.role == SLURM_UNDECIDED ? srun_tasks_divide(&config, err) : 0;
+    bool tasks_meet = config.meeting.role == SLURM_UNDECIDED;
+    int exit_code = tasks_meet ? srun_tasks_divide(&config, err) : 0;
     if (exit_code != 0)
         return exit_code;
     if (config.meeting.role == SLURM_IDLE_TASK)
-        return srun_task_wait(&config);
+        return srun_task_wait(&config, tasks_meet);
+    AUTO_CLOSE int announced = config.meeting.role ? srun_task_announce(&config) : -1;
     return commands[command](&config, err);
 }
 

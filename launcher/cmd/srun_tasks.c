@@ -12,12 +12,12 @@
 
 #include <sys/mman.h>
 
-#define SECONDS_TO_APPEAR 2
+#define SECONDS_TO_APPEAR 10
 
 /* In memory that the supervisor shares with the process that started it. */
 struct division {
     const struct config *config;
-    int launchers, rank;
+    int launchers, rank, unused;
     char visible[4096]; /* the new CUDA_VISIBLE_DEVICES; "" if it stays */
 };
 
@@ -64,11 +64,13 @@ static int exchange(struct division *division, struct cluster *cluster, struct e
     if (cluster_await_round(cluster, INFINITY, err) < 0)
         return -1;
     json_auto_t *result = cluster_end_round(
-        cluster, json_pack("{si si sO}", "node", slurm->node, "task", slurm->task, "gpus", gpus));
+        cluster, json_pack("{si si sO si}", "node", slurm->node, "task", slurm->task, "gpus", gpus,
+                           "allocated", json_is_string(json_array_get(gpus, 0)) ? slurm->gpus : 0));
     if (!cluster_state(cluster).has_result)
         return cluster_interrupt(cluster, err);
     const json_t *own = json_object_get(result, "own");
     division->launchers = (int)field_int(result, "launchers");
+    division->unused = (int)field_int(result, "unused");
     division->rank = (int)field_int(own, "rank");
     keep_gpus(division, json_object_get(own, "kept"), json_array_size(gpus));
     return 0;
@@ -110,6 +112,10 @@ int srun_tasks_divide(struct config *config, struct error *err)
     config_place_task(config, division->launchers, division->rank);
     if (exit_code == 0 && division->rank == 0 && division->launchers < config->meeting.slurm.tasks)
         say_warning("%s", IDLE_TASKS);
+    if (exit_code == 0 && division->rank == 0 && division->unused)
+        say_warning("no task sees %d of the allocated GPUs, so they are not used; give srun "
+                    "--ntasks-per-node=1, and leave out --gpu-bind",
+                    division->unused);
     if (*division->visible)
         setenv("CUDA_VISIBLE_DEVICES", division->visible, 1);
     config->env = environ;
@@ -138,20 +144,39 @@ static bool find_first_task(const struct config *config, struct proc *task)
     return false;
 }
 
+static char *launcher_name(const struct config *config)
+{
+    return xformat("slurm/%s/launcher", config->meeting.slurm.id.text);
+}
+
+int srun_task_announce(const struct config *config)
+{
+    const struct slurm_job *slurm = &config->meeting.slurm;
+    AUTO_FREE char *name = launcher_name(config);
+    AUTO_CLOSE int fd = slurm->tasks > slurm->step_nodes ? abstract_bind(name) : -1;
+    return fd >= 0 && listen(fd, SOMAXCONN) == 0 ? take_fd(&fd) : -1;
+}
+
 /* Slurm may be set to end a step soon after any of its tasks exits, and under `srun -K` does so at
- * once if one dies of a signal. So this task lives as long as the node's first, whatever it gets.
- */
-int srun_task_wait(const struct config *config)
+ * once if one dies of a signal. So this task lives as long as the launcher, whatever it gets. */
+int srun_task_wait(const struct config *config, bool have_met)
 {
     signals_take_over();
-    if (config->meeting.slurm.first_on_node)
-        return 0;
-    struct proc task;
-    for (double deadline = clock_now() + SECONDS_TO_APPEAR; !find_first_task(config, &task);
-         usleep(100000))
-        if (clock_now() > deadline)
+    AUTO_FREE char *name = launcher_name(config);
+    struct proc first;
+    bool found = false;
+    int connection;
+    for (double deadline = clock_now() + SECONDS_TO_APPEAR;
+         (connection = abstract_connect(name)) < 0; usleep(50000)) {
+        /* The first task may have other work to do before it starts gpulaunch. */
+        found = found || (!have_met && find_first_task(config, &first));
+        if (found ? !proc_is_alive(&first) : clock_now() > deadline)
             return 0;
-    while (proc_is_alive(&task))
-        usleep(250000);
+    }
+    /* The launcher never accepts it, so it is reset when the launcher ends. */
+    while (abstract_peer(connection).uid == geteuid() &&
+           poll(&(struct pollfd){.fd = connection}, 1, -1) < 0 && errno == EINTR)
+        ;
+    close(connection);
     return 0;
 }

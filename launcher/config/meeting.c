@@ -12,6 +12,7 @@ static void read_nodes(struct rdzv_settings *rdzv, const struct placement *place
     AUTO_FREE char *placed = xformat("%d", placement->nodes);
     const char *nodes = value_given(reader, OPT_NNODES) ? "" : placed;
     value_word(reader, OPT_NNODES, &nodes);
+    nodes = placement->has_nnodes ? placed : nodes;
     const char *colon = strchr(nodes, ':');
     AUTO_FREE char *first = xstrndup(nodes, strcspn(nodes, ":"));
     if (!parse_int(first, 1, INT_MAX, &rdzv->least) ||

@@ -285,6 +285,10 @@ void config_place_task(struct config *config, int launchers, int rank)
     config->meeting.role = rank < 0 ? SLURM_IDLE_TASK : SLURM_LAUNCHER;
     rdzv->least = rdzv->most = launchers;
     rdzv->node_rank = rank;
+    if (launchers == 1 && rdzv->is_static && rdzv->port_choices == 1) { /* the user gave a port */
+        config->meeting.address = rdzv->host;
+        config->meeting.port = rdzv->port;
+    }
     describe_job(config);
 }
 

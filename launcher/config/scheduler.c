@@ -84,7 +84,12 @@ static void follow_step(struct config *config, struct placement *placement, stru
 {
     struct meeting_config *meeting = &config->meeting;
     const struct slurm_job *slurm = &meeting->slurm;
-    bool by_hand = value_given(reader, OPT_NNODES) || value_given(reader, OPT_NODE_RANK);
+    const char *given = NULL;
+    int nodes;
+    value_word(reader, OPT_NNODES, &given);
+    placement->has_nnodes = given && parse_int(given, 1, INT_MAX, &nodes) &&
+                            nodes == slurm->step_nodes && !value_given(reader, OPT_NODE_RANK);
+    bool by_hand = (given && !placement->has_nnodes) || value_given(reader, OPT_NODE_RANK);
     bool undecided = slurm->may_be_bound && !by_hand && !value_given(reader, OPT_DRY_RUN);
     bool each_task = slurm->bound || undecided;
     placement->nodes = each_task ? slurm->tasks : slurm->step_nodes;

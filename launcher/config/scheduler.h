@@ -7,7 +7,8 @@
 /* The defaults of the rendezvous options. */
 struct placement {
     int nodes;
-    int node_rank; /* -1 for the backend's own default */
+    bool has_nnodes; /* --nnodes only repeats Slurm's count, so `nodes` stands */
+    int node_rank;   /* -1 for the backend's own default */
     const char *host;
     int port;           /* 0 for the backend's own default */
     const char *run_id; /* NULL for none */

@@ -14,6 +14,8 @@ static void warn_of_separate_jobs(const struct config *config, const struct plac
                     value_given(reader, OPT_STANDALONE) ? "--standalone" : "--nnodes");
     if (!config->meeting.role)
         text_item(&fix, " and ", "add --scheduler slurm");
+    if (!config->meeting.role && placement->wrapped && !placement->option)
+        text_printf(&fix, ", or in a script, write exec before gpulaunch");
     const char *why =
         placement->wrapped ? "srun did not start gpulaunch directly" : "it runs as torchrun";
     AUTO_FREE char *given = xformat("%s was given", placement->option ? placement->option : "");

@@ -224,19 +224,34 @@ void children_note_stop_signal(int signal)
     children.their_signal = signal;
 }
 
+static bool is_data_worker(const struct proc *proc)
+{
+    return strcmp(proc->name, "pt_data_worker") == 0;
+}
+
+/* A DataLoader worker dies of SIGTERM, and PyTorch then raises an error in its parent, even in the
+ * middle of a checkpoint. So a parent that handles the signal is left to end its workers. */
+static bool is_spared(const struct proc *proc, int signal, const struct procs *job)
+{
+    for (size_t i = 0; signal == SIGTERM && is_data_worker(proc) && i < job->count; i++)
+        if (job->items[i].pid == proc->parent)
+            return job->items[i].caught_signals >> (SIGTERM - 1) & 1;
+    return is_log_filter(proc);
+}
+
 /* A stopped process acts on no signal but SIGKILL until it is continued. */
 static void stop_group(pid_t child, int signal, const struct procs *job)
 {
     pid_t group = getpgid(child);
     if (signal == children.their_signal && pids_has(&children.signalled, group))
         signal = 0;
-    bool has_filter = false;
+    bool spares_some = false;
     for (size_t i = 0; i < job->count; i++)
-        has_filter |= job->items[i].group == group && is_log_filter(&job->items[i]);
-    for (size_t i = 0; has_filter && i < job->count; i++)
-        if (job->items[i].group == group && !is_log_filter(&job->items[i]))
+        spares_some |= job->items[i].group == group && is_spared(&job->items[i], signal, job);
+    for (size_t i = 0; spares_some && i < job->count; i++)
+        if (job->items[i].group == group && !is_spared(&job->items[i], signal, job))
             proc_signal(&job->items[i], signal);
-    if (!has_filter)
+    if (!spares_some)
         signal_child_group(child, signal);
     signal_child_group(child, SIGCONT);
 }
@@ -256,11 +271,14 @@ void children_stop_ranks(int signal)
     }
 }
 
-static bool ignores(pid_t pid, int signal)
+/* A shell's background job ignores SIGINT. */
+static bool has_missed(pid_t pid, int signal)
 {
     struct proc proc;
-    return signal != SIGTERM && proc_read(pid, &proc) &&
-           (proc.ignored_signals >> (signal - 1) & 1) && !is_log_filter(&proc);
+    if (!proc_read(pid, &proc))
+        return false;
+    return signal == SIGTERM ? is_data_worker(&proc)
+                             : (proc.ignored_signals >> (signal - 1) & 1) && !is_log_filter(&proc);
 }
 
 void children_stop_orphans(int signal_of_ranks, bool only_descendants)
@@ -272,8 +290,8 @@ void children_stop_orphans(int signal_of_ranks, bool only_descendants)
         pid_t group = getpgid(pid);
         /* A second signal would interrupt a handler that saves a checkpoint, so send only one. */
         if (pids_has(&children.stopped_ranks, group)) {
-            if (!pids_has(&children.terminated, pid) && ignores(pid, signal_of_ranks)) {
-                kill(pid, SIGTERM); /* a shell's background job ignores SIGINT */
+            if (!pids_has(&children.terminated, pid) && has_missed(pid, signal_of_ranks)) {
+                kill(pid, SIGTERM);
                 pids_add(&children.terminated, pid);
             }
         } else if (!pids_has(&children.terminated, group) &&

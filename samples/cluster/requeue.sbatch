@@ -10,22 +10,24 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# Five minutes before the limit. B: sends it to this shell only; it would kill a rank with no handler.
-#SBATCH --signal=B:USR1@300
 
-out_of_time=
-trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+reserve=${SECONDS_TO_SAVE:-300}
 
-# In the background, since bash runs a trap only between commands. With --wait=0 and
-# --kill-on-bad-exit=0, a node that is done first does not end one that still saves.
+# In an array, SLURM_JOB_ID can stand for all of its jobs.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+end=$(SLURM_TIME_FORMAT=%s squeue --noheader --jobs "$job" --format %e)
+limit=$((end - $(date +%s) - reserve))
+if ((limit <= 0)); then
+    echo "give sbatch a --time of more than $reserve s; squeue gives this job's end as '$end'" >&2
+    exit 2
+fi
+
+# gpulaunch stops the ranks itself: Slurm's --signal can reach DataLoader workers too, and kill them.
+# With --wait=0 and --kill-on-bad-exit=0, a node that is done first does not end one that still saves.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --wait=0 --kill-on-bad-exit=0 \
-    gpulaunch --max-restarts 2 --shutdown-timeout 280 "$@" &
-step=$!
-wait "$step"
+    gpulaunch --max-restarts 2 --time-limit "$limit" --shutdown-timeout "$((reserve * 2 / 3))" "$@"
 code=$?
-if [[ $out_of_time ]]; then # the signal has interrupted the first wait
-    wait "$step"
-    code=$?
-    ((code == 0)) || scontrol requeue "$SLURM_JOB_ID"
+if ((code == 124 && SECONDS >= limit)); then # a hang also gives 124
+    scontrol requeue "$job"
 fi
 exit "$code"

@@ -41,16 +41,15 @@ LIGHTNING = """
         max_steps=torch.load(saved)["global_step"] + 3 if saved else -1, enable_progress_bar=False,
         callbacks=[OnExceptionCheckpoint(".", "run")],
     )
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(10**5, 1)), ckpt_path=saved)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(10**5, 1), num_workers=1), ckpt_path=saved)
 """
 
 
 def run_until_completed(lab, slurm, body):
     """Gives the steps that were logged before the requeue, and after it."""
     sample = ROOT / "samples/cluster/requeue.sbatch"
-    env = {"PYTHON_EXEC": sys.executable}
-    # Slurm looks at the time every 30 s, and may send the signal up to a minute early.
-    slurm.run("sbatch", "--time=7", "--output=log", sample, lab.script(body), env=env).wait()
+    env = {"PYTHON_EXEC": sys.executable, "SECONDS_TO_SAVE": 60}
+    slurm.run("sbatch", "--time=2", "--output=log", sample, lab.script(body), env=env).wait()
 
     def job():
         return slurm.ask("scontrol", "show", "job", "1")
@@ -66,7 +65,7 @@ def run_until_completed(lab, slurm, body):
     wait_until(lambda: not slurm.ask("squeue", "-h"))
     log = (lab.path / "log").read_text()
     assert "JobState=COMPLETED" in job() and "Restarts=1" in job(), log[-5000:]
-    before, _, after = log.rpartition("stopped by SIGTERM")
+    before, _, after = log.rpartition("DUE TO JOB REQUEUE")
     return ([int(step) for step in re.findall(r"step (\d+):", part)] for part in (before, after))
 
 

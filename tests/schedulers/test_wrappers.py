@@ -45,7 +45,7 @@ def test_a_wrapped_launcher_forms_one_job(lab, slurm, image, name):
         ("--ntasks-per-node=2 --gpus-per-task=1", "gpulaunch --no-check train.py"),
         ("-n4 --gres=gpu:2", "sh job.sh"),
     ]:
-        job = slurm.shell(f"srun -N2 -W0 {options} {wrapper} {command}")
+        job = slurm.shell(f"srun -N2 {options} {wrapper} {command}")
         assert slurm.one_job() == "m0:0 m0:1 m1:0 m1:1", job.err
 
 

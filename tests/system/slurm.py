@@ -24,7 +24,6 @@ CONF = """
     MailProg=/bin/true
     SlurmdParameters=config_overrides
     SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,bf_interval=1
-    WaitTime=1
     GresTypes=gpu
     SelectType=select/cons_tres
     SelectTypeParameters=CR_CPU

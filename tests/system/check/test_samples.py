@@ -99,3 +99,9 @@ def test_gitlab_would_run_the_pipeline():
     """It runs none whose jobs are all in the stages .pre and .post."""
     jobs = yaml.safe_load((SAMPLES / "gitlab-ci.yml").read_text())
     assert jobs.pop("stages") == [job["stage"] for job in jobs.values()] == ["check", "train"]
+
+
+def test_the_prolog_fails_if_slurm_does_not_say_which_gpu_it_means(lab, network):
+    env = {"SLURM_JOB_GPUS": 0, "GPULAUNCH_PROLOG_LOG": "log", "SLURM_CONF": lab.write("empty", "")}
+    lab.spawn(*network.add().prefix, SAMPLES / "slurm-prolog", env=env).ends(1)
+    assert "no device file for GPU 0" in (lab.path / "log").read_text()

@@ -10,9 +10,9 @@ from manual import commands
 def test_srun_needs_no_flags_and_starts_the_job_once(lab, slurm):
     body = """
         note(f"rank{RANK}.{os.getpid()}", [os.environ["WORLD_SIZE"], os.uname().nodename])
-        time.sleep(3)  # beyond the cluster's WaitTime, had the further tasks left
+        time.sleep(4)  # beyond --wait, had the further tasks left
     """
-    job = slurm.run("srun", "-N2", "--ntasks-per-node=3", GPULAUNCH, lab.script(body))
+    job = slurm.run("srun", "-N2", "--wait=2", "--ntasks-per-node=3", GPULAUNCH, lab.script(body))
     assert job.wait() == 0, job.err
     ranks = sorted(file.name for file in lab.path.glob("rank*"))
     assert [lab.read(name) for name in ranks] == [["2", "m0"], ["2", "m1"]]
@@ -23,7 +23,7 @@ def test_srun_needs_no_flags_and_starts_the_job_once(lab, slurm):
     assert failing.err.count("on m1 failed first: it exited with code 7") == 2
 
     sweep = lab.script("note(f'task{os.environ[\"SLURM_PROCID\"]}', os.environ['WORLD_SIZE'])")
-    assert slurm.run("srun", "-N2", "-n4", "-W0", GPULAUNCH, "--standalone", sweep).wait() == 0
+    assert slurm.run("srun", "-N2", "-n4", GPULAUNCH, "--standalone", sweep).wait() == 0
     assert [lab.read(f"task{task}") for task in range(4)] == ["1"] * 4
 
 

@@ -9,6 +9,7 @@ from lab import FAKES, wait_until
 from nodes import Nodes, all_end
 from slurm import Slurm
 
+ACROSS = [30]  # ANOTHER_NODE of tests/fakes/node.h
 LAUNCH = "gpulaunch --no-check train.py"
 ONE_EACH = "m0:0 m1:0"
 TWO_EACH = "m0:0 m0:1 m1:0 m1:1"
@@ -35,6 +36,45 @@ def test_a_gpu_that_tasks_share_gets_one_rank(slurm):
     ]:
         assert slurm.shell(f"srun {options} {LAUNCH}").err.count("only wait") == 1
         assert slurm.one_job() == places, options
+
+
+def test_a_gpu_that_no_task_is_bound_to_is_named(slurm):
+    job = slurm.shell(f"srun -N1 -n2 --gres=gpu:4 --gpu-bind=single:1 {LAUNCH}")
+    assert job.err.count("no task sees 2 of the allocated GPUs") == 1
+
+
+@pytest.mark.parametrize("binding", ["", "--gpu-bind=mask_gpu:0x3"])
+def test_idle_tasks_wait_for_the_launcher_and_no_longer(lab, slurm, binding):
+    launch = "gpulaunch --no-check --scheduler slurm"
+    srun = f"srun -N1 -n2 --gres=gpu:2 {binding}"
+    lab.write("twice.sh", f"{launch} --no-python true\n{launch} train.py\n")
+    slurm.shell(f"{srun} sh twice.sh")
+    assert slurm.one_job() == "m0:0 m0:1"
+    body = """
+        while open("/proc/net/unix").read().count("/launcher") < 2:  # the idle task has connected
+            time.sleep(0.02)
+    """
+    slurm.shell(f"{srun} unshare -pf --mount-proc {launch} {lab.script(body, 'hidden.py')}")
+
+
+def test_a_script_may_start_it_in_the_first_task_only(lab, slurm):
+    lab.write("first.sh", f"if [ $SLURM_LOCALID = 0 ]; then exec {LAUNCH}; fi")
+    slurm.shell("srun -N2 --ntasks-per-node=2 --gres=gpu:2 sh first.sh")
+    assert slurm.one_job() == TWO_EACH
+
+
+def test_options_hold_with_bound_tasks(lab, slurm):
+    launch = "gpulaunch --no-check --scheduler slurm"
+    slurm.shell(f"srun -N2 --ntasks-per-node=2 --gpus-per-task=1 {launch} --nnodes 2 train.py")
+    assert slurm.one_job() == TWO_EACH
+    port = f"{launch} --master-port 4321 --no-python printenv MASTER_PORT"
+    assert slurm.shell(f"srun -N1 -n2 --gres=gpu:1 --gpu-bind=single:2 {port}").out == "4321\n"
+
+
+def test_tasks_on_one_host_do_not_put_its_fault_on_another(slurm):
+    slurm.nodes[0].fault("sum", 1, gpus=ACROSS)
+    job = slurm.shell("srun -N2 -n3 --gpus-per-task=1 gpulaunch train.py", 125)
+    assert "between the two nodes" in job.err and "--exclude" not in job.err
 
 
 def test_tasks_in_device_cgroups_have_the_same_numbers_for_different_gpus(lab, slurm):
@@ -65,6 +105,9 @@ def test_a_heterogeneous_step_forms_one_job(slurm):
     assert slurm.one_job() == "m0:0 m1:0 m1:1"
     slurm.shell(f"srun -w m1 --gres=gpu:1 {LAUNCH} : -w m0 -n2 --gpus-per-task=1 {LAUNCH}")
     assert slurm.one_job() == "m0:0 m0:1 m1:0"
+    parts = f"-N1 -n1 --gres=none env CUDA_VISIBLE_DEVICES= {LAUNCH} : -N1 -n2 --gpus-per-task=1 {LAUNCH}"
+    slurm.shell(f"salloc -N2 --ntasks-per-node=2 --gres=gpu:2 srun {parts}")
+    assert len(slurm.one_job().split()) == 3
 
 
 def test_a_job_from_an_interactive_shell_forms_one_job(lab, network):
@@ -120,7 +163,7 @@ def test_what_is_not_the_allocation_is_said_once(lab, slurm):
         (f"srun -N1 --gres=gpu:2 {LAUNCH}", 0, "2 ranks share 1 CPU, which slows training; give s"),
     ]:
         assert slurm.shell(line, code).err.count(said) == 1, (line, lab.jobs[-1].err)
-    job = slurm.shell(f"srun -N2 -W0 gpulaunch {meet} localhost train.py", 125)
+    job = slurm.shell(f"srun -N2 gpulaunch {meet} localhost train.py", 125)
     assert "localhost, which is a local address" in job.err
     assert "warning" not in slurm.shell("srun -N2 bash job.sh --scheduler none").err
 
@@ -167,7 +210,7 @@ def reports(lab):
 
 
 def test_a_bad_node_keeps_the_job_from_starting_and_is_named(lab, slurm):
-    line = "srun -N2 -c2 -W0 --gres=gpu:2 gpulaunch --report report.json train.py"
+    line = "srun -N2 -c2 --gres=gpu:2 gpulaunch --report report.json train.py"
     first, second = slurm.nodes
     second.fault("ncclCommInitRank", 2)
     assert "did not pass" in slurm.shell(line).err
@@ -189,7 +232,8 @@ def test_a_bad_node_keeps_the_job_from_starting_and_is_named(lab, slurm):
     assert [report["bad_nodes"] for report in reports(lab)] == [[remap, wrong]] * 2
     slurm.shell(line.replace("gpulaunch", "gpulaunch --no-check"))
 
-    first.gpu(1, remap_failed=0)
+    first.gpu(1, remap_failed=0, ecc=1, recovery=-1)  # an old driver, after a contained error
     first.fault("nvmlDeviceGetHandleByIndex_v2", 15, on=3)
     assert "m0 (gpu.lost)" in slurm.shell("srun -w m0 --gres=gpu:4 gpulaunch train.py", 125).err
     slurm.shell("srun -w m0 --gres=gpu:2 gpulaunch train.py")
+    slurm.shell("srun -w m0 env CUDA_VISIBLE_DEVICES=-1 gpulaunch train.py")

@@ -1,6 +1,7 @@
 """Real PyTorch jobs on gloo."""
 
 import re
+import signal
 import sys
 
 import pytest
@@ -88,6 +89,26 @@ def test_dataloader_workers_of_a_dead_rank_go(lab):
     job = lab.torch_ranks(2, body, "--shutdown-timeout", "1h")
     lab.kill(lab.rank_pids(2)[0])
     job.ends(137)
+
+
+@pytest.mark.torch
+def test_dataloader_workers_outlive_a_rank_that_saves_on_sigterm(lab):
+    body = """
+        told = []
+        signal.signal(signal.SIGTERM, lambda *_: told.append(1))
+        batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=2))
+        next(batches), next(batches)
+        note("version", torch.__version__ >= "2.4")
+        while not told:
+            time.sleep(0.01)
+        note("saved", len([next(batches) for _ in range(20)]))
+        os._exit(0)  # its workers must not stay either
+    """
+    job = lab.torch_ranks(1, body, "--shutdown-timeout", "1h")
+    names_workers = lab.read("version")
+    job.signal(signal.SIGTERM)
+    job.ends(143)
+    assert lab.has("saved") or not names_workers
 
 
 @pytest.mark.torch
