@@ -194,6 +194,13 @@ void rank_state_touch(struct rank_state *state, double now)
     state->heard_at = state->moved_at = now;
 }
 
+void rank_state_set_status(struct rank_state *state, int status)
+{
+    /* faulthandler reads the stacks of threads that still run, and can itself crash there. */
+    bool in_dump = state->crash && WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV;
+    state->status = in_dump ? (int)field_int(state->crash, "signal") : status;
+}
+
 void rank_state_forget_handled(struct rank_state *state)
 {
     /* NCCL's watchdog may abort it in the very `finally` that the exception has led to. */

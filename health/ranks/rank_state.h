@@ -132,6 +132,7 @@ void rank_state_init(struct rank_state *state, int rank);
 void rank_state_note(struct rank_state *state, const json_t *message, pid_t sender, double now);
 /* The reporter has exited, or exec'd, so no more heartbeats are expected. */
 void rank_state_disconnect(struct rank_state *state);
+void rank_state_set_status(struct rank_state *state, int status);
 void rank_state_touch(struct rank_state *state, double now);
 /* Stacks have been asked for. */
 void rank_state_forget_answer(struct rank_state *state);

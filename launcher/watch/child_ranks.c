@@ -116,7 +116,7 @@ void child_ranks_disconnect(struct child_ranks *children, pid_t pid)
     bool may_be_stopped = status < 0 || (WIFSIGNALED(status) && !state->crash);
     state->stopped = may_be_stopped && rank_state_first_failed(children->states, children->count);
     state->status_unknown = status < 0;
-    state->status = status < 0 ? SIGKILL : status;
+    rank_state_set_status(state, status < 0 ? SIGKILL : status);
     state->running = false;
     state->ended_at = clock_now();
     if (!state->status_unknown)

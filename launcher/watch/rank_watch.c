@@ -83,7 +83,7 @@ void watch_sync(struct rank_watch *watch)
         struct rank_state *state = &watch->states[i];
         state->running = rank->child.running;
         state->stopped = rank->stopped;
-        state->status = rank->child.status;
+        rank_state_set_status(state, rank->child.status);
         state->ended_at = rank->child.ended_at;
         rank_state_forget_handled(state);
         if (state->exception && !state->stopped && survived_exception(state, rank->child.pid))
@@ -386,7 +386,7 @@ void watch_freeze(struct rank_watch *watch)
         struct rank_state *child = &children->states[i];
         const struct child *started = &watch->ranks->items[child->local].child;
         if (child->reporter == started->pid && !started->running) { /* as Lightning's rank 0 */
-            child->status = started->status;
+            rank_state_set_status(child, started->status);
             child->status_unknown = false;
         }
         child->stopped |= child->running;

@@ -6,21 +6,23 @@ import sys
 import lab as lab_module
 from lab import ROOT, wait_until
 
-# It trains without end in the first run, so that the time limit is what stops it.
+# It trains without end until it has a checkpoint, so that the time limit is what stops it.
 PLAIN = f"""
     import runpy
     sys.path.insert(0, "{ROOT}/samples")
-    steps = 0 if os.environ.get("SLURM_RESTART_COUNT") else 10**9
-    if not steps:
+    steps = 10**9
+    if os.path.exists("run.pt"):
         import torch
         steps = torch.load("run.pt")["step"] + 3
     sys.argv = ["resume_ddp.py", "--checkpoint=run.pt", f"--steps={{steps}}"]
     runpy.run_module("resume_ddp", run_name="__main__")
 """
-LIGHTNING = """
+MANUAL = (ROOT / "docs/several-nodes.md").read_text()
+CALLBACK = re.search(r"    class SaveOnSigterm.*?\n(?=\S)", MANUAL, re.DOTALL)[0]
+LIGHTNING = f"""
     import lightning, torch
-    from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
+{CALLBACK}
     class Model(lightning.LightningModule):
         def __init__(self):
             super().__init__()
@@ -28,7 +30,7 @@ LIGHTNING = """
 
         def training_step(self, batch):
             if RANK == 0:
-                print(f"step {self.global_step + 1}: trained")
+                print(f"step {{self.global_step + 1}}: trained")
             time.sleep(0.05)
             return self.layer(batch).sum()
 
@@ -39,7 +41,7 @@ LIGHTNING = """
     trainer = lightning.Trainer(
         accelerator="cpu", strategy="ddp", devices=1, num_nodes=2, logger=False, max_epochs=-1,
         max_steps=torch.load(saved)["global_step"] + 3 if saved else -1, enable_progress_bar=False,
-        callbacks=[OnExceptionCheckpoint(".", "run")],
+        callbacks=[SaveOnSigterm()], enable_checkpointing=False,
     )
     trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(10**5, 1), num_workers=1), ckpt_path=saved)
 """
@@ -51,21 +53,21 @@ def run_until_completed(lab, slurm, body):
     env = {"PYTHON_EXEC": sys.executable, "SECONDS_TO_SAVE": 60}
     slurm.run("sbatch", "--time=2", "--output=log", sample, lab.script(body), env=env).wait()
 
-    def job():
-        return slurm.ask("scontrol", "show", "job", "1")
+    released = set()
 
-    wait_until(
-        lambda: re.search(
-            "Restarts=1.*Reason=BeginTime|Reason=BeginTime.*Restarts=1|FAILED", job(), re.DOTALL
-        )
-    )
-    # Else it waits for two minutes. Slurm refuses a start in the second in which the first run ended.
-    wait_until(lambda: "JobState=COMPLETING" not in job())
-    slurm.ask("scontrol", "update", "job", "1", "StartTime=now+5")
-    wait_until(lambda: not slurm.ask("squeue", "-h"))
+    def has_ended():
+        job = slurm.ask("scontrol", "show", "job", "1")
+        restarts = re.search(r"Restarts=\d+", job)[0]
+        if "JobState=PENDING Reason=BeginTime" in job and restarts not in released:
+            # Else it waits for two minutes. Slurm refuses a start in the second of the requeue.
+            slurm.ask("scontrol", "update", "job", "1", "StartTime=now+3")
+            released.add(restarts)
+        return re.search("JobState=(COMPLETED|FAILED|TIMEOUT)", job) and job
+
+    job = wait_until(has_ended)
     log = (lab.path / "log").read_text()
-    assert "JobState=COMPLETED" in job() and "Restarts=1" in job(), log[-5000:]
-    before, _, after = log.rpartition("DUE TO JOB REQUEUE")
+    assert "JobState=COMPLETED" in job and "Restarts=0" not in job, log[-5000:]
+    before, _, after = log.rpartition("--time-limit ended the job")
     return ([int(step) for step in re.findall(r"step (\d+):", part)] for part in (before, after))
 
 
@@ -75,7 +77,7 @@ def test_the_sample_saves_requeues_and_resumes(lab, slurm, monkeypatch):
     assert after[-1] == before[-1] + 3
 
 
-def test_lightning_saves_on_its_signal_too(lab, slurm, monkeypatch):
+def test_lightning_saves_with_the_manuals_callback(lab, slurm, monkeypatch):
     monkeypatch.setattr(lab_module, "PATIENCE", 400)
     before, after = run_until_completed(lab, slurm, LIGHTNING)
     assert after == [before[-1] + step for step in (1, 2, 3)]

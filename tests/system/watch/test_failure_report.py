@@ -148,6 +148,18 @@ def test_a_crash_in_native_code_shows_its_line(lab):
     assert "Fatal Python error" in job.err and "PYTHONFAULTHANDLER" not in job.err
 
 
+def test_a_crash_while_an_abort_is_reported_counts_as_the_abort(lab):
+    body = """
+        import ctypes, faulthandler
+        faulthandler.disable()
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGABRT, libc.strlen)  # faulthandler calls it last, and it crashes
+        faulthandler.enable(sys.modules["gpulaunch_process"].Process.fd)
+        os.abort()
+    """
+    assert "killed by SIGABRT" in lab.ranks(1, body).ends(134).err
+
+
 @pytest.mark.parametrize("number", [28, 122])
 def test_a_full_disk_or_quota(lab, number):
     job = lab.ranks(1, f"raise OSError({number}, os.strerror({number}), 'tmp/model.pt')").ends(1)
