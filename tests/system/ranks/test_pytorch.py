@@ -98,7 +98,7 @@ def test_dataloader_workers_outlive_a_rank_that_saves_on_sigterm(lab):
         signal.signal(signal.SIGTERM, lambda *_: told.append(1))
         batches = iter(torch.utils.data.DataLoader(range(10**9), num_workers=2))
         next(batches), next(batches)
-        note("version", torch.__version__ >= "2.4")
+        note("version", torch.__version__ >= "2.5")
         while not told:
             time.sleep(0.01)
         note("saved", len([next(batches) for _ in range(20)]))
@@ -108,7 +108,9 @@ def test_dataloader_workers_outlive_a_rank_that_saves_on_sigterm(lab):
     names_workers = lab.read("version")
     job.signal(signal.SIGTERM)
     job.ends(143)
-    assert lab.has("saved") or not names_workers
+    if not names_workers:
+        pytest.skip("this torch does not name its workers")
+    assert lab.has("saved")
 
 
 @pytest.mark.torch
