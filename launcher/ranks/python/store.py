@@ -15,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,24 @@ def serve(port: int, **arguments: Any) -> object:
         return TCPStore("localhost", port, use_libuv=False, **arguments)
 
 
+def stop_listening(listener: socket.socket) -> list[socket.socket]:
+    """So that torch can bind the port. Gives the connections that waited, which it would reset."""
+    waiting = []
+    while select.select([listener], [], [], 0)[0]:
+        waiting.append(listener.accept()[0])
+    listener.shutdown(socket.SHUT_RD)
+    return waiting
+
+
+def forward(source: socket.socket, target: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        for data in iter(lambda: source.recv(65536), b""):
+            target.sendall(data)
+    with contextlib.suppress(OSError):
+        target.shutdown(socket.SHUT_WR)
+
+
 def main() -> None:
     # Schedulers signal every process of a job, and the ranks need the store for their checkpoint.
     for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
@@ -61,13 +80,18 @@ def main() -> None:
         sys.exit(f"a rank connected, but {sys.executable} has no torch; see --python")
     release = release_of(spec.origin)
     arguments = {}
+    waiting = []
     # In 2.5, the only server that takes our socket aborts if no name server answers.
     if listener and release >= (2, 1) and release != (2, 5):
         arguments["master_listen_fd"] = listener.detach()
     elif listener:
-        listener.shutdown(socket.SHUT_RD)  # stops listening, so that torch can bind the port
+        waiting = stop_listening(listener)
     # Before 1.9 rank 0 hosts the store, whatever the launcher says.
     _store = serve(port, **arguments) if release >= (1, 9) else None
+    for rank in waiting:
+        server = socket.create_connection(("localhost", port))
+        for ends in ((rank, server), (server, rank)):
+            threading.Thread(target=forward, args=ends, daemon=True).start()
     while True:
         signal.pause()
 

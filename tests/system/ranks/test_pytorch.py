@@ -114,6 +114,19 @@ def test_dataloader_workers_outlive_a_rank_that_saves_on_sigterm(lab):
 
 
 @pytest.mark.torch
+def test_a_rank_that_connects_before_the_stores_python_has_started(lab):
+    """As where a .pth file imports torch, in the rank and in the store alike."""
+    slow = """
+        import os, select
+        if "GPULAUNCH_STORE_BINDS" in os.environ:
+            select.select([4], [], [])
+    """
+    lab.write("slow/sitecustomize.py", slow)
+    body = "dist.init_process_group('gloo')\ndist.barrier()\ndist.destroy_process_group()"
+    lab.torch_ranks(1, body, env={"PYTHONPATH": lab.path / "slow"}).ends(0)
+
+
+@pytest.mark.torch
 def test_with_no_python_rank_0_hosts_the_store(lab):
     script = lab.script("""
         import torch.distributed as dist
