@@ -123,7 +123,7 @@ def test_a_rank_that_connects_before_the_stores_python_has_started(lab):
     """
     lab.write("slow/sitecustomize.py", slow)
     body = "dist.init_process_group('gloo')\ndist.barrier()\ndist.destroy_process_group()"
-    lab.torch_ranks(1, body, env={"PYTHONPATH": lab.path / "slow"}).ends(0)
+    lab.torch_ranks(1, body, env={"PYTHONPATH": f"{lab.path}/slow:{lab.env['PYTHONPATH']}"}).ends(0)
 
 
 @pytest.mark.torch
