@@ -5,6 +5,7 @@ gpulaunch --nproc-per-node 2 --max-restarts 3 samples/resume_ddp.py --checkpoint
 """
 
 import argparse
+import functools
 import os
 import signal
 import sys
@@ -36,8 +37,14 @@ def load(trainer: Trainer, path: str) -> int:
     return int(state["step"])
 
 
+# Kept for good: a gloo thread that frees it needs the GIL, and can deadlock with the group's end.
+@functools.lru_cache
+def counter(device: torch.device) -> torch.Tensor:
+    return torch.zeros(1, device=device)
+
+
 def any_rank(trainer: Trainer, value: bool) -> bool:
-    count = torch.tensor([int(value)], device=trainer.device)
+    count = counter(trainer.device).fill_(int(value))
     dist.all_reduce(count)
     return bool(count.item())
 

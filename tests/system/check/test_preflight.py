@@ -207,6 +207,7 @@ def test_the_gpus_are_read_while_python_starts(lab, node, command):
     lab.launch(*command, env={"PYTHON_EXEC": lab.write("python", wrapper, executable=True)}).ends(0)
 
 
+@pytest.mark.slow
 def test_a_hang_that_a_setting_fixes_is_named_long_before_the_timeout(lab, node):
     node.fault("transfer", "hang", unless="NCCL_P2P_DISABLE=1")
     err = refused(lab, "--gpus", "1,2", "--check-timeout", "1h")
@@ -215,6 +216,7 @@ def test_a_hang_that_a_setting_fixes_is_named_long_before_the_timeout(lab, node)
     assert "if your script sets this itself" in err and "--apply-fix" in err
 
 
+@pytest.mark.slow
 def test_a_slow_all_reduce_that_no_setting_fixes_gets_the_whole_timeout(lab, node):
     node.fault("transfer", {"until": str(lab.path / "go")})
     job = launch(lab, "--gpus", "1,2", "--check-timeout", "1h")

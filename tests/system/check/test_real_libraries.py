@@ -30,6 +30,7 @@ LOADED = """
 
 @pytest.mark.torch
 @pytest.mark.parametrize("rival", ["none", "LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONPATH"])
+@pytest.mark.slow
 def test_the_search_finds_what_torch_really_loads(lab, rival):
     folder = lab.path / "other/nvidia/nccl/lib"
     folder.mkdir(parents=True)

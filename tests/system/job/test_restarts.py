@@ -79,6 +79,7 @@ def test_a_late_rank_meets_a_fresh_store(lab):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_training_killed_at_random_points_reaches_the_same_weights(lab):
     def train(name):
         options = (

@@ -15,6 +15,7 @@ RESTARTS = int(os.environ.get("SOAK_RESTARTS", "50"))
 LAUNCHER = ("gpulaunch", "gl-warden", "gl-supervisor")
 
 
+@pytest.mark.slow
 def test_jobs_with_random_faults_leave_nothing(tmp_path, plain_python, unshare):
     main = (sys.executable, ROOT / "tests/soak/main.py", tmp_path, plain_python, JOBS, FIRST_SEED)
     done = subprocess.run(
@@ -41,6 +42,7 @@ def usage(lab):
 
 
 @pytest.mark.parametrize("gpus", [False, True])
+@pytest.mark.slow
 def test_memory_and_descriptors_stay_flat_over_restarts(release, lab, node, gpus):
     late = RESTARTS // 5 if gpus else RESTARTS  # GPUs are checked again at each restart
     early = late // 5

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from lab import FAKES, GPULAUNCH, ROOT
 
 WRONG_CALLS = """
@@ -33,6 +34,7 @@ def test_wrong_calls_are_refused(lab, node):
     lab.spawn(lab.python, lab.script(WRONG_CALLS)).ends(0)
 
 
+@pytest.mark.slow
 def test_the_hardware_suite_on_one_stand_in_gpu(lab, node):
     node.set(gpus=node.config["gpus"][:1])
     suite = (sys.executable, ROOT / "tests/gpu/run", "--stand-ins", FAKES, GPULAUNCH)

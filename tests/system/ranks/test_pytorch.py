@@ -147,6 +147,7 @@ def test_with_no_python_rank_0_hosts_the_store(lab):
         ("dist.init_process_group('gloo')", "dist.all_reduce(torch.ones(1)); os._exit(0)", 0, None),
     ],
 )
+@pytest.mark.slow
 def test_no_rank_is_blamed_for_the_death_of_the_store(lab, before, after, code, kind):
     job = lab.torch_ranks(2, f"{before}\nnote(f'rank{{RANK}}'); wait_for('go')\n{after}")
     lab.rank_pids(2)

@@ -23,6 +23,7 @@ CULPRIT = ROOT / "tests/system/programs/culprit.py"
         ("awaited", 5, 124, "hang", "in fail: time.sleep(1000)"),
     ],
 )
+@pytest.mark.slow
 def test_each_kind_of_cause_on_gloo(lab, how, seed, code, kind, words):
     job = lab.launch(
         "--nproc-per-node",
