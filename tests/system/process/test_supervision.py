@@ -183,13 +183,17 @@ def test_a_process_with_one_stuck_thread_holds_up_neither_ps_nor_its_launcher(la
     server = Server(lab, node)
     line = "python3 -m stuck_thread & echo $! >pid.new; mv pid.new pid; wait"
     job = server.launch("exec", "--no-check", "--name=stuck", "sh", "-c", line)
-    thread = f"/proc/{lab.read('pid')}/task/{lab.read('writer')}/stat"
-    wait_until(lambda: ") D " in server.shell(f"cat {thread}"))
-    server.spawn("timeout", "-sKILL", "0.5", "cat", f"/proc/{lab.read('pid')}/cmdline").wait()
-    assert lab.jobs[-1].out == ""
-    assert server.ps()["jobs"][0]["state"] == "running"
-    assert f"pid {lab.read('pid')} (python3)" in server.run(0, "stacks", "stuck").out
-    server.run(0, "clean", "--yes")
-    lab.tell("go")
+    pid, writer = lab.read("pid"), lab.read("writer")
+    # Until "go", the lab's own search of /proc would block for ever on that process.
+    lab.tell("block")
+    try:
+        wait_until(lambda: ") D " in server.shell(f"cat /proc/{pid}/task/{writer}/stat"))
+        server.spawn("timeout", "-sKILL", "0.5", "cat", f"/proc/{pid}/cmdline").wait()
+        assert lab.jobs[-1].out == ""
+        assert server.ps()["jobs"][0]["state"] == "running"
+        assert f"pid {pid} (python3)" in server.run(0, "stacks", "stuck").out
+        server.run(0, "clean", "--yes")
+    finally:
+        lab.tell("go")
     server.run(0, "stop", "stuck")
     job.ends(143, alone=False)
