@@ -18,6 +18,7 @@ from pathlib import Path
 ALLOWED = {
     "base": "",
     "rendezvous": "",
+    "rendezvous/store": "rendezvous",
     "health": "",
     "health/gpus": "",
     "health/ranks": "health",

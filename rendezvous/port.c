@@ -5,6 +5,38 @@
 #include "base/proc.h"
 #include "rendezvous/address.h"
 
+#include <linux/filter.h>
+#include <net/if_arp.h>
+
+/* Binding to 127.0.0.1 would shut out a rank that uses this host's name. A socket filter needs no
+ * privilege, and stays in force when PyTorch's server takes the socket. What this host sends to
+ * itself comes through the loopback device, except in a VRF and in WSL's mirrored network. */
+static void serve_only_this_host(int fd)
+{
+#define LOAD(size, offset) BPF_STMT(BPF_LD | (size) | BPF_ABS, (uint32_t)(offset))
+    static struct sock_filter program[] = {
+        LOAD(BPF_W, SKF_AD_OFF + SKF_AD_HATYPE),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, ARPHRD_LOOPBACK, 8, 0),
+        LOAD(BPF_B, SKF_NET_OFF), /* the version of IP is in its upper half */
+        BPF_STMT(BPF_ALU | BPF_RSH | BPF_K, 4),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, 4, 0, 4),
+        LOAD(BPF_W, SKF_NET_OFF + 12), /* IPv4's source */
+        BPF_STMT(BPF_MISC | BPF_TAX, 0),
+        LOAD(BPF_W, SKF_NET_OFF + 16), /* and its destination */
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_X, 0, 1, 0),
+        BPF_STMT(BPF_RET | BPF_K, 0),
+        BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+    };
+#undef LOAD
+    const struct sock_fprog filter = {COUNT_OF(program), program};
+    setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &filter, sizeof filter);
+}
+
+void port_serve_all_hosts(int socket)
+{
+    setsockopt(socket, SOL_SOCKET, SO_DETACH_FILTER, &(int){0}, sizeof(int));
+}
+
 static int bind_family(struct port *port, int family, int number)
 {
     AUTO_CLOSE int fd = socket(family, SOCK_STREAM | SOCK_CLOEXEC, 0);
@@ -18,6 +50,8 @@ static int bind_family(struct port *port, int family, int number)
         bind(fd, &address.any, size) < 0 || getsockname(fd, &address.any, &size) < 0)
         return -1;
     port->number = ntohs(address.v6.sin6_port); /* at the same place in both families */
+    if (port->this_host_only)
+        serve_only_this_host(fd);
     port->socket = take_fd(&fd);
     return 0;
 }
@@ -38,14 +72,15 @@ static int try_reserve(struct port *port, int number, bool listening)
     port->lock = abstract_bind(name);
     if (port->lock < 0 && errno == EADDRINUSE)
         return -1;
-    return listening ? listen(port->socket, 65535) : 0;
+    return listening ? listen(port->socket, PORT_BACKLOG) : 0;
 }
 
 static int port_renew(struct port *port, bool listening)
 {
     shutdown(port->socket, SHUT_RDWR); /* a child may still have a copy */
     close_at(&port->socket);
-    if (bind_port(port, port->number) == 0 && (!listening || listen(port->socket, 65535) == 0))
+    if (bind_port(port, port->number) == 0 &&
+        (!listening || listen(port->socket, PORT_BACKLOG) == 0))
         return 0;
     close_at(&port->socket);
     return -1;

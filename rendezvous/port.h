@@ -8,7 +8,10 @@ struct port {
     int number;
     int socket; /* bound on every interface, as torchrun's store is */
     int lock;
+    bool this_host_only; /* set it before port_reserve, and other hosts' packets are dropped */
 };
+
+#define PORT_BACKLOG 65535
 
 #define PORT_NONE ((struct port){.socket = -1, .lock = -1})
 
@@ -18,6 +21,8 @@ struct port {
 int port_reserve(struct port *port, int number, bool listening, struct error *err);
 /* Between attempts, if it is reserved: listens on it, so that no other program can bind it. */
 void port_hold(struct port *port);
+/* Undoes `this_host_only` for one socket. */
+void port_serve_all_hosts(int socket);
 /* Whether a connection waits to be accepted. */
 bool port_has_pending_connection(const struct port *port);
 void port_release(struct port *port);

@@ -22,3 +22,7 @@ target_link_libraries(unit_tests PRIVATE launcher dep::check $<$<BOOL:${subunit_
 add_test(NAME unit COMMAND unit_tests)
 
 add_subdirectory(fakes)
+
+# Here only for clang-tidy: the benchmark builds it without sanitizers.
+add_executable(store_clients EXCLUDE_FROM_ALL bench/store_clients.c)
+target_link_libraries(store_clients PRIVATE rendezvous)

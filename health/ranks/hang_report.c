@@ -1,5 +1,6 @@
 #include "health/ranks/hang_report.h"
 
+#include "health/ranks/late_ranks.h"
 #include "health/ranks/places.h"
 
 void hang_add_summary(struct text *text, const char *separator, const struct all_ranks *all,
@@ -51,6 +52,8 @@ json_t *hang_report(const json_t *node_reports)
 {
     AUTO_ALL_RANKS struct all_ranks all = all_ranks_read(node_reports);
     int question = all.nodes[0].question;
+    if (question == ASK_LATE)
+        return late_ranks_report(&all);
     double still = 1e9;
     for (size_t node = 0; node < all.node_count; node++)
         still = fmin(still, all.nodes[node].still);

@@ -11,6 +11,7 @@ enum hang_question {
     ASK_HUNG = 1,     /* --hang-timeout has passed */
     ASK_DEADLOCK = 2, /* neither has, but the job's steps have stopped */
     ASK_IDLE = 3,     /* --hang-warn has passed outside a process group */
+    ASK_LATE = 4,     /* a rank has waited for a while to form a group */
 };
 
 /* On the wire it is an object with node_report_fields. */
@@ -19,6 +20,7 @@ struct node_report {
     const char *host;
     json_t *abort_reason;    /* of cause_to_json, if the launcher ended the ranks */
     const char *store_death; /* how PyTorch's store was killed */
+    json_t *store_absent;    /* the ranks for whose keys others wait in the store */
     const char *xids;
     bool final;       /* no restart would help */
     int signal;       /* that told the launcher to stop */

@@ -86,6 +86,10 @@ static void note_beat(struct rank_state *state, const json_t *message, double no
     state->collectives = collectives;
     state->joining &= state->beating;
     replace(&state->counters, beat);
+    json_t *forming = json_object_get(message, "forming");
+    if (!json_equal(forming, state->forming))
+        state->forming_since = now;
+    replace(&state->forming, forming);
     replace_text(&state->hook_failure, message, "failure");
     note_stack(state, message, now);
 }
@@ -218,6 +222,7 @@ void rank_state_free(struct rank_state *state)
     rank_state_forget_answer(state);
     json_decref(state->stack);
     json_decref(state->counters);
+    json_decref(state->forming);
     json_decref(state->recorded);
     json_decref(state->threads);
     json_decref(state->place);
@@ -267,21 +272,50 @@ const struct rank_state *rank_state_first_failed(const struct rank_state *all, s
 }
 
 #define STATE(member) FIELD(rank_state, member)
-static const struct field fields[] = {
-    STATE(rank),           STATE(status),       STATE(exit_code),
-    STATE(running),        STATE(stopped),      STATE(suspended),
-    STATE(beating),        STATE(touched),      STATE(answered),
-    STATE(provisional),    STATE(exiting),      STATE(ended_at),
-    STATE(failed_at),      STATE(left_at),      STATE(heard_at),
-    STATE(moved_at),       STATE(counters),     STATE(silent),
-    STATE(outside_stack),  STATE(awaits),       STATE(awaited_stack),
-    STATE(handling),       STATE(recorded),     STATE(idle),
-    STATE(busy),           STATE(overdue),      STATE(crash),
-    STATE(leaving),        STATE(joining),      STATE(process),
-    STATE(status_unknown), STATE(is_child),     STATE(stack),
-    STATE(exception),      STATE(usage_error),  STATE(output),
-    STATE(name),           STATE(host),         STATE(gpu),
-    STATE(advice),         STATE(exec_failure), {0}};
+static const struct field fields[] = {STATE(rank),
+                                      STATE(status),
+                                      STATE(exit_code),
+                                      STATE(running),
+                                      STATE(stopped),
+                                      STATE(suspended),
+                                      STATE(beating),
+                                      STATE(touched),
+                                      STATE(answered),
+                                      STATE(provisional),
+                                      STATE(exiting),
+                                      STATE(ended_at),
+                                      STATE(failed_at),
+                                      STATE(left_at),
+                                      STATE(heard_at),
+                                      STATE(moved_at),
+                                      STATE(counters),
+                                      STATE(silent),
+                                      STATE(outside_stack),
+                                      STATE(awaits),
+                                      STATE(awaited_stack),
+                                      STATE(handling),
+                                      STATE(recorded),
+                                      STATE(idle),
+                                      STATE(busy),
+                                      STATE(overdue),
+                                      STATE(crash),
+                                      STATE(leaving),
+                                      STATE(joining),
+                                      STATE(process),
+                                      STATE(status_unknown),
+                                      STATE(is_child),
+                                      STATE(stack),
+                                      STATE(exception),
+                                      STATE(usage_error),
+                                      STATE(output),
+                                      STATE(name),
+                                      STATE(host),
+                                      STATE(gpu),
+                                      STATE(advice),
+                                      STATE(exec_failure),
+                                      STATE(forming),
+                                      STATE(has_hook),
+                                      {0}};
 
 json_t *rank_state_to_json(struct rank_state state, double job_shift, double shift)
 {

@@ -8,11 +8,12 @@
  *                           "failure", if the hook gives up
  *     "stack": [...]        as an "answer", and while its counters do not change; "leaving" if its
  *                           script has ended, and then what it "awaits", with the "awaited_stack"
- *     "threads": [...]      the ids of its Python threads
- *     "recorded": {...}     when asked, the collectives of health/ranks/mismatch.h
- *     "left": true          it destroyed the world group, with "exit_code" if it is exiting
- *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled;
- *                           with the script's "local_rank_option", if it has one
+ *     "forming": {...}      with a beat: its last "call" of init_process_group or new_group, which
+ *                           is 1 for the former; while it is inside, the "name" and the group's
+ * "ranks" or null "threads": [...]      the ids of its Python threads "recorded": {...}     when
+ * asked, the collectives of health/ranks/mismatch.h "left": true          it destroyed the world
+ * group, with "exit_code" if it is exiting "exception": {...}    "origin" is the first of a chain;
+ * "provisional" if it may be handled; with the script's "local_rank_option", if it has one
  *     "handling": {...}     it entered a barrier while it handles this exception; false afterwards
  *     "usage_error": TEXT   argparse rejected its arguments
  *     "exiting": true       with the code of its "last_exit" call
@@ -68,8 +69,10 @@ struct rank_state {
     double in_kernel_since;
     bool warned_silent;
     struct group_arguments group;
-    bool formed_group;      /* the present reporter has */
-    bool joining;           /* inside init_process_group, with nothing to count yet */
+    bool formed_group; /* the present reporter has */
+    bool joining;      /* inside init_process_group, with nothing to count yet */
+    json_t *forming;
+    double forming_since;   /* when that last changed */
     json_int_t collectives; /* -1 if not counted */
     json_t *counters;
     double gaps[GAPS_KEPT]; /* between the last changes of `collectives` */
@@ -123,6 +126,7 @@ struct rank_state {
     /* Only in a node's report, since only its own node knows them. */
     const char *name; /* "rank 1 (pid 12, GPU 2)" */
     const char *host;
+    bool has_hook;
     int gpu;
     const char *advice;
     const char *exec_failure;

@@ -8,6 +8,7 @@
 #include "launcher/config/help.h"
 #include "launcher/config/options.h"
 #include "launcher/job/launch.h"
+#include "rendezvous/store/server.h"
 
 #include <sys/prctl.h>
 
@@ -20,7 +21,7 @@ static const struct {
     {"inventory", inventory_helper_main}, {"monitor", monitor_helper_main},
     {"probe", probe_helper_main},         {"software", software_helper_main},
     {"host", host_helper_main},           {"name", name_helper_main},
-    {"stack", py_spy_helper_main},
+    {"stack", py_spy_helper_main},        {"store", store_helper_main},
 };
 
 static int command_help(const struct config *config, struct error *err)

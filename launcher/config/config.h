@@ -100,7 +100,8 @@ struct config {
     enum numa_mode numa;
     const char *role;
 
-    bool exec; /* one process, which starts its own ranks or has none */
+    bool exec;        /* one process, which starts its own ranks or has none */
+    bool torch_store; /* --store torch */
     enum program_kind program;
     struct strv command; /* the script and its arguments */
     const char *python;

@@ -56,6 +56,14 @@ static void read_program(struct config *config, struct reader *reader)
     value_path(reader, OPT_PYTHON, &config->python);
 }
 
+static void read_store(struct config *config, struct reader *reader)
+{
+    static const char *const names[] = {"auto", "torch", NULL};
+    int choice = 0;
+    value_choice(reader, OPT_STORE, names, &choice);
+    config->torch_store = choice == 1;
+}
+
 static void read_local_rank_option(struct config *config, struct reader *reader)
 {
     static const char *const spellings[] = {"dash", "underscore", NULL};
@@ -260,6 +268,7 @@ int config_read(struct config *config, const struct options *options, const char
     read_ranks(config, &reader);
     read_program(config, &reader);
     read_local_rank_option(config, &reader);
+    read_store(config, &reader);
     read_placement(config, &reader);
     if (command_specs[options->command].has_nodes)
         config_read_meeting(config, &reader);

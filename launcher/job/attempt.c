@@ -41,6 +41,7 @@ static int find_membership(struct job *job, struct membership *own, struct error
         own->master_addr = rdzv->host;
         own->master_port = rdzv->port;
     } else {
+        job->port.this_host_only = listening;
         if (network_reserve_port(&job->port, config->meeting.port, listening, err) < 0)
             return -1;
         own->master_addr = network_master_addr(config);
@@ -130,7 +131,7 @@ static int start(struct attempt *attempt, struct error *err)
         return -1;
     announce(attempt);
     if (job->config->program != PROGRAM_NATIVE && attempt->plan.membership.node_rank == 0 &&
-        store_start(&attempt->store, job->python, job->env.items, &job->port, err) < 0)
+        store_start(&attempt->store, &attempt->plan, job->env.items, &job->port, err) < 0)
         return -1;
     watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, attempt->tmpdir);
     gpu_monitor_start(&attempt->monitor, &job->allocation, &job->inventory, job->env.items);
@@ -327,6 +328,8 @@ void attempt_find_cause(struct attempt *attempt)
     watch_freeze(&attempt->watch);
     watch_sync(&attempt->watch);
     capture_finish(attempt->capture);
+    if (attempt->failed)
+        store_explain_failure(&attempt->store);
     for (int i = 0; attempt->failed && i < attempt->ranks.count; i++)
         attempt->watch.states[i].output = capture_tail(attempt->capture, i);
     error_file_read(&attempt->watch);

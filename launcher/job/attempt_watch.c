@@ -61,6 +61,7 @@ static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
         attempt->failed |= sync_failure(job->cluster, watch);
     store_watch(&attempt->store);
     watch->store_death = attempt->store.death;
+    watch->store_absent = attempt->store.absent;
     if (attempt->store.gone && (attempt->store.death || port_has_pending_connection(&job->port)))
         watch_store_gone(watch);
     gpu_monitor_step(&attempt->monitor, watch);
@@ -78,7 +79,7 @@ static void observe_cluster(struct attempt *attempt, struct observation *seen)
         cluster_idle(cluster, finished);
         attempt->finished_at = finished ? seen->now : 0;
     }
-    seen->elsewhere = state.others_run && (attempt->store.helper.child.running ||
+    seen->elsewhere = state.others_run && (store_is_hosted(&attempt->store) ||
                                            (running && !seen->failed && !seen->signal));
     if (running && seen->elsewhere && attempt->finished_at > 0 &&
         seen->now > attempt->finished_at + 2) {

@@ -1,14 +1,17 @@
 #include "launcher/ranks/torch_store.h"
 
 #include "launcher/console/messages.h"
+#include "rendezvous/interface.h"
 
 #include <sys/socket.h>
 
-#define NO_SOCKET 77 /* as in store.py */
+enum { SERVED_BY_US = 0, NO_TORCH = 76, NO_SOCKET = 77 }; /* the exit codes of store.py */
+
+#define SECONDS_OF_DOUBT 120 /* for which a refused connection may explain a failure */
 
 extern const char store_py[];
 
-static int start(struct store *store, struct error *err)
+static int start_python(struct store *store, enum store_stage stage, struct error *err)
 {
     AUTO_STRV struct strv env = strv_copy(store->env);
     env_set(&env, "CUDA_VISIBLE_DEVICES", "%s", "");
@@ -16,48 +19,145 @@ static int start(struct store *store, struct error *err)
     /* If inherited from an outer launcher, this would make torch ignore a failed bind. */
     env_unset(&env, "TORCHELASTIC_USE_AGENT_STORE");
     env_set(&env, "MASTER_PORT", "%d", store->port->number);
-    env_set(&env, "GPULAUNCH_STORE_BINDS", "%s", store->binds ? "1" : "");
+    env_set(&env, "GPULAUNCH_STORE", "%s", store->plan->config->torch_store ? "torch" : "auto");
+    env_set(&env, "GPULAUNCH_STORE_BINDS", "%s", stage == STORE_OWN_PORT ? "1" : "");
     struct helper_spec spec = {.name = "store",
                                .scope = SCOPE_ATTEMPT,
-                               .python = store->python,
+                               .python = store->plan->program,
                                .source = store_py,
                                .env = env.items,
                                .socket = store->port->socket};
+    store->stage = stage;
     return helper_start(&store->helper, &spec, err);
 }
 
-int store_start(struct store *store, const char *python, char *const *env, struct port *port,
-                struct error *err)
+static int start_native(struct store *store, struct error *err)
 {
-    *store = (struct store){.python = python, .env = env, .port = port};
-    return start(store, err);
+    struct helper_spec spec = {
+        .name = "store", .scope = SCOPE_ATTEMPT, .env = store->env, .socket = store->port->socket};
+    store->stage = STORE_NATIVE;
+    if (helper_start(&store->helper, &spec, err) < 0)
+        return -1;
+    say_verbose("gpulaunch serves the store itself");
+    channel_send(store->helper.channel.fd,
+                 json_pack("{si sb}", "world_size", store->plan->membership.world_size,
+                           "this_host_only", store->this_host_only));
+    return 0;
 }
 
-void store_watch(struct store *store)
+int store_start(struct store *store, const struct plan *plan, char *const *env,
+                const struct port *port, struct error *err)
 {
-    if (!store->helper.inbox || store->helper.child.running)
+    *store = (struct store){
+        .plan = plan, .env = env, .port = port, .this_host_only = port->this_host_only};
+    if (store->this_host_only && !interface_is_local(plan->membership.master_addr))
+        store->resolver = resolver_start(plan->membership.master_addr);
+    return start_python(store, STORE_PYTHON, err);
+}
+
+/* Through NAT or a Kubernetes Service, the ranks themselves seem to come from another host. */
+static void check_address(struct store *store)
+{
+    const struct resolved *found = resolver_result(store->resolver);
+    if (!found)
         return;
-    json_decref(helper_next(&store->helper));
-    AUTO_FREE char *how = helper_describe_end(&store->helper);
-    int status = store->helper.child.status;
-    helper_close(&store->helper);
-    if (status_exit_code(status) == NO_SOCKET && !store->binds) {
-        store->binds = true;
-        /* Stop listening, so that torch can bind the port. */
-        shutdown(store->port->socket, SHUT_RD);
-        if (start(store, &(struct error){0}) == 0)
-            return;
+    bool is_local = found->count == 0;
+    for (size_t i = 0; i < found->count; i++)
+        is_local |= interface_is_local(address_text(&found->addresses[i]).text);
+    resolver_drop(&store->resolver);
+    if (is_local)
+        return;
+    store->this_host_only = false;
+    port_serve_all_hosts(store->port->socket);
+    say_warning("%s is not an address of this host, so the store serves other hosts too; a job on "
+                "one node needs no --master-addr",
+                store->plan->membership.master_addr);
+}
+
+static void read_messages(struct store *store)
+{
+    for (json_t *next; store->helper.inbox && (next = helper_next(&store->helper));) {
+        json_auto_t *message = next;
+        if (json_object_get(message, "absent")) {
+            json_decref(store->absent);
+            store->absent = json_incref(json_object_get(message, "absent"));
+        } else if (field_bool(message, "doubtful")) {
+            free(store->doubtful);
+            store->doubtful = xstrdup(field_text(message, "refused"));
+            store->doubtful_at = loop_now();
+        } else if (*field_text(message, "refused")) {
+            say_warning("%s", field_text(message, "refused"));
+        }
     }
+}
+
+static void give_up(struct store *store, const char *how)
+{
     say_warning(
         "PyTorch's store %s\nthe job continues unless a rank needs it to form a process group",
         how);
     helper_close(&store->helper);
+    store->stage = STORE_NONE;
     store->gone = true;
-    store->death = WIFSIGNALED(status) ? status_describe(status) : NULL;
+}
+
+static void handle_exit(struct store *store)
+{
+    AUTO_FREE char *how = helper_describe_end(&store->helper);
+    int status = store->helper.child.status;
+    int code = store->stage == STORE_NATIVE ? -1 : status_exit_code(status);
+    helper_close(&store->helper);
+    if (code == NO_TORCH) {
+        store->stage = STORE_NOT_FOUND;
+    } else if (code == SERVED_BY_US && store->stage == STORE_PYTHON &&
+               !store->plan->config->torch_store) {
+        store->stage = STORE_CHOSEN;
+    } else if (code == NO_SOCKET && store->stage == STORE_PYTHON) {
+        shutdown(store->port->socket, SHUT_RD); /* so that torch can bind the port */
+        if (start_python(store, STORE_OWN_PORT, &(struct error){0}) < 0)
+            give_up(store, how);
+    } else {
+        give_up(store, how);
+        store->death = WIFSIGNALED(status) ? status_describe(status) : NULL;
+    }
+}
+
+void store_watch(struct store *store)
+{
+    struct error err;
+    check_address(store);
+    read_messages(store);
+    if (store->helper.inbox && !store->helper.child.running)
+        handle_exit(store);
+    if (store->stage == STORE_CHOSEN && !store->resolver && start_native(store, &err) < 0) {
+        error_set(&err, EXIT_SETUP, "is not there: %s", err.text);
+        give_up(store, err.text);
+    }
+    if (store->stage == STORE_NOT_FOUND && port_has_pending_connection(store->port)) {
+        AUTO_FREE char *how = xformat("cannot start: a rank connected, but %s has no torch; see "
+                                      "--python",
+                                      store->plan->program);
+        give_up(store, how);
+    }
+}
+
+bool store_is_hosted(const struct store *store)
+{
+    return store->helper.child.running || store->stage == STORE_CHOSEN;
+}
+
+void store_explain_failure(struct store *store)
+{
+    read_messages(store);
+    if (store->doubtful && loop_now() < store->doubtful_at + SECONDS_OF_DOUBT)
+        say_warning("%s", store->doubtful);
 }
 
 void store_close(struct store *store)
 {
     free_at(&store->death);
+    free_at(&store->doubtful);
+    json_decref(store->absent);
+    resolver_drop(&store->resolver);
     helper_close(&store->helper);
 }

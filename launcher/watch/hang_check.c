@@ -1,9 +1,11 @@
 #include "launcher/watch/hang_check.h"
 
 #include "health/ranks/hang_report.h"
+#include "health/ranks/late_ranks.h"
 #include "launcher/watch/node_report.h"
 
 #define SECONDS_FOR_NODES 10 /* without an answer by then, this node decides alone */
+#define SECONDS_FOR_A_GROUP 10
 
 static const struct field request_fields[] = {
     FIELD(hang_check, question), FIELD(hang_check, limit), {0}};
@@ -11,6 +13,28 @@ static const struct field request_fields[] = {
 static bool hang_check_decides_alone(const struct hang_check *check, const struct cluster *cluster)
 {
     return !cluster || loop_now() > check->began + SECONDS_FOR_NODES;
+}
+
+/* The last call in which a rank has waited for so long to form a group; 0 if there is none. */
+static int call_waited_in(const struct hang_check *check, const struct rank_watch *watch,
+                          double seconds)
+{
+    int call = check->absent_since > 0 && loop_now() >= check->absent_since + seconds;
+    struct members all = watch_members(watch);
+    for (const struct rank_state *rank = all.states; rank < all.states + all.count; rank++)
+        if (loop_now() >= rank->forming_since + seconds && late_ranks_waiting_in(rank) > call)
+            call = late_ranks_waiting_in(rank);
+    return call;
+}
+
+static bool ranks_are_late(struct hang_check *check, const struct rank_watch *watch)
+{
+    if (!json_array_size(watch->store_absent))
+        check->absent_since = 0;
+    else if (check->absent_since == 0)
+        check->absent_since = loop_now();
+    double seconds = fmin(SECONDS_FOR_A_GROUP, watch->heartbeat.limits.hang_warn);
+    return seconds > 0 && call_waited_in(check, watch, seconds) > check->late_call;
 }
 
 static void choose_question(struct hang_check *check, const struct rank_watch *watch)
@@ -24,6 +48,8 @@ static void choose_question(struct hang_check *check, const struct rank_watch *w
     } else if (watch->suspected == LIVENESS_OVERDUE) {
         check->question = ASK_DEADLOCK;
         check->limit = SECONDS_IDLE;
+    } else if (!watch->suspected) {
+        check->question = ASK_LATE;
     }
 }
 
@@ -31,8 +57,9 @@ static void hang_check_begin(struct hang_check *check, struct rank_watch *watch,
                              struct cluster *cluster)
 {
     struct label key = cluster_key("hang-request", check->number);
+    bool wanted = ranks_are_late(check, watch) || watch->suspected;
     choose_question(check, watch);
-    if (watch->suspected && cluster && !check->asked) {
+    if (wanted && cluster && !check->asked) {
         cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
         check->asked = true;
         check->began = loop_now();
@@ -40,8 +67,10 @@ static void hang_check_begin(struct hang_check *check, struct rank_watch *watch,
     json_auto_t *request = cluster ? cluster_take(cluster, key.text) : NULL;
     if (request)
         fields_read(check, request_fields, request);
-    else if (!watch->suspected || !hang_check_decides_alone(check, cluster))
+    else if (!wanted || !hang_check_decides_alone(check, cluster))
         return;
+    if (check->question == ASK_LATE)
+        check->late_call = (int)fmax(check->late_call, call_waited_in(check, watch, 0));
     check->running = true;
     check->began = loop_now();
     watch_ask_stacks(watch);
@@ -59,8 +88,8 @@ static json_t *hang_check_report(const struct hang_check *check, struct rank_wat
         cluster_clock_shift(cluster));
 }
 
-static void hang_check_finish(struct hang_check *check, struct rank_watch *watch,
-                              const json_t *answer)
+static void take_hang_report(const struct hang_check *check, struct rank_watch *watch,
+                             const json_t *answer)
 {
     struct heartbeat *heartbeat = &watch->heartbeat;
     const char *text = field_text(answer, "report");
@@ -83,7 +112,18 @@ static void hang_check_finish(struct hang_check *check, struct rank_watch *watch
     }
     heartbeat->asked_at = check->began;
     watch->suspected = LIVENESS_NOTHING;
-    *check = (struct hang_check){.number = check->number + 1};
+}
+
+static void hang_check_finish(struct hang_check *check, struct rank_watch *watch,
+                              const json_t *answer)
+{
+    if (check->question != ASK_LATE)
+        take_hang_report(check, watch, answer);
+    else if (*field_text(answer, "report")) /* no warning: a healthy rank may load data first */
+        say("%s", field_text(answer, "report"));
+    check->late_call = (int)fmax(check->late_call, (double)field_int(answer, "call"));
+    check->number++;
+    check->asked = check->running = check->reported = false;
 }
 
 void hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster)

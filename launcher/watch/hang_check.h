@@ -13,6 +13,9 @@ struct hang_check {
     int question;  /* an enum hang_question */
     double limit;
     double began;
+    /* Kept from one check to the next. */
+    int late_call;       /* the last call of health/ranks/late_ranks.h that was asked about */
+    double absent_since; /* since when the store has missed ranks; else 0 */
 };
 
 /* Call while the ranks run. `cluster` is NULL on one node. */

@@ -36,6 +36,7 @@ static json_t *describe_rank(const struct rank_watch *watch, struct rank_state s
     }
     state.name = name.data;
     state.host = host_name();
+    state.has_hook = (state.python || state.is_child) && !state.hook_failure;
     state.gpu = rank->gpu && !state.is_child ? rank->gpu->index : -1;
     state.advice = advice.data;
     state.exec_failure = exec_failure;
@@ -64,5 +65,6 @@ json_t *node_report_make(const struct rank_watch *watch, struct members members,
     report.host = host_name();
     report.abort_reason = reason;
     report.store_death = watch->store_death;
+    report.store_absent = watch->store_absent;
     return fields_write(&report, node_report_fields);
 }

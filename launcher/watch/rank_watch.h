@@ -31,6 +31,7 @@ struct rank_watch {
     struct activity saving;   /* measured from then on */
     bool death_seen;          /* on this node */
     const char *store_death;  /* how PyTorch's store was killed, or NULL */
+    json_t *store_absent;     /* the ranks that its clients wait for, or NULL */
     bool collecting_errors;
     double collecting_since;
     struct cause abort_reason; /* if the launcher ends the ranks, and no rank has failed */

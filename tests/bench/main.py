@@ -9,6 +9,7 @@ import joining
 import launching
 import running
 import sharing
+import storing
 import warning
 from measure import BENCHMARKS
 
@@ -16,6 +17,7 @@ PAIRS = ["Measure", "gpulaunch", "Beside it", "Ratio"]
 HEADS = {
     launching.__name__: ["Measure", "gpulaunch", "torchrun", "mpirun", "Shell loop"],
     running.__name__: PAIRS,
+    storing.__name__: PAIRS,
     blaming.__name__: [
         "Fault",
         "Jobs",

@@ -47,7 +47,7 @@ def row(measure, ours, rival="", ratio=""):
 
 
 def compare(measure, ours, rival, theirs):
-    ratio = f"{theirs / ours:.1f}x faster" if ours < theirs else f"{ours / theirs:.1f}x slower"
+    ratio = f"{theirs / ours:.1f}x faster" if ours < theirs else f"{ours / theirs:.2f}x slower"
     row(measure, duration(ours), f"{rival}: {duration(theirs)}", ratio)
 
 

@@ -11,6 +11,7 @@ from measure import (
     GPULAUNCH,
     QUIET,
     benchmark,
+    compare,
     descendants,
     duration,
     medians,
@@ -34,6 +35,14 @@ def own_megabytes():
         job.stdout.read(8)
         family = [job.pid, *descendants(job.pid)]
         return {Path(f"/proc/{pid}/comm").read_text().strip(): megabytes(pid) for pid in family}
+
+
+@benchmark
+def start_ratio():
+    loop = ["sh", "-c", "for i in 1 2 3 4 5 6 7 8; do /bin/true & done; wait"]
+    job = [*GPULAUNCH, "--nproc-per-node=8", "--no-python", "/bin/true"]
+    ours, theirs = medians(500, partial(seconds, job), partial(seconds, loop))
+    compare("Start and reap 8 ranks of `/bin/true`", ours, "a loop of sh", theirs)
 
 
 @benchmark

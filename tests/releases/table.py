@@ -11,12 +11,17 @@ COLUMNS = {
     "test_a_hang_is_reported": "Reports a hang",
     "test_nccl_timeout_applies": "`--nccl-timeout`",
     "test_the_all_reduce_through_pytorch": "Check through PyTorch",
+    "test_a_rank_that_has_not_come_is_named": "Names a late rank",
+    "test_pytorchs_own_store": "`--store torch`",
+    "test_our_store_answers_as_pytorchs_does": "Our store",
 }
 
 
 def outcome(case):
-    if case is None or case.find("skipped") is not None:
+    if case is None:
         return "not run"
+    if (skipped := case.find("skipped")) is not None:
+        return "not used" if "does not serve" in skipped.get("message") else "not run"
     return "FAILED" if case.find("failure") is not None or case.find("error") is not None else "yes"
 
 
@@ -34,4 +39,4 @@ print("| torch | Python |", " | ".join(COLUMNS.values()), "|")
 print("|---" * (len(COLUMNS) + 2) + "|")
 for cells in rows:
     print("|", " | ".join(cells), "|")
-sys.exit(any(cell != "yes" for cells in rows for cell in cells[2:]))
+sys.exit(any(cell not in ("yes", "not used") for cells in rows for cell in cells[2:]))

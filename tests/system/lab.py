@@ -5,6 +5,7 @@ a pid is proved to be the test's own before it is signalled.
 """
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -49,6 +50,14 @@ def proc_file(pid, name):
 
 def state(pid):
     return proc_file(pid, "stat").rpartition(") ")[2][:1]
+
+
+@functools.cache
+def torch_release():
+    code = "import importlib.util as u; print(u.find_spec('torch').origin)"
+    package = Path(subprocess.check_output([TORCH_PYTHON, "-c", code], text=True)).parent
+    found = re.search(r"__version__ = .(\d+)\.(\d+)", (package / "version.py").read_text())
+    return int(found[1]), int(found[2])
 
 
 def free_port():

@@ -126,6 +126,7 @@ def beat() -> None:
             beat=counts,
             answer=bool(question),
             threads=threads,
+            forming=groups.forming(),
             **describe_threads() if stalled else {},
         )
         if b"recorder" in question:
@@ -159,7 +160,12 @@ def on_exit() -> None:
     if hasattr(sys, "last_value"):
         process.call("errors", "report_uncaught")
     counts = groups.counters()
-    send(exiting=True, last_exit=Beats.exit_code, **{"beat": counts} if counts else {})
+    send(
+        exiting=True,
+        last_exit=Beats.exit_code,
+        forming=groups.forming(),
+        **{"beat": counts} if counts else {},
+    )
 
 
 if sys.version_info >= (3, 12):

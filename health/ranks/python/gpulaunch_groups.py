@@ -15,6 +15,8 @@ MOST_RECORDED = 64
 class Groups:
     c10d: Any = None
     point_to_point: dict[str, int] = {}  # noqa: RUF012 (calls so far, by "SOURCE>DESTINATION")
+    calls = 0  # of init_process_group and new_group
+    inside: dict[str, object] = {}  # noqa: RUF012 (the call that has not returned)
     keys: dict[tuple[int, str], str] = {}  # noqa: RUF012
 
 
@@ -64,6 +66,10 @@ def counters() -> dict[str, Any]:
         counts["pairs"] = Groups.point_to_point.copy()
         counts["collectives"] = counts.get("collectives", 0) + sum(counts["pairs"].values())
     return counts
+
+
+def forming() -> dict[str, object]:
+    return {"call": Groups.calls, **Groups.inside}
 
 
 def dumps() -> list[bytes]:

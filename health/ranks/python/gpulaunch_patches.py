@@ -96,6 +96,21 @@ def describe_group(method: str | None, world: int, rank: int, store: object) -> 
     return found
 
 
+def forming(name: str, ranks: list[int] | None) -> Iterator[None]:
+    Groups.calls += 1
+    Groups.inside = {"name": name, "ranks": ranks}
+    yield
+    Groups.inside = {}
+
+
+def on_new_group(ranks: Any = None, *more: object, **named: object) -> Iterator[None]:
+    # With this argument only the members call it, so their counts would differ from the others'.
+    if not (more[3] if len(more) > 3 else named.get("use_local_synchronization")):
+        is_list = hasattr(ranks, "__len__")  # an iterator can be read only once
+        members = sorted(map(int, ranks)) if is_list else None if ranks is None else []
+        yield from forming("new_group", members)
+
+
 def on_init(
     backend: object = None,
     init_method: str | None = None,
@@ -117,7 +132,8 @@ def on_init(
     beats.Beats.trainer = process.get_ident()
     if not isinstance(sys.exit, Exit):
         sys.exit = Exit(sys.exit)  # type: ignore[assignment]
-    yield
+    Groups.calls = 0  # torch too numbers the groups of each world anew
+    yield from forming("init_process_group", None)
     send(joined=True)
 
 
@@ -219,8 +235,8 @@ def patch_c10d(module: Any) -> None:
         wrap(module, name, on_barrier)
     for name in ("send", "isend", "recv", "irecv"):
         wrap(module, name, counting(sends="send" in name))
+    wrap(module, "new_group", on_new_group, timeout_at=1)
     if TIMEOUT:
-        wrap(module, "new_group", timeout_at=1)
         wrap(module, "split_group", timeout_at=2)
         wrap(module, "set_timeout", timeout_at=0)
         wrap(module, "_set_pg_timeout", timeout_at=0)

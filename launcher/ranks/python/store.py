@@ -1,91 +1,77 @@
-"""Hosts PyTorch's TCPStore for one attempt, on the listening socket that is descriptor 4.
+"""Exits with 0 if gpulaunch's own store may serve this torch, and otherwise hosts PyTorch's.
 
-Its wire format changes between releases, so it runs on the ranks' own torch. Ranks that connect
-before it is up wait in the socket's backlog.
+The listening socket is descriptor 4. Every job runs this, so it imports little before it knows.
 """
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import math
 import os
 import re
-import select
 import signal
-import socket
 import sys
-import threading
-from datetime import timedelta
-from pathlib import Path
-from typing import Any
 
 LISTENER = 4
+NO_TORCH = 76
 NO_SOCKET = 77  # a wrapper around the interpreter closed it; torch_store.c then restarts us
+OLDEST_SERVED, NEWEST_SERVED = (2, 2), (2, 16)  # tests/releases/run compares each with PyTorch's
 
 
-def release_of(torch_init: str) -> tuple[float, ...]:
-    """Read before the import, which takes seconds. An unknown version counts as the newest."""
-    found = None
-    with contextlib.suppress(OSError):
-        text = Path(torch_init).with_name("version.py").read_text(encoding="utf-8")
-        found = re.search(r"__version__ = ['\"](\d+)\.(\d+)", text)
-    return (int(found[1]), int(found[2])) if found else (math.inf,)
+def read_release(torch_init: str) -> tuple[tuple[int, ...], bool]:
+    """And whether it is final, and not a snapshot. An unknown version counts as the newest."""
+    try:
+        with open(os.path.join(os.path.dirname(torch_init), "version.py"), "rb") as file:
+            found = re.search(
+                rb"__version__ = ['\"](\d+)\.(\d+)(\.\d+(\.post\d+)?[+'\"])?", file.read()
+            )
+    except OSError:
+        found = None
+    return ((int(found[1]), int(found[2])), bool(found[3])) if found else ((sys.maxsize,), False)
 
 
-def serve(port: int, **arguments: Any) -> object:
+def serve(port: int, **arguments: object) -> object:
+    from datetime import timedelta
+
     from torch.distributed import TCPStore
 
     arguments.update(is_master=True, timeout=timedelta(minutes=10), wait_for_workers=False)
     try:
-        return TCPStore("localhost", port, **arguments)
+        return TCPStore("localhost", port, **arguments)  # type: ignore[arg-type]
     except NotImplementedError:
         # From 2.4 to 2.7, and in snapshots around them, only the older server takes our socket.
-        return TCPStore("localhost", port, use_libuv=False, **arguments)
+        return TCPStore("localhost", port, use_libuv=False, **arguments)  # type: ignore[arg-type]
 
 
-def stop_listening(listener: socket.socket) -> list[socket.socket]:
-    """So that torch can bind the port. Gives the connections that waited, which it would reset."""
-    waiting = []
-    while select.select([listener], [], [], 0)[0]:
-        waiting.append(listener.accept()[0])
-    listener.shutdown(socket.SHUT_RD)
-    return waiting
+def host(release: tuple[int, ...]) -> None:
+    import contextlib
+    import select
+    import socket
+    import threading
 
+    def forward(source: socket.socket, target: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            for data in iter(lambda: source.recv(65536), b""):
+                target.sendall(data)
+        with contextlib.suppress(OSError):
+            target.shutdown(socket.SHUT_WR)
 
-def forward(source: socket.socket, target: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        for data in iter(lambda: source.recv(65536), b""):
-            target.sendall(data)
-    with contextlib.suppress(OSError):
-        target.shutdown(socket.SHUT_WR)
-
-
-def main() -> None:
-    # Schedulers signal every process of a job, and the ranks need the store for their checkpoint.
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
-        signal.signal(getattr(signal, name), signal.SIG_IGN)
     port = int(os.environ["MASTER_PORT"])
-    listener = None
-    if not os.environ.get("GPULAUNCH_STORE_BINDS"):
+    arguments = {}
+    waiting = []
+    if not os.environ["GPULAUNCH_STORE_BINDS"]:
         try:
             listener = socket.socket(fileno=LISTENER)
         except OSError:
             sys.exit(NO_SOCKET)
-    spec = importlib.util.find_spec("torch")
-    if not spec or not spec.origin:
-        # A job without torch needs no store, so this matters only if a rank connects.
-        select.select([listener] if listener else [], [], [])
-        sys.exit(f"a rank connected, but {sys.executable} has no torch; see --python")
-    release = release_of(spec.origin)
-    arguments = {}
-    waiting = []
-    # In 2.5, the only server that takes our socket aborts if no name server answers.
-    if listener and release >= (2, 1) and release != (2, 5):
-        arguments["master_listen_fd"] = listener.detach()
-    elif listener:
-        waiting = stop_listening(listener)
+        # In 2.5, the only server that takes our socket aborts if no name server answers.
+        if release >= (2, 1) and release != (2, 5):
+            arguments["master_listen_fd"] = listener.detach()
+        else:
+            # Torch binds the port itself, once we stop listening. That would reset these.
+            while select.select([listener], [], [], 0)[0]:
+                waiting.append(listener.accept()[0])
+            listener.shutdown(socket.SHUT_RD)
     # Before 1.9 rank 0 hosts the store, whatever the launcher says.
     _store = serve(port, **arguments) if release >= (1, 9) else None
     for rank in waiting:
@@ -94,6 +80,20 @@ def main() -> None:
             threading.Thread(target=forward, args=ends, daemon=True).start()
     while True:
         signal.pause()
+
+
+def main() -> None:
+    # Schedulers signal every process of a job, and the ranks need the store for their checkpoint.
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name), signal.SIG_IGN)
+    spec = importlib.util.find_spec("torch")
+    if not spec or not spec.origin:
+        sys.exit(NO_TORCH)
+    release, is_final = read_release(spec.origin)
+    is_tested = is_final and OLDEST_SERVED <= release <= NEWEST_SERVED
+    has_settings = any(name.startswith("TORCH_TCPSTORE_") for name in os.environ)  # such as TLS
+    if not is_tested or has_settings or os.environ["GPULAUNCH_STORE"] == "torch":
+        host(release)
 
 
 if __name__ == "__main__":

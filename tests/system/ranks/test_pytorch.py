@@ -123,7 +123,8 @@ def test_a_rank_that_connects_before_the_stores_python_has_started(lab):
     """
     lab.write("slow/sitecustomize.py", slow)
     body = "dist.init_process_group('gloo')\ndist.barrier()\ndist.destroy_process_group()"
-    lab.torch_ranks(1, body, env={"PYTHONPATH": f"{lab.path}/slow:{lab.env['PYTHONPATH']}"}).ends(0)
+    env = {"PYTHONPATH": f"{lab.path}/slow:{lab.env['PYTHONPATH']}"}
+    lab.torch_ranks(1, body, env=env).ends(0)
 
 
 @pytest.mark.torch
@@ -172,13 +173,14 @@ JOINS = "import torch.distributed as dist; dist.init_process_group('gloo'); dist
 
 
 @pytest.mark.torch
-def test_an_interpreter_wrapper_that_closes_descriptors(lab):
+@pytest.mark.parametrize("store", ["auto", "torch"])
+def test_an_interpreter_wrapper_that_closes_descriptors(lab, store):
     wrapper = lab.write(
         "wrap",
         f"#!{lab.python}\nimport subprocess, sys\nsys.exit(subprocess.call([{str(TORCH_PYTHON)!r}, *sys.argv[1:]]))",
         executable=True,
     )
-    lab.ranks(1, JOINS, env={"PYTHON_EXEC": wrapper}).ends(0)
+    lab.ranks(1, JOINS, "--store", store, env={"PYTHON_EXEC": wrapper}).ends(0)
 
 
 def test_a_rank_that_waits_for_a_store_that_cannot_start(lab):

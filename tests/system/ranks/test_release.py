@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from lab import CPU_AS_CUDA, FAKE_LIBRARIES, TORCH_PYTHON
+from lab import CPU_AS_CUDA, FAKE_LIBRARIES, ROOT, TORCH_PYTHON, torch_release
 
 TRAINS = """
     import argparse, platform, torch, torch.distributed as dist
@@ -40,6 +40,33 @@ def test_the_main_command_checks_and_trains(lab, node, record_property):
     assert [lab.read(f"weight{rank}") for rank in range(3)] == [1, 1, 1]
     for name, version in zip(("torch", "python"), lab.read("build"), strict=True):
         record_property(name, version)
+
+
+@pytest.mark.torch
+def test_our_store_answers_as_pytorchs_does(lab):
+    if torch_release() < (2, 2):
+        pytest.skip("gpulaunch's store does not serve this release")
+    program = ROOT / "tests/system/programs/compare_stores.py"
+    job = lab.launch("--verbose", "--python", TORCH_PYTHON, program, 10_000, 1).ends(0)
+    seen = lab.read("seen")
+    assert "serves the store itself" in job.err and "warning" not in job.err
+    assert sum(seen.values()) == 10_000 and min(seen["wait raises"], seen["woken"]) > 50
+
+
+@pytest.mark.torch
+def test_pytorchs_own_store(lab):
+    job = train(lab, "--nproc-per-node", 2, "--store", "torch", "--verbose").ends(0)
+    assert "serves the store itself" not in job.err and lab.read("weight1") == 0.5
+
+
+@pytest.mark.torch
+def test_a_rank_that_has_not_come_is_named(lab):
+    """Without the hook, only the store can know."""
+    body = "RANK and wait_for('go')\ndist.init_process_group('gloo')\ndist.barrier()"
+    job = lab.torch_ranks(2, body, "--hang-warn", 2, *["--no-hook"] * (torch_release() >= (2, 2)))
+    job.says("rank 0 is waiting in init_process_group for rank 1\n")
+    lab.tell("go")
+    job.ends(0)
 
 
 @pytest.mark.torch

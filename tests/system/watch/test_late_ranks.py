@@ -1,0 +1,37 @@
+"""Ranks that others wait for while they form a group."""
+
+import pytest
+from nodes import Nodes, all_end
+
+
+@pytest.mark.torch
+def test_members_of_a_group_on_several_nodes(lab):
+    body = """
+        RANK == 2 and wait_for("first")
+        dist.init_process_group("gloo")
+        RANK != 1 and wait_for("second")
+        dist.new_group([2, 1])
+        dist.barrier()
+    """
+    jobs = Nodes.torch(lab, 3, body, "--hang-warn", 3).start_all(3)
+    jobs[0].says(r"waiting in init_process_group for ranks? (\d,)?2\b")
+    lab.tell("first")
+    jobs[0].says(
+        r"rank 1 is waiting in new_group for rank 2 on \S+\n.*rank 2: (.*\n)+?.*\"second\""
+    )
+    lab.tell("second")
+    all_end(jobs, 0)
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+def test_a_rank_that_left_out_a_call_of_new_group(lab):
+    body = """
+        dist.init_process_group("gloo")
+        if RANK == 0:
+            dist.new_group([0])
+        dist.new_group([0, 1])
+    """
+    job = lab.torch_ranks(2, body, "--store=torch")
+    job.says("rank 1 is waiting in new_group for rank 0\n(.*\n)+.*rank 0 has created more groups")
+    assert "warning" not in job.err
