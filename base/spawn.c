@@ -4,6 +4,7 @@
 
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 static struct rlimit inherited_files;
 
@@ -65,6 +66,12 @@ static _Noreturn void exec_in_child(const struct spawn *spawn, const struct kill
     _exit(cause == ENOENT ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN);
 }
 
+/* Those of malloc and libuv make each start slower, and a child that only execs needs neither. */
+static pid_t fork_without_handlers(void)
+{
+    return (pid_t)syscall(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+}
+
 int spawn_child(const struct spawn *spawn, struct child *child, struct error *err)
 {
     *child = (struct child){.exec_fd = -1, .kill_pipe = KILL_PIPE_NONE};
@@ -72,7 +79,7 @@ int spawn_child(const struct spawn *spawn, struct child *child, struct error *er
     pid_t parent = getpid();
     pid_t pid = -1;
     if (kill_pipe_open(&child->kill_pipe) == 0 && pipe2(report, O_CLOEXEC | O_NONBLOCK) == 0)
-        pid = fork();
+        pid = fork_without_handlers();
     if (pid == 0)
         exec_in_child(spawn, &child->kill_pipe, parent, report[1]);
     close_at(&report[1]);

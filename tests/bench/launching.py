@@ -13,7 +13,7 @@ import time
 import uuid
 from pathlib import Path
 
-from launchers import CPU_PYTHON, LAUNCHERS
+from launchers import LAUNCHERS, OLD_PYTHON
 from measure import QUIET, benchmark, descendants, duration, megabytes, script
 
 SIZES = (8, 80)
@@ -99,7 +99,7 @@ def launchers_megabytes(job):
 @benchmark
 def first_step():
     # 80 processes of the CUDA build need more memory than a small machine has.
-    plans = (2, sys.executable, 15), (8, sys.executable, 3), (80, str(CPU_PYTHON), 3)
+    plans = (2, sys.executable, 5), (8, sys.executable, 3), (80, str(OLD_PYTHON), 3)
     for ranks, python, rounds in plans:
         sizes = {}
 

@@ -1,6 +1,10 @@
-/* store_clients PORT COUNT: that many clients of a store connect, set a key, wait for the next
- * one's, and pass a barrier. Prints the seconds that it took. Python would be slower than either
- * server. */
+/* store_clients PORT COUNT [PID]: that many clients of a store connect, set a key, wait for the
+ * next one's, and pass a barrier. It prints the seconds that this took.
+ *
+ * One process sends more slowly than a server answers. Given the server's pid, it pauses the server
+ * while it sends, so that all requests come at once, and that time is not counted.
+ *
+ * store_clients 0 COUNT prints its port, and makes only the system calls that any server needs. */
 #include "rendezvous/store/request.h"
 
 #include <arpa/inet.h>
@@ -74,27 +78,65 @@ static int join(int port, int number, int next)
     return fd;
 }
 
-int main(int argc, char **argv)
+static void serve_least(int *fds, int count)
 {
-    static int fds[1 << 16];
-    int count = argc == 3 ? (int)strtol(argv[2], NULL, 10) : 0;
-    require(count > 0 && count <= (int)COUNT_OF(fds), "usage: store_clients PORT COUNT");
-    struct rlimit files;
-    getrlimit(RLIMIT_NOFILE, &files);
-    setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    int listener = socket(AF_INET, SOCK_STREAM, 0);
+    require(listener >= 0 && bind(listener, (struct sockaddr *)&address, sizeof address) == 0 &&
+                listen(listener, count) == 0 &&
+                getsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof address}) ==
+                    0,
+            "listen");
+    printf("%d\n", ntohs(address.sin_port));
+    fflush(stdout);
+    struct message message;
+    for (int step = 0; step < 2; step++) {
+        for (int i = 0; i < count; i++) {
+            fds[i] = step ? fds[i] : accept(listener, NULL, NULL);
+            require(fds[i] >= 0 && read(fds[i], message.bytes, sizeof message.bytes) > 0, "read");
+        }
+        for (int i = 0; i < count; i++)
+            send_message(fds[i], &(struct message){{0}, 1});
+    }
+}
+
+static void run_clients(int *fds, int count, int port, pid_t paused)
+{
     struct message barrier = {{QUERY_BARRIER}, 1};
     add_string(&barrier, "barrier", 0);
     add_number(&barrier, (uint64_t)count);
-
-    double began = clock_now();
-    for (int i = 0; i < count; i++)
-        fds[i] = join((int)strtol(argv[1], NULL, 10), i, (i + 1) % count);
-    read_replies(fds, count);
-    for (int i = 0; i < count; i++)
-        send_message(fds[i], &barrier);
-    read_replies(fds, count);
-    printf("%f\n", clock_now() - began);
+    double seconds = 0;
+    for (int step = 0; step < 2; step++) {
+        double began = clock_now();
+        require(paused <= 0 || kill(paused, SIGSTOP) == 0, "pause");
+        for (int i = 0; i < count; i++) {
+            if (step)
+                send_message(fds[i], &barrier);
+            else
+                fds[i] = join(port, i, (i + 1) % count);
+        }
+        began = paused > 0 ? clock_now() : began;
+        require(paused <= 0 || kill(paused, SIGCONT) == 0, "continue");
+        read_replies(fds, count);
+        seconds += clock_now() - began;
+    }
+    printf("%f\n", seconds);
     fflush(stdout);
+}
+
+int main(int argc, char **argv)
+{
+    static int fds[1 << 16];
+    int count = argc >= 3 ? (int)strtol(argv[2], NULL, 10) : 0;
+    require(count > 0 && count <= (int)COUNT_OF(fds), "usage: store_clients PORT COUNT [PID]");
+    struct rlimit files;
+    getrlimit(RLIMIT_NOFILE, &files);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+    int port = (int)strtol(argv[1], NULL, 10);
+    if (port)
+        run_clients(fds, count, port, argc > 3 ? (pid_t)strtol(argv[3], NULL, 10) : 0);
+    else
+        serve_least(fds, count);
     getchar(); /* the connections stay until the server's CPU time has been read */
     return 0;
 }
