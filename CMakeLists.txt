@@ -58,6 +58,8 @@ add_layer(launcher health rendezvous)
 
 add_executable(gpulaunch launcher/cmd/main.c)
 target_link_libraries(gpulaunch PRIVATE launcher)
+# Otherwise every child that we fork looks up the same functions again.
+target_link_options(gpulaunch PRIVATE LINKER:-z,now)
 
 include(packaging/install.cmake)
 if(NOT SKBUILD AND NOT CMAKE_CROSSCOMPILING)

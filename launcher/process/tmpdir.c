@@ -112,14 +112,16 @@ static bool reset_heartbeat(struct heartbeat_file *file)
     return true;
 }
 
-static bool make_hook_file(const char *folder, const char *name, const char *source)
+/* Once the ranks run, one may read the file while it is written. */
+static bool make_hook_file(const char *folder, const char *name, const char *source, bool first)
 {
     AUTO_FREE char *path = xformat("%s/%s", folder, name);
-    return access(path, F_OK) == 0 ||
-           (file_make_folders(folder) == 0 && file_replace(path, source) == 0);
+    if (first)
+        return file_write(path, O_CREAT | O_TRUNC, source) == 0;
+    return access(path, F_OK) == 0 || file_replace(path, source) == 0;
 }
 
-static bool make_files(struct tmpdir *tmpdir)
+static bool make_files(struct tmpdir *tmpdir, bool first)
 {
     static const char *const hook[][2] = {{"gpulaunch_process.py", gpulaunch_process_py},
                                           {"gpulaunch_report.py", gpulaunch_report_py},
@@ -129,12 +131,13 @@ static bool make_files(struct tmpdir *tmpdir)
                                           {"gpulaunch_groups.py", gpulaunch_groups_py},
                                           {"gpulaunch_patches.py", gpulaunch_patches_py},
                                           {"sitecustomize.py", sitecustomize_py}};
-    bool made = true;
+    bool made = (!tmpdir->wants_hook || file_make_folders(tmpdir->hook_folder) == 0) &&
+                (!tmpdir->wants_errors || file_make_folders(tmpdir->error_folder) == 0);
     for (size_t i = 0; made && tmpdir->wants_hook && i < COUNT_OF(hook); i++)
-        made = make_hook_file(tmpdir->hook_folder, hook[i][0], hook[i][1]);
+        made = make_hook_file(tmpdir->hook_folder, hook[i][0], hook[i][1], first);
     for (size_t i = 0; made && tmpdir->wants_errors && i < tmpdir->ranks; i++) {
         AUTO_FREE char *folder = xformat("%s/%zu", tmpdir->error_folder, i);
-        made = access(folder, F_OK) == 0 || file_make_folders(folder) == 0;
+        made = mkdir(folder, 0777) == 0 || errno == EEXIST;
     }
     return made;
 }
@@ -155,7 +158,7 @@ static void make(void *context)
 {
     struct tmpdir *tmpdir = context;
     prune(tmpdir->home);
-    bool made = make_folder(tmpdir) && make_files(tmpdir);
+    bool made = make_folder(tmpdir) && make_files(tmpdir, true);
     for (size_t i = 0; made && i < tmpdir->ranks; i++)
         made = reset_heartbeat(&tmpdir->heartbeats[i]);
     if (!made)
@@ -189,7 +192,7 @@ static void maintain(void *context)
         for (size_t i = 0; i < tmpdir->ranks; i++)
             check_heartbeat(&tmpdir->heartbeats[i]);
         if (gone || clock_now() >= next_repair) {
-            make_files(tmpdir);
+            make_files(tmpdir, false);
             next_repair = clock_now() + 1;
         }
         tmpdir->checked_at = clock_now();

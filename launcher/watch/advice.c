@@ -112,7 +112,8 @@ static void advise_on_signal(struct text *text, const struct rank_watch *watch,
     case SIGUSR2:
         text_printf(text, "\ncause: the script has no handler for this signal. Lightning installs "
                           "its own only if srun starts the ranks"
-                          "\nnext: add one, or save on SIGTERM, and have Slurm send that");
+                          "\nnext: add one; or save on SIGTERM, and give a --time-limit that ends "
+                          "before Slurm's");
         break;
     case SIGABRT:
         if (rank_secondary_error(rank) == SECONDARY_TIMEOUT)

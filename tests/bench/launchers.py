@@ -8,7 +8,7 @@ from pathlib import Path
 from measure import GPULAUNCH, ROOT
 
 PORTS = itertools.count(22000)
-OLD_PYTHON = ROOT / "build/deps/old-torch/bin/python"
+CPU_PYTHON = ROOT / "build/deps/torch-2.13/bin/python"
 
 
 def like_torchrun(start, ranks, program, logs, restarts):

@@ -8,12 +8,11 @@ import select
 import signal
 import statistics
 import subprocess
-import sys
 import time
 import uuid
 from pathlib import Path
 
-from launchers import LAUNCHERS, OLD_PYTHON
+from launchers import CPU_PYTHON, LAUNCHERS, gpulaunch, torchrun
 from measure import QUIET, benchmark, descendants, duration, megabytes, script
 
 SIZES = (8, 80)
@@ -98,13 +97,11 @@ def launchers_megabytes(job):
 
 @benchmark
 def first_step():
-    # 80 processes of the CUDA build need more memory than a small machine has.
-    plans = (2, sys.executable, 5), (8, sys.executable, 3), (80, str(OLD_PYTHON), 3)
-    for ranks, python, rounds in plans:
+    for ranks, rounds in (2, 15), (8, 3):
         sizes = {}
 
-        def measure(launcher, ranks=ranks, python=python, sizes=sizes):
-            if not (command := launcher(ranks, [script(FIRST_STEP)], python)):
+        def measure(launcher, ranks=ranks, sizes=sizes):
+            if not (command := launcher(ranks, [script(FIRST_STEP)])):
                 return None
             began = time.monotonic()
             with running(command) as job:
@@ -112,9 +109,26 @@ def first_step():
                 sizes[launcher] = launchers_megabytes(job)
             return elapsed
 
-        if Path(python).exists():
-            table_row(f"First DDP step of {ranks} ranks on gloo", rounds, measure)
-            table_row("The launcher's memory then", 1, sizes.get, "{:.1f} MB".format)
+        table_row(f"First DDP step of {ranks} ranks on gloo", rounds, measure)
+        table_row("The launcher's memory then", 1, sizes.get, "{:.1f} MB".format)
+
+
+@benchmark
+def first_step_of_80():
+    """The ranks' imports are the same work under any launcher, so they show the machine's speed."""
+    body = FIRST_STEP.replace(
+        "    os.environ", "    os.write(1, b'%f\\n' % time.process_time())\n    os.environ", 1
+    )
+    samples = {launcher: [] for launcher in (gpulaunch, torchrun)}
+    for launcher in (gpulaunch, torchrun, torchrun, gpulaunch):
+        began = time.monotonic()
+        # 80 processes of the CUDA build need more memory than a small machine has.
+        with running(launcher(80, [script(body)], str(CPU_PYTHON))) as job:
+            *imports, ended = (float(job.stdout.readline()) for _ in range(81))
+        seconds = ended - began
+        samples[launcher].append(f"{seconds:.1f} s, {seconds * os.cpu_count() / sum(imports):.2f}")
+    title = "First DDP step of 80 ranks, and that in units of their imports' CPU time on each core"
+    print(f"| {title} | {' | '.join(map('; '.join, samples.values()))} | | |", flush=True)
 
 
 def time_teardown(launcher, ranks):

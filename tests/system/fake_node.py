@@ -4,6 +4,7 @@ import json
 
 MIB = 1 << 20
 GIB = 1 << 30
+ACROSS = [30]  # ANOTHER_NODE of tests/fakes/node.h
 
 
 class FakeNode:

@@ -6,11 +6,9 @@ import os
 import pytest
 import yaml
 from checkup import FAKE_CLOCK, HEALTHY_CARD
-from fake_node import FakeNode
+from fake_node import ACROSS, FakeNode
 from lab import FAKE_LIBRARIES, FAKES, GPULAUNCH, ROOT
 from nodes import MEMBER, Nodes, all_end
-
-ACROSS = [30]  # ANOTHER_NODE of tests/fakes/node.h
 
 
 @pytest.fixture

@@ -4,12 +4,11 @@ says that it does not. The Slurm is real, and its GPUs are stand-ins."""
 import json
 
 import pytest
-from fake_node import FakeNode
+from fake_node import ACROSS, FakeNode
 from lab import FAKES, wait_until
 from nodes import Nodes, all_end
 from slurm import Slurm
 
-ACROSS = [30]  # ANOTHER_NODE of tests/fakes/node.h
 LAUNCH = "gpulaunch --no-check train.py"
 ONE_EACH = "m0:0 m1:0"
 TWO_EACH = "m0:0 m0:1 m1:0 m1:1"
