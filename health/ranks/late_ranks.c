@@ -12,10 +12,14 @@ static int calls_of(const struct rank_state *rank)
     return (int)fmax(0, fmin(INT_MAX, (double)field_int(rank->forming, "call")));
 }
 
+static const json_t *group_of(const struct rank_state *rank)
+{
+    return json_object_get(rank->forming, "group");
+}
+
 int late_ranks_waiting_in(const struct rank_state *rank)
 {
-    return rank->running && rank->beating && *field_text(rank->forming, "name") ? calls_of(rank)
-                                                                                : 0;
+    return rank->running && rank->beating && group_of(rank) ? calls_of(rank) : 0;
 }
 
 static bool has_number(const json_t *numbers, int number)
@@ -26,16 +30,44 @@ static bool has_number(const json_t *numbers, int number)
     return false;
 }
 
-/* A script that numbers its ranks itself forms groups whose members we do not know. */
-static const struct rank_state *earliest_waiter(const struct all_ranks *all)
+static bool is_member(const json_t *group, int rank)
+{
+    const json_t *runs = json_object_get(group, "ranks");
+    for (size_t i = 0; i < json_array_size(runs); i++) {
+        int first;
+        int last;
+        int step;
+        if (json_unpack(json_array_get(runs, i), "[iii]", &first, &last, &step) == 0 &&
+            first >= 0 && step > 0 && rank >= first && rank <= last && (rank - first) % step == 0)
+            return true;
+    }
+    return !json_is_array(runs);
+}
+
+/* Then we do not know which of our ranks its groups have. */
+static bool script_numbers_ranks(const struct all_ranks *all)
+{
+    for (const struct rank_state *rank = all->states; rank < all->states + all->count; rank++)
+        if (late_ranks_waiting_in(rank) &&
+            (rank->group.rank != rank->rank || rank->group.world_size != (int)all->count))
+            return true;
+    return false;
+}
+
+static const struct rank_state *earliest_waiter(const struct all_ranks *all, int after)
 {
     const struct rank_state *first = NULL;
     for (const struct rank_state *rank = all->states; rank < all->states + all->count; rank++)
-        if (late_ranks_waiting_in(rank) && rank->group.rank == rank->rank &&
-            rank->group.world_size == (int)all->count &&
-            (!first || calls_of(rank) < calls_of(first)))
+        if (late_ranks_waiting_in(rank) > after && (!first || calls_of(rank) < calls_of(first)))
             first = rank;
     return first;
+}
+
+/* One that waits for the same group under a higher number will never meet the others. */
+static bool is_late_for(const struct rank_state *rank, const struct rank_state *waiter)
+{
+    return calls_of(rank) < calls_of(waiter) ||
+           (late_ranks_waiting_in(rank) && json_equal(group_of(rank), group_of(waiter)));
 }
 
 static void add_ranks(struct text *text, struct rank_list list)
@@ -62,6 +94,7 @@ static json_t *describe(const struct all_ranks *all, struct rank_list waiting,
     }
     if (one_host)
         text_printf(&text, " on %s", late.states[0].host);
+    late.states[0].is_child = false; /* or the other ranks would seem not to have reported */
     places_describe(&text, late.states, late.count, NULL);
     if (ahead)
         text_printf(&text,
@@ -73,31 +106,30 @@ static json_t *describe(const struct all_ranks *all, struct rank_list waiting,
 
 json_t *late_ranks_report(const struct all_ranks *all)
 {
-    const struct rank_state *first = earliest_waiter(all);
-    const json_t *members = first ? json_object_get(first->forming, "ranks") : NULL;
+    int after = (int)fmax(0, all->nodes[0].late_call);
+    const struct rank_state *first = earliest_waiter(all, after);
+    const json_t *group = first ? group_of(first) : NULL;
     const json_t *absent = all->nodes[0].store_absent;
     int call = first ? calls_of(first) : 1;
+    bool store_knows = call == 1 && after == 0 && json_array_size(absent);
+    if ((!first && !store_knows) || script_numbers_ranks(all))
+        return json_object();
     AUTO_FREE struct rank_state *waiting = xcalloc(all->count, sizeof *waiting);
     AUTO_FREE struct rank_state *late = xcalloc(all->count, sizeof *late);
     size_t waiting_count = 0;
     size_t late_count = 0;
     for (const struct rank_state *rank = all->states; rank < all->states + all->count; rank++) {
-        if (json_is_array(members) && !has_number(members, rank->rank))
-            continue;
         bool by_hook = first && rank->has_hook;
-        bool by_store = !by_hook && call == 1 && json_array_size(absent);
-        if (by_hook ? late_ranks_waiting_in(rank) == call
-                    : by_store && !has_number(absent, rank->rank))
+        if (!is_member(group, rank->rank) || (!by_hook && !store_knows))
+            continue;
+        if (by_hook ? late_ranks_waiting_in(rank) == call : !has_number(absent, rank->rank))
             waiting[waiting_count++] = *rank;
-        else if (by_hook ? calls_of(rank) < call ||
-                               (late_ranks_waiting_in(rank) &&
-                                json_equal(json_object_get(rank->forming, "ranks"), members))
-                         : by_store)
+        else if (!by_hook || is_late_for(rank, first))
             late[late_count++] = *rank;
     }
     if (!waiting_count || !late_count)
-        return json_object();
+        return json_pack("{si}", "call", call);
     return describe(all, (struct rank_list){waiting, waiting_count},
                     (struct rank_list){late, late_count},
-                    first ? field_text(first->forming, "name") : "init_process_group", call);
+                    first ? field_text(group, "name") : "init_process_group", call);
 }

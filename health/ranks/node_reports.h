@@ -28,6 +28,7 @@ struct node_report {
     /* For a hang: seconds without progress, how many count as a hang, and an enum hang_question. */
     double still, limit;
     int question;
+    int late_call; /* for ASK_LATE: the last call that has been dealt with */
 };
 
 extern const struct field node_report_fields[];

@@ -8,12 +8,13 @@
  *                           "failure", if the hook gives up
  *     "stack": [...]        as an "answer", and while its counters do not change; "leaving" if its
  *                           script has ended, and then what it "awaits", with the "awaited_stack"
- *     "forming": {...}      with a beat: its last "call" of init_process_group or new_group, which
- *                           is 1 for the former; while it is inside, the "name" and the group's
- * "ranks" or null "threads": [...]      the ids of its Python threads "recorded": {...}     when
- * asked, the collectives of health/ranks/mismatch.h "left": true          it destroyed the world
- * group, with "exit_code" if it is exiting "exception": {...}    "origin" is the first of a chain;
- * "provisional" if it may be handled; with the script's "local_rank_option", if it has one
+ *     "forming": {...}      with a beat: the number of its last "call" that forms a group, and
+ *                           while it is inside, the "group" of health/ranks/late_ranks.h
+ *     "threads": [...]      the ids of its Python threads
+ *     "recorded": {...}     when asked, the collectives of health/ranks/mismatch.h
+ *     "left": true          it destroyed the world group, with "exit_code" if it is exiting
+ *     "exception": {...}    "origin" is the first of a chain; "provisional" if it may be handled;
+ *                           with the script's "local_rank_option", if it has one
  *     "handling": {...}     it entered a barrier while it handles this exception; false afterwards
  *     "usage_error": TEXT   argparse rejected its arguments
  *     "exiting": true       with the code of its "last_exit" call

@@ -69,8 +69,6 @@ static void hang_check_begin(struct hang_check *check, struct rank_watch *watch,
         fields_read(check, request_fields, request);
     else if (!wanted || !hang_check_decides_alone(check, cluster))
         return;
-    if (check->question == ASK_LATE)
-        check->late_call = (int)fmax(check->late_call, call_waited_in(check, watch, 0));
     check->running = true;
     check->began = loop_now();
     watch_ask_stacks(watch);
@@ -82,10 +80,12 @@ static json_t *hang_check_report(const struct hang_check *check, struct rank_wat
     watch_refresh(watch);
     double still = check->question == ASK_IDLE ? watch_seconds_idle(watch)
                                                : watch_seconds_without_progress(watch);
-    return node_report_make(
-        watch, watch_members(watch),
-        (struct node_report){.still = still, .limit = check->limit, .question = check->question},
-        cluster_clock_shift(cluster));
+    return node_report_make(watch, watch_members(watch),
+                            (struct node_report){.still = still,
+                                                 .limit = check->limit,
+                                                 .question = check->question,
+                                                 .late_call = check->late_call},
+                            cluster_clock_shift(cluster));
 }
 
 static void take_hang_report(const struct hang_check *check, struct rank_watch *watch,
@@ -114,14 +114,23 @@ static void take_hang_report(const struct hang_check *check, struct rank_watch *
     watch->suspected = LIVENESS_NOTHING;
 }
 
+static void take_late_ranks(struct hang_check *check, const struct rank_watch *watch,
+                            const json_t *answer)
+{
+    json_int_t call = field_int(answer, "call");
+    if (*field_text(answer, "report")) /* no warning: a healthy rank may load its data first */
+        say("%s", field_text(answer, "report"));
+    check->late_call =
+        (int)fmax(check->late_call, call > 0 ? (int)call : call_waited_in(check, watch, 0));
+}
+
 static void hang_check_finish(struct hang_check *check, struct rank_watch *watch,
                               const json_t *answer)
 {
-    if (check->question != ASK_LATE)
+    if (check->question == ASK_LATE)
+        take_late_ranks(check, watch, answer);
+    else
         take_hang_report(check, watch, answer);
-    else if (*field_text(answer, "report")) /* no warning: a healthy rank may load data first */
-        say("%s", field_text(answer, "report"));
-    check->late_call = (int)fmax(check->late_call, (double)field_int(answer, "call"));
     check->number++;
     check->asked = check->running = check->reported = false;
 }

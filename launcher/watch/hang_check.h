@@ -14,7 +14,7 @@ struct hang_check {
     double limit;
     double began;
     /* Kept from one check to the next. */
-    int late_call;       /* the last call of health/ranks/late_ranks.h that was asked about */
+    int late_call;       /* the last call of health/ranks/late_ranks.h that was dealt with */
     double absent_since; /* since when the store has missed ranks; else 0 */
 };
 

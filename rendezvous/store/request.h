@@ -12,7 +12,7 @@
 /* PyTorch's libuv server takes 8 KiB, 8 MiB and 131,072; its older server has no limits. */
 #define STORE_KEY_MAX ((uint64_t)1 << 20)
 #define STORE_VALUE_MAX ((uint64_t)1 << 30)
-#define STORE_ITEMS_MAX ((uint64_t)1 << 24)
+#define STORE_ITEMS_MAX ((uint64_t)1 << 22)
 
 /* QueryType, in torch's TCPStoreBackend.hpp. */
 enum query {

@@ -218,7 +218,7 @@ static void barrier(struct session *session, struct request *request)
         table_wake(session->table, entry);
 }
 
-/* Those that store nothing still run when the store is full. */
+/* Short ones that store nothing still run when the store is full. */
 static const struct {
     void (*run)(struct session *session, struct request *request);
     bool stores;
@@ -268,9 +268,14 @@ static enum refusal check_first_bytes(struct session *session, struct span input
 
 static bool fits(const struct session *session, const struct request *request)
 {
-    size_t room = session->memory_limit + session->counted;
-    return (request->size <= SESSION_OUTPUT_MAX && !handlers[request->query].stores) ||
-           session->table->used + request->size + (request->strings * TABLE_KEY_COST) <= room;
+    const struct store_table *table = session->table;
+    size_t used = table->used - session->counted;
+    if (handlers[request->query].stores)
+        return used + request->size + (request->strings * TABLE_KEY_COST) <= session->memory_limit;
+    /* Clients that never read their long replies must leave room for the ranks' keys. */
+    size_t strings = request->query == QUERY_LIST_KEYS ? table->values : request->strings;
+    size_t cost = request->size + (strings * sizeof(struct value *));
+    return cost <= SESSION_OUTPUT_MAX || used + cost <= session->memory_limit / 4 * 3;
 }
 
 /* Gives the bytes that it has used: none if the request is not complete, or is refused. */

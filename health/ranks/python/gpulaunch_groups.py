@@ -10,13 +10,14 @@ import zlib
 from typing import Any
 
 MOST_RECORDED = 64
+MOST_RUNS = 32
 
 
 class Groups:
     c10d: Any = None
     point_to_point: dict[str, int] = {}  # noqa: RUF012 (calls so far, by "SOURCE>DESTINATION")
-    calls = 0  # of init_process_group and new_group
-    inside: dict[str, object] = {}  # noqa: RUF012 (the call that has not returned)
+    # The calls that form a group so far, and the name, back end and ranks of one that has not returned.
+    forming: tuple[int, tuple[str, str, list[int] | None] | None] = (0, None)
     keys: dict[tuple[int, str], str] = {}  # noqa: RUF012
 
 
@@ -68,8 +69,26 @@ def counters() -> dict[str, Any]:
     return counts
 
 
+def as_runs(ranks: list[int]) -> list[list[int]]:
+    """[first, last, step] for each run, since a list of thousands would be in every heartbeat."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][0] == runs[-1][1]:
+            runs[-1][1:] = rank, rank - runs[-1][0]
+        elif runs and rank == runs[-1][1] + runs[-1][2]:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank, 1])
+    return runs if len(runs) <= MOST_RUNS else []
+
+
 def forming() -> dict[str, object]:
-    return {"call": Groups.calls, **Groups.inside}
+    call, inside = Groups.forming
+    if not inside:
+        return {"call": call}
+    name, backend, ranks = inside
+    group = {"name": name, "backend": backend, "ranks": ranks and as_runs(ranks)}
+    return {"call": call, "group": group}
 
 
 def dumps() -> list[bytes]:

@@ -96,19 +96,25 @@ def describe_group(method: str | None, world: int, rank: int, store: object) -> 
     return found
 
 
-def forming(name: str, ranks: list[int] | None) -> Iterator[None]:
-    Groups.calls += 1
-    Groups.inside = {"name": name, "ranks": ranks}
+def forming(name: str, backend: object, ranks: list[int] | None) -> Iterator[None]:
+    call = Groups.forming[0] + 1
+    Groups.forming = call, (name, clean(str(backend)), ranks)
     yield
-    Groups.inside = {}
+    Groups.forming = call, None
 
 
-def on_new_group(ranks: Any = None, *more: object, **named: object) -> Iterator[None]:
+def on_new_group(
+    ranks: Any = None,
+    timeout: object = None,
+    backend: object = None,
+    *more: object,
+    **named: object,
+) -> Iterator[None]:
     # With this argument only the members call it, so their counts would differ from the others'.
-    if not (more[3] if len(more) > 3 else named.get("use_local_synchronization")):
+    if not (more[1] if len(more) > 1 else named.get("use_local_synchronization")):
         is_list = hasattr(ranks, "__len__")  # an iterator can be read only once
-        members = sorted(map(int, ranks)) if is_list else None if ranks is None else []
-        yield from forming("new_group", members)
+        members = list(map(int, ranks)) if is_list else None if ranks is None else []
+        yield from forming("new_group", backend, members)
 
 
 def on_init(
@@ -132,8 +138,10 @@ def on_init(
     beats.Beats.trainer = process.get_ident()
     if not isinstance(sys.exit, Exit):
         sys.exit = Exit(sys.exit)  # type: ignore[assignment]
-    Groups.calls = 0  # torch too numbers the groups of each world anew
-    yield from forming("init_process_group", None)
+    if world_size == 1:  # the other ranks need not make such a call
+        yield
+    else:
+        yield from forming("init_process_group", backend, None)
     send(joined=True)
 
 

@@ -56,7 +56,7 @@ def test_a_client_that_is_not_understood_explains_a_failure(lab, first, words):
         (b"\x13", "does not know.*--store torch"),
         (encode(GET, 2**20 + 1), "a key is longer than 1 MiB"),
         (encode(SET, b"key", 2**30 + 1), "a value is larger than 1 GiB"),
-        (encode(WAIT, 2**24 + 1), "more than 16777216 keys"),
+        (encode(WAIT, 2**22 + 1), "more than 4194304 keys"),
         (encode(SET, b"key", b"x") + encode(ADD, b"key", 1), "not a number"),
     ],
     ids=["unknown", "key", "value", "count", "number"],

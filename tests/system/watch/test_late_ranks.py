@@ -1,6 +1,9 @@
 """Ranks that others wait for while they form a group."""
 
+import runpy
+
 import pytest
+from lab import ROOT
 from nodes import Nodes, all_end
 
 
@@ -35,3 +38,10 @@ def test_a_rank_that_left_out_a_call_of_new_group(lab):
     job = lab.torch_ranks(2, body, "--store=torch")
     job.says("rank 1 is waiting in new_group for rank 0\n(.*\n)+.*rank 0 has created more groups")
     assert "warning" not in job.err
+
+
+def test_the_members_of_a_large_group_are_sent_in_few_words():
+    as_runs = runpy.run_path(ROOT / "health/ranks/python/gpulaunch_groups.py")["as_runs"]
+    assert as_runs(range(40_000)) == [[0, 39_999, 1]]
+    assert as_runs([9, 1, 5, 10, 11, 20]) == [[1, 9, 4], [10, 11, 1], [20, 20, 1]]
+    assert as_runs([n * n for n in range(1000)]) == []

@@ -176,6 +176,23 @@ TEST(a_full_store_refuses_only_what_would_add_to_it)
     close_all(all, 2);
 }
 
+TEST(clients_that_never_read_a_list_leave_room_for_keys)
+{
+    static struct session all[200];
+    table_open(&table);
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        join(&all[i], 16 * MIB);
+    for (int i = 0; i < 20000; i++) {
+        AUTO_FREE char *key = xformat("%d", i);
+        ask(&all[0], QUERY_SET, "ss", key, "");
+    }
+    for (size_t i = 1; i < COUNT_OF(all); i++)
+        ask(&all[i], QUERY_LIST_KEYS, "");
+    ask(&all[0], QUERY_SET, "ss", "more", "");
+    ck_assert(!all[0].refusal && !all[1].refusal && all[199].refusal == REFUSAL_MEMORY);
+    close_all(all, COUNT_OF(all));
+}
+
 static const struct {
     enum query query;
     const char *form;
