@@ -10,10 +10,12 @@ import sys
 import threading
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from stage import note
 
 SHORT, LONG = timedelta(milliseconds=3), timedelta(minutes=2)
+HAS_CHECK = hasattr(dist.Store, "check")  # it also counts a queue, as a wait does
 KEYS = ["", "a", "b", "init/", "a/b", "键", "nul\0inside", "k" * 8000, *map(str, range(8))]
 COUNTERS = [f"counter{n}" for n in range(4)]
 QUEUES = ["queue", "a"]
@@ -24,7 +26,8 @@ rng = random.Random(int(sys.argv[2]))
 
 
 def value():
-    length = rng.choice([0, 1, 1, 2, 30, 1500, rng.choice([8, 8, 8, 70_000, 300_000])])
+    """Seldom empty, since PyTorch's older server takes 200 ms to send that."""
+    length = rng.choice([1, 1, 2, 30, 1500, rng.choice([8] * 7 + [0, 70_000, 300_000])])
     return bytes([rng.randrange(3)]) * (length - 1) + bytes([rng.randrange(256)]) * (length > 0)
 
 
@@ -40,7 +43,7 @@ class Pair:
 
     def present(self, keys):
         """Where a key is absent, compare_set gives what was expected."""
-        return [key for key in keys if self.store.compare_set(key, "none", "") != b"none"]
+        return [key for key in keys if self.store.compare_set(key, "none", "none") != b"none"]
 
     def get(self, key):
         return [self.store.get(key) for key in self.present([key])]
@@ -50,7 +53,8 @@ class Pair:
 
     def wait(self, keys):
         """If a key is absent, the client times out and cancels."""
-        self.store.wait(keys, LONG if self.present(keys) == keys else SHORT)
+        ready = self.store.check(keys) if HAS_CHECK else self.present(keys) == keys
+        self.store.wait(keys, LONG if ready else SHORT)
 
     def timed_get(self, key):
         self.store.delete_key(key)
@@ -157,7 +161,7 @@ if hasattr(dist.Store, "list_keys"):
 if hasattr(dist.Store, "barrier"):
     OPERATIONS["barrier_of_two"] = (0.5, lambda: ("barrier",))
     OPERATIONS["barrier_alone"] = (1, lambda: ("barrier", rng.randrange(4)))
-if not hasattr(dist.Store, "check"):
+if not HAS_CHECK:
     del OPERATIONS["check"]
 
 real = dist.TCPStore("127.0.0.1", 0, None, True, LONG, False)
@@ -168,5 +172,8 @@ for number, name in enumerate(rng.choices(list(OPERATIONS), weights, k=int(sys.a
     arguments = OPERATIONS[name][1]()
     answers = [pair.run(name, arguments) for pair in (ours, theirs)]
     assert answers[0] == answers[1], f"{number}: {name}{arguments!r:.300} gives {answers!r:.600}"
+    # Where no name server answers, 2.5's client raises before it has cancelled its wait.
+    if isinstance(answers[1], str) and torch.__version__.startswith("2.5."):
+        ours, theirs = Pair(ours.store.port), Pair(real.port)
     seen[f"{name} raises" if isinstance(answers[0], str) else name] += 1
 note("seen", seen)
