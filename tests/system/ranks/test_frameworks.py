@@ -2,6 +2,7 @@
 
 import pytest
 from lab import FAKE_LIBRARIES, ROOT, TORCH_PYTHON
+from nodes import Nodes, all_end
 
 JOBS = ROOT / "tests/system/programs/frameworks"
 
@@ -24,6 +25,21 @@ def test_on_two_ranks(lab, name):
         "1h",
         JOBS / f"{name}_job.py",
     ).ends(0)
+    assert_learnt(lab, 2)
+
+
+@pytest.mark.torch
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fsdp_job", "lightning_job", "accelerate_job", "tools/train"])
+def test_on_two_nodes(lab, name):
+    body = f"""
+        import runpy
+        sys.argv += ["--launcher", "pytorch"] * {name == "tools/train"}
+        runpy.run_path("{JOBS / name}.py", run_name="__main__")
+    """
+    jobs = Nodes(lab, 2, body, "--python", TORCH_PYTHON, "--verbose").start_all(2)
+    all_end(jobs, 0)
+    assert "serves the store itself" in jobs[0].err
     assert_learnt(lab, 2)
 
 

@@ -3,7 +3,8 @@
 import re
 
 import pytest
-from lab import CPU_AS_CUDA, FAKE_LIBRARIES, ROOT, TORCH_PYTHON, torch_release
+from lab import CPU_AS_CUDA, FAKE_LIBRARIES, ROOT, TORCH_PYTHON, free_port, torch_release
+from nodes import all_end
 
 TRAINS = """
     import argparse, platform, torch, torch.distributed as dist
@@ -71,7 +72,12 @@ def test_a_rank_that_has_not_come_is_named(lab):
 
 @pytest.mark.torch
 def test_a_restart(lab):
-    train(lab, "--nproc-per-node", 2, "--max-restarts", 1, fault="os.kill(os.getpid(), 9)").ends(0)
+    """On two nodes, so that the store also serves another launcher's rank."""
+    options = ["--nnodes=2", f"--master-port={free_port()}", "--max-restarts=1"]
+    script = lab.script(TRAINS.format(fault="os.kill(os.getpid(), 9)"))
+    options += ["--python", TORCH_PYTHON]
+    own = [["--node-rank=0", "--report=report.json"], ["--node-rank=1"]]
+    all_end([lab.launch(*options, *node, script, "--launcher=pytorch") for node in own], 0)
     assert lab.report["attempts"] == 2 and lab.read("weight1") == 0.5
 
 

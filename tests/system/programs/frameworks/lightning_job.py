@@ -1,3 +1,5 @@
+import os
+
 import lightning
 import torch
 from stage import RANK, note
@@ -17,7 +19,12 @@ class Line(lightning.LightningModule):
 
 model = Line()
 trainer = lightning.Trainer(
-    accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, logger=False
+    accelerator="cpu",
+    devices=int(os.environ["LOCAL_WORLD_SIZE"]),
+    num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
+    strategy="ddp",
+    max_epochs=3,
+    logger=False,
 )
 assert type(trainer.strategy.cluster_environment).__name__ == "TorchElasticEnvironment"
 trainer.fit(model, torch.utils.data.DataLoader(torch.linspace(-1, 1, 96), batch_size=4))
