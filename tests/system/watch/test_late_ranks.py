@@ -32,7 +32,7 @@ def test_a_rank_that_left_out_a_call_of_new_group(lab):
     body = """
         dist.init_process_group("gloo")
         if RANK == 0:
-            dist.new_group([0])
+            dist.new_group([1])
         dist.new_group([0, 1])
     """
     job = lab.torch_ranks(2, body, "--store=torch")
