@@ -18,8 +18,10 @@ def plain_python(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(request, tmp_path, plain_python):
-    lab = Lab(tmp_path, plain_python, "torch" in request.keywords)
+def lab(request, tmp_path_factory, plain_python):
+    # Short, since multiprocessing puts its sockets below it, and their paths have 107 bytes at most.
+    folder = tmp_path_factory.mktemp(request.node.originalname[len("test_") :][:14])
+    lab = Lab(folder, plain_python, "torch" in request.keywords)
     yield lab
     lab.close()
 
