@@ -7,6 +7,7 @@ from itertools import combinations
 
 import pytest
 from lab import GPULAUNCH, state, wait_until
+from store_client import plant_torch
 
 FAMILY = """
     fork(f"child{RANK}")
@@ -155,6 +156,7 @@ LAUNCHER = ("gpulaunch", "gl-warden", "gl-supervisor")
     "victims", [c for n in (1, 2, 3) for c in combinations(LAUNCHER, n)], ids="+".join
 )
 def test_sigkill_to_the_launchers_own_processes(lab, victims):
+    plant_torch(lab)  # so that the job has a store
     job = lab.ranks(2, FAMILY)
     lab.rank_pids(2)
     pids = [lab.named(name) for name in victims]
