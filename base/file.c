@@ -21,6 +21,15 @@ char *file_read(const char *path_format, ...)
     return length < 0 ? NULL : text_take(&content);
 }
 
+long long file_number(const char *folder, const char *name, const char *label)
+{
+    AUTO_FREE char *content = file_read("%s/%s", folder, name);
+    const char *at = content ? strstr(content, label) : NULL;
+    char *end;
+    long long number = at ? strtoll(at + strlen(label), &end, 10) : -1;
+    return at && end != at + strlen(label) ? number : -1;
+}
+
 char *file_link(const char *path_format, ...)
 {
     FORMAT_ARGUMENTS(path, path_format);

@@ -5,6 +5,8 @@
 
 /* The file's first MiB as a string, or NULL. */
 char *file_read(const char *path_format, ...) PRINTF_LIKE(1, 2);
+/* The number after `label` in a file of /proc or /sys, or -1. */
+long long file_number(const char *folder, const char *name, const char *label);
 /* A symbolic link's target, or NULL. */
 char *file_link(const char *path_format, ...) PRINTF_LIKE(1, 2);
 /* The names in a folder; none if it cannot be read. */

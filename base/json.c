@@ -20,6 +20,12 @@ json_t *encode_known(json_int_t number)
     return number < 0 ? json_null() : json_integer(number);
 }
 
+json_t *encode_rounded(double number, int decimals)
+{
+    double scale = pow(10, decimals);
+    return number >= 0 && number < 1e18 ? json_real(round(number * scale) / scale) : json_null();
+}
+
 void fields_add(json_t *object, json_t *fields)
 {
     json_object_update(object, fields);
@@ -60,6 +66,11 @@ double field_number(const json_t *object, const char *key)
     return json_number_value(json_object_get(object, key));
 }
 
+double field_known(const json_t *object, const char *key)
+{
+    return json_is_number(json_object_get(object, key)) ? field_number(object, key) : -1;
+}
+
 bool field_bool(const json_t *object, const char *key)
 {
     const json_t *value = json_object_get(object, key);
@@ -95,12 +106,12 @@ static char *dump(const json_t *value, size_t flags)
 
 char *encode_line(const json_t *value)
 {
-    return dump(value, JSON_COMPACT);
+    return dump(value, JSON_COMPACT | JSON_REAL_PRECISION(15));
 }
 
 char *encode_document(const json_t *value)
 {
-    return dump(value, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
+    return dump(value, JSON_INDENT(2) | JSON_REAL_PRECISION(13)); /* Unix time, to the ms */
 }
 
 void fields_read(void *to, const struct field *fields, const json_t *object)

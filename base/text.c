@@ -180,3 +180,19 @@ struct label show_duration(double seconds)
         snprintf(label.text, sizeof label.text, "%.1f h", seconds / 3600);
     return label;
 }
+
+struct label show_span(double seconds)
+{
+    struct label label = show_duration(fmax(1, fmin(seconds, 1e9)));
+    if (seconds >= 2 * 86400)
+        snprintf(label.text, sizeof label.text, "%.0f days", fmin(seconds, 1e9) / 86400);
+    return label;
+}
+
+struct label show_gibibytes(int64_t bytes)
+{
+    struct label label = {"?"};
+    if (bytes >= 0)
+        snprintf(label.text, sizeof label.text, "%.1f", (double)bytes / (double)(1 << 30));
+    return label;
+}

@@ -46,4 +46,8 @@ struct label {
 };
 
 struct label show_size(uint64_t bytes);
+/* "61.2", or "?" for a negative number. */
+struct label show_gibibytes(int64_t bytes);
 struct label show_duration(double seconds);
+/* The same for any number: from a second to days. */
+struct label show_span(double seconds);

@@ -9,6 +9,7 @@ extern const char gpulaunch_patches_py[];
 extern const char gpulaunch_process_py[];
 extern const char gpulaunch_report_py[];
 extern const char gpulaunch_stacks_py[];
+extern const char gpulaunch_steps_py[];
 extern const char sitecustomize_py[];
 extern const char torch_facts_py[];
 extern const char torch_probe_py[];

@@ -57,6 +57,8 @@ static void handle_member_message(struct server *server, struct peer *peer, cons
     struct slot *slot = peer_slot(server, peer);
     if (strcmp(kind, "post") == 0) {
         exchange_post(server, slot, field_text(message, "key"), message);
+    } else if (strcmp(kind, "share") == 0) {
+        exchange_share(server, peer, message);
     } else if (strcmp(kind, "alarm") == 0 && round_alarm(&server->round)) {
         server_broadcast(server, TO_MEMBERS, "stop",
                          json_pack("{sb}", "secondary", field_bool(message, "secondary")));

@@ -5,6 +5,7 @@
  *     join, ready                              refuse or welcome; notice; start
  *     ping                                     pong
  *     post {key, value}                        answer {key, value}
+ *     share {key, value}                       answer {key, value}, to that node alone
  *     alarm                                    stop
  *     idle                                     quiet, once no node runs a rank
  *     ended {value}                            result {value, next_action}

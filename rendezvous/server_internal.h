@@ -57,6 +57,8 @@ void server_broadcast(struct server *server, enum audience audience, const char 
 json_t *server_notice(bool warning, const char *text);
 void exchange_post(struct server *server, const struct slot *slot, const char *key,
                    const json_t *message);
+/* Replaces this node's value, and answers it from the latest values of all nodes. */
+void exchange_share(struct server *server, const struct peer *peer, const json_t *message);
 /* Closes the exchange, and gives the reducer's answer. */
 json_t *exchange_reduce(struct server *server, const char *key);
 /* Sends each member `fields`, with its part of `answer` as "value". Takes ownership of `fields`. */

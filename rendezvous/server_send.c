@@ -2,6 +2,8 @@
  * post's "among" says. */
 #include "rendezvous/server_internal.h"
 
+#define SECONDS_FOR_EACH_NODE 0.002 /* for which an answer to "share" is reused */
+
 void server_broadcast(struct server *server, enum audience audience, const char *kind,
                       json_t *fields)
 {
@@ -73,4 +75,22 @@ void exchange_post(struct server *server, const struct slot *slot, const char *k
         return;
     json_auto_t *answer = exchange_reduce(server, key);
     exchange_answer(server, "answer", json_pack("{ss}", "key", key), answer);
+}
+
+void exchange_share(struct server *server, const struct peer *peer, const json_t *message)
+{
+    const char *key = field_text(message, "key");
+    json_t *exchange = exchange_of(server, key);
+    json_t *posts = json_object_get(exchange, "posts");
+    size_t node = (size_t)peer_slot(server, peer)->rank;
+    if (json_array_set(posts, node, json_object_get(message, "value")) < 0)
+        return;
+    /* Otherwise the work would grow with the square of the nodes. */
+    if (server->now >= field_number(exchange, "until"))
+        fields_add(exchange,
+                   json_pack("{so? sf}", "answer", server->reduce(key, posts), "until",
+                             server->now + (SECONDS_FOR_EACH_NODE * server->round.nodes)));
+    link_send(peer->link, "answer",
+              json_pack("{ss sO si}", "key", key, "value", json_object_get(exchange, "answer"),
+                        "round", server->round.number));
 }

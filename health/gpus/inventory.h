@@ -134,6 +134,7 @@ int inventory_helper_main(void);
 
 /* The helper that watches the job's GPUs through NVML while the ranks run.
  *
- * It is sent {"uuids": [...]}, and sends {"gpu": POSITION, "xid": CODE} for each Xid event and
+ * It is sent {"uuids": [...]}, and sends {"gpu": POSITION, "xid": CODE} for each Xid event,
+ * {"gpu": POSITION, "use": {"load", "memory_used", "memory_total", "slowdown"}} every second, and
  * {"gpu": POSITION, "processes": [...]} every few seconds. */
 int monitor_helper_main(void);

@@ -2,7 +2,8 @@
 #include "health/gpus/inventory.h"
 #include "health/gpus/nvml.h"
 
-#define LOOK_EVERY_MS 3000
+#define LOOK_EVERY_MS 1000
+#define LOOKS_FOR_PROCESSES 3
 
 static void wait_for_xids(const struct nvml *nvml, nv_event_set events, const nv_device *devices,
                           size_t count)
@@ -40,6 +41,21 @@ static bool send_jobs(const struct nvml *nvml, const char *key, const nv_device 
     return true;
 }
 
+static bool send_use(const struct nvml *nvml, const nv_device *devices, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!devices[i])
+            continue;
+        json_t *use = json_object();
+        nvml_read_use(nvml, devices[i], use);
+        nvml_read_memory(nvml, devices[i], use);
+        nvml_read_slowdown(nvml, devices[i], use);
+        if (channel_send(CHANNEL_FD, json_pack("{si so}", "gpu", (int)i, "use", use)) < 0)
+            return false;
+    }
+    return true;
+}
+
 int monitor_helper_main(void)
 {
     signal(SIGTERM, SIG_IGN); /* a scheduler signals every process of a job */
@@ -60,9 +76,13 @@ int monitor_helper_main(void)
     for (size_t i = 0; i < count; i++)
         if (devices[i] && events)
             NVML_TRY(&nvml, nvmlDeviceRegisterEvents, devices[i], NV_XID_EVENT, events);
-    do
+    size_t other_count = json_array_size(json_object_get(request, "others"));
+    for (unsigned look = 1, connected = true; connected; look++) {
         wait_for_xids(&nvml, events, devices, count);
-    while (send_jobs(&nvml, "gpu", devices, count) &&
-           send_jobs(&nvml, "other", others, json_array_size(json_object_get(request, "others"))));
+        connected = send_use(&nvml, devices, count);
+        if (connected && look % LOOKS_FOR_PROCESSES == 0)
+            connected = send_jobs(&nvml, "gpu", devices, count) &&
+                        send_jobs(&nvml, "other", others, other_count);
+    }
     return 0;
 }

@@ -169,9 +169,14 @@ json_t *nvml_jobs(const struct nvml *nvml, nv_device device);
  * about to change is waited for until `deadline`, by clock_now. */
 void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, double deadline);
 
+/* Adds only the memory: total, used and free. */
+void nvml_read_memory(const struct nvml *nvml, nv_device device, json_t *record);
+
 /* nvml_health.c. Each adds readings to a GPU's record: its device file and how busy it is; what
- * the driver says is wrong with it; those that change under load; its modes and links. */
+ * the driver says is wrong with it; why its clocks are slowed; that and the other readings that
+ * change under load; its modes and links. */
 void nvml_read_use(const struct nvml *nvml, nv_device device, json_t *record);
 void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double deadline);
+void nvml_read_slowdown(const struct nvml *nvml, nv_device device, json_t *record);
 void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record);
 void nvml_read_setup(const struct nvml *nvml, nv_device device, json_t *record);

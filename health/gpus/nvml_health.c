@@ -116,6 +116,14 @@ void nvml_read_use(const struct nvml *nvml, nv_device device, json_t *record)
     put_if(record, "load", NVML_TRY(nvml, nvmlDeviceGetUtilizationRates, device, &load), &load.gpu);
 }
 
+void nvml_read_slowdown(const struct nvml *nvml, nv_device device, json_t *record)
+{
+    unsigned long long reasons = 0;
+    if (NVML_TRY(nvml, nvmlDeviceGetCurrentClocksEventReasons, device, &reasons) == NV_SUCCESS ||
+        NVML_TRY(nvml, nvmlDeviceGetCurrentClocksThrottleReasons, device, &reasons) == NV_SUCCESS)
+        json_object_set_new(record, "slowdown", encode_known((json_int_t)reasons));
+}
+
 void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record)
 {
     unsigned value = 0;
@@ -123,10 +131,7 @@ void nvml_read_load(const struct nvml *nvml, nv_device device, json_t *record)
            &value);
     put_if(record, "pcie_max_width", NVML_TRY(nvml, nvmlDeviceGetMaxPcieLinkWidth, device, &value),
            &value);
-    unsigned long long reasons = 0;
-    if (NVML_TRY(nvml, nvmlDeviceGetCurrentClocksEventReasons, device, &reasons) == NV_SUCCESS ||
-        NVML_TRY(nvml, nvmlDeviceGetCurrentClocksThrottleReasons, device, &reasons) == NV_SUCCESS)
-        json_object_set_new(record, "slowdown", encode_known((json_int_t)reasons));
+    nvml_read_slowdown(nvml, device, record);
 }
 
 void nvml_read_faults(const struct nvml *nvml, nv_device device, json_t *record, double deadline)

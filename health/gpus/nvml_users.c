@@ -140,6 +140,21 @@ static bool read_memory(const struct nvml *nvml, nv_device device, struct nv_mem
     return true;
 }
 
+static void put_memory(json_t *record, const struct nv_memory_v2 *memory)
+{
+    fields_add(record,
+               json_pack("{so so so}", "memory_total", encode_known((json_int_t)memory->total),
+                         "memory_used", encode_known((json_int_t)memory->used), "memory_free",
+                         encode_known((json_int_t)memory->free)));
+}
+
+void nvml_read_memory(const struct nvml *nvml, nv_device device, json_t *record)
+{
+    struct nv_memory_v2 memory;
+    if (read_memory(nvml, device, &memory))
+        put_memory(record, &memory);
+}
+
 /* The load is of the last second or less, so it may be that of a job or a probe that has ended. */
 static json_int_t steady_load(const struct nvml *nvml, nv_device device, double deadline)
 {
@@ -175,8 +190,5 @@ void nvml_read_users(const struct nvml *nvml, nv_device device, json_t *record, 
                          "unlisted_load",
                          encode_known(go_by_load ? steady_load(nvml, device, deadline) : -1)));
     if (measured)
-        fields_add(record,
-                   json_pack("{so so so}", "memory_total", encode_known((json_int_t)memory.total),
-                             "memory_used", encode_known((json_int_t)memory.used), "memory_free",
-                             encode_known((json_int_t)memory.free)));
+        put_memory(record, &memory);
 }

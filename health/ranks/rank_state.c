@@ -171,6 +171,7 @@ void rank_state_note(struct rank_state *state, const json_t *message, pid_t send
     if (json_object_get(message, "beat"))
         note_beat(state, message, now);
     note_end(state, message, now);
+    work_read(&state->work, message, sender);
     if (json_object_get(message, "recorded"))
         replace(&state->recorded, json_object_get(message, "recorded"));
     const json_t *prompt = json_object_get(message, "prompt");

@@ -10,6 +10,7 @@
  *                           script has ended, and then what it "awaits", with the "awaited_stack"
  *     "forming": {...}      with a beat: the number of its last "call" that forms a group, and
  *                           while it is inside, the "group" of health/ranks/late_ranks.h
+ *     "work": {...}         with a beat and at its exit: health/performance/work.h
  *     "threads": [...]      the ids of its Python threads
  *     "recorded": {...}     when asked, the collectives of health/ranks/mismatch.h
  *     "left": true          it destroyed the world group, with "exit_code" if it is exiting
@@ -25,6 +26,7 @@
 
 #include "base/json.h"
 #include "health/known_errors.h"
+#include "health/performance/work.h"
 
 #define GAPS_KEPT 8
 
@@ -78,6 +80,8 @@ struct rank_state {
     json_t *counters;
     double gaps[GAPS_KEPT]; /* between the last changes of `collectives` */
     size_t gap_count;
+    struct work work;
+    struct work work_added; /* what launcher/watch/performance.c has taken of that */
     bool debugging;
     bool has_debugger; /* debugpy or PyCharm's, which stop the hook's thread too */
 

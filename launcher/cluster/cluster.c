@@ -151,6 +151,11 @@ void cluster_post(struct cluster *cluster, const char *key, json_t *value, int a
                 json_pack("{ss so si}", "key", key, "value", value, "among", among));
 }
 
+void cluster_share(struct cluster *cluster, const char *key, json_t *value)
+{
+    client_send(&cluster->client, "share", json_pack("{ss so}", "key", key, "value", value));
+}
+
 bool cluster_has_answer(const struct cluster *cluster, const char *key)
 {
     return json_object_get(cluster->client.answers, key) != NULL;

@@ -36,6 +36,9 @@ int cluster_interrupt(struct cluster *cluster, struct error *err);
 struct label cluster_key(const char *name, int number);
 /* Takes ownership of `value`. The answer comes once `among` nodes have posted; 0 means all. */
 void cluster_post(struct cluster *cluster, const char *key, json_t *value, int among);
+/* Takes ownership of `value`, which replaces this node's earlier one. The answer waits for no
+ * other node, and comes from the latest value of each. */
+void cluster_share(struct cluster *cluster, const char *key, json_t *value);
 bool cluster_has_answer(const struct cluster *cluster, const char *key);
 /* Removes the answer and returns it; NULL if it has not come. */
 json_t *cluster_take(struct cluster *cluster, const char *key);

@@ -7,6 +7,7 @@
 
 int command_check(const struct config *config, struct error *err);
 int command_ps(const struct config *config, struct error *err);
+int command_show(const struct config *config, struct error *err);
 int command_logs(const struct config *config, struct error *err);
 int command_stacks(const struct config *config, struct error *err);
 int command_stop(const struct config *config, struct error *err);

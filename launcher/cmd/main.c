@@ -45,7 +45,7 @@ static int (*const commands[COMMAND_COUNT])(const struct config *config, struct 
     [COMMAND_EXEC] = launch,       [COMMAND_PS] = command_ps,
     [COMMAND_LOGS] = command_logs, [COMMAND_STACKS] = command_stacks,
     [COMMAND_STOP] = command_stop, [COMMAND_CLEAN] = command_clean,
-    [COMMAND_HELP] = command_help,
+    [COMMAND_HELP] = command_help, [COMMAND_SHOW] = command_show,
 };
 
 /* The options that only print something. Gives whether there was one. */

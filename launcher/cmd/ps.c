@@ -6,8 +6,7 @@
 #include "launcher/cmd/commands.h"
 #include "launcher/cmd/gpu_usage.h"
 #include "launcher/cmd/ps_table.h"
-
-#include <sys/ioctl.h>
+#include "launcher/console/table.h"
 
 #define SECONDS_TO_WATCH 1
 #define RECENT_JOBS 10
@@ -112,7 +111,7 @@ static json_t *job_to_json(const struct record *job)
     static const char *const keys[] = {
         "id",        "name",      "state",  "gpus",       "exit_code", "cause",
         "command",   "folder",    "host",   "created",    "started",   "ended",
-        "last_seen", "waits_for", "output", "log_folder", "cut_off"};
+        "last_seen", "waits_for", "output", "log_folder", "cut_off",   "attempts"};
     json_auto_t *stored = record_to_json(job);
     json_t *entry = json_object();
     if (job->last_seen > 0)
@@ -124,6 +123,7 @@ static json_t *job_to_json(const struct record *job)
         else
             json_object_set(entry, keys[i], value ? value : json_null());
     }
+    json_object_set(entry, "steps_per_second", json_object_get(stored, "steps_per_second"));
     return entry;
 }
 
@@ -152,10 +152,8 @@ static int run(void *context, struct error *err)
     struct ps_view view = {.problem = usage.inventory.problem, .jobs = read_jobs(config)};
     for (size_t i = 0; i < usage.inventory.count; i++)
         *APPEND(view.gpus, view.count) = read_gpu(&usage, &reserved, &usage.inventory.gpus[i]);
-    struct winsize window = {0};
-    ioctl(STDOUT_FILENO, TIOCGWINSZ, &window);
     AUTO_FREE char *screen =
-        config->check.json ? NULL : ps_table(&view, window.ws_col ? window.ws_col : 200);
+        config->check.json ? NULL : ps_table(&view, terminal_columns(config->env, 200));
     if (screen)
         gpu_usage_print(screen);
     else

@@ -1,8 +1,8 @@
 #include "launcher/cmd/ps_table.h"
 
 #include "base/file.h"
-#include "base/host.h"
 #include "launcher/cmd/gpu_usage.h"
+#include "launcher/cmd/ps_jobs.h"
 #include "launcher/console/table.h"
 
 #define PROCESSES_SHOWN 3 /* for each GPU, plus some that are marked */
@@ -19,27 +19,11 @@ static void add_cells(struct table *table, const char *words)
         table_add(table, "%s", cells.items[i]);
 }
 
-static struct label span(double seconds)
-{
-    struct label label = show_duration(fmax(1, fmin(seconds, 1e9)));
-    if (seconds >= 2 * 86400)
-        snprintf(label.text, sizeof label.text, "%.0f days", seconds / 86400);
-    return label;
-}
-
 static void add_remark(struct table *table, const char *remark)
 {
     for (int i = 0; i < 3; i++)
         table_add(table, "%s", "");
     table_add(table, "%s", remark);
-}
-
-static struct label gibibytes(int64_t bytes)
-{
-    struct label label = {"?"};
-    if (bytes >= 0)
-        snprintf(label.text, sizeof label.text, "%.1f", (double)bytes / (double)(1 << 30));
-    return label;
 }
 
 /* Only a GPU's first line has its own cells. */
@@ -53,7 +37,8 @@ static void begin_line(struct table *table, const struct ps_gpu *row, size_t lin
     table_add(table, "%d%s%.*s", gpu->index, gpu->is_slice ? " " : "", gpu->is_slice ? 12 : 0,
               gpu->uuid);
     table_add(table, "%s", gpu_state_names[row->state]);
-    table_add(table, "%s/%s", gibibytes(gpu->memory_used).text, gibibytes(gpu->memory_total).text);
+    table_add(table, "%s/%s", show_gibibytes(gpu->memory_used).text,
+              show_gibibytes(gpu->memory_total).text);
     if (gpu->load < 0)
         table_add(table, "?");
     else
@@ -75,7 +60,7 @@ static void add_process(struct table *table, const struct ps_process *row)
     AUTO_FREE char *program = xstrndup(command, *command == '/' ? strcspn(command, " ") : 0);
     table_add(table, "%s", process ? gpu_usage_user(process_user(process)).text : "?");
     table_add(table, "%d", row->pid);
-    table_add(table, "%s", process ? span(proc_age(&process->proc)).text : "?");
+    table_add(table, "%s", process ? show_span(proc_age(&process->proc)).text : "?");
     table_add(table, "%s%s", mark_of(process), command + (path_name(program) - program));
 }
 
@@ -114,7 +99,7 @@ static bool add_gpu(struct table *table, const struct ps_gpu *row)
         begin_line(table, row, lines++);
         table_add(table, "%s", gpu_usage_user(one->user).text);
         table_add(table, "%s", "");
-        table_add(table, "%s", span(one->age).text);
+        table_add(table, "%s", show_span(one->age).text);
         table_add(table, "(reserved for job %s)", one->job);
     }
     bool unlisted = !lines && row->state == GPU_BUSY;
@@ -125,57 +110,14 @@ static bool add_gpu(struct table *table, const struct ps_gpu *row)
     return any_marked || unlisted;
 }
 
-static void add_state(struct table *table, const struct record *job)
-{
-    const struct cause *cause = &job->cause;
-    if (job->state != JOB_FAILED)
-        table_add(table, "%s", job_states[job->state].name);
-    else if (cause->rank >= 0)
-        table_add(table, "failed: rank %d, exit code %d", cause->rank, cause->exit_code);
-    else
-        table_add(table, "failed: %s, exit code %d",
-                  cause->kind == CAUSE_CHECK ? "not started" : cause_name(cause->kind),
-                  cause->exit_code);
-}
-
-static void add_job(struct table *table, const struct record *job)
-{
-    double now = clock_read(CLOCK_REALTIME);
-    double end = fmax(job->ended, job->last_seen);
-    AUTO_TEXT struct text place = {0};
-    text_add_numbers(&place, job->gpus, job->gpu_count);
-    if (strcmp(job->host, host_name()) != 0)
-        text_item(&place, " ", "on %.40s", job->host);
-    table_add(table, "%s", job->id);
-    table_add(table, "%s", *job->name ? job->name : "-");
-    add_state(table, job);
-    table_add(table, "%s", place.length ? place.data : "-");
-    table_add(table, "%s", span((end > 0 ? end : now) - fmax(job->created, job->started)).text);
-    table_add(table, "%s%s", end > 0 ? span(now - end).text : "-", end > 0 ? " ago" : "");
-    const struct strv *cut_off = &job->cut_off.commands;
-    AUTO_TEXT struct text remark = {0};
-    if (end <= 0 && *job->waits_for)
-        text_printf(&remark, "(waits for %s) ", job->waits_for);
-    if (cut_off->count)
-        text_printf(&remark, "(cut off: %.40s", cut_off->items[0]);
-    if (cut_off->count > 1)
-        text_printf(&remark, ", and %zu more", cut_off->count - 1);
-    AUTO_FREE char *command = strv_command(&job->command);
-    table_add(table, "%s%s%s", text_get(&remark), cut_off->count ? ") " : "", command);
-}
-
 char *ps_table(const struct ps_view *view, size_t width)
 {
     struct text text = {0};
     AUTO_TABLE struct table gpus = {.columns = 8};
-    AUTO_TABLE struct table jobs = {.columns = 7};
     add_cells(&gpus, "GPU STATE GiB LOAD USER PID FOR COMMAND");
-    add_cells(&jobs, "JOB NAME STATE GPUS TIME ENDED COMMAND");
     bool needs_cleaning = false;
     for (size_t i = 0; i < view->count; i++)
         needs_cleaning |= add_gpu(&gpus, &view->gpus[i]);
-    for (size_t i = 0; i < view->jobs.count; i++)
-        add_job(&jobs, &view->jobs.items[i]);
     if (view->count)
         table_print(&text, &gpus, width);
     else
@@ -184,7 +126,7 @@ char *ps_table(const struct ps_view *view, size_t width)
         text_printf(&text, "gpulaunch clean shows what is left on the GPUs, and why.\n");
     text_printf(&text, "\n");
     if (view->jobs.count)
-        table_print(&text, &jobs, width);
+        ps_jobs_print(&text, &view->jobs, width);
     else
         text_printf(&text, "You have no recorded jobs.\n");
     return text_take(&text);

@@ -29,6 +29,10 @@ const struct command_spec command_specs[COMMAND_COUNT] = {
         "Usage: gpulaunch ps [OPTIONS]\n"
         "Show who is using each GPU, and your running and recent jobs.\n",
         .aliases = "status list ls jobs top queue squeue"},
+    [COMMAND_SHOW] = {"show", SHOW_TOO, "Show a job's speed, and what holds it back",
+        "Usage: gpulaunch show [--json] [JOB]\n"
+        "Show how fast a job trains, what holds it back, and where its time went.\n" JOB_HELP,
+        .aliases = "info describe inspect stats", .script_wins = true},
     [COMMAND_LOGS] = {"logs", LOGS_TOO, "Print a job's output",
         "Usage: gpulaunch logs [-f] [JOB]\nPrint a job's output.\n" JOB_HELP,
         .aliases = "log tail attach output"},

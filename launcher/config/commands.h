@@ -17,9 +17,10 @@ enum option_flag {
     STOP_TOO = 1 << 10,
     CLEAN_TOO = 1 << 11,
     HELP_TOO = 1 << 12,
-    ALL_TOO =
-        CHECK_TOO | EXEC_TOO | PS_TOO | LOGS_TOO | STACKS_TOO | STOP_TOO | CLEAN_TOO | HELP_TOO,
-    PLACES_NODES = 1 << 13, /* with it, --scheduler auto does not use Slurm */
+    SHOW_TOO = 1 << 13,
+    ALL_TOO = CHECK_TOO | EXEC_TOO | PS_TOO | LOGS_TOO | STACKS_TOO | STOP_TOO | CLEAN_TOO |
+              HELP_TOO | SHOW_TOO,
+    PLACES_NODES = 1 << 14, /* with it, --scheduler auto does not use Slurm */
 };
 
 enum command {
@@ -27,6 +28,7 @@ enum command {
     COMMAND_CHECK,
     COMMAND_EXEC,
     COMMAND_PS,
+    COMMAND_SHOW,
     COMMAND_LOGS,
     COMMAND_STACKS,
     COMMAND_STOP,

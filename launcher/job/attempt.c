@@ -8,6 +8,7 @@
 #include "launcher/check/bad_nodes.h"
 #include "launcher/cluster/network.h"
 #include "launcher/console/writer.h"
+#include "launcher/job/measured.h"
 #include "launcher/process/file_task.h"
 #include "launcher/process/other_groups.h"
 #include "launcher/process/supervisor.h"
@@ -154,6 +155,8 @@ int attempt_start(struct attempt *attempt, struct job *job, struct error *err)
     }
     if (result < 0)
         attempt_close(attempt);
+    else
+        measured_begin_attempt(job, &attempt->plan);
     job->attempts += result == 0;
     return result;
 }
@@ -327,6 +330,8 @@ void attempt_find_cause(struct attempt *attempt)
     struct job *job = attempt->job;
     watch_freeze(&attempt->watch);
     watch_sync(&attempt->watch);
+    performance_step(&job->performance, &attempt->watch, &attempt->monitor);
+    measured_share(job, true);
     capture_finish(attempt->capture);
     if (attempt->failed)
         store_explain_failure(&attempt->store);
@@ -348,6 +353,7 @@ void attempt_find_cause(struct attempt *attempt)
     if (!job->cause.kind && attempt->holders.failure)
         cause_set(&job->cause, code > EXIT_SIGNAL_BASE ? CAUSE_SIGNAL : CAUSE_EXIT, code,
                   "the job failed: %s", attempt->holders.failure);
+    measured_end_attempt(job);
     error_file_write_cause(&job->cause, &attempt->plan);
 }
 

@@ -5,6 +5,7 @@
 #include "launcher/console/writer.h"
 #include "launcher/job/attempt.h"
 #include "launcher/job/control_server.h"
+#include "launcher/job/measured.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/watch/hang_check.h"
@@ -216,6 +217,7 @@ static void act(struct attempt *attempt, unsigned actions)
     if (actions & ACTION_STOP_RANKS) {
         children_on_orphan_end(NULL, NULL); /* from now on, we cause any failure */
         loop_pause_clock(false);            /* else, after Ctrl-Z, the timeout never ends */
+        attempt->job->timeline.stopped_at = clock_now();
         watch_freeze(&attempt->watch);
         ranks_stop(&attempt->ranks, attempt->shutdown.signal);
     }
@@ -235,6 +237,8 @@ void attempt_watch(struct attempt *attempt)
         if (attempt->shutdown.phase == PHASE_RUNNING ||
             (attempt->shutdown.phase == PHASE_LINGERING && attempt->shutdown.adopted))
             watch_ranks(attempt, &hang_check);
+        performance_step(&attempt->job->performance, &attempt->watch, &attempt->monitor);
+        measured_share(attempt->job, false);
         struct observation seen = observe(attempt);
         act(attempt, shutdown_step(&attempt->shutdown, &seen));
         if (attempt->shutdown.phase == PHASE_DONE)

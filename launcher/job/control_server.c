@@ -68,6 +68,8 @@ struct control {
     struct fd_watch *watch;
     struct client clients[MOST_CLIENTS];
     const struct record *record;
+    json_t *(*show)(void *);
+    void *context;
     double stepped_at;
     bool asked_stacks;
 };
@@ -82,6 +84,8 @@ static void answer(struct client *client, const char *question)
         if (supervisor_stop_requests()->latest != SIGTERM)
             supervisor_request_stop();
         channel_send(fd, json_pack("{sb}", "stopping", true));
+    } else if (strcmp(question, "show") == 0) {
+        channel_send(fd, control->show(control->context));
     } else if (strcmp(question, "stacks") == 0 &&
                loop_now() < control->stepped_at + RANKS_GONE_AFTER) {
         client->wants_stacks = true;
@@ -120,11 +124,13 @@ static void on_connection(void *context)
     }
 }
 
-struct control *control_open(const struct record *record)
+struct control *control_open(const struct record *record, json_t *(*show)(void *), void *context)
 {
     struct control *control = xcalloc(1, sizeof *control);
     AUTO_FREE char *name = xformat(JOB_LOCK_PREFIX "%s", record->id);
     control->record = record;
+    control->show = show;
+    control->context = context;
     control->listener = listener_open(abstract_bind(name));
     control->stepped_at = -RANKS_GONE_AFTER;
     if (listen(control->listener.fd, 128) == 0)

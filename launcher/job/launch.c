@@ -116,6 +116,7 @@ static int meet(struct job *job, struct error *err)
 static int check_this_node(struct job *job, struct error *err)
 {
     bool first = !job->checked.config;
+    timeline_enter(&job->timeline, TIME_CHECKING);
     local_check_free(&job->checked);
     job->checked = local_check_new(job->config, &job->inventory, job->python);
     job->checked.bad_nodes = job->bad_nodes;
@@ -162,6 +163,7 @@ static int check_all_nodes(struct job *job, struct error *err)
         if (check_this_node(job, err) < 0)
             return -1;
     }
+    timeline_enter(&job->timeline, TIME_CHECKING);
     return multinode_check_launch(job->cluster, &job->checked, &job->allocation, &job->interfaces,
                                   &job->cluster_report, err);
 }
@@ -170,6 +172,7 @@ static int check_all_nodes(struct job *job, struct error *err)
 static int start_and_watch(struct job *job, struct error *err)
 {
     struct attempt attempt;
+    timeline_enter(&job->timeline, TIME_STARTING);
     if (attempt_start(&attempt, job, err) < 0)
         return -1;
     attempt_watch(&attempt);
@@ -218,6 +221,7 @@ static int decide(struct job *job, struct error *err)
 static int prepare_restart(struct job *job, struct error *err)
 {
     int ranks = job->allocation.ranks;
+    timeline_restart(&job->timeline);
     if (loop_now() >= job_deadline(job))
         return FAIL(err, EXIT_TIMEOUT, "cannot restart: --time-limit has run out");
     if (!job->allocation.used.count)
@@ -248,9 +252,11 @@ static void report(struct job *job)
                   "the ranks succeeded, but some of their output is lost: %s", output_loss());
     if (cause->kind && cause->kind != CAUSE_INTERRUPTED)
         bad_nodes_advise(&cause->message, job->bad_nodes, job->config->env);
+    job_status_conclude(job);
     if (job->report && !job->config->dry_run &&
         (result_file_has_begun(job->report) || cause->exit_code != EXIT_USAGE))
         job_status_write_report(job);
+    job_status_say_summary(job);
     if (cause->kind)
         say_always("%s", cause->message);
     supervisor_flush_output();
@@ -301,6 +307,7 @@ static int supervise(void *context, struct error *err)
 {
     struct job *job = context;
     job->bad_nodes = json_array();
+    timeline_enter(&job->timeline, TIME_CHECKING);
     if (run_steps(job, err) < 0)
         note_failure(job, err);
     cluster_close(&job->cluster);

@@ -1,9 +1,11 @@
 #include "launcher/job/nodes.h"
 
 #include "base/file.h"
+#include "health/performance/bottleneck.h"
 #include "health/ranks/failure_report.h"
 #include "health/ranks/hang_report.h"
 #include "launcher/check/multinode_steps.h"
+#include "launcher/job/measured.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
 
@@ -18,7 +20,7 @@ json_t *nodes_reduce(const char *key, const json_t *posts)
         {"ended", failure_report},         {"hang", hang_report},
         {"facts", multinode_reduce_facts}, {"addresses", multinode_reduce_addresses},
         {"reach", multinode_reduce_reach}, {"offers", multinode_reduce_offers},
-        {"probe", multinode_reduce_probe},
+        {"probe", multinode_reduce_probe}, {USAGE_KEY, bottleneck_find},
     };
     for (size_t i = 0; i < COUNT_OF(reducers); i++)
         if (strcspn(key, "/") == strlen(reducers[i].name) && starts_with(key, reducers[i].name))
@@ -46,6 +48,7 @@ int nodes_connect(struct job *job, int ranks, struct error *err)
 int nodes_join(struct job *job, struct error *err)
 {
     double end = job_deadline(job);
+    timeline_enter(&job->timeline, TIME_QUEUED);
     cluster_request_join(job->cluster);
     int placed =
         cluster_await_round(job->cluster, fmin(end, loop_now() + SECONDS_BEFORE_QUEUED), err);

@@ -45,6 +45,9 @@ void job_free(struct job *job)
     strv_free(&job->fixes);
     strv_free(&job->interfaces);
     free(job->run_folder);
+    json_decref(job->timeline.history);
+    performance_free(&job->performance);
+    json_decref(job->shared_usage);
     record_free(&job->record);
     cause_free(&job->cause);
     json_decref(job->bad_nodes);

@@ -4,10 +4,12 @@
 #include "launcher/check/local_check.h"
 #include "launcher/cluster/cluster.h"
 #include "launcher/gpus/reservation.h"
+#include "launcher/job/timeline.h"
 #include "launcher/process/question.h"
 #include "launcher/records/record.h"
 #include "launcher/records/result_file.h"
 #include "launcher/watch/misuse_warnings.h"
+#include "launcher/watch/performance.h"
 
 struct job {
     const struct config *config;
@@ -42,9 +44,17 @@ struct job {
     struct misuse misuse;
     struct capture *unfinished_output;
 
+    /* How it runs. */
+    struct timeline timeline;
+    struct performance performance;
+    int nodes;            /* in the last attempt */
+    json_t *shared_usage; /* the endpoint's last answer in this attempt, or NULL */
+    double share_at;
+
     /* What others see of it. */
     struct record record;
     struct record_writer *record_writer; /* NULL until it has a record */
+    double record_due; /* by loop_now: when what it has measured is written again */
     struct control *control;
     int to_shell; /* the pipe on which --detach waits, or -1 */
 

@@ -5,8 +5,12 @@
 #include "base/secret.h"
 #include "launcher/console/writer.h"
 #include "launcher/job/control_server.h"
+#include "launcher/job/measured.h"
 #include "launcher/ranks/log_dir.h"
+#include "launcher/records/folder.h"
 #include "launcher/records/writer.h"
+
+#define SECONDS_FOR_A_SUMMARY 60
 
 static void replace(char **text, const char *value)
 {
@@ -14,7 +18,7 @@ static void replace(char **text, const char *value)
     *text = value ? xstrdup(value) : NULL;
 }
 
-static void open_record(struct job *job)
+static void describe(struct job *job)
 {
     const struct config *config = job->config;
     struct record *record = &job->record;
@@ -29,9 +33,42 @@ static void open_record(struct job *job)
     record->place = xstrdup(host_namespace_id(0).text);
     record->folder = getcwd(NULL, 0);
     record->created = clock_read(CLOCK_REALTIME);
-    job->record_writer = record_writer_new(config->env, job->id.text);
+    replace(&record->python, config->exec ? NULL : job->python);
+}
+
+static json_t *answer_show(void *job)
+{
+    return measured_now(job, true);
+}
+
+static void open_record(struct job *job)
+{
+    describe(job);
+    job->record_writer = record_writer_new(job->config->env, job->id.text);
     result_file_begin(job->report);
-    job->control = control_open(record);
+    job->control = control_open(&job->record, answer_show, job);
+}
+
+static void measure(struct job *job)
+{
+    struct record *record = &job->record;
+    json_decref(record->measured);
+    record->measured = measured_now(job, record_is_live(record));
+    fields_add(record->measured, json_pack("{sO* sO}", "history", job->timeline.history,
+                                           "bad_nodes", job->bad_nodes));
+    record->attempts = job->attempts;
+    record->speed =
+        field_known(json_object_get(record->measured, "performance"), "steps_per_second");
+    /* Often at first, when people watch; a file server is spared later. */
+    double age = job->began < 0 ? 0 : loop_now() - job->began;
+    job->record_due = loop_now() + fmin(RECORD_REWRITE_SECONDS, fmax(2, age / 10));
+}
+
+static void write_record(struct job *job)
+{
+    strv_free(&job->record.output);
+    job->record.output = writer_files();
+    record_write(job->record_writer, &job->record);
 }
 
 static void enter(struct job *job, enum job_state state, const char *waits_for)
@@ -40,9 +77,8 @@ static void enter(struct job *job, enum job_state state, const char *waits_for)
         open_record(job);
     job->record.state = state;
     replace(&job->record.waits_for, waits_for);
-    strv_free(&job->record.output);
-    job->record.output = writer_files();
-    record_write(job->record_writer, &job->record);
+    measure(job);
+    write_record(job);
 }
 
 /* Under --detach: lets the process that the shell started exit. */
@@ -56,6 +92,7 @@ static void release_shell(struct job *job)
 
 void job_status_queued(struct job *job, const char *waits_for)
 {
+    timeline_enter(&job->timeline, TIME_QUEUED);
     enter(job, JOB_QUEUED, waits_for);
     if (job->to_shell >= 0)
         release_shell(job);
@@ -97,41 +134,58 @@ void job_status_running(struct job *job, const struct ranks *ranks)
     AUTO_STRV struct strv files = writer_files(); /* under --detach they change if a disk fills */
     if (job->record.started == 0)
         job->record.started = clock_read(CLOCK_REALTIME);
-    if (job->record.state != JOB_RUNNING || files.count != job->record.output.count)
+    bool steps = progress_speed_now(&job->performance.progress, clock_now()) > 0;
+    if (job->record.state != JOB_RUNNING || files.count != job->record.output.count ||
+        loop_now() >= job->record_due || steps != (job->record.speed > 0))
         enter(job, JOB_RUNNING, NULL);
     if (job->to_shell >= 0 && all_have_begun(ranks))
         release_shell(job);
 }
 
+void job_status_conclude(struct job *job)
+{
+    const struct cause *cause = &job->cause;
+    struct record *record = &job->record;
+    if (!record->id)
+        describe(job);
+    record->ended = clock_read(CLOCK_REALTIME);
+    record->survivors = children_any_abandoned();
+    cause_set(&record->cause, cause->kind, cause->exit_code, "%.1000s",
+              cause->kind ? cause->message : "");
+    record->cause.rank = cause->rank;
+    enum job_state failure = cause->kind == CAUSE_INTERRUPTED ? JOB_STOPPED : JOB_FAILED;
+    record->state = cause->kind ? failure : JOB_SUCCEEDED;
+    replace(&record->waits_for, NULL);
+    measure(job);
+    json_object_set_new(record->measured, "cause", measured_cause(cause));
+}
+
 void job_status_write_report(const struct job *job)
 {
-    json_t *cause = job->cause.kind ? cause_to_json(&job->cause) : NULL;
-    json_object_del(cause, "exit_code");
-    if (!job->cause.host)
-        json_object_set_new(cause, "host", encode_text(host_name()));
-    json_auto_t *report =
-        json_pack("{si si si so? so sO? sO? sO so}", "schema", 1, "exit_code", job->cause.exit_code,
-                  "attempts", job->attempts, "cause", cause, "ranks",
-                  job->ranks_report ? json_incref(job->ranks_report) : json_array(), "allreduce",
-                  job->allreduce_report, "cluster", job->cluster_report, "bad_nodes",
-                  job->bad_nodes, "cut_off", cut_off_to_json(&job->record.cut_off));
+    json_auto_t *report = show_to_json(&job->record);
+    fields_add(report, json_pack("{so sO? sO? so}", "ranks",
+                                 job->ranks_report ? json_incref(job->ranks_report) : json_array(),
+                                 "allreduce", job->allreduce_report, "cluster", job->cluster_report,
+                                 "cut_off", cut_off_to_json(&job->record.cut_off)));
     AUTO_FREE char *text = encode_document(report);
     struct error err;
     if (result_file_write(job->report, text, &err) < 0)
         say_warning("%s", err.text);
 }
 
+void job_status_say_summary(const struct job *job)
+{
+    if (job->began < 0 || loop_now() < job->began + SECONDS_FOR_A_SUMMARY)
+        return;
+    json_auto_t *shown = show_to_json(&job->record);
+    AUTO_FREE char *summary = show_summary(shown);
+    say("%s", summary);
+}
+
 void job_status_ended(struct job *job)
 {
-    const struct cause *cause = &job->cause;
     if (!job->record_writer)
         return;
-    job->record.ended = clock_read(CLOCK_REALTIME);
-    job->record.survivors = children_any_abandoned();
-    cause_set(&job->record.cause, cause->kind, cause->exit_code, "%.1000s",
-              cause->kind ? cause->message : "");
-    job->record.cause.rank = cause->rank;
-    enum job_state failure = cause->kind == CAUSE_INTERRUPTED ? JOB_STOPPED : JOB_FAILED;
-    enter(job, cause->kind ? failure : JOB_SUCCEEDED, NULL);
+    write_record(job);
     record_flush(job->record_writer);
 }

@@ -8,5 +8,9 @@ void job_status_queued(struct job *job, const char *waits_for);
 void job_status_starting(struct job *job);
 /* On every turn of the loop while the ranks run. */
 void job_status_running(struct job *job, const struct ranks *ranks);
+/* Puts how it ended into job->record, from which the next three take it. */
+void job_status_conclude(struct job *job);
 void job_status_write_report(const struct job *job);
+/* One line, if the job ran for over a minute. */
+void job_status_say_summary(const struct job *job);
 void job_status_ended(struct job *job);

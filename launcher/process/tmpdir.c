@@ -129,6 +129,7 @@ static bool make_files(struct tmpdir *tmpdir, bool first)
                                           {"gpulaunch_errors.py", gpulaunch_errors_py},
                                           {"gpulaunch_beats.py", gpulaunch_beats_py},
                                           {"gpulaunch_groups.py", gpulaunch_groups_py},
+                                          {"gpulaunch_steps.py", gpulaunch_steps_py},
                                           {"gpulaunch_patches.py", gpulaunch_patches_py},
                                           {"sitecustomize.py", sitecustomize_py}};
     bool made = (!tmpdir->wants_hook || file_make_folders(tmpdir->hook_folder) == 0) &&

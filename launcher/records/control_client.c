@@ -4,6 +4,7 @@
 #include "base/parse.h"
 
 #define SECONDS_TO_ANSWER 15
+#define A_MOMENT 1
 
 static int connect_to(const char *id)
 {
@@ -76,6 +77,17 @@ json_t *control_call(struct call *call, const struct record *record, const char 
         if (channel_fill(channel) == 0)
             return json_object();
     }
+    return answer;
+}
+
+json_t *control_ask_quickly(const struct record *record, const char *question)
+{
+    struct channel channel = {.fd = record->here ? connect_to(record->id) : -1};
+    json_t *answer = NULL;
+    if (channel.fd >= 0 && channel_send(channel.fd, json_pack("{ss}", "ask", question)) == 0)
+        while (!answer && is_readable(&channel, A_MOMENT) && channel_fill(&channel))
+            answer = channel_next(&channel);
+    channel_close(&channel);
     return answer;
 }
 

@@ -17,5 +17,7 @@ int control_find(struct record *record, char *const *env, struct records *all, c
  * failure. The caller closes call->channel in every case. */
 json_t *control_call(struct call *call, const struct record *record, const char *question,
                      struct error *err);
+/* The same for a question that changes nothing: NULL unless the job answers within a moment. */
+json_t *control_ask_quickly(const struct record *record, const char *question);
 /* Whether the job ended within `seconds`. */
 bool control_await_end(struct call *call, double seconds);

@@ -6,6 +6,7 @@
 #include "base/parse.h"
 
 #define SHORTEST_PREFIX 4 /* or `stop 2`, meant as GPU 2, could stop a job */
+#define LARGEST_RECORD (64 << 20)
 #define STALE_SECONDS (5 * RECORD_REWRITE_SECONDS)
 
 char *record_state_folder(char *const *env)
@@ -46,14 +47,24 @@ bool record_is_id(const char *text)
     return strspn(text, "0123456789abcdef") == 8 && !text[8];
 }
 
-static bool load(struct record *record, const char *path, const char *id)
+/* NULL if it cannot be read. */
+static char *read_text(const char *path, bool whole)
 {
     /* O_NONBLOCK: a FIFO in the file's place must not block us. */
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
-    FILE *file = fd < 0 ? NULL : fdopen(fd, "r");
-    json_auto_t *object = file ? json_loadf(file, 0, NULL) : NULL;
-    if (file)
-        fclose(file);
+    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    struct stat info;
+    if (fd < 0 || fstat(fd, &info) < 0 || info.st_size > LARGEST_RECORD)
+        return NULL;
+    char *text = xcalloc((size_t)info.st_size + 1, 1);
+    if (read(fd, text, (size_t)info.st_size) > 0 && !whole)
+        record_shorten(text);
+    return text;
+}
+
+static bool load(struct record *record, const char *path, const char *id, bool whole)
+{
+    AUTO_FREE char *text = read_text(path, whole);
+    json_auto_t *object = text ? json_loads(text, 0, NULL) : NULL;
     record_free(record);
     return record_from_json(record, object) && strcmp(record->id, id) == 0;
 }
@@ -73,23 +84,24 @@ static enum job_state true_state(const struct record *record, bool here, double 
 }
 
 /* `result` changes only on success. */
-static bool read_one(struct record *result, const char *folder, const char *id)
+static bool read_one(struct record *result, const char *folder, const char *id, bool whole)
 {
     AUTO_FREE char *path = xformat("%s/%s.json", folder, id);
     AUTO_RECORD struct record record = {0};
     struct stat info;
-    if (!load(&record, path, id) || stat(path, &info) < 0)
+    if (!load(&record, path, id, whole) || stat(path, &info) < 0)
         return false;
     bool here = strcmp(record.place, host_namespace_id(0).text) == 0;
     enum job_state state =
         record_is_live(&record) ? true_state(&record, here, (double)info.st_mtime) : record.state;
     if (state != record.state) {
-        if (!load(&record, path, id)) /* it may have ended normally since it was read */
+        if (!load(&record, path, id, whole)) /* it may have ended normally since it was read */
             return false;
         record.last_seen = record_is_live(&record) ? (double)info.st_mtime : 0;
         record.state = record_is_live(&record) ? state : record.state;
     }
     record.here = here;
+    record.written = (double)info.st_mtime;
     struct record old = *result;
     *result = record;
     record = old;
@@ -133,13 +145,14 @@ struct strv record_ids(const char *folder)
 bool record_read(struct record *record, char *const *env, const char *id)
 {
     AUTO_FREE char *folder = record_folder(env, false);
-    return folder && read_one(record, folder, id);
+    return folder && read_one(record, folder, id, true);
 }
 
 /* A text search is much faster than parsing the record. */
 static bool may_be_live(const char *folder, const char *id)
 {
-    AUTO_FREE char *text = file_read("%s/%s.json", folder, id);
+    AUTO_FREE char *path = xformat("%s/%s.json", folder, id);
+    AUTO_FREE char *text = read_text(path, false);
     for (int state = 0; text && state < JOB_STATE_COUNT; state++)
         if (job_states[state].live && strstr(text, job_states[state].name))
             return true;
@@ -154,7 +167,7 @@ struct records records_read(char *const *env, size_t most_ended)
     for (size_t i = 0, ended = 0; i < ids.count; i++) {
         struct record record = {0};
         if ((ended < most_ended || may_be_live(folder, ids.items[i])) &&
-            read_one(&record, folder, ids.items[i]) &&
+            read_one(&record, folder, ids.items[i], false) &&
             (record_is_live(&record) || ended++ < most_ended))
             *APPEND(records.items, records.count) = record;
         else
@@ -214,7 +227,7 @@ int record_find(struct record *record, char *const *env, struct records *all, co
     if (record_is_id(clean) && record_read(record, env, clean))
         return 0;
     if (!all->count)
-        *all = records_read(env, SIZE_MAX);
+        *all = records_read(env, typed ? SIZE_MAX : 1);
     AUTO_FREE const struct record **found = xcalloc(all->count, sizeof(struct record *));
     size_t count = 0;
     enum match how = ANY;

@@ -34,8 +34,8 @@ static char *decode(const json_t *object, const char *text)
 static const struct member {
     const char *key;
     size_t offset;
-} texts[] = {MEMBER(id),    MEMBER(name),      MEMBER(folder),    MEMBER(host),
-             MEMBER(place), MEMBER(waits_for), MEMBER(log_folder)},
+} texts[] = {MEMBER(id),    MEMBER(name),      MEMBER(folder),     MEMBER(host),
+             MEMBER(place), MEMBER(waits_for), MEMBER(log_folder), MEMBER(python)},
   lists[] = {MEMBER(command), MEMBER(output), MEMBER(gpu_uuids)},
   moments[] = {MEMBER(created), MEMBER(started), MEMBER(ended)};
 
@@ -78,12 +78,18 @@ json_t *record_to_json(const struct record *record)
                          record->survivors ? json_true() : NULL, "cut_off",
                          record->cut_off.pids.count ? cut_off_to_json(&record->cut_off) : NULL,
                          "bytes", json_object_size(originals) ? originals : NULL));
+    fields_add(object, json_pack("{so so sO*}", "attempts", encode_known(record->attempts),
+                                 "steps_per_second", encode_rounded(record->speed, 9), "measured",
+                                 record->measured));
     return object;
 }
 
 bool record_from_json(struct record *record, const json_t *object)
 {
     *record = (struct record){.state = JOB_UNKNOWN,
+                              .attempts = (int)field_int(object, "attempts"),
+                              .speed = field_known(object, "steps_per_second"),
+                              .measured = json_incref(json_object_get(object, "measured")),
                               .redirected = field_bool(object, "redirected"),
                               .survivors = field_bool(object, "survivors")};
     for (int state = 0; state < JOB_STATE_COUNT; state++)
@@ -115,6 +121,14 @@ bool record_from_json(struct record *record, const json_t *object)
     return field_int(object, "schema") == RECORD_SCHEMA && *field_text(object, "state");
 }
 
+void record_shorten(char *text)
+{
+    /* It is written last. Inside a string, the quotes would be escaped. */
+    char *measured = strstr(text, ",\"measured\":{");
+    if (measured)
+        memcpy(measured, "}\n", sizeof "}\n");
+}
+
 bool record_is_live(const struct record *record)
 {
     return job_states[record->state].live;
@@ -134,6 +148,8 @@ void record_free(struct record *record)
         strv_free(member_of(record, &lists[i]));
     free_at(&record->gpus);
     cause_free(&record->cause);
+    json_decref(record->measured);
+    record->measured = NULL;
     pids_free(&record->cut_off.pids);
     strv_free(&record->cut_off.commands);
 }

@@ -34,7 +34,8 @@ struct cut_off {
 
 /* Texts are the bytes that the job had, which need not be UTF-8. Times are Unix times, or 0. */
 struct record {
-    char *id, *name, *folder, *host, *place, *waits_for, *log_folder; /* "" if read and absent */
+    /* "" if read and absent */
+    char *id, *name, *folder, *python, *host, *place, *waits_for, *log_folder;
     enum job_state state;
     struct strv command, output, gpu_uuids;
     int *gpus;
@@ -44,8 +45,13 @@ struct record {
     bool survivors;  /* some processes were still running after SIGKILL */
     struct cause cause;
     struct cut_off cut_off;
+    int attempts; /* -1 in a record of an earlier release */
+    double speed; /* steps a second, or -1 */
+    json_t
+        *measured; /* fields of launcher/records/show.h, or NULL; lists of records leave it out */
 
     /* Not stored in the file, but set when it is read. */
+    double written;
     double last_seen; /* of a job that is lost or unknown */
     bool here;        /* this process can reach the job */
 };
@@ -53,6 +59,9 @@ struct record {
 json_t *record_to_json(const struct record *record);
 /* False if it is not a record. */
 bool record_from_json(struct record *record, const json_t *object);
+/* Removes "measured" from a record's text. It is most of the text, and so of the time to parse it.
+ */
+void record_shorten(char *text);
 bool record_is_live(const struct record *record);
 /* "job 1a2b3c4d (name)". */
 char *record_describe(const struct record *record);

@@ -89,7 +89,10 @@ static int replace(const char *path, const char *text, bool sync)
     /* On a full disk, overwrite the record in place: its own block is the only free space. */
     struct stat old;
     if ((cause == ENOSPC || cause == EDQUOT) && stat(path, &old) == 0) {
-        AUTO_FREE char *padded = xformat("%-*s", (int)old.st_size, text);
+        AUTO_FREE char *fitting = xstrdup(text);
+        if (strlen(fitting) > (size_t)old.st_blocks * 512)
+            record_shorten(fitting);
+        AUTO_FREE char *padded = xformat("%-*s", (int)old.st_size, fitting);
         if (strlen(padded) <= (size_t)old.st_blocks * 512 &&
             file_write(path, O_NOFOLLOW, padded) == 0)
             return 0;

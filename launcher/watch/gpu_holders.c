@@ -22,7 +22,7 @@ struct descendant {
 /* In a container NVML's pids may be the host's, so they count only with an open device file. */
 static struct gpu_files files_of(const struct proc *proc, const struct gpu_monitor *monitor)
 {
-    return gpu_files_read(proc, gpu_monitor_lists(monitor, proc->pid));
+    return gpu_files_read(proc, gpu_monitor_find(monitor, proc->pid) >= 0);
 }
 
 static struct descendant *find(struct descendant *all, size_t count, pid_t pid)

@@ -4,6 +4,10 @@
 
 #define MOST_XIDS 8
 
+#define USE(member) FIELD(gpu_use, member)
+static const struct field use_fields[] = {
+    USE(load), USE(memory_used), USE(memory_total), USE(slowdown), {0}};
+
 static void start_helper(struct gpu_monitor *monitor)
 {
     const struct gpu_set *used = &monitor->allocation->used;
@@ -21,6 +25,7 @@ void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *all
     monitor->allocation = allocation;
     monitor->env = env;
     monitor->listed = xcalloc(allocation->used.count, sizeof *monitor->listed);
+    monitor->uses = xcalloc(allocation->used.count, sizeof *monitor->uses);
     monitor->findings = (const char **)xcalloc(allocation->used.count, sizeof *monitor->findings);
     for (const struct gpu *gpu = inventory->gpus; gpu < inventory->gpus + inventory->count; gpu++) {
         bool own = gpu->is_slice || *gpu->fault || !env_get(env, "CUDA_VISIBLE_DEVICES");
@@ -162,6 +167,10 @@ void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch)
             note_other_gpu(monitor, monitor->others.gpus[other], &processes);
         if (own && json_object_get(message, "xid"))
             note_xid(monitor, position, field_int(message, "xid"));
+        if (own && json_object_get(message, "use")) {
+            fields_read(&monitor->uses[position], use_fields, json_object_get(message, "use"));
+            monitor->uses[position].read_at = clock_now();
+        }
         if (own && processes.known) {
             note_processes(monitor, watch, position, &processes);
             free(monitor->listed[position].items);
@@ -182,13 +191,20 @@ void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor)
     }
 }
 
-bool gpu_monitor_lists(const struct gpu_monitor *monitor, pid_t pid)
+int gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid)
 {
-    for (size_t i = 0; i < monitor->allocation->used.count; i++)
-        for (size_t j = 0; j < monitor->listed[i].count; j++)
-            if (monitor->listed[i].items[j].pid == pid)
-                return true;
-    return false;
+    int found = -1;
+    int64_t most = INT64_MIN;
+    for (size_t i = 0; i < monitor->allocation->used.count; i++) {
+        for (size_t j = 0; j < monitor->listed[i].count; j++) {
+            const struct gpu_process *process = &monitor->listed[i].items[j];
+            if (process->pid == pid && process->bytes > most) {
+                found = (int)i;
+                most = process->bytes;
+            }
+        }
+    }
+    return found;
 }
 
 void gpu_monitor_close(struct gpu_monitor *monitor)
@@ -200,5 +216,6 @@ void gpu_monitor_close(struct gpu_monitor *monitor)
     for (size_t i = 0; monitor->listed && i < monitor->allocation->used.count; i++)
         free(monitor->listed[i].items);
     free(monitor->listed);
+    free(monitor->uses);
     free((void *)monitor->findings);
 }

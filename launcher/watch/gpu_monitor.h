@@ -1,14 +1,22 @@
-/* What NVML says of the job's GPUs while the ranks run: Xid events, and who takes memory where. */
+/* What NVML says of the job's GPUs while the ranks run: Xid events, how busy each is, and
+ * who takes memory where. */
 #pragma once
 
 #include "launcher/process/helper.h"
 #include "launcher/watch/rank_watch.h"
+
+/* A number that could not be read is -1. */
+struct gpu_use {
+    double read_at; /* by clock_now; 0 for never */
+    int64_t load, memory_used, memory_total, slowdown;
+};
 
 struct gpu_monitor {
     struct helper helper;
     const struct allocation *allocation;
     struct strv xids;             /* a line for each kind of event on each GPU */
     struct gpu_processes *listed; /* for each GPU, by NVML's last answer */
+    struct gpu_use *uses;         /* the same */
     const char **findings; /* for each GPU, that of an Xid which shows it to be faulty, or NULL */
     bool warned;
     char *const *env;
@@ -25,7 +33,7 @@ void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch);
 void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor);
 /* Warns if the process uses a GPU outside the job's. In a container NVML cannot show that. */
 void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder);
-/* Whether NVML last listed this pid on one of the job's GPUs. */
-bool gpu_monitor_lists(const struct gpu_monitor *monitor, pid_t pid);
+/* The position of the job's GPU on which NVML last listed most of this pid's memory, or -1. */
+int gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid);
 /* Takes a zeroed monitor. */
 void gpu_monitor_close(struct gpu_monitor *monitor);

@@ -81,12 +81,28 @@ static void note_hello(struct hook_connection *connection, struct rank_state *ow
         own->python = connection->pid;
 }
 
+/* A rank that has been told to stop may still finish some. */
+static void note_last_steps(const struct hook_connection *connection, struct rank_state *own,
+                            const json_t *message)
+{
+    const struct child_ranks *children = &connection->hook->children;
+    for (size_t i = 0; i <= children->count; i++) {
+        struct rank_state *state = i < children->count ? &children->states[i] : own;
+        if (state->work.pid == connection->pid)
+            work_read(&state->work, message, connection->pid);
+    }
+}
+
 static void note(struct hook_connection *connection, const json_t *message)
 {
     struct hook *hook = connection->hook;
-    if (hook->frozen || connection->local_rank < 0 || (size_t)connection->local_rank >= hook->count)
+    if (connection->local_rank < 0 || (size_t)connection->local_rank >= hook->count)
         return;
     struct rank_state *own = &hook->states[connection->local_rank];
+    if (hook->frozen) {
+        note_last_steps(connection, own, message);
+        return;
+    }
     if (json_object_get(message, "hello")) {
         note_hello(connection, own, message);
         return;

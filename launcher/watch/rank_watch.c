@@ -108,8 +108,7 @@ void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const
     watch->aborted_children = watch_members(watch).states != watch->states;
 }
 
-/* The process that reports for a rank, or else the one that we started. */
-static pid_t pid_of(const struct rank_watch *watch, const struct rank_state *state)
+pid_t watch_pid(const struct rank_watch *watch, const struct rank_state *state)
 {
     return state->reporter && state->disconnected_at == 0
                ? state->reporter
@@ -119,7 +118,7 @@ static pid_t pid_of(const struct rank_watch *watch, const struct rank_state *sta
 static char process_state(const struct rank_watch *watch, const struct rank_state *state)
 {
     struct proc proc = {0};
-    proc_read(pid_of(watch, state), &proc);
+    proc_read(watch_pid(watch, state), &proc);
     return proc.state;
 }
 
@@ -183,7 +182,7 @@ static void refresh_rank(const struct rank_watch *watch, struct rank_state *stat
     }
     /* A wrapper may run the real work beside the Python that reports. */
     pid_t root = state->is_child ? state->reporter : watch->ranks->items[state->local].child.pid;
-    idleness_measure(state, pid_of(watch, state), root, now);
+    idleness_measure(state, watch_pid(watch, state), root, now);
     if (heartbeat_counts_activity(state))
         state->moved_at = fmax(state->moved_at, state->active_at);
 }

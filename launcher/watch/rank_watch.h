@@ -54,6 +54,8 @@ bool watch_collect_errors(struct rank_watch *watch,
                           double (*delay)(const struct rank_state *, size_t));
 /* The ranks that train: those that another launcher has started, while they run; else ours. */
 struct members watch_members(const struct rank_watch *watch);
+/* The process that reports for a rank, or else the one that we started. */
+pid_t watch_pid(const struct rank_watch *watch, const struct rank_state *state);
 /* Adds "rank 1 (pid 12, GPU 2)". */
 void watch_describe_rank(struct text *text, const struct rank_watch *watch,
                          const struct rank_state *state);

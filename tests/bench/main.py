@@ -6,6 +6,7 @@ from importlib.metadata import version
 
 import blaming
 import joining
+import judging
 import launching
 import running
 import sharing
@@ -28,6 +29,7 @@ HEADS = {
     ],
     warning.__name__: PAIRS,
     joining.__name__: PAIRS,
+    judging.__name__: PAIRS,
     sharing.__name__: PAIRS,
 }
 

@@ -1,4 +1,4 @@
-"""Memory under output, and the hook's cost."""
+"""Memory under output, and the hook's cost at the start."""
 
 import os
 import subprocess
@@ -18,7 +18,6 @@ from measure import (
     megabytes,
     plant_gpus,
     row,
-    script,
     seconds,
 )
 
@@ -67,22 +66,6 @@ def memory():
     )
 
 
-STEPS = """
-    import os, sys, time, torch, torch.distributed as dist
-    dist.init_process_group("gloo")
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
-    data = torch.ones(64, 256)
-    def hook_seconds():
-        (thread,) = [tid for tid in os.listdir("/proc/self/task") if "SigBlk:\\tfffffff" in open(f"/proc/self/task/{tid}/status").read()]
-        return int(open(f"/proc/self/task/{thread}/schedstat").read().split()[0]) / 1e9
-    began, before = time.perf_counter(), hook_seconds()
-    while time.perf_counter() < began + 10:
-        model(data).sum().backward()
-    print((hook_seconds() - before) / (time.perf_counter() - began))
-    dist.destroy_process_group()
-"""
-
-
 @benchmark
 def hook():
     # Compiling any source makes Python build its syntax tree's types, as importing torch does too.
@@ -102,8 +85,3 @@ def hook():
             f"the start without it: {duration(off)}",
             f"{on / off:.2f}",
         )
-    # The hook's thread is its only cost in a step, and is far below the noise of timing steps.
-    out = subprocess.run(
-        [*GPULAUNCH, "--quiet", script(STEPS)], check=True, stdout=subprocess.PIPE
-    ).stdout
-    row("The hook thread's CPU time, as a share of DDP training time", f"{100 * float(out):.3f} %")

@@ -73,8 +73,8 @@ TARGET(endpoint)
 
 TARGET(posts)
 {
-    static const char *const keys[] = {"ended",   "hang/1",     "facts",     "addresses/0",
-                                       "reach/0", "offers/1/0", "probe/1/0", "port"};
+    static const char *const keys[] = {"ended",      "hang/1",    "facts", "addresses/0", "reach/0",
+                                       "offers/1/0", "probe/1/0", "port",  "usage"};
     json_auto_t *posts = fuzz_objects(text);
     json_array_append_new(posts, json_null());
     for (size_t i = 0; i < COUNT_OF(keys); i++) {

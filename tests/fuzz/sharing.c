@@ -1,5 +1,8 @@
-/* What other users, and damaged records, can put before `ps` and `--gpus auto`. */
+/* What other users, and damaged records, can put before `ps`, `show` and `--gpus auto`. */
+#include "health/performance/bottleneck.h"
 #include "launcher/cmd/ps_table.h"
+#include "launcher/cmd/show_screen.h"
+#include "launcher/records/show.h"
 #include "tests/fuzz/fuzz.h"
 
 TARGET(reservations)
@@ -23,6 +26,11 @@ TARGET(records)
         struct record *record = APPEND(view.jobs.items, view.jobs.count);
         record_from_json(record, json_array_get(objects, i));
         json_decref(record_to_json(record));
+        json_auto_t *job = show_to_json(record);
+        AUTO_FREE char *shown = show_screen(job, size % 200, 1e9);
+        REQUIRE(!strpbrk(shown, "\033\r\a"));
+        json_auto_t *usages = json_pack("[O]", json_object_get(job, "usage"));
+        json_decref(bottleneck_find(usages));
     }
     AUTO_FREE char *screen = ps_table(&view, size % 200);
     records_free(&view.jobs);

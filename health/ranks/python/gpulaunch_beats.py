@@ -15,6 +15,7 @@ from typing import Any, Callable
 import gpulaunch_groups as groups
 import gpulaunch_process as process
 import gpulaunch_stacks as stacks
+import gpulaunch_steps as steps
 from gpulaunch_report import clean, send
 
 FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
@@ -127,6 +128,7 @@ def beat() -> None:
             answer=bool(question),
             threads=threads,
             forming=groups.forming(),
+            work=steps.report(),
             **describe_threads() if stalled else {},
         )
         if b"recorder" in question:
@@ -164,6 +166,7 @@ def on_exit() -> None:
         exiting=True,
         last_exit=Beats.exit_code,
         forming=groups.forming(),
+        **{"work": steps.report()} if Beats.pid == os.getpid() else {},
         **{"beat": counts} if counts else {},
     )
 

@@ -12,6 +12,7 @@ from typing import Any, Callable, Iterator
 
 import gpulaunch_beats as beats
 import gpulaunch_process as process
+import gpulaunch_steps
 from gpulaunch_groups import Groups
 from gpulaunch_report import clean, send
 
@@ -265,6 +266,16 @@ def on_import(module: Any) -> None:
         wrap(module, "_create_c10d_store", on_store)
     elif name == "torch.utils.data._utils.worker":
         wrap(module, "_worker_loop", on_worker)
+    elif name == "torch.utils.data.dataloader":
+        gpulaunch_steps.patch_loader(module)
+    elif name == "torch.optim.optimizer":
+        gpulaunch_steps.patch_optimizer(module.Optimizer)
+    elif name in ("torch.amp.grad_scaler", "torch.cuda.amp.grad_scaler"):
+        gpulaunch_steps.count_steps(module.GradScaler, optimizer_at=1)
+    elif name == "deepspeed.runtime.engine":
+        gpulaunch_steps.count_steps(module.DeepSpeedEngine, "_take_model_step")
+    elif name == "torch._dynamo.eval_frame":
+        gpulaunch_steps.patch_dynamo(module)
     elif name == "pdb":
         wrap(module.Pdb, "interaction", on_pdb)
     elif name == "pydevd":

@@ -9,17 +9,23 @@ import os
 import sys
 
 HERE = os.path.dirname(__file__)
-MODULES = ("process", "report", "stacks", "errors", "beats", "groups", "patches")
+MODULES = ("process", "report", "stacks", "errors", "beats", "groups", "steps", "patches")
 PATCHED = {
     "argparse",
+    "deepspeed.runtime.engine",
     "pdb",
     "pydevd",
     "torch",
+    "torch._dynamo.eval_frame",
+    "torch.amp.grad_scaler",
     "torch.cuda",
+    "torch.cuda.amp.grad_scaler",
     "torch.distributed.constants",
     "torch.distributed.distributed_c10d",
     "torch.distributed.rendezvous",
+    "torch.optim.optimizer",
     "torch.utils.data._utils.worker",
+    "torch.utils.data.dataloader",
 }
 TYPE_CHECKING = False
 if TYPE_CHECKING:

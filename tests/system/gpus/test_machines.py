@@ -146,9 +146,9 @@ def test_an_old_driver_names_its_jobs_and_its_xids(lab, host):
 def test_a_rank_that_is_listed_on_its_peers_gpu_with_no_memory_took_none(lab, host):
     job = host.train("0,1", "--no-check")
     wait_until(lambda: lab.has("rank0") and lab.has("rank1"))
-    # The monitor reads every list between two waits for events.
+    # The monitor reads every list after every third wait for events.
     waits = host.node.count("event-waits")
-    wait_until(lambda: host.node.count("event-waits") > waits + 1)
+    wait_until(lambda: host.node.count("event-waits") > waits + 3)
     lab.tell("go")
     assert "also took memory" not in job.ends(0).err
 

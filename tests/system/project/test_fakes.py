@@ -40,6 +40,13 @@ def test_the_hardware_suite_on_one_stand_in_gpu(lab, node):
     suite = (sys.executable, ROOT / "tests/gpu/run", "--stand-ins", FAKES, GPULAUNCH)
     job = lab.spawn(*suite, env={"OUT": lab.path / "out"})
     assert job.process.wait(480) == 0, job.out + job.err
-    assert job.out.splitlines()[-1] == "16 passed, 0 failed, 1 skipped"
-    saved = {"nvidia-smi.txt", "readings.json", "side-by-side.txt", "stages.txt", "check.json"}
+    assert job.out.splitlines()[-1] == "17 passed, 0 failed, 2 skipped"
+    saved = {
+        "nvidia-smi.txt",
+        "readings.json",
+        "side-by-side.txt",
+        "stages.txt",
+        "check.json",
+        "starved.json",
+    }
     assert {file.name for file in (lab.path / "out").iterdir()} == saved

@@ -1,6 +1,8 @@
-"""Real frameworks, unchanged but for what a CPU needs. Each learns that a weight is 3."""
+"""Real frameworks, unchanged but for what a CPU needs. Each learns that a weight is 3, and
+gpulaunch counts as many steps as it does."""
 
 import pytest
+from jobs import jobs, show
 from lab import FAKE_LIBRARIES, ROOT, TORCH_PYTHON
 from nodes import Nodes, all_end
 
@@ -11,6 +13,8 @@ def assert_learnt(lab, ranks):
     results = [lab.read(f"rank{rank}") for rank in range(ranks)]
     assert results == [results[0]] * ranks
     assert results[0]["world"] == ranks and abs(results[0]["weight"] - 3) < 0.1
+    assert jobs(lab)[0]["steps_per_second"] > 0
+    assert show(lab)["performance"]["steps"] == lab.read("steps")
 
 
 @pytest.mark.torch
@@ -37,9 +41,9 @@ def test_on_two_nodes(lab, name):
         sys.argv += ["--launcher", "pytorch"] * {name == "tools/train"}
         runpy.run_path("{JOBS / name}.py", run_name="__main__")
     """
-    jobs = Nodes(lab, 2, body, "--python", TORCH_PYTHON, "--verbose").start_all(2)
-    all_end(jobs, 0)
-    assert "serves the store itself" in jobs[0].err
+    nodes = Nodes(lab, 2, body, "--python", TORCH_PYTHON, "--verbose").start_all(2)
+    all_end(nodes, 0)
+    assert "serves the store itself" in nodes[0].err
     assert_learnt(lab, 2)
 
 

@@ -14,7 +14,7 @@ TRAINS = """
     dist.init_process_group("gloo")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
-    for step in range(30):
+    for step in map(int, torch.utils.data.DataLoader(range(30))):
         if (RANK, step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 5, "0"):
             {fault}
         optimizer.zero_grad()
@@ -39,6 +39,8 @@ def test_the_main_command_checks_and_trains(lab, node, record_property):
     job = train(lab, "--gpus", "1,2,3", *FAKE_LIBRARIES).ends(0)
     assert "all-reduce verified on GPUs 1,2,3" in job.err and "store" not in job.err
     assert [lab.read(f"weight{rank}") for rank in range(3)] == [1, 1, 1]
+    assert lab.report["performance"]["steps"] == 30
+    assert "data" not in lab.report["performance"]["not_measured"]
     for name, version in zip(("torch", "python"), lab.read("build"), strict=True):
         record_property(name, version)
 

@@ -12,6 +12,7 @@ for x in points:
     optimizer.zero_grad()
     accelerator.backward(((model(x) - 3 * x) ** 2).mean())
     optimizer.step()
+note("steps", len(points))
 note(f"rank{RANK}", {"world": accelerator.num_processes, "weight": line.weight.item()})
 accelerator.wait_for_everyone()
 accelerator.end_training()

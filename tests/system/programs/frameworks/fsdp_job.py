@@ -12,6 +12,7 @@ for _ in range(40):
     optimizer.zero_grad()
     ((model(x) - 3 * x) ** 2).mean().backward()
     optimizer.step()
+note("steps", 40)
 note(
     f"rank{RANK}",
     {"world": dist.get_world_size(), "weight": model.weight.full_tensor().mean().item()},

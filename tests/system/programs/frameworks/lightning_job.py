@@ -23,9 +23,11 @@ trainer = lightning.Trainer(
     devices=int(os.environ["LOCAL_WORLD_SIZE"]),
     num_nodes=int(os.environ["GROUP_WORLD_SIZE"]),
     strategy="ddp",
-    max_epochs=3,
+    max_epochs=4,
+    accumulate_grad_batches=2,
     logger=False,
 )
 assert type(trainer.strategy.cluster_environment).__name__ == "TorchElasticEnvironment"
 trainer.fit(model, torch.utils.data.DataLoader(torch.linspace(-1, 1, 96), batch_size=4))
+note("steps", trainer.global_step)
 note(f"rank{RANK}", {"world": trainer.world_size, "weight": model.weight.item()})

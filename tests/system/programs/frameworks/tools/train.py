@@ -49,6 +49,7 @@ runner = Runner(
     cfg={"model_wrapper_cfg": {"type": "CpuDataParallel"}},
 )
 model = runner.train()
+note("steps", runner.iter)
 note(f"rank{RANK}", {"world": get_world_size(), "weight": model.module.weight.item()})
 torch.distributed.barrier()
 torch.distributed.destroy_process_group()

@@ -1,0 +1,201 @@
+"""Counts optimizer steps, and times the waits for data and the garbage collector.
+
+Its wrappers run in the training loop, so they only read a clock and add. They make no CUDA call.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import itertools
+import os
+import sys
+from _thread import get_native_id
+from time import monotonic, perf_counter_ns
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, Callable
+
+from gpulaunch_process import get_ident
+
+TORCH_THREAD = get_ident()
+Function = Callable[..., Any]
+
+
+class Work:
+    def __init__(self) -> None:
+        self.steps = self.batches = self.workers = 0
+        self.first_step = self.last_step = self.first_batch = 0.0
+        self.data = self.epoch_starts = 0.0  # seconds
+        self.waiting_since = 0.0
+        self.stepping = False
+        self.stepped: set[int] = set()  # the optimizers whose next step begins a new one
+        self.thread = self.native_thread = 0  # that made the last step
+
+
+work = Work()
+is_compiling: Callable[[], bool] = bool
+traced_step: object  # see TRACED_STEP
+
+
+def note_step(optimizer: object) -> None:
+    """Several optimizers make one step together, until one of them steps again."""
+    if work.stepping:
+        return
+    if id(optimizer) in work.stepped or not work.steps:
+        work.stepped.clear()
+        work.last_step = monotonic()
+        work.first_step = work.first_step or work.last_step
+        work.steps += 1
+    work.stepped.add(id(optimizer))
+    if work.thread != get_ident():
+        work.thread, work.native_thread = get_ident(), get_native_id()
+
+
+# A counter in compiled code would be recompiled at every step. But after each run of a graph,
+# TorchDynamo repeats a store with no guard, and so calls this setter. From torch 2.4 on it does so
+# for a global of another module, and before that for an attribute.
+TRACED_STEP = {"traced_step": property(fset=lambda _, optimizer: note_step(optimizer))}
+with_traced_step: Any = None
+
+
+def counting(function: Function, optimizer_at: int) -> Function:
+    """Only the outermost call counts: ZeRO steps once for each group, and AMP may not step."""
+
+    @functools.wraps(function)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        global traced_step
+        optimizer = args[optimizer_at] if len(args) > optimizer_at else kwargs.get("optimizer")
+        if is_compiling():
+            result = function(*args, **kwargs)
+            if with_traced_step is None:
+                traced_step = optimizer
+            else:
+                with_traced_step.traced_step = optimizer
+            return result
+        if work.stepping:
+            return function(*args, **kwargs)
+        work.stepping = True
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            work.stepping = False
+        note_step(optimizer)
+        return result
+
+    vars(step)["gpulaunch_counts"] = True
+    return step
+
+
+def count_steps(owner: type, name: str = "step", optimizer_at: int = 0) -> None:
+    function = getattr(owner, name, None)
+    if isinstance(function, FunctionType) and not hasattr(function, "gpulaunch_counts"):
+        setattr(owner, name, counting(function, optimizer_at))
+
+
+def patch_optimizer(optimizer_class: Any) -> None:
+    """torch calls this method when an optimizer is made or loaded, to wrap its step for the
+    profiler. Ours must be inside that wrapper, which TorchDynamo removes up to torch 2.2."""
+    name = "_patch_step_function"
+    name = name if hasattr(optimizer_class, name) else "_hook_for_profile"
+    original = getattr(optimizer_class, name)
+
+    @functools.wraps(original)
+    def prepare(self: object) -> Any:
+        if not is_compiling():
+            count_steps(type(self))
+            work.stepped.add(id(self))
+        return original(self)
+
+    setattr(optimizer_class, name, prepare)
+
+
+def timing(function: Function, batches: int) -> Function:
+    @functools.wraps(function)
+    def load(self: Any) -> Any:
+        # The training does not wait while another thread loads.
+        if is_compiling() or work.waiting_since or get_ident() not in (TORCH_THREAD, work.thread):
+            return function(self)
+        known = vars(self)
+        starts_workers = not batches or known.get("_num_yielded") == 0
+        began = work.waiting_since = monotonic()
+        try:
+            result = function(self)
+        finally:
+            work.waiting_since = 0.0
+            seconds = monotonic() - began
+            work.data += seconds
+        work.first_batch = work.first_batch or batches * (began + seconds)
+        work.batches += batches
+        work.workers = known.get("_num_workers", known.get("num_workers", 0))
+        is_kept = known.get("_persistent_workers", known.get("persistent_workers"))
+        if starts_workers and work.workers and not is_kept:
+            work.epoch_starts += seconds
+        return result
+
+    return load
+
+
+def patch_loader(module: Any) -> None:
+    module.DataLoader.__iter__ = timing(module.DataLoader.__iter__, 0)
+    module._BaseDataLoaderIter.__next__ = timing(module._BaseDataLoaderIter.__next__, 1)
+
+
+def patch_dynamo(eval_frame: Any) -> None:
+    """After a graph break our functions then run as plain Python. They can still be traced."""
+    global is_compiling, with_traced_step
+    torch = sys.modules["torch"]
+    compiler = getattr(torch, "compiler", None)
+    is_compiling = getattr(compiler, "is_dynamo_compiling", None) or torch._utils.is_compiling
+    if torch.__version__.split(".")[:2] in (["2", minor] for minor in "0123"):
+        with_traced_step = type("WithTracedStep", (), TRACED_STEP)()
+    else:
+        sys.modules[__name__].__class__ = type("WithTracedStep", (ModuleType,), TRACED_STEP)
+    functions: Any = [note_step, counting, count_steps, patch_optimizer, timing]
+    for function in [*functions, TRACED_STEP["traced_step"].fset]:
+        for code in (function.__code__, *function.__code__.co_consts):
+            if isinstance(code, CodeType):
+                eval_frame.skip_code(code)
+
+
+class Collections:
+    """The garbage collector's callback runs no Python code. A signal handler could run inside such
+    code, where its KeyboardInterrupt or SystemExit would be ignored."""
+
+    sums = {"start": 0, "stop": 0}  # noqa: RUF012 (of the times of all these events, in ns)
+    seconds = 0.0
+
+    @classmethod
+    def adder(cls, phase: str) -> property:
+        sums = itertools.accumulate(iter(perf_counter_ns, None))
+        stores = map(cls.sums.__setitem__, itertools.repeat(phase), sums)
+        return property(functools.partial(next, stores))
+
+    @classmethod
+    @functools.lru_cache(None)
+    def start_timing(cls) -> None:
+        phases = type("Phases", (), {phase: cls.adder(phase) for phase in cls.sums})
+        gc.callbacks.append(functools.partial(getattr, phases()))
+
+    @classmethod
+    def read(cls) -> float:
+        cls.start_timing()
+        sums = cls.sums.copy()
+        # During a collection, whose finalizers let this thread run, the difference is negative.
+        cls.seconds = max(cls.seconds, (sums["stop"] - sums["start"]) / 1e9)
+        return cls.seconds
+
+
+def report() -> dict[str, object]:
+    """As struct work in health/performance/work.h."""
+    found = {name: value for name, value in vars(work).items() if type(value) in (int, float)}
+    del found["thread"]
+    if since := found.pop("waiting_since"):
+        found["data"] += monotonic() - since
+    return {**found, "gc": Collections.read(), "has_optimizer": bool(work.stepped)}
+
+
+def forget() -> None:
+    vars(work).update(vars(Work()))
+
+
+os.register_at_fork(after_in_child=forget)

@@ -1,0 +1,36 @@
+/* `gpulaunch show`: one job, from its record and, while it runs here, from its supervisor. */
+#include "launcher/records/show.h"
+
+#include "base/file.h"
+#include "launcher/cmd/commands.h"
+#include "launcher/cmd/show_screen.h"
+#include "launcher/console/table.h"
+#include "launcher/records/control_client.h"
+
+int command_show(const struct config *config, struct error *err)
+{
+    if (config->command.count > 1)
+        return FAIL(err, EXIT_USAGE, "show takes one job, but was also given '%s'",
+                    config->command.items[1]);
+    AUTO_RECORDS struct records all = {0};
+    AUTO_RECORD struct record record = {0};
+    if (record_find(&record, config->env, &all, config->command.items[0], true, err) < 0)
+        return -1;
+    json_auto_t *fresh = record_is_live(&record) ? control_ask_quickly(&record, "show") : NULL;
+    json_auto_t *job = show_to_json(&record);
+    double now = clock_read(CLOCK_REALTIME);
+    bool is_fresh = json_object_get(fresh, "time") != NULL;
+    if (is_fresh)
+        json_object_update_existing(job, fresh);
+    json_object_set_new(job, "measured_at",
+                        encode_rounded(is_fresh           ? now
+                                       : record.ended > 0 ? record.ended
+                                                          : record.written,
+                                       3));
+    AUTO_FREE char *text = config->check.json
+                               ? encode_document(job)
+                               : show_screen(job, terminal_columns(config->env, 80), now);
+    if (file_write_all(STDOUT_FILENO, text, strlen(text)) < 0)
+        return FAIL(err, EXIT_SETUP, "cannot write to standard output: %s", strerror(errno));
+    return 0;
+}

@@ -1,0 +1,148 @@
+"""`gpulaunch show`, and the jobs of `ps`. tests/steps has the jobs that need more time."""
+
+import json
+import shutil
+import signal
+import time
+
+import pytest
+from jobs import detach, jobs, records, run, screen, sentences, show
+from lab import ROOT, TORCH_PYTHON, wait_until
+from nodes import Nodes, all_end
+
+SLOWED = ROOT / "tests/system/programs/slowed.py"
+USES = ["queued", "checking", "starting", "training", "stalled", "restarting"]
+
+
+def test_attempts_and_time_are_the_same_in_the_report(lab):
+    body = "assert not RANK or os.environ['TORCHELASTIC_RESTART_COUNT'] == '2', 'shard 17 is empty'"
+    before = time.time()
+    job = lab.ranks(2, body, "--max-restarts=2", "--name=base").ends(0)
+    shown, report = show(lab), lab.report
+    assert shown.pop("measured_at") == shown["ended"]
+    assert shown == {key: report[key] for key in shown}
+    assert (shown["command"], shown["folder"]) == (["train.py"], str(lab.path))
+    assert shown["python"] == str(lab.python) and shown["performance"] is None
+    history = shown["history"]
+    assert [attempt["attempt"] for attempt in history] == [0, 1, 2]
+    assert [attempt["cause"] and attempt["cause"]["rank"] for attempt in history] == [1, 1, None]
+    moments = [attempt[key] for attempt in history for key in ("started", "ended")]
+    assert [before, *moments] == sorted([before, *moments]) and any(t % 1 for t in moments)
+    assert shown["time"]["total"] == pytest.approx(sum(shown["time"][use] for use in USES))
+    assert shown["time"]["restarting"] > 0 and "in all" not in job.err
+    said = sentences(lab, "base")
+    assert said.count(", rank 1: AssertionError: shard 17 is empty") == 2
+    assert "Not measured: steps and what holds it back" in said
+    assert "(2 restarts)" in run(lab, 0, "ps").out and jobs(lab)[0]["attempts"] == 3
+
+
+def test_a_crash_loop_keeps_its_first_and_last_attempts(lab):
+    lab.launch("--max-restarts=104", "--no-python", "false").ends(1)
+    assert [attempt["attempt"] for attempt in show(lab)["history"]] == [0, *range(6, 105)]
+    assert "before these" in screen(lab) and "Attempt 104" in screen(lab).replace("Att.", "Attempt")
+
+
+def test_a_queued_job_and_one_that_never_started(lab, node):
+    first = detach(lab, "idle()", "--gpus=0", "--no-check")
+    lab.rank_pids(1)
+    second = detach(lab, "pass", "--gpus=0", "--no-check", "--wait")
+    wait_until(lambda: show(lab, second)["time"]["queued"] > 0.5)
+    assert "queued, waits for" in screen(lab, second) and show(lab, second)["history"] == []
+    assert "2 jobs are running" in run(lab, 2, "show").err
+    assert "show takes one job" in run(lab, 2, "show", first, second).err
+    run(lab, 0, "stop", second)
+    assert "Cause" in screen(lab, second) and show(lab, second)["time"]["training"] == 0
+    lab.launch("stop", first).ends(0)
+
+
+def test_the_load_and_memory_of_a_job_without_torch(lab, node):
+    node.gpu(1, load=[30, 30, 90, 30], used=3 << 30)
+    body = "kept = b'x' * (200 << 20); note('rank0'); wait_for('go'); del kept; forever()"
+    job = detach(lab, body, "--gpus=1", "--no-check")
+
+    def usage(kind):
+        return (show(lab)["usage"][kind] or [{}])[0]
+
+    wait_until(lambda: (usage("ranks").get("memory") or 0) > 200 << 20)
+    lab.tell("go")
+    wait_until(lambda: usage("ranks")["memory"] < 100 << 20 and usage("gpus")["load_peak"] == 90)
+    lab.launch("stop", job).ends(0)
+    assert usage("ranks")["memory_peak"] > 200 << 20 and 30 <= usage("gpus")["load"] < 90
+    assert "% (90%) 3.0 (3.0) 0.0 (0.2)" in sentences(lab)
+
+
+def test_a_frozen_job_and_a_lost_one_show_their_records(lab):
+    job = detach(lab, "idle()")
+    lab.rank_pids(1)
+    supervisor = lab.named("gl-supervisor")
+    lab.kill(supervisor, signal.SIGSTOP)
+    assert show(lab)["state"] == "running"
+    lab.kill(supervisor)
+    wait_until(lambda: not lab.processes())
+    assert f"{job}: lost" in screen(lab) and show(lab)["history"][0]["ended"] is None
+
+
+def test_a_record_of_the_first_release(lab):
+    shutil.copy(ROOT / "tests/system/records/schema-1.json", records(lab) / "5c1e07aa.json")
+    said, shown = sentences(lab, "baseline"), show(lab, "5c1e")
+    for part in (
+        "train.py --launcher pytorch",
+        "/home/ann/detector",
+        "1,2 on gpu-server",
+        "60 min",
+    ):
+        assert part in said
+    assert "rank 1: exited with code 3" in said and "an earlier release" in said
+    assert (shown["history"], shown["performance"], shown["attempts"]) == ([], None, None)
+    assert shown["time"] == {"total": 3604.5} | dict.fromkeys(USES)
+
+
+def test_a_script_named_show_is_still_launched(lab):
+    lab.script("note('ran')", "show")
+    assert "launching your script ./show" in lab.launch("show").ends(0).err and lab.has("ran")
+
+
+def test_a_crowded_job_with_odd_texts_fits_one_screen(lab):
+    folder = lab.path / ("folder\x1b[2J" + "x" * 150)
+    folder.mkdir()
+    body = "time.sleep(1.2); raise ValueError('\\x1b[31m' + 'long ' * 99)"
+    options = ("--nproc-per-node=12", "--max-restarts=1", "--name", "n" * 60)
+    lab.launch(*options, lab.path / lab.script(body), *["a\nb"] * 99, cwd=folder).ends(1)
+    assert "\x1b" not in screen(lab) and screen(lab).count("ValueError") == 2
+
+
+def test_a_sweep_takes_a_line_for_each_job_at_80_columns(lab):
+    script = lab.script("assert 'lr2' not in sys.argv[2], 'loss is nan'", "tools/job.py")
+    for rate in 1, 2, 3:
+        config = f"configs/resnet/resnet50_8xb32_imagenet_lr{rate}_cosine.py"
+        lab.launch(f"--name=resnet50-imagenet-{rate}", script, "--config", config, "--amp").wait()
+    lines = run(lab, 0, "ps", env={"COLUMNS": 80}).out.partition("\nJOB")[2].splitlines()[1:]
+    assert len(lines) == 3 and max(map(len, lines)) <= 80
+    for rate, line in zip((3, 2, 1), lines, strict=True):
+        assert f"lr{rate}" in line and f"net-{rate}" in line, lines
+    assert "(AssertionError: l" in lines[1]
+
+
+@pytest.mark.torch
+def test_one_starved_rank_is_named_on_both_nodes_while_it_trains(lab, node):
+    """The peer's GPU reads as busy, as it does in NCCL's wait."""
+    node.gpu(0, load=100)
+    node.gpu(1, load=20)
+    plan = json.dumps({"cause": "data", "ranks": [1], "share": 0.9})
+    body = f"import runpy; sys.argv[1:] = [{plan!r}]; runpy.run_path('{SLOWED}')"
+    nodes = Nodes(lab, 2, body, "--python", TORCH_PYTHON, "--no-check")
+    launchers = [nodes.start(n, f"--gpus={n}", f"--name=node{n}") for n in range(2)]
+    lab.rank_pids(2)
+    wait_until(lambda: time.sleep(0.5) or show(lab, "node0")["performance"]["bottleneck"])
+    said = sentences(lab, "node0")
+    assert "Rank 1 spends" in said and "waiting for data. Try more DataLoader workers" in said
+    assert "100% (100%)" in said and "20% (20%)" in said and "one of 2 nodes" in said
+    assert all(job["steps_per_second"] > 0 for job in jobs(lab))
+    lab.tell("done")
+    all_end(launchers, 0)
+    for performance in (nodes.report(n)["performance"] for n in range(2)):
+        assert (performance["bottleneck"]["cause"], performance["bottleneck"]["ranks"]) == (
+            "data",
+            [1],
+        )
+        assert performance["steps"] == lab.read("steps0")
