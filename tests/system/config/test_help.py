@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from lab import GPULAUNCH, ROOT
 
-COMMANDS = ["run", "check", "exec", "ps", "logs", "stacks", "stop", "clean", "help"]
+COMMANDS = ["run", "check", "exec", "ps", "show", "logs", "stacks", "stop", "clean", "help"]
 MANUAL = ROOT / "build/sanitized/manual"
 
 
