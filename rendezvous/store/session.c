@@ -266,10 +266,19 @@ static enum refusal check_first_bytes(struct session *session, struct span input
     return session->from_other_host ? REFUSAL_OTHER_HOST : REFUSAL_NONE;
 }
 
+/* An append copies a value that a reply still holds. */
+static size_t copied_by(const struct store_table *table, struct request request)
+{
+    const struct value *value = request.query == QUERY_APPEND && request.complete
+                                    ? table_get(table, request_take_string(&request))
+                                    : NULL;
+    return value && value->references > 1 ? value->length : 0;
+}
+
 static bool fits(const struct session *session, const struct request *request)
 {
     const struct store_table *table = session->table;
-    size_t used = table->used - session->counted;
+    size_t used = table->used - session->counted + copied_by(table, *request);
     if (handlers[request->query].stores)
         return used + request->size + (request->strings * TABLE_KEY_COST) <= session->memory_limit;
     /* Clients that never read their long replies must leave room for the ranks' keys. */

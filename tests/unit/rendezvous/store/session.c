@@ -154,6 +154,22 @@ TEST(a_value_that_many_read_is_held_once_and_stays_as_it_was_asked_for)
     close_all(all, COUNT_OF(all));
 }
 
+TEST(the_copies_that_appends_make_count_towards_the_limit)
+{
+    static struct session all[10];
+    AUTO_FREE char *value = filled(4 * MIB, 'x');
+    table_open(&table);
+    for (size_t i = 0; i < COUNT_OF(all); i++)
+        join(&all[i], 11 * MIB);
+    ask(&all[0], QUERY_SET, "ss", "key", value);
+    for (size_t i = 1; !all[0].refusal; i++) {
+        ask(&all[i], QUERY_GET, "s", "key");
+        ask(&all[0], QUERY_APPEND, "ss", "key", "more");
+    }
+    ck_assert_uint_le(table.used, 11 * MIB);
+    close_all(all, COUNT_OF(all));
+}
+
 TEST(a_full_store_refuses_only_what_would_add_to_it)
 {
     struct session all[2];
