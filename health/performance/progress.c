@@ -3,15 +3,32 @@
 #define SHORTEST_STALL 10
 #define STEPS_IN_A_STALL 5
 #define POINT_INTERVAL 0.9
+#define SECONDS_FOR_THE_SPEED 30
+
+static double seconds_of_steps(const struct progress *progress)
+{
+    return progress->last.steps ? progress->last.last_step - progress->last.began : 0;
+}
 
 void progress_next_attempt(struct progress *progress)
 {
     progress->earlier_steps += progress->last.steps;
     progress->earlier_intervals += progress->last.steps ? progress->last.steps - 1 : 0;
-    progress->earlier_stepping += progress->stepping;
+    progress->earlier_seconds += seconds_of_steps(progress);
     progress->last = (struct progress_reading){0};
     progress->stalled = progress->stepping = 0;
     progress->point_count = 0;
+}
+
+/* The shorter of the last two, so that a job which has slowed down is not stalled at every step. */
+static double latest_step(const struct progress *progress)
+{
+    double shortest = progress->point_count >= 3 ? INFINITY : 0;
+    for (size_t back = 1; back <= 2 && shortest > 0; back++) {
+        const struct speed_point *to = &progress->points[progress->point_count - back];
+        shortest = fmin(shortest, (to->time - to[-1].time) / (double)(to->steps - to[-1].steps));
+    }
+    return shortest;
 }
 
 /* The shortest pause that is a stall. Until its rhythm is known, a job may just have long steps. */
@@ -20,7 +37,7 @@ static double stall_limit(const struct progress *progress)
     const struct progress_reading *last = &progress->last;
     double usual = INFINITY;
     if (last->steps > 1)
-        usual = progress->stepping / (double)(last->steps - 1);
+        usual = fmax(progress->stepping / (double)(last->steps - 1), latest_step(progress));
     else if (last->kind != BY_STEPS && progress->moves > STEPS_IN_A_STALL)
         usual = (progress->moved_at - last->began - progress->stalled) / (double)progress->moves;
     return fmin(fmax(SHORTEST_STALL, STEPS_IN_A_STALL * usual),
@@ -70,8 +87,7 @@ static void note_steps(struct progress *progress, const struct progress_reading 
     struct speed_point *points = progress->points;
     if (!last->steps)
         points[progress->point_count++] = from;
-    if (progress->point_count &&
-        reading->last_step < points[progress->point_count - 1].time + POINT_INTERVAL)
+    if (reading->last_step < points[progress->point_count - 1].time + POINT_INTERVAL)
         return;
     if (progress->point_count == SPEED_POINTS)
         memmove(points, points + 1, --progress->point_count * sizeof *points);
@@ -89,9 +105,7 @@ void progress_note(struct progress *progress, const struct progress_reading *rea
     }
     if (!last->kind || reading->events == last->events)
         return;
-    double stall = progress_stalled_for(progress, now);
-    progress->stalled += stall;
-    progress->point_count = stall > 0 ? 0 : progress->point_count;
+    progress->stalled += progress_stalled_for(progress, now);
     progress->moved_at = now;
     if (now >= progress->counted_at + POINT_INTERVAL) {
         progress->counted_at = now;
@@ -115,7 +129,7 @@ int64_t progress_steps(const struct progress *progress)
 double progress_mean_speed(const struct progress *progress)
 {
     int64_t steps = progress->last.steps;
-    double seconds = progress->earlier_stepping + progress->stepping;
+    double seconds = progress->earlier_seconds + seconds_of_steps(progress);
     return seconds > 0 ? (double)(progress->earlier_intervals + (steps ? steps - 1 : 0)) / seconds
                        : -1;
 }
@@ -129,12 +143,15 @@ static bool has_stopped_stepping(const struct progress *progress, double now)
 double progress_speed_now(const struct progress *progress, double now)
 {
     const struct progress_reading *last = &progress->last;
-    const struct speed_point *oldest = &progress->points[0];
     if (has_stopped_stepping(progress, now))
         return 0;
-    return progress->point_count && last->last_step > oldest->time
-               ? (double)(last->steps - oldest->steps) / (last->last_step - oldest->time)
-               : progress_mean_speed(progress);
+    double speed = -1;
+    for (size_t i = progress->point_count; i-- > 0;) {
+        double seconds = last->last_step - progress->points[i].time;
+        if (seconds > 0 && (speed < 0 || seconds <= SECONDS_FOR_THE_SPEED))
+            speed = (double)(last->steps - progress->points[i].steps) / seconds;
+    }
+    return speed;
 }
 
 size_t progress_plot(const struct progress *progress, double now, double *speeds, double *interval)

@@ -36,7 +36,7 @@ struct progress {
 
     /* The attempts before it. */
     int64_t earlier_steps, earlier_intervals;
-    double earlier_stepping;
+    double earlier_seconds; /* from the first step of each to its last */
 
     /* The steps in each interval since the job's first. */
     double plot[PLOT_COLUMNS];
@@ -48,7 +48,7 @@ void progress_note(struct progress *progress, const struct progress_reading *rea
 int64_t progress_steps(const struct progress *progress);
 /* For how long it has been stalled at this moment, or 0. */
 double progress_stalled_for(const struct progress *progress, double now);
-/* Steps a second: of about the last half minute, and of all training. -1 before two steps. */
+/* Steps a second: of about the last half minute, and of all attempts. -1 before two steps. */
 double progress_speed_now(const struct progress *progress, double now);
 double progress_mean_speed(const struct progress *progress);
 /* Fills `speeds` with those of equal intervals up to `now`, and gives their number. A `now` of 0

@@ -27,24 +27,26 @@ static void add_job(struct table *table, const struct record *job, const char *n
     table_add(table, "%s",
               show_span((end > 0 ? end : now) - fmax(job->created, job->started)).text);
     table_add(table, "%s%s", end > 0 ? show_span(now - end).text : "-", end > 0 ? " ago" : "");
-    table_add(table, "%s", job->speed >= 0 ? show_speed(job->speed).text : "-");
+    table_add(table, "%s",
+              job->speed >= 0 && job->last_seen == 0 ? show_speed(job->speed).text : "-");
     table_add(table, "%s", "");
 }
 
-/* Its restarts, and what it waits for or why it failed. With little room, only the error itself. */
+/* What matters most comes first, since the end may be cut. */
 static char *make_remark(const struct record *job, size_t room)
 {
     const struct strv *cut_off = &job->cut_off.commands;
     AUTO_TEXT struct text remark = {0};
     AUTO_FREE char *error = show_error(job->state == JOB_FAILED ? job->cause.message : "");
-    if (job->attempts > 1)
-        text_printf(&remark, "%d restart%s", job->attempts - 1, plural((size_t)job->attempts - 1));
     if (record_is_live(job) && *job->waits_for)
         text_item(&remark, "; ", "waits for %s", job->waits_for);
-    if (*error && job->cause.rank >= 0 && room >= ROOM_WANTED)
+    if (*error && job->cause.rank >= 0 && room >= 2UL * ROOM_WANTED)
         text_item(&remark, "; ", "rank %d: %s", job->cause.rank, error);
     else if (*error)
         text_item(&remark, "; ", "%s", error);
+    if (job->attempts > 1)
+        text_item(&remark, "; ", "%d restart%s", job->attempts - 1,
+                  plural((size_t)job->attempts - 1));
     if (cut_off->count)
         text_item(&remark, "; ", "cut off: %.40s", cut_off->items[0]);
     if (cut_off->count > 1)
@@ -52,18 +54,31 @@ static char *make_remark(const struct record *job, size_t room)
     return line_make(text_get(&remark));
 }
 
-/* The remark gets what the command leaves, and at least two thirds. */
-static char *make_last_cell(const struct record *job, const struct differences *commands,
+static bool has_own_name(const struct records *jobs, const struct record *job)
+{
+    for (const struct record *other = jobs->items; other < jobs->items + jobs->count; other++)
+        if (other != job && strcmp(other->name, job->name) == 0)
+            return false;
+    return *job->name;
+}
+
+/* The remark gets up to two thirds; with little room all, if a name tells the job apart. */
+static char *make_last_cell(const struct records *jobs, const struct differences *commands,
                             size_t row, size_t room)
 {
+    const struct record *job = &jobs->items[row];
     AUTO_FREE char *remark = make_remark(job, room);
     size_t wanted = *remark ? line_columns(remark) + strlen(" ()") : 0;
     size_t least = room / 3 > LEAST_COMMAND ? room / 3 : LEAST_COMMAND;
+    bool is_left_out =
+        *remark && room < wanted + least && room < ROOM_WANTED && has_own_name(jobs, job);
     AUTO_FREE char *command =
-        differences_fit(commands, row, room > wanted + least ? room - wanted : least);
-    size_t used = line_columns(command) + strlen(" ()");
+        is_left_out ? xstrdup("")
+                    : differences_fit(commands, row, room > wanted + least ? room - wanted : least);
+    size_t used = line_columns(command) + strlen(is_left_out ? "()" : " ()");
     AUTO_FREE char *fitting = line_cut(remark, room > used ? room - used : 0, true);
-    return *remark ? xformat("%s (%s)", command, fitting) : xstrdup(command);
+    return *remark ? xformat("%s%s(%s)", command, is_left_out ? "" : " ", fitting)
+                   : xstrdup(command);
 }
 
 void ps_jobs_print(struct text *text, const struct records *jobs, size_t width)
@@ -96,7 +111,7 @@ void ps_jobs_print(struct text *text, const struct records *jobs, size_t width)
     for (size_t i = 0; i < jobs->count; i++) {
         char **cell = &table.cells.items[((i + 1) * COLUMN_COUNT) + COMMAND];
         free(*cell);
-        *cell = make_last_cell(&jobs->items[i], &commands, i, room);
+        *cell = make_last_cell(jobs, &commands, i, room);
     }
     table_print(text, &table, width);
 }

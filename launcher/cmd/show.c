@@ -19,14 +19,10 @@ int command_show(const struct config *config, struct error *err)
     json_auto_t *fresh = record_is_live(&record) ? control_ask_quickly(&record, "show") : NULL;
     json_auto_t *job = show_to_json(&record);
     double now = clock_read(CLOCK_REALTIME);
-    bool is_fresh = json_object_get(fresh, "time") != NULL;
-    if (is_fresh)
+    if (json_object_get(fresh, "time")) {
         json_object_update_existing(job, fresh);
-    json_object_set_new(job, "measured_at",
-                        encode_rounded(is_fresh           ? now
-                                       : record.ended > 0 ? record.ended
-                                                          : record.written,
-                                       3));
+        json_object_set_new(job, "measured_at", encode_rounded(now, 3));
+    }
     AUTO_FREE char *text = config->check.json
                                ? encode_document(job)
                                : show_screen(job, terminal_columns(config->env, 80), now);

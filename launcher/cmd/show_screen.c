@@ -9,6 +9,8 @@
 #define LEAST_WIDTH 40
 #define LABEL 11 /* columns */
 #define PLOT_ROWS 3
+#define LEAST_TABLE 3 /* lines */
+#define LEAST_ATTEMPTS 2
 #define STALE_AFTER 5
 
 struct screen {
@@ -50,6 +52,25 @@ static size_t count_lines(const struct screen *screen)
 static bool has_ended(const json_t *job)
 {
     return field_number(job, "ended") > 0;
+}
+
+/* A job that is lost has no end, and is not live either. */
+static bool is_live(const json_t *job)
+{
+    for (int state = 0; state < JOB_STATE_COUNT; state++)
+        if (strcmp(field_text(job, "state"), job_states[state].name) == 0)
+            return job_states[state].live;
+    return false;
+}
+
+/* Whether it has made a step, a batch or a collective; only then is its garbage collection timed.
+ */
+static bool is_seen_to_train(const json_t *job)
+{
+    const json_t *performance = json_object_get(job, "performance");
+    AUTO_STRV struct strv names = decode_texts(json_object_get(performance, "not_measured"));
+    return field_int(performance, "steps") > 0 ||
+           (json_is_object(performance) && !strv_has(&names, "gc"));
 }
 
 static void add_title(struct screen *screen, const json_t *job, double now)
@@ -106,7 +127,9 @@ static void add_attempt(struct screen *screen, const json_t *job, const json_t *
     double end = field_number(has_ended(attempt) ? attempt : job,
                               has_ended(attempt) ? "ended" : "measured_at");
     AUTO_FREE char *error = describe_cause(cause);
-    const char *outcome = is_last ? "succeeded" : "ended when the set of nodes changed";
+    const char *outcome = is_last && field_int(job, "exit_code") == 0
+                              ? "succeeded"
+                              : "ended with no failure of its own";
     outcome = has_ended(attempt) ? outcome : field_text(job, "state");
     json_int_t number = field_int(attempt, "attempt");
     AUTO_FREE char *label = xformat(number < 100 ? "Attempt %lld" : "Att. %lld", number);
@@ -145,8 +168,10 @@ static void add_time(struct screen *screen, const json_t *job)
     AUTO_TEXT struct text parts = {0};
     for (int use = 0; use < TIME_USE_COUNT; use++) {
         double seconds = field_number(time, time_uses[use]);
-        /* Without the hook, nothing shows that what runs is training. */
-        bool is_known = use != TIME_TRAINING || json_is_object(json_object_get(job, "performance"));
+        bool is_known = is_seen_to_train(job) || (use != TIME_STARTING && use != TIME_TRAINING);
+        if (!is_known)
+            seconds =
+                use == TIME_TRAINING ? seconds + field_number(time, time_uses[TIME_STARTING]) : 0;
         if (seconds >= 0.5)
             text_item(&parts, ", ", "%s %s", is_known ? time_uses[use] : "running",
                       show_span(seconds).text);
@@ -199,24 +224,30 @@ static void add_steps(struct screen *screen, const json_t *job)
         return;
     text_printf(&line, "%lld", field_int(performance, "steps"));
     if (speed >= 0)
-        text_printf(&line, has_ended(job) ? ", %s a second on average" : ", now %s a second",
+        text_printf(&line,
+                    has_ended(job) ? ", %s a second on average"
+                    : is_live(job) ? ", now %s a second"
+                                   : ", last %s a second",
                     show_speed(speed).text);
     if (speed > 0 && speed < 1)
         text_printf(&line, " (%s each)", show_duration(fmin(1 / speed, 1e9)).text);
     add_lines(screen, "Steps", line.data, 1);
-    add_plot(screen, json_object_get(performance, "plot"));
 }
 
 static char *describe_verdict(const json_t *job)
 {
     const json_t *performance = json_object_get(job, "performance");
     const json_t *bottleneck = json_object_get(performance, "bottleneck");
-    if (field_number(performance, "stalled_for") > 0)
+    if (field_number(performance, "stalled_for") > 0 && is_live(job))
         return xformat(
             "It has made no progress for %s; gpulaunch stacks %s shows where its ranks are.",
             show_span(field_number(performance, "stalled_for")).text, field_text(job, "id"));
     if (json_is_object(bottleneck))
         return xformat("%s.", field_text(bottleneck, "message"));
+    if (!is_seen_to_train(job))
+        return xformat(
+            "What holds it back is not known: it has made no step, batch or collective%s.",
+            is_live(job) ? " yet" : "");
     size_t i;
     const json_t *rank;
     double data = -1;
@@ -245,7 +276,8 @@ static void add_not_measured(struct screen *screen, const json_t *job)
     AUTO_STRV struct strv names = decode_texts(json_object_get(performance, "not_measured"));
     bool has_gpus = json_array_size(json_object_get(job, "gpus")) > 0;
     /* The last two are read only once it trains. */
-    bool trained = field_number(json_object_get(job, "time"), "training") >= SECONDS_TO_JUDGE;
+    bool trained = is_seen_to_train(job) &&
+                   field_number(json_object_get(job, "time"), "training") >= SECONDS_TO_JUDGE;
     AUTO_TEXT struct text list = {0};
     for (size_t i = 0; i < (trained ? 3UL + has_gpus : 2); i++)
         if (strv_has(&names, words[i][0]))
@@ -257,7 +289,7 @@ static void add_not_measured(struct screen *screen, const json_t *job)
 
 static void add_findings(struct screen *screen, const json_t *job)
 {
-    AUTO_FREE char *forecast = show_usage_forecast(json_object_get(job, "usage"));
+    AUTO_FREE char *forecast = show_usage_forecast(json_object_get(job, "usage"), is_live(job));
     if (forecast)
         add_lines(screen, NULL, forecast, 2);
     if (json_is_object(json_object_get(job, "performance"))) {
@@ -272,7 +304,7 @@ static void add_findings(struct screen *screen, const json_t *job)
     } else if (field_int(job, "attempts") > 0) {
         AUTO_FREE char *line = xformat("Not measured%s: steps and what holds it back, since no "
                                        "rank with the hook has imported torch.",
-                                       has_ended(job) ? "" : " yet");
+                                       is_live(job) ? " yet" : "");
         add_lines(screen, NULL, line, 2);
     }
 }
@@ -293,11 +325,15 @@ char *show_screen(const json_t *job, size_t width, double now)
     const json_t *usage = json_object_get(job, "usage");
     double left = SCREEN_LINES -
                   (double)(count_lines(&screen) + count_lines(&middle) + count_lines(&findings));
+    size_t before = count_lines(&middle);
+    if (left >= PLOT_ROWS + LEAST_TABLE + LEAST_ATTEMPTS)
+        add_plot(&middle, json_object_get(json_object_get(job, "performance"), "plot"));
+    left -= (double)(count_lines(&middle) - before);
     double attempts = (double)json_array_size(json_object_get(job, "history"));
     double table = (double)show_usage_lines(usage);
     double spare = left - attempts - table;
-    table = fmin(table, fmax(3, left - fmin(attempts, 2)));
-    add_attempts(&screen, job, (size_t)fmax(2, left - table));
+    table = fmin(table, fmax(LEAST_TABLE, left - fmin(attempts, LEAST_ATTEMPTS)));
+    add_attempts(&screen, job, (size_t)fmax(LEAST_ATTEMPTS, left - table));
     text_printf(&screen.text, "%s%s", text_get(&middle.text), table > 0 && spare >= 2 ? "\n" : "");
     show_usage_table(&screen.text, usage, width, (size_t)table);
     text_printf(&screen.text, "%s%s", findings.text.length && spare >= 1 ? "\n" : "",

@@ -134,7 +134,7 @@ void show_usage_table(struct text *screen, const json_t *usage, size_t width, si
         text_printf(screen, "and %zu more, which --json lists\n", rows.count - shown);
 }
 
-char *show_usage_forecast(const json_t *usage)
+char *show_usage_forecast(const json_t *usage, bool is_live)
 {
     const json_t *first = NULL;
     AUTO_FREE int *numbers = NULL;
@@ -159,7 +159,7 @@ char *show_usage_forecast(const json_t *usage)
     struct label rate = show_size((uint64_t)fmin(60 * growth, 1e18));
     struct label limit = show_size((uint64_t)field_int(first, "memory_limit"));
     double left = field_known(first, "memory_seconds_left");
-    if (left < 0)
+    if (left < 0 || !is_live)
         return xformat("The RAM of rank%s %s was growing by %s a minute, towards the limit of %s.",
                        plural(count), who, rate.text, limit.text);
     return xformat(

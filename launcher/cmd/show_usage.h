@@ -9,4 +9,4 @@ size_t show_usage_lines(const json_t *usage);
 /* With too few `lines`, the rows that matter most are shown. */
 void show_usage_table(struct text *screen, const json_t *usage, size_t width, size_t lines);
 /* A sentence on host memory that grows towards its limit, or NULL. */
-char *show_usage_forecast(const json_t *usage);
+char *show_usage_forecast(const json_t *usage, bool is_live);

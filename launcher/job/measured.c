@@ -65,9 +65,15 @@ json_t *measured_now(const struct job *job, bool is_live)
 {
     const struct performance *performance = &job->performance;
     json_auto_t *own = json_pack("[o]", performance_usage(performance, is_live));
-    json_auto_t *found = job->shared_usage ? json_copy(job->shared_usage) : bottleneck_find(own);
+    json_auto_t *found =
+        job->shared_usage ? json_deep_copy(job->shared_usage) : bottleneck_find(own);
     if (!json_object_get(found, "ranks"))
         json_object_update(found, json_array_get(own, 0));
+    size_t i;
+    json_t *rank;
+    json_array_foreach (json_object_get(found, "ranks"), i, rank)
+        if (!is_live) /* another node may have run for longer */
+            json_object_set_new(rank, "memory_seconds_left", json_null());
     return json_pack("{so s{sO? sO? so} so}", "performance",
                      performance_to_json(performance, found, is_live), "usage", "ranks",
                      json_object_get(found, "ranks"), "gpus", json_object_get(found, "gpus"),

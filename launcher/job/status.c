@@ -54,8 +54,11 @@ static void measure(struct job *job)
     struct record *record = &job->record;
     json_decref(record->measured);
     record->measured = measured_now(job, record_is_live(record));
-    fields_add(record->measured, json_pack("{sO* sO}", "history", job->timeline.history,
-                                           "bad_nodes", job->bad_nodes));
+    fields_add(
+        record->measured,
+        json_pack("{so sO* sO}", "measured_at",
+                  encode_rounded(record->ended > 0 ? record->ended : clock_read(CLOCK_REALTIME), 3),
+                  "history", job->timeline.history, "bad_nodes", job->bad_nodes));
     record->attempts = job->attempts;
     record->speed =
         field_known(json_object_get(record->measured, "performance"), "steps_per_second");

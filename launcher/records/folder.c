@@ -255,5 +255,8 @@ int record_find(struct record *record, char *const *env, struct records *all, co
     if (typed)
         return FAIL(err, EXIT_USAGE, "you have no job '%.100s'; gpulaunch ps lists your jobs",
                     typed);
-    return FAIL(err, EXIT_USAGE, "you have no running job; gpulaunch ps lists your jobs");
+    return FAIL(err, EXIT_USAGE,
+                or_latest
+                    ? "you have no recorded job; start one, as with gpulaunch --gpus 0,1 train.py"
+                    : "you have no running job; gpulaunch ps lists your jobs");
 }

@@ -9,9 +9,10 @@ const char *const time_uses[TIME_USE_COUNT] = {
 json_t *show_to_json(const struct record *record)
 {
     static const char *const keys[] = {
-        "schema",    "exit_code", "attempts", "cause",     "id",          "name",  "state",
-        "waits_for", "command",   "folder",   "python",    "host",        "gpus",  "created",
-        "started",   "ended",     "history",  "bad_nodes", "performance", "usage", "time"};
+        "schema",      "exit_code", "attempts",    "cause",  "id",      "name",
+        "state",       "waits_for", "command",     "folder", "python",  "host",
+        "gpus",        "created",   "started",     "ended",  "history", "bad_nodes",
+        "performance", "usage",     "measured_at", "time"};
     /* Earlier releases hid fewer secrets in a record. */
     AUTO_STRV struct strv command = secret_hide_in_words(record->command.items);
     struct record copy = *record;
@@ -22,6 +23,8 @@ json_t *show_to_json(const struct record *record)
                                      record->ended > 0 ? record->ended - record->created : -1, 3)));
     for (int use = 0; use < TIME_USE_COUNT; use++)
         json_object_set_new(json_object_get(stored, "time"), time_uses[use], json_null());
+    json_object_set_new(stored, "measured_at",
+                        encode_rounded(record->ended > 0 ? record->ended : record->written, 3));
     json_object_update(stored, record->measured);
     json_t *job = json_object();
     for (size_t i = 0; i < COUNT_OF(keys); i++) {

@@ -78,7 +78,9 @@ static void add_work(struct performance *performance, const struct rank_state *s
     if (state->collectives > 0 && state->collectives < INT64_MAX / 4)
         rank->collectives = state->collectives;
     rank->measures[COUNTER_DATA] = sum->batches > 0;
-    rank->measures[COUNTER_GC] = performance->uses_torch = true;
+    /* With no sign of training, the host may just be importing or preparing. */
+    rank->measures[COUNTER_GC] = sum->steps > 0 || sum->batches > 0 || rank->collectives > 0;
+    performance->uses_torch = true;
     performance->has_optimizer |= now->has_optimizer;
 }
 
@@ -92,6 +94,9 @@ static bool take_work(struct performance *performance, struct rank_watch *watch)
             i < children->count ? &children->states[i] : &watch->states[i - children->count];
         if (state->work.heard_at == state->work_added.heard_at)
             continue;
+        const struct work *own = &watch->states[state->local].work_added;
+        if (!state->work_added.pid && own->pid == state->work.pid) /* it has become a child */
+            state->work_added = *own;
         bool is_twice = false;
         for (size_t j = 0; !state->is_child && j < children->count; j++)
             is_twice |= children->states[j].work.pid == state->work.pid;
@@ -225,8 +230,7 @@ static void sample_rank(const struct performance *performance, struct rank_perfo
                                [BY_STEPS] = (double)progress_steps(&performance->progress)};
     sample->progress = progress[kind];
     sample->time = now;
-    /* With no sign of training, the host may just be importing or preparing. */
-    if (kind && state->work.pid) {
+    if (rank->measures[COUNTER_GC] && state->work.pid) {
         read_cpu_wait(rank, &state->work);
         sample->seconds[COUNTER_DATA] = rank->work.data;
         sample->seconds[COUNTER_EPOCH_STARTS] = rank->work.epoch_starts;

@@ -21,6 +21,16 @@ class Plain(torch.optim.Optimizer):
             parameter.sub_(0.1 * parameter.grad)
 
 
+class Imported(torch.optim.Optimizer):
+    """The same, as if from a library."""
+
+    __module__ = "stage"
+    step = Plain.step
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+
 def train(kind, compiled):
     torch.manual_seed(0)
     torch._dynamo.reset()
@@ -58,7 +68,7 @@ def train(kind, compiled):
 counted = {}
 results = {
     f"{kind.__name__} {compiled}": train(kind, compiled)
-    for kind in (torch.optim.Adam, Plain)
+    for kind in (torch.optim.Adam, Imported, Plain)
     for compiled in ("model", "optimizer", "iteration")
 }
 note(sys.argv[1], {"results": results, "counted": counted})

@@ -27,8 +27,10 @@ LOOPS = {
     "a new optimizer for each fold": "for _ in range(3):\n o = sgd()\n for i in range(4): backward(); o.step()",
     "a scheduler": "o = sgd(); s = torch.optim.lr_scheduler.StepLR(o, 2)\nfor i in range(12): o.step(); s.step()",
     "a closure": "o = torch.optim.LBFGS(model.parameters())\nfor i in range(12): o.step(lambda: backward() or 1.0)",
-    "a subclass": "sgd()\nclass Own(torch.optim.SGD):\n def step(self): super().step(); super().step()\n"
+    "a subclass": "sgd()\nclass Own(torch.optim.SGD):\n def step(self): super().step()\n"
     "o = Own(model.parameters(), lr=1)\nfor i in range(12): o.step()",
+    "the script's own, under the profiler": "class Own(torch.optim.Optimizer):\n def step(self): pass\n"
+    "o = Own(model.parameters(), {})\nwith torch.profiler.profile(with_stack=True):\n for i in range(12): o.step()",
     "a copy": "import copy; o = copy.deepcopy(sgd())\nfor i in range(12): o.step()",
     "amp, which skips some": "o = sgd()\n"
     "s = torch.amp.GradScaler('cpu') if hasattr(torch.amp, 'GradScaler') else torch.cuda.amp.GradScaler(enabled=False)\n"
@@ -58,6 +60,40 @@ def test_lightning_that_starts_its_own_ranks(lab):
     lab.launch("exec", "--report=report.json", *command).ends(0)
     assert lab.report["performance"]["steps"] == lab.read("steps") > 10
     assert [rank["rank"] for rank in lab.report["usage"]["ranks"]] == [0, 1]
+
+
+def test_steps_before_a_process_starts_further_ranks_count_once(lab):
+    body = """
+o = sgd()
+if not RANK:
+    for i in range(5): o.step()
+    while not os.path.exists("seen"): time.sleep(0.01)
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="29511")
+    child = subprocess.Popen([sys.executable, *sys.argv], env=dict(os.environ, RANK="1", LOCAL_RANK="1"))
+torch.distributed.init_process_group("gloo")
+for i in range(7): o.step()
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
+RANK or child.wait()
+"""
+    job = lab.launch("exec", "--report=report.json", sys.executable, lab.script(PRELUDE + body))
+    wait_until(lambda: any(records(lab).glob("*.json")))
+    wait_until(lambda: (show(lab)["performance"] or {}).get("steps") == 5)
+    lab.tell("seen")
+    job.ends(0)
+    assert lab.report["performance"]["steps"] == 12
+
+
+def test_a_pickled_optimizer_of_the_scripts_own_loads_without_gpulaunch(lab):
+    body = """
+import cloudpickle
+class Own(torch.optim.Optimizer):
+    def step(self): print("stepped")
+open("saved", "wb").write(cloudpickle.dumps(Own(model.parameters(), {})))
+"""
+    lab.ranks(1, PRELUDE + body, "--python", FRAMEWORKS).ends(0)
+    load = "import pickle; pickle.load(open('saved', 'rb')).step()"
+    assert lab.spawn(FRAMEWORKS, "-c", load).ends(0).out == "stepped\n"
 
 
 def test_a_shell_script_that_trains_twice_under_torchrun(lab):
@@ -91,12 +127,14 @@ def test_torch_compile_makes_the_same_graphs_and_weights(lab, release):
     for job in lab.launch(*options, "on"), lab.launch("--no-hook", *options, "off"):
         job.ends(0, alone=False)
     assert lab.read("on")["results"] == lab.read("off")["results"]
-    assert list(lab.read("on")["counted"].values()) == [7] * 6
+    assert list(lab.read("on")["counted"].values()) == [7] * 9
 
 
 def test_what_was_not_measured_is_said(lab):
     lab.ranks(1, "import torch", "--python", sys.executable).ends(0)
     assert lab.report["performance"]["steps"] is None
+    assert "gc" in lab.report["performance"]["not_measured"]
+    assert ": running" in sentences(lab) and "holds it back is not known" in sentences(lab)
     assert "steps (no torch optimizer was seen), waiting for data (no DataLoader" in sentences(lab)
 
 

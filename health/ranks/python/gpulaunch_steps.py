@@ -35,6 +35,7 @@ class Work:
 work = Work()
 is_compiling: Callable[[], bool] = bool
 traced_step: object  # see TRACED_STEP
+traced_own_step: object
 
 
 def note_step(optimizer: object) -> None:
@@ -51,10 +52,19 @@ def note_step(optimizer: object) -> None:
         work.thread, work.native_thread = get_ident(), get_native_id()
 
 
+def note_own_step(optimizer: object) -> None:
+    steps = [vars(kind).get("step") for kind in type(optimizer).__mro__]
+    if not any(map(hasattr, steps, itertools.repeat("gpulaunch_counts"))):
+        note_step(optimizer)
+
+
 # A counter in compiled code would be recompiled at every step. But after each run of a graph,
 # TorchDynamo repeats a store with no guard, and so calls this setter. From torch 2.4 on it does so
 # for a global of another module, and before that for an attribute.
-TRACED_STEP = {"traced_step": property(fset=lambda _, optimizer: note_step(optimizer))}
+TRACED_STEP = {
+    "traced_step": property(fset=lambda _, optimizer: note_step(optimizer)),
+    "traced_own_step": property(fset=lambda _, optimizer: note_own_step(optimizer)),
+}
 with_traced_step: Any = None
 
 
@@ -92,6 +102,23 @@ def count_steps(owner: type, name: str = "step", optimizer_at: int = 0) -> None:
         setattr(owner, name, counting(function, optimizer_at))
 
 
+@functools.lru_cache(None)
+def count_own_steps(optimizer_class: Any) -> None:
+    """A class that cannot be imported is pickled with its methods, so it must hold none of ours.
+    torch calls this method of the base class after each step. Its profiler reads `self` there."""
+
+    def _optimizer_step_code(self: object) -> None:
+        global traced_own_step
+        if not is_compiling():
+            note_own_step(self)
+        elif with_traced_step is None:
+            traced_own_step = self
+        else:
+            with_traced_step.traced_own_step = self
+
+    optimizer_class._optimizer_step_code = _optimizer_step_code
+
+
 def patch_optimizer(optimizer_class: Any) -> None:
     """torch calls this method when an optimizer is made or loaded, to wrap its step for the
     profiler. Ours must be inside that wrapper, which TorchDynamo removes up to torch 2.2."""
@@ -102,7 +129,11 @@ def patch_optimizer(optimizer_class: Any) -> None:
     @functools.wraps(original)
     def prepare(self: object) -> Any:
         if not is_compiling():
-            count_steps(type(self))
+            kind = type(self)
+            if kind.__module__ in ("__main__", "__mp_main__") or "<locals>" in kind.__qualname__:
+                count_own_steps(optimizer_class)
+            else:
+                count_steps(kind)
             work.stepped.add(id(self))
         return original(self)
 
@@ -150,8 +181,9 @@ def patch_dynamo(eval_frame: Any) -> None:
         with_traced_step = type("WithTracedStep", (), TRACED_STEP)()
     else:
         sys.modules[__name__].__class__ = type("WithTracedStep", (ModuleType,), TRACED_STEP)
-    functions: Any = [note_step, counting, count_steps, patch_optimizer, timing]
-    for function in [*functions, TRACED_STEP["traced_step"].fset]:
+    functions: Any = [note_step, note_own_step, counting, count_steps, patch_optimizer, timing]
+    functions += [count_own_steps.__wrapped__, *(setter.fset for setter in TRACED_STEP.values())]
+    for function in functions:
         for code in (function.__code__, *function.__code__.co_consts):
             if isinstance(code, CodeType):
                 eval_frame.skip_code(code)

@@ -138,7 +138,7 @@ def test_the_time_limit_ends_a_job_gracefully_and_for_good(lab):
     job = lab.launch(*options, "--no-python", "sh", "-c", save).ends(124)
     assert job.out == "saved\n" and "--time-limit ended the job after 1 s" in job.err
     assert (lab.report["cause"]["kind"], lab.report["attempts"]) == ("time-limit", 1)
-    assert "failed: time-limit, exit code 124" in run(lab, 0, "ps").out
+    assert "(--time-limit ended the job after 1 s)" in run(lab, 0, "ps").out
     lab.launch("--time-limit", "1h", "--no-python", "true").ends(0)
 
 
@@ -253,7 +253,7 @@ def test_records_of_every_release_stay_readable_and_ours_has_their_fields(lab):
             job[key] == record[key] for key in ("name", "state", "gpus", "exit_code", "cause")
         )
     assert re.search(
-        r"baseline +failed: rank 1, exit code 3 +1,2 on gpu-server", run(lab, 0, "ps").out
+        r"baseline +failed +1,2 on gpu-server .*rank 1: exited with code 3", run(lab, 0, "ps").out
     )
 
 

@@ -19,7 +19,6 @@ def test_attempts_and_time_are_the_same_in_the_report(lab):
     before = time.time()
     job = lab.ranks(2, body, "--max-restarts=2", "--name=base").ends(0)
     shown, report = show(lab), lab.report
-    assert shown.pop("measured_at") == shown["ended"]
     assert shown == {key: report[key] for key in shown}
     assert (shown["command"], shown["folder"]) == (["train.py"], str(lab.path))
     assert shown["python"] == str(lab.python) and shown["performance"] is None
@@ -115,12 +114,21 @@ def test_a_sweep_takes_a_line_for_each_job_at_80_columns(lab):
     script = lab.script("assert 'lr2' not in sys.argv[2], 'loss is nan'", "tools/job.py")
     for rate in 1, 2, 3:
         config = f"configs/resnet/resnet50_8xb32_imagenet_lr{rate}_cosine.py"
-        lab.launch(f"--name=resnet50-imagenet-{rate}", script, "--config", config, "--amp").wait()
+        lab.launch("--name=sweep", script, "--config", config, "--amp").wait()
     lines = run(lab, 0, "ps", env={"COLUMNS": 80}).out.partition("\nJOB")[2].splitlines()[1:]
     assert len(lines) == 3 and max(map(len, lines)) <= 80
     for rate, line in zip((3, 2, 1), lines, strict=True):
-        assert f"lr{rate}" in line and f"net-{rate}" in line, lines
+        assert f"lr{rate}" in line, lines
     assert "(AssertionError: l" in lines[1]
+
+
+def test_a_named_job_with_restarts_keeps_room_for_its_error(lab, node):
+    script = lab.script("raise ValueError('shard 17 is empty')")
+    options = ("--gpus=0,2", "--no-check", "--max-restarts=1", "--name=resnet50-sweep-lr0.01")
+    lab.launch(*options, script, "--config=configs/resnet50_lr0.01.yaml").ends(1)
+    assert "(ValueError: shard 17" in run(lab, 0, "ps", env={"COLUMNS": 80}).out
+    wide = run(lab, 0, "ps").out
+    assert "lr0.01.yaml (rank " in wide and "shard 17 is empty; 1 restart)" in wide
 
 
 @pytest.mark.torch

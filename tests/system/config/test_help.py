@@ -20,7 +20,7 @@ def test_help_fits_one_screen(lab, word):
     lines = lab.launch(word).ends(0).out.splitlines()
     assert len(lines) < 24 and max(map(len, lines)) < 80
     assert "gpulaunch --gpus 1,2,3" in lines[3] and "--help-all" in lines[-1]
-    assert [line.split()[0] for line in lines[-8:-1]] == COMMANDS[1:-1]
+    assert [line.split()[0] for line in lines[-9:-1]] == COMMANDS[1:-1]
 
 
 def test_help_all_has_the_options_of_every_command(lab):

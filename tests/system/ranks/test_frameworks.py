@@ -18,7 +18,9 @@ def assert_learnt(lab, ranks):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["fsdp", "lightning", "accelerate"])
+@pytest.mark.parametrize(
+    "name", ["fsdp", "lightning", pytest.param("accelerate", marks=pytest.mark.slow)]
+)
 def test_on_two_ranks(lab, name):
     lab.launch(
         "--nproc-per-node",

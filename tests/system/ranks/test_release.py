@@ -57,6 +57,7 @@ def test_our_store_answers_as_pytorchs_does(lab):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_pytorchs_own_store(lab):
     job = train(lab, "--nproc-per-node", 2, "--store", "torch", "--verbose").ends(0)
     assert "serves the store itself" not in job.err and lab.read("weight1") == 0.5

@@ -14,11 +14,12 @@ static void pass(struct run *run, int seconds, double step)
     struct progress_reading *reading = &run->reading;
     while (seconds-- > 0) {
         run->now += 1;
-        for (; step > 0 && run->next_step <= run->now; run->next_step += step) {
+        while (step > 0 && run->next_step <= run->now) {
             reading->began = reading->steps ? reading->began : run->next_step;
             reading->kind = BY_STEPS;
             reading->events = ++reading->steps;
             reading->last_step = run->next_step;
+            run->next_step += step;
         }
         run->next_step = step > 0 ? run->next_step : run->now;
         progress_note(&run->progress, reading, run->now);
@@ -43,7 +44,7 @@ TABLE_TEST(a_steady_job_has_a_flat_plot_and_no_stall, steps)
         ck_assert_double_eq_tol(speeds[i], speed, speed / 1000);
 }
 
-TEST(a_stall_shows_at_once_and_is_no_part_of_the_speed)
+TEST(a_stall_shows_at_once_and_lowers_only_the_mean_afterwards)
 {
     struct run run = {.now = 100, .next_step = 100};
     pass(&run, 100, 0.1);
@@ -58,7 +59,7 @@ TEST(a_stall_shows_at_once_and_is_no_part_of_the_speed)
     pass(&run, 5, 0.1);
     ck_assert_double_eq_tol(run.progress.stalled, 100, 1.5);
     ck_assert_double_eq_tol(progress_speed_now(&run.progress, run.now), 10, 0.1);
-    ck_assert_double_eq_tol(progress_mean_speed(&run.progress), 10, 0.2);
+    ck_assert_double_eq_tol(progress_mean_speed(&run.progress), 5.1, 0.1);
 }
 
 TEST(the_speed_follows_a_slowdown)
@@ -67,6 +68,9 @@ TEST(the_speed_follows_a_slowdown)
     pass(&run, 3600, 0.1);
     pass(&run, 40, 0.25);
     ck_assert_double_eq_tol(progress_speed_now(&run.progress, run.now), 4, 0.01);
+    pass(&run, 200, 12);
+    ck_assert_double_eq_tol(progress_speed_now(&run.progress, run.now), 1.0 / 12, 0.001);
+    ck_assert_double_le(run.progress.stalled, 2 * 12);
 }
 
 TEST(attempts_add_up_and_the_time_between_them_is_a_gap)
