@@ -39,6 +39,7 @@ class Importer:
         self.sources: dict[str, bytes] = {}
         self.searching: set[tuple[int, str]] = set()
         self.unseen: set[str] = set()  # whose loaders we could not follow
+        self.has_torch = False
         # Read now: by the time they are needed, the folder may have stalled or been cleaned.
         for name in MODULES:
             with open(f"{HERE}/gpulaunch_{name}.py", "rb") as file:
@@ -60,6 +61,10 @@ class Importer:
         search = (_thread.get_ident(), name)
         if name not in PATCHED or search in self.searching or self not in sys.meta_path:
             return None
+        if name.partition(".")[0] == "torch" and not self.has_torch:
+            self.has_torch = True
+            if name != "torch":  # a finder before ours has loaded it
+                self.unseen.add("torch")
         self.searching.add(search)
         try:
             finders: Any = sys.meta_path[sys.meta_path.index(self) + 1 :]
