@@ -2,7 +2,8 @@
 
 /* So that a crash loop does not fill the record. The first attempt and the last ones stay. */
 #define MOST_ATTEMPTS 100
-#define LONGEST_HISTORY 200000
+#define WHOLE_CAUSES 5 /* of the last attempts, besides that of the first */
+#define LONGEST_LINE 300
 
 void timeline_enter(struct timeline *timeline, enum time_use use)
 {
@@ -46,6 +47,14 @@ static json_t *last_attempt(const struct timeline *timeline)
     return json_array_get(timeline->history, json_array_size(timeline->history) - 1);
 }
 
+static void shorten_cause(json_t *cause)
+{
+    const char *message = field_text(cause, "message");
+    AUTO_FREE char *line =
+        xformat("%.*s", (int)fmin(LONGEST_LINE, (double)strcspn(message, "\n")), message);
+    fields_add(cause, json_pack("{so sn}", "message", encode_text(line), "exception"));
+}
+
 void timeline_end_attempt(struct timeline *timeline, const struct progress *progress,
                           double trains_since, json_t *cause)
 {
@@ -54,9 +63,10 @@ void timeline_end_attempt(struct timeline *timeline, const struct progress *prog
     fields_add(last_attempt(timeline),
                json_pack("{so so}", "ended", encode_rounded(clock_read(CLOCK_REALTIME), 3), "cause",
                          cause));
-    while (json_array_size(history) > MOST_ATTEMPTS ||
-           (json_array_size(history) > 2 &&
-            json_dumpb(history, NULL, 0, JSON_COMPACT) > LONGEST_HISTORY))
+    size_t count = json_array_size(history);
+    if (count > WHOLE_CAUSES + 1)
+        shorten_cause(json_object_get(json_array_get(history, count - WHOLE_CAUSES - 1), "cause"));
+    if (count > MOST_ATTEMPTS)
         json_array_remove(history, 1);
 }
 

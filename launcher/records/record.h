@@ -47,8 +47,8 @@ struct record {
     struct cut_off cut_off;
     int attempts; /* -1 in a record of an earlier release */
     double speed; /* steps a second, or -1 */
-    json_t
-        *measured; /* fields of launcher/records/show.h, or NULL; lists of records leave it out */
+    /* Fields of launcher/records/show.h. NULL in a list of records. */
+    json_t *measured;
 
     /* Not stored in the file, but set when it is read. */
     double written;
@@ -59,8 +59,7 @@ struct record {
 json_t *record_to_json(const struct record *record);
 /* False if it is not a record. */
 bool record_from_json(struct record *record, const json_t *object);
-/* Removes "measured" from a record's text. It is most of the text, and so of the time to parse it.
- */
+/* Removes "measured" from a record's text, since it takes most of the time to parse. */
 void record_shorten(char *text);
 bool record_is_live(const struct record *record);
 /* "job 1a2b3c4d (name)". */

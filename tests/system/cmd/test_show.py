@@ -37,7 +37,10 @@ def test_attempts_and_time_are_the_same_in_the_report(lab):
 
 def test_a_crash_loop_keeps_its_first_and_last_attempts(lab):
     lab.launch("--max-restarts=104", "--no-python", "false").ends(1)
-    assert [attempt["attempt"] for attempt in show(lab)["history"]] == [0, *range(6, 105)]
+    history = show(lab)["history"]
+    assert [attempt["attempt"] for attempt in history] == [0, *range(6, 105)]
+    whole = [attempt["attempt"] for attempt in history if "\n" in attempt["cause"]["message"]]
+    assert whole == [0, *range(100, 105)]
     assert "before these" in screen(lab) and "Attempt 104" in screen(lab).replace("Att.", "Attempt")
 
 

@@ -73,8 +73,10 @@ def test_memory_and_descriptors_stay_flat_over_restarts(release, lab, node, gpus
     pause(late)
     memory, descriptors, threads = after = usage(lab)
     print(f"kB, descriptors, threads: {before} at restart {early}, {after} at {late}")
+    history = 4 * (min(late, 100) - min(early, 100))  # kB; it keeps up to 100 attempts
+    assert memory <= before[0] + 128 + history
     # A few descriptors come and go: the hook's connections, a file of /proc.
-    assert memory <= before[0] + 128 and descriptors <= before[1] + 4 and threads <= before[2]
+    assert descriptors <= before[1] + 4 and threads <= before[2]
     lab.tell(f"go{late}")
     job.ends(0)
 
