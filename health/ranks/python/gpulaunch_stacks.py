@@ -43,7 +43,11 @@ def of_threads() -> dict[int, list[Place]]:
     finally:
         if collects:
             gc.enable()
-    return {thread: places_of(frame) for thread, frame in frames.items()}
+    found = {thread: places_of(frame) for thread, frame in frames.items()}
+    # It holds this frame too. That cycle would keep the script's tensors and process groups until a
+    # collection, and one in a forked child hangs or crashes in a group's destructor.
+    frames.clear()
+    return found
 
 
 def places_of(frame: FrameType | None) -> list[Place]:

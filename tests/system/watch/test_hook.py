@@ -175,6 +175,27 @@ def test_the_variable_that_nothing_reads_is_passed_on_and_explained(lab):
 
 
 @pytest.mark.torch
+def test_taking_a_stack_keeps_none_of_the_scripts_objects_alive(lab):
+    body = """
+        import gc, weakref
+        gc.disable()
+        def step():
+            tensor = torch.ones(1)
+            note("rank0")
+            wait_for("go")
+            return weakref.ref(tensor)
+        freed = step()
+        while freed() is not None:
+            time.sleep(0.01)
+    """
+    job = lab.torch_ranks(1, body)
+    lab.rank_pids(1)
+    assert "in step" in lab.launch("stacks").ends(0, alone=False).out
+    lab.tell("go")
+    job.ends(0)
+
+
+@pytest.mark.torch
 def test_threads_forks_and_collectives_under_constant_stack_taking(lab):
     body = """
         import threading
