@@ -9,9 +9,8 @@
 
 int command_show(const struct config *config, struct error *err)
 {
-    if (config->command.count > 1)
-        return FAIL(err, EXIT_USAGE, "show takes one job, but was also given '%s'",
-                    config->command.items[1]);
+    if (command_refuse_more_jobs(config, err) < 0)
+        return -1;
     AUTO_RECORDS struct records all = {0};
     AUTO_RECORD struct record record = {0};
     if (record_find(&record, config->env, &all, config->command.items[0], true, err) < 0)

@@ -166,9 +166,10 @@ static void add_time(struct screen *screen, const json_t *job)
 {
     const json_t *time = json_object_get(job, "time");
     AUTO_TEXT struct text parts = {0};
+    bool trains = is_seen_to_train(job);
     for (int use = 0; use < TIME_USE_COUNT; use++) {
         double seconds = field_number(time, time_uses[use]);
-        bool is_known = is_seen_to_train(job) || (use != TIME_STARTING && use != TIME_TRAINING);
+        bool is_known = trains || (use != TIME_STARTING && use != TIME_TRAINING);
         if (!is_known)
             seconds =
                 use == TIME_TRAINING ? seconds + field_number(time, time_uses[TIME_STARTING]) : 0;
