@@ -2,8 +2,6 @@
 
 #include "base/file.h"
 
-#include <sched.h>
-
 #define CGROUPS "/sys/fs/cgroup"
 #define NO_LIMIT (1LL << 60) /* version 1 writes a huge number for "max" */
 
@@ -82,7 +80,7 @@ struct host_memory host_limits_memory(void)
     return memory;
 }
 
-int host_limits_cpus(void)
+int host_limits_cpus(int allowed)
 {
     static const struct {
         const char *line, *mount, *quota, *period, *before_period;
@@ -91,10 +89,7 @@ int host_limits_cpus(void)
         {":cpu,cpuacct:", CGROUPS "/cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us", ""},
         {"0::", CGROUPS, "cpu.max", "cpu.max", " "},
     };
-    cpu_set_t allowed[8];
-    double cpus = sched_getaffinity(0, sizeof allowed, allowed) == 0
-                      ? CPU_COUNT_S(sizeof allowed, allowed)
-                      : (double)sysconf(_SC_NPROCESSORS_ONLN);
+    double cpus = allowed;
     for (size_t i = 0; i < COUNT_OF(quotas); i++) {
         AUTO_FREE char *folder = find_folder(quotas[i].line, quotas[i].mount);
         for (bool more = folder; more; more = go_up(folder, quotas[i].mount)) {

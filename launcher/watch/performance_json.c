@@ -2,6 +2,7 @@
 #include "base/host.h"
 #include "base/host_limits.h"
 #include "health/performance/bottleneck.h"
+#include "launcher/gpus/numa.h"
 #include "launcher/watch/performance.h"
 
 #define FORECAST_FACTOR 100 /* how much further than it has been seen, a growth is continued */
@@ -73,6 +74,12 @@ static void add_forecast(json_t *rows, const struct performance *performance, bo
     }
 }
 
+static int count_cpus(void)
+{
+    struct cpus allowed = cpus_allowed();
+    return host_limits_cpus(cpus_count(&allowed));
+}
+
 json_t *performance_usage(const struct performance *performance, bool is_live)
 {
     json_t *gpus = json_array();
@@ -97,7 +104,7 @@ json_t *performance_usage(const struct performance *performance, bool is_live)
     int world_size =
         performance->world_size > 1 ? performance->world_size : (int)performance->count;
     return json_pack("{so so si si si}", "ranks", ranks, "gpus", gpus, "cpus",
-                     is_held_back ? host_limits_cpus() : -1, "local_ranks", (int)performance->count,
+                     is_held_back ? count_cpus() : -1, "local_ranks", (int)performance->count,
                      "world_size", world_size);
 }
 
