@@ -31,12 +31,13 @@ ALLOWED = {
     "launcher/process": "console",
     "launcher/cluster": "console config process",
     "launcher/gpus": "console config process",
+    "launcher/queue": "console config process gpus",
     "launcher/records": "console process",
     "launcher/ranks": "console config process gpus records",
     "launcher/check": "console config process cluster gpus records ranks",
     "launcher/watch": "console config process cluster gpus records ranks",
-    "launcher/job": "console config process cluster gpus records ranks check watch",
-    "launcher/cmd": "console config process cluster gpus records ranks check watch job",
+    "launcher/job": "console config process cluster gpus queue records ranks check watch",
+    "launcher/cmd": "console config process cluster gpus queue records ranks check watch job",
 }
 
 Edges = set[tuple[Path, Path]]

@@ -3,7 +3,6 @@
 #include "base/parse.h"
 #include "base/text.h"
 
-#define HIDDEN "(secret)"
 #define DIGITS "0123456789"
 #define NAME "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz_-" DIGITS
 #define END_OF_VALUE " \t\n'\";&|"
@@ -46,7 +45,7 @@ static bool is_secret(const char *name, size_t name_length, const char *value, s
                                          "accesstoken", "bearer",    "dbpass",     "sessiontoken",
                                          "wandbtoken",  "wandbkey",  "storagekey"};
     AUTO_FREE char *copy = xstrndup(value, length);
-    if (!length || starts_with(value, HIDDEN) || parse_bool(copy, &(bool){0}))
+    if (!length || starts_with(value, SECRET_HIDDEN) || parse_bool(copy, &(bool){0}))
         return false;
     for (size_t i = 0; i < COUNT_OF(always); i++)
         if (name_ends_in(name, name_length, always[i]))
@@ -110,7 +109,7 @@ static struct span secret_at(const char *at, size_t length)
 static void cut(struct text *out, const char *from, struct span secret, struct strv *found)
 {
     text_add(out, from, (size_t)(secret.start - from));
-    text_printf(out, HIDDEN);
+    text_printf(out, SECRET_HIDDEN);
     strv_addf(found, "%.*s", (int)secret.length, secret.start);
 }
 
@@ -161,7 +160,7 @@ struct strv secret_hide_in_words(char *const *words)
 
 void secret_remember(const char *value)
 {
-    if (value && strlen(value) >= SHORTEST_REMEMBERED && !strstr(HIDDEN, value) &&
+    if (value && strlen(value) >= SHORTEST_REMEMBERED && !strstr(SECRET_HIDDEN, value) &&
         !strv_has(&remembered, value))
         strv_add(&remembered, value);
 }
@@ -186,7 +185,8 @@ char *secret_hide(const char *text)
             bool inside = (at > before && isalnum((unsigned char)at[-1])) ||
                           isalnum((unsigned char)at[length]);
             text_printf(&after, "%.*s%s", (int)(at - rest), rest,
-                        inside && length < SHORTEST_INSIDE_WORDS ? remembered.items[i] : HIDDEN);
+                        inside && length < SHORTEST_INSIDE_WORDS ? remembered.items[i]
+                                                                 : SECRET_HIDDEN);
             rest = at + length;
         }
         text_printf(&after, "%s", rest);

@@ -3,6 +3,8 @@
 
 #include "base/json.h"
 
+#define SECRET_HIDDEN "(secret)"
+
 /* A copy of a command line, with "(secret)" in place of each value that is clearly a secret. */
 struct strv secret_hide_in_words(char *const *words);
 /* From now on, secret_hide hides this value (which may be NULL), or the secrets in this command

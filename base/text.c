@@ -138,6 +138,14 @@ void text_add_numbers(struct text *text, const int *numbers, size_t count)
     }
 }
 
+uint32_t text_checksum(const char *text)
+{
+    uint32_t sum = 2166136261U; /* FNV-1a */
+    for (; *text; text++)
+        sum = (uint32_t)((uint64_t)(sum ^ (unsigned char)*text) * 16777619U);
+    return sum;
+}
+
 bool starts_with(const char *text, const char *prefix)
 {
     return strncmp(text, prefix, strlen(prefix)) == 0;

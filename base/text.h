@@ -31,6 +31,9 @@ void text_add_numbers(struct text *text, const int *numbers, size_t count);
 /* Gives the length of the character at `bytes`, or 0 if it is not valid UTF-8. */
 size_t utf8_decode(const char *bytes, uint32_t *character);
 
+/* The same in every build and on every machine. It does not resist forgery. */
+uint32_t text_checksum(const char *text);
+
 bool starts_with(const char *text, const char *prefix);
 /* The last `count` lines, as a pointer into `text`. */
 const char *last_lines(const char *text, int count);

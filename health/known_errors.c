@@ -261,3 +261,8 @@ const char *known_error_xid(long long xid, const char **finding)
     }
     return "a fault that the driver reports; see dmesg and NVIDIA's Xid catalog";
 }
+
+bool known_error_xid_is_scripts(long long xid)
+{
+    return xid == 13 || xid == 31 || xid == 43 || xid == 45;
+}

@@ -88,6 +88,7 @@ static void handle_message(struct client *client, json_t *message)
     } else if (strcmp(kind, "start") == 0 && !client->start) {
         client->start = json_incref(message);
         fields_read(&client->membership, (struct field[])MEMBERSHIP_FIELDS, message);
+        client->state.last_node_rank = client->membership.node_rank;
     } else if (strcmp(kind, "end") == 0 && !client->state.over) {
         client->state.over = true;
         cause_from_json(&client->ending, json_object_get(message, "value"));
@@ -105,6 +106,7 @@ static void lose_endpoint(struct client *client, const char *why)
         xformat("%s at %s %s\nthe job cannot continue without it",
                 rdzv->is_static ? "node 0" : "the endpoint's node", endpoint, why);
     bool is_cause = !client->state.over;
+    client->state.lost_endpoint |= is_cause;
     client->state.cut_off = !rdzv->is_static && is_cause;
     give_up(client, text);
     if (is_cause)

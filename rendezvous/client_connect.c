@@ -135,6 +135,10 @@ static void handle_welcome(struct connection *connection, const json_t *welcome)
     if (restarts != rdzv->max_restarts)
         connection->notice(text, true);
     rdzv->max_restarts = restarts;
+    if (rdzv->notifies && !field_bool(welcome, "notifies"))
+        connection->notice("the endpoint's node runs --notify for the job, but was not given it; "
+                           "give it to every node",
+                           true);
 }
 
 static void stop_being_endpoint(struct connection *connection)

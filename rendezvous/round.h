@@ -89,16 +89,19 @@ void round_free(struct round *round);
 /* The current round, as one node sees it. */
 struct round_status {
     bool is_endpoint;
-    bool stopping;     /* another node's ranks have failed, or the set of nodes changes */
-    bool secondary;    /* that failure is a result of another rank's */
-    bool over;         /* the job has ended for this node */
-    bool succeeded;    /* and without a failure */
-    bool cut_off;      /* the endpoint is lost; the others may restart at any time */
-    bool interrupted;  /* a wait has failed because the round was stopped */
-    bool idle;         /* this node has said that it runs no rank */
-    bool others_run;   /* some node still runs a rank */
-    bool others_write; /* some node's ranks are saving their work */
-    bool has_result;   /* all nodes have reported */
+    bool stopping;      /* another node's ranks have failed, or the set of nodes changes */
+    bool secondary;     /* that failure is a result of another rank's */
+    bool over;          /* the job has ended for this node */
+    bool succeeded;     /* and without a failure */
+    bool cut_off;       /* the endpoint is lost; the others may restart at any time */
+    bool interrupted;   /* a wait has failed because the round was stopped */
+    bool idle;          /* this node has said that it runs no rank */
+    bool others_run;    /* some node still runs a rank */
+    bool others_write;  /* some node's ranks are saving their work */
+    bool has_result;    /* all nodes have reported */
+    bool has_joined;    /* an endpoint has accepted this node */
+    bool lost_endpoint; /* and that has ended the job */
+    int last_node_rank; /* in the last round that it was in, or 0 */
     enum next_action next_action;
     int next_restart;
 };

@@ -160,8 +160,9 @@ static void admit_peer(struct server *server, struct peer *peer, const json_t *j
     peer->local_addr = xstrndup(field_text(join, "local_addr"), 255);
     peer->link->wire.limit = WIRE_MESSAGE_MAX;
     link_send(peer->link, "welcome",
-              json_pack("{so sf sf si}", "host", encode_text(host_name()), "silence", rdzv->silence,
-                        "link_timeout", rdzv->link_timeout, "max_restarts", rdzv->max_restarts));
+              json_pack("{so sf sf si sb}", "host", encode_text(host_name()), "silence",
+                        rdzv->silence, "link_timeout", rdzv->link_timeout, "max_restarts",
+                        rdzv->max_restarts, "notifies", rdzv->notifies));
     for (size_t i = 0; i < json_array_size(server->bad_nodes); i++)
         link_send(peer->link, "bad",
                   json_pack("{sO}", "node", json_array_get(server->bad_nodes, i)));

@@ -29,6 +29,7 @@ struct rdzv_settings {
 
     /* The endpoint's values apply to the whole job. */
     int max_restarts;
+    bool notifies; /* it has --notify */
     double join_timeout;
     double last_call;
     double silence;      /* after this a link warns, or an elastic job drops the node */

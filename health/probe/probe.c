@@ -128,6 +128,8 @@ static struct probe_result check_failure(const struct gpu *gpu, const struct pro
         return (struct probe_result){.status = PROBE_NO_LIBRARY, .failure = xstrdup(error)};
     if (field_bool(rank->last_message, "wrong"))
         result.status = PROBE_WRONG_SUM;
+    else /* a wrong sum reaches all ranks */
+        result.gpu = gpu;
     struct text text = {0};
     text_printf(&text, "%s failed while %s (stage %s): ", gpu_label(gpu).text,
                 stages[rank->stage].doing, stages[rank->stage].name);
@@ -164,7 +166,9 @@ static struct probe_result check_hang(const struct probe_plan *plan,
                 show_duration(verify_timed_out ? plan->verify_timeout : plan->timeout).text,
                 verify_timed_out ? "" : " (--check-timeout)");
     add_output(&text, last);
-    return (struct probe_result){.status = PROBE_HUNG, .failure = text_take(&text)};
+    return (struct probe_result){.status = PROBE_HUNG,
+                                 .failure = text_take(&text),
+                                 .gpu = behind.count == 1 ? behind.gpus[0] : NULL};
 }
 
 static struct rank_result rank_result_from_json(const json_t *document)

@@ -3,6 +3,7 @@
 #include "base/cause.h"
 #include "base/signals.h"
 #include "base/spawn.h"
+#include "health/ranks/error_place.h"
 #include "health/ranks/hang_report.h"
 #include "health/ranks/mismatch.h"
 #include "health/ranks/places.h"
@@ -349,6 +350,17 @@ static const struct rank_state *find_cause(struct cause *cause, const struct all
     return describe_root_cause(cause, all, root, failed);
 }
 
+static bool is_repeated(const struct all_ranks *all, int64_t place)
+{
+    bool same = false;
+    for (const struct node_report *node = all->nodes; node < all->nodes + all->node_count; node++) {
+        if (node->may_differ || !node->ranks) /* a lost node has no report */
+            return false;
+        same |= node->last_error_place == place;
+    }
+    return same && place > 0;
+}
+
 json_t *failure_report(const json_t *node_reports)
 {
     static const enum role order[] = {ROLE_VICTIM, ROLE_FAILED, ROLE_STOPPED, ROLE_FINISHED};
@@ -381,6 +393,9 @@ json_t *failure_report(const json_t *node_reports)
         cause.gpu = at_fault->gpu;
     }
     json_t *answer = cause_to_json(&cause);
-    fields_add(answer, json_pack("{so sb}", "each", each, "final", final));
+    int64_t place = error_place(&cause, at_fault);
+    bool repeated = is_repeated(&all, place);
+    fields_add(answer, json_pack("{so sb sI sb}", "each", each, "final", final || repeated,
+                                 "error_place", (json_int_t)place, "repeated", repeated));
     return answer;
 }

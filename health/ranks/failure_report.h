@@ -4,5 +4,6 @@
 
 #include "base/json.h"
 
-/* Gives cause_to_json's object, with "final", and in "each" the roles of each node's ranks. */
+/* Gives cause_to_json's object, with "final", the "error_place" and whether it has "repeated", and
+ * in "each" the roles of each node's ranks. */
 json_t *failure_report(const json_t *node_reports);

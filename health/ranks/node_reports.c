@@ -7,7 +7,8 @@ const struct field node_report_fields[] = {REPORT(ranks),        REPORT(host),
                                            REPORT(signal),       REPORT(still),
                                            REPORT(limit),        REPORT(question),
                                            REPORT(without_p2p),  REPORT(store_absent),
-                                           REPORT(late_call),    {0}};
+                                           REPORT(late_call),    REPORT(last_error_place),
+                                           REPORT(may_differ),   {0}};
 
 struct all_ranks all_ranks_read(const json_t *node_reports)
 {

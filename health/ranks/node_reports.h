@@ -25,6 +25,10 @@ struct node_report {
     bool final;       /* no restart would help */
     int signal;       /* that told the launcher to stop */
     bool without_p2p; /* NCCL_P2P_DISABLE is set; read only where that matters */
+    /* For --restart-on fault: the last attempt's error_place, or 0; and whether this attempt has
+     * made progress or had a GPU fault. */
+    int64_t last_error_place;
+    bool may_differ;
     /* For a hang: seconds without progress, how many count as a hang, and an enum hang_question. */
     double still, limit;
     int question;

@@ -12,8 +12,9 @@ struct local_check {
     struct strv env;    /* as the ranks would have it */
     struct libraries libraries;
     struct probe_plan plan;
-    json_t *bad_nodes; /* the job's list; NULL for `check` */
-    json_t *summary;   /* the reports' "allreduce" object; NULL unless it has passed */
+    json_t *bad_nodes;           /* the job's list; NULL for `check` */
+    const struct gpu *failed_on; /* the one GPU that a failed all-reduce names, or NULL */
+    json_t *summary;             /* the reports' "allreduce" object; NULL unless it has passed */
 };
 
 /* The option that makes a warning fatal, or NULL. `untested`: the warning is that the all-reduce

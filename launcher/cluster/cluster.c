@@ -77,6 +77,7 @@ struct round_status cluster_state(const struct cluster *cluster)
     state.others_run &= client->connection.link != NULL;
     state.others_write &= client->connection.link != NULL;
     state.succeeded = state.over && !client->ending.kind;
+    state.has_joined = client->connection.endpoint_name != NULL;
     state.has_result = client->result != NULL;
     return state;
 }

@@ -11,6 +11,7 @@ int command_show(const struct config *config, struct error *err);
 int command_logs(const struct config *config, struct error *err);
 int command_stacks(const struct config *config, struct error *err);
 int command_stop(const struct config *config, struct error *err);
+int command_wait(const struct config *config, struct error *err);
 int command_clean(const struct config *config, struct error *err);
 
 /* For a command that takes one job. */

@@ -4,10 +4,12 @@
 #include "health/checks/checks.h"
 #include "health/ranks/py_spy.h"
 #include "launcher/cmd/commands.h"
+#include "launcher/cmd/rerun.h"
 #include "launcher/cmd/srun_tasks.h"
 #include "launcher/config/help.h"
 #include "launcher/config/options.h"
 #include "launcher/job/launch.h"
+#include "launcher/job/notify_helper.h"
 #include "rendezvous/store/server.h"
 
 #include <sys/prctl.h>
@@ -22,6 +24,7 @@ static const struct {
     {"probe", probe_helper_main},         {"software", software_helper_main},
     {"host", host_helper_main},           {"name", name_helper_main},
     {"stack", py_spy_helper_main},        {"store", store_helper_main},
+    {"notify", notify_helper_main},
 };
 
 static int command_help(const struct config *config, struct error *err)
@@ -46,6 +49,7 @@ static int (*const commands[COMMAND_COUNT])(const struct config *config, struct 
     [COMMAND_LOGS] = command_logs, [COMMAND_STACKS] = command_stacks,
     [COMMAND_STOP] = command_stop, [COMMAND_CLEAN] = command_clean,
     [COMMAND_HELP] = command_help, [COMMAND_SHOW] = command_show,
+    [COMMAND_WAIT] = command_wait,
 };
 
 /* The options that only print something. Gives whether there was one. */
@@ -64,6 +68,16 @@ static bool print_help(const struct options *options)
     return true;
 }
 
+/* Replaces the options of rerun with those of the launch that it stands for. */
+static int parse_recorded(struct options *options, struct error *err)
+{
+    AUTO_STRV struct strv args = {0};
+    int command = rerun_prepare(&args, options, err);
+    options_free(options);
+    return command < 0 ? -1
+                       : options_parse(options, (enum command)command, args.items, environ, err);
+}
+
 static int dispatch(enum command command, const char *invoked_as, char *const *args,
                     struct error *err)
 {
@@ -75,6 +89,8 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
         return 0;
     if (options.values[OPT_PRINT_COMPLETION])
         return completion_print(options.values[OPT_PRINT_COMPLETION], err);
+    if (command == COMMAND_RERUN && parse_recorded(&options, err) < 0)
+        return -1;
     if (config_read(&config, &options, invoked_as, environ, err) < 0)
         return -1;
     secret_remember(config.meeting.rdzv.secret);
@@ -86,7 +102,7 @@ static int dispatch(enum command command, const char *invoked_as, char *const *a
     if (config.meeting.role == SLURM_IDLE_TASK)
         return srun_task_wait(&config, tasks_meet);
     AUTO_CLOSE int announced = config.meeting.role ? srun_task_announce(&config) : -1;
-    return commands[command](&config, err);
+    return commands[options.command](&config, err);
 }
 
 /* The command that the first word names, or -1 if that is a script or an option. */

@@ -52,13 +52,17 @@ static struct ps_gpu read_gpu(const struct gpu_usage *usage, const struct reserv
     return row;
 }
 
-static struct records read_jobs(const struct config *config)
+/* Takes ownership of `all`. */
+static struct records order_jobs(struct records all, const struct ps_queue *queue)
 {
-    struct records all = records_read(config->env, config->sharing.all ? SIZE_MAX : RECENT_JOBS);
     struct records jobs = {0};
-    for (int live = 1; live >= 0; live--)
+    AUTO_FREE size_t *groups = xcalloc(all.count, sizeof *groups);
+    for (size_t i = 0; i < all.count; i++)
+        groups[i] = record_is_live(&all.items[i]) ? ps_queue_place(queue, all.items[i].id)
+                                                  : queue->count + 1;
+    for (size_t group = 0; group <= queue->count + 1; group++)
         for (size_t i = 0; i < all.count; i++)
-            if (record_is_live(&all.items[i]) == live)
+            if (groups[i] == group)
                 *APPEND(jobs.items, jobs.count) = all.items[i];
     free(all.items);
     for (size_t i = 0; i < jobs.count; i++) { /* earlier releases hid fewer secrets in a record */
@@ -106,7 +110,7 @@ static json_t *gpu_to_json(const struct ps_gpu *row)
                      "reservations", reservations, "processes", processes);
 }
 
-static json_t *job_to_json(const struct record *job)
+static json_t *job_to_json(const struct record *job, size_t place)
 {
     static const char *const keys[] = {
         "id",        "name",      "state",  "gpus",       "exit_code", "cause",
@@ -124,6 +128,7 @@ static json_t *job_to_json(const struct record *job)
             json_object_set(entry, keys[i], value ? value : json_null());
     }
     json_object_set(entry, "steps_per_second", json_object_get(stored, "steps_per_second"));
+    json_object_set_new(entry, "queue_place", encode_known(place ? (json_int_t)place : -1));
     return entry;
 }
 
@@ -134,10 +139,13 @@ static void print_json(const struct ps_view *view)
     for (size_t i = 0; i < view->count; i++)
         json_array_append_new(gpus, gpu_to_json(&view->gpus[i]));
     for (size_t i = 0; i < view->jobs.count; i++)
-        json_array_append_new(jobs, job_to_json(&view->jobs.items[i]));
+        json_array_append_new(jobs,
+                              job_to_json(&view->jobs.items[i],
+                                          ps_queue_place(&view->queue, view->jobs.items[i].id)));
     json_auto_t *all =
-        json_pack("{si so so so so}", "schema", 1, "host", encode_text(host_name()), "problem",
-                  encode_text(*view->problem ? view->problem : NULL), "gpus", gpus, "jobs", jobs);
+        json_pack("{si so so so so so}", "schema", 1, "host", encode_text(host_name()), "problem",
+                  encode_text(*view->problem ? view->problem : NULL), "gpus", gpus, "queue",
+                  ps_queue_to_json(&view->queue), "jobs", jobs);
     AUTO_FREE char *text = encode_document(all);
     file_write_all(STDOUT_FILENO, text, strlen(text));
 }
@@ -148,10 +156,25 @@ static int run(void *context, struct error *err)
     AUTO_GPU_USAGE struct gpu_usage usage = {0};
     if (gpu_usage_make(&usage, config, READ_MARKED, SECONDS_TO_WATCH, err) < 0)
         return -1;
-    AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
-    struct ps_view view = {.problem = usage.inventory.problem, .jobs = read_jobs(config)};
+    const char *name = config->command.items[0];
+    struct records all =
+        records_read(config->env, config->sharing.all || name ? SIZE_MAX : RECENT_JOBS);
+    if (name)
+        records_keep_named(&all, name);
+    if (name && !all.count) {
+        records_free(&all);
+        return FAIL(err, EXIT_USAGE,
+                    "you have no job named '%.100s'; gpulaunch ps lists your jobs; to launch a "
+                    "script named ps, write ./ps",
+                    name);
+    }
+    AUTO_SNAPSHOT struct snapshot snapshot = snapshot_take(&usage.inventory, config->env);
+    struct ps_view view = {.problem = usage.inventory.problem,
+                           .queue = ps_queue_make(&snapshot, &usage.inventory)};
+    view.jobs = order_jobs(all, &view.queue);
     for (size_t i = 0; i < usage.inventory.count; i++)
-        *APPEND(view.gpus, view.count) = read_gpu(&usage, &reserved, &usage.inventory.gpus[i]);
+        *APPEND(view.gpus, view.count) =
+            read_gpu(&usage, &snapshot.reserved, &usage.inventory.gpus[i]);
     AUTO_FREE char *screen =
         config->check.json ? NULL : ps_table(&view, terminal_columns(config->env, 200));
     if (screen)
@@ -163,16 +186,17 @@ static int run(void *context, struct error *err)
         reservations_free(&view.gpus[i].reserved);
     }
     free(view.gpus);
+    ps_queue_free(&view.queue);
     records_free(&view.jobs);
     return 0;
 }
 
 int command_ps(const struct config *config, struct error *err)
 {
-    if (config->command.count)
-        return FAIL(
-            err, EXIT_USAGE,
-            "ps takes no arguments, but was given '%s'; to launch a script named ps, write ./ps",
-            config->command.items[0]);
+    if (config->command.count > 1)
+        return FAIL(err, EXIT_USAGE,
+                    "ps takes one name, but was also given '%s'; to launch a script named ps, "
+                    "write ./ps",
+                    config->command.items[1]);
     return command_supervise(config, run, (void *)config);
 }

@@ -33,11 +33,15 @@ static void add_job(struct table *table, const struct record *job, const char *n
 }
 
 /* What matters most comes first, since the end may be cut. */
-static char *make_remark(const struct record *job, size_t room)
+static char *make_remark(const struct record *job, const struct ps_queue *queue, size_t room)
 {
     const struct strv *cut_off = &job->cut_off.commands;
     AUTO_TEXT struct text remark = {0};
     AUTO_FREE char *error = show_error(job->state == JOB_FAILED ? job->cause.message : "");
+    size_t place = ps_queue_place(queue, job->id);
+    const char *reason = place ? queue->items[place - 1].reason : "";
+    if (place)
+        text_printf(&remark, "place %zu%s%s", place, *reason ? ", " : "", reason);
     if (record_is_live(job) && *job->waits_for)
         text_item(&remark, "; ", "waits for %s", job->waits_for);
     if (*error && job->cause.rank >= 0 && room >= 2UL * ROOM_WANTED)
@@ -63,11 +67,11 @@ static bool has_own_name(const struct records *jobs, const struct record *job)
 }
 
 /* The remark gets up to two thirds; with little room all, if a name tells the job apart. */
-static char *make_last_cell(const struct records *jobs, const struct differences *commands,
-                            size_t row, size_t room)
+static char *make_last_cell(const struct records *jobs, const struct ps_queue *queue,
+                            const struct differences *commands, size_t row, size_t room)
 {
     const struct record *job = &jobs->items[row];
-    AUTO_FREE char *remark = make_remark(job, room);
+    AUTO_FREE char *remark = make_remark(job, queue, room);
     size_t wanted = *remark ? line_columns(remark) + strlen(" ()") : 0;
     size_t least = room / 3 > LEAST_COMMAND ? room / 3 : LEAST_COMMAND;
     bool is_left_out =
@@ -81,7 +85,8 @@ static char *make_last_cell(const struct records *jobs, const struct differences
                    : xstrdup(command);
 }
 
-void ps_jobs_print(struct text *text, const struct records *jobs, size_t width)
+void ps_jobs_print(struct text *text, const struct records *jobs, const struct ps_queue *queue,
+                   size_t width)
 {
     static const char *const heads[] = {"JOB",  "NAME",  "STATE",  "GPUS",
                                         "TIME", "ENDED", "STEP/S", "COMMAND"};
@@ -111,7 +116,7 @@ void ps_jobs_print(struct text *text, const struct records *jobs, size_t width)
     for (size_t i = 0; i < jobs->count; i++) {
         char **cell = &table.cells.items[((i + 1) * COLUMN_COUNT) + COMMAND];
         free(*cell);
-        *cell = make_last_cell(jobs, &commands, i, room);
+        *cell = make_last_cell(jobs, queue, &commands, i, room);
     }
     table_print(text, &table, width);
 }

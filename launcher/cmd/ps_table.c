@@ -125,8 +125,9 @@ char *ps_table(const struct ps_view *view, size_t width)
     if (needs_cleaning)
         text_printf(&text, "gpulaunch clean shows what is left on the GPUs, and why.\n");
     text_printf(&text, "\n");
+    ps_queue_print(&text, &view->queue, width);
     if (view->jobs.count)
-        ps_jobs_print(&text, &view->jobs, width);
+        ps_jobs_print(&text, &view->jobs, &view->queue, width);
     else
         text_printf(&text, "You have no recorded jobs.\n");
     return text_take(&text);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "health/leftovers/process_table.h"
-#include "launcher/gpus/reservation.h"
+#include "launcher/cmd/ps_queue.h"
 #include "launcher/records/folder.h"
 
 struct ps_process {
@@ -25,7 +25,8 @@ struct ps_view {
     struct ps_gpu *gpus;
     size_t count;
     const char *problem; /* of the driver */
-    struct records jobs; /* the live ones first */
+    struct ps_queue queue;
+    struct records jobs; /* those that run, then the queue, then those that have ended */
 };
 
 extern const char *const gpu_state_names[];

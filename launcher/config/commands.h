@@ -18,9 +18,10 @@ enum option_flag {
     CLEAN_TOO = 1 << 11,
     HELP_TOO = 1 << 12,
     SHOW_TOO = 1 << 13,
+    WAIT_TOO = 1 << 14,
     ALL_TOO = CHECK_TOO | EXEC_TOO | PS_TOO | LOGS_TOO | STACKS_TOO | STOP_TOO | CLEAN_TOO |
-              HELP_TOO | SHOW_TOO,
-    PLACES_NODES = 1 << 14, /* with it, --scheduler auto does not use Slurm */
+              HELP_TOO | SHOW_TOO | WAIT_TOO,
+    PLACES_NODES = 1 << 15, /* with it, --scheduler auto does not use Slurm */
 };
 
 enum command {
@@ -32,6 +33,8 @@ enum command {
     COMMAND_LOGS,
     COMMAND_STACKS,
     COMMAND_STOP,
+    COMMAND_WAIT,
+    COMMAND_RERUN,
     COMMAND_CLEAN,
     COMMAND_HELP,
     COMMAND_COUNT

@@ -9,6 +9,7 @@
 
 #define AUTO_CONFIG __attribute__((cleanup(config_free)))
 #define SECRET_VARIABLE "GPULAUNCH_SECRET"
+#define NOTIFY_VARIABLE "GPULAUNCH_NOTIFY"
 
 enum rank_count { COUNT_DEFAULT = 0, COUNT_GIVEN, COUNT_GPUS, COUNT_CPUS, COUNT_AUTO };
 enum program_kind { PROGRAM_SCRIPT = 0, PROGRAM_MODULE, PROGRAM_NATIVE };
@@ -61,12 +62,14 @@ struct sharing_config {
     double wait;         /* -1 for off; may be INFINITY */
     bool waits_together; /* the nodes meet first, and take their GPUs all at once */
     int64_t min_free;    /* 0 for idle GPUs only */
+    int max_gpus;        /* 0 for no limit */
     bool detach;
     const char *name;
     double time_limit; /* 0 for none */
-    /* For ps, logs and clean. */
+    /* For ps, logs, stop and clean. */
     bool all;
     bool follow;
+    int lines; /* -1 for all */
     bool yes;
 };
 
@@ -90,7 +93,8 @@ struct config {
     enum command command_id;
     const char *invoked_as;
     char *const *env;
-    struct strv exec_options; /* the typed options that exec takes too */
+    struct strv typed_options; /* for the record: one word for each */
+    struct strv exec_options;  /* the typed options that exec takes too */
 
     const char *gpus; /* as typed; checked later against the GPUs that exist */
     const char *gpus_source;
@@ -121,6 +125,7 @@ struct config {
     struct heartbeat_limits limits;
 
     int max_restarts;
+    bool restart_on_fault;
     const char *signal_list; /* as typed */
     sigset_t stop_signals;
     double shutdown_timeout;
@@ -130,6 +135,7 @@ struct config {
 
     bool dry_run;
     const char *report;
+    const char *notify;
     enum verbosity verbosity;
 
     struct strv strings;

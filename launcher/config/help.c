@@ -72,7 +72,10 @@ void help_print_short(void)
 void help_print_command(enum command command)
 {
     printf("%s%s", command_specs[command].usage, command_specs[command].uses_gpus ? "" : "\n");
-    print_options(command);
+    if (command == COMMAND_RERUN)
+        puts("gpulaunch help run lists the options.");
+    else
+        print_options(command);
 }
 
 void help_print_all(void)

@@ -48,6 +48,13 @@ int option_find(const char *word)
     return -1;
 }
 
+void option_add_word(struct strv *words, enum option_id id, const char *value)
+{
+    const struct option_spec *spec = &option_specs[id];
+    bool has_value = spec->value && (*value || !(spec->flags & OPTIONAL_VALUE));
+    strv_addf(words, "--%s%s%s", spec->name, has_value ? "=" : "", value);
+}
+
 /* `next` is the word after it, or NULL. */
 static int unknown_option(const char *typed, const char *next, struct error *err)
 {
@@ -210,6 +217,9 @@ static int refuse_option(const struct option_spec *spec, enum command command, s
 
 static bool reads_variable(const struct option_spec *spec, enum command command)
 {
+    /* Under rerun the launch reads them, since a recorded option wins over a variable. */
+    if (command == COMMAND_RERUN || (command == COMMAND_STOP && spec == &option_specs[OPT_ALL]))
+        return false;
     /* Under exec, PET_ variables are meant for the launcher that the command starts. */
     return option_applies(spec, command) && !(spec->flags & NO_VARIABLE) &&
            !(command == COMMAND_EXEC && (spec->flags & TORCHRUN));

@@ -28,6 +28,8 @@ extern const char *const option_sections[OPTION_COUNT];
 
 /* The option that a word such as "--wait=1h" names in full, or -1. */
 int option_find(const char *word);
+/* Adds "--gpus=0,1", or a switch. */
+void option_add_word(struct strv *words, enum option_id id, const char *value);
 bool option_applies(const struct option_spec *spec, enum command command);
 
 #define AUTO_OPTIONS __attribute__((cleanup(options_free)))

@@ -207,13 +207,28 @@ static void read_shutdown(struct config *config, struct reader *reader)
     bool given = value_given(reader, OPT_SHUTDOWN_TIMEOUT) || (inherited && *inherited);
     config->longest_shutdown = given ? config->shutdown_timeout : 600;
     config->longest_linger = value_given(reader, OPT_LINGER) ? config->linger : 1800;
+}
+
+static void read_restarts(struct config *config, struct reader *reader)
+{
+    static const char *const kinds[] = {"any", "fault", NULL};
+    int kind = 0;
     value_int(reader, OPT_MAX_RESTARTS, 0, INT_MAX - 1, &config->max_restarts);
+    value_choice(reader, OPT_RESTART_ON, kinds, &kind);
+    config->restart_on_fault = kind == 1;
+    if (value_given(reader, OPT_RESTART_ON) && *reader->options->sources[OPT_RESTART_ON] == '-' &&
+        !value_given(reader, OPT_MAX_RESTARTS) && !reader->failed)
+        say_warning("--restart-on does nothing without --max-restarts N, so the job will not be "
+                    "restarted");
 }
 
 static void read_reporting(struct config *config, struct reader *reader)
 {
     config->dry_run = value_given(reader, OPT_DRY_RUN);
     value_path(reader, OPT_REPORT, &config->report);
+    value_text(reader, OPT_NOTIFY, &config->notify);
+    if (config->notify && !*config->notify) /* which turns off the variable, or a recorded one */
+        config->notify = NULL;
     if (value_given(reader, OPT_QUIET))
         config->verbosity = VERBOSITY_QUIET;
     if (value_given(reader, OPT_VERBOSE))
@@ -231,6 +246,7 @@ static void describe_job(struct config *config)
     rdzv->purpose = sharing->waits_together ? "launch with --wait" : "launch";
     rdzv->purpose = rdzv->once ? "check" : rdzv->purpose;
     rdzv->max_restarts = config->max_restarts;
+    rdzv->notifies = config->notify != NULL;
 }
 
 static void note_exec_options(struct strv *words, const struct options *options)
@@ -246,6 +262,13 @@ static void note_exec_options(struct strv *words, const struct options *options)
         if (*value && !attached)
             strv_add(words, value);
     }
+}
+
+static void note_typed_options(struct strv *words, const struct options *options)
+{
+    for (int id = 0; id < OPTION_COUNT; id++)
+        if (options->values[id] && *options->sources[id] == '-')
+            option_add_word(words, id, options->values[id]);
 }
 
 int config_read(struct config *config, const struct options *options, const char *invoked_as,
@@ -282,9 +305,11 @@ int config_read(struct config *config, const struct options *options, const char
     read_check(&config->check, &reader);
     read_hangs(config, &reader);
     read_shutdown(config, &reader);
+    read_restarts(config, &reader);
     read_reporting(config, &reader);
     describe_job(config);
     note_exec_options(&config->exec_options, options);
+    note_typed_options(&config->typed_options, options);
     return reader.failed ? -1 : 0;
 }
 
@@ -306,6 +331,7 @@ void config_free(struct config *config)
     strv_free(&config->output.duplicates[0]);
     strv_free(&config->output.duplicates[1]);
     strv_free(&config->exec_options);
+    strv_free(&config->typed_options);
     strv_free(&config->command);
     strv_free(&config->strings);
 }

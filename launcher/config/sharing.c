@@ -50,12 +50,24 @@ static void read_min_free(struct sharing_config *sharing, struct reader *reader)
         say_warning("--min-free does nothing without --gpus auto or --wait");
 }
 
+static void read_max_gpus(struct sharing_config *sharing, struct reader *reader)
+{
+    value_int(reader, OPT_MAX_GPUS, 1, INT_MAX, &sharing->max_gpus);
+    if (!sharing->max_gpus || sharing->wait >= 0)
+        return;
+    sharing->max_gpus = 0;
+    if (!is_from_variable(reader, OPT_MAX_GPUS))
+        value_reject(reader, OPT_MAX_GPUS,
+                     "a job can keep to this limit only by waiting; add --wait");
+}
+
 void config_read_sharing(struct config *config, struct reader *reader)
 {
     struct sharing_config *sharing = &config->sharing;
     read_auto(config, reader);
     read_wait(sharing, reader);
     read_min_free(sharing, reader);
+    read_max_gpus(sharing, reader);
     /* Inside a job, the variable was meant for the outer launcher, which waits for this one. */
     sharing->detach =
         value_given(reader, OPT_DETACH) &&
@@ -70,5 +82,7 @@ void config_read_sharing(struct config *config, struct reader *reader)
     value_duration(reader, OPT_TIME_LIMIT, &sharing->time_limit);
     sharing->all = value_given(reader, OPT_ALL);
     sharing->follow = value_given(reader, OPT_FOLLOW);
+    sharing->lines = -1;
+    value_int(reader, OPT_LINES, 0, INT_MAX, &sharing->lines);
     sharing->yes = value_given(reader, OPT_YES);
 }

@@ -11,6 +11,7 @@
 #define RESERVE (1024 * KIB)
 #define PIECE (4 * KIB)
 #define LARGEST_CHUNK (64 * KIB)
+#define IDLE_LOG_CHECK_EVERY 60
 
 struct chunk {
     struct chunk *next;
@@ -40,6 +41,7 @@ static struct {
     pthread_cond_t changed;
     struct target targets[2];
     bool has_log;
+    bool idle;
     struct log_file log; /* the writer thread's */
     struct strv spare_paths;
     struct strv files;
@@ -144,13 +146,18 @@ static void add_chunk(struct target *target, struct chunk *chunk)
     target->last = chunk;
 }
 
+static double log_check_interval(void)
+{
+    return writer.idle ? IDLE_LOG_CHECK_EVERY : LOG_FILE_CHECK_EVERY;
+}
+
 static void *write_target(void *context)
 {
     struct target *target = context;
     pthread_mutex_lock(&writer.lock);
     for (;;) {
         if (!target->first)
-            await_change(clock_now() + (writer.has_log ? LOG_FILE_CHECK_EVERY : 86400));
+            await_change(clock_now() + (writer.has_log ? log_check_interval() : 86400));
         struct chunk *chunk = take_chunk(target);
         target->writing = chunk != NULL;
         pthread_mutex_unlock(&writer.lock);
@@ -315,6 +322,14 @@ void writer_print(const char *label, const char *text)
         text_printf(&out, "gpulaunch: %s%s\n", i ? "  " : label, lines.items[i]);
     writer_write(STDERR_FILENO, &(struct source){.prefix = ""}, out.data, out.length,
                  WRITE_OWN_LINE);
+}
+
+void writer_set_idle(bool idle)
+{
+    pthread_mutex_lock(&writer.lock);
+    writer.idle = idle;
+    pthread_cond_broadcast(&writer.changed);
+    pthread_mutex_unlock(&writer.lock);
 }
 
 void writer_check_log(void)

@@ -40,6 +40,8 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
 void writer_print(const char *label, const char *text);
 /* Blocks for at most `seconds`. Returns whether all was written. */
 bool writer_flush(double seconds);
+/* While the job is in the queue, a removed log is noticed later, so that waiting costs nothing. */
+void writer_set_idle(bool idle);
 /* Creates the log of --detach again if it was removed. writer_flush waits for that. */
 void writer_check_log(void);
 struct backlog writer_backlog(void);

@@ -12,8 +12,11 @@ static int choose(struct allocation *allocation, const struct config *config, co
         return FAIL(err, EXIT_SETUP, "%s", inventory->problem);
     if (!list) {
         AUTO_RESERVATIONS struct reservations reserved = reservations_read(config->env);
-        enum pick pick = gpu_pick(&allocation->visible, config, inventory, NULL, &reserved, err);
-        return pick == PICKED ? 0 : -1;
+        AUTO_GPU_SURVEY struct gpu_survey survey = {0};
+        if (gpu_survey(&survey, config, inventory, NULL, &reserved, err) != PICKED)
+            return -1;
+        gpu_pick_closest(&allocation->visible, &survey.available, survey.needed);
+        return 0;
     }
     if (gpu_list_select(list, inventory, config->env, &allocation->visible, err) == 0)
         return 0;

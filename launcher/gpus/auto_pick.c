@@ -51,6 +51,19 @@ static void describe_holders(struct text *why, const struct gpu *gpu, const stru
     }
 }
 
+int64_t gpu_room(const struct gpu *gpu, const struct reservations *reserved)
+{
+    bool busy = gpu_is_busy(gpu);
+    bool closed = gpu_awaits_fabric(gpu) || (busy && gpu_is_exclusive(gpu));
+    for (const struct reservation *other = reserved->items;
+         other && other < reserved->items + reserved->count; other++)
+        closed |= !other->inherited && strcmp(other->uuid, gpu->uuid) == 0 &&
+                  !(busy && other->age >= SECONDS_TO_SETTLE);
+    if (closed || (busy && gpu->memory_free < 0))
+        return 0;
+    return busy ? gpu->memory_free : GPU_ROOM_IDLE;
+}
+
 static double distance(const struct gpu *a, const struct gpu *b)
 {
     double cost = strcmp(a->name, b->name) == 0 ? 0 : COST_OF_OTHER_MODEL;
@@ -70,6 +83,18 @@ static double cost_of_adding(const struct gpu_set *group, const struct gpu *gpu)
     return cost;
 }
 
+const struct gpu *gpu_pick_nearest(const struct gpu_set *group, const struct gpu_set *available)
+{
+    const struct gpu *best = NULL;
+    for (size_t i = 0; i < available->count; i++) {
+        const struct gpu *gpu = available->gpus[i];
+        if (gpu_set_position(group, gpu) < 0 &&
+            (!best || cost_of_adding(group, gpu) < cost_of_adding(group, best)))
+            best = gpu;
+    }
+    return best;
+}
+
 /* Adds the nearest neighbour until there are enough. Gives the group's cost. */
 static double grow(struct gpu_set *group, const struct gpu *seed, const struct gpu_set *available,
                    size_t count)
@@ -78,18 +103,12 @@ static double grow(struct gpu_set *group, const struct gpu *seed, const struct g
     for (const struct gpu *next = seed; next && group->count < count;) {
         total += cost_of_adding(group, next);
         gpu_set_add(group, next);
-        next = NULL;
-        for (size_t i = 0; i < available->count; i++) {
-            const struct gpu *gpu = available->gpus[i];
-            if (gpu_set_position(group, gpu) < 0 &&
-                (!next || cost_of_adding(group, gpu) < cost_of_adding(group, next)))
-                next = gpu;
-        }
+        next = gpu_pick_nearest(group, available);
     }
     return total;
 }
 
-static void pick_closest(struct gpu_set *picked, const struct gpu_set *available, size_t count)
+void gpu_pick_closest(struct gpu_set *picked, const struct gpu_set *available, size_t count)
 {
     const struct gpu *best = NULL;
     double least = 0;
@@ -145,13 +164,13 @@ void gpu_pick_describe_need(struct text *text, const struct config *config,
         text_printf(text, " %s free", show_size((uint64_t)sharing->min_free).text);
 }
 
-enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
-                   const struct inventory *inventory, const struct gpu_set *wanted,
-                   const struct reservations *reserved, struct error *err)
+enum pick gpu_survey(struct gpu_survey *survey, const struct config *config,
+                     const struct inventory *inventory, const struct gpu_set *wanted,
+                     const struct reservations *reserved, struct error *err)
 {
     AUTO_TEXT struct text report = {0};
     AUTO_GPU_SET struct gpu_set allowed = {0};
-    AUTO_GPU_SET struct gpu_set available = {0};
+    const struct gpu_set *available = &survey->available;
     struct findings findings = {0};
     if (!wanted) {
         allowed = allowed_gpus(inventory, config->env, &report);
@@ -159,7 +178,7 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
     }
     const struct gpu_set *candidates = wanted ? wanted : &allowed;
     size_t count = wanted ? wanted->count : (size_t)config->sharing.auto_count;
-    size_t usable = 0;
+    survey->needed = count;
     for (size_t i = 0; i < candidates->count; i++) {
         const struct gpu *gpu = candidates->gpus[i];
         AUTO_TEXT struct text why = {0};
@@ -167,19 +186,18 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
             describe_if_unusable(&why, gpu, &findings);
         if (!why.length && gpu->memory_total >= 0 && gpu->memory_total < config->sharing.min_free)
             text_printf(&why, "has only %s in total", show_size((uint64_t)gpu->memory_total).text);
-        usable += !why.length;
-        if (!why.length)
+        if (!why.length) {
+            gpu_set_add(&survey->usable, gpu);
             describe_holders(&why, gpu, config, reserved);
+        }
         if (why.length)
             text_printf(&report, "\n%s %.400s", gpu_label(gpu).text, why.data);
         else
-            gpu_set_add(&available, gpu);
+            gpu_set_add(&survey->available, gpu);
     }
     findings_free(&findings);
-    if (available.count >= count) {
-        pick_closest(picked, &available, count);
+    if (available->count >= count)
         return PICKED;
-    }
     AUTO_TEXT struct text need = {0};
     gpu_pick_describe_need(&need, config, wanted);
     if (!wanted && count > inventory->count && inventory->count)
@@ -188,9 +206,15 @@ enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
                   text_get(&need), inventory->count, text_get(&report));
     else
         error_set(err, EXIT_SETUP, "the job needs %s, and %zu %s available%s%s", text_get(&need),
-                  available.count, available.count == 1 ? "is" : "are", report.length ? ":" : "",
+                  available->count, available->count == 1 ? "is" : "are", report.length ? ":" : "",
                   text_get(&report));
-    return usable < count ? PICK_NEVER : PICK_LATER;
+    return survey->usable.count < count ? PICK_NEVER : PICK_LATER;
+}
+
+void gpu_survey_free(struct gpu_survey *survey)
+{
+    gpu_set_free(&survey->usable);
+    gpu_set_free(&survey->available);
 }
 
 bool gpu_pick_describe_leftovers(struct text *text, const struct inventory *inventory)

@@ -15,10 +15,25 @@ enum pick {
     PICK_NEVER, /* waiting would not help */
 };
 
+#define AUTO_GPU_SURVEY __attribute__((cleanup(gpu_survey_free)))
+#define GPU_ROOM_IDLE INT64_MAX
+
+struct gpu_survey {
+    size_t needed;
+    struct gpu_set usable;    /* those that the job could ever take */
+    struct gpu_set available; /* those of them that it can take now */
+};
+
 /* `wanted` is a given list, or NULL for auto. Unless PICKED, the error says who holds what. */
-enum pick gpu_pick(struct gpu_set *picked, const struct config *config,
-                   const struct inventory *inventory, const struct gpu_set *wanted,
-                   const struct reservations *reserved, struct error *err);
+enum pick gpu_survey(struct gpu_survey *survey, const struct config *config,
+                     const struct inventory *inventory, const struct gpu_set *wanted,
+                     const struct reservations *reserved, struct error *err);
+void gpu_survey_free(struct gpu_survey *survey);
+/* The free memory that a job with --min-free may count on, or GPU_ROOM_IDLE. */
+int64_t gpu_room(const struct gpu *gpu, const struct reservations *reserved);
+void gpu_pick_closest(struct gpu_set *picked, const struct gpu_set *available, size_t count);
+/* The best one to add to `group`, or NULL. */
+const struct gpu *gpu_pick_nearest(const struct gpu_set *group, const struct gpu_set *available);
 /* Adds "2 idle GPUs", or "GPUs 1,2 to be idle". */
 void gpu_pick_describe_need(struct text *text, const struct config *config,
                             const struct gpu_set *wanted);

@@ -28,7 +28,7 @@ static struct reservation *find_or_add(struct reservations *all, const char *uui
 struct reservations reservations_read(char *const *env)
 {
     AUTO_STRV struct strv names = {0};
-    abstract_list(&names, "gpu/", 0);
+    abstract_list(&names, RESERVATION_PREFIX, 0);
     return reservations_parse(&names, env);
 }
 
@@ -70,25 +70,28 @@ void reservations_free(struct reservations *reservations)
 
 /* False only if another process has the name. If no socket can be made, the job runs without a
  * reservation. */
-PRINTF_LIKE(2, 3) static bool hold(struct reserved_gpus *held, const char *format, ...)
+static bool hold(struct reserved_gpus *held, const struct gpu *gpu, int slot, const char *suffix)
 {
-    FORMAT_ARGUMENTS(name, format);
+    AUTO_FREE char *name = xformat(RESERVATION_PREFIX "%s/%d%s", gpu->uuid, slot, suffix);
     int fd = abstract_bind(name);
-    if (fd >= 0)
-        *APPEND(held->fds, held->count) = fd;
-    return fd >= 0 || errno != EADDRINUSE;
+    if (fd < 0)
+        return errno != EADDRINUSE;
+    struct held_socket *added = APPEND(held->items, held->count);
+    added->fd = fd;
+    snprintf(added->uuid, sizeof added->uuid, "%s", gpu->uuid);
+    return true;
 }
 
 static bool take_slot(struct reserved_gpus *held, const struct gpu *gpu, int slot)
 {
-    return hold(held, "gpu/%s/%d", gpu->uuid, slot);
+    return hold(held, gpu, slot, "");
 }
 
 static void publish_owner(struct reserved_gpus *held, const struct gpu *gpu, int slot,
                           const char *job_id)
 {
-    hold(held, "gpu/%s/%d/%u/%s/%.1f", gpu->uuid, slot, geteuid(), job_id,
-         clock_read(CLOCK_REALTIME));
+    AUTO_FREE char *owner = xformat("/%u/%s/%.1f", geteuid(), job_id, clock_read(CLOCK_REALTIME));
+    hold(held, gpu, slot, owner);
 }
 
 bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
@@ -100,7 +103,8 @@ bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
             slots[i]++;
         if (!take_slot(held, gpus->gpus[i], slots[i])) {
             find_or_add(seen, gpus->gpus[i]->uuid, slots[i]);
-            reservation_release(held);
+            while (i--)
+                reservation_release_gpu(held, gpus->gpus[i]->uuid);
             return false;
         }
     }
@@ -122,6 +126,16 @@ void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, co
 void reservation_release(struct reserved_gpus *held)
 {
     while (held->count)
-        close(held->fds[--held->count]);
-    free_at(&held->fds);
+        close(held->items[--held->count].fd);
+    free_at(&held->items);
+}
+
+void reservation_release_gpu(struct reserved_gpus *held, const char *uuid)
+{
+    for (size_t i = held->count; i-- > 0;) {
+        if (strcmp(held->items[i].uuid, uuid) == 0) {
+            close(held->items[i].fd);
+            held->items[i] = held->items[--held->count];
+        }
+    }
 }

@@ -13,6 +13,8 @@
 
 #define AUTO_RESERVATIONS __attribute__((cleanup(reservations_free)))
 
+#define RESERVATION_PREFIX "gpu/"
+
 /* After this time a job's ranks show in NVML, if they use the GPU at all. */
 #define SECONDS_TO_SETTLE 120
 
@@ -39,13 +41,17 @@ void reservations_free(struct reservations *reservations);
 
 /* The sockets that one job holds. */
 struct reserved_gpus {
-    int *fds;
+    struct held_socket {
+        int fd;
+        char uuid[64];
+    } *items;
     size_t count;
 };
 
-/* Reserves all of the GPUs or none. A slot that was taken since `seen` was read is added to it. */
+/* Adds all of the GPUs or none. A slot that was taken since `seen` was read is added to it. */
 bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
                      struct reservations *seen, const char *job_id);
 /* Reserves the GPUs even if other jobs have reserved them too. */
 void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, const char *job_id);
 void reservation_release(struct reserved_gpus *held);
+void reservation_release_gpu(struct reserved_gpus *held, const char *uuid);

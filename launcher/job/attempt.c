@@ -15,6 +15,9 @@
 #include "launcher/ranks/log_dir.h"
 #include "launcher/watch/node_report.h"
 
+#define MOVES_OF_A_START 5
+#define SECONDS_OF_A_START 60
+
 /* This node's place among the nodes, and the port on which the ranks meet. */
 static int find_membership(struct job *job, struct membership *own, struct error *err)
 {
@@ -175,6 +178,20 @@ static const char *why_no_restart(const struct attempt *attempt)
     return children_any_abandoned() ? "a process could not be killed" : NULL;
 }
 
+/* Where steps cannot be counted, any sign of work is taken as progress. */
+static bool has_progressed(const struct attempt *attempt)
+{
+    const struct performance *performance = &attempt->job->performance;
+    const struct progress *progress = &performance->progress;
+    if (progress->last.kind == BY_STEPS || performance->has_optimizer)
+        return progress->last.steps > 0;
+    bool touched = false;
+    for (size_t i = 0; i < attempt->watch.count; i++)
+        touched |= attempt->watch.states[i].touched;
+    return touched || progress->moves > MOVES_OF_A_START ||
+           (!progress->last.kind && attempt->job->attempt_seconds > SECONDS_OF_A_START);
+}
+
 static json_t *make_node_report(const struct attempt *attempt, struct members members, int signal)
 {
     const struct job *job = attempt->job;
@@ -188,7 +205,12 @@ static json_t *make_node_report(const struct attempt *attempt, struct members me
                  (job->no_restart && !rdzv_is_elastic(&job->config->meeting.rdzv));
     return node_report_make(
         &attempt->watch, members,
-        (struct node_report){.xids = lines.data, .final = final, .signal = signal},
+        (struct node_report){
+            .xids = lines.data,
+            .final = final,
+            .signal = signal,
+            .last_error_place = job->config->restart_on_fault ? job->last_error_place : 0,
+            .may_differ = attempt->monitor.has_gpu_fault || has_progressed(attempt)},
         cluster_clock_shift(job->cluster));
 }
 
@@ -242,8 +264,10 @@ static void look_at_children(const struct attempt *attempt)
             "[o]",
             make_node_report(attempt, (struct members){children->states, children->count}, 0));
         json_auto_t *result = failure_report(alone);
-        if (*field_text(result, "kind"))
+        if (*field_text(result, "kind")) {
             cause_from_json(cause, result);
+            job_take_error_place(attempt->job, result);
+        }
         cause->exit_code = exit_code;
     } else if (watch->count == 1 && field_int(cause->exception, "spawned") >= 0) {
         cause->rank = (int)field_int(cause->exception, "spawned");
@@ -325,6 +349,19 @@ static void error_file_write_cause(const struct cause *cause, const struct plan 
         say_warning("cannot write TORCHELASTIC_ERROR_FILE '%s': %s", path, strerror(errno));
 }
 
+static void note_bad_gpus(struct job *job, const struct gpu_monitor *monitor)
+{
+    for (size_t i = 0; i < job->allocation.used.count; i++) {
+        const struct gpu *gpu = job->allocation.used.gpus[i];
+        if (!monitor->findings[i])
+            continue;
+        bad_nodes_add(job->bad_nodes, monitor->findings[i], &(struct gpu_set){&gpu, 1},
+                      job->config->env);
+        if (!strv_has(&job->bad_gpus, gpu->uuid))
+            strv_add(&job->bad_gpus, gpu->uuid);
+    }
+}
+
 void attempt_find_cause(struct attempt *attempt)
 {
     struct job *job = attempt->job;
@@ -339,10 +376,7 @@ void attempt_find_cause(struct attempt *attempt)
         attempt->watch.states[i].output = capture_tail(attempt->capture, i);
     error_file_read(&attempt->watch);
     gpu_monitor_step(&attempt->monitor, &attempt->watch);
-    for (size_t i = 0; i < job->allocation.used.count; i++)
-        if (attempt->monitor.findings[i])
-            bad_nodes_add(job->bad_nodes, attempt->monitor.findings[i],
-                          &(struct gpu_set){&job->allocation.used.gpus[i], 1}, job->config->env);
+    note_bad_gpus(job, &attempt->monitor);
     misuse_review_ranks(&job->misuse, &attempt->watch, attempt->shutdown.ending == ENDING_SUCCESS);
     job->no_restart = why_no_restart(attempt);
     json_decref(job->ranks_report);

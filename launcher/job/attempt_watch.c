@@ -6,6 +6,7 @@
 #include "launcher/job/attempt.h"
 #include "launcher/job/control_server.h"
 #include "launcher/job/measured.h"
+#include "launcher/job/notify.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/watch/hang_check.h"
@@ -39,6 +40,20 @@ static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
             (!state.secondary || watch_collect_errors(watch, root_cause_delay_after_secondary)));
 }
 
+/* Without --gpus or --wait a job may never use a GPU. If it does, --max-gpus must count it. */
+static void release_unused_gpus(struct attempt *attempt)
+{
+    struct job *job = attempt->job;
+    if (job->allocation.chosen || job->config->sharing.wait >= 0 || !job->reserved.count)
+        return;
+    for (size_t i = 0; i < attempt->watch.count; i++)
+        job->uses_gpus |=
+            attempt->watch.states[i].uses_gpu ||
+            gpu_monitor_find(&attempt->monitor, attempt->ranks.items[i].child.pid) >= 0;
+    if (!job->uses_gpus && loop_now() > job->began + SECONDS_TO_SETTLE)
+        reservation_release(&job->reserved);
+}
+
 static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
 {
     struct job *job = attempt->job;
@@ -47,15 +62,17 @@ static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
     job_status_running(job, &attempt->ranks);
     control_step(job->control, watch);
     check_time_limit(attempt);
-    /* Without --gpus the job may never use a GPU, and if it has, NVML shows that by now. */
-    if (!job->allocation.chosen && loop_now() > job->began + SECONDS_TO_SETTLE)
-        reservation_release(&job->reserved);
+    notify_step(job);
+    release_unused_gpus(attempt);
     file_timer_step(&attempt->timer, watch);
     /* With no rank left, no more errors can come, so there is nothing to wait for. */
     attempt->failed = watch_step(watch) || (watch->death_seen && !ranks_running(&attempt->ranks));
     attempt->failed_before_signal |= watch->death_seen && !supervisor_stop_requests()->first;
     if (!watch->death_seen && !watch->abort_reason.kind && !watch->collecting_errors)
         hang_check_step(hang_check, watch, job->cluster);
+    if (hang_check->warning)
+        notify_stall(job, hang_check->warning);
+    free_at(&hang_check->warning);
     /* With its ranks gone, it would otherwise count as a success. */
     attempt->failed |= watch->abort_reason.kind && !ranks_running(&attempt->ranks);
     if (job->cluster && !supervisor_stop_requests()->first)

@@ -30,8 +30,7 @@ static int open_output(struct log_file *log, char *const *env, const char *job_i
     return log->path && log_file_try(log) ? 0 : log_file_move(log, spares);
 }
 
-/* The end of an outer job would stop this one too, unless a server such as tmux is between them. */
-static bool is_inside_a_job(void)
+bool is_inside_a_job(void)
 {
     struct proc above = {.parent = getppid()};
     while (above.parent > 0 && proc_read(above.parent, &above) && !is_shared_server(&above))

@@ -9,3 +9,5 @@
  * becomes the pipe on which that process waits for one byte. */
 int detach_run(const struct supervision *supervision, const char *job_id, int *to_shell,
                struct error *err);
+/* Whether the end of some job would end this process: no server such as tmux is between them. */
+bool is_inside_a_job(void);

@@ -1,11 +1,11 @@
-/* Gets a job its GPUs and their reservations, waiting for them with --wait.
- *
- * A waiter holds nothing: it takes all of its GPUs at once or none, so waiters cannot block each
- * other, and they are served in no fixed order. Without --wait, listed GPUs are taken even if they
- * are in use. The nodes of a job keep their GPUs only when all have them. */
+/* Gets a job its GPUs, waiting for them in this host's queue with --wait. A waiter holds nothing:
+ * it takes all of its GPUs at once or none. The nodes of a job keep their GPUs only when all have
+ * them. */
 #pragma once
 
 #include "launcher/job/state.h"
+
+#define GPUS_KEY "gpus"
 
 enum retake {
     GPUS_FAILED,
@@ -21,5 +21,5 @@ int gpu_wait_count_ranks(struct job *job, struct error *err);
 /* Every node calls this once it has joined a round. A node that released its GPUs while it waited
  * takes GPUs again. */
 enum retake gpu_wait_retake(struct job *job, bool released, struct error *err);
-/* Reads the GPUs that the job already has again. */
-int gpu_wait_renew(struct job *job, struct error *err);
+/* Combines the nodes' posts of GPUS_KEY. */
+json_t *gpu_wait_reduce(const json_t *posts);

@@ -19,6 +19,9 @@
 #include "launcher/job/detach.h"
 #include "launcher/job/gpu_wait.h"
 #include "launcher/job/nodes.h"
+#include "launcher/job/notify.h"
+#include "launcher/job/queued_script.h"
+#include "launcher/job/restart.h"
 #include "launcher/job/status.h"
 #include "launcher/process/front.h"
 #include "launcher/process/supervisor.h"
@@ -90,12 +93,16 @@ static int take_gpus(struct job *job, struct error *err)
     const struct config *config = job->config;
     if (network_check_interfaces(config, err) < 0) /* before a wait, and not after it */
         return -1;
+    AUTO_QUEUED_SCRIPT struct queued_script script = {0};
+    if (config->sharing.wait >= 0 && !config->dry_run && queued_script_check(&script, job, err) < 0)
+        return -1;
     if (config->gpus && config->sharing.wait < 0) /* the check is sure to run, and soon */
         start_library_search(job);
     if (config->sharing.waits_together && meet_before_waiting(job, err) < 0)
         return -1;
     if (gpu_wait_take(job, err) < 0)
         return -1;
+    queued_script_compare(&script);
     use_gpus(job);
     misuse_review_count(config, &job->allocation);
     return 0;
@@ -175,7 +182,9 @@ static int start_and_watch(struct job *job, struct error *err)
     timeline_enter(&job->timeline, TIME_STARTING);
     if (attempt_start(&attempt, job, err) < 0)
         return -1;
+    double began = clock_now();
     attempt_watch(&attempt);
+    job->attempt_seconds = clock_now() - began;
     attempt_find_cause(&attempt);
     AUTO_PIDS struct pids ranks = ranks_pids(&attempt.ranks);
     attempt_close(&attempt);
@@ -184,58 +193,31 @@ static int start_and_watch(struct job *job, struct error *err)
     return 0;
 }
 
-/* 7. Decide whether the job continues: 1 if so, 0 if it has ended, or -1. On several nodes the
- * endpoint has decided, by the same rule. */
-static int decide(struct job *job, struct error *err)
-{
-    enum next_action next = job->cluster
-                                ? cluster_state(job->cluster).next_action
-                                : restart_rule(job->cause.kind, job->cause.kind == CAUSE_TIME_LIMIT,
-                                               job->attempts - 1, job->config->max_restarts);
-    if (next == NEXT_END)
-        return 0;
-    /* Ranks that were stopped only because the set of nodes changed have not finished. */
-    if (supervisor_stop_requests()->first)
-        return job->cause.kind ? 0 : supervisor_check_stop(err);
-    if (job->no_restart && job->cause.kind != CAUSE_TIME_LIMIT) {
-        error_set(err, EXIT_SETUP, "%s", job->no_restart);
-        if (!job->cause.kind)
-            return -1;
-        say_always("%s: %s", job->cluster ? "leaving the job" : "not restarting", err->text);
-        if (job->cluster) /* the others continue without this node, which keeps its own cause */
-            cluster_leave(job->cluster, err);
-        return 0;
-    }
-    if (next == NEXT_NEW_NODES) {
-        say_always("the set of nodes changed; restarting the ranks");
-        return 1;
-    }
-    say_always("%s", job->cause.message);
-    say_always("restarting the ranks (restart %d of %d)",
-               job->cluster ? cluster_state(job->cluster).next_restart : job->attempts,
-               job_max_restarts(job));
-    return 1;
-}
-
-/* 8. Restart: read the GPUs again. One may have failed, and someone may have taken one since. */
+/* 8. Restart, if step 7 in launcher/job/restart.c has decided so. */
 static int prepare_restart(struct job *job, struct error *err)
 {
-    int ranks = job->allocation.ranks;
     timeline_restart(&job->timeline);
-    if (loop_now() >= job_deadline(job))
-        return FAIL(err, EXIT_TIMEOUT, "cannot restart: --time-limit has run out");
+    if (restart_back_off(job, err) < 0)
+        return -1;
     if (!job->allocation.used.count)
         return 0;
     start_library_search(job);
-    if (gpu_wait_renew(job, err) < 0)
-        return FAIL(err, err->exit_code == EXIT_USAGE ? EXIT_SETUP : err->exit_code,
-                    "cannot restart: %s", err->text);
-    job_make_env(job);
-    if (job->allocation.ranks != ranks)
-        return FAIL(
-            err, EXIT_SETUP,
-            "cannot restart: the job had %d GPUs, and now %d answer; see nvidia-smi and dmesg",
-            ranks, job->allocation.ranks);
+    return restart_renew_gpus(job, err);
+}
+
+/* At a restart, the check may be the first to show that a GPU which auto picked has gone bad. */
+static int check_or_move(struct job *job, struct error *err)
+{
+    while (check_this_node(job, err) < 0) {
+        const struct gpu *failed = job->checked.failed_on;
+        if (!job->attempts || !job->config->sharing.auto_count || !failed ||
+            strv_has(&job->bad_gpus, failed->uuid) || supervisor_stop_requests()->first)
+            return -1;
+        strv_add(&job->bad_gpus, failed->uuid);
+        say_always("%.*s", (int)strcspn(err->text, "\n"), err->text);
+        if (restart_renew_gpus(job, &(struct error){0}) <= 0)
+            return -1;
+    }
     return 0;
 }
 
@@ -273,7 +255,7 @@ static int run_steps(struct job *job, struct error *err)
     if (meet(job, err) < 0)
         return -1;
     for (;;) {
-        if (check_this_node(job, err) < 0)
+        if (check_or_move(job, err) < 0)
             return -1;
         int result = supervisor_check_stop(err);
         if (result == 0 && job->cluster)
@@ -282,7 +264,7 @@ static int run_steps(struct job *job, struct error *err)
             result = start_and_watch(job, err);
         if (result < 0 && nodes_take_result(job, err) < 0)
             return -1;
-        int continues = decide(job, err);
+        int continues = restart_decide(job, err);
         if (continues <= 0)
             return continues;
         if (prepare_restart(job, err) < 0)
@@ -310,11 +292,14 @@ static int supervise(void *context, struct error *err)
     timeline_enter(&job->timeline, TIME_CHECKING);
     if (run_steps(job, err) < 0)
         note_failure(job, err);
+    notify_choose_last_sender(job);
     cluster_close(&job->cluster);
-    supervisor_kill_children(SCOPE_JOB, 5);
+    supervisor_kill_children(SCOPE_ATTEMPT, 5);
     reservation_release(&job->reserved);
     port_release(&job->port);
     report(job);
+    notify_end(job);
+    supervisor_kill_children(SCOPE_JOB, 5);
     int exit_code = job->cause.exit_code;
     job_free(job);
     return exit_code;
@@ -333,6 +318,9 @@ int launch(const struct config *config, struct error *err)
                                       config->env,
                                       config->meeting.slurmstepd};
     snprintf(job.id.text, sizeof job.id.text, "%.8s", random_uuid().text);
+    job.queue.own = (struct ticket){.arrived = (uint64_t)(clock_read(CLOCK_REALTIME) * 1000),
+                                    .user = geteuid(),
+                                    .job = (uint32_t)strtoul(job.id.text, NULL, 16)};
     int result = configure(&job, err);
     if (result == 0 && config->sharing.detach && !config->dry_run)
         result = detach_run(&supervision, job.id.text, &job.to_shell, err);

@@ -5,6 +5,7 @@
 #include "health/ranks/failure_report.h"
 #include "health/ranks/hang_report.h"
 #include "launcher/check/multinode_steps.h"
+#include "launcher/job/gpu_wait.h"
 #include "launcher/job/measured.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
@@ -21,6 +22,7 @@ json_t *nodes_reduce(const char *key, const json_t *posts)
         {"facts", multinode_reduce_facts}, {"addresses", multinode_reduce_addresses},
         {"reach", multinode_reduce_reach}, {"offers", multinode_reduce_offers},
         {"probe", multinode_reduce_probe}, {USAGE_KEY, bottleneck_find},
+        {GPUS_KEY, gpu_wait_reduce},
     };
     for (size_t i = 0; i < COUNT_OF(reducers); i++)
         if (strcspn(key, "/") == strlen(reducers[i].name) && starts_with(key, reducers[i].name))
@@ -75,6 +77,7 @@ int nodes_take_result(struct job *job, struct error *err)
     if (supervisor_check_stop(err) < 0)
         return -1;
     job_take_result(job, result);
+    job->attempt_seconds = 0;
     return 0;
 }
 

@@ -27,9 +27,16 @@ void job_make_env(struct job *job)
     env_merge(&job->env, &job->fixes);
 }
 
+void job_take_error_place(struct job *job, const json_t *result)
+{
+    job->error_place = field_int(result, "error_place");
+    job->error_repeated = field_bool(result, "repeated");
+}
+
 void job_take_result(struct job *job, const json_t *result)
 {
     cause_from_json(&job->cause, result);
+    job_take_error_place(job, result);
     size_t i;
     json_t *role;
     json_array_foreach (json_object_get(result, "own"), i, role)
@@ -42,6 +49,7 @@ void job_free(struct job *job)
     allocation_free(&job->allocation);
     strv_free(&job->env);
     local_check_free(&job->checked);
+    strv_free(&job->bad_gpus);
     strv_free(&job->fixes);
     strv_free(&job->interfaces);
     free(job->run_folder);

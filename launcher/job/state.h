@@ -6,10 +6,18 @@
 #include "launcher/gpus/reservation.h"
 #include "launcher/job/timeline.h"
 #include "launcher/process/question.h"
+#include "launcher/queue/queue.h"
 #include "launcher/records/record.h"
 #include "launcher/records/result_file.h"
 #include "launcher/watch/misuse_warnings.h"
 #include "launcher/watch/performance.h"
+
+/* The --notify commands that are running. */
+struct notifier {
+    struct helper **running;
+    size_t count;
+    bool sends_end;
+};
 
 struct job {
     const struct config *config;
@@ -26,7 +34,11 @@ struct job {
     struct inventory inventory;
     struct allocation allocation;
     struct reserved_gpus reserved;
-    struct strv env; /* the variables that all ranks share */
+    bool uses_gpus; /* a rank has been seen on one */
+    struct queue queue;
+    struct queue_standing standing; /* at its last look at the queue */
+    struct strv bad_gpus;           /* the UUIDs of those that have failed under it */
+    struct strv env;                /* the variables that all ranks share */
 
     /* Its check. */
     struct question library_search;
@@ -41,6 +53,10 @@ struct job {
     struct port port;
     double began;           /* when the ranks first ran, by loop_now; -1 until then */
     const char *no_restart; /* why a restart would not help, or NULL */
+    int64_t error_place, last_error_place; /* of the last two attempts; see error_place.h */
+    bool error_repeated;
+    double attempt_seconds;
+    int quick_failures; /* in a row */
     struct misuse misuse;
     struct capture *unfinished_output;
 
@@ -56,6 +72,7 @@ struct job {
     struct record_writer *record_writer; /* NULL until it has a record */
     double record_due; /* by loop_now: when what it has measured is written again */
     struct control *control;
+    struct notifier notifier;
     int to_shell; /* the pipe on which --detach waits, or -1 */
 
     /* How it ended. */
@@ -74,5 +91,7 @@ int job_max_restarts(const struct job *job);
 void job_make_env(struct job *job);
 /* Takes the cause and this node's roles from an object of failure_report. */
 void job_take_result(struct job *job, const json_t *result);
+/* Takes only what such an object says for --restart-on fault. */
+void job_take_error_place(struct job *job, const json_t *result);
 /* Frees what its steps in the supervisor have made. */
 void job_free(struct job *job);

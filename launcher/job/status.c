@@ -34,6 +34,12 @@ static void describe(struct job *job)
     record->folder = getcwd(NULL, 0);
     record->created = clock_read(CLOCK_REALTIME);
     replace(&record->python, config->exec ? NULL : job->python);
+    replace(&record->launched_by, command_specs[config->command_id].name);
+    record->options = secret_hide_in_words(config->typed_options.items);
+    if (config->gpus && *config->gpus_source != '-')
+        replace(&record->gpus_from, config->gpus_source);
+    else if (!config->gpus && env_get(config->env, "CUDA_VISIBLE_DEVICES"))
+        replace(&record->gpus_from, "CUDA_VISIBLE_DEVICES");
 }
 
 static json_t *answer_show(void *job)
@@ -143,6 +149,18 @@ void job_status_running(struct job *job, const struct ranks *ranks)
         enter(job, JOB_RUNNING, NULL);
     if (job->to_shell >= 0 && all_have_begun(ranks))
         release_shell(job);
+}
+
+void job_status_refresh(struct job *job)
+{
+    enter(job, job->record.state, NULL);
+}
+
+json_t *job_status_show(struct job *job)
+{
+    if (record_is_live(&job->record))
+        job_status_refresh(job);
+    return show_to_json(&job->record);
 }
 
 void job_status_conclude(struct job *job)

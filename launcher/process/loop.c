@@ -5,6 +5,7 @@
 #include <uv.h>
 
 #define LONGEST_TURN 0.25
+#define LONGEST_SLEEP 60
 #define FROZEN_AFTER 0.75 /* a turn this late means that we were frozen, not just slow */
 
 struct fd_watch {
@@ -72,17 +73,24 @@ struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context)
     return watch;
 }
 
-int loop_accept(struct fd_watch *watch, struct listener *listener)
+int loop_accept_anyone(struct fd_watch *watch, struct listener *listener)
 {
-    for (int refused = 0, fd; refused < 64 && (fd = listener_accept(listener)) >= 0; refused++) {
-        if (abstract_peer(fd).uid == geteuid())
-            return fd;
-        close(fd);
-    }
+    int fd = listener_accept(listener);
     if (listener->exhausted) {
         uv_poll_stop(&watch->poll);
         watch->resume_at = clock_now() + 0.1;
         loop.any_to_resume = true;
+    }
+    return fd;
+}
+
+int loop_accept(struct fd_watch *watch, struct listener *listener)
+{
+    for (int refused = 0, fd; refused < 64 && (fd = loop_accept_anyone(watch, listener)) >= 0;
+         refused++) {
+        if (abstract_peer(fd).uid == geteuid())
+            return fd;
+        close(fd);
     }
     return -1;
 }
@@ -117,9 +125,9 @@ static void on_timer(uv_timer_t *timer)
     uv_stop(timer->loop); /* older libuv runs timers first, and would then block */
 }
 
-void loop_turn(double deadline)
+static void turn(double deadline, double longest)
 {
-    double planned = loop.paused ? LONGEST_TURN : fmax(0, fmin(LONGEST_TURN, deadline - loop.now));
+    double planned = loop.paused ? longest : fmax(0, fmin(longest, deadline - loop.now));
     planned = loop.step ? fmin(planned, loop.next_step_in) : planned;
     if (loop.any_to_resume) {
         loop.any_to_resume = false;
@@ -140,6 +148,16 @@ void loop_turn(double deadline)
     loop.now += was_paused ? 0 : elapsed;
     if (loop.step)
         loop.next_step_in = loop.step(loop.context);
+}
+
+void loop_turn(double deadline)
+{
+    turn(deadline, LONGEST_TURN);
+}
+
+void loop_sleep(double deadline)
+{
+    turn(deadline, loop.any_to_resume ? LONGEST_TURN : LONGEST_SLEEP);
 }
 
 void loop_after_each_turn(double (*step)(void *), void *context)

@@ -12,10 +12,13 @@ struct fd_watch *loop_watch(int fd, void (*ready)(void *), void *context);
 /* For the watch of a listener: the next connection of this user's, or -1. Anyone on the machine
  * can reach an abstract socket. */
 int loop_accept(struct fd_watch *watch, struct listener *listener);
+int loop_accept_anyone(struct fd_watch *watch, struct listener *listener);
 /* Call before closing the descriptor. `*watch` may be NULL. */
 void loop_unwatch(struct fd_watch **watch);
 /* Serves one batch of events, or returns at the deadline, or after a quarter of a second. */
 void loop_turn(double deadline);
+/* The same with no such limit, for a job that has no children and must cost nothing. */
+void loop_sleep(double deadline);
 
 /* `step` runs at the end of every turn, and gives the seconds until it next wants to. */
 void loop_after_each_turn(double (*step)(void *), void *context);

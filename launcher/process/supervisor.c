@@ -27,6 +27,8 @@ static struct {
     bool gave_up_on_console;
     void (*clean_up)(void *context);
     void *clean_up_context;
+    void (*on_pause)(void *context);
+    void *pause_context;
 } self;
 
 static void request_stop(int signal)
@@ -75,6 +77,8 @@ static void handle_relayed_signal(int signal)
         /* The kernel discards SIGTSTP in a group that has no terminal. */
         children_signal_job(signal == SIGTSTP ? SIGSTOP : SIGCONT);
         loop_pause_clock(signal == SIGTSTP);
+        if (self.on_pause)
+            self.on_pause(self.pause_context);
     } else if (signal == SIGWINCH) {
         children_signal_job(signal);
     } else if (!ranks_have_it(signal)) {
@@ -86,6 +90,12 @@ void supervisor_on_kill(void (*clean_up)(void *context), void *context)
 {
     self.clean_up = clean_up;
     self.clean_up_context = context;
+}
+
+void supervisor_on_pause(void (*changed)(void *context), void *context)
+{
+    self.on_pause = changed;
+    self.pause_context = context;
 }
 
 /* The front or the warden was killed, so kill the whole job now. */

@@ -20,6 +20,8 @@ struct stop_requests {
 int supervisor_main(const struct supervision *supervision, int commands, int warden_pipe);
 /* `clean_up`, which may be NULL, is called if the front or the warden is killed. */
 void supervisor_on_kill(void (*clean_up)(void *context), void *context);
+/* `changed`, which may be NULL, is called after Ctrl-Z and when the job is continued. */
+void supervisor_on_pause(void (*changed)(void *context), void *context);
 
 /* Returns when something may have happened, and by `deadline` (of loop_now) at the latest. */
 void supervisor_wait(double deadline);

@@ -27,6 +27,7 @@ static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan 
 {
     AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
     AUTO_STRV struct strv env = strv_copy(plan->config->env);
+    env_unset(&env, NOTIFY_VARIABLE); /* a gpulaunch inside the job would send each event again */
     /* Those of a job that this gpulaunch runs inside. */
     env_unset(&env, "GPULAUNCH_HOOK");
     env_unset(&env, "GPULAUNCH_HOOK_PARENT");

@@ -199,6 +199,47 @@ static bool matches(const struct record *record, enum match how, const char *typ
            (strlen(clean) >= SHORTEST_PREFIX && strncasecmp(record->id, clean, strlen(clean)) == 0);
 }
 
+/* A name is compared as cleaned only if no job has it as typed. */
+static enum match match_for_name(const struct records *all, const char *typed)
+{
+    for (size_t i = 0; i < all->count; i++)
+        if (matches(&all->items[i], BY_NAME, typed, ""))
+            return BY_NAME;
+    return BY_CLEAN_NAME;
+}
+
+void records_keep_named(struct records *records, const char *typed)
+{
+    AUTO_FREE char *clean = parse_clean(typed);
+    enum match how = match_for_name(records, typed);
+    size_t kept = 0;
+    for (size_t i = 0; i < records->count; i++) {
+        if (matches(&records->items[i], how, typed, clean))
+            records->items[kept++] = records->items[i];
+        else
+            record_free(&records->items[i]);
+    }
+    records->count = kept;
+}
+
+struct strv records_live_ids(const struct records *all, const char *typed)
+{
+    AUTO_FREE char *clean = parse_clean(typed ? typed : "");
+    enum match how = typed ? match_for_name(all, typed) : ANY;
+    AUTO_FREE struct dated *found = xcalloc(all->count, sizeof *found);
+    size_t count = 0;
+    for (size_t i = 0; i < all->count; i++) {
+        const struct record *job = &all->items[i];
+        if (record_is_live(job) && (typed ? matches(job, how, typed, clean) : job->here))
+            found[count++] = (struct dated){job->id, job->created};
+    }
+    qsort(found, count, sizeof *found, latest_first);
+    struct strv ids = {0};
+    while (count)
+        strv_add(&ids, found[--count].id);
+    return ids;
+}
+
 /* If jobs share a name, the running one is used, and one on this host comes first; otherwise the
  * newest. Ids that share a prefix are all returned. `found` has room for all records. */
 static size_t narrow(const struct record **found, const struct records *all, enum match how,

@@ -28,6 +28,10 @@ struct strv record_ids(const char *folder);
  * up to date, which may make it lost or unknown. */
 struct records records_read(char *const *env, size_t most_ended);
 void records_free(struct records *records);
+/* Keeps only the records of this name. */
+void records_keep_named(struct records *records, const char *typed);
+/* The live jobs of this name, or with NULL those that this process can reach; the oldest first. */
+struct strv records_live_ids(const struct records *all, const char *typed);
 /* Replaces `record`, unless it gives false. */
 bool record_read(struct record *record, char *const *env, const char *id);
 /* The job that `typed` names; with NULL the only live one, or, if `or_latest`, the last that ended.

@@ -34,9 +34,10 @@ static char *decode(const json_t *object, const char *text)
 static const struct member {
     const char *key;
     size_t offset;
-} texts[] = {MEMBER(id),    MEMBER(name),      MEMBER(folder),     MEMBER(host),
-             MEMBER(place), MEMBER(waits_for), MEMBER(log_folder), MEMBER(python)},
-  lists[] = {MEMBER(command), MEMBER(output), MEMBER(gpu_uuids)},
+} texts[] = {MEMBER(id),          MEMBER(name),      MEMBER(folder),     MEMBER(host),
+             MEMBER(place),       MEMBER(waits_for), MEMBER(log_folder), MEMBER(python),
+             MEMBER(launched_by), MEMBER(gpus_from)},
+  lists[] = {MEMBER(command), MEMBER(output), MEMBER(gpu_uuids), MEMBER(options)},
   moments[] = {MEMBER(created), MEMBER(started), MEMBER(ended)};
 
 static void *member_of(const struct record *record, const struct member *member)

@@ -36,6 +36,9 @@ struct cut_off {
 struct record {
     /* "" if read and absent */
     char *id, *name, *folder, *python, *host, *place, *waits_for, *log_folder;
+    /* For rerun: "run" or "exec", the typed options, and the variable that chose the GPUs. */
+    char *launched_by, *gpus_from;
+    struct strv options;
     enum job_state state;
     struct strv command, output, gpu_uuids;
     int *gpus;

@@ -23,6 +23,7 @@ struct record_writer {
     char *id;
     char *text;
     unsigned requested, written;
+    bool queued; /* hundreds of jobs may be, so they wake seldom */
     bool warned;
 };
 
@@ -142,7 +143,7 @@ static void *keep_writing(void *context)
     pthread_mutex_lock(&writer->lock);
     for (;;) {
         if (writer->written == writer->requested)
-            await_change(writer, 1);
+            await_change(writer, writer->queued ? next_rewrite - clock_now() : 1);
         unsigned version = writer->requested;
         bool due = version != writer->written || clock_now() >= next_rewrite;
         pthread_mutex_unlock(&writer->lock);
@@ -174,6 +175,7 @@ void record_write(struct record_writer *writer, const struct record *record)
     pthread_mutex_lock(&writer->lock);
     free(writer->text);
     writer->text = encode_line(object);
+    writer->queued = record->state == JOB_QUEUED;
     pthread_t thread;
     if (writer->requested++ == 0 && pthread_create(&thread, NULL, keep_writing, writer) == 0)
         pthread_detach(thread);

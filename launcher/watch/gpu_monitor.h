@@ -18,6 +18,7 @@ struct gpu_monitor {
     struct gpu_processes *listed; /* for each GPU, by NVML's last answer */
     struct gpu_use *uses;         /* the same */
     const char **findings; /* for each GPU, that of an Xid which shows it to be faulty, or NULL */
+    bool has_gpu_fault;    /* an Xid that a script cannot cause */
     bool warned;
     char *const *env;
     double started_at;

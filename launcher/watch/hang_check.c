@@ -88,7 +88,7 @@ static json_t *hang_check_report(const struct hang_check *check, struct rank_wat
                             cluster_clock_shift(cluster));
 }
 
-static void take_hang_report(const struct hang_check *check, struct rank_watch *watch,
+static void take_hang_report(struct hang_check *check, struct rank_watch *watch,
                              const json_t *answer)
 {
     struct heartbeat *heartbeat = &watch->heartbeat;
@@ -105,6 +105,7 @@ static void take_hang_report(const struct hang_check *check, struct rank_watch *
                         : "; --hang-timeout would end it");
         heartbeat->warned_stalled = check->question == ASK_IDLE || watch_is_armed(watch);
         heartbeat->warned_early = is_early;
+        check->warning = xstrdup(text);
     } else {
         heartbeat->moved_elsewhere = loop_now() - field_number(answer, "still");
         if (watch->suspected == LIVENESS_STALLED || watch->suspected == LIVENESS_IDLE)

@@ -13,6 +13,7 @@ struct hang_check {
     int question;  /* an enum hang_question */
     double limit;
     double began;
+    char *warning; /* the report of a stall that has just been shown; the caller frees it */
     /* Kept from one check to the next. */
     int late_call;       /* the last call of health/ranks/late_ranks.h that was dealt with */
     double absent_since; /* since when the store has missed ranks; else 0 */

@@ -8,6 +8,7 @@ import blaming
 import joining
 import judging
 import launching
+import recovering
 import running
 import sharing
 import storing
@@ -31,6 +32,17 @@ HEADS = {
     joining.__name__: PAIRS,
     judging.__name__: PAIRS,
     sharing.__name__: PAIRS,
+    recovering.__name__: [
+        "Faults",
+        "Launcher",
+        "Kept steps",
+        "Noticing",
+        "Stopping",
+        "Starting",
+        "Repeated steps",
+        "Last exit to new rank",
+        "Final weights",
+    ],
 }
 
 names = sys.argv[1:] or list(BENCHMARKS)

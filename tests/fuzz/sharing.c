@@ -18,6 +18,19 @@ TARGET(reservations)
     }
 }
 
+TARGET(tickets)
+{
+    AUTO_STRV struct strv names = strv_split(text, "\n");
+    AUTO_SNAPSHOT struct snapshot snapshot = {.tickets = tickets_parse(&names, 1),
+                                              .facts = {.now = 1.8e9, .idle = size}};
+    AUTO_FREE struct queue_standing *standings = queue_decide(&snapshot.tickets, &snapshot.facts);
+    for (size_t i = 0; i < snapshot.tickets.count; i++)
+        REQUIRE(standings[i].turn != TURN_NOW ||
+                count_gpus(standings[i].allowed) >= snapshot.tickets.items[i].count);
+    struct ps_queue queue = ps_queue_make(&snapshot, &(struct inventory){0});
+    ps_queue_free(&queue);
+}
+
 TARGET(records)
 {
     json_auto_t *objects = fuzz_objects(text);

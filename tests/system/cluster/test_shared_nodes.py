@@ -4,6 +4,7 @@ import json
 import signal
 
 import pytest
+from clock import Clock
 from fake_node import GIB, FakeNode
 from lab import FAKES, wait_until
 from nodes import MEMBER, Nodes, all_end
@@ -22,7 +23,24 @@ def test_a_node_holds_nothing_while_another_waits_for_its_gpus(lab, servers):
     nodes = Nodes(lab, 2, MEMBER, *AUTO, "--wait")
     jobs = [nodes.start(n, env=server.env) for n, server in enumerate(servers)]
     jobs[0].says("waiting: on node 1 .* needs 1 idle GPU")
-    lab.launch(*AUTO, "--wait", "--no-python", "true", env=servers[0].env).ends(0, alone=False)
+    lab.launch(*AUTO, "--no-python", "true", env=servers[0].env).ends(0, alone=False)
+    servers[1].gpu(0, used=0)
+    nodes.member(1, 2)
+    lab.tell("done")
+    all_end(jobs, 0)
+
+
+def test_a_node_keeps_its_idle_gpus_for_ten_minutes_while_another_waits(lab, servers):
+    clock = Clock(lab)
+    servers[1].gpu(0, used=GIB)
+    nodes = Nodes(lab, 2, MEMBER, *AUTO, "--wait")
+    jobs = [nodes.start(n, env=server.env) for n, server in enumerate(servers)]
+    for job in jobs:
+        job.says("has place 1")
+    later = lab.launch(*AUTO, "--wait", "--no-python", "true", env=servers[0].env)
+    later.says("go first to the jobs that waited longer")
+    clock.skip(601)
+    later.ends(0, alone=False)
     servers[1].gpu(0, used=0)
     nodes.member(1, 2)
     lab.tell("done")

@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+from clock import SKIP_IN_SHELL, Clock
 from jobs import detach, jobs, records, run, screen, sentences, show
 from lab import ROOT, TORCH_PYTHON, wait_until
 from nodes import Nodes, all_end
@@ -36,7 +37,8 @@ def test_attempts_and_time_are_the_same_in_the_report(lab):
 
 
 def test_a_crash_loop_keeps_its_first_and_last_attempts(lab):
-    lab.launch("--max-restarts=104", "--no-python", "false").ends(1)
+    Clock(lab)
+    lab.launch("--max-restarts=104", "--no-python", "sh", "-c", f"{SKIP_IN_SHELL}; false").ends(1)
     history = show(lab)["history"]
     assert [attempt["attempt"] for attempt in history] == [0, *range(6, 105)]
     whole = [attempt["attempt"] for attempt in history if "\n" in attempt["cause"]["message"]]

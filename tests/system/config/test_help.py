@@ -7,7 +7,20 @@ import subprocess
 import pytest
 from lab import GPULAUNCH, ROOT
 
-COMMANDS = ["run", "check", "exec", "ps", "show", "logs", "stacks", "stop", "clean", "help"]
+COMMANDS = [
+    "run",
+    "check",
+    "exec",
+    "ps",
+    "show",
+    "logs",
+    "stacks",
+    "stop",
+    "wait",
+    "rerun",
+    "clean",
+    "help",
+]
 MANUAL = ROOT / "build/sanitized/manual"
 
 
@@ -19,8 +32,8 @@ def options_in(text):
 def test_help_fits_one_screen(lab, word):
     lines = lab.launch(word).ends(0).out.splitlines()
     assert len(lines) < 24 and max(map(len, lines)) < 80
-    assert "gpulaunch --gpus 1,2,3" in lines[3] and "--help-all" in lines[-1]
-    assert [line.split()[0] for line in lines[-9:-1]] == COMMANDS[1:-1]
+    assert "gpulaunch --gpus 1,2,3" in lines[2] and "--help-all" in lines[-1]
+    assert [line.split()[0] for line in lines[-11:-1]] == COMMANDS[1:-1]
 
 
 def test_help_all_has_the_options_of_every_command(lab):

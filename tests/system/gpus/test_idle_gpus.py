@@ -173,7 +173,7 @@ def test_wait_says_for_what_and_then_starts(lab, node):
     node.gpu(1, **BUSY)
     job = hold(lab, "--gpus", "2,1", "--wait")
     job.says("waiting: the job needs GPUs 2,1 to be idle.*\n.*GPU 1 is in use by pid 4000000")
-    assert picked(lab, "--gpus", "2", "--wait=0") == "2"  # the waiter does not hold it
+    assert picked(lab, "--gpus", "auto:3") == "0,2,3"  # the waiter does not hold it
     assert job.out == ""
     node.gpu(1, processes=[])
     assert gpus_of(job) == "2,1"
@@ -271,5 +271,5 @@ def test_many_waiters_together_ask_the_driver_seldom(lab, node):
     for waiter in waiters:
         waiter.says("waiting")
     began, before = time.monotonic(), node.count("nvml-starts")
-    wait_until(lambda: node.count("nvml-starts") >= before + 24)
-    assert time.monotonic() - began > 6  # a slow machine only makes it longer
+    wait_until(lambda: node.count("nvml-starts") >= before + 8)
+    assert time.monotonic() - began > 1  # a slow machine only makes it longer

@@ -7,6 +7,7 @@ import sys
 import time
 
 import pytest
+from clock import Clock
 from lab import ROOT, proc_file
 
 JOBS = os.environ.get("SOAK_JOBS", "28")
@@ -46,10 +47,13 @@ def usage(lab):
 def test_memory_and_descriptors_stay_flat_over_restarts(release, lab, node, gpus):
     late = RESTARTS // 5 if gpus else RESTARTS  # GPUs are checked again at each restart
     early = late // 5
+    Clock(lab)
     script = lab.script(f"""
         attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
         note(f"begun{{attempt}}")
         print("a line\\n" * 100)
+        with open(os.environ["SKIPPED_SECONDS"], "a") as clock:  # or the restarts would back off
+            clock.write(" " * 11)
         if attempt in ({early}, {late}):
             note(f"paused{{attempt}}-{{RANK}}")
             wait_for(f"go{{attempt}}")

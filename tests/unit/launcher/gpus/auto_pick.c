@@ -28,8 +28,11 @@ TEST(auto_takes_only_free_gpus_and_one_island_where_one_is_enough)
         struct config config = {.env = (char *[]){NULL}, .sharing.auto_count = count};
         AUTO_GPU_SET struct gpu_set picked = {0};
         struct error err;
+        AUTO_GPU_SURVEY struct gpu_survey survey = {0};
         enum pick pick =
-            gpu_pick(&picked, &config, &inventory, NULL, &(struct reservations){&other, 1}, &err);
+            gpu_survey(&survey, &config, &inventory, NULL, &(struct reservations){&other, 1}, &err);
+        if (pick == PICKED)
+            gpu_pick_closest(&picked, &survey.available, survey.needed);
         unsigned available = ~(busy | 1U << 2) & 0xff;
         ck_assert_int_eq(pick, __builtin_popcount(available) >= count ? PICKED : PICK_LATER);
         unsigned taken = 0;

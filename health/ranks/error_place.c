@@ -1,0 +1,42 @@
+#include "health/ranks/error_place.h"
+
+#include "base/text.h"
+#include "health/ranks/root_cause.h"
+
+static bool comes_from_outside(const char *text)
+{
+    /* CUDA's texts for faults of the GPU, and NVML's for a card that has left the bus. */
+    static const char *const faults[] = {"uncorrectable ECC error", "uncorrectable NVLink error",
+                                         "hardware error", "GPU is lost",
+                                         "Unable to determine the device handle"};
+    for (size_t i = 0; i < COUNT_OF(faults); i++)
+        if (strcasestr(text, faults[i]))
+            return true;
+    const struct known_error *known = known_error_find(text);
+    return known && strcmp(known->id, "killed") == 0; /* a worker, as by the OOM killer */
+}
+
+static bool is_own_crash(int exit_code)
+{
+    int signal = exit_code - EXIT_SIGNAL_BASE;
+    return signal == SIGSEGV || signal == SIGILL || signal == SIGFPE;
+}
+
+int64_t error_place(const struct cause *cause, const struct rank_state *at_fault)
+{
+    bool exited = cause->kind == CAUSE_EXIT || cause->kind == CAUSE_SIGNAL;
+    bool is_own =
+        cause->kind == CAUSE_EXCEPTION ||
+        (exited && (cause->exit_code <= EXIT_SIGNAL_BASE || is_own_crash(cause->exit_code)));
+    if (!at_fault || !is_own || at_fault->status_unknown || rank_secondary_error(at_fault) ||
+        comes_from_outside(field_text(cause->exception, "text")) ||
+        comes_from_outside(last_lines(at_fault->output ? at_fault->output : "", 20)))
+        return 0;
+    /* An error's text is left out: it often holds a time, an address or a port. */
+    json_auto_t *place = json_pack("[s i O? O?]", field_text(cause->exception, "type"),
+                                   cause->exception ? 0 : cause->exit_code,
+                                   json_object_get(cause->exception, "frames"),
+                                   json_object_get(at_fault->crash, "stack"));
+    AUTO_FREE char *text = encode_line(place);
+    return 1 + (int64_t)text_checksum(text);
+}

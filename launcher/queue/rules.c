@@ -1,0 +1,127 @@
+#include "launcher/queue/rules.h"
+
+/* What the waiters so far leave to the next one. */
+struct earlier {
+    uint64_t kept;
+    uint64_t claimed; /* a waiter whose turn it is may pick any of these */
+    uint64_t taken;   /* a guess at which they will pick */
+};
+
+static bool is_aside(const struct ticket *ticket)
+{
+    return ticket->flags & (TICKET_SUSPENDED | TICKET_ABSENT);
+}
+
+/* The GPUs that it could take now, if it were alone. */
+static uint64_t open_to(const struct ticket *ticket, const struct queue_facts *facts)
+{
+    uint64_t open = facts->idle;
+    for (int i = 0; ticket->min_free_mib && i < QUEUE_GPUS; i++)
+        open |= (uint64_t)(facts->room_mib[i] >= ticket->min_free_mib) << i;
+    return open & ticket->usable;
+}
+
+static bool has_kept_too_long(const struct ticket *ticket, double now)
+{
+    return ticket->flags & TICKET_KEEPING && now >= (double)ticket->since + SECONDS_TO_KEEP;
+}
+
+static uint64_t slow_marks(const struct ticket *ticket, const struct queue_facts *facts)
+{
+    if (has_kept_too_long(ticket, facts->now) && !is_aside(ticket))
+        return ~facts->idle;
+    uint64_t slow = ticket->slow & ~facts->idle;
+    for (int i = 0; slow && i < QUEUE_GPUS; i++)
+        if (facts->reserved_since[i] > ticket->since) /* another job has it by now */
+            slow &= ~(1ULL << i);
+    return slow;
+}
+
+struct holding queue_holding(const struct queue_facts *facts, uid_t user)
+{
+    for (size_t i = 0; i < facts->holding_count; i++)
+        if (facts->holdings[i].user == user)
+            return facts->holdings[i];
+    return (struct holding){.user = user};
+}
+
+/* Whether new GPUs would pass its --max-gpus, once its user's earlier waiters have taken theirs. */
+static bool would_pass_limit(const struct tickets *tickets, const struct queue_standing *standings,
+                             size_t place, const struct holding *held)
+{
+    const struct ticket *ticket = &tickets->items[place];
+    unsigned total = count_gpus(held->gpus) + held->unseen + ticket->count;
+    for (size_t i = 0; ticket->max_gpus && total <= ticket->max_gpus && i < place; i++)
+        if (tickets->items[i].user == ticket->user && standings[i].turn <= TURN_NEXT)
+            total += tickets->items[i].count;
+    return ticket->max_gpus && total > ticket->max_gpus;
+}
+
+static uint64_t lowest(uint64_t gpus, unsigned count)
+{
+    uint64_t rest = gpus;
+    while (count--)
+        rest &= rest - 1;
+    return gpus & ~rest;
+}
+
+static enum turn find_turn(const struct ticket *ticket, uint64_t open, uint64_t slow,
+                           const struct earlier *earlier)
+{
+    uint64_t left = open & ~earlier->kept;
+    if (count_gpus(left & ~earlier->claimed) >= ticket->count)
+        return TURN_NOW;
+    if (count_gpus(left & ~earlier->taken) >= ticket->count)
+        return TURN_NEXT;
+    return count_gpus(ticket->usable & (open | ~slow)) >= ticket->count ? TURN_LATER : TURN_SLOW;
+}
+
+struct queue_standing *queue_decide(const struct tickets *tickets, const struct queue_facts *facts)
+{
+    struct queue_standing *standings = xcalloc(tickets->count, sizeof *standings);
+    struct earlier earlier = {0};
+    uint64_t slow = 0;
+    uint64_t open_to_any = facts->idle;
+    for (size_t i = 0; i < tickets->count; i++) {
+        slow |= standings[i].slow = slow_marks(&tickets->items[i], facts);
+        standings[i].decided_at = facts->now;
+        open_to_any |= open_to(&tickets->items[i], facts);
+    }
+    for (size_t i = 0; i < tickets->count; i++) {
+        const struct ticket *ticket = &tickets->items[i];
+        struct queue_standing *own = &standings[i];
+        struct holding held = queue_holding(facts, ticket->user);
+        bool at_limit = would_pass_limit(tickets, standings, i, &held);
+        /* Sharing a GPU that its user already has adds none. */
+        uint64_t open = open_to(ticket, facts) & (at_limit ? held.gpus : UINT64_MAX);
+        bool has_enough = count_gpus(open) >= ticket->count;
+        if (is_aside(ticket) || (at_limit && !has_enough)) {
+            own->turn = is_aside(ticket) ? TURN_ASIDE : TURN_AT_MOST;
+            continue;
+        }
+        own->turn = find_turn(ticket, open, slow, &earlier);
+        own->allowed = open & ~earlier.kept & ~earlier.claimed;
+        own->is_behind = has_enough && own->turn != TURN_NOW;
+        if (own->turn <= TURN_NEXT) {
+            earlier.taken |= lowest(open & ~earlier.kept & ~earlier.taken, ticket->count);
+            earlier.claimed |= open;
+            /* It may still be waiting for its other nodes, so nobody is told to get ready. */
+            earlier.kept |= ticket->flags & TICKET_KEEPING ? open : 0;
+        } else if (own->turn == TURN_LATER) {
+            own->keeps = ticket->usable & open_to_any & ~earlier.kept & ~earlier.taken;
+            earlier.kept |= ticket->usable;
+        }
+    }
+    return standings;
+}
+
+struct ticket queue_renew(struct ticket ticket, const struct queue_standing *standing)
+{
+    bool was_keeping = ticket.flags & TICKET_KEEPING;
+    if (has_kept_too_long(&ticket, standing->decided_at) || (standing->keeps && !was_keeping))
+        ticket.since = (uint32_t)standing->decided_at;
+    ticket.slow = standing->slow;
+    ticket.flags &= ~(unsigned)TICKET_KEEPING;
+    ticket.flags |= standing->keeps ? TICKET_KEEPING : 0;
+    return ticket;
+}

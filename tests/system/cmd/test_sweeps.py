@@ -1,0 +1,180 @@
+"""wait, rerun, stop --all, logs -n and ps NAME."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from jobs import detach, jobs, records, run, show
+from lab import GPULAUNCH, ROOT, wait_until
+from server import own_uuids
+
+TOLD = "wait_for(os.environ['UNTIL']); sys.exit(int(os.environ['CODE']))"
+NOTE_ALL = "note('seen', dict(os.environ, ARGS=sys.argv[1:], CWD=os.getcwd(), BY=sys.executable))"
+
+
+def told(lab, name, until, code):
+    return detach(lab, TOLD, f"--name={name}", env={"UNTIL": until, "CODE": code})
+
+
+def states(lab, *args):
+    return sorted((job["name"], job["state"]) for job in jobs(lab, *args))
+
+
+def test_wait_gives_the_first_code_that_is_not_zero(lab):
+    ids = [told(lab, "sweep", until, code) for until, code in [("1", 0), ("3", 3), ("2", 4)]]
+    told(lab, "other", "never", 0)
+    waiting = lab.launch("wait", "sweep")
+    lab.tell("1")
+    waiting.says("waiting for [23] jobs")
+    lab.tell("2")
+    run(lab, 4, "wait", ids[2])
+    assert waiting.running
+    lab.tell("3")
+    assert f"job {ids[2]} (sweep) ended with exit code 4" in waiting.ends(3, alone=False).err
+    run(lab, 4, "wait", ids[0], ids[2][:4], ids[1])
+    run(lab, 3, "wait", "sweep")  # the last one to end
+    assert "no job 'swep'" in run(lab, 2, "wait", "other", "swep").err
+    run(lab, 0, "stop", "other")
+    run(lab, 143, "wait", "other")
+    assert "no job on this host" in run(lab, 0, "wait").err
+
+
+def test_wait_does_not_take_a_lost_job_for_a_success(lab):
+    job = lab.ranks(1, "idle()", "--name=a")
+    lab.rank_pids(1)
+    waiting = lab.launch("wait", wait_until(lambda: jobs(lab))[0]["id"])
+    job.signal(signal.SIGKILL)
+    assert "is lost" in waiting.ends(125, alone=False).err
+
+
+def test_wait_inside_a_job_does_not_wait_for_that_job(lab):
+    assert "no other job" in lab.launch("exec", GPULAUNCH, "wait").ends(0).err
+
+
+def test_stop_all_starts_no_queued_job(lab, node):
+    own_uuids(node)
+    body = "note(os.environ['GPULAUNCH_JOB_ID']); forever()"
+    options = ("--gpus=0", "--wait", "--no-check", "--name=sweep")
+    ids = [detach(lab, body, *options) for _ in range(4)]
+    other = detach(lab, body, "--name=other")
+    assert "no job named 'swep'" in run(lab, 2, "stop", "--all", "swep").err
+    assert "one name" in run(lab, 2, "stop", "--all", "sweep", "other").err
+    assert "give the id of one" in run(lab, 2, "stop", env={"GPULAUNCH_ALL": 1}).err
+    assert states(lab, "sweep") == [("sweep", "queued")] * 3 + [("sweep", "running")]
+    run(lab, 0, "stop", "--all", "ｓweep\r")
+    assert states(lab) == [("other", "running")] + [("sweep", "stopped")] * 4
+    assert not any(lab.has(job) for job in ids[1:])
+    assert "already ended" in run(lab, 0, "stop", "sweep", "--all").err
+    assert other in run(lab, 0, "stop", "--all").err
+    assert "no job on this host" in lab.launch("stop", "-a").ends(0, alone=False).err
+    assert "no job named 'swep'" in run(lab, 2, "ps", "swep").err
+
+
+@pytest.mark.parametrize(
+    "text", ["", "a", "a\n", "\n\n\n", "a\nb\nc", ("x" * 50000 + "\n") * 4], ids=len
+)
+def test_logs_n_is_as_tail(lab, text):
+    job = lab.launch("--no-python", "true", stderr=subprocess.DEVNULL).ends(0)
+    job.out_file.write_text(text)
+    for count in (0, 1, 2, 9):
+        tail = subprocess.check_output(["tail", "-n", str(count), job.out_file], text=True)
+        assert run(lab, 0, "logs", f"-n{count}").out == tail
+
+
+def test_logs_n_then_follows(lab):
+    detach(
+        lab, "print('a\\nb', flush=True); note('printed'); wait_for('go'); print('c')", "--quiet"
+    )
+    lab.read("printed")
+    wait_until(lambda: run(lab, 0, "logs").out == "a\nb\n")
+    follower = lab.launch("logs", "-f", "-n", "1")
+    wait_until(lambda: follower.out)
+    lab.tell("go")
+    assert follower.ends(0, alone=False).out == "b\nc\n"
+    assert "'x'" in run(lab, 2, "logs", "-n", "x").err
+
+
+def test_rerun_has_the_recorded_options_and_the_present_environment(lab, node):
+    words = ["--", "-x", "a b", "", "\udcff"]
+    lab.script(NOTE_ALL)
+    options = (
+        "--gpus",
+        "1,",
+        "2",
+        "--no-check",
+        "--role=a",
+        "--name=first",
+        "-t3",
+        "--log-dir=logs",
+    )
+    lab.launch(*options, "--", "train.py", *words, env={"OLD": 1}).ends(0)
+    before = lab.read("seen")
+    assert before["ARGS"] == words
+    (lab.path / "elsewhere").mkdir()
+    other = {"cwd": lab.path / "elsewhere", "env": {"NEW": 1, "PYTHON_EXEC": sys.executable}}
+    lab.launch("rerun", "first", "--role", "b", "--report=r.json", **other).ends(0)
+    after = lab.read("seen")
+    for key in ("ARGS", "CWD", "BY", "CUDA_VISIBLE_DEVICES", "WORLD_SIZE"):
+        assert after[key] == before[key]
+    assert (after["ROLE_NAME"], after["NEW"], "OLD" in after) == ("b", "1", False)
+    assert lab.has("elsewhere/r.json") and len(jobs(lab, "first")) == 2
+    lab.launch("rerun", "--gpus", "3", show(lab)["id"]).ends(0)
+    assert [lab.read("seen")[key] for key in ("CUDA_VISIBLE_DEVICES", "ROLE_NAME")] == ["3", "b"]
+
+
+@pytest.mark.parametrize(
+    "launch",
+    [
+        ["-m", "train"],
+        ["exec", "python3", "train.py", "--"],
+        ["--no-python", "python3", "train.py"],
+    ],
+)
+def test_rerun_of_other_kinds_of_launch(lab, launch):
+    lab.script("print(sys.argv[1:], 'RANK' in os.environ)")
+    first = lab.launch(*launch, "-m").ends(0)
+    assert lab.launch("rerun", show(lab)["id"]).ends(0).out == first.out
+
+
+def test_rerun_asks_for_a_hidden_secret(lab):
+    lab.launch("--name=a", lab.script(NOTE_ALL), "--api-key", "hunter2hunter2").ends(0)
+    (lab.path / "seen").unlink()
+    job = lab.launch("rerun", "a").ends(2)
+    assert "secret" in job.err and not lab.has("seen")
+    line = job.out.replace("(secret)", "again")
+    lab.spawn("sh", "-c", line, env={"PATH": f"{GPULAUNCH.parent}:/bin"}, cwd="/").ends(0)
+    assert lab.read("seen")["ARGS"] == ["--api-key", "again"]
+    lab.launch("--name=b", "--notify=true --password hunter2hunter2", "train.py").ends(0)
+    assert "hunter2" not in "".join(file.read_text() for file in records(lab).glob("*.json"))
+    lab.launch("rerun", "b").ends(2)
+    lab.launch("rerun", "--notify=true", "b").ends(0)
+
+
+def test_rerun_of_a_record_of_the_first_release(lab):
+    text = (ROOT / "tests/system/records/schema-1.json").read_text()
+    old = json.loads(text)
+    (records(lab) / f"{old['id']}.json").write_text(text)
+    job = lab.launch("rerun", old["id"]).ends(2)
+    assert "has no options" in job.err and old["command"][0] in job.out and old["folder"] in job.out
+
+
+def test_what_rerun_refuses(lab, node):
+    assert "one job" in run(lab, 2, "rerun").err
+    detach(lab, "wait_for('go')", "--name=a", "--no-check", env={"CUDA_VISIBLE_DEVICES": 2})
+    assert "still running" in run(lab, 2, "rerun", "a").err
+    lab.tell("go")
+    run(lab, 0, "wait")
+    assert "CUDA_VISIBLE_DEVICES, which is not set now" in run(lab, 2, "rerun", "a").err
+    run(lab, 0, "wait", run(lab, 0, "rerun", "--gpus=1", "a").out.strip())
+    (lab.path / "gone").mkdir()
+    run(lab, 0, "--name=b", "--no-check", "--no-python", "true", cwd=lab.path / "gone")
+    (lab.path / "gone").rmdir()
+    assert "cannot enter" in run(lab, 2, "rerun", "b").err
+
+
+@pytest.mark.parametrize("name", ["wait", "rerun"])
+def test_a_script_with_a_new_commands_name_is_still_launched(lab, name):
+    lab.script("note('ran')", name)
+    assert "launching your script" in lab.launch(name).ends(0).err and lab.has("ran")
