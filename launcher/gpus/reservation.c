@@ -4,6 +4,8 @@
 #include "base/host.h"
 #include "base/parse.h"
 
+#include <fnmatch.h>
+
 #define MOST_SLOTS 64
 
 static struct reservation *find(const struct reservations *all, const char *uuid, int slot)
@@ -51,6 +53,11 @@ struct reservations reservations_parse(const struct strv *names, char *const *en
         reservation->inherited = outer_job && strcmp(outer_job, reservation->job) == 0;
     }
     return all;
+}
+
+bool reservation_is_owner_name(const char *name)
+{
+    return fnmatch(RESERVATION_PREFIX "*/*/*/*/*", name, FNM_PATHNAME) == 0;
 }
 
 void reservation_describe(struct text *text, const struct reservation *reservation)

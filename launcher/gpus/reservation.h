@@ -35,6 +35,8 @@ struct reservations {
 struct reservations reservations_read(char *const *env);
 /* `names` are socket names without "gpu/". Any user can make them, so they are not trusted. */
 struct reservations reservations_parse(const struct strv *names, char *const *env);
+/* Whether a socket's name is of the second kind, which no other launcher ever needs to bind. */
+bool reservation_is_owner_name(const char *name);
 /* Adds "reserved by ann for job 1a2b3c4d, 5 s ago". */
 void reservation_describe(struct text *text, const struct reservation *reservation);
 void reservations_free(struct reservations *reservations);

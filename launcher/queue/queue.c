@@ -3,14 +3,12 @@
 #include "base/abstract_socket.h"
 #include "launcher/process/supervisor.h"
 
-/* How often the first waiter reads the reservations, by how long that takes. */
-#define SHORTEST_POLL 0.1
-#define LONGEST_POLL 0.5
-#define PAUSE_PER_WORK 300
+#define POLL_EVERY 0.1
+#define PAUSE_PER_WORK 500 /* for reading all sockets' names, which is slow if there are many */
 /* How often it asks the driver, which alone knows of jobs that are not ours. */
 #define SOONEST_LOOK 0.25
 #define LATEST_LOOK 3
-#define LONGEST_PING 30
+#define LONGEST_PING 60
 /* Others look by themselves this seldom, in case the first waiter sees the GPUs differently. */
 #define SECONDS_FOR_EACH_WAITER 10
 #define LONGEST_IN_THE_WAY (SECONDS_TO_KEEP + 60)
@@ -54,6 +52,7 @@ void queue_leave(struct queue *queue)
     queue->joined = false;
     supervisor_on_pause(NULL, NULL);
     free_at(&queue->published);
+    strv_free(&queue->owners);
     calls_close(&queue->calls);
 }
 
@@ -163,28 +162,49 @@ struct queue_standing queue_look(struct queue *queue, struct snapshot *snapshot)
     }
     calls_drop_unneeded(&queue->calls);
     queue->looked_at = loop_now();
+    if (queue->owners.count != snapshot->reserved.count)
+        queue->read_due = 0;
     own->flags &= ~(unsigned)TICKET_ABSENT;
     AUTO_FREE struct queue_standing *standings = queue_decide(&snapshot->tickets, &snapshot->facts);
     return standings[queue->place];
 }
 
-/* For the first waiter. Gives when to read the reservations next, or 0 to look now. */
+/* A name that can be bound is no longer held. This costs next to nothing. */
+static bool any_job_has_ended(const struct queue *queue)
+{
+    for (size_t i = 0; i < queue->owners.count; i++) {
+        AUTO_CLOSE int fd = abstract_bind(queue->owners.items[i]);
+        if (fd >= 0)
+            return true;
+    }
+    return false;
+}
+
+static bool has_changed(struct queue *queue)
+{
+    if (loop_now() < queue->read_due && !any_job_has_ended(queue))
+        return false;
+    uint64_t before = queue->checksum;
+    double began = clock_read(CLOCK_THREAD_CPUTIME_ID);
+    queue->checksum = snapshot_checksum(&queue->owners);
+    double work = clock_read(CLOCK_THREAD_CPUTIME_ID) - began;
+    bool changed = queue->checksum != before;
+    /* One change is often followed by another, as when a waiter takes the GPUs. */
+    queue->read_due = loop_now() + (changed ? 0 : fmin(work * PAUSE_PER_WORK, LATEST_LOOK));
+    return changed;
+}
+
+/* For the first waiter. Gives when to poll next, or 0 to look now. */
 static double poll_reservations(struct queue *queue)
 {
-    double began = clock_read(CLOCK_THREAD_CPUTIME_ID);
-    uint64_t checksum = snapshot_checksum();
-    double work = clock_read(CLOCK_THREAD_CPUTIME_ID) - began;
-    if (checksum != queue->checksum) {
-        queue->checksum = checksum;
+    if (has_changed(queue)) {
         queue->changed_at = loop_now();
         return 0;
     }
     /* A killed job's memory is freed a little after its reservation. */
     double look_at = queue->looked_at +
                      clamp((queue->looked_at - queue->changed_at) / 2, SOONEST_LOOK, LATEST_LOOK);
-    return loop_now() >= look_at ? 0
-                                 : fmin(look_at, loop_now() + clamp(work * PAUSE_PER_WORK,
-                                                                    SHORTEST_POLL, LONGEST_POLL));
+    return loop_now() >= look_at ? 0 : loop_now() + POLL_EVERY;
 }
 
 static void follow_another(struct queue *queue)
@@ -204,7 +224,7 @@ static double follow(struct queue *queue, double *pinged_at)
     if (!peer || peer->fd < 0 || peer_is_silent(peer)) {
         follow_another(queue);
         *pinged_at = loop_now();
-        return queue->leads ? 0 : loop_now() + SHORTEST_POLL;
+        return queue->leads ? 0 : loop_now() + POLL_EVERY;
     }
     if (loop_now() >= *pinged_at + ping_every) {
         calls_send(&queue->calls, peer->job, CALL_PING);
@@ -220,7 +240,7 @@ bool queue_sleep(struct queue *queue, double deadline, bool (*is_over)(void *), 
     /* The first waiter calls no absent one, since it cannot know when that could start. */
     bool watches = queue->leads || queue->own.flags & TICKET_ABSENT;
     double pinged_at = loop_now();
-    double next = loop_now() + SHORTEST_POLL;
+    double next = loop_now() + POLL_EVERY;
     while (!queue->calls.look_asked && !supervisor_stop_requests()->first && !loop_is_paused() &&
            loop_now() < deadline) {
         if (is_over(context))

@@ -18,7 +18,8 @@ struct queue {
     bool leads;
     uint32_t follows; /* unless it leads, the job that it is connected to */
     uint64_t checksum;
-    double changed_at, looked_at; /* by loop_now */
+    struct strv owners;
+    double changed_at, looked_at, read_due; /* by loop_now */
 };
 
 /* Decides this waiter's standing, whether or not it has joined, and calls others if it leads. */

@@ -88,14 +88,18 @@ void snapshot_free(struct snapshot *snapshot)
     free(snapshot->facts.holdings);
 }
 
-uint64_t snapshot_checksum(void)
+uint64_t snapshot_checksum(struct strv *owners)
 {
     AUTO_STRV struct strv names = {0};
     abstract_list(&names, "", 0);
+    strv_free(owners);
     uint64_t sum = 0;
-    for (size_t i = 0; i < names.count; i++)
-        if (starts_with(names.items[i], RESERVATION_PREFIX) ||
-            starts_with(names.items[i], TICKET_PREFIX))
-            sum += text_checksum(names.items[i]);
+    for (size_t i = 0; i < names.count; i++) {
+        const char *name = names.items[i];
+        if (starts_with(name, RESERVATION_PREFIX) || starts_with(name, TICKET_PREFIX))
+            sum += text_checksum(name);
+        if (reservation_is_owner_name(name))
+            strv_add(owners, name);
+    }
     return sum;
 }

@@ -15,7 +15,8 @@ struct snapshot {
 
 struct snapshot snapshot_take(const struct inventory *inventory, char *const *env);
 void snapshot_free(struct snapshot *snapshot);
-/* A number that changes when a reservation or a ticket does. */
-uint64_t snapshot_checksum(void);
+/* A number that changes when a reservation or a ticket does. `owners` is replaced by the names of
+ * the sockets that say who has reserved what. */
+uint64_t snapshot_checksum(struct strv *owners);
 /* A GPU beyond the first QUEUE_GPUS has no bit, and so is not kept for anyone. */
 uint64_t snapshot_bits(const struct inventory *inventory, const struct gpu_set *gpus);

@@ -121,11 +121,10 @@ static bool save(struct record_writer *writer, const char *text, bool sync)
     return false;
 }
 
-static bool is_missing(const struct record_writer *writer)
+static char *record_path(const struct record_writer *writer)
 {
     AUTO_FREE char *state = record_state_folder(writer->env);
-    AUTO_FREE char *path = xformat("%s/jobs-%u/%s.json", state ? state : "", geteuid(), writer->id);
-    return access(path, F_OK) < 0;
+    return xformat("%s/jobs-%u/%s.json", state ? state : "", geteuid(), writer->id);
 }
 
 static void await_change(struct record_writer *writer, double seconds)
@@ -140,14 +139,19 @@ static void *keep_writing(void *context)
     double began = clock_now();
     double next_rewrite = 0;
     bool saved = false;
+    AUTO_FREE char *path = record_path(writer);
     pthread_mutex_lock(&writer->lock);
     for (;;) {
         if (writer->written == writer->requested)
             await_change(writer, writer->queued ? next_rewrite - clock_now() : 1);
         unsigned version = writer->requested;
-        bool due = version != writer->written || clock_now() >= next_rewrite;
+        bool changed = version != writer->written;
+        bool due = changed || clock_now() >= next_rewrite;
+        bool date_is_enough = due && !changed && saved && writer->queued;
         pthread_mutex_unlock(&writer->lock);
-        if (due || (saved && is_missing(writer))) {
+        if (date_is_enough && utimensat(AT_FDCWD, path, NULL, 0) == 0) {
+            next_rewrite = clock_now() + RECORD_REWRITE_SECONDS;
+        } else if (due || (saved && access(path, F_OK) < 0)) {
             pthread_mutex_lock(&writer->lock);
             AUTO_FREE char *text = xstrdup(writer->text);
             pthread_mutex_unlock(&writer->lock);
