@@ -23,7 +23,9 @@ LONGEST_RECOVERY = 120
 PORTS = itertools.count(23000)
 STARTS = {
     "gpulaunch": [GPULAUNCH[0], "--python", CPU_PYTHON],
-    "torchrun": [CPU_PYTHON.with_name("torchrun")],
+    # By default its store keeps the dead ranks' addresses, and new ranks on gloo hang on them.
+    "torchrun": ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1", CPU_PYTHON.with_name("torchrun")],
+    "torchrun by default": [CPU_PYTHON.with_name("torchrun")],
 }
 
 
@@ -142,7 +144,7 @@ def recovery():
         dice = random.Random(seed)
         steps = sorted(dice.sample(range(30, PLAN["steps"] - 30), FAULTS))
         faults = {step: 1 if fault == "lost node" else dice.randrange(2) for step in steps}
-        for launcher in STARTS:
+        for launcher in list(STARTS)[: 3 if fault == "kill" else 2]:
             run = Run(launcher, fault, faults).run()
             if not run.finished:
                 done = max((step for _, _, step in run.times("step")), default=0)

@@ -5,9 +5,7 @@ import re
 from lab import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-COMMAND = (
-    r"\(?(?:gpulaunch|srun|pip|cmake|source|touch|umask|man) .*|(?:samples|tests|packaging)/\S+.*"
-)
+COMMAND = r"\(?(?:gpulaunch|srun|pip|cmake|source|touch|umask|man|for \w+ in .*; do) .*|(?:samples|tests|packaging)/\S+.*"
 
 
 def commands_of(page, start):

@@ -34,6 +34,7 @@ def test_the_manuals_srun_commands_work(lab, slurm):
     assert lab.read("rank1") == "2"
 
 
+@pytest.mark.slow
 def test_the_sbatch_sample_trains(lab, slurm):
     env = {"PYTHON_EXEC": sys.executable}
     command = [ROOT / "samples/cluster/train.sbatch", ROOT / "samples/train_ddp.py", "--steps=50"]

@@ -137,6 +137,7 @@ def test_a_named_job_with_restarts_keeps_room_for_its_error(lab, node):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_one_starved_rank_is_named_on_both_nodes_while_it_trains(lab, node):
     """The peer's GPU reads as busy, as it does in NCCL's wait."""
     node.gpu(0, load=100)

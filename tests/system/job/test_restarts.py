@@ -66,6 +66,7 @@ def test_gpus_get_their_memory_back_and_are_checked_again(lab, node):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_late_rank_meets_a_fresh_store(lab):
     body = ATTEMPT + (
         "store = dist.TCPStore(os.environ['MASTER_ADDR'], int(os.environ['MASTER_PORT']), None, False)\n"

@@ -11,7 +11,7 @@ from manual import PAGES, commands, commands_of
 from server import PUBLIC, Server, own_uuids
 
 # Those of Slurm, pip and CMake are run in test_slurm.py and tests/packages.
-HERE = ("gpulaunch", "source", "umask", "(", "man")
+HERE = ("gpulaunch", "source", "umask", "(", "man", "for")
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def server(lab):
 
 def start(server, line):
     """On as many nodes as it needs; these share the GPUs, so they cannot be checked."""
-    env = {"LONG": "1" * ("--name" in line)} | (
+    env = {"LONG": "1" * ("--name baseline" in line)} | (
         FAKE_CLOCK if "--launcher" in line or " check" in line else {}
     )
     lines = [line]

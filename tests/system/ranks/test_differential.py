@@ -163,6 +163,7 @@ def comparable(name, value, theirs, words):
     [REAL.strip().splitlines(), [generate(seed) for seed in range(40)]],
     ids=["real", "generated"],
 )
+@pytest.mark.slow
 def test_ranks_get_what_torchrun_gives(lab, lines):
     lab.script(DUMP, "dump.py")
     lab.env["PYTHON_EXEC"] = lab.python

@@ -50,6 +50,7 @@ def test_on_two_nodes(lab, name):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_mmengine_on_three_checked_gpus(lab, node):
     options = ("--gpus", "1,2,3", "--python", TORCH_PYTHON, *FAKE_LIBRARIES)
     job = lab.launch(*options, JOBS / "tools/train.py", "--launcher", "pytorch").ends(0)
