@@ -15,6 +15,7 @@ struct descendant {
     bool holds;   /* it holds a GPU, or has held one */
     bool trainer; /* it, or a process below it, has held a GPU */
     bool outlived_command;
+    bool handles_sigterm;        /* or once did: Python removes its handlers just before it exits */
     struct oom_counters oom;     /* when it was last seen alive */
     bool trained_during_command; /* it was a trainer while the command still ran */
 };
@@ -67,8 +68,7 @@ static void note_end(void *context, pid_t pid, int status)
                 ended->trainer ? " and which held a GPU" : "", how);
     say_warning("%s", text);
     /* For example, torchrun exits with code 1 after SIGTERM. */
-    bool may_have_been_stopped = ended->trained_during_command && !oom &&
-                                 (ended->proc.caught_signals >> (SIGTERM - 1) & 1) &&
+    bool may_have_been_stopped = ended->trained_during_command && !oom && ended->handles_sigterm &&
                                  (holders->command_ended_at == 0 ||
                                   loop_now() < holders->command_ended_at + SECONDS_TO_STOP);
     if (ended->trainer && !may_have_been_stopped && !holders->failure) {
@@ -100,6 +100,22 @@ static struct descendant refresh(struct gpu_holders *holders, const struct proc 
     return now;
 }
 
+/* A scan does not list a process that has just ended, but note_end must still find it. */
+static size_t add_unreaped(struct descendant **known, size_t count, struct gpu_holders *holders)
+{
+    *known = xrealloc(*known, (count + holders->count + 1) * sizeof **known);
+    for (struct descendant *old = holders->known; old && old < holders->known + holders->count;
+         old++) {
+        struct proc now;
+        if (!find(*known, count, old->proc.pid) && proc_read(old->proc.pid, &now) &&
+            now.started == old->proc.started && now.state == 'Z') {
+            (*known)[count++] = *old;
+            old->command = NULL;
+        }
+    }
+    return count;
+}
+
 static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs)
 {
     AUTO_PROCS struct procs all = children_list(true);
@@ -111,6 +127,7 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
     for (size_t i = 0; i < count; i++) {
         struct descendant *own = &known[i];
         *own = refresh(holders, &job[i]);
+        own->handles_sigterm |= job[i].caught_signals >> (SIGTERM - 1) & 1;
         own->oom = own->trainer && is_being_killed(&job[i]) ? own->oom : oom;
         own->outlived_command |=
             !command_runs && !own->outlived_command && !is_being_killed(&job[i]);
@@ -131,6 +148,7 @@ static void scan(struct gpu_holders *holders, struct gpu_monitor *monitor, bool 
         if (known[i].holds)
             gpu_monitor_review_mappings(monitor, &job[i]);
     }
+    count = add_unreaped(&known, count, holders);
     forget(holders);
     holders->known = known;
     holders->count = count;
