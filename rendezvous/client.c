@@ -88,7 +88,7 @@ static void handle_message(struct client *client, json_t *message)
     } else if (strcmp(kind, "start") == 0 && !client->start) {
         client->start = json_incref(message);
         fields_read(&client->membership, (struct field[])MEMBERSHIP_FIELDS, message);
-        client->state.last_node_rank = client->membership.node_rank;
+        client->state.was_node_one = client->membership.node_rank == 1;
     } else if (strcmp(kind, "end") == 0 && !client->state.over) {
         client->state.over = true;
         cause_from_json(&client->ending, json_object_get(message, "value"));

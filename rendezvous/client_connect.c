@@ -231,7 +231,8 @@ static void call_next(struct connection *connection)
 static void check_timeout(struct connection *connection)
 {
     const struct rdzv_settings *rdzv = &connection->rdzv;
-    bool expired = connection->now - connection->began > rdzv->dial_timeout;
+    double timeout = rdzv->dial_timeout + rdzv->wait_for_gpus;
+    bool expired = connection->now - connection->began > timeout;
     if (!expired && connection->now < connection->next_notice)
         return;
     connection->next_notice = connection->now + NOTICE_EVERY;
@@ -245,7 +246,7 @@ static void check_timeout(struct connection *connection)
     if (expired)
         connection->failure = xformat(
             "gave up after %s on %s\nnobody is hosting the job there; %s",
-            show_duration(rdzv->dial_timeout).text, text,
+            show_duration(timeout).text, text,
             rdzv->is_static ? "start node 0, or fix --master-addr"
                             : "give the node at that address --rdzv-conf is_host=1, and start it");
     else

@@ -84,6 +84,7 @@ enum round_event round_step(struct round *round, double now);
 enum next_action round_finish(struct round *round, bool failed, bool final, double now);
 /* The nodes that have joined and are not leaving. */
 int round_present(const struct round *round);
+double round_join_timeout(const struct round *round);
 void round_free(struct round *round);
 
 /* The current round, as one node sees it. */
@@ -101,7 +102,7 @@ struct round_status {
     bool has_result;    /* all nodes have reported */
     bool has_joined;    /* an endpoint has accepted this node */
     bool lost_endpoint; /* and that has ended the job */
-    int last_node_rank; /* in the last round that it was in, or 0 */
+    bool was_node_one;  /* in the last round that it was in */
     enum next_action next_action;
     int next_restart;
 };

@@ -199,10 +199,11 @@ static void advance(struct server *server)
             finish_round(server);
         } else {
             AUTO_FREE char *members = members_describe(server);
-            AUTO_FREE char *text = xformat("the nodes did not meet within %s: %s\nsee the output "
-                                           "of the missing nodes; for more "
-                                           "time, give --rdzv-conf join_timeout=SECONDS",
-                                           show_duration(server->rdzv->join_timeout).text, members);
+            AUTO_FREE char *text =
+                xformat("the nodes did not meet within %s: %s\nsee the output "
+                        "of the missing nodes; for more "
+                        "time, give --rdzv-conf join_timeout=SECONDS",
+                        show_duration(round_join_timeout(&server->round)).text, members);
             end_job(server, node_failure(CAUSE_NODE, NULL, text));
         }
     }

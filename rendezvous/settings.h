@@ -31,6 +31,8 @@ struct rdzv_settings {
     int max_restarts;
     bool notifies; /* it has --notify */
     double join_timeout;
+    bool has_usual_timeouts; /* the user gave none for joining */
+    double wait_for_gpus;    /* others may take this much longer to join the first round */
     double last_call;
     double silence;      /* after this a link warns, or an elastic job drops the node */
     double link_timeout; /* silence, and no progress either, that ends a job of fixed size */

@@ -10,6 +10,7 @@ The URL is a password, so it is not on the command line, which other users can s
 
 from __future__ import annotations
 
+import http.client
 import json
 import os
 import sys
@@ -37,6 +38,8 @@ def main() -> None:
         urllib.request.urlopen(request, timeout=SECONDS_TO_POST).close()
     except OSError as error:
         sys.exit(f"the message was not posted: {error}")
+    except (ValueError, http.client.HTTPException):  # their texts can hold the URL
+        sys.exit("the message was not posted: check WEBHOOK_URL")
 
 
 if __name__ == "__main__":

@@ -128,7 +128,7 @@ static struct probe_result check_failure(const struct gpu *gpu, const struct pro
         return (struct probe_result){.status = PROBE_NO_LIBRARY, .failure = xstrdup(error)};
     if (field_bool(rank->last_message, "wrong"))
         result.status = PROBE_WRONG_SUM;
-    else /* a wrong sum reaches all ranks */
+    else if (rank->stage == STAGE_DEVICE || rank->stage == STAGE_ALLOCATE) /* it acts alone there */
         result.gpu = gpu;
     struct text text = {0};
     text_printf(&text, "%s failed while %s (stage %s): ", gpu_label(gpu).text,

@@ -111,7 +111,7 @@ struct probe_result {
     bool killed; /* something other than gpulaunch killed a rank */
     enum probe_status status;
     char *failure;               /* the stage, the GPU and the library's message */
-    const struct gpu *gpu;       /* the one GPU on which it failed or hung, or NULL */
+    const struct gpu *gpu;       /* the one GPU that is to blame, or NULL */
     enum probe_stage stage;      /* that all ranks reached */
     double seconds[STAGE_COUNT]; /* in each, by the last rank */
     int64_t bytes;

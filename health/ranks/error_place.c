@@ -5,10 +5,19 @@
 
 static bool comes_from_outside(const char *text)
 {
-    /* CUDA's texts for faults of the GPU, and NVML's for a card that has left the bus. */
-    static const char *const faults[] = {"uncorrectable ECC error", "uncorrectable NVLink error",
-                                         "hardware error", "GPU is lost",
-                                         "Unable to determine the device handle"};
+    /* A script can cause some of CUDA's too, but a wrong stop costs more than a wrong restart. */
+    static const char *const faults[] = {"uncorrectable ECC error",
+                                         "uncorrectable NVLink error",
+                                         "hardware error",
+                                         "GPU is lost",
+                                         "Unable to determine the device handle",
+                                         "unspecified launch failure",
+                                         "CUDA error: unknown error",
+                                         "CUDA unknown error",
+                                         "the launch timed out",
+                                         "busy or unavailable",
+                                         "No CUDA GPUs are available",
+                                         "died with <Signals.SIGKILL"};
     for (size_t i = 0; i < COUNT_OF(faults); i++)
         if (strcasestr(text, faults[i]))
             return true;

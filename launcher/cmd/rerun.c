@@ -116,6 +116,10 @@ static int check(const struct record *job, const struct options *options, const 
 
 int rerun_prepare(struct strv *args, const struct options *options, struct error *err)
 {
+    if (options->operands.count > 1 && options->values[OPT_WAIT])
+        return FAIL(
+            err, EXIT_USAGE,
+            "rerun takes one job; write a time limit after an equals sign, as in --wait=1h");
     if (options->operands.count != 1)
         return FAIL(err, EXIT_USAGE,
                     "rerun takes one job, as in gpulaunch rerun --gpus auto:2 baseline; gpulaunch "

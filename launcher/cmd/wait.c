@@ -8,6 +8,19 @@
 
 #define MILLISECONDS_BETWEEN_LOOKS 200
 
+/* A sweep's first jobs may fail before wait begins, and their exit codes then do not count. */
+static void warn_of_failed(const struct records *all, const char *oldest_id)
+{
+    const struct record *oldest = all->items;
+    while (strcmp(oldest->id, oldest_id) != 0)
+        oldest++;
+    for (const struct record *job = all->items; job < all->items + all->count; job++)
+        if (job->state == JOB_FAILED && job->ended > oldest->created &&
+            strcmp(job->name, oldest->name) == 0)
+            say_warning("job %s (%s) has already failed; that does not change the exit code",
+                        job->id, job->name);
+}
+
 static int find_ids(struct strv *ids, char *const *env, struct records *all, const char *typed,
                     struct error *err)
 {
@@ -15,6 +28,8 @@ static int find_ids(struct strv *ids, char *const *env, struct records *all, con
     AUTO_STRV struct strv live = records_live_ids(all, typed);
     for (size_t i = 0; i < live.count; i++)
         strv_add(ids, live.items[i]);
+    if (live.count && typed)
+        warn_of_failed(all, live.items[0]);
     if (live.count || !typed)
         return 0;
     if (record_find(&one, env, all, typed, false, err) < 0)

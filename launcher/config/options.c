@@ -68,6 +68,9 @@ static int unknown_option(const char *typed, const char *next, struct error *err
         return FAIL(err, EXIT_USAGE, "unknown option '%s'; for %d idle GPU%s, write --gpus auto:%d",
                     typed, count, plural((size_t)count), count);
     }
+    if (strcmp(name, "tail") == 0)
+        return FAIL(err, EXIT_USAGE, "unknown option '%s'; for the last lines, write logs -n N",
+                    typed);
     const char *names[OPTION_COUNT + 1] = {0};
     for (int id = 0; id < OPTION_COUNT; id++)
         names[id] = option_specs[id].name;

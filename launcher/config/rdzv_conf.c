@@ -94,6 +94,7 @@ void config_read_settings(struct rdzv_settings *rdzv, struct reader *reader)
     rdzv->join_timeout = conf.join_timeout > 0 ? conf.join_timeout : usual;
     rdzv->dial_timeout =
         conf.read_timeout > 0 && conf.join_timeout == 0 ? conf.read_timeout : rdzv->join_timeout;
+    rdzv->has_usual_timeouts = conf.join_timeout == 0 && conf.read_timeout == 0;
     rdzv->last_call = conf.last_call_timeout;
     /* The links are served four times a second. */
     rdzv->silence =

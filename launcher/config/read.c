@@ -220,6 +220,11 @@ static void read_restarts(struct config *config, struct reader *reader)
         !value_given(reader, OPT_MAX_RESTARTS) && !reader->failed)
         say_warning("--restart-on does nothing without --max-restarts N, so the job will not be "
                     "restarted");
+    if (config->restart_on_fault && !config->hook && config->program != PROGRAM_NATIVE) {
+        say_warning("with --no-hook, Python's errors cannot be told apart, so --restart-on fault "
+                    "restarts after each");
+        config->restart_on_fault = false;
+    }
 }
 
 static void read_reporting(struct config *config, struct reader *reader)
@@ -242,6 +247,9 @@ static void describe_job(struct config *config)
     struct sharing_config *sharing = &config->sharing;
     sharing->waits_together =
         sharing->wait >= 0 && rdzv->most > 1 && rdzv->is_static && !config->dry_run;
+    /* A c10d node joins only when it has its GPUs, which may be hours after another has. */
+    if (sharing->wait > 0 && !rdzv->is_static && rdzv->has_usual_timeouts)
+        rdzv->wait_for_gpus = sharing->wait;
     rdzv->once = config->command_id == COMMAND_CHECK;
     rdzv->purpose = sharing->waits_together ? "launch with --wait" : "launch";
     rdzv->purpose = rdzv->once ? "check" : rdzv->purpose;

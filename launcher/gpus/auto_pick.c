@@ -182,7 +182,9 @@ enum pick gpu_survey(struct gpu_survey *survey, const struct config *config,
     for (size_t i = 0; i < candidates->count; i++) {
         const struct gpu *gpu = candidates->gpus[i];
         AUTO_TEXT struct text why = {0};
-        if (!wanted)
+        if (strv_has(&survey->excluded, gpu->uuid))
+            text_printf(&why, "has failed under this job");
+        else if (!wanted)
             describe_if_unusable(&why, gpu, &findings);
         if (!why.length && gpu->memory_total >= 0 && gpu->memory_total < config->sharing.min_free)
             text_printf(&why, "has only %s in total", show_size((uint64_t)gpu->memory_total).text);

@@ -19,6 +19,7 @@ enum pick {
 #define GPU_ROOM_IDLE INT64_MAX
 
 struct gpu_survey {
+    struct strv excluded; /* set by the caller, which owns it: UUIDs that auto must not take */
     size_t needed;
     struct gpu_set usable;    /* those that the job could ever take */
     struct gpu_set available; /* those of them that it can take now */

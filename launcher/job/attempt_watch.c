@@ -1,5 +1,6 @@
 /* The loop of a running attempt: watch the ranks, tell launcher/job/shutdown.h what is alive, and
  * do the actions that it returns. */
+#include "base/shared_server.h"
 #include "base/signals.h"
 #include "health/ranks/root_cause.h"
 #include "launcher/console/writer.h"
@@ -40,18 +41,24 @@ static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
             (!state.secondary || watch_collect_errors(watch, root_cause_delay_after_secondary)));
 }
 
-/* Without --gpus or --wait a job may never use a GPU. If it does, --max-gpus must count it. */
+/* Without --gpus or --wait a job may use few of the GPUs that it sees, or none. It keeps those that
+ * it does use, so that --max-gpus counts them. */
 static void release_unused_gpus(struct attempt *attempt)
 {
     struct job *job = attempt->job;
-    if (job->allocation.chosen || job->config->sharing.wait >= 0 || !job->reserved.count)
+    const struct allocation *allocation = &job->allocation;
+    if (allocation->chosen || job->config->sharing.wait >= 0 || job->has_settled ||
+        clock_now() < job->timeline.since + SECONDS_TO_SETTLE)
         return;
-    for (size_t i = 0; i < attempt->watch.count; i++)
-        job->uses_gpus |=
-            attempt->watch.states[i].uses_gpu ||
-            gpu_monitor_find(&attempt->monitor, attempt->ranks.items[i].child.pid) >= 0;
-    if (!job->uses_gpus && loop_now() > job->began + SECONDS_TO_SETTLE)
-        reservation_release(&job->reserved);
+    job->has_settled = true;
+    AUTO_PROCS struct procs all = job_descendants();
+    for (size_t gpu = 0; gpu < allocation->used.count; gpu++) {
+        bool used = !allocation->pooled && attempt->watch.states[gpu].uses_gpu;
+        for (size_t i = 0; i < all.count; i++)
+            used |= gpu_monitor_find(&attempt->monitor, all.items[i].pid) == (int)gpu;
+        if (!used)
+            reservation_release_gpu(&job->reserved, allocation->used.gpus[gpu]->uuid);
+    }
 }
 
 static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)

@@ -120,7 +120,7 @@ static enum pick reserve_once(struct gpu_set *picked, struct job *job, const str
     const struct sharing_config *sharing = &job->config->sharing;
     bool in_queue = sharing->wait >= 0 && !(flags & TAKE_ALONE);
     AUTO_SNAPSHOT struct snapshot snapshot = snapshot_take(&job->inventory, job->config->env);
-    AUTO_GPU_SURVEY struct gpu_survey survey = {0};
+    AUTO_GPU_SURVEY struct gpu_survey survey = {.excluded = job->bad_gpus};
     enum pick pick =
         gpu_survey(&survey, job->config, &job->inventory, wanted, &snapshot.reserved, err);
     if (sharing->max_gpus && survey.needed > (size_t)sharing->max_gpus) {
@@ -199,12 +199,11 @@ static const struct gpu *reserve_spare(struct job *job, const struct gpu_set *ke
 {
     AUTO_RESERVATIONS struct reservations seen = reservations_read(job->config->env);
     for (;;) {
-        AUTO_GPU_SURVEY struct gpu_survey survey = {0};
+        AUTO_GPU_SURVEY struct gpu_survey survey = {.excluded = job->bad_gpus};
         AUTO_GPU_SET struct gpu_set spares = {0};
         gpu_survey(&survey, job->config, &job->inventory, NULL, &seen, &(struct error){0});
         for (size_t i = 0; i < survey.available.count; i++)
-            if (gpu_set_position(kept, survey.available.gpus[i]) < 0 &&
-                !strv_has(&job->bad_gpus, survey.available.gpus[i]->uuid))
+            if (gpu_set_position(kept, survey.available.gpus[i]) < 0)
                 gpu_set_add(&spares, survey.available.gpus[i]);
         const struct gpu *spare = gpu_pick_nearest(kept, &spares);
         if (!spare ||
@@ -216,7 +215,7 @@ static const struct gpu *reserve_spare(struct job *job, const struct gpu_set *ke
 /* Changes `uuids` in place, so that the other ranks keep their GPUs. `names` are for messages. */
 static int exchange_bad_gpus(struct job *job, struct strv *uuids, const struct strv *names)
 {
-    AUTO_GPU_SURVEY struct gpu_survey survey = {0};
+    AUTO_GPU_SURVEY struct gpu_survey survey = {.excluded = job->bad_gpus};
     AUTO_GPU_SET struct gpu_set own = {0};
     gpu_survey(&survey, job->config, &job->inventory, NULL, &(struct reservations){0},
                &(struct error){0});

@@ -9,6 +9,7 @@
 #define NOTICE_EVERY 600
 #define SECONDS_FOR_THE_DRIVER 600 /* how long a waiting job tolerates a failing driver */
 #define RETRY_THE_DRIVER_AFTER 3
+#define SECONDS_FOR_OTHER_NODES 5
 #define WAKE_KEY "look-again"
 
 struct wait {
@@ -74,12 +75,27 @@ static json_t *make_post(const struct job *job, enum pick own, bool only_looked,
                      own != PICKED && job->standing.turn >= TURN_SLOW ? json_true() : NULL);
 }
 
+/* A node that is suspended, or whose driver hangs, must not stop the queue on this host. */
+static json_t *await_other_nodes(struct job *job, const char *key, struct error *err)
+{
+    double deadline = loop_now() + SECONDS_FOR_OTHER_NODES;
+    while (loop_now() < deadline && !cluster_has_answer(job->cluster, key) &&
+           !cluster_is_stopping(job->cluster))
+        supervisor_wait(deadline);
+    if (loop_now() >= deadline && job->queue.joined) {
+        job->queue.own.flags |= TICKET_ABSENT;
+        queue_publish(&job->queue);
+    }
+    return cluster_await(job->cluster, key, err);
+}
+
 /* Gives the result of all nodes, and makes their standings one. */
 static enum pick agree(struct wait *wait, enum pick own, bool only_looked, struct error *err)
 {
     struct job *job = wait->job;
-    json_auto_t *all = cluster_agree(job->cluster, cluster_key(GPUS_KEY, wait->turn).text,
-                                     make_post(job, own, only_looked, err), err);
+    struct label key = cluster_key(GPUS_KEY, wait->turn);
+    cluster_post(job->cluster, key.text, make_post(job, own, only_looked, err), 0);
+    json_auto_t *all = await_other_nodes(job, key.text, err);
     if (!all)
         return PICK_NEVER;
     wait->all_could = !json_object_get(all, "lack");

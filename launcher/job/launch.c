@@ -205,20 +205,39 @@ static int prepare_restart(struct job *job, struct error *err)
     return restart_renew_gpus(job, err);
 }
 
-/* At a restart, the check may be the first to show that a GPU which auto picked has gone bad. */
+/* Otherwise each job of a sweep would take the bad GPU in turn, and fail. */
+static int wait_for_other_gpus(struct job *job, struct error *err)
+{
+    struct error why;
+    say_always("waiting for GPUs other than %s", gpu_label(job->checked.failed_on).text);
+    reservation_release(&job->reserved);
+    if (gpu_wait_take(job, &why) < 0) {
+        supervisor_check_stop(err); /* or else the failed check stays the cause */
+        return -1;
+    }
+    use_gpus(job);
+    job_status_starting(job);
+    return 0;
+}
+
+/* The check may be the first to show that a GPU which auto picked is bad. The job then moves, but
+ * only once, since a second failure points to another cause. */
 static int check_or_move(struct job *job, struct error *err)
 {
-    while (check_this_node(job, err) < 0) {
-        const struct gpu *failed = job->checked.failed_on;
-        if (!job->attempts || !job->config->sharing.auto_count || !failed ||
-            strv_has(&job->bad_gpus, failed->uuid) || supervisor_stop_requests()->first)
-            return -1;
-        strv_add(&job->bad_gpus, failed->uuid);
-        say_always("%.*s", (int)strcspn(err->text, "\n"), err->text);
-        if (restart_renew_gpus(job, &(struct error){0}) <= 0)
-            return -1;
-    }
-    return 0;
+    const struct sharing_config *sharing = &job->config->sharing;
+    if (check_this_node(job, err) == 0)
+        return 0;
+    const struct gpu *failed = job->checked.failed_on;
+    bool may_wait = sharing->wait > 0 && !job->cluster;
+    if (!sharing->auto_count || !failed || !(job->attempts || may_wait) ||
+        strv_has(&job->bad_gpus, failed->uuid) || supervisor_stop_requests()->first)
+        return -1;
+    strv_add(&job->bad_gpus, failed->uuid);
+    say_always("%.*s", (int)strcspn(err->text, "\n"), err->text);
+    if (job->attempts ? restart_renew_gpus(job, &(struct error){0}) <= 0
+                      : wait_for_other_gpus(job, err) < 0)
+        return -1;
+    return check_this_node(job, err);
 }
 
 /* 9. Report. The GPUs are free by now, so a wait here delays nothing but the exit. */

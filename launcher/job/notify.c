@@ -93,16 +93,19 @@ void notify_step(struct job *job)
             close_command(&job->notifier, i);
 }
 
-/* A lost endpoint cannot tell of the end, so the next node does. One that never joined does not
- * know of other nodes, unless they are numbered in advance. */
+/* A lost endpoint cannot tell of the end, so the next node does. Nodes that have not met know of
+ * each other only if they were given numbers. */
 void notify_choose_last_sender(struct job *job)
 {
-    const struct rdzv_settings *rdzv = &job->config->meeting.rdzv;
-    struct round_status state =
-        job->cluster ? cluster_state(job->cluster) : (struct round_status){0};
-    bool is_next = rdzv->is_static ? rdzv->node_rank <= 1 : state.last_node_rank <= 1;
+    int given_rank = job->config->meeting.rdzv.node_rank;
+    if (!job->cluster) {
+        job->notifier.sends_end = given_rank <= 0 || job->config->meeting.rdzv.most <= 1;
+        return;
+    }
+    struct round_status state = cluster_state(job->cluster);
+    bool is_next = given_rank >= 0 ? given_rank <= 1 : !state.has_joined || state.was_node_one;
     job->notifier.sends_end =
-        is_endpoint(job) || ((state.lost_endpoint || !state.has_joined) && is_next);
+        state.is_endpoint || ((state.lost_endpoint || !state.has_joined) && is_next);
 }
 
 static void await_commands(struct job *job, double seconds)

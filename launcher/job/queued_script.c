@@ -20,7 +20,7 @@ static char *read_script(const char *path)
     return file_task_run(read_regular_file, (const char *[]){path, NULL});
 }
 
-/* Which Python another launcher will use is not known, so its script is only watched. */
+/* Which Python another launcher will use is not known, so its script is not compiled. */
 static char *script_among(const struct strv *command)
 {
     for (size_t i = 0; i < command->count; i++) {
@@ -31,20 +31,32 @@ static char *script_among(const struct strv *command)
     return NULL;
 }
 
+/* What job->program will run, if that is a Python; or NULL. */
+static const char *python_script(const struct job *job)
+{
+    char *const *words = job->config->command.items;
+    if (job->config->program != PROGRAM_NATIVE)
+        return words[0];
+    if (!starts_with(path_name(words[0]), "python") || !words[1])
+        return NULL;
+    const char *script = words[strcmp(words[1], "-u") == 0 ? 2 : 1];
+    return script && *script != '-' ? script : NULL;
+}
+
 /* NULL if Python gives no answer, which is no reason to refuse the job. */
-static json_t *compile(const struct job *job)
+static json_t *compile(const struct job *job, const char *script)
 {
     const struct config *config = job->config;
     AUTO_STRV struct strv env = strv_copy(config->env);
     env_set(&env,
             config->program == PROGRAM_MODULE ? "GPULAUNCH_COMPILE_MODULE"
                                               : "GPULAUNCH_COMPILE_FILE",
-            "%s", config->command.items[0]);
+            "%s", script);
     struct question question;
     struct error err;
     question_open(&question,
                   &(struct helper_spec){.name = "compile",
-                                        .python = job->python,
+                                        .python = job->program,
                                         .source = compile_script_py,
                                         .env = env.items},
                   NULL);
@@ -57,10 +69,11 @@ static json_t *compile(const struct job *job)
 int queued_script_check(struct queued_script *script, const struct job *job, struct error *err)
 {
     const struct config *config = job->config;
-    json_auto_t *answer = config->program == PROGRAM_NATIVE ? NULL : compile(job);
+    const char *to_compile = python_script(job);
+    json_auto_t *answer = to_compile ? compile(job, to_compile) : NULL;
     if (*field_text(answer, "error"))
         return FAIL(err, 1, "%s cannot compile the script, so the job was not queued:\n%.2000s",
-                    job->python, field_text(answer, "error"));
+                    job->program, field_text(answer, "error"));
     if (config->program == PROGRAM_NATIVE)
         script->path = script_among(&config->command);
     else

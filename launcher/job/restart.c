@@ -19,9 +19,10 @@ static void explain_repetition(struct job *job)
     if (!job->error_repeated || !job->cause.kind || restarts_used(job) >= job_max_restarts(job))
         return;
     AUTO_FREE char *message = job->cause.message;
-    job->cause.message = xformat("%s\nnot restarted (--restart-on fault): the attempt before had "
-                                 "the same error at the same place, and no progress came between",
-                                 message);
+    job->cause.message = xformat(
+        "%s\nnot restarted (--restart-on fault): the attempt before had the same %s, and no "
+        "progress came between",
+        message, job->cause.exception ? "error at the same place" : "exit code");
 }
 
 static int refuse(struct job *job, struct error *err)

@@ -34,7 +34,7 @@ struct job {
     struct inventory inventory;
     struct allocation allocation;
     struct reserved_gpus reserved;
-    bool uses_gpus; /* a rank has been seen on one */
+    bool has_settled; /* it has released the GPUs that it only saw */
     struct queue queue;
     struct queue_standing standing; /* at its last look at the queue */
     struct strv bad_gpus;           /* the UUIDs of those that have failed under it */

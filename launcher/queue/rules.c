@@ -118,10 +118,13 @@ struct queue_standing *queue_decide(const struct tickets *tickets, const struct 
 struct ticket queue_renew(struct ticket ticket, const struct queue_standing *standing)
 {
     bool was_keeping = ticket.flags & TICKET_KEEPING;
-    if (has_kept_too_long(&ticket, standing->decided_at) || (standing->keeps && !was_keeping))
+    bool expired = has_kept_too_long(&ticket, standing->decided_at);
+    /* The time keeps running while a launch without --wait uses what was kept. */
+    bool keeps = standing->keeps || (was_keeping && !expired && standing->turn == TURN_LATER);
+    if (expired || (keeps && !was_keeping))
         ticket.since = (uint32_t)standing->decided_at;
     ticket.slow = standing->slow;
     ticket.flags &= ~(unsigned)TICKET_KEEPING;
-    ticket.flags |= standing->keeps ? TICKET_KEEPING : 0;
+    ticket.flags |= keeps ? TICKET_KEEPING : 0;
     return ticket;
 }

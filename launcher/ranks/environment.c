@@ -147,6 +147,8 @@ static void add_watching(struct strv *variables, const struct plan *plan, int lo
     env_set(variables, "GPULAUNCH_HOOK", ABSTRACT_PREFIX "%s %d %g %.3f %d %s", plan->hook_address,
             local_rank, heartbeat_interval(&config->limits), config->nccl_timeout,
             plan->membership.master_port, errors);
+    if (config->restart_on_fault)
+        env_set(variables, "GPULAUNCH_HOOK_EXITS", "1");
 }
 
 static struct strv command(const struct plan *plan, int local_rank)

@@ -82,6 +82,11 @@ class Exit:
         return self.original(code)
 
 
+def wrap_exit() -> None:
+    if not isinstance(sys.exit, Exit):
+        sys.exit = Exit(sys.exit)  # type: ignore[assignment]
+
+
 def describe_group(method: str | None, world: int, rank: int, store: object) -> dict[str, object]:
     url, _, query = (method or "env://").partition("?")
     given = dict(pair.split("=", 1) for pair in query.split("&") if "=" in pair)
@@ -137,8 +142,7 @@ def on_init(
     send(group=describe_group(init_method, world_size, rank, store))
     beats.start(beats.beat)
     beats.Beats.trainer = process.get_ident()
-    if not isinstance(sys.exit, Exit):
-        sys.exit = Exit(sys.exit)  # type: ignore[assignment]
+    wrap_exit()
     if world_size == 1:  # the other ranks need not make such a call
         yield
     else:

@@ -124,6 +124,8 @@ def activate(role: str, rank: int) -> None:
 
         sys.excepthook = excepthook
         atexit.register(on_exit)
+        if os.environ.get("GPULAUNCH_HOOK_EXITS"):  # --restart-on fault must tell errors apart
+            call("patches", "wrap_exit")
 
 
 def on_exit() -> None:

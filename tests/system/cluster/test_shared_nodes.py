@@ -6,7 +6,7 @@ import signal
 import pytest
 from clock import Clock
 from fake_node import GIB, FakeNode
-from lab import FAKES, wait_until
+from lab import FAKES, SUSPENDABLE, wait_until
 from nodes import MEMBER, Nodes, all_end
 from server import own_uuids
 
@@ -44,6 +44,19 @@ def test_a_node_keeps_its_idle_gpus_for_ten_minutes_while_another_waits(lab, ser
     servers[1].gpu(0, used=0)
     nodes.member(1, 2)
     lab.tell("done")
+    all_end(jobs, 0)
+
+
+def test_a_suspended_node_does_not_stop_the_queue_of_another_host(lab, servers):
+    servers[1].gpu(0, used=GIB)
+    nodes = Nodes(lab, 2, "pass", *AUTO, "--wait")
+    jobs = [nodes.start(n, env=server.env, **SUSPENDABLE) for n, server in enumerate(servers)]
+    for job in jobs:
+        job.says("has place 1")
+    jobs[1].signal(signal.SIGTSTP)
+    lab.launch(*AUTO, "--wait", "--no-python", "true", env=servers[0].env).ends(0, alone=False)
+    servers[1].gpu(0, used=0)
+    jobs[1].signal(signal.SIGCONT)
     all_end(jobs, 0)
 
 

@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import pytest
 from lab import GPULAUNCH, ROOT, state, wait_until
 from manual import commands
 

@@ -110,7 +110,7 @@ def test_detach_returns_once_the_job_is_queued(lab, node):
     second = detach(lab, "print('ran')", "--gpus", "0", "--wait", "--no-check")
     assert "waiting" in lab.jobs[0].err
     assert [(job["state"], job["gpus"]) for job in jobs(lab)] == [("queued", [])] * 2
-    assert "(waits for GPU 0 to be idle)" in run(lab, 0, "ps").out
+    assert "(place 1; waits for GPU 0 to be idle)" in run(lab, 0, "ps").out
     said = run(lab, 2, "stop").err
     assert first in said and second in said
     run(lab, 2, "stop", first, "misspelt")

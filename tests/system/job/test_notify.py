@@ -96,6 +96,16 @@ def test_another_node_tells_of_a_lost_endpoint(lab, backend):
     assert kinds(lab) == ["end"]
 
 
+def test_a_spare_does_not_tell_of_a_lost_endpoint(lab):
+    nodes = Nodes(lab, 2, MEMBER, KEEP, backend="c10d")
+    host, other = nodes.host(), nodes.start(1)
+    nodes.member(1, 2)
+    spare = nodes.start(2)
+    spare.says("spare")
+    host.signal(signal.SIGKILL)
+    assert [other.wait(), spare.wait()] == [125, 125] and kinds(lab) == ["end"]
+
+
 def test_a_node_says_that_its_notify_has_no_effect(lab):
     nodes = Nodes(lab, 2, "pass")
     jobs = [nodes.start(0), nodes.start(1, KEEP)]

@@ -25,6 +25,10 @@ ATTEMPT = "attempt = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
         ("raise [KeyError, ValueError][attempt % 2]", 4),
         ("os.kill(os.getpid(), signal.SIGKILL)", 4),
         ("sys.exit(137)", 4),
+        ("try: [{}, []][attempt % 2][0]\nexcept Exception: sys.exit(1)", 4),
+        ("try: {}[0]\nexcept Exception: sys.exit(1)", 2),
+        ("subprocess.run(['sh', '-c', 'kill -9 $$'], check=True)", 4),
+        ("raise RuntimeError('CUDA error: unspecified launch failure')", 4),
         ("raise RuntimeError('CUDA error: uncorrectable ECC error encountered')", 4),
         ("raise RuntimeError('DataLoader worker (pid 7) is killed by signal: Killed.')", 4),
         ("raise RuntimeError('[gloo] Connection closed by peer')", 4),
@@ -41,6 +45,8 @@ def test_what_restart_on_fault_retries(lab, body, attempts):
 def test_restart_on_as_typed(lab):
     lab.ranks(1, "sys.exit(3)", "--max-restarts=3", "--restart-on=ANY").ends(3)
     assert lab.report["attempts"] == 4
+    said = lab.ranks(1, "raise KeyError", *FAULT, "--no-hook").ends(1).err
+    assert lab.report["attempts"] == 4 and "cannot be told apart" in said
     assert "any or fault" in lab.ranks(1, "", "--restart-on=error").ends(2).err
     assert "without --max-restarts" in lab.ranks(1, "", "--restart-on=fault").ends(0).err
 
@@ -148,3 +154,12 @@ def test_with_no_idle_gpu_or_a_list_the_job_stays(lab, node, gpus):
     assert ("no other GPU is idle" in job.err) == (gpus == "auto:4")
     lab.tell("done")
     job.ends(0)
+
+
+def test_a_check_that_fails_everywhere_blames_no_gpu(lab, node):
+    own_uuids(node)
+    job = lab.ranks(2, "idle()", "--gpus=auto:2", "--max-restarts=1")
+    pid, _ = lab.rank_pids(2)
+    node.fault("ncclCommInitRank", 2)
+    lab.kill(pid)
+    assert "gone bad" not in job.ends(125).err

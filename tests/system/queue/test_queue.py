@@ -191,7 +191,9 @@ def test_a_limit_that_cannot_work_is_refused(lab, node):
     run(lab, 0, "--gpus=0-2", *RANK, "true", env={"GPULAUNCH_MAX_GPUS": 2})
 
 
-@pytest.mark.parametrize("script", ["train.py", "-m tools.train", "-m tools"])
+@pytest.mark.parametrize(
+    "script", ["train.py", "-m tools.train", "-m tools", "--no-python python3 -u train.py"]
+)
 def test_a_script_is_compiled_and_not_run_before_it_is_queued(lab, node, script):
     node.gpu(0, used=GIB)
     lab.write("tools/__init__.py", "open('ran', 'w')")
@@ -228,6 +230,43 @@ def test_the_log_says_that_the_script_was_edited(lab, node, launch):
     logs = [(records(lab) / f"{job}.log").read_text() for job in (edited, same)]
     assert "a.py' was edited while the job waited" in logs[0] and "\nnew\n" in logs[0]
     assert "edited" not in logs[1].replace(str(lab.path), "")
+
+
+def test_a_gpu_that_fails_the_check_does_not_use_up_the_queue(lab, node):
+    for gpu in range(4):
+        node.gpu(gpu, used=GIB)
+    sweep = [lab.launch("--gpus=auto", "--wait", "--no-python", "true") for _ in range(2)]
+    for job in sweep:
+        job.says("has place")
+    node.fault("cudaMalloc", 214, on=0)
+    node.gpu(0, used=0)
+    for job in sweep:
+        job.says("waiting for GPUs other than GPU 0(.|\n)*has place")
+    node.gpu(1, used=0)
+    assert [job.wait() for job in sweep] == [0, 0]
+    for gpu in range(4):
+        node.gpu(gpu, used=0)
+    assert (
+        "check failed: GPU 0" in run(lab, 125, "--gpus=auto:4", "--wait", "--no-python", "true").err
+    )
+
+
+def test_a_job_without_gpus_keeps_only_the_reservations_that_it_uses(lab, node):
+    clock = Clock(lab)
+    body = "import ctypes\nctypes.CDLL('libfakenode.so.1').node_hold(2, ctypes.c_longlong(1 << 30))"
+    job = lab.launch("exec", "--no-check", "python3", lab.script(f"{body}; note('up'); forever()"))
+    lab.read("up")
+
+    def reserved():
+        gpus = json.loads(run(lab, 0, "ps", "--json").out)["gpus"]
+        return [gpu["index"] for gpu in gpus if gpu["reservations"]]
+
+    assert reserved() == [0, 1, 2, 3]
+    readings = node.count("event-waits")
+    wait_until(lambda: node.count("event-waits") > readings + 6)
+    clock.skip(121)
+    wait_until(lambda: len(reserved()) < 4)
+    assert reserved() == [2] and job.running
 
 
 class TwoUsers:

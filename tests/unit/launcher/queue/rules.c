@@ -183,6 +183,20 @@ TEST(behind_a_long_job_gpus_are_kept_for_ten_minutes_and_again_when_it_ends)
     }
 }
 
+TEST(a_launch_that_uses_a_kept_gpu_does_not_lengthen_the_ten_minutes)
+{
+    SERVER(server);
+    submit(&server, (struct ticket){.count = GPUS - 1, .usable = ALL >> 1}, DAY);
+    step(&server);
+    double came = server.now;
+    submit(&server, (struct ticket){.count = GPUS, .usable = ALL}, SHORT);
+    uint32_t small = submit(&server, (struct ticket){.count = 1, .usable = ALL}, SHORT);
+    for (int steps = 0; steps < 100; steps++, step(&server))
+        if (steps % 25 == 20)
+            server.busy_until[GPUS - 1] = server.now + STEP;
+    ck_assert(server.started[small] == came + SECONDS_TO_KEEP);
+}
+
 TEST(a_job_that_shares_a_gpu_waits_ten_minutes_at_most_for_one_that_needs_it_idle)
 {
     struct ticket items[] = {{.count = 1, .usable = 1},
