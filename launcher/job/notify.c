@@ -126,7 +126,7 @@ void notify_end(struct job *job)
     await_commands(job, SECONDS_FOR_EARLIER_ONES);
     AUTO_FREE char *failed = xformat("failed with exit code %d", cause->exit_code);
     AUTO_FREE char *succeeded =
-        xformat("succeeded after %s", show_duration(job->record.ended - job->record.created).text);
+        xformat("succeeded after %s", show_duration(job->record.ended - job->record.started).text);
     bool was_refused = !job->record_writer && cause->exit_code == EXIT_USAGE;
     if (job->notifier.sends_end && !was_refused && !cause->kind)
         send_event(job, "end", succeeded, "");
