@@ -155,7 +155,8 @@ def teardown():
 def time_restart(launcher, ranks):
     line = f"""[ $RANK = {ranks - 1} ] || exec sleep 100
         echo start $EPOCHREALTIME; sleep 0.3$RANDOM; echo end $EPOCHREALTIME; exit 1"""
-    if not (command := launcher(ranks, ["bash", "-c", line], restarts=9)):
+    # Four restarts, since gpulaunch pauses before the fifth of a crash loop.
+    if not (command := launcher(ranks, ["bash", "-c", line], restarts=4)):
         return None
     with running(command) as job:
         gaps = re.findall(r"end (\S+)\nstart (\S+)", job.stdout.read().decode())
@@ -166,7 +167,7 @@ def time_restart(launcher, ranks):
 def restart():
     for ranks in SIZES:
         title = f"From a failure until {ranks} new ranks run"
-        table_row(title, 1, lambda launcher, n=ranks: time_restart(launcher, n))
+        table_row(title, 3, lambda launcher, n=ranks: time_restart(launcher, n))
 
 
 @benchmark
