@@ -130,8 +130,8 @@ def test_frames_are_not_read_without_the_gil(lab):
 
 
 def test_an_idle_python_beside_the_real_work_is_no_hang(lab):
-    idle = lab.script("import torch; time.sleep(6)")
-    line = f"{QUICK} {idle} & timeout 9 sh -c 'while :; do date; sleep 0.02; done'; wait"
+    idle = lab.script("import torch; time.sleep(6); note('slept')")
+    line = f"{QUICK} {idle} & until [ -e slept ]; do date; sleep 0.02; done; wait"
     assert "warning" not in lab.launch("exec", "--hang-warn", 3, "sh", "-c", line).ends(0).err
 
 
