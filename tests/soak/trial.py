@@ -10,7 +10,7 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 
 from fake_node import FakeNode
 from hazards import HAZARDS
-from lab import FAKES, GPULAUNCH, ROOT, wait_until
+from lab import FAKES, GPULAUNCH, ROOT, proc_file, wait_until
 from plan import LAUNCHER
 
 # Leaves a child in the launcher's own process group, as `sidecar & exec gpulaunch` does.
@@ -65,7 +65,10 @@ class Trial:
             names = ("gl-helper", "python3")
             return [pid for pid, name in alive.items() if name in names and pid not in family]
         names = LAUNCHER if target == "launcher" else (target,)
-        return [pid for pid, name in alive.items() if name in names]
+        # Until its exec, a child of the supervisor has the supervisor's name.
+        parents = {pid: proc_file(pid, "stat").rpartition(") ")[2].split()[1:2] for pid in alive}
+        forks = [pid for pid, up in parents.items() if up and alive.get(int(up[0])) == LAUNCHER[2]]
+        return [pid for pid, name in alive.items() if name in names and pid not in forks]
 
     def send(self, pid, signal):
         with contextlib.suppress(AssertionError, ProcessLookupError):  # it has just ended
