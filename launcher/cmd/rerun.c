@@ -32,7 +32,7 @@ static void add_typed_options(struct strv *words, const struct options *options)
         AUTO_FREE char *full = is_path && here && *value && !strchr("/~", *value)
                                    ? xformat("%s/%s", here, value)
                                    : xstrdup(value);
-        option_add_word(words, id, full);
+        option_add_word(words, (enum option_id)id, full);
     }
 }
 

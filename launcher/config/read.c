@@ -276,7 +276,7 @@ static void note_typed_options(struct strv *words, const struct options *options
 {
     for (int id = 0; id < OPTION_COUNT; id++)
         if (options->values[id] && *options->sources[id] == '-')
-            option_add_word(words, id, options->values[id]);
+            option_add_word(words, (enum option_id)id, options->values[id]);
 }
 
 int config_read(struct config *config, const struct options *options, const char *invoked_as,

@@ -73,7 +73,7 @@ void calls_hang_up(struct calls *calls)
 
 static void on_answer(void *context)
 {
-    struct peer *peer = context;
+    struct queue_peer *peer = context;
     char bytes[256];
     if (!receive(peer->fd, bytes, sizeof bytes))
         end_connection(&peer->fd, &peer->watch);
@@ -81,7 +81,7 @@ static void on_answer(void *context)
     peer->is_stopped = false;
 }
 
-struct peer *calls_find(const struct calls *calls, uint32_t job)
+struct queue_peer *calls_find(const struct calls *calls, uint32_t job)
 {
     for (size_t i = 0; i < calls->peer_count; i++)
         if (calls->peers[i]->job == job)
@@ -89,12 +89,12 @@ struct peer *calls_find(const struct calls *calls, uint32_t job)
     return NULL;
 }
 
-struct peer *calls_send(struct calls *calls, uint32_t job, enum call_kind kind)
+struct queue_peer *calls_send(struct calls *calls, uint32_t job, enum call_kind kind)
 {
-    struct peer *peer = calls_find(calls, job);
+    struct queue_peer *peer = calls_find(calls, job);
     if (!peer) {
         peer = *APPEND(calls->peers, calls->peer_count) = xcalloc(1, sizeof *peer);
-        *peer = (struct peer){
+        *peer = (struct queue_peer){
             .job = job, .fd = -1, .answer_due = INFINITY, .in_the_way_since = INFINITY};
     }
     AUTO_FREE char *name = xformat(WAITER_NAME, job);
@@ -110,7 +110,7 @@ struct peer *calls_send(struct calls *calls, uint32_t job, enum call_kind kind)
     return peer;
 }
 
-bool peer_is_silent(const struct peer *peer)
+bool peer_is_silent(const struct queue_peer *peer)
 {
     return peer->is_stopped || loop_now() >= peer->answer_due;
 }
@@ -118,7 +118,7 @@ bool peer_is_silent(const struct peer *peer)
 void calls_drop_unneeded(struct calls *calls)
 {
     for (size_t i = calls->peer_count; i-- > 0;) {
-        struct peer *peer = calls->peers[i];
+        struct queue_peer *peer = calls->peers[i];
         if (peer->needed)
             continue;
         end_connection(&peer->fd, &peer->watch);

@@ -11,7 +11,7 @@
 enum call_kind { CALL_PING = 'p', CALL_LOOK = 'l' };
 
 /* A connection to another waiter. */
-struct peer {
+struct queue_peer {
     uint32_t job;
     int fd; /* -1 once it has hung up */
     struct fd_watch *watch;
@@ -28,7 +28,7 @@ struct calls {
     struct fd_watch *watch;
     struct caller *callers;
     bool look_asked;
-    struct peer **peers;
+    struct queue_peer **peers;
     size_t peer_count;
 };
 
@@ -37,11 +37,11 @@ void calls_open(struct calls *calls, uint32_t job);
 /* Ends the connections that others have made, so that they read the queue again. */
 void calls_hang_up(struct calls *calls);
 /* Connects first if need be. */
-struct peer *calls_send(struct calls *calls, uint32_t job, enum call_kind kind);
+struct queue_peer *calls_send(struct calls *calls, uint32_t job, enum call_kind kind);
 /* NULL if it has not been called. */
-struct peer *calls_find(const struct calls *calls, uint32_t job);
+struct queue_peer *calls_find(const struct calls *calls, uint32_t job);
 /* Whether it is frozen, as by SIGSTOP, docker pause or scontrol suspend. */
-bool peer_is_silent(const struct peer *peer);
+bool peer_is_silent(const struct queue_peer *peer);
 /* Forgets the peers that are not `needed`. */
 void calls_drop_unneeded(struct calls *calls);
 void calls_close(struct calls *calls);

@@ -70,7 +70,7 @@ static void ask_all_of(struct queue *queue, const struct tickets *tickets, uid_t
 static void set_aside(struct queue *queue, struct tickets *tickets)
 {
     for (struct ticket *other = tickets->items; other < tickets->items + tickets->count; other++) {
-        struct peer *peer = calls_find(&queue->calls, other->job);
+        struct queue_peer *peer = calls_find(&queue->calls, other->job);
         if (!peer)
             continue;
         if (peer->ticket_since != other->since || loop_now() > queue->looked_at + LONGEST_GAP)
@@ -100,7 +100,7 @@ static void find_place(struct queue *queue, struct tickets *tickets)
         struct ticket *other = &tickets->items[i];
         if (other->flags & (TICKET_SUSPENDED | TICKET_ABSENT))
             continue;
-        struct peer *peer = calls_send(&queue->calls, other->job, CALL_PING);
+        struct queue_peer *peer = calls_send(&queue->calls, other->job, CALL_PING);
         peer->needed = true;
         queue->follows = other->job;
         queue->leads = peer_is_silent(peer);
@@ -128,7 +128,7 @@ static bool call_others(struct queue *queue, struct snapshot *snapshot,
         bool has_turn = standings[i].turn <= TURN_NEXT;
         bool in_the_way = has_turn || standings[i].keeps;
         bool must_look = leads && (has_turn || is_outdated(other, &standings[i]));
-        struct peer *peer = calls_find(&queue->calls, other->job);
+        struct queue_peer *peer = calls_find(&queue->calls, other->job);
         if (i == queue->place || other->flags & TICKET_SUSPENDED)
             continue;
         if (peer && !in_the_way)
@@ -219,7 +219,7 @@ static void follow_another(struct queue *queue)
 /* For the others. Gives when to act next, or 0 to look now. */
 static double follow(struct queue *queue, double *pinged_at)
 {
-    struct peer *peer = calls_find(&queue->calls, queue->follows);
+    struct queue_peer *peer = calls_find(&queue->calls, queue->follows);
     double ping_every = clamp((double)queue->place, 1, LONGEST_PING);
     if (!peer || peer->fd < 0 || peer_is_silent(peer)) {
         follow_another(queue);

@@ -4,7 +4,11 @@
 
 #include "tests/unit/unit.h"
 
-enum { GPUS = 8, ALL = 0xff, USERS = 3, STEP = 10, SHORT = 300, DAY = 86400 };
+enum { GPUS = 8, ALL = 0xff, USERS = 3 };
+
+#define STEP 10
+#define SHORT 300
+#define DAY 86400
 
 struct server {
     double now;
