@@ -271,5 +271,5 @@ def test_many_waiters_together_ask_the_driver_seldom(lab, node):
     for waiter in waiters:
         waiter.says("waiting")
     began, before = time.monotonic(), node.count("nvml-starts")
-    wait_until(lambda: node.count("nvml-starts") >= before + 8)
-    assert time.monotonic() - began > 1  # a slow machine only makes it longer
+    wait_until(lambda: node.count("nvml-starts") >= before + 24)
+    assert time.monotonic() - began > 6  # a slow machine only makes it longer
