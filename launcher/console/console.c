@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/loop.h"
 #include "base/secret.h"
+#include "launcher/console/table.h"
 
 /* Sizes are in bytes and for each stream, and times are in seconds. */
 #define MIB ((size_t)1 << 20)
@@ -12,6 +13,7 @@
 #define PIECE 4096            /* of one write to a terminal or pipe, so that its progress shows */
 #define WAIT_FOR_A_READER 0.1 /* when the queue is full */
 #define WAIT_FOR_A_FILE 1     /* the same, if the stream leads to a file */
+#define PROGRESS_AFTER 3
 #define IDLE_LOG_CHECK_EVERY 60
 #define MICROSECONDS_FOR_RM 200000 /* to remove the folders too, before a log is created again */
 
@@ -30,6 +32,7 @@ struct target {
     atomic_size_t unwritten[2];
     _Atomic double written_at;
     atomic_bool is_behind; /* copies are dropped until half of the queue is free */
+    atomic_bool shows_progress;
 
     /* The lock guards these. */
     struct line_merge line_merge;
@@ -52,7 +55,6 @@ static struct {
     char *_Atomic loss;
     bool stdout_was_closed;
     int print_error; /* of output_print */
-    bool shows_progress;
     enum verbosity verbosity;
 } console = {.verbosity = VERBOSITY_NORMAL};
 
@@ -68,14 +70,28 @@ static struct {
 
 /* Our own messages */
 
-static void print_lines(const char *label, const char *text)
+static struct {
+    atomic_bool is_on;
+    double began;
+    char *step;
+    bool was_said; /* as an ordinary line */
+    struct loop_timer timer;
+} progress;
+
+static void print_lines(enum style style, const char *label, const char *text)
 {
     AUTO_FREE char *public = secret_hide(text);
     AUTO_FREE char *safe = printable(public);
     AUTO_STRV struct strv lines = strv_split(safe, "\n");
     AUTO_TEXT struct text all = {0};
-    for (size_t i = 0; i < lines.count; i++)
-        text_printf(&all, "gpulaunch: %s%s\n", i ? "  " : label, lines.items[i]);
+    const char *plain = terminal_style(STDERR_FILENO, STYLE_PLAIN);
+    for (size_t i = 0; i < lines.count; i++) {
+        bool is_verdict = !i && style != STYLE_BOLD;
+        text_printf(&all, "%sgpulaunch:%s %s", terminal_style(STDERR_FILENO, style), plain,
+                    is_verdict ? terminal_style(STDERR_FILENO, STYLE_BOLD) : "");
+        text_printf(&all, "%s%s%s\n", i ? "  " : label, lines.items[i], plain);
+    }
+    progress.is_on = false;
     writer_write(STDERR_FILENO, &(struct source){.prefix = ""}, all.data, all.length,
                  WRITE_OWN_LINE);
 }
@@ -87,22 +103,77 @@ void messages_set_verbosity(enum verbosity verbosity)
 
 void messages_show_progress(bool shown)
 {
-    console.shows_progress = shown;
+    (void)shown;
 }
 
-#define DEFINE_SAY(name, least, label)                                                             \
+#define DEFINE_SAY(name, least, style, label)                                                      \
     void name(const char *format, ...)                                                             \
     {                                                                                              \
         FORMAT_ARGUMENTS(text, format);                                                            \
         if (console.verbosity >= (least))                                                          \
-            print_lines(label, text);                                                              \
+            print_lines(style, label, text);                                                       \
     }
 
-DEFINE_SAY(say, VERBOSITY_NORMAL, "")
-DEFINE_SAY(say_always, VERBOSITY_QUIET, "")
-DEFINE_SAY(say_warning, VERBOSITY_QUIET, "warning: ")
-DEFINE_SAY(say_verbose, VERBOSITY_VERBOSE, "")
-DEFINE_SAY(say_progress, console.shows_progress ? VERBOSITY_NORMAL : VERBOSITY_VERBOSE, "")
+DEFINE_SAY(say, VERBOSITY_NORMAL, STYLE_BOLD, "")
+DEFINE_SAY(say_always, VERBOSITY_QUIET, STYLE_BOLD, "")
+DEFINE_SAY(say_warning, VERBOSITY_QUIET, STYLE_WARNING, "warning: ")
+DEFINE_SAY(say_verbose, VERBOSITY_VERBOSE, STYLE_BOLD, "")
+DEFINE_SAY(say_success, VERBOSITY_NORMAL, STYLE_GOOD, "")
+DEFINE_SAY(say_failure, VERBOSITY_QUIET, STYLE_BAD, "")
+
+/* A line with no source is erased by the next write. */
+static void draw_line(const char *line)
+{
+    writer_write(STDERR_FILENO, NULL, line, strlen(line), WRITE_OWN_LINE);
+}
+
+static void show_progress(void *unused)
+{
+    (void)unused;
+    double seconds = floor(clock_now() - progress.began);
+    if (!progress.is_on || progress.was_said)
+        return;
+    if (loop_is_open())
+        loop_timer_set(&progress.timer, 1);
+    if (seconds < PROGRESS_AFTER)
+        return;
+    /* Erasing a line that others write to would erase their output too. */
+    if (err.shared_with_ranks || !terminal_is_ours()) {
+        say("%s", progress.step);
+        progress.was_said = true;
+        return;
+    }
+    AUTO_FREE char *whole =
+        xformat("gpulaunch: [%s] %s", show_duration(seconds).text, progress.step);
+    AUTO_FREE char *line = line_cut(whole, terminal_size(STDERR_FILENO, 80).columns - 1, true);
+    draw_line(line);
+}
+
+void say_progress(const char *format, ...)
+{
+    FORMAT_ARGUMENTS(text, format);
+    AUTO_FREE char *step = line_make(text);
+    if (!same_text(step, progress.step)) {
+        say_verbose("%s", step);
+        set_text(&progress.step, step);
+        progress.was_said = false;
+    }
+    if (console.verbosity != VERBOSITY_NORMAL || !is_terminal(STDERR_FILENO))
+        return;
+    if (!atomic_exchange(&progress.is_on, true))
+        progress.began = clock_now();
+    progress.timer.fire = show_progress;
+    show_progress(NULL);
+}
+
+/* Before others write to the terminal. */
+static void erase_progress(void)
+{
+    if (err.shows_progress) {
+        draw_line("");
+        writer_flush(1);
+    }
+}
 
 void say_warning_once(const char *format, ...)
 {
@@ -235,6 +306,7 @@ void writer_use_log(void)
     detached.is_used = true;
     dup2(detached.file.fd, STDOUT_FILENO);
     dup2(detached.file.fd, STDERR_FILENO);
+    terminal_inspect();
 }
 
 bool writer_has_log(void)
@@ -398,6 +470,7 @@ struct strv writer_files(void)
 
 void writer_share(int fd)
 {
+    erase_progress();
     pthread_mutex_lock(&lock);
     if (fd >= 0)
         target_of(fd)->shared_with_ranks = target_of(fd)->after_ranks = true;
@@ -449,6 +522,8 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
                   enum write_mode mode)
 {
     struct target *target = target_of(fd);
+    if (fd == STDOUT_FILENO) /* a command's result, or the ranks' output */
+        progress.is_on = false;
     if (!has_room(target, mode))
         return false;
     pthread_mutex_lock(&lock);
@@ -456,7 +531,14 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
         target->written_at = clock_now();
     struct text *text = chunk_for(target, mode);
     size_t before = text->length;
-    line_merge_add(&target->line_merge, text, source, bytes, length);
+    if (atomic_exchange(&target->shows_progress, false))
+        text_printf(text, "\r\033[K");
+    if (source) {
+        line_merge_add(&target->line_merge, text, source, bytes, length);
+    } else if (length && !target->line_merge.open) {
+        text_add(text, bytes, length);
+        target->shows_progress = true;
+    }
     target->unwritten[is_only_copy(mode)] += text->length - before;
     pthread_mutex_unlock(&lock);
     /* Only the supervisor has a loop. Other processes may fork, or exit without a flush. */
@@ -521,6 +603,7 @@ const char *output_loss(void)
 
 int output_print(const char *text)
 {
+    erase_progress();
     writer_flush(1);
     if (file_write_all(STDOUT_FILENO, text, strlen(text)) == 0)
         return 0;
@@ -531,6 +614,7 @@ int output_print(const char *text)
 static void check_at_exit(int exit_code, void *unused)
 {
     (void)unused;
+    erase_progress();
     int cause = console.print_error;
     if (!cause && fflush(stdout) != 0)
         cause = errno;
@@ -553,6 +637,7 @@ void output_check_at_exit(void)
         console.stdout_was_closed |= fd == STDOUT_FILENO;
         open("/dev/null", fd == STDERR_FILENO ? O_RDWR : O_RDONLY); /* writes to stdout must fail */
     }
+    terminal_inspect();
     on_exit(check_at_exit, NULL);
 }
 

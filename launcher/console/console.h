@@ -6,11 +6,11 @@
 
 #include "base/text.h"
 #include "launcher/console/line_merge.h"
+#include "launcher/console/terminal.h"
 
 enum verbosity { VERBOSITY_QUIET = 0, VERBOSITY_NORMAL = 1, VERBOSITY_VERBOSE = 2 };
 
 void messages_set_verbosity(enum verbosity verbosity);
-/* If not `shown`, say_progress prints only with --verbose. */
 void messages_show_progress(bool shown);
 
 /* Our own messages go to standard error. Each line starts with "gpulaunch: ", control characters
@@ -19,6 +19,12 @@ void say(const char *format, ...) PRINTF_LIKE(1, 2); /* not with --quiet */
 void say_always(const char *format, ...) PRINTF_LIKE(1, 2);
 void say_warning(const char *format, ...) PRINTF_LIKE(1, 2);
 void say_verbose(const char *format, ...) PRINTF_LIKE(1, 2);
+/* Verdicts. On a terminal their first line is bold, and the prefix of each line is coloured. */
+void say_success(const char *format, ...) PRINTF_LIKE(1, 2); /* not with --quiet */
+void say_failure(const char *format, ...) PRINTF_LIKE(1, 2);
+/* Names the step that is in progress, until the next call or any other message. If that
+ * lasts for a few seconds, a terminal shows it on one line, with the time. Only for the main
+ * thread. Outside the supervisor, call it again about once a second. */
 void say_progress(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Warns once in this process for each `format`. Only for the main thread. */
 void say_warning_once(const char *format, ...) PRINTF_LIKE(1, 2);

@@ -2,23 +2,11 @@
 
 #include "base/file.h"
 
-#include <sys/ioctl.h>
-
 #define LEAST_LAST_COLUMN 10
 #define NEIGHBOURS 20  /* rows above and below, from which a row is told apart */
 #define MOST_WORDS 200 /* of a command that are compared */
 #define CUT "..."
 #define ALL_ROWS "\n" /* the key for the number of rows; no word contains a newline */
-
-size_t terminal_columns(char *const *env, size_t otherwise)
-{
-    struct winsize window = {0};
-    ioctl(STDOUT_FILENO, TIOCGWINSZ, &window);
-    if (window.ws_col)
-        return window.ws_col;
-    long columns = strtol(or_empty(env_get(env, "COLUMNS")), NULL, 10);
-    return columns > 0 && columns <= USHRT_MAX ? (size_t)columns : otherwise;
-}
 
 char *line_make(const char *raw)
 {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "launcher/console/terminal.h"
 
 #define AUTO_TABLE __attribute__((cleanup(table_free)))
 
@@ -19,8 +20,6 @@ size_t table_room(const struct table *table, size_t width);
 void table_print(struct text *text, const struct table *table, size_t width);
 void table_free(struct table *table);
 
-/* Of standard output's terminal; else COLUMNS, or else `otherwise`. */
-size_t terminal_columns(char *const *env, size_t otherwise);
 /* Any bytes as one safe line. The next three take such a line. */
 char *line_make(const char *raw);
 size_t line_columns(const char *line);
