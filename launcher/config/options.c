@@ -49,9 +49,9 @@ int option_find(const char *word)
 
 bool option_applies(const struct option_spec *spec, enum command command)
 {
-    if (command == COMMAND_RUN || command == COMMAND_RERUN)
-        return !(spec->flags & NOT_RUN);
-    return command == ANY_COMMAND || spec->flags & (1U << command);
+    if (command == ANY_COMMAND || spec->flags & (1U << command))
+        return true;
+    return (command == COMMAND_RUN || command == COMMAND_RERUN) && !(spec->flags & NOT_RUN);
 }
 
 bool option_needs_value(const struct option_spec *spec)
@@ -312,7 +312,7 @@ static int take_variable(struct options *options, int id, char *const *env, stru
 {
     const struct option_spec *spec = &option_specs[id];
     enum command command = options->command;
-    if ((spec->flags & NO_VARIABLE) || (command == COMMAND_STOP && id == OPT_ALL))
+    if ((spec->flags & NO_VARIABLE) || (command != COMMAND_PS && id == OPT_ALL))
         return 0;
     /* Under rerun the launch reads them, once they are as the job had them. Under exec, PET_
      * variables are meant for the launcher that the command starts. */
@@ -357,6 +357,7 @@ int options_parse(struct options *options, enum command command, char *const *ar
         if (command_specs[command].uses_gpus)
             break;
     }
+    options->before_dashes = options->operands.count;
     if (parser.word)
         strv_add_all(&options->operands, parser.rest);
     for (int id = 0; id < OPTION_COUNT; id++) {
