@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.16)
 # The one version number: the binary, the man page and every package take it from here.
-project(gpulaunch VERSION 0.1.0 LANGUAGES C)
+project(gpulaunch VERSION 0.2.0 LANGUAGES C)
 
 option(BUILD_TESTING "Build the tests, which need Check and NVIDIA's headers" OFF)
 option(GPULAUNCH_WERROR "Make compiler warnings errors" OFF)

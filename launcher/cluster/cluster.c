@@ -471,8 +471,8 @@ json_t *cluster_agree(struct cluster *cluster, const char *key, json_t *value, s
 bool cluster_may_have_begun(const struct cluster *cluster)
 {
     double deadline = loop_now() + SECONDS_FOR_A_WELCOME;
-    while (!cluster->search.link && loop_now() < deadline && !cluster_is_stopping(cluster))
-        supervisor_wait(deadline);
+    while (!cluster->search.link && !cluster->search.is_over && supervisor_keep_waiting(deadline))
+        ;
     return !cluster->is_in_time;
 }
 
@@ -492,6 +492,7 @@ int cluster_await_round(struct cluster *cluster, double deadline, struct error *
             return cluster_interrupt(cluster, err);
         if (loop_now() >= deadline)
             return 0;
+        say_progress("waiting for the other nodes");
         supervisor_wait(deadline);
     }
     return 1;

@@ -12,7 +12,6 @@
 
 #define SECONDS_TO_ANSWER 15
 #define SECONDS_TO_SHOW 1 /* after that, the record is shown */
-#define SECONDS_BETWEEN_REMINDERS 30
 #define SECONDS_FOR_THE_FRONT 5
 
 struct call {
@@ -160,11 +159,14 @@ static bool front_runs(const struct proc *front)
 static int await_end(struct call *call, const char *id, char *const *env, const char *name)
 {
     struct channel *channel = &call->channel;
-    for (int seconds = 1; channel->fd >= 0; seconds = SECONDS_BETWEEN_REMINDERS) {
-        if (is_readable(channel, seconds) && channel_fill(channel) == 0)
+    for (bool first = true; channel->fd >= 0; first = false) {
+        if (is_readable(channel, 1) && channel_fill(channel) == 0)
             break;
-        say("waiting for %s to exit; its ranks have until --shutdown-timeout to save their work",
-            name);
+        if (first)
+            say("waiting for %s to exit; its ranks have until --shutdown-timeout to save their "
+                "work",
+                name);
+        say_progress("waiting for %s to exit", name);
     }
     double deadline = clock_now() + SECONDS_FOR_THE_FRONT;
     while (front_runs(&call->front) && clock_now() < deadline)

@@ -96,6 +96,6 @@ int main(int argc, char **argv)
         return exit_code;
     if (argc > 1 && ends_in_blank(argv[argc - 1]))
         say_always(BLANK_AFTER_BACKSLASH);
-    say_always("%s", err.text);
+    say_failure("%s", err.text);
     return err.exit_code;
 }

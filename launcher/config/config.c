@@ -2,6 +2,8 @@
  * option was not given or has a bad value. */
 #include "launcher/config/config.h"
 
+#include "base/file.h"
+#include "base/words.h"
 #include "rendezvous/net.h"
 
 #include <float.h>
@@ -150,6 +152,14 @@ static const char *read_choice(struct value value, const char *choices)
     return read_position(value, choices) ? value.word : NULL;
 }
 
+static struct strv read_words(struct value value, const char *usual)
+{
+    struct strv words;
+    if (!words_split(&words, text_or(value.text, usual), env_get(value.config->env, "HOME")))
+        reject(value, "a quote in it is not closed");
+    return words;
+}
+
 static int read_port(struct value value)
 {
     return *value.word ? read_integer(value, 0, 65535, -1) : -1;
@@ -181,6 +191,33 @@ static enum rank_count read_rank_count(struct value value)
         config_reject(value.config, value.id,
                       "give a number of ranks from 1 to %d, or gpu, cpu or auto", MAX_LOCAL_RANKS);
     return COUNT_GIVEN;
+}
+
+static struct host_list read_hosts(struct value value)
+{
+    struct host_list hosts = {0};
+    AUTO_FREE char *problem = value.text ? host_list_parse(&hosts, value.text) : NULL;
+    if (problem)
+        reject(value, problem);
+    return hosts;
+}
+
+static struct host_list read_hostfile(struct value value)
+{
+    struct host_list hosts = value.config->hosts;
+    if (!value.text)
+        return hosts;
+    AUTO_FREE char *content = file_read("%s", or_empty(read_path(value)));
+    AUTO_FREE char *problem = NULL;
+    if (hosts.count)
+        problem = xstrdup("--hosts names the hosts too; leave out one of the two");
+    else if (!content)
+        problem = xformat("%s; give a file with one host on each line", strerror(errno));
+    else
+        problem = host_list_parse_file(&hosts, content);
+    if (problem)
+        reject(value, problem);
+    return hosts;
 }
 
 /* --wait=1 is a second, but GPULAUNCH_WAIT=1 turns waiting on. */
@@ -312,6 +349,10 @@ void config_free(struct config *config)
 {
     strv_free(&config->output.duplicates[0]);
     strv_free(&config->output.duplicates[1]);
+    host_list_free(&config->hosts);
+    strv_free(&config->ssh);
+    strv_free(&config->given_env);
+    strv_free(&config->restart_args);
     strv_free(&config->typed_options);
     strv_free(&config->memory);
 }

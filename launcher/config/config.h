@@ -5,6 +5,7 @@
 #pragma once
 
 #include "health/ranks/heartbeat.h"
+#include "launcher/config/host_list.h"
 #include "launcher/config/options.h"
 #include "launcher/console/console.h"
 #include "rendezvous/round.h"
@@ -83,6 +84,7 @@ struct sharing_config {
     double time_limit; /* 0 for none */
     /* For ps, logs, stop and clean. */
     bool all;
+    bool failed; /* for rerun */
     bool follow;
     int lines; /* -1 for all */
     bool yes;
@@ -133,6 +135,11 @@ struct config {
     const char *store;
     const char *local_rank_option; /* to put before the script's arguments, or NULL */
 
+    struct host_list hosts; /* if there are any, this launcher only starts theirs */
+    struct strv ssh;
+    struct strv given_env; /* the NAME=VALUE of each --env, which `env` has too */
+    bool is_host_node;     /* it was started for --hosts; see launcher/hosts/node.h */
+
     struct node_options nodes;
     struct meeting_config meeting;
     struct output_config output;
@@ -149,6 +156,7 @@ struct config {
 
     int max_restarts;
     const char *restart_on;
+    struct strv restart_args; /* added from the second attempt on */
     bool restart_on_fault;
     const char *signal_list; /* as typed */
     sigset_t stop_signals;

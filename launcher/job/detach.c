@@ -92,16 +92,17 @@ int detach_run(const struct supervision *supervision, const char *job_id, int *t
         return front_run(supervision);
     }
     int exit_code = await_start(supervision, front, ready[0], log->fd);
+    AUTO_RECORD struct record record = {.state = JOB_UNKNOWN};
+    bool has_record = record_read(&record, environ, job_id);
     if (exit_code > 0) {
-        AUTO_RECORD struct record record = {0};
-        if (!record_read(&record, supervision->env, job_id))
+        if (!has_record)
             unlink(log->path); /* all of it has been shown */
         return exit_code;
     }
-    if (starts_with(path_name(log->path), job_id))
-        say("job %s is in the background; follow it with gpulaunch logs -f %s", job_id, job_id);
-    else
+    if (!starts_with(path_name(log->path), job_id))
         say_warning("job %s is in the background, with its output in %s", job_id, log->path);
+    else if (record.state != JOB_QUEUED) /* the job has said that itself */
+        say("job %s is in the background; follow it with gpulaunch logs -f %s", job_id, job_id);
     AUTO_FREE char *line = xformat("%s\n", job_id);
     if (output_print(line) < 0)
         say_warning("job %s has started, though its id could not be printed", job_id);

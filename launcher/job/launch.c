@@ -64,11 +64,9 @@ static int configure(struct job *job, struct error *err)
     bool is_python = config->program != PROGRAM_NATIVE;
     if (is_python)
         job->python = xstrdup(job->program);
-    if (config->meeting.rdzv.most > 1) {
-        job->script_checksum = program_checksum(config);
-        if (is_python)
-            job->python_identity = program_identify(job->program);
-    }
+    job->script_checksum = program_checksum(config);
+    if (is_python && config->meeting.rdzv.most > 1)
+        job->python_identity = program_identify(job->program);
     /* Fail now, and not after a long wait for GPUs. */
     return config->sharing.wait >= 0 ? logs_check_folder(config, err) : 0;
 }
@@ -292,7 +290,7 @@ static int decide(struct job *job, struct error *err)
         return 1;
     }
     job->quick_failures = job->attempt_seconds < QUICK_FAILURE ? job->quick_failures + 1 : 0;
-    say_always("%s", cause->message);
+    say_failure("%s", cause->message);
     say_always("restarting the ranks (restart %d of %d)", cluster_state(job->cluster).next_restart,
                job_max_restarts(job));
     notify_restart(job, cause->message);
@@ -385,7 +383,7 @@ static void report(struct job *job)
         job_status_write_report(job);
     job_status_say_summary(job);
     if (cause->kind)
-        say_always("%s", cause->message);
+        (cause_is_stop(cause) ? say_always : say_failure)("%s", cause->message);
     supervisor_flush_output();
     job_status_ended(job);
 }

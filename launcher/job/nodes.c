@@ -45,7 +45,12 @@ void nodes_meet(struct job *job, int ranks)
     rdzv.local_ranks = ranks;
     rdzv.script = path_name(command->items[0]);
     rdzv.script_checksum = job->script_checksum;
-    rdzv.arguments = command->items + 1;
+    static struct strv arguments;
+    if (!arguments.items) {
+        arguments = strv_copy(command->items + 1);
+        strv_add_all(&arguments, job->config->restart_args.items);
+    }
+    rdzv.arguments = arguments.items;
     rdzv.python = job->python_identity;
     cluster_connect(job->cluster, &rdzv);
 }

@@ -37,7 +37,7 @@ struct job {
     const char *run_id;
     char *program; /* what the ranks execute */
     char *python;  /* its NCCL is checked; except under exec, it runs the ranks; or NULL */
-    int64_t script_checksum;    /* on several nodes; 0 if there is none */
+    int64_t script_checksum;    /* 0 unless the script is a regular file */
     char *python_identity;      /* on several nodes, as from program_identify; or NULL */
     struct result_file *report; /* NULL without --report */
     int to_shell;               /* the pipe on which --detach waits, or -1 */

@@ -34,6 +34,8 @@ static struct {
     struct callback on_pause, on_stop;
 } self;
 
+void (*supervisor_signal_ranks)(int signal) = children_signal_ranks;
+
 sigset_t supervision_signals(const struct supervision *supervision)
 {
     sigset_t set = supervision->stop_signals;
@@ -127,8 +129,8 @@ static void handle_relayed_signal(int signal)
             self.on_pause.call(self.on_pause.context);
     } else if (signal == SIGWINCH) {
         children_signal_job(signal);
-    } else if (!ranks_have_it(signal)) {
-        children_signal_ranks(signal); /* sent to the group, it would kill DataLoader workers */
+    } else if (!ranks_have_it(signal) && supervisor_signal_ranks) {
+        supervisor_signal_ranks(signal); /* sent to the group, it would kill DataLoader workers */
     }
 }
 
@@ -291,6 +293,14 @@ void supervisor_wait(double deadline)
     loop_turn(deadline);
     blocking_waiter = supervisor_wait_until;
     children_end_turn();
+}
+
+bool supervisor_keep_waiting(double deadline)
+{
+    if (self.stop.first || loop_now() >= deadline)
+        return false;
+    supervisor_wait(deadline);
+    return true;
 }
 
 void supervisor_pause(double seconds)

@@ -41,12 +41,18 @@ int supervisor_main(const struct supervision *supervision, int commands, int war
 void supervisor_on_pause(void (*changed)(void *context), void *context);
 /* `asked`, which may be NULL, is called after each request to stop. */
 void supervisor_on_stop(void (*asked)(void *context), void *context);
+/* Gets each other signal that is meant for the ranks, such as SIGUSR1. If it is NULL, they are
+ * dropped, as while the check holds ranks whose scripts have set no handlers yet. */
+extern void (*supervisor_signal_ranks)(int signal);
 
 /* Returns when something may have happened, and by `deadline` (of loop_now) at the latest. */
 void supervisor_wait(double deadline);
 /* Waits until `is_over` returns true, and returns false if it gives up: after `seconds`, or much
  * sooner once the launcher is told to stop. */
 bool supervisor_wait_until(bool (*is_over)(void *), void *context, double seconds);
+/* For a loop that a stop signal ends at once. Waits as supervisor_wait does, or returns false if
+ * the deadline has passed or the launcher has been told to stop. */
+bool supervisor_keep_waiting(double deadline);
 /* Waits for all of `seconds`, unless a stop signal comes. */
 void supervisor_pause(double seconds);
 /* As if SIGTERM had come. */
