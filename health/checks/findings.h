@@ -26,9 +26,9 @@ struct finding {
 struct findings {
     struct finding items[FINDING_COUNT];
     json_t *allreduce;
-    json_t *cluster; /* the all-reduce across the nodes */
-    bool probed;     /* an all-reduce was run, whether or not it passed */
-    double seconds;  /* of the whole check */
+    json_t *cluster;    /* the all-reduce across the nodes */
+    json_t *comparison; /* this node's row of cluster.outliers */
+    double seconds;     /* of the whole check */
 };
 
 extern const char *const finding_ids[FINDING_COUNT];
@@ -59,8 +59,3 @@ void findings_free(struct findings *findings);
     finding_note(findings, FIND_##id, STATUS_FAIL, fix, __VA_ARGS__)
 #define ON_GPU(status, findings, id, ...)                                                          \
     finding_note_gpu(findings, FIND_##id, STATUS_##status, __VA_ARGS__)
-
-/* The three reports. The first lists only the findings that are at least as severe as `least`. */
-char *findings_for_terminal(const struct findings *findings, enum status least, bool colour);
-char *findings_as_json(const struct findings *findings);
-char *findings_as_junit(const struct findings *findings);

@@ -58,57 +58,81 @@ static struct label show_cell(const struct sibling *cell, int decimals)
     return cell->value < 0 ? (struct label){"-"} : make_label("%.*f", decimals, cell->value);
 }
 
-json_t *node_table_reduce(const json_t *rows)
+struct node_table node_table_make(const json_t *rows)
 {
     size_t count = json_array_size(rows);
-    AUTO_FREE struct sibling *cells = xcalloc((COLUMNS * count) + 1, sizeof *cells);
-    bool is_shown[COLUMNS] = {0};
-    size_t behind_in[COLUMNS];
-    AUTO_TEXT struct text table = {0};
-    text_printf(&table, "node  %-20s", "host");
+    struct node_table table = {0};
+    AUTO_FREE struct text *lines = xcalloc(count + 1, sizeof *lines);
+    AUTO_FREE struct sibling *cells = xcalloc(count + 1, sizeof *cells);
+    AUTO_FREE bool *is_behind = xcalloc(count + 1, sizeof *is_behind);
+    int width = sizeof "host" - 1;
+    for (size_t node = 0; node < count; node++)
+        width = MAX(width, (int)strnlen(field_text(json_array_get(rows, node), "host"), 64));
+    text_printf(&lines[count], "node  %-*s", width, "host");
+    for (size_t node = 0; node < count; node++)
+        text_printf(&lines[node], "%4zu  %-*.64s", node, width,
+                    field_text(json_array_get(rows, node), "host"));
     for (size_t i = 0; i < COLUMNS; i++) {
-        struct sibling *column = &cells[i * count];
+        bool is_shown = false;
         for (size_t node = 0; node < count; node++) {
             const json_t *figure =
                 json_array_get(json_object_get(json_array_get(rows, node), "figures"), i);
-            column[node].kind = field_text(figure, "kind");
-            column[node].value = field_number(figure, "value");
-            is_shown[i] |= column[node].value > 0;
+            cells[node] = (struct sibling){.kind = field_text(figure, "kind"), .value =
+                                           figure ? field_number(figure, "value") : -1};
+            is_shown |= cells[node].value > 0;
         }
-        behind_in[i] = siblings_judge(column, count, columns[i].least);
-        if (is_shown[i])
-            text_printf(&table, " %*s", i == GPUS ? 6 : 14, columns[i].title);
+        table.any_slow |= siblings_judge(cells, count, columns[i].least) && i == BUSBW;
+        if (!is_shown)
+            continue;
+        width = (int)strlen(columns[i].title);
+        FOR_ARRAY (cell, cells, count)
+            width = MAX(width, (int)strlen(show_cell(cell, columns[i].decimals).text));
+        text_printf(&lines[count], "  %*s", width, columns[i].title);
+        for (size_t node = 0; node < count; node++) {
+            is_behind[node] |= cells[node].is_behind;
+            text_printf(&lines[node], "  %*s", width,
+                        show_cell(&cells[node], columns[i].decimals).text);
+        }
     }
-    AUTO_NUMBERS struct numbers behind = {0};
-    size_t left_out = 0;
+    strv_take(&table.lines, text_take(&lines[count]));
     for (size_t node = 0; node < count; node++) {
-        const json_t *row = json_array_get(rows, node);
-        AUTO_TEXT struct text line = {0};
-        bool is_behind = false;
-        for (size_t i = 0; i < COLUMNS; i++) {
-            const struct sibling *cell = &cells[(i * count) + node];
-            is_behind |= cell->is_behind;
-            if (is_shown[i])
-                text_printf(&line, " %*s", i == GPUS ? 6 : 14,
-                            show_cell(cell, columns[i].decimals).text);
-        }
-        if (is_behind)
-            numbers_add(&behind, (int)node);
-        if (node < ROWS_SHOWN || (is_behind && behind.count <= ROWS_SHOWN))
-            text_printf(&table, "\n%4zu  %-20.64s%s  %.64s", node, field_text(row, "host"),
-                        text_get(&line), field_text(row, "model"));
+        text_printf(&lines[node], "  %.64s", field_text(json_array_get(rows, node), "model"));
+        strv_take(&table.lines, text_take(&lines[node]));
+        if (is_behind[node])
+            numbers_add(&table.behind, (int)node);
+    }
+    return table;
+}
+
+void node_table_free(struct node_table *table)
+{
+    strv_free(&table->lines);
+    numbers_free(&table->behind);
+}
+
+json_t *node_table_reduce(const json_t *rows)
+{
+    AUTO_NODE_TABLE struct node_table table = node_table_make(rows);
+    AUTO_TEXT struct text text = {0};
+    text_printf(&text, "%sbehind like nodes", table.behind.count ? "" : "no node is ");
+    if (table.behind.count) {
+        text_printf(&text, ": ");
+        text_add_list(&text, "node", &table.behind);
+    }
+    size_t left_out = 0;
+    size_t behind = 0;
+    for (size_t i = 0; i < table.lines.count; i++) {
+        bool is_behind = numbers_has(&table.behind, (int)i - 1);
+        behind += is_behind;
+        if (i <= ROWS_SHOWN || (is_behind && behind <= ROWS_SHOWN))
+            text_printf(&text, "\n%s", table.lines.items[i]);
         else
             left_out++;
     }
     if (left_out)
-        text_printf(&table, "\nand %zu more", left_out);
-    AUTO_TEXT struct text text = {0};
-    if (behind.count) {
-        text_printf(&text, "behind like nodes: ");
-        text_add_list(&text, "node", &behind);
-        text_printf(&table, "\nafter each < is the median of like nodes");
-    }
-    text_printf(&text, "%s\n%s", behind.count ? "" : "no node is behind like nodes", table.data);
-    return json_pack("{so sb sb}", "text", encode_text(text.data), "any_behind", behind.count > 0,
-                     "any_slow", behind_in[BUSBW] > 0);
+        text_printf(&text, "\nand %zu more", left_out);
+    if (behind)
+        text_printf(&text, "\n" NODE_TABLE_LEGEND);
+    return json_pack("{so sb sb}", "text", encode_text(text.data), "any_behind", behind > 0,
+                     "any_slow", table.any_slow);
 }

@@ -15,7 +15,18 @@ struct node_readings {
     struct rdma_use ports;
 };
 
+#define AUTO_NODE_TABLE __attribute__((cleanup(node_table_free)))
+#define NODE_TABLE_LEGEND "after each < is the median of like nodes"
+
+struct node_table {
+    struct strv lines; /* the heading, and then one for each node */
+    struct numbers behind;
+    bool any_slow; /* in its own all-reduce */
+};
+
 json_t *node_table_row(const struct node_readings *node);
+struct node_table node_table_make(const json_t *rows);
+void node_table_free(struct node_table *table);
 /* The endpoint's reducer for the rows. It gives {"text", "any_behind", "any_slow"}, the last for
  * the all-reduce alone. Every node gets it, so the text has a limited number of rows. */
 json_t *node_table_reduce(const json_t *rows);

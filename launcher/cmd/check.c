@@ -3,6 +3,7 @@
 #include "health/checks/checks.h"
 #include "health/embedded.h"
 #include "launcher/check/multinode.h"
+#include "launcher/check/report.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/console/console.h"
 #include "launcher/gpus/query.h"
@@ -14,6 +15,9 @@
 #define DNS_TIMEOUT 5
 
 enum topic { LIBRARIES, TORCH, NAME, HOST, SOFTWARE, TOPICS };
+
+static const char *const topic_names[TOPICS] = {"torch's libraries", "import torch",
+                                                "the host's name", "the host", "NCCL and CUDA"};
 
 struct check {
     const struct config *config;
@@ -40,7 +44,7 @@ static json_t *finish(struct check *check, enum topic topic, enum finding_id tim
     struct question *question = &check->questions[topic];
     double timeout = check->config->check.timeout;
     const char *name = question->name;
-    say_progress("reading: %s", name);
+    say_progress("checking %s", topic_names[topic]);
     json_t *answer =
         question_finish(question, topic == NAME ? fmin(timeout, DNS_TIMEOUT) : timeout, &err);
     check->findings.items[timed].seconds = question->seconds;
@@ -67,7 +71,7 @@ static int choose_gpus(struct check *check, struct error *err)
 {
     const struct config *config = check->config;
     struct inventory *inventory = &check->inventory;
-    say_progress("reading: the GPUs");
+    say_progress("reading the GPUs");
     check->findings.items[FIND_DRIVER_PRESENT].seconds =
         query_gpus(inventory, &(struct gpu_query){config->env, config->check.timeout, INVENTORY_ALL,
                                                   .in_order = true, .keeps_driver = true});
@@ -193,7 +197,6 @@ static char *run_allreduce(struct check *check)
     local_check_ask_torch(local, &result);
     if (result.status == PROBE_NO_LIBRARY || result.status == PROBE_INTERRUPTED)
         return xstrdup(text_or(result.failure, "interrupted"));
-    findings->probed = true;
     if (result.status == PROBE_PASSED)
         findings->allreduce = json_incref(local->summary = probe_summary(plan, &result));
     struct diagnosis diagnosis = allreduce_diagnosis(plan, &check->interfaces, check->began);
@@ -252,24 +255,6 @@ static void make_findings(struct check *check, struct cluster *cluster)
     findings->seconds = loop_now() - check->began;
 }
 
-static int report(const struct check *check, struct error *err)
-{
-    const struct config *config = check->config;
-    bool colour = isatty(STDOUT_FILENO) && !has_text(env_get(config->env, "NO_COLOR")) &&
-                  !same_text(env_get(config->env, "TERM"), "dumb");
-    enum status least = config->verbosity == VERBOSITY_QUIET ? STATUS_WARN : STATUS_SKIP;
-    AUTO_FREE char *text = config->check.json
-                               ? findings_as_json(&check->findings)
-                               : findings_for_terminal(&check->findings, least, colour);
-    writer_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text),
-                 WRITE_ONLY_COPY_NOW);
-    supervisor_flush_output();
-    AUTO_FREE char *junit = findings_as_junit(&check->findings);
-    if (check->junit && result_file_write(check->junit, junit, err) < 0)
-        return FAIL(err, EXIT_USAGE, "%s", err->text);
-    return findings_count(&check->findings, STATUS_FAIL) > 0;
-}
-
 static int supervise(void *context, struct error *err)
 {
     struct check *check = context;
@@ -280,7 +265,6 @@ static int supervise(void *context, struct error *err)
     if (check->why_no_python)
         local_check_set_libraries(&check->local,
                                   json_pack("{so}", "problem", encode_text(check->why_no_python)));
-    messages_show_progress(isatty(STDERR_FILENO));
     int result = read_facts(check, err);
     for (enum topic topic = 0; topic < TOPICS; topic++)
         question_close(&check->questions[topic]);
@@ -288,7 +272,9 @@ static int supervise(void *context, struct error *err)
         struct cluster *cluster = cluster_new(rdzv, NULL, nodes_reduce);
         cluster_connect(cluster, rdzv);
         make_findings(check, cluster);
-        result = supervisor_check_stop(err) < 0 ? -1 : report(check, err);
+        result = supervisor_check_stop(err);
+        if (result == 0)
+            result = check_report(check->config, &check->findings, check->junit, err);
         cluster_free(cluster);
     }
     query_release_driver();

@@ -350,7 +350,6 @@ def test_the_last_line_says_when_no_all_reduce_was_run(lab, healthy):
         .startswith("OK, but no all-reduce was run: 0")
     )
     out = lab.launch(*command, "--force-check").ends(0).out
-    assert "software.nccl-diagnostics\n" + " " * 27 in out  # it is longer than its column
     last = out.splitlines()[-1]
     assert re.fullmatch(r"OK: 0 failures, .* skipped, in [\d.]+ s", last) and healthy.touched == [0]
 
@@ -362,7 +361,7 @@ def test_the_three_reports_keep_users_text_as_text(lab, healthy):
         1
     )
     assert "\x1b" not in job.out and job.err == ""
-    assert re.search(r"\nfail  gpu.ecc .*\n +fix: .*\n\nNOT OK: 1 failure", job.out)
+    assert re.search(r"\nfail  gpu.ecc: .*\n +fix: .*\n\nNOT OK: 1 failure", job.out)
     suite = ElementTree.parse(lab.path / "junit.xml").find("testsuite")
     assert [case.get("name") for case in suite if case.find("failure") is not None] == ["gpu.ecc"]
     assert suite.get("failures") == "1" and int(suite.get("tests")) == len(suite)
@@ -376,10 +375,16 @@ def test_the_three_reports_keep_users_text_as_text(lab, healthy):
 
 
 @pytest.mark.parametrize("plain", [None, "1"])
-def test_colour_and_progress_on_a_terminal(lab, healthy, plain):
+def test_colour_on_a_terminal(lab, healthy, plain):
     ours, theirs = os.openpty()
     job = lab.launch(
-        "check", "--no-python", "--gpus", "0", stdout=theirs, stderr=theirs, env={"NO_COLOR": plain}
+        "check",
+        "--no-python",
+        "--gpus",
+        "0",
+        stdout=theirs,
+        stderr=theirs,
+        env={"NO_COLOR": plain, "TERM": "xterm"},
     )
     os.close(theirs)
     screen = b""
@@ -388,9 +393,7 @@ def test_colour_and_progress_on_a_terminal(lab, healthy, plain):
             screen += os.read(ours, 65536)
     os.close(ours)
     job.ends(0)
-    assert b"gpulaunch: all-reduce on GPU 0" in screen and (b"\x1b[32mpass" in screen) == (
-        not plain
-    )
+    assert bool(re.search(rb"\x1b\[[\d;]+mpass", screen)) == (not plain)
 
 
 @pytest.mark.parametrize(
