@@ -32,9 +32,9 @@ struct software_facts {
 
 struct host_facts {
     const char *problem;
-    struct strv machine;                     /* those of machine_facts.h */
-    int64_t shm_free, memlock, files, stack; /* a limit of -1 is unlimited */
-    bool opens_device;                       /* some /dev/nvidia* file can be opened */
+    struct strv machine;           /* those of machine_facts.h */
+    int64_t memlock, files, stack; /* a limit of -1 is unlimited */
+    bool opens_device;             /* some /dev/nvidia* file can be opened */
     struct strv denied_devices;
     struct pci_bus {
         bool found, acs_read;
@@ -53,6 +53,7 @@ struct facts {
     const struct inventory *inventory;
     const struct gpu_set *gpus; /* those under test */
     bool whole_node;            /* neither --gpus nor CUDA_VISIBLE_DEVICES is set */
+    bool is_alone;              /* no other node is checked with it */
     bool forced;                /* busy ones are probed too */
     int expected_gpus;          /* 0 if not stated */
     const struct nccl_settings *settings;
@@ -68,6 +69,9 @@ struct facts {
 
 /* Reads the last four members from an object that has each helper's answer under its name. */
 extern const struct field facts_fields[];
+
+/* "12.4" for 12040. */
+struct label show_cuda_version(int version);
 
 void check_driver(struct findings *findings, const struct facts *facts);
 void check_gpus(struct findings *findings, const struct facts *facts);

@@ -22,6 +22,11 @@ static void check_devices(struct findings *findings, const struct facts *facts)
     SKIP(findings, DRIVER_DEVICES, "there is no /dev/nvidia* here");
 }
 
+struct label show_cuda_version(int version)
+{
+    return make_label("%d.%d", version / 1000, version % 1000 / 10);
+}
+
 static void check_runtime(struct findings *findings, const struct facts *facts)
 {
     int runtime = facts->software.cudart_version;
@@ -39,8 +44,8 @@ static void check_runtime(struct findings *findings, const struct facts *facts)
     AUTO_FREE char *fix =
         xformat("install a torch built for CUDA %d, or have the driver upgraded", driver / 1000);
     finding_note(findings, FIND_DRIVER_RUNTIME, status, fix,
-                 "the driver supports CUDA %d.%d, and the runtime is %d.%d", driver / 1000,
-                 driver % 1000 / 10, runtime / 1000, runtime % 1000 / 10);
+                 "the driver supports CUDA %s, and the runtime is %s",
+                 show_cuda_version(driver).text, show_cuda_version(runtime).text);
 }
 
 void check_driver(struct findings *findings, const struct facts *facts)

@@ -11,7 +11,6 @@
 #include <netdb.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/statvfs.h>
 
 /* clang-format off */
 static const struct field torch_fields[] = {
@@ -30,7 +29,7 @@ static const struct field bus_fields[] = {
     FIELD(pci_bus, found), FIELD(pci_bus, acs_read), FIELD(pci_bus, iommu),
     FIELD(pci_bus, acs_bridges), {0}};
 static const struct field host_fields[] = {
-    FIELD(host_facts, problem), FIELD(host_facts, machine), FIELD(host_facts, shm_free),
+    FIELD(host_facts, problem), FIELD(host_facts, machine),
     FIELD(host_facts, memlock), FIELD(host_facts, files), FIELD(host_facts, stack),
     FIELD(host_facts, opens_device), FIELD(host_facts, denied_devices),
     FIELD_LIST("buses", host_facts, buses, bus_count, bus_fields), {0}};
@@ -54,7 +53,9 @@ static _Noreturn void answer(const char *name)
 
 /* The CUDA runtime and NCCL. To load them needs no GPU, and opens none. */
 
-static void read_cudart(struct software_facts *software, const char *file)
+static struct software_facts *const software = &facts.software;
+
+static void read_cudart(const char *file)
 {
     struct cudart cuda;
     struct error err;
@@ -64,59 +65,56 @@ static void read_cudart(struct software_facts *software, const char *file)
         return;
     }
     software->cudart.path = dl_path(&cuda);
-    int version = 0;
-    if (cuda.cudaRuntimeGetVersion && cuda.cudaRuntimeGetVersion(&version) == CU_SUCCESS)
-        software->cudart_version = version;
-    if (cuda.cudaDriverGetVersion && cuda.cudaDriverGetVersion(&version) == CU_SUCCESS)
-        software->driver_cuda_version = version;
+    if (cuda.cudaRuntimeGetVersion)
+        cuda.cudaRuntimeGetVersion(&software->cudart_version);
+    if (cuda.cudaDriverGetVersion)
+        cuda.cudaDriverGetVersion(&software->driver_cuda_version);
 }
 
 /* A newer NCCL reads names that are not in our list. Each is a string in its file. */
-static void find_names(struct software_facts *software, const json_t *names)
+static void find_names(struct strv names)
 {
-    struct stat info;
     int fd = open(software->nccl.path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || fstat(fd, &info) < 0)
-        return;
-    void *bytes = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
-    for (size_t i = 0; bytes != MAP_FAILED && i < json_array_size(names); i++) {
-        const char *name = json_string_value(json_array_get(names, i));
-        if (memmem(bytes, (size_t)info.st_size, name, strlen(name) + 1))
-            strv_add(&software->names_in_library, name);
-    }
+    size_t size = (size_t)lseek(fd, 0, SEEK_END);
+    void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
+    FOR_EACH (name, names)
+        if (bytes != MAP_FAILED && memmem(bytes, size, *name, strlen(*name) + 1))
+            strv_add(&software->names_in_library, *name);
 }
 
-static void read_nccl(struct software_facts *software, const char *file, const json_t *names)
+static void read_nccl(const char *file, const json_t *names)
 {
     struct nccl nccl;
     struct error err;
-    struct nc_id id;
     software->nccl.is_named = *file;
-    int log_file = nccl_log_capture();
     if (nccl_load(&nccl, file, &err) < 0) {
         software->nccl.problem = xstrdup(err.text);
         return;
     }
     software->nccl.path = dl_path(&nccl);
     software->nccl_version = nccl_version(&nccl);
-    find_names(software, names);
-    if (nccl.ncclGetUniqueId(&id) != NC_SUCCESS && nccl.ncclGetLastError) {
-        const char *words = or_empty(nccl.ncclGetLastError(NULL));
-        if (strstr(words, "no socket interface"))
+    find_names(decode_texts(names));
+    if (nccl.ncclGetUniqueId(&(struct nc_id){0}) != NC_SUCCESS && nccl.ncclGetLastError) {
+        const char *words = nccl.ncclGetLastError(NULL);
+        if (contains_any(words, "no socket interface"))
             software->bootstrap_problem = words;
     }
-    /* Older releases write a space before the colon. */
-    const char *log = file_read("/proc/self/fd/%d", log_file);
-    software->interface = text_or(log_words_after(log, "Bootstrap: Using", ": \n"),
-                                  log_words_after(log, "Bootstrap : Using", ": \n"));
 }
 
 int software_helper_main(void)
 {
     const json_t *request = channel_request();
-    fields_read(&facts, facts_fields, NULL);
-    read_cudart(&facts.software, field_text(request, "cudart"));
-    read_nccl(&facts.software, field_text(request, "nccl"), json_object_get(request, "names"));
+    /* Only NCCL's own log shows its interface. */
+    struct label log_file = make_label("/proc/self/fd/%d", memfd_create("nccl.log", MFD_CLOEXEC));
+    setenv("NCCL_DEBUG", "INFO", 1);
+    setenv("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP", 1);
+    setenv("NCCL_DEBUG_FILE", log_file.text, 1);
+    read_cudart(field_text(request, "cudart"));
+    read_nccl(field_text(request, "nccl"), json_object_get(request, "names"));
+    /* Older releases write a space before the colon. */
+    const char *log = file_read("%s", log_file.text);
+    software->interface = text_or(log_words_after(log, "Bootstrap: Using", ": \n"),
+                                  log_words_after(log, "Bootstrap : Using", ": \n"));
     answer("software");
 }
 
@@ -127,14 +125,12 @@ enum { EXTENDED_CAPABILITIES = 0x100, ACS = 0x000d, ACS_CONTROL = 6, ACS_REDIREC
 /* 1 if the bridge redirects, 0 if not, -1 if we may not read that far. */
 static int acs_redirects(const char *bridge)
 {
-    unsigned char config[4096] = {0};
-    AUTO_FREE char *path = xformat("%s/config", bridge);
-    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0 || read(fd, config, sizeof config) < EXTENDED_CAPABILITIES)
+    unsigned char config[4096 + ACS_CONTROL] = {0}; /* a capability begins within 4096 bytes */
+    AUTO_CLOSE int fd = open(xformat("%s/config", bridge), O_RDONLY | O_CLOEXEC);
+    if (read(fd, config, sizeof config) < EXTENDED_CAPABILITIES)
         return -1;
     size_t at = EXTENDED_CAPABILITIES;
-    for (int hops = 0;
-         hops < 256 && at >= EXTENDED_CAPABILITIES && at + ACS_CONTROL < sizeof config; hops++) {
+    for (int hops = 0; hops < 256 && at >= EXTENDED_CAPABILITIES; hops++) {
         if ((config[at] | config[at + 1] << 8) == ACS)
             return (config[at + ACS_CONTROL] & ACS_REDIRECTS) != 0;
         at = (size_t)(config[at + 2] >> 4 | config[at + 3] << 4);
@@ -160,19 +156,19 @@ static void read_bus(struct pci_bus *bus, const char *bus_id)
     }
 }
 
-static void try_device(struct host_facts *host, const char *path)
+static void try_device(const char *path)
 {
     if (access(path, R_OK | W_OK) == 0)
-        host->opens_device = true;
+        facts.host.opens_device = true;
     else if (errno == EACCES || errno == EPERM)
-        strv_add(&host->denied_devices, path);
+        strv_add(&facts.host.denied_devices, path);
 }
 
+/* RLIM_INFINITY becomes -1. */
 static int64_t limit_of(__rlimit_resource_t resource)
 {
-    struct rlimit limit;
-    if (getrlimit(resource, &limit) < 0 || limit.rlim_cur == RLIM_INFINITY)
-        return -1;
+    struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
+    getrlimit(resource, &limit);
     return (int64_t)limit.rlim_cur;
 }
 
@@ -180,16 +176,13 @@ int host_helper_main(void)
 {
     struct host_facts *host = &facts.host;
     const json_t *gpus = json_object_get(channel_request(), "gpus");
-    try_device(host, "/dev/nvidiactl");
-    try_device(host, "/dev/nvidia-uvm");
+    try_device("/dev/nvidiactl");
+    try_device("/dev/nvidia-uvm");
     for (size_t i = 0; i < json_array_size(gpus); i++) {
         const json_t *gpu = json_array_get(gpus, i);
-        try_device(host, make_label("/dev/nvidia%lld", field_int(gpu, "minor")).text);
+        try_device(make_label("/dev/nvidia%lld", field_int(gpu, "minor")).text);
         read_bus(APPEND(host->buses, host->bus_count), field_text(gpu, "bus_id"));
     }
-    struct statvfs shm;
-    if (statvfs("/dev/shm", &shm) == 0) /* a tmpfs with no limit has no blocks */
-        host->shm_free = shm.f_blocks ? (int64_t)(shm.f_bavail * shm.f_frsize) : -1;
     host->memlock = limit_of(RLIMIT_MEMLOCK);
     host->files = limit_of(RLIMIT_NOFILE);
     host->stack = limit_of(RLIMIT_STACK);

@@ -26,16 +26,15 @@
 
 /* A library fails only if a file was named for it, and that cannot be loaded. */
 static void check_library(struct findings *findings, enum finding_id id, const char *option,
-                          const char *version, const struct library_facts *library)
+                          const char *name, const char *version, struct library_facts library)
 {
     AUTO_FREE char *fix =
         xformat("install a CUDA build of torch, or give %s a file that can be loaded", option);
-    if (*library->problem)
-        finding_note(findings, id, library->is_named ? STATUS_FAIL : STATUS_WARN, fix, "%s",
-                     library->problem);
-    else
-        finding_note(findings, id, STATUS_PASS, NULL, "%s at %s%s", version, library->path,
-                     library->is_named ? "" : " (the loader's)");
+    if (*library.problem)
+        finding_note(findings, id, library.is_named ? STATUS_FAIL : STATUS_WARN, fix, "%s",
+                     library.problem);
+    finding_note(findings, id, STATUS_PASS, NULL, "%s %s at %s%s", name, version, library.path,
+                 library.is_named ? "" : " (the loader's)");
 }
 
 /* Returns whether a wrong NCCL explains why torch cannot be imported. */
@@ -43,18 +42,17 @@ static bool check_shadow(struct findings *findings, const struct facts *facts)
 {
     const char *wanted = facts->libraries->nccl_wanted;
     const char *path = facts->libraries->nccl;
-    const char *error = facts->torch.error;
     const char *version =
         same_text(path, facts->software.nccl.path) ? facts->software.nccl_version : "";
     const char *wanted_version = after_prefix(strstr(wanted, "=="), "==");
-    bool broken = strstr(error, "undefined symbol: nccl");
+    const char *missing = strstr(facts->torch.error, "undefined symbol: nccl");
     AUTO_FREE char *fix = xformat(
         "remove that copy, or take it out of LD_PRELOAD, LD_LIBRARY_PATH and PYTHONPATH%s%s",
         *wanted ? "; then: pip install --force-reinstall --no-deps " : "", wanted);
-    if (broken)
+    if (missing)
         FAULT(findings, SOFTWARE_SHADOW, fix,
               "torch loads NCCL %s from %s, which is missing a function that torch needs: %s",
-              version, path, strstr(error, "undefined symbol"));
+              version, path, missing);
     else if (!wanted_version || !*version)
         SKIP(findings, SOFTWARE_SHADOW,
              "the NCCL version that this torch was built for is unknown");
@@ -64,47 +62,33 @@ static bool check_shadow(struct findings *findings, const struct facts *facts)
     else
         PASS(findings, SOFTWARE_SHADOW, "torch was built for NCCL %s, and loads %s", wanted_version,
              version);
-    return broken;
+    return missing;
 }
 
 /* Machine code runs on later minor versions of its architecture, and PTX on all later ones. */
-static enum status architecture_support(const char *architectures, json_int_t capability)
+static void check_architecture(struct findings *findings, const struct gpu *gpu, const char *built)
 {
-    enum status best = STATUS_FAIL;
-    AUTO_STRV struct strv built = strv_split(architectures, " ");
-    FOR_EACH (name, built) {
+    int capability = (int)gpu->capability;
+    enum status status = STATUS_FAIL;
+    const char *effect = "";
+    AUTO_STRV struct strv names = strv_split(built, " ");
+    FOR_EACH (name, names) {
         long number = strtol(*name + strcspn(*name, DIGITS), NULL, 10);
         if (number > capability)
             continue;
-        if (starts_with(*name, "sm_") && number / 10 == capability / 10)
-            return STATUS_PASS;
-        if (starts_with(*name, "compute_"))
-            best = STATUS_WARN;
+        if (starts_with(*name, "compute_")) {
+            status = STATUS_WARN;
+            effect = "; its kernels will be compiled at first use";
+        } else if (number / 10 == capability / 10) {
+            PASS(findings, SOFTWARE_ARCH, "torch has kernels for sm_%d", capability);
+            return;
+        }
     }
-    return best;
-}
-
-static void check_architecture(struct findings *findings, const struct facts *facts)
-{
-    const char *built = facts->torch.architectures;
-    for (size_t i = 0; *built && i < facts->gpus->count; i++) {
-        const struct gpu *gpu = facts->gpus->items[i];
-        json_int_t capability = gpu->capability;
-        if (capability < 0)
-            continue;
-        enum status status = architecture_support(built, capability);
-        if (status == STATUS_PASS)
-            PASS(findings, SOFTWARE_ARCH, "torch has kernels for sm_%lld", capability);
-        else
-            finding_list_gpu(
-                finding_note(findings, FIND_SOFTWARE_ARCH, status,
-                             "install a torch whose CUDA version supports this GPU",
-                             "the GPU is sm_%lld, but torch was built for %s%s", capability, built,
-                             status == STATUS_WARN ? "; its kernels will be compiled at first use"
-                                                   : ""),
-                gpu);
-    }
-    SKIP(findings, SOFTWARE_ARCH, "needs a GPU, and a CUDA build of torch");
+    finding_list_gpu(finding_note(findings, FIND_SOFTWARE_ARCH, status,
+                                  "install a torch whose CUDA version supports this GPU",
+                                  "the GPU is sm_%d, but torch was built for %s%s", capability,
+                                  built, effect),
+                     gpu);
 }
 
 bool check_torch_lacks_cuda(const struct libraries *libraries)
@@ -114,58 +98,57 @@ bool check_torch_lacks_cuda(const struct libraries *libraries)
 
 static void check_torch(struct findings *findings, const struct facts *facts)
 {
-    AUTO_FREE char *which =
-        xformat("torch %s at %s", facts->libraries->torch_version, facts->libraries->torch);
-    if (check_torch_lacks_cuda(facts->libraries))
+    const struct libraries *found = facts->libraries;
+    struct torch_facts torch = facts->torch;
+    AUTO_FREE char *which = xformat("torch %s at %s", found->torch_version, found->torch);
+    if (check_torch_lacks_cuda(found))
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without CUDA", which);
-    else if (!facts->torch.nccl && !*facts->torch.error && !*facts->torch.problem)
+    else if (!torch.nccl && !*torch.error && !*torch.problem)
         WARN(findings, SOFTWARE_TORCH, INSTALL_TORCH, "%s was built without NCCL", which);
-    else
-        PASS(findings, SOFTWARE_TORCH, "%s, for CUDA %s", which,
-             text_or(facts->libraries->cuda_version, "of an unknown version"));
+    PASS(findings, SOFTWARE_TORCH, "%s, for CUDA %s", which,
+         text_or(found->cuda_version, "of an unknown version"));
     if (check_shadow(findings, facts))
         SKIP(findings, SOFTWARE_IMPORT, "see software.nccl-shadow");
-    else if (*facts->torch.error)
-        FAULT(findings, SOFTWARE_IMPORT, INSTALL_TORCH, "import torch fails: %s",
-              facts->torch.error);
-    else if (*facts->torch.problem)
+    else if (*torch.error)
+        FAULT(findings, SOFTWARE_IMPORT, INSTALL_TORCH, "import torch fails: %s", torch.error);
+    else if (*torch.problem)
         WARN(findings, SOFTWARE_IMPORT,
              "python -c 'import torch'  # on a slow file system, raise --check-timeout",
-             "import torch %s", facts->torch.problem);
+             "import torch %s", torch.problem);
     else
         PASS(findings, SOFTWARE_IMPORT, "import torch works");
-    check_architecture(findings, facts);
+    FOR_EACH (gpu, *facts->gpus)
+        if (*torch.architectures && (*gpu)->capability >= 0)
+            check_architecture(findings, *gpu, torch.architectures);
+    SKIP(findings, SOFTWARE_ARCH, "needs a GPU, and a CUDA build of torch");
 }
 
 void check_software(struct findings *findings, const struct facts *facts)
 {
+    const struct libraries *found = facts->libraries;
     struct software_facts software = facts->software;
-    int runtime = software.cudart_version;
     if (*software.problem) /* the helper did not answer, which is only a warning */
         software.cudart.problem = software.nccl.problem = software.problem;
-    if (facts->libraries->nccl_built_in && !software.nccl.is_named && !*software.problem) {
+    if (found->nccl_built_in && !software.nccl.is_named && !*software.problem) {
         PASS(findings, SOFTWARE_NCCL, "built into torch, so the all-reduce goes through PyTorch");
-        PASS(findings, SOFTWARE_CUDART, "torch's own, for CUDA %s", facts->libraries->cuda_version);
+        PASS(findings, SOFTWARE_CUDART, "torch's own, for CUDA %s", found->cuda_version);
     } else {
-        check_library(findings, FIND_SOFTWARE_CUDART, "--cudart-lib",
-                      make_label("CUDA runtime %d.%d", runtime / 1000, runtime % 1000 / 10).text,
-                      &software.cudart);
-        check_library(findings, FIND_SOFTWARE_NCCL, "--nccl-lib",
-                      make_label("NCCL %s", software.nccl_version).text, &software.nccl);
+        check_library(findings, FIND_SOFTWARE_CUDART, "--cudart-lib", "CUDA runtime",
+                      show_cuda_version(software.cudart_version).text, software.cudart);
+        check_library(findings, FIND_SOFTWARE_NCCL, "--nccl-lib", "NCCL", software.nccl_version,
+                      software.nccl);
     }
-    const char *python = facts->libraries->python;
-    if (*python)
-        PASS(findings, SOFTWARE_PYTHON, "Python %s at %s", facts->libraries->python_version,
-             python);
-    else if (facts->libraries->document)
+    if (*found->python)
+        PASS(findings, SOFTWARE_PYTHON, "Python %s at %s", found->python_version, found->python);
+    else if (found->document)
         WARN(findings, SOFTWARE_PYTHON, "activate your environment, or give --python", "%s",
-             facts->libraries->problem);
-    if (*facts->libraries->torch)
+             found->problem);
+    if (*found->torch)
         check_torch(findings, facts);
-    else if (*python)
+    else if (*found->python)
         WARN(findings, SOFTWARE_TORCH,
              "activate your environment, or give --python; --no-python checks NCCL alone",
-             "%s has no torch", python);
+             "%s has no torch", found->python);
     findings_skip(
         findings,
         "software.python software.torch software.import software.nccl-shadow software.arch",
@@ -182,44 +165,36 @@ static struct label show_limit(json_int_t bytes)
 static void check_limits(struct findings *findings, const struct facts *facts)
 {
     const struct strv *known = &facts->host.machine;
+    const char *shm = text_or(env_get(known->items, "shm-state"), "/dev/shm has no limit");
     AUTO_FREE char *more_shm = advice_fill(
-        "[shm-full] remove what other jobs have left in /dev/shm; [!shm-full] docker run "
-        "--shm-size=1g  # in Kubernetes, mount an emptyDir with medium: Memory at "
-        "/dev/shm",
+        "[shm-full] remove what other jobs have left in /dev/shm; [shm-small] docker run "
+        "--shm-size=1g  # in Kubernetes, mount an emptyDir with medium: Memory at /dev/shm",
         known);
-    AUTO_FREE char *more_locked = advice_fill(MEMLOCK_FIX, known);
-    AUTO_FREE char *more_files =
-        advice_fill("[!files-capped] ulimit -n {files-possible}; [files-capped] have the "
-                    "administrator raise the hard limit for nofile",
-                    known);
-
-    json_int_t shm = facts->host.shm_free;
-    if (shm < 0)
-        PASS(findings, HOST_SHM, "/dev/shm has no limit");
-    else if (shm < LEAST_SHM)
-        WARN(findings, HOST_SHM, more_shm,
-             "/dev/shm has only %s free; NCCL and DataLoader workers need it",
-             show_limit(shm).text);
-    else
-        PASS(findings, HOST_SHM, "/dev/shm has %s free", show_limit(shm).text);
+    if (*more_shm)
+        WARN(findings, HOST_SHM, more_shm, "%s; NCCL and DataLoader workers need more", shm);
+    PASS(findings, HOST_SHM, "%s", shm);
 
     json_int_t locked = facts->host.memlock;
     bool rdma = facts->ports && facts->ports->count;
+    AUTO_FREE char *more_locked = advice_fill(MEMLOCK_FIX, known);
     if (locked >= 0 && locked < (rdma ? LEAST_LOCKED_WITH_RDMA : LEAST_LOCKED))
         WARN(findings, HOST_MEMLOCK, more_locked,
              "only %s of memory may be locked, which is too little wherever NCCL uses RDMA",
              show_limit(locked).text);
     PASS(findings, HOST_MEMLOCK, "locked memory: %s", show_limit(locked).text);
 
-    json_int_t files = facts->host.files;
-    if (files >= 0 && files < LEAST_FILES)
+    json_int_t files = facts->host.files; /* Linux always has this limit */
+    AUTO_FREE char *more_files =
+        advice_fill("[!files-capped] ulimit -n {files-possible}; [files-capped] have the "
+                    "administrator raise the hard limit for nofile",
+                    known);
+    if (files < LEAST_FILES)
         WARN(findings, HOST_FILES, more_files, "only %lld files may be open", files);
     PASS(findings, HOST_FILES, "%lld files may be open", files);
 
     json_int_t stack = facts->host.stack;
-    const char *nccl = facts->software.nccl_version;
     /* With no limit, glibc gives threads 2 MiB. */
-    if (stack < 0 ? strverscmp(nccl, "2.28") < 0 : stack < LEAST_STACK)
+    if (stack < 0 ? strverscmp(facts->software.nccl_version, "2.28") < 0 : stack < LEAST_STACK)
         WARN(findings, HOST_STACK, "ulimit -s 8192",
              "with a stack limit of %s, threads get small stacks, on which NCCL before 2.28 can "
              "crash",
@@ -230,30 +205,27 @@ static void check_limits(struct findings *findings, const struct facts *facts)
 /* GeForce cards have no P2P. Grace's GPUs need the IOMMU, and have no peer on PCIe. */
 static bool may_use_p2p(const struct gpu_set *gpus)
 {
-    for (size_t i = 0; i < gpus->count; i++)
-        FOR_ARRAY (gpu, gpus->items, i)
-            if (gpu_has_p2p_to(gpus->items[i], *gpu) && !gpus->items[i]->numa_node)
+    FOR_EACH (gpu, *gpus)
+        FOR_EACH (peer, *gpus)
+            if (peer < gpu && gpu_has_p2p_to(*gpu, *peer) && !(*gpu)->numa_node)
                 return true;
     return false;
 }
 
 static void check_buses(struct findings *findings, const struct facts *facts)
 {
-    if (!may_use_p2p(facts->gpus)) {
-        findings_skip(findings, "host.iommu host.acs", "needs two GPUs with P2P over PCIe");
-        return;
-    }
-    for (size_t i = 0; i < facts->gpus->count; i++) {
+    for (size_t i = 0; i < facts->host.bus_count; i++) {
         const struct gpu *gpu = facts->gpus->items[i];
         const struct pci_bus *bus = &facts->host.buses[i];
+        if (!bus->found)
+            continue;
         if (starts_with(bus->iommu, "DMA"))
             finding_list_gpu(
                 WARN(findings, HOST_IOMMU, "on bare metal, boot with " IOMMU_OPTION,
                      "the IOMMU translates GPU traffic, which can slow or break transfers "
                      "between GPUs"),
                 gpu);
-        else if (bus->found)
-            PASS(findings, HOST_IOMMU, "no IOMMU translates GPU traffic");
+        PASS(findings, HOST_IOMMU, "no IOMMU translates GPU traffic");
         FOR_EACH (bridge, bus->acs_bridges) {
             AUTO_FREE char *fix =
                 xformat("sudo setpci -s %s ECAP_ACS+0x6.w=0000  # on bare metal only", *bridge);
@@ -264,20 +236,18 @@ static void check_buses(struct findings *findings, const struct facts *facts)
         }
         if (bus->acs_read)
             PASS(findings, HOST_ACS, "no PCI switch above the GPUs redirects their traffic");
-        else if (bus->found)
-            SKIP(findings, HOST_ACS,
-                 "only root can read it; the all-reduce shows whether it causes a problem");
+        SKIP(findings, HOST_ACS,
+             "only root can read it; the all-reduce shows whether it causes a problem");
     }
-    findings_skip(findings, "host.iommu host.acs", "needs two GPUs that show in /sys");
 }
 
 /* NCCL ignores a port that is down, so that matters only if it was meant to be used. A dead RoCE
  * port looks like one that has no cable, as the second port of an adapter often has. */
 static bool should_be_active(const struct rdma_port *port, const struct facts *facts)
 {
-    const struct nccl_setting *list = nccl_settings_find(facts->settings, "NCCL_IB_HCA");
+    const char *list = nccl_settings_get(facts->settings, "NCCL_IB_HCA");
     AUTO_FREE char *adapter = copy_until(port->name.text, ":");
-    if (list && *list->value != '^' && strstr(list->value, adapter))
+    if (*list != '^' && strstr(list, adapter))
         return true;
     if (same_text(port->layer.text, "InfiniBand") && !port->is_disabled)
         return true;
@@ -338,10 +308,9 @@ static void check_ports(struct findings *findings, const struct facts *facts)
 /* NCCL tries multi-node NVLink only across nodes, so such a node passes its own all-reduce. */
 static void check_imex(struct findings *findings, const struct facts *facts)
 {
-    FOR_EACH (setting, *facts->settings)
-        if (is_one_of(setting->name, "NCCL_MNNVL_ENABLE NCCL_CUMEM_ENABLE") &&
-            same_text(setting->value, "0"))
-            return;
+    if (nccl_settings_has(facts->settings, "NCCL_MNNVL_ENABLE", "0") ||
+        nccl_settings_has(facts->settings, "NCCL_CUMEM_ENABLE", "0"))
+        return;
     AUTO_FREE char *fix = advice_fill(IMEX_FIX, &facts->host.machine);
     FOR_EACH (gpu, *facts->gpus)
         if ((*gpu)->has_fabric_cluster && !env_get(facts->host.machine.items, "imex-channel"))
@@ -350,84 +319,72 @@ static void check_imex(struct findings *findings, const struct facts *facts)
                  "NCCL will fail with a second such node");
 }
 
-/* gloo listens at the name's address, or else on loopback. Both work on one node, and on several
- * the launcher sets GLOO_SOCKET_IFNAME itself (see cluster.network). But a torchrun with c10d makes
- * the name its MASTER_ADDR, so it cannot start even on one node if the name does not resolve. */
-static void check_host_name(struct findings *findings, const struct name_facts *name)
+/* What keeps other nodes from reaching this one is no fault if there are none. */
+static enum status unless_alone(const struct facts *facts)
 {
-    if (*name->address)
-        PASS(findings, HOST_NAME, "%s is %s", host_name(), name->address);
-    else
-        WARN(findings, HOST_NAME,
-             "add the name to /etc/hosts, with this node's address or with 127.0.1.1",
-             "%s does not resolve: %s\ngpulaunch's own ranks do not need it, but torchrun "
-             "--standalone does, also under gpulaunch exec",
-             host_name(), name->problem);
+    return facts->is_alone ? STATUS_PASS : STATUS_WARN;
 }
 
 void check_host(struct findings *findings, const struct facts *facts)
 {
-    check_host_name(findings, &facts->name);
+    /* gloo listens at the name's address, or else on loopback. Both work on one node, and on
+     * several the launcher sets GLOO_SOCKET_IFNAME itself (see cluster.network). But a torchrun
+     * with c10d makes the name its MASTER_ADDR, so it cannot start if the name does not resolve. */
+    if (*facts->name.address)
+        PASS(findings, HOST_NAME, "%s is %s", host_name(), facts->name.address);
+    else
+        finding_note(findings, FIND_HOST_NAME, unless_alone(facts),
+                     "add the name to /etc/hosts, with this node's address or with 127.0.1.1",
+                     "%s does not resolve: %s\ngpulaunch's own ranks do not need it, but torchrun "
+                     "--standalone does, also under gpulaunch exec",
+                     host_name(), facts->name.problem);
     check_ports(findings, facts);
-    if (*facts->host.problem) {
-        findings_skip(findings, "host.", facts->host.problem);
-        return;
+    if (!*facts->host.problem) {
+        check_limits(findings, facts);
+        check_imex(findings, facts);
     }
-    check_limits(findings, facts);
-    check_buses(findings, facts);
-    check_imex(findings, facts);
+    if (may_use_p2p(facts->gpus))
+        check_buses(findings, facts);
+    findings_skip(
+        findings, "host.",
+        text_or(facts->host.problem, "needs two GPUs with P2P over PCIe that /sys shows"));
 }
 
 /* NCCL's variables and files, and CUDA_VISIBLE_DEVICES */
-
-static void check_lines(struct findings *findings, const struct facts *facts)
-{
-    bool old = strverscmp(facts->software.nccl_version, "2.30") < 0;
-    FOR_ARRAY (misread, facts->settings->misreads, facts->settings->misread_count) {
-        AUTO_FREE char *fix = xformat("on %s, write %s", misread->place,
-                                      text_or(misread->meant, "NAME=VALUE, or put a # before it"));
-        if (old || !misread->only_old)
-            WARN(findings, SETTINGS_NAMES, fix, "%s is '%.200s': %s", misread->place, misread->line,
-                 misread->why);
-    }
-}
 
 static bool is_virtual(const char *name)
 {
     return is_one_of(name, "lo docker* br-* veth* virbr* cni* flannel* tun* tailscale*");
 }
 
-static char *interface_fix(const struct facts *facts)
+static struct label interface_fix(const struct facts *facts)
 {
-    const struct strv *names = facts->interfaces;
-    FOR_EACH (name, *names)
+    FOR_EACH (name, *facts->interfaces)
         if (!is_virtual(*name))
-            return xformat("export NCCL_SOCKET_IFNAME='=%s'", *name);
+            return make_label("export NCCL_SOCKET_IFNAME='=%s'", *name);
     if (facts->predicted_interface)
-        return xstrdup("none is needed on one node; for several, bring up a real interface");
-    if (!strv_has(names, "lo"))
-        return xstrdup("no interface is up; for one node: sudo ip link set lo up");
-    return xstrdup(
-        "export NCCL_SOCKET_IFNAME='=lo'  # for one node; several need a real interface");
+        return make_label("bring up a real interface");
+    if (!strv_has(facts->interfaces, "lo"))
+        return make_label("no interface is up; for one node: sudo ip link set lo up");
+    return make_label("export NCCL_SOCKET_IFNAME='=lo'  # enough for one node");
 }
 
 static void check_interface(struct findings *findings, const struct facts *facts)
 {
     const struct nccl_setting *setting = nccl_settings_find(facts->settings, "NCCL_SOCKET_IFNAME");
-    AUTO_FREE char *fix = interface_fix(facts);
-    AUTO_FREE char *origin = NULL;
-    if (setting)
-        origin = xformat("NCCL_SOCKET_IFNAME='%s', from %s", setting->value, setting->source);
-    else
-        origin = xstrdup("NCCL's own choice");
+    AUTO_FREE char *origin =
+        setting ? xformat("NCCL_SOCKET_IFNAME='%s', from %s", setting->value, setting->source)
+                : xstrdup("NCCL's own choice");
     const char *confirmed = facts->software.interface;
     const char *chosen = text_or(confirmed, facts->predicted_interface);
     if (*facts->software.bootstrap_problem || !chosen)
-        FAULT(findings, SETTINGS_INTERFACE, fix, "NCCL finds no network interface with %s\n%s",
-              origin, facts->software.bootstrap_problem);
+        FAULT(findings, SETTINGS_INTERFACE, interface_fix(facts).text,
+              "NCCL finds no network interface with %s\n%s", origin,
+              facts->software.bootstrap_problem);
     else if (is_virtual(chosen))
-        WARN(findings, SETTINGS_INTERFACE, fix,
-             "%s (%s) is loopback or virtual, so other nodes cannot reach it", chosen, origin);
+        finding_note(
+            findings, FIND_SETTINGS_INTERFACE, unless_alone(facts), interface_fix(facts).text,
+            "%s (%s) is loopback or virtual, so other nodes cannot reach it", chosen, origin);
     else
         PASS(findings, SETTINGS_INTERFACE, "%s (%s; %s)", chosen, origin,
              *confirmed ? "confirmed by the library" : "by NCCL's rules");
@@ -470,7 +427,10 @@ void check_settings(struct findings *findings, const struct facts *facts)
     }
     if (!facts->settings->count)
         PASS(findings, SETTINGS_NCCL, "no NCCL_* setting is in use");
-    check_lines(findings, facts);
+    bool is_old = strverscmp(facts->software.nccl_version, "2.30") < 0;
+    FOR_ARRAY (misread, facts->settings->misreads, facts->settings->misread_count)
+        if (is_old || !misread->only_old)
+            WARN(findings, SETTINGS_NAMES, misread->fix, "%s", misread->problem);
     PASS(findings, SETTINGS_NAMES, "no name is misspelled");
     check_interface(findings, facts);
     check_visible(findings, facts);

@@ -10,14 +10,6 @@ static struct label first_line(const char *folder, const char *name)
     return make_label("%.*s", (int)strcspn(or_empty(text), "\n"), or_empty(text));
 }
 
-/* A container sees all of the host's adapters in /sys, whichever of them it was given. */
-static bool has_device(const char *adapter)
-{
-    AUTO_STRV struct strv names = file_list("%s/device/infiniband_verbs", adapter);
-    return names.count &&
-           access(make_label("/dev/infiniband/%s", names.items[0]).text, R_OK | W_OK) == 0;
-}
-
 /* Returns whether the port leads to a network. HGX B200 and B300 boards have four active ports that
  * only manage their NVSwitches, and an adapter in software, such as rxe, has no model. */
 static bool read_port(struct rdma_port *port, const char *folder)
@@ -33,7 +25,10 @@ static bool read_port(struct rdma_port *port, const char *folder)
     port->state = first_line(folder, "state");
     port->is_active = strstr(port->state.text, "ACTIVE");
     port->is_disabled = strstr(first_line(folder, "phys_state").text, "Disabled");
-    port->has_device = has_device(adapter);
+    /* A container sees all of the host's adapters in /sys, whichever of them it was given. */
+    AUTO_STRV struct strv files = file_list("%s/device/infiniband_verbs", adapter);
+    port->has_device = files.count && access(make_label("/dev/infiniband/%s", files.items[0]).text,
+                                             R_OK | W_OK) == 0;
     port->rate = (int)file_number(folder, "rate", "");
     return *model.text && !is_one_of(model.text, "MT_0000001121 NVD0000000079");
 }
@@ -60,16 +55,13 @@ static bool is_chosen(const struct rdma_port *port, const char *list)
     bool inverts = *list == '^';
     bool exact = list[inverts] == '=';
     AUTO_STRV struct strv items = strv_split(list + inverts + exact, ",");
-    const char *colon = strrchr(port->name.text, ':');
     bool is_listed = !items.count;
     FOR_EACH (item, items) {
-        size_t length = strcspn(*item, ":");
-        long number = -1;
-        if ((*item)[length] && isdigit((unsigned char)(*item)[length + 1]))
-            number = strtol(*item + length + 1, NULL, 10);
-        is_listed |= strncmp(port->name.text, *item, length) == 0 &&
-                     (!exact || port->name.text + length == colon) &&
-                     (number < 0 || number == strtol(colon + 1, NULL, 10));
+        struct label start =
+            make_label("%.*s%s", (int)strcspn(*item, ":"), *item, exact ? ":" : "");
+        long long number = number_after(*item, ":");
+        is_listed |= starts_with(port->name.text, start.text) &&
+                     (number < 0 || number == number_after(port->name.text, ":"));
     }
     return is_listed != inverts;
 }
@@ -79,21 +71,16 @@ static bool needs_plugin(const struct rdma_port *port)
     return !is_one_of(port->layer.text, "InfiniBand Ethernet");
 }
 
-const struct nccl_setting *rdma_port_excluded_by(const struct rdma_port *port,
-                                                 const struct nccl_settings *settings)
+const char *rdma_port_excluded_by(const struct rdma_port *port,
+                                  const struct nccl_settings *settings)
 {
-    const struct nccl_setting *net = nccl_settings_find(settings, "NCCL_NET");
-    const struct nccl_setting *off = nccl_settings_find(settings, "NCCL_IB_DISABLE");
-    const struct nccl_setting *list = nccl_settings_find(settings, "NCCL_IB_HCA");
-    if (net && strcasecmp(net->value, "Socket") == 0)
-        return net;
-    if (needs_plugin(port)) {
-        const struct nccl_setting *plugin = nccl_settings_find(settings, "NCCL_NET_PLUGIN");
-        return plugin && strcasecmp(plugin->value, "none") == 0 ? plugin : NULL;
-    }
-    if (off && strtol(off->value, NULL, 0))
-        return off;
-    return list && !is_chosen(port, list->value) ? list : NULL;
+    if (nccl_settings_has(settings, "NCCL_NET", "Socket"))
+        return "NCCL_NET";
+    if (needs_plugin(port))
+        return nccl_settings_has(settings, "NCCL_NET_PLUGIN", "none") ? "NCCL_NET_PLUGIN" : NULL;
+    if (strtol(nccl_settings_get(settings, "NCCL_IB_DISABLE"), NULL, 0))
+        return "NCCL_IB_DISABLE";
+    return is_chosen(port, nccl_settings_get(settings, "NCCL_IB_HCA")) ? NULL : "NCCL_IB_HCA";
 }
 
 bool rdma_port_is_usable(const struct rdma_port *port, const struct nccl_settings *settings)
@@ -107,10 +94,10 @@ struct rdma_use rdma_ports_use(const struct rdma_ports *ports, const struct nccl
         return (struct rdma_use){.count = -1, .rate = -1};
     struct rdma_use use = {0};
     FOR_EACH (port, *ports) {
-        const struct nccl_setting *setting = rdma_port_excluded_by(port, settings);
-        use.wanted += port->is_active && !setting;
-        if (port->is_active && setting)
-            use.excluded_by = setting;
+        const char *name = rdma_port_excluded_by(port, settings);
+        if (port->is_active && name)
+            use.excluded_by = nccl_settings_find(settings, name);
+        use.wanted += port->is_active && !name;
         if (rdma_port_is_usable(port, settings)) {
             use.count++;
             use.rate += MAX(port->rate, 0);

@@ -28,9 +28,9 @@ struct rdma_ports {
 /* For the supervisor's sequential code. NULL if the adapters' firmware takes too long. */
 struct rdma_ports *rdma_ports_await(void);
 
-/* The setting that keeps NCCL from using the port, or NULL. */
-const struct nccl_setting *rdma_port_excluded_by(const struct rdma_port *port,
-                                                 const struct nccl_settings *settings);
+/* The name of the setting that keeps NCCL from using the port, or NULL. */
+const char *rdma_port_excluded_by(const struct rdma_port *port,
+                                  const struct nccl_settings *settings);
 /* It is active, we may open it, and no setting excludes it. */
 bool rdma_port_is_usable(const struct rdma_port *port, const struct nccl_settings *settings);
 

@@ -1,32 +1,22 @@
 #include "health/checks/siblings.h"
 
-static int by_kind_and_value(const void *left, const void *right)
-{
-    const struct sibling *a = *(struct sibling *const *)left;
-    const struct sibling *b = *(struct sibling *const *)right;
-    int order = strcmp(a->kind, b->kind);
-    return order ? order : compare_doubles(&a->value, &b->value);
-}
-
 size_t siblings_judge(struct sibling *items, size_t count, double least)
 {
-    AUTO_FREE struct sibling **sorted = xcalloc(count + 1, sizeof(struct sibling *));
-    size_t measured = 0;
-    FOR_ARRAY (item, items, count) {
-        item->is_behind = false;
-        if (item->value >= 0)
-            sorted[measured++] = item;
-    }
-    qsort(sorted, measured, sizeof(struct sibling *), by_kind_and_value);
+    AUTO_FREE double *values = xcalloc(count + 1, sizeof *values);
+    size_t like = 0;
     size_t behind = 0;
-    for (size_t first = 0, end = 0; first < measured; first = end) {
-        while (end < measured && strcmp(sorted[end]->kind, sorted[first]->kind) == 0)
-            end++;
-        for (size_t i = first; i < end; i++) {
-            sorted[i]->usual = sorted[(first + end) / 2]->value;
-            sorted[i]->is_behind = sorted[i]->value < least * sorted[i]->usual;
-            behind += sorted[i]->is_behind;
+    FOR_ARRAY (item, items, count) {
+        /* Most have the kind of the one before them, so a thousand nodes are sorted once. */
+        if (item == items || strcmp(item->kind, item[-1].kind) != 0) {
+            like = 0;
+            FOR_ARRAY (other, items, count)
+                if (other->value >= 0 && strcmp(other->kind, item->kind) == 0)
+                    values[like++] = other->value;
+            qsort(values, like, sizeof *values, compare_doubles);
         }
+        item->usual = values[like / 2];
+        item->is_behind = item->value >= 0 && item->value < least * item->usual;
+        behind += item->is_behind;
     }
     return behind;
 }

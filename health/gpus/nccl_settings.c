@@ -51,6 +51,9 @@ static const char names_of_others[] =
 static const char names_of_builds[] =
     "NCCL_HOME* NCCL_INCLUDE_DIR* NCCL_LIB_DIR* NCCL_ROOT* NCCL_VERSION*";
 
+static const char windows_line_ending[] =
+    "NCCL before 2.30 reads a Windows line ending as part of the value";
+
 static const char *const dropped_names[][2] = {
     {"NCCL_TIMEOUT", "use gpulaunch --nccl-timeout"},
     {"NCCL_IB_GDR_LEVEL NCCL_IB_CUDA_SUPPORT", "see NCCL_NET_GDR_LEVEL, which has replaced it"},
@@ -118,15 +121,8 @@ static char *meant_value(const char *name, const char *value)
     return text_take(&meant);
 }
 
-/* NCCL reads a number with strtoll, which ignores spaces before it and anything after it. */
-static bool is_same_number(const char *value, const char *meant)
-{
-    return *meant && !meant[strspn(meant, "-0123456789")] &&
-           starts_with(value + strspn(value, BLANKS), meant);
-}
-
-/* Returns why NCCL will misread the line, or NULL. Fills `meant` and `only_old`. */
-static const char *review_line(const char *line, struct nccl_misread *misread)
+/* Returns why NCCL will misread the line, or NULL. `meant` gets what to write instead. */
+static const char *review_line(const char *line, struct text *meant)
 {
     AUTO_FREE char *clean = parse_clean(line);
     const char *equals = strchr(line, '=');
@@ -135,26 +131,27 @@ static const char *review_line(const char *line, struct nccl_misread *misread)
     const char *start = text_or(after_prefix(clean, "export "), clean);
     start += strspn(start, BLANKS);
     size_t length = strspn(start, NAME_CHARACTERS);
-    const char *after = start + length + strspn(start + length, BLANKS);
-    if (!equals || !length || *after != '=')
+    if (!equals || !length || start[length + strspn(start + length, BLANKS)] != '=')
         return "it is not NAME=VALUE, so it has no effect";
     AUTO_FREE char *name = xstrndup(start, length);
     const char *written = equals + 1;
     AUTO_FREE char *value = meant_value(name, written);
     const char *second = strstr(value, "NCCL_");
     if (second && second[strspn(second, NAME_CHARACTERS)] == '=') {
-        misread->meant = xstrdup("one setting, and the next on a new line");
+        text_printf(meant, "one setting, and the next on a new line");
         return "NCCL reads only one setting from a line";
     }
-    misread->meant = xformat("%s=%s", name, value);
+    text_printf(meant, "%s=%s", name, value);
     if (equals != line + length)
         return "NCCL reads everything before the = as the name, so it has no effect";
-    if (same_text(written, value) || is_same_number(written, value) ||
+    /* NCCL reads a number with strtoll, which ignores spaces before it and anything after it. */
+    bool is_same_number = *value && consists_of(value, "-" DIGITS) &&
+                          starts_with(written + strspn(written, BLANKS), value);
+    if (same_text(written, value) || is_same_number ||
         same_text(name, "NCCL_DEBUG_TIMESTAMP_FORMAT"))
         return NULL;
-    misread->only_old = same_text(after_prefix(written, value), "\r");
-    if (misread->only_old)
-        return "NCCL before 2.30 reads a Windows line ending as part of the value";
+    if (same_text(after_prefix(written, value), "\r"))
+        return windows_line_ending;
     return "NCCL reads quotes, spaces and comments as part of the value";
 }
 
@@ -166,15 +163,14 @@ void nccl_settings_parse(struct nccl_settings *settings, const char *content, co
         /* NCCL ignores a comment, and a name with other characters. */
         if (line[strspn(line, NAME_CHARACTERS)] == '=' && *line != '=')
             add_entry(settings, line, source);
-        struct nccl_misread misread = {0};
-        misread.why = review_line(line, &misread);
-        if (misread.why) {
-            misread.place = xformat("line %d of %s", number, source);
-            misread.line = xstrdup(line);
-            *APPEND(settings->misreads, settings->misread_count) = misread;
-        } else {
-            free(misread.meant);
-        }
+        AUTO_TEXT struct text meant = {0};
+        const char *why = review_line(line, &meant);
+        if (why)
+            *APPEND(settings->misreads, settings->misread_count) = (struct nccl_misread){
+                xformat("line %d of %s is '%.200s': %s", number, source, line, why),
+                xformat("on line %d of %s, write %s", number, source,
+                        text_or(meant.data, "NAME=VALUE, or put a # before it")),
+                why == windows_line_ending};
     }
 }
 
@@ -206,6 +202,17 @@ const struct nccl_setting *nccl_settings_find(const struct nccl_settings *settin
     return NULL;
 }
 
+const char *nccl_settings_get(const struct nccl_settings *settings, const char *name)
+{
+    const struct nccl_setting *setting = nccl_settings_find(settings, name);
+    return setting ? setting->value : "";
+}
+
+bool nccl_settings_has(const struct nccl_settings *settings, const char *name, const char *value)
+{
+    return strcasecmp(nccl_settings_get(settings, name), value) == 0;
+}
+
 void nccl_settings_export(const struct nccl_settings *settings, struct strv *env)
 {
     FOR_EACH (setting, *settings)
@@ -221,9 +228,8 @@ void nccl_settings_free(struct nccl_settings *settings)
         strv_free(&setting->files);
     }
     FOR_ARRAY (misread, settings->misreads, settings->misread_count) {
-        free(misread->place);
-        free(misread->line);
-        free(misread->meant);
+        free(misread->problem);
+        free(misread->fix);
     }
     free(settings->misreads);
     free(settings->items);

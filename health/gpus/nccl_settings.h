@@ -16,10 +16,7 @@ struct nccl_setting {
 
 /* A line of a file that NCCL will not read as its writer meant. */
 struct nccl_misread {
-    char *place; /* "line 3 of /etc/nccl.conf" */
-    char *line;
-    const char *why;
-    char *meant;   /* NULL if unknown */
+    char *problem, *fix;
     bool only_old; /* NCCL reads it correctly from 2.30 on */
 };
 
@@ -36,6 +33,10 @@ struct nccl_settings nccl_settings_read(char *const *env, char *(*read)(const ch
 void nccl_settings_parse(struct nccl_settings *settings, const char *content, const char *source);
 const struct nccl_setting *nccl_settings_find(const struct nccl_settings *settings,
                                               const char *name);
+/* The value, or "". */
+const char *nccl_settings_get(const struct nccl_settings *settings, const char *name);
+/* Whether it has this value, in capital or small letters. */
+bool nccl_settings_has(const struct nccl_settings *settings, const char *name, const char *value);
 /* Writes them over `env`. */
 void nccl_settings_export(const struct nccl_settings *settings, struct strv *env);
 void nccl_settings_free(struct nccl_settings *settings);

@@ -1,9 +1,6 @@
 #include "health/gpus/nvidia.h"
 
-#include "base/file.h"
-
 #include <dlfcn.h>
-#include <sys/mman.h>
 
 struct symbol {
     const char *name;
@@ -104,17 +101,6 @@ char *nccl_version(const struct nccl *nccl)
     nccl->ncclGetVersion(&code);
     int scale = code < 10000 ? 1000 : 10000; /* the encoding changed in 2.9 */
     return xformat("%d.%d.%d", code / scale, code % scale / 100, code % 100);
-}
-
-int nccl_log_capture(void)
-{
-    int fd = memfd_create("nccl.log", MFD_CLOEXEC);
-    if (fd < 0)
-        return -1;
-    setenv("NCCL_DEBUG", "INFO", 1);
-    setenv("NCCL_DEBUG_SUBSYS", "INIT,BOOTSTRAP", 1); /* none that logs each collective */
-    setenv("NCCL_DEBUG_FILE", make_label("/proc/self/fd/%d", fd).text, 1);
-    return fd;
 }
 
 char *log_words_after(const char *log, const char *marker, const char *ends)

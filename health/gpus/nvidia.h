@@ -283,9 +283,6 @@ const char *dl_path(const void *table);
 /* "2.28.9". */
 char *nccl_version(const struct nccl *nccl);
 
-/* Only NCCL's own log shows its interface. This sends the log of this process to a file in memory,
- * and returns that, or -1. Call it before NCCL is loaded. */
-int nccl_log_capture(void);
 /* The distinct words after `marker` in a log, joined by spaces. A word stops at any of `ends`. */
 char *log_words_after(const char *log, const char *marker, const char *ends);
 

@@ -62,5 +62,6 @@ TABLE_TEST(a_line_that_nccl_misreads, lines)
     nccl_settings_parse(&settings, lines[_i][0], "nccl.conf");
     ck_assert_uint_eq(settings.misread_count, lines[_i][1] != NULL);
     if (lines[_i][1])
-        ck_assert_str_eq(settings.misreads->meant ? settings.misreads->meant : "", lines[_i][1]);
+        ck_assert_str_eq(after_prefix(settings.misreads->fix, "on line 1 of nccl.conf, write "),
+                         text_or(lines[_i][1], "NAME=VALUE, or put a # before it"));
 }
