@@ -554,6 +554,7 @@ static void compare_nodes(struct check *check)
         json_decref(table);
         table = cluster_agree(check->cluster, "table/1", node_table_row(&own), check->err);
     }
+    check->findings->comparison = node_table_row(&own);
     if (table)
         finding_note(check->findings, FIND_CLUSTER_OUTLIERS,
                      field_bool(table, "any_behind") ? STATUS_WARN : STATUS_PASS,
