@@ -107,7 +107,7 @@ def make_plan(seed):
         ],
     )
     if plan.total_kill and "daemon" in plan.traits:
-        plan.traits.remove("daemon")  # too new for a tripwire: see docs/containment.md
+        plan.traits.remove("daemon")  # too new for a tripwire: see docs/reference.md
     if plan.console == "blocked" and plan.options == ["--tee=3"]:
         plan.options.append("--log-dir=logs")  # or the launcher rightly waits for a reader
     if dice.random() < 0.3:

@@ -2,8 +2,8 @@
 namespace too. Machine n has 10.7.0.n+1 and fd07::n+1 on `lan0`. There is no DNS."""
 
 import subprocess
+from unittest import SkipTest
 
-import pytest
 from lab import proc_file, wait_until
 
 
@@ -26,7 +26,7 @@ class Network:
     def __init__(self, path):
         probe = "unshare --net --uts --mount ip link add name b type bridge"
         if subprocess.run(probe, shell=True, capture_output=True, check=False).returncode:
-            pytest.skip("this system lets us make no network namespace")
+            raise SkipTest("this system lets us make no network namespace")
         self.path = path
         self.switch = Machine("switch")
         self.switch.run("for b in lan fast; do ip link add name $b up type bridge; done")

@@ -19,11 +19,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import SkipTest
 
-import pytest
 from checkup import HEALTHY_CARD
 from fake_node import FakeNode
-from lab import FAKES, GPULAUNCH, Lab, proc_file, state, wait_until
+from lab import FAKES, GPULAUNCH, Lab, parent, proc_file, state, wait_until
 from network import Network
 
 PORT = 2222
@@ -152,7 +152,7 @@ class SshHosts:
     def __init__(self, lab, network):
         with open("/proc/self/uid_map") as uids:
             if os.geteuid() or uids.read().split()[2] == "1":
-                pytest.skip("sshd needs the real root")
+                raise SkipTest("sshd needs the real root")
         self.lab, self.network, self.all, self.jump = lab, network, [], None
 
     def __getitem__(self, number):
@@ -215,6 +215,17 @@ class SshHosts:
 
     def run(self, code, *args, **options):
         return self.launch(*args, **options).ends(code, alone=False)
+
+    def launcher(self, job):
+        """The pids of the command's own processes, by name. A node on m0 has further ones."""
+        found, names = [job.pid], self[0].processes()
+        for name in ("gl-warden", "gl-supervisor"):
+            found += [pid for pid in names if names[pid] == name and parent(pid) == found[-1]]
+        return {names[pid]: pid for pid in found if pid in names}
+
+    def ssh_to(self, host):
+        found = self[0].named("ssh")
+        return [pid for pid in found if host.alias in proc_file(pid, "cmdline").split("\0")]
 
     def processes(self):
         return {host.name: found for host in self.all if (found := host.processes())}
