@@ -76,7 +76,7 @@ static const char *const hints[][2] = {
     {" *", "the name begins with a blank, as after a backslash that is not the last character of "
            "its line"},
     {"\xe2\x80[\x93\x94]*", "it begins with a typographic dash: an option begins with two hyphens"},
-    {"--@(num-gpu?(s)|n?(-)gpu?(s)|gpu-count|gpus-per-node)", GPU_COUNT_HINT},
+    {"--@(n?(p)*([0-9])|num-gpu?(s)|n?(-)gpu?(s)|gpu-count|gpus-per-node)", GPU_COUNT_HINT},
     {"--tail", "for the last lines, write logs -n N"},
     {"@(doctor|diagnose)", "check"},
     {"@(status|list|ls|jobs|top|queue|squeue)", "ps"},
@@ -150,20 +150,21 @@ struct parser {
     struct error *err;
 };
 
-/* Returns what follows the first "=", or NULL. */
-static const char *attached_value(const char *word)
+/* Where else to look. */
+static struct label see_help(enum command command)
 {
-    return after_prefix(strchr(word, '='), "=");
+    if (command == COMMAND_RUN)
+        return make_label("the script's own options go after the script; see --help-all");
+    return make_label("see gpulaunch help %s", command_specs[command].name);
 }
 
 static int unknown_option(struct parser *parser)
 {
     AUTO_FREE char *name = long_name(parser->word);
     AUTO_FREE char *option = xformat("--%s", name);
-    AUTO_FREE char *hint = hint_for(option, text_or(attached_value(parser->word), *parser->rest));
+    AUTO_FREE char *hint = hint_for(option, text_or(strpbrk(parser->word, DIGITS), *parser->rest));
     return FAIL(parser->err, EXIT_USAGE, "unknown option '%s'; %s", parser->word,
-                text_or(hint, "the script's own options go after the script, and gpulaunch "
-                              "--help-all lists gpulaunch's options"));
+                text_or(hint, see_help(parser->options->command).text));
 }
 
 /* A dash alone, and a negative number, are values. */
@@ -191,6 +192,14 @@ static bool continues_list(const char *list, char *const *words, enum command co
     return words[1] || !command_specs[command].launches;
 }
 
+static void set_value(struct options *options, int id, const char *value, struct label source)
+{
+    set_text(&options->values[id], value);
+    options->sources[id] = source;
+    if (id == OPT_ENV)
+        strv_add(&options->env, value);
+}
+
 /* `value` is the one that the option's own word holds, or NULL. */
 static int take_value(struct parser *parser, int id, const char *value)
 {
@@ -201,7 +210,7 @@ static int take_value(struct parser *parser, int id, const char *value)
                     spec->name, value);
     if (!value && option_needs_value(spec)) {
         value = *parser->rest++;
-        if (!value || (is_option(value) && !strchr(value, ' ')))
+        if (!value || (is_option(value) && !strchr(value, ' ') && id != OPT_RESTART_ARGS))
             return FAIL(parser->err, EXIT_USAGE, "--%s needs a value: --%s %s", spec->name,
                         spec->name, spec->value);
     }
@@ -209,8 +218,7 @@ static int take_value(struct parser *parser, int id, const char *value)
     text_printf(&whole, "%s", or_empty(value));
     while (id == OPT_GPUS && continues_list(whole.data, parser->rest, options->command))
         text_printf(&whole, " %s", *parser->rest++);
-    set_text(&options->values[id], whole.data);
-    options->sources[id] = make_label("--%s", spec->name);
+    set_value(options, id, whole.data, make_label("--%s", spec->name));
     return 0;
 }
 
@@ -221,7 +229,9 @@ static int take_letters(struct parser *parser)
         int id = 0;
         while (id < OPTION_COUNT && option_specs[id].letter != *letter)
             id++;
-        if (id == OPTION_COUNT)
+        /* In a launch, -n and -np are meant as mpirun's. */
+        bool uses_gpus = command_specs[parser->options->command].uses_gpus;
+        if (id == OPTION_COUNT || (id == OPT_LINES && uses_gpus))
             return unknown_option(parser);
         if (option_specs[id].value && letter[1] == '=')
             return take_value(parser, id, letter + 2);
@@ -236,7 +246,7 @@ static int take_option(struct parser *parser)
 {
     if (!starts_with(parser->word, "--"))
         return take_letters(parser);
-    const char *value = attached_value(parser->word);
+    const char *value = after_prefix(strchr(parser->word, '='), "=");
     int found = option_find(parser->word);
     if (found >= 0)
         return take_value(parser, found, value);
@@ -256,19 +266,15 @@ static int take_option(struct parser *parser)
 
 static int refuse_option(const struct option_spec *spec, enum command command, struct error *err)
 {
-    const char *name = command_specs[command].name;
     if (option_applies(spec, COMMAND_RUN))
-        return FAIL(err, EXIT_USAGE, "%s does not take --%s; see gpulaunch help %s", name,
-                    spec->name, name);
+        return FAIL(err, EXIT_USAGE, "%s does not take --%s; %s", command_specs[command].name,
+                    spec->name, see_help(command).text);
     AUTO_TEXT struct text takers = {0};
     for (enum command other = 0; other < COMMAND_COUNT; other++)
         if (option_applies(spec, other))
             text_item(&takers, " and ", "gpulaunch %s", command_specs[other].name);
-    if (command == COMMAND_RUN)
-        text_printf(&takers, "; the script's own options go after the script");
-    else
-        text_printf(&takers, "; see gpulaunch help %s", name);
-    return FAIL(err, EXIT_USAGE, "--%s is an option of %s", spec->name, takers.data);
+    return FAIL(err, EXIT_USAGE, "--%s is an option of %s; %s", spec->name, takers.data,
+                see_help(command).text);
 }
 
 /* Variables */
@@ -332,10 +338,8 @@ static int take_variable(struct options *options, int id, char *const *env, stru
                         value);
         value = "";
     }
-    if (on) {
-        options->values[id] = xstrdup(value);
-        options->sources[id] = name;
-    }
+    if (on)
+        set_value(options, id, value, name);
     return 0;
 }
 
@@ -373,6 +377,7 @@ int options_parse(struct options *options, enum command command, char *const *ar
 void options_free(struct options *options)
 {
     strv_free(&options->operands);
+    strv_free(&options->env);
     FOR_ARRAY (value, options->values, OPTION_COUNT)
         free_at(value);
 }

@@ -87,6 +87,7 @@ struct options {
     char *values[OPTION_COUNT];         /* NULL if not given; "" for a switch that is on */
     struct label sources[OPTION_COUNT]; /* "--gpus" or "GPULAUNCH_GPUS", for messages */
     struct strv operands;               /* the script and its arguments; a job; pids */
+    struct strv env;                    /* each value of --env */
     size_t before_dashes;               /* how many of them came before a "--" */
 };
 

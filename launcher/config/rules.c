@@ -113,12 +113,33 @@ static void settle_restarts(struct config *config)
     if (config_is_typed(config, OPT_RESTART_ON) && !is_given(config, OPT_MAX_RESTARTS))
         say_warning("--restart-on does nothing without --max-restarts N, so the job will not be "
                     "restarted");
+    /* With c10d, a change of nodes starts the ranks again without a restart. */
+    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
+    bool may_restart = config->max_restarts || (rdzv->most > 1 && !rdzv->is_static);
+    if (config->restart_args.count && config_is_typed(config, OPT_RESTART_ARGS) && !may_restart)
+        say_warning("--restart-args does nothing without --max-restarts N, so the job will not be "
+                    "restarted");
     if (!same_text(config->restart_on, "fault"))
         return;
     config->restart_on_fault = config->hook || config->program == PROGRAM_NATIVE;
     if (!config->restart_on_fault)
         say_warning("with --no-hook, Python's errors cannot be told apart, so --restart-on fault "
                     "restarts after each");
+}
+
+/* The script may have such an option of its own, so this is only a hint. */
+static void review_arguments(const struct config *config)
+{
+    bool has_chosen = config->count != COUNT_DEFAULT || config->gpus || config->meeting.role;
+    if (config->command_id != COMMAND_RUN || has_chosen || !config_is_valid(config))
+        return;
+    FOR_EACH (word, config->command) {
+        int id = option_find(*word);
+        if (id == OPT_GPUS || id == OPT_NPROC_PER_NODE)
+            say("--%s went to the script, since it comes after it; gpulaunch's own options go "
+                "before the script",
+                option_specs[id].name);
+    }
 }
 
 static void settle_output(struct config *config)
@@ -132,6 +153,7 @@ static void settle_output(struct config *config)
         config->verbosity = VERBOSITY_VERBOSE;
     else if (!config->quiet)
         config->verbosity = VERBOSITY_NORMAL;
+    messages_set_verbosity(config->verbosity);
 }
 
 int config_read(struct config *config, const struct options *options, const char *invoked_as,
@@ -161,8 +183,11 @@ int config_read(struct config *config, const struct options *options, const char
     settle_signals(config);
     settle_timeouts(config);
     settle_restarts(config);
+    review_arguments(config);
     for (enum option_id id = 0; id < OPTION_COUNT; id++)
-        if (config_is_typed(config, id))
+        if (config_is_typed(config, id) && id != OPT_ENV)
             option_add_word(&config->typed_options, id, options->values[id]);
+    for (size_t i = 0; config_is_typed(config, OPT_ENV) && i < options->env.count; i++)
+        option_add_word(&config->typed_options, OPT_ENV, options->env.items[i]);
     return config_is_valid(config) ? 0 : -1;
 }

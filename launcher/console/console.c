@@ -78,9 +78,18 @@ static struct {
     struct loop_timer timer;
 } progress;
 
-static void print_lines(enum style style, const char *label, const char *text)
+void (*messages_sink)(enum verbosity least, enum style style, const char *text);
+
+void say_as(enum verbosity least, enum style style, const char *text)
 {
+    if (console.verbosity < least)
+        return;
     AUTO_FREE char *public = secret_hide(text);
+    if (messages_sink) {
+        messages_sink(least, style, public);
+        return;
+    }
+    const char *label = style == STYLE_WARNING ? "warning: " : "";
     AUTO_FREE char *safe = printable(public);
     AUTO_STRV struct strv lines = strv_split(safe, "\n");
     AUTO_TEXT struct text all = {0};
@@ -106,20 +115,19 @@ void messages_show_progress(bool shown)
     (void)shown;
 }
 
-#define DEFINE_SAY(name, least, style, label)                                                      \
+#define DEFINE_SAY(name, least, style)                                                             \
     void name(const char *format, ...)                                                             \
     {                                                                                              \
         FORMAT_ARGUMENTS(text, format);                                                            \
-        if (console.verbosity >= (least))                                                          \
-            print_lines(style, label, text);                                                       \
+        say_as(least, style, text);                                                                \
     }
 
-DEFINE_SAY(say, VERBOSITY_NORMAL, STYLE_BOLD, "")
-DEFINE_SAY(say_always, VERBOSITY_QUIET, STYLE_BOLD, "")
-DEFINE_SAY(say_warning, VERBOSITY_QUIET, STYLE_WARNING, "warning: ")
-DEFINE_SAY(say_verbose, VERBOSITY_VERBOSE, STYLE_BOLD, "")
-DEFINE_SAY(say_success, VERBOSITY_NORMAL, STYLE_GOOD, "")
-DEFINE_SAY(say_failure, VERBOSITY_QUIET, STYLE_BAD, "")
+DEFINE_SAY(say, VERBOSITY_NORMAL, STYLE_BOLD)
+DEFINE_SAY(say_always, VERBOSITY_QUIET, STYLE_BOLD)
+DEFINE_SAY(say_warning, VERBOSITY_QUIET, STYLE_WARNING)
+DEFINE_SAY(say_verbose, VERBOSITY_VERBOSE, STYLE_BOLD)
+DEFINE_SAY(say_success, VERBOSITY_NORMAL, STYLE_GOOD)
+DEFINE_SAY(say_failure, VERBOSITY_QUIET, STYLE_BAD)
 
 /* A line with no source is erased by the next write. */
 static void draw_line(const char *line)
