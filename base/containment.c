@@ -32,7 +32,9 @@ bool is_shared_server(const struct proc *proc)
     /* An ssh that only forwards a port has no socket for other clients. */
     if (is_one_of(proc->name, "ssh tmux"))
         return listens_on_unix_socket(proc->pid);
-    return same_text(proc->name, "tmux: server") || is_one_of(proc->name, "screen SCREEN screen-*");
+    /* gl-ssh holds a connection of --hosts. It outlives a killed launcher to stop that host. */
+    return same_text(proc->name, "tmux: server") ||
+           is_one_of(proc->name, "screen SCREEN screen-* gl-ssh");
 }
 
 /* TMUX=SOCKET,PID,SESSION */

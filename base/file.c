@@ -1,12 +1,12 @@
 #include "base/file.h"
 
 #include <dirent.h>
+#include <glob.h>
 #include <libgen.h>
 
 #define LARGEST_FILE ((size_t)64 << 20) /* a path may name /dev/zero, or a checkpoint */
 
-/* Reads to the end of the file, or until it has more than `limit` bytes. */
-static int read_up_to(struct text *content, const char *path, size_t limit)
+int file_read_into(struct text *content, const char *path, size_t limit)
 {
     /* O_NONBLOCK: the path may be a FIFO, which would block. */
     AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
@@ -23,7 +23,7 @@ char *file_read(const char *path_format, ...)
 {
     FORMAT_ARGUMENTS(path, path_format);
     AUTO_TEXT struct text content = {0};
-    if (read_up_to(&content, path, LARGEST_FILE) < 0)
+    if (file_read_into(&content, path, LARGEST_FILE) < 0)
         return NULL;
     if (content.length <= LARGEST_FILE)
         return text_take(&content);
@@ -34,7 +34,7 @@ char *file_read(const char *path_format, ...)
 char *file_read_start(const char *path, size_t length)
 {
     AUTO_TEXT struct text content = {0};
-    if (read_up_to(&content, path, length) < 0)
+    if (file_read_into(&content, path, length) < 0)
         return NULL;
     return xstrndup(text_get(&content), length);
 }
@@ -65,6 +65,26 @@ struct strv file_list(const char *path_format, ...)
             strv_add(&names, entry->d_name);
     closedir(folder);
     return names;
+}
+
+struct strv file_glob(const char *folder, const char *pattern)
+{
+    AUTO_TEXT struct text whole = {0};
+    for (; *folder; folder++)
+        text_printf(&whole, strchr("*?[\\", *folder) ? "\\%c" : "%c", *folder);
+    text_printf(&whole, "/%s", pattern);
+    glob_t found = {0};
+    glob(whole.data, 0, NULL, &found);
+    struct strv paths = strv_copy(found.gl_pathv);
+    globfree(&found);
+    return paths;
+}
+
+bool file_is_open_as(const struct stat *file, int fd)
+{
+    struct stat opened;
+    return fstat(fd, &opened) == 0 && opened.st_dev == file->st_dev &&
+           opened.st_ino == file->st_ino;
 }
 
 int file_write_all(int fd, const char *bytes, size_t length)

@@ -3,6 +3,8 @@
 
 #include "base/text.h"
 
+/* Adds its bytes, up to the end or until `content` has more than `limit`. */
+int file_read_into(struct text *content, const char *path, size_t limit);
 /* The whole file as a string, or NULL. One of over 64 MiB fails with EFBIG. */
 char *file_read(const char *path_format, ...) PRINTF_LIKE(1, 2);
 /* At most its first `length` bytes, or NULL. */
@@ -13,6 +15,10 @@ long long file_number(const char *folder, const char *name, const char *label);
 char *file_link(const char *path_format, ...) PRINTF_LIKE(1, 2);
 /* The names in a folder; none if it cannot be read. */
 struct strv file_list(const char *path_format, ...) PRINTF_LIKE(1, 2);
+/* The paths below `folder` that match a shell pattern, sorted. The folder is taken literally. */
+struct strv file_glob(const char *folder, const char *pattern);
+/* Whether `fd` is open on this file. */
+bool file_is_open_as(const struct stat *file, int fd);
 
 /* Waits as long as it takes, even on a descriptor that someone made non-blocking. */
 int file_write_all(int fd, const char *bytes, size_t length);

@@ -425,6 +425,12 @@ static int choose_visible(struct allocation *allocation, const struct config *co
                 *config->gpus_source == '-' ? " " : "=", config->gpus, err->text, existing.data);
 }
 
+/* Under srun and --hosts, the default is one rank for each GPU. */
+static bool is_scheduled(const struct config *config)
+{
+    return config->meeting.role == SLURM_LAUNCHER || config->is_host_node;
+}
+
 int allocation_count_ranks(const struct config *config, int gpus)
 {
     struct cpus cpus = cpus_allowed();
@@ -434,7 +440,7 @@ int allocation_count_ranks(const struct config *config, int gpus)
         return cpus_count(&cpus);
     if (config->count != COUNT_DEFAULT)
         return gpus;
-    bool one_per_gpu = config->gpus || config->meeting.role == SLURM_LAUNCHER;
+    bool one_per_gpu = config->gpus || is_scheduled(config);
     return one_per_gpu && gpus && !config->exec ? gpus : 1;
 }
 
@@ -446,11 +452,11 @@ int allocation_make(struct allocation *allocation, const struct config *config, 
         allocation->visible = visible_gpus(inventory, config->env, NULL);
     else if (choose_visible(allocation, config, picked, inventory, err) < 0)
         return -1;
-    bool in_slurm = config->meeting.role == SLURM_LAUNCHER;
     bool asks_for_count = config->count == COUNT_GPUS || config->count == COUNT_AUTO;
-    bool slurm_gave_gpus =
-        in_slurm && config->count == COUNT_DEFAULT && env_get(config->env, "SLURM_STEP_GPUS");
-    if ((asks_for_count || slurm_gave_gpus) && inventory->driver == DRIVER_BROKEN)
+    bool has_default_count = is_scheduled(config) && config->count == COUNT_DEFAULT;
+    bool expects_gpus = config->is_host_node || env_get(config->env, "SLURM_STEP_GPUS");
+    if ((asks_for_count || (has_default_count && expects_gpus)) &&
+        inventory->driver == DRIVER_BROKEN)
         return FAIL(err, EXIT_SETUP, "cannot count the GPUs for --nproc-per-node: %s",
                     inventory->problem);
     int ranks = allocation_count_ranks(config, (int)allocation->visible.count);
@@ -458,7 +464,7 @@ int allocation_make(struct allocation *allocation, const struct config *config, 
     if (!ranks)
         return FAIL(err, EXIT_USAGE, "--nproc-per-node 'gpu': %s; give a number, or auto",
                     inventory->driver == DRIVER_READY ? "no GPU is visible" : inventory->problem);
-    allocation->allocated = in_slurm && (asks_for_count || config->count == COUNT_DEFAULT);
+    allocation->allocated = has_default_count || (is_scheduled(config) && asks_for_count);
     if (config->output.stdin_rank >= ranks)
         return FAIL(err, EXIT_USAGE, "--stdin-rank '%d': the local ranks are 0 to %d",
                     config->output.stdin_rank, ranks - 1);

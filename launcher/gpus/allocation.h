@@ -59,7 +59,7 @@ struct allocation {
     struct gpu_set visible; /* cuda:0, cuda:1 and so on, as the ranks will see them */
     struct gpu_set used;    /* those that we check and watch */
     int ranks;
-    bool allocated; /* Slurm chose the GPUs, and we gave each a rank */
+    bool allocated; /* Slurm or --hosts chose the GPUs, and we gave each a rank */
     bool pooled;    /* under exec, no GPU belongs to one rank */
 };
 
