@@ -11,16 +11,6 @@
 
 extern const char compile_script_py[];
 
-static bool is_our_output(const struct stat *file)
-{
-    struct stat stream;
-    for (int fd = STDOUT_FILENO; fd <= STDERR_FILENO; fd++)
-        if (fstat(fd, &stream) == 0 && stream.st_dev == file->st_dev &&
-            stream.st_ino == file->st_ino)
-            return true;
-    return false;
-}
-
 /* A text file that is saved again unchanged keeps its version. Reading a pipe would take its data
  * from the ranks. `place` points to the file's place among those of the command. */
 static void *read_version(const char *path, const void *place)
@@ -29,7 +19,8 @@ static void *read_version(const char *path, const void *place)
     if (stat(path, &info) < 0)
         return NULL;
     errno = 0;
-    if (!S_ISREG(info.st_mode) || is_our_output(&info))
+    if (!S_ISREG(info.st_mode) || file_is_open_as(&info, STDOUT_FILENO) ||
+        file_is_open_as(&info, STDERR_FILENO))
         return NULL;
     long long size = info.st_size;
     if (*(const size_t *)place < MOST_FILES_READ && size <= LARGEST_FILE_READ) {
@@ -40,21 +31,43 @@ static void *read_version(const char *path, const void *place)
     return xformat("%lld %lld.%ld", size, (long long)info.st_mtim.tv_sec, info.st_mtim.tv_nsec);
 }
 
-static char *version_of(const char *path, size_t place)
+/* Reads the version of each path, and warns of those that had another. Before the first call their
+ * values are true. */
+static void read_versions(json_t *versions)
 {
-    return blocking_call(read_version, path, &place, sizeof place);
+    int warnings = 0;
+    size_t files = 0;
+    const char *path;
+    json_t *before;
+    json_object_foreach (versions, path, before) {
+        if (json_is_null(before))
+            continue;
+        AUTO_FREE char *version = blocking_call(read_version, path, &files, sizeof files);
+        if (!version && errno == ETIMEDOUT)
+            break;
+        const char *old = json_string_value(before);
+        files += old || version;
+        bool has_changed = old && (version ? !same_text(version, old) : errno == ENOENT);
+        if (has_changed && ++warnings <= MOST_WARNINGS)
+            say_warning(version
+                            ? "'%s' was edited while the job waited; the job gets the new version"
+                            : "'%s' was removed while the job waited",
+                        path);
+        json_object_set_new_nocheck(versions, path, encode_text(version));
+    }
+    if (warnings > MOST_WARNINGS)
+        say_warning("%d more of the command's files have changed too", warnings - MOST_WARNINGS);
 }
 
 /* Any of these in a word could be a path: a part of a list, of argparse's @PATH or of a shell
  * command; all of it; or the value in --config=PATH. */
-static void add_possible_paths(struct strv *paths, const char *word)
+static void add_possible_paths(json_t *versions, const char *word)
 {
-    AUTO_STRV struct strv parts = strv_split(word, " \t\n=,@;'\"[]");
-    const char *equals = strchr(word, '=');
-    strv_add_all(paths, parts.items);
-    strv_add(paths, word);
-    if (equals)
-        strv_add(paths, equals + 1);
+    AUTO_STRV struct strv paths = strv_split(word, " \t\n=,@;'\"[]");
+    strv_add(&paths, text_or(after_prefix(strchr(word, '='), "="), word));
+    strv_add(&paths, word);
+    FOR_EACH (path, paths)
+        json_object_set_new_nocheck(versions, *path, json_true());
 }
 
 /* What job->program will run, if that is a Python; or NULL. */
@@ -94,51 +107,20 @@ static json_t *compile(const struct job *job, const char *script)
 
 int queued_script_check(json_t *versions, const struct job *job, struct error *err)
 {
-    const struct config *config = job->config;
     const char *to_compile = python_script(job);
     json_auto_t *answer = to_compile ? compile(job, to_compile) : NULL;
     if (*field_text(answer, "error"))
         return FAIL(err, 1, "%s cannot compile the script, so the job was not queued:\n%.2000s",
                     job->program, field_text(answer, "error"));
-    AUTO_STRV struct strv paths = {0};
-    for (char *const *word = config->command.items; *word; word++)
-        add_possible_paths(&paths, *word);
-    if (config->program == PROGRAM_MODULE)
-        strv_add(&paths, field_text(answer, "path"));
-    for (size_t i = 0, files = 0; i < paths.count; i++) {
-        if (json_object_get(versions, paths.items[i]))
-            continue;
-        AUTO_FREE char *version = version_of(paths.items[i], files);
-        if (!version && errno == ETIMEDOUT)
-            break;
-        files += version != NULL;
-        json_object_set_new_nocheck(versions, paths.items[i], encode_text(version));
-    }
+    FOR_EACH (word, job->config->command)
+        add_possible_paths(versions, *word);
+    add_possible_paths(versions, field_text(answer, "path")); /* that of a module */
+    read_versions(versions);
     return supervisor_check_stop(err);
 }
 
 void queued_script_compare(json_t *versions)
 {
-    int warnings = 0;
-    size_t files = 0;
-    const char *path;
-    json_t *before;
-    json_object_foreach (versions, path, before) {
-        if (json_is_null(before))
-            continue;
-        AUTO_FREE char *version = version_of(path, files++);
-        if (!version && errno == ETIMEDOUT)
-            break;
-        bool removed = !version && errno == ENOENT;
-        bool edited = version && !same_text(version, json_string_value(before));
-        if (!(removed || edited) || ++warnings > MOST_WARNINGS)
-            continue;
-        if (removed)
-            say_warning("'%s' was removed while the job waited", path);
-        else
-            say_warning("'%s' was edited while the job waited; the job gets the new version", path);
-    }
+    read_versions(versions);
     json_object_clear(versions);
-    if (warnings > MOST_WARNINGS)
-        say_warning("%d more of the command's files have changed too", warnings - MOST_WARNINGS);
 }

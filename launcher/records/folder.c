@@ -8,6 +8,7 @@
 #include "launcher/console/console.h"
 #include "launcher/console/table.h"
 
+#define ID_PATTERN "[0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f]"
 /* Reading. */
 #define SHORTEST_PREFIX 4 /* of an id; otherwise `stop 2`, meant as GPU 2, could stop a job */
 #define LARGEST_RECORD (64 << 20)
@@ -27,9 +28,9 @@ void selection_add(struct selection *selection, struct record *record)
 
 struct record *selection_get(const struct selection *selection, const char *id)
 {
-    for (size_t i = 0; i < selection->count; i++)
-        if (same_text(selection->items[i]->id, id))
-            return selection->items[i];
+    FOR_EACH (record, *selection)
+        if (same_text((*record)->id, id))
+            return *record;
     return NULL;
 }
 
@@ -43,10 +44,10 @@ char *record_state_folder(char *const *env)
     static const char *const places[][2] = {{"GPULAUNCH_STATE_DIR", ""},
                                             {"XDG_STATE_HOME", "/gpulaunch"},
                                             {"HOME", "/.local/state/gpulaunch"}};
-    for (size_t i = 0; i < COUNT_OF(places); i++) {
-        const char *root = env_get(env, places[i][0]);
+    FOR_ARRAY (place, places, COUNT_OF(places)) {
+        const char *root = env_get(env, (*place)[0]);
         if (has_text(root))
-            return xformat("%s%s", root, places[i][1]);
+            return xformat("%s%s", root, (*place)[1]);
     }
     return NULL;
 }
@@ -67,13 +68,8 @@ static struct strv list_folders(char *const *env)
 /* The real path of one of those. NULL, with errno, unless this user owns it. */
 static char *check_folder(const char *folder, bool create)
 {
-    AUTO_FREE char *parent = path_folder(folder);
     struct stat info;
-    if (create && stat(folder, &info) < 0) {
-        if (file_make_folders(parent) < 0 || (mkdir(folder, 0700) < 0 && errno != EEXIST))
-            return NULL;
-    }
-    if (lstat(folder, &info) < 0)
+    if ((create && file_make_folders_with(folder, folder) < 0) || lstat(folder, &info) < 0)
         return NULL;
     errno = EACCES;
     if (!S_ISDIR(info.st_mode) || info.st_uid != geteuid())
@@ -174,8 +170,8 @@ static enum job_state true_state(const struct record *record, double written)
 static bool read_one(struct record *result, const struct strv *folders, const char *id,
                      const struct filter *filter)
 {
-    AUTO_RECORD struct record record = {0};
     FOR_EACH (folder, *folders) {
+        AUTO_RECORD struct record record = {0};
         double written = load(&record, *folder, id, filter);
         if (written < 0)
             continue;
@@ -196,15 +192,9 @@ static bool read_one(struct record *result, const struct strv *folders, const ch
 }
 
 struct dated {
+    double date; /* it comes first, so that compare_doubles sorts these */
     struct label id;
-    double date;
 };
-
-static int latest_first(const void *a, const void *b)
-{
-    double difference = ((const struct dated *)b)->date - ((const struct dated *)a)->date;
-    return (difference > 0) - (difference < 0);
-}
 
 /* The ids of the records in these folders, the last written first. */
 static struct strv list_ids(const struct strv *folders)
@@ -212,23 +202,19 @@ static struct strv list_ids(const struct strv *folders)
     AUTO_FREE struct dated *found = xcalloc(1, sizeof *found); /* qsort does not take NULL */
     size_t count = 0;
     FOR_EACH (folder, *folders) {
-        AUTO_CLOSE int at = open(*folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-        AUTO_STRV struct strv names = file_list("%s", *folder);
-        for (size_t j = 0; at >= 0 && j < names.count; j++) {
-            const char *name = names.items[j];
-            struct label id = make_label("%.8s", name);
-            struct stat info;
-            if (record_is_id(id.text) && same_text(name + 8, ".json") &&
-                fstatat(at, name, &info, 0) == 0)
-                *APPEND(found, count) = (struct dated){
-                    id, (double)info.st_mtime + ((double)info.st_mtim.tv_nsec / 1e9)};
-        }
+        AUTO_STRV struct strv paths = file_glob(*folder, ID_PATTERN ".json");
+        struct stat info;
+        FOR_EACH (path, paths)
+            if (stat(*path, &info) == 0)
+                *APPEND(found, count) =
+                    (struct dated){(double)info.st_mtime + ((double)info.st_mtim.tv_nsec / 1e9),
+                                   make_label("%.8s", path_name(*path))};
     }
-    qsort(found, count, sizeof *found, latest_first);
+    qsort(found, count, sizeof *found, compare_doubles);
     struct strv ids = {0};
-    FOR_ARRAY (file, found, count)
-        if (folders->count == 1 || !strv_has(&ids, file->id.text))
-            strv_add(&ids, file->id.text);
+    while (count--)
+        if (folders->count == 1 || !strv_has(&ids, found[count].id.text))
+            strv_add(&ids, found[count].id.text);
     return ids;
 }
 
@@ -283,36 +269,34 @@ void records_free(struct records *records)
 /* Names are compared as parse_clean leaves them only if no job has the name as it was typed. */
 struct selection records_named(const struct records *records, const char *typed)
 {
-    const struct selection *all = &records->all;
     struct selection named = {0};
-    for (size_t i = 0; i < all->count; i++)
-        if (!typed || (*typed && same_text(all->items[i]->name, typed)))
-            selection_add(&named, all->items[i]);
-    if (named.count || !typed)
-        return named;
+    FOR_EACH (job, records->all)
+        if (!typed || (*typed && same_text((*job)->name, typed)))
+            selection_add(&named, *job);
     AUTO_FREE char *clean = parse_clean(typed);
-    for (size_t i = 0; *clean && i < all->count; i++) {
-        AUTO_FREE char *name = parse_clean(all->items[i]->name);
+    if (named.count || !*clean)
+        return named;
+    FOR_EACH (job, records->all) {
+        AUTO_FREE char *name = parse_clean((*job)->name);
         if (same_text(name, clean))
-            selection_add(&named, all->items[i]);
+            selection_add(&named, *job);
     }
     return named;
 }
 
 int first_launched_first(const void *a, const void *b)
 {
-    double difference =
-        (*(struct record *const *)a)->created - (*(struct record *const *)b)->created;
-    return (difference > 0) - (difference < 0);
+    return compare_doubles(&(*(struct record *const *)a)->created,
+                           &(*(struct record *const *)b)->created);
 }
 
 struct selection records_live(const struct records *records, const char *typed)
 {
     AUTO_SELECTION struct selection named = records_named(records, typed);
     struct selection live = {0};
-    for (size_t i = 0; i < named.count; i++)
-        if (record_is_live(named.items[i]) && (typed || named.items[i]->here))
-            selection_add(&live, named.items[i]);
+    FOR_EACH (job, named)
+        if (record_is_live(*job) && (typed || (*job)->here))
+            selection_add(&live, *job);
     if (live.count)
         qsort((void *)live.items, live.count, sizeof *live.items, first_launched_first);
     return live;
@@ -344,23 +328,13 @@ static struct selection narrow(const struct selection *jobs, enum job_choice cho
     return found;
 }
 
-static const char *describe_states(const struct selection *jobs)
-{
-    size_t queued = 0;
-    for (size_t i = 0; i < jobs->count; i++)
-        queued += jobs->items[i]->state == JOB_QUEUED;
-    if (!queued)
-        return "are running";
-    return queued == jobs->count ? "are queued" : "are running or queued";
-}
-
 static void ask_to_choose(const struct selection *found, const char *in_common, const char *command,
                           struct error *err)
 {
     enum { SHOWN = 10, COLUMNS = 40 };
     AUTO_DIFFERENCES struct differences scripts = {0};
-    for (size_t i = 0; i < found->count; i++)
-        differences_add_command(&scripts, &found->items[i]->command);
+    FOR_EACH (job, *found)
+        differences_add_command(&scripts, &(*job)->command);
     AUTO_TEXT struct text listed = {0};
     for (size_t i = 0; i < found->count && i < SHOWN; i++) {
         const struct record *job = found->items[i];
@@ -379,57 +353,44 @@ static void ask_to_choose(const struct selection *found, const char *in_common, 
               listed.data);
 }
 
-static void explain_absence(const char *typed, const char *clean, enum job_choice choice,
-                            struct error *err)
+struct record *record_find(struct records *records, const char *command, const char *typed,
+                           enum job_choice choice, struct error *err)
 {
-    if (*clean && consists_of(clean, "0123456789abcdef,") && strcspn(clean, ",") < SHORTEST_PREFIX)
+    AUTO_FREE char *clean = parse_clean(typed);
+    struct record by_id = {0};
+    struct record *job = selection_get(&records->all, clean);
+    if (job)
+        return job;
+    if (record_is_id(clean) && record_read(&by_id, records->env, clean))
+        return records_keep(records, &by_id);
+    if (!records->is_listed)
+        records_read(records, choice == CHOOSE_RUNNING_OR_LAST);
+
+    AUTO_SELECTION struct selection named = records_named(records, typed);
+    AUTO_SELECTION struct selection found = narrow(&named, choice);
+    const char *in_common = typed ? "have this name" : "are running or queued";
+    if (!found.count && strlen(clean) >= SHORTEST_PREFIX) {
+        in_common = "have an id with this prefix";
+        FOR_EACH (other, records->all)
+            if (strncasecmp((*other)->id, clean, strlen(clean)) == 0)
+                selection_add(&found, *other);
+    }
+    if (found.count == 1 && record_read(*found.items, records->env, (*found.items)->id))
+        return *found.items;
+    if (found.count > 1)
+        ask_to_choose(&found, in_common, command, err);
+    else if (*clean && consists_of(clean, HEX_DIGITS ",") && strcspn(clean, ",") < SHORTEST_PREFIX)
         error_set(err, EXIT_USAGE,
                   "you have no job named '%.100s'; give a job's name or at least %d digits of its "
                   "id, and not a GPU's number; gpulaunch ps lists your jobs",
                   typed, SHORTEST_PREFIX);
     else if (typed)
         error_set(err, EXIT_USAGE, "you have no job '%.100s'; gpulaunch ps lists your jobs", typed);
-    else if (choice == CHOOSE_RUNNING_OR_LAST)
-        error_set(err, EXIT_USAGE,
-                  "you have no recorded job; start one, as with gpulaunch --gpus 0,1 train.py");
     else
-        error_set(err, EXIT_USAGE, "you have no running job; gpulaunch ps lists your jobs");
-}
-
-struct record *record_find(struct records *records, const char *command, const char *typed,
-                           enum job_choice choice, struct error *err)
-{
-    AUTO_FREE char *clean = parse_clean(or_empty(typed));
-    AUTO_RECORD struct record by_id = {0};
-    const struct selection *all = &records->all;
-    struct record *known = selection_get(all, clean);
-    if (known)
-        return known;
-    if (record_is_id(clean) && record_read(&by_id, records->env, clean))
-        return records_keep(records, &by_id);
-    if (!records->is_listed)
-        records_read(records, 1);
-
-    AUTO_SELECTION struct selection named = records_named(records, typed);
-    AUTO_SELECTION struct selection found = narrow(&named, choice);
-    const char *in_common = typed ? "have this name" : describe_states(&found);
-    if (!found.count && strlen(clean) >= SHORTEST_PREFIX) {
-        in_common = "have an id with this prefix";
-        for (size_t i = 0; i < all->count; i++)
-            if (strncasecmp(all->items[i]->id, clean, strlen(clean)) == 0)
-                selection_add(&found, all->items[i]);
-    }
-    if (found.count > 1) {
-        ask_to_choose(&found, in_common, command, err);
-        return NULL;
-    }
-    if (found.count) {
-        struct record *job = found.items[0];
-        bool may_be_meant = typed || choice == CHOOSE_RUNNING_OR_LAST || record_is_live(job);
-        if (may_be_meant && record_read(job, records->env, job->id))
-            return job;
-    }
-    explain_absence(typed, clean, choice, err);
+        error_set(err, EXIT_USAGE,
+                  choice == CHOOSE_RUNNING_OR_LAST
+                      ? "you have no recorded job; start one, as with gpulaunch --gpus 0,1 train.py"
+                      : "you have no running job; gpulaunch ps lists your jobs");
     return NULL;
 }
 
@@ -450,47 +411,39 @@ struct record_writer {
 };
 
 /* All zero if the file is not there, and a size of 1 if that is not known. */
-static struct stat look_at(int folder, const char *id, const char *suffix)
+static struct stat look_at(const char *folder, const char *id, const char *suffix)
 {
-    AUTO_FREE char *name = xformat("%s%s", id, suffix);
+    AUTO_FREE char *path = xformat("%s/%s%s", folder, id, suffix);
     struct stat info;
-    if (fstatat(folder, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
-        return (struct stat){.st_size = errno != ENOENT};
-    return info;
-}
-
-/* Output is never removed, and neither is its record. */
-static bool may_remove(int folder, const char *id, const struct strv *alive)
-{
-    return record_is_id(id) && !strv_has(alive, id) && look_at(folder, id, ".log").st_size == 0;
+    return lstat(path, &info) == 0 ? info : (struct stat){.st_size = errno != ENOENT};
 }
 
 /* Removes the records that have not been written for RECORD_DAYS, or are beyond the newest
- * RECORDS_KEPT. It uses the files' dates, so damaged records are removed too. */
+ * RECORDS_KEPT. It uses the files' dates, so damaged records are removed too. Output is never
+ * removed, and neither is its record. */
 static void prune(char *folder)
 {
-    AUTO_CLOSE int at = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (at < 0 || labs(time(NULL) - look_at(at, ".pruned", "").st_mtime) < SECONDS_BETWEEN_PRUNING)
+    AUTO_FREE char *stamp = xformat("%s/.pruned", folder);
+    if (labs(time(NULL) - look_at(folder, "", ".pruned").st_mtime) < SECONDS_BETWEEN_PRUNING)
         return;
-    AUTO_CLOSE int stamp = openat(at, ".pruned", O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
-    if (stamp >= 0)
-        futimens(stamp, NULL);
-    AUTO_STRV struct strv names = file_list("%s", folder);
+    file_write_and_rename(stamp, "", 0600, false);
+    AUTO_STRV struct strv paths = file_glob(folder, ID_PATTERN ".*");
+    AUTO_STRV struct strv ids = list_ids(&(struct strv){&folder, 1});
+    const struct strv newest = {ids.items, RECORDS_KEPT};
     AUTO_STRV struct strv alive = {0};
     abstract_list(&alive, JOB_LOCK_PREFIX, 0);
     time_t oldest = time(NULL) - (RECORD_DAYS * 86400L);
-    for (size_t i = 0; i < names.count; i++) {
-        const char *name = names.items[i];
-        AUTO_FREE char *id = copy_until(name, ".");
-        if (!is_one_of(name + strlen(id), ".json* .log") || !may_remove(at, id, &alive))
-            continue;
-        if (look_at(at, id, ".json").st_mtime < oldest && look_at(at, name, "").st_mtime < oldest)
-            unlinkat(at, name, 0);
+    FOR_EACH (path, paths) {
+        AUTO_FREE char *id = copy_until(path_name(*path), ".");
+        const char *suffix = path_name(*path) + strlen(id);
+        bool is_old = look_at(folder, id, ".json").st_mtime < oldest &&
+                      look_at(folder, id, suffix).st_mtime < oldest;
+        bool is_surplus =
+            same_text(suffix, ".json") && ids.count > RECORDS_KEPT && !strv_has(&newest, id);
+        if ((is_old || is_surplus) && is_one_of(suffix, ".json* .log") && !strv_has(&alive, id) &&
+            !look_at(folder, id, ".log").st_size)
+            unlink(*path);
     }
-    AUTO_STRV struct strv ids = list_ids(&(struct strv){&folder, 1});
-    for (size_t i = RECORDS_KEPT; i < ids.count; i++)
-        if (may_remove(at, ids.items[i], &alive))
-            unlinkat(at, make_label("%s.json", ids.items[i]).text, 0);
 }
 
 static int replace(const char *path, const char *text, bool sync)

@@ -10,23 +10,17 @@
 
 #define SECONDS_TO_BEGIN 5
 #define SECONDS_TO_WRITE 60
-
-struct old_result {
-    char *path;
-    struct stat info;
-};
+#define SECONDS_FOR_A_READER 5 /* of a pipe or a terminal */
 
 struct result_file {
     struct blocking call;
-    const char *option;
-    const char *path;
+    const char *option, *path;
     int own_fd; /* our own descriptor that `path` refers to, or -1 */
     bool is_stream;
     char *target;       /* `path` with symbolic links resolved */
     struct stat before; /* zero if there was no file */
-    struct old_result *earlier;
-    size_t count;
-    char *step; /* under srun, this and `task` identify the writer; else NULL */
+    json_t *earlier;    /* the checksum of each result that is to be removed, by its path */
+    char *step;         /* under srun, this and `task` identify the writer; else NULL */
     long task;
     _Atomic(char *) pending; /* the result, until the thread takes it as its `content` */
     char *content;
@@ -34,30 +28,20 @@ struct result_file {
     int cause;
 };
 
-static bool is_result(const char *path)
+static bool is_result(const char *text)
 {
-    AUTO_FREE char *start = file_read("%s", path);
-    if (!start)
-        return false;
-    if (starts_with(start, "<?xml")) {
-        const char *suite = strstr(start, "<testsuite ");
-        return starts_with(suite, "<testsuite name=\"gpulaunch check\"") &&
-               !strstr(suite + 1, "<testsuite ") &&
-               same_text(last_lines(start, 1), "</testsuites>\n");
+    if (starts_with(text, "<?xml")) {
+        const char *suite = strstr(text, "<testsuite ");
+        bool is_ours = suite;
+        for (; suite; suite = strstr(suite + 1, "<testsuite "))
+            is_ours &= starts_with(suite, "<testsuite name=\"gpulaunch check\"");
+        return is_ours && same_text(last_lines(text, 1), "</testsuites>\n");
     }
-    if (!strstr(start, "\"exit_code\"")) /* a large data file is not worth parsing */
+    if (!strstr(text, "\"exit_code\"")) /* a large data file is not worth parsing */
         return false;
-    json_auto_t *report = json_loads(start, 0, NULL);
-    int schema, exit_code, attempts;
-    if (json_unpack(report, "{si si si s[]}", "schema", &schema, "exit_code", &exit_code,
-                    "attempts", &attempts, "ranks") < 0)
-        return false;
-    return schema == 1 && exit_code >= 0 && attempts >= 0;
-}
-
-static bool is_same_file(const struct stat *a, const struct stat *b)
-{
-    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+    json_auto_t *report = json_loads(text, 0, NULL);
+    return field_int(report, "schema") == 1 && field_int(report, "exit_code") >= 0 &&
+           field_int(report, "attempts") >= 0 && json_is_array(json_object_get(report, "ranks"));
 }
 
 /* If we opened our own stdout's file again, it would get a separate offset. */
@@ -65,13 +49,9 @@ static int own_descriptor(const char *path, const struct stat *info)
 {
     if (is_one_of(path, "/dev/fd/* /proc/self/fd/*"))
         return (int)strtol(path_name(path), NULL, 10);
-    int first = same_text(path, "/dev/stderr") ? STDERR_FILENO : STDOUT_FILENO;
-    for (int fd = first; fd <= STDERR_FILENO; fd++) {
-        struct stat own;
-        if (fstat(fd, &own) == 0 && is_same_file(&own, info))
-            return fd;
-    }
-    return -1;
+    if (!same_text(path, "/dev/stderr") && file_is_open_as(info, STDOUT_FILENO))
+        return STDOUT_FILENO;
+    return file_is_open_as(info, STDERR_FILENO) ? STDERR_FILENO : -1;
 }
 
 static const char *extension(const char *path)
@@ -80,32 +60,30 @@ static const char *extension(const char *path)
     return dot && dot != path_name(path) ? dot : path + strlen(path);
 }
 
-static void note_earlier(struct result_file *file, const char *path, const struct stat *info)
+/* Returns whether it is a result of ours. One that another task of this step has written stays. */
+static bool note_earlier(struct result_file *file, const char *path)
 {
-    if (file->step) {
-        AUTO_FREE char *content = file_read("%s", path);
-        const char *mark = strstr(or_empty(content), file->step);
-        if (mark && strtol(mark + strlen(file->step), NULL, 10) != file->task)
-            return; /* another task of this step has already written it */
-    }
-    *APPEND(file->earlier, file->count) = (struct old_result){xstrdup(path), *info};
+    AUTO_FREE char *text = file_read("%s", path);
+    if (!is_result(or_empty(text)))
+        return false;
+    const char *mark = file->step ? strstr(text, file->step) : NULL;
+    if (!mark || strtol(mark + strlen(file->step), NULL, 10) == file->task)
+        json_object_set_new_nocheck(file->earlier, path, json_integer(text_checksum(text)));
+    return true;
 }
 
 static void note_other_nodes_results(struct result_file *file)
 {
     const char *name = path_name(file->target);
+    const char *end = extension(name);
     AUTO_FREE char *folder = path_folder(file->target);
-    AUTO_FREE char *prefix = xformat("%.*s.also-from-", (int)(extension(name) - name), name);
-    AUTO_STRV struct strv names = file_list("%s", folder);
-    FOR_EACH (entry, names) {
-        AUTO_FREE char *path = xformat("%s/%s", folder, *entry);
-        struct stat info;
-        bool has_extension = !*extension(name) || same_text(extension(path), extension(name));
-        if (!starts_with(*entry, prefix) || !has_extension)
-            continue;
-        if (lstat(path, &info) == 0 && S_ISREG(info.st_mode) && is_result(path))
-            note_earlier(file, path, &info);
-    }
+    AUTO_FREE char *prefix = xformat("%.*s.also-from-", (int)(end - name), name);
+    AUTO_STRV struct strv paths = file_glob(folder, "*.also-from-*");
+    struct stat info;
+    FOR_EACH (path, paths)
+        if (starts_with(path_name(*path), prefix) && (!*end || same_text(extension(*path), end)) &&
+            lstat(*path, &info) == 0 && S_ISREG(info.st_mode))
+            note_earlier(file, *path);
 }
 
 /* Returns 0, or the errno that says why the file cannot be written. */
@@ -134,111 +112,79 @@ static long slurm_number(char *const *env, const char *name)
     return strtol(or_empty(env_get(env, name)), NULL, 10);
 }
 
-/* In both JSON and XML, the Slurm mark becomes the second line. */
-static char *with_mark(const struct result_file *file, const char *content)
-{
-    if (!file->step)
-        return xstrdup(content);
-    int first = (int)strcspn(content, "\n") + 1;
-    return xformat(*content == '<' ? "%.*s<!-- slurm: \"%s%ld\" -->\n%s"
-                                   : "%.*s  \"slurm\": \"%s%ld\",\n%s",
-                   first, content, file->step, file->task, content + first);
-}
-
-static int inspect(struct result_file *file, struct error *err)
-{
-    const char *option = file->option;
-    int problem = why_not_writable(file);
-    if (problem)
-        return FAIL(err, EXIT_USAGE, "%s '%s': %s; name a file in a folder that you can write to",
-                    option, file->path, strerror(problem));
-    if (file->is_stream)
-        return 0;
-    if (file->before.st_size > 0 && !is_result(file->path))
-        return FAIL(err, EXIT_USAGE,
-                    "%s '%s': this file is not an earlier report of gpulaunch, so it is not "
-                    "replaced; %s takes the name of the file to write, as in %s result.%s",
-                    option, file->path, option, option,
-                    same_text(option, "--junit") ? "xml" : "json");
-    if (file->before.st_size > 0) /* an empty one may be open, as the log of a tee */
-        note_earlier(file, file->target, &file->before);
-    note_other_nodes_results(file);
-    return 0;
-}
-
 struct result_file *result_file_check(const char *option, const char *path, char *const *env,
                                       struct error *err)
 {
-    struct result_file *file = xcalloc(1, sizeof *file);
-    *file = (struct result_file){
-        .option = option, .path = path, .own_fd = -1, .target = path_behind_links(path)};
+    static struct result_file file; /* its thread may use it until exit */
+    file = (struct result_file){.option = option,
+                                .path = path,
+                                .own_fd = -1,
+                                .target = path_behind_links(path),
+                                .earlier = json_object(),
+                                .task = slurm_number(env, "SLURM_PROCID")};
     if (env_get(env, "SLURM_STEP_ID"))
-        file->step =
+        file.step =
             xformat("job %ld, restart %ld, step %ld, task ", slurm_number(env, "SLURM_JOB_ID"),
                     slurm_number(env, "SLURM_RESTART_COUNT"), slurm_number(env, "SLURM_STEP_ID"));
-    file->task = slurm_number(env, "SLURM_PROCID");
-    if (inspect(file, err) < 0)
-        result_file_free(&file);
-    return file;
+    int problem = why_not_writable(&file);
+    if (problem) {
+        error_set(err, EXIT_USAGE, "%s '%s': %s; name a file in a folder that you can write to",
+                  option, path, strerror(problem));
+        return NULL;
+    }
+    if (file.is_stream)
+        return &file;
+    /* An empty file stays, since it may be open, as the log of a tee. */
+    if (file.before.st_size && !note_earlier(&file, file.target)) {
+        error_set(err, EXIT_USAGE,
+                  "%s '%s': this file is not an earlier report of gpulaunch, so it is not "
+                  "replaced; %s takes the name of the file to write",
+                  option, path, option);
+        return NULL;
+    }
+    note_other_nodes_results(&file);
+    return &file;
 }
 
 static void remove_earlier(struct result_file *file)
 {
-    while (file->count) {
-        const struct old_result *earlier = &file->earlier[--file->count];
-        struct stat now;
-        if (stat(earlier->path, &now) < 0 || !is_same_file(&now, &earlier->info) ||
-            memcmp(&now.st_mtim, &earlier->info.st_mtim, sizeof now.st_mtim) != 0)
+    const char *path;
+    json_t *checksum;
+    json_object_foreach (file->earlier, path, checksum) {
+        AUTO_FREE char *text = file_read("%s", path);
+        struct stat info;
+        if (!text || text_checksum(text) != json_integer_value(checksum) || stat(path, &info) < 0)
             continue;
         /* One with hard links, or that is mounted into a container, must stay the same file. */
-        if (now.st_nlink > 1 || unlink(earlier->path) < 0)
-            file_write(earlier->path, O_TRUNC, "");
+        if (info.st_nlink > 1 || unlink(path) < 0)
+            file_write(path, O_TRUNC, "");
     }
+    json_object_clear(file->earlier);
 }
 
-static int write_stream(const struct result_file *file)
+/* The functions that write return 0, or an errno. This one also closes `fd`, which may be -1. */
+static int write_content(const struct result_file *file, int fd)
 {
-    AUTO_CLOSE int fd =
-        file->own_fd >= 0
-            ? fcntl(file->own_fd, F_DUPFD_CLOEXEC, 0)
-            : open(file->path, O_WRONLY | O_CLOEXEC | O_NOCTTY | O_APPEND | O_NONBLOCK);
-    if (fd < 0)
-        return -1;
-    const char *rest = file->content;
-    for (size_t piece; (piece = strnlen(rest, PIPE_BUF)); rest += piece) {
-        errno = ETIMEDOUT;
-        if (poll(&(struct pollfd){.fd = fd, .events = POLLOUT}, 1, 5000) < 1 ||
-            file_write_all(fd, rest, piece) < 0)
-            return -1;
-    }
-    return 0;
-}
-
-static int write_and_close(const struct result_file *file, int *fd)
-{
-    if (file_write_all(*fd, file->content, strlen(file->content)) < 0)
-        return -1;
-    return close(take_fd(fd));
+    AUTO_CLOSE int own = fd;
+    bool is_written = fd >= 0 && file_write_all(fd, file->content, strlen(file->content)) == 0;
+    return is_written && close(take_fd(&own)) == 0 ? 0 : errno;
 }
 
 static int create(const struct result_file *file, const char *path)
 {
     const struct stat *before = &file->before;
-    AUTO_CLOSE int fd =
-        open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, before->st_nlink ? 0600 : 0666);
+    int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, before->st_nlink ? 0600 : 0666);
     if (fd < 0)
-        return -1;
+        return errno;
     if (before->st_nlink) {
         bool owned = fchown(fd, before->st_uid, before->st_gid) == 0 ||
                      fchown(fd, (uid_t)-1, before->st_gid) == 0;
         fchmod(fd, before->st_mode & (owned ? 0777U : 0707U));
     }
-    if (write_and_close(file, &fd) == 0)
-        return 0;
-    int cause = errno;
-    unlink(path);
-    errno = cause;
-    return -1;
+    int cause = write_content(file, fd);
+    if (cause)
+        unlink(path);
+    return cause;
 }
 
 /* With link, readers see all of it or nothing, and one of two writers gets EEXIST, also on NFS. So
@@ -247,49 +193,43 @@ static int publish(const struct result_file *file, const char *path)
 {
     AUTO_FREE char *folder = path_folder(path);
     AUTO_FREE char *draft = xformat("%s/.gpulaunch-%.8s.tmp", folder, random_uuid().text);
-    if (create(file, draft) < 0)
-        return -1;
-    int result = link(draft, path);
-    int cause = errno;
-    unlink(draft);
-    errno = cause;
+    file_make_folders(folder);
+    int cause = create(file, draft);
+    if (cause)
+        return cause;
     /* Some file systems have no hard links. */
-    if (result < 0 && cause != EEXIST)
-        return create(file, path);
-    return result;
+    if (link(draft, path) < 0)
+        cause = errno == EEXIST ? EEXIST : create(file, path);
+    unlink(draft);
+    return cause;
 }
 
 static int fill_if_empty(const struct result_file *file)
 {
     AUTO_CLOSE int fd = open(file->target, O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK);
     if (fd < 0)
-        return -1;
+        return errno == ENOENT ? publish(file, file->target) : errno;
     flock(fd, LOCK_EX);
-    if (lseek(fd, 0, SEEK_END) != 0) {
-        errno = EEXIST;
-        return -1;
-    }
-    return write_and_close(file, &fd);
+    return lseek(fd, 0, SEEK_END) ? EEXIST : write_content(file, take_fd(&fd));
 }
 
-static int write_file(struct result_file *file)
+static int write_result(struct result_file *file)
 {
-    int result = fill_if_empty(file);
-    if (result < 0 && errno == ENOENT) {
-        AUTO_FREE char *folder = path_folder(file->target);
-        file_make_folders(folder);
-        result = publish(file, file->target);
-    }
+    if (file->own_fd >= 0)
+        return write_content(file, fcntl(file->own_fd, F_DUPFD_CLOEXEC, 0));
+    if (file->is_stream)
+        return file_write(file->path, O_APPEND | O_NONBLOCK, file->content) < 0 ? errno : 0;
+    int cause = fill_if_empty(file);
     const char *end = extension(file->target);
     struct label count = {""};
-    for (int next = 2; result < 0 && errno == EEXIST; next++) {
+    for (int next = 2; cause == EEXIST; next++) {
         free(file->written_to);
         file->written_to = xformat("%.*s.also-from-%s%s%s", (int)(end - file->target), file->target,
                                    host_name(), count.text, end);
         count = make_label("-%d", next);
-        result = publish(file, file->written_to);
+        cause = publish(file, file->written_to);
     }
-    return result;
+    return cause;
 }
 
 /* It runs on the thread, once at the start and once with the result. */
@@ -297,13 +237,10 @@ static void update(void *context)
 {
     struct result_file *file = context;
     remove_earlier(file);
-    char *content = atomic_exchange(&file->pending, NULL);
-    if (!content)
-        return;
+    AUTO_FREE char *content = atomic_exchange(&file->pending, NULL);
     file->content = content;
-    int result = file->is_stream ? write_stream(file) : write_file(file);
-    if (result < 0)
-        file->cause = errno;
+    if (content)
+        file->cause = write_result(file);
 }
 
 void result_file_begin(struct result_file *file)
@@ -323,9 +260,17 @@ bool result_file_has_begun(const struct result_file *file)
 int result_file_write(struct result_file *file, const char *content, struct error *err)
 {
     result_file_begin(file);
-    file->pending = with_mark(file, content);
+    /* In both JSON and XML, the Slurm mark becomes the second line. */
+    int first = (int)strcspn(content, "\n") + 1;
+    if (file->step)
+        file->pending = xformat(*content == '<' ? "%.*s<!-- slurm: \"%s%ld\" -->\n%s"
+                                                : "%.*s  \"slurm\": \"%s%ld\",\n%s",
+                                first, content, file->step, file->task, content + first);
+    else
+        file->pending = xstrdup(content);
     blocking_run(&file->call);
-    int cause = blocking_await(&file->call, SECONDS_TO_WRITE) ? file->cause : ETIMEDOUT;
+    double seconds = file->is_stream ? SECONDS_FOR_A_READER : SECONDS_TO_WRITE;
+    int cause = blocking_await(&file->call, seconds) ? file->cause : ETIMEDOUT;
     if (cause)
         return FAIL(err, EXIT_SETUP, "cannot write the report '%s': %s", file->path,
                     strerror(cause));
@@ -337,12 +282,5 @@ int result_file_write(struct result_file *file, const char *content, struct erro
 
 void result_file_free(struct result_file **file)
 {
-    if (!*file)
-        return;
-    for (size_t i = 0; i < (*file)->count; i++)
-        free((*file)->earlier[i].path);
-    free((*file)->earlier);
-    free((*file)->target);
-    free((*file)->step);
-    free_at(file);
+    *file = NULL;
 }

@@ -9,7 +9,7 @@
 
 struct result_file;
 
-/* Changes nothing, and may block. `option` and `path` must last as long as the result. */
+/* Changes nothing, and may block. A process has one result, which keeps `option` and `path`. */
 struct result_file *result_file_check(const char *option, const char *path, char *const *env,
                                       struct error *err);
 /* For the supervisor, once the command line is known to be good: removes the earlier result, so

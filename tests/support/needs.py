@@ -96,6 +96,7 @@ NEEDS = {
     **folder("gvisor", "all", "gVisor", 'unpack_debs gvisor "$(dpkg --print-architecture)" runsc'),
     "packaging-tools": system("all", "dpkg-shlibdeps file git zsh", "dpkg-dev file git zsh"),
     "mpirun": system("all", "mpirun", "openmpi-bin"),
+    "pdsh": system("all", "pdsh", "pdsh"),
     "qemu": system("all", "qemu-aarch64", "qemu-user"),
     "fuzzer": Need(
         "all",

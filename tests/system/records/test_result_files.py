@@ -59,6 +59,13 @@ def test_an_earlier_junit_file_is_replaced_only_by_a_good_command(lab, healthy):
     assert "on GPU 1" in (lab.path / "out.xml").read_text()
 
 
+def test_the_junit_file_of_several_hosts_is_replaced(lab):
+    suites = '<testsuite name="gpulaunch check">\n</testsuite>\n' * 2
+    file = lab.write("out", f'<?xml version="1.0"?>\n<testsuites>\n{suites}</testsuites>\n')
+    lab.launch("--report=out", *TRUE).ends(0)
+    assert exit_code(file) == 0
+
+
 def test_links_and_modes_stay(lab):
     target, link, second = (lab.path / name for name in ("out/r.json", "link", "second"))
     target.parent.mkdir()
