@@ -71,9 +71,9 @@ static void *make_attempt_folder(const char *folder, const void *ranks)
 /* The path is absolute, since a rank may change its folder. */
 static char *name_run_folder(const struct config *config, const char *run_id)
 {
-    AUTO_FREE char *state = record_state_folder(config->env);
+    AUTO_FREE char *state = record_state_folder(environ);
     AUTO_FREE char *fallback = state ? xformat("%s/logs", state) : xstrdup("gpulaunch-logs");
-    const char *log_dir = config->output.log_dir ? config->output.log_dir : fallback;
+    const char *log_dir = text_or(config->output.log_dir, fallback);
     AUTO_FREE char *name = xformat("%.200s_%.8s", run_id, random_uuid().text);
     for (char *slash = name; (slash = strchr(slash, '/'));)
         *slash = '_';
@@ -138,7 +138,7 @@ bool logs_make_rank_folders(const char *folder, int ranks)
 
 /* Lines that contain one of the texts are copied to filtered_stdout.log or filtered_stderr.log. */
 struct filter {
-    struct strv texts;
+    const struct strv *texts;
     struct log_file file;
 };
 
@@ -158,11 +158,10 @@ struct stream {
     struct text tail;
 };
 
-/* The thread may outlive the attempt, so it uses nothing but this. */
+/* The thread may outlive the attempt, so it uses only this, and what lasts as long as the job. */
 struct capture {
     struct blocking call;
     const struct plan *plan; /* not for the thread */
-    char *run_folder;
     struct filter filters[2];
     int shared_pipe; /* the ranks' end of the stream that they share */
     int wake;
@@ -203,12 +202,10 @@ static void end_line(struct text *text)
 
 static void filter_line(struct stream *stream)
 {
-    const struct strv *texts = &stream->filter->texts;
     struct text *line = &stream->line;
     bool matches = false;
-    for (size_t i = 0; line->length && i < texts->count; i++)
-        if (memmem(line->data, line->length, texts->items[i], strlen(texts->items[i])))
-            matches = true;
+    FOR_EACH (text, *stream->filter->texts)
+        matches |= line->length && memmem(line->data, line->length, *text, strlen(*text));
     if (matches) {
         AUTO_TEXT struct text copy = {0};
         text_printf(&copy, "%s", stream->source.prefix);
@@ -221,7 +218,7 @@ static void filter_line(struct stream *stream)
 
 static void filter(struct stream *stream, const char *bytes, size_t length)
 {
-    while (length && stream->filter->texts.count) {
+    while (length && stream->filter->texts->count) {
         const char *newline = memchr(bytes, '\n', length);
         size_t piece = newline ? (size_t)(newline - bytes) + 1 : length;
         text_add(&stream->line, bytes, piece);
@@ -365,12 +362,9 @@ static void release(void *context)
         text_free(&stream->line);
         text_free(&stream->tail);
     }
-    FOR_ARRAY (filter, capture->filters, 2) {
+    FOR_ARRAY (filter, capture->filters, 2)
         free(filter->file.path);
-        strv_free(&filter->texts);
-    }
     text_free(&capture->tail);
-    free(capture->run_folder);
     close_at(&capture->wake);
 }
 
@@ -380,21 +374,21 @@ struct capture *capture_new(const struct plan *plan)
     struct capture *capture = xcalloc(1, sizeof *capture + (most_streams * sizeof(struct stream)));
     *capture = (struct capture){{.work = pump, .release = release},
                                 plan,
-                                copy_or_null(plan->run_folder),
                                 .shared_pipe = -1,
                                 .wake = eventfd(0, EFD_CLOEXEC)};
     for (int i = 0; i < 2; i++) {
         struct filter *own = &capture->filters[i];
-        own->texts = strv_copy(plan->config->output.duplicates[i].items);
-        own->file = (struct log_file){.private_folder = capture->run_folder, .fd = -1};
-        if (own->texts.count && plan->log_dir)
+        own->texts = &plan->config->output.duplicates[i];
+        own->file = (struct log_file){.private_folder = plan->run_folder, .fd = -1};
+        if (own->texts->count && plan->log_dir)
             own->file.path = xformat("%s/filtered_%s.log", plan->log_dir, stream_names[i]);
     }
     return capture;
 }
 
 /* `fd` gets the end of the pipe that is written to, or -1. */
-static struct stream *add_stream(struct capture *capture, int rank, int console, int *fd)
+static struct stream *add_stream(struct capture *capture, int rank, int console, bool has_prefix,
+                                 int *fd)
 {
     int ends[2] = {-1, -1};
     if (pipe2(ends, O_CLOEXEC) == 0)
@@ -406,9 +400,9 @@ static struct stream *add_stream(struct capture *capture, int rank, int console,
         rank,
         console,
         .pipe = ends[0],
-        .file = {.private_folder = capture->run_folder, .fd = -1},
+        .file = {.private_folder = capture->plan->run_folder, .fd = -1},
         .filter = &capture->filters[console - 1],
-        .source.prefix = rank < 0 ? xstrdup("") : plan_prefix(capture->plan, rank),
+        .source.prefix = has_prefix ? plan_prefix(capture->plan, rank) : xstrdup(""),
     };
     return stream;
 }
@@ -424,8 +418,9 @@ static int connect_stream(struct capture *capture, int rank, int console, int *f
         *fd = SPAWN_NULL;
         return 0;
     }
-    if (teed || filed) {
-        struct stream *stream = add_stream(capture, rank, console, fd);
+    /* On its way over ssh, one rank's line must not be split by another's. */
+    if (teed || filed || plan->config->is_host_node) {
+        struct stream *stream = add_stream(capture, rank, console, teed || filed, fd);
         stream->is_teed = teed && !output->hidden[rank];
         if (filed)
             stream->file.path =
@@ -433,7 +428,7 @@ static int connect_stream(struct capture *capture, int rank, int console, int *f
     } else if (writer_has_log()) {
         /* If the ranks wrote directly to the file of --detach, a full disk would make them fail. */
         if (capture->shared_pipe < 0)
-            add_stream(capture, -1, STDERR_FILENO, &capture->shared_pipe);
+            add_stream(capture, -1, STDERR_FILENO, false, &capture->shared_pipe);
         *fd = capture->shared_pipe < 0 ? -1 : fcntl(capture->shared_pipe, F_DUPFD_CLOEXEC, 0);
     } else {
         *fd = SPAWN_INHERIT;

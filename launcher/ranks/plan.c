@@ -3,18 +3,14 @@
 #include "base/abstract_socket.h"
 #include "base/file.h"
 #include "base/host.h"
+#include "base/secret.h"
 #include "base/spawn.h"
 #include "launcher/process/tmpdir.h"
-
-#include <glob.h>
 
 #define SHELLS "bash sh zsh"
 #define INTERACTIVE_SHELLS SHELLS " dash ksh fish csh tcsh"
 
-enum {
-    FIRST_LINES = 65536,        /* bytes of a script that are read to learn its language */
-    SECONDS_TO_FIND_TORCH = 30, /* for a Python that is asked whether it has torch */
-};
+#define FIRST_LINES 65536 /* bytes of a script that are read to learn its language */
 
 /* The interpreter */
 
@@ -32,56 +28,28 @@ static char *python_in(const char *prefix)
 {
     if (!has_text(prefix))
         return NULL;
-    char *path = xformat("%s/bin/python", prefix);
-    if (path_check_program(path) == 0)
-        return path;
-    free(path);
-    path = xformat("%s/bin/python3", prefix);
-    if (path_check_program(path) < 0)
-        free_at(&path);
-    return path;
-}
-
-static bool has_torch(const char *prefix)
-{
-    AUTO_TEXT struct text pattern = {0};
-    for (const char *c = prefix; *c; c++)
-        text_printf(&pattern, "%s%c", strchr("*?[\\", *c) ? "\\" : "", *c);
-    text_printf(&pattern, "/lib*/python3*/*-packages/torch");
-    glob_t found;
-    bool any = glob(pattern.data, GLOB_NOSORT, NULL, &found) == 0;
-    globfree(&found);
-    return any;
+    AUTO_FREE char *bin = xformat("%s/bin", prefix);
+    char *path = path_find_program("python", bin);
+    return path ? path : path_find_program("python3", bin);
 }
 
 /* A virtual environment can also get torch from the system's or the user's packages, or through a
  * .pth file. Only its Python knows. This blocks, as looking up files does at this stage. */
 static bool finds_torch(const char *python, char *const *env)
 {
-    static const char code[] =
-        "import sys; sys.path[:] = filter(None, sys.path); "
-        "import importlib.util as util; "
-        "util.find_spec('torch').origin and print('found', file=open(3, 'w'))";
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) < 0)
-        return false;
-    AUTO_CLOSE int answer = ends[0];
-    struct spawn spawn = {.program = python,
-                          .argv = (char **)(const char *[]){python, "-c", code, NULL},
-                          .env = env,
-                          .fds = {SPAWN_NULL, SPAWN_NULL, SPAWN_NULL, ends[1]}};
+    const char *argv[] = {python, "-c",
+                          "import os, sys; sys.path[:] = filter(None, sys.path); "
+                          "import importlib.util as util; "
+                          "util.find_spec('torch').origin and os._exit(77)",
+                          NULL};
+    struct spawn spawn = {python, (char **)argv, env, .fds = {SPAWN_NULL, SPAWN_NULL, SPAWN_NULL}};
     struct child child;
-    signal(SIGCHLD, SIG_DFL); /* if it were ignored, the pid could be reused before the kill */
-    int started = spawn_child(&spawn, &child, &(struct error){0});
-    close(ends[1]);
-    if (started < 0)
+    signal(SIGCHLD, SIG_DFL); /* if it were ignored, the exit code would be lost */
+    if (spawn_child(&spawn, &child, &(struct error){0}) < 0)
         return false;
-    struct pollfd ready = {.fd = answer, .events = POLLIN};
-    bool found = poll(&ready, 1, SECONDS_TO_FIND_TORCH * 1000) == 1 && (ready.revents & POLLIN);
-    kill(child.pid, SIGKILL);
-    waitpid(child.pid, NULL, 0);
+    waitpid(child.pid, &child.status, 0);
     child_release(&child);
-    return found;
+    return status_exit_code(child.status) == 77;
 }
 
 /* Returns the folder of a file, with its links resolved, or NULL. */
@@ -99,10 +67,9 @@ static char *python_beside(const char *program, char *const *env)
         return NULL;
     AUTO_FREE char *prefix = path_folder(bin);
     AUTO_FREE char *marker = xformat("%s/pyvenv.cfg", prefix);
+    AUTO_STRV struct strv torch = file_glob(prefix, "lib*/python3*/*-packages/torch");
     char *python = python_in(prefix);
-    if (!python || has_torch(prefix))
-        return python;
-    if (access(marker, F_OK) < 0 || !finds_torch(python, env))
+    if (python && !torch.count && (access(marker, F_OK) < 0 || !finds_torch(python, env)))
         free_at(&python);
     return python;
 }
@@ -117,9 +84,7 @@ static char *active_python(const struct config *config)
     AUTO_FREE char *venv_bin = xformat("%s/bin", venv);
     AUTO_FREE char *conda_bin = xformat("%s/bin", conda);
     const char *conda_at = strstr(search, conda_bin);
-    char *python = NULL;
-    if (conda_at && strstr(search, venv_bin) > conda_at)
-        python = python_in(conda);
+    char *python = conda_at && strstr(search, venv_bin) > conda_at ? python_in(conda) : NULL;
     if (!python)
         python = python_in(venv);
     if (!python)
@@ -139,10 +104,8 @@ static bool comes_first(const struct config *config, const char *program, const 
     AUTO_FREE char *theirs = real_folder(other);
     FOR_EACH (folder, folders) {
         AUTO_FREE char *real = realpath(*folder, NULL);
-        if (real && same_text(real, theirs))
-            return false;
-        if (real && same_text(real, ours))
-            return true;
+        if (real && (same_text(real, ours) || same_text(real, theirs)))
+            return !same_text(real, theirs);
     }
     return false;
 }
@@ -227,16 +190,13 @@ bool program_is_interactive_shell(const struct config *config)
 static char *exec_advice(const struct config *config, const char *shell)
 {
     AUTO_STRV struct strv words = strv_split("gpulaunch exec", " ");
-    for (char **typed = config->typed_options.items; typed && *typed; typed++) {
+    FOR_EACH (typed, config->typed_options) {
         const struct option_spec *spec = &option_specs[option_find(*typed)];
         if (!option_applies(spec, COMMAND_EXEC))
             continue;
-        if (option_needs_value(spec)) {
-            strv_addf(&words, "--%s", spec->name);
-            strv_add(&words, strchr(*typed, '=') + 1);
-        } else {
-            strv_add(&words, *typed);
-        }
+        if (option_needs_value(spec))
+            strv_take(&words, copy_until(*typed, "="));
+        strv_add(&words, option_needs_value(spec) ? strchr(*typed, '=') + 1 : *typed);
     }
     if (shell)
         strv_add(&words, shell);
@@ -282,11 +242,8 @@ static bool is_regular_file(const char *path)
 }
 
 /* pip writes Python scripts that begin with #!/bin/sh. Their next line is a Python string. */
-static bool is_shell_script(const char *script)
+static bool is_shell_script(const char *script, const char *content)
 {
-    if (is_one_of(script, "*.py") || !is_regular_file(script))
-        return false;
-    AUTO_FREE char *content = file_read_start(script, FIRST_LINES);
     AUTO_STRV struct strv lines = strv_split(content, "\r\n");
     char **code = lines.items;
     while (starts_with(*code, "#"))
@@ -303,22 +260,17 @@ static bool is_shell_script(const char *script)
     return false;
 }
 
-/* The name matters too, since Python can run a program that has a zip archive at its end. */
-static bool is_interpreter(const char *script)
-{
-    if (!is_one_of(path_name(script), SHELLS " python*") || path_check_program(script) < 0)
-        return false;
-    AUTO_FREE char *content = file_read_start(script, FIRST_LINES);
-    return starts_with(content, "\177ELF");
-}
-
 static int check_script(const struct config *config, struct error *err)
 {
     const char *script = config->command.items[0];
+    AUTO_FREE char *content = NULL;
     AUTO_FREE char *advice = NULL;
-    if (is_shell_script(script))
+    if (!is_one_of(script, "*.py") && is_regular_file(script))
+        content = file_read_start(script, FIRST_LINES);
+    if (is_shell_script(script, content))
         advice = exec_advice(config, "bash");
-    else if (is_interpreter(script))
+    /* The name matters too, since Python can run a program that has a zip archive at its end. */
+    else if (starts_with(content, "\177ELF") && is_one_of(path_name(script), SHELLS " python*"))
         advice = script_advice(config, script);
     if (advice)
         return FAIL(err, EXIT_USAGE, "'%s' is not a Python script; %s", script, advice);
@@ -329,6 +281,11 @@ static int check_script(const struct config *config, struct error *err)
     if (access(script, R_OK) == 0 || errno == ENOTDIR)
         return 0;
     int cause = errno;
+    int meant = command_guess(script);
+    if (meant >= 0 && command_find(script) < 0)
+        return FAIL(err, EXIT_NOT_FOUND,
+                    "there is no command or script '%s'; did you mean gpulaunch %s?", script,
+                    command_specs[meant].name);
     AUTO_FREE char *folder = getcwd(NULL, 0);
     advice = script_advice(config, script);
     return FAIL(err, exit_code_for(cause), "cannot open the script '%s' from %s: %s; %s", script,
@@ -494,6 +451,10 @@ static struct strv visible_entries(const struct config *config, const struct all
 
 int plan_check(const struct config *config, const struct allocation *allocation, struct error *err)
 {
+    AUTO_STRV struct strv safe = secret_hide_in_words(config->restart_args.items);
+    AUTO_FREE char *added = strv_command(&safe);
+    if (config->dry_run && *added)
+        say("from the second attempt on, each command ends with %s", added);
     AUTO_STRV struct strv entries = visible_entries(config, allocation);
     if (config->virtual_local_rank && entries.count < (size_t)allocation->ranks)
         return FAIL(err, EXIT_USAGE,
@@ -541,6 +502,10 @@ static struct strv rank_command(const struct plan *plan, int local_rank)
                   config->virtual_local_rank ? 0 : local_rank);
     while (*++word)
         strv_take(&argv, plan_substitute(*word, &macros));
+    /* The endpoint counts the rounds, so all nodes agree, also one that has only just joined. */
+    if (plan->membership.round > 1)
+        FOR_EACH (added, config->restart_args)
+            strv_take(&argv, plan_substitute(*added, &macros));
     return argv;
 }
 

@@ -59,7 +59,7 @@ struct rank_spec {
 struct strv plan_job_variables(const struct config *config, const struct allocation *allocation,
                                const char *job_id);
 struct rank_spec plan_rank(const struct plan *plan, int local_rank);
-/* Fails if --virtual-local-rank has fewer GPUs than ranks. */
+/* Fails if --virtual-local-rank has fewer GPUs than ranks. A dry run says what a restart adds. */
 int plan_check(const struct config *config, const struct allocation *allocation, struct error *err);
 /* The prefix of a rank's teed lines. */
 char *plan_prefix(const struct plan *plan, int local_rank);

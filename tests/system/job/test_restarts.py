@@ -1,11 +1,13 @@
-"""--max-restarts."""
+"""--max-restarts and --restart-args."""
 
 import random
 import signal
 
 import pytest
 from fake_node import GIB
+from jobs import records
 from lab import ROOT, state, wait_until
+from nodes import Nodes, all_end
 
 ATTEMPT = "attempt = int(os.environ['TORCHELASTIC_RESTART_COUNT'])\n"
 
@@ -112,3 +114,41 @@ def test_training_killed_at_random_points_reaches_the_same_weights(lab):
     assert lab.report["attempts"] == 3
     compare = "import torch; a, b = (torch.load(n)['network'] for n in ('calm.pt', 'hurt.pt')); assert all(a[k].equal(b[k]) for k in a)"
     lab.spawn(lab.torch, "-c", compare).ends(0)
+
+
+def test_restart_args_are_added_from_the_second_attempt_on(lab, node):
+    body = ATTEMPT + "note(f'{attempt}.{RANK}', sys.argv[1:]); wait_for(f'{attempt}.{1 - RANK}')\n"
+    script = lab.script(body + "sys.exit(attempt < 2)")
+    added = "--resume 'a b' $(id) ${local_rank} --password hunter2hunter2"
+    options = ("--gpus=1,2", "--max-restarts=2", "--name=a", "--restart-args", added, script, "x")
+    dry = lab.launch("--dry-run", *options).ends(0)
+    assert "resume" not in dry.out and "each command ends with --resume 'a b'" in dry.err
+    job = lab.launch(*options).ends(0)
+    later = ["x", "--resume", "a b", "$(id)", "1", "--password", "hunter2hunter2"]
+    assert [lab.read(f"{attempt}.1") for attempt in range(3)] == [["x"], later, later]
+    again = lab.launch("rerun", "a").ends(2)
+    kept = "".join(file.read_text() for file in records(lab).iterdir())
+    assert "hunter2" not in dry.err + job.err + again.out + kept and "(secret)" in again.out
+
+
+def test_restart_args_that_cannot_work_say_so(lab):
+    script = lab.script("pass")
+    assert "without --max-restarts" in lab.launch("--restart-args", "--resume", script).ends(0).err
+    assert "not closed" in lab.launch("--restart-args=it's", script).ends(2).err
+    assert "does not take" in lab.launch("exec", "--restart-args=x", "true").ends(2).err
+
+
+def test_a_node_that_joins_an_elastic_job_gets_the_restart_args_too(lab):
+    body = """
+        note(f"{os.environ['NAME']}.of{os.environ['WORLD_SIZE']}", sys.argv[1:])
+        wait_for("done")
+    """
+    options = ("--restart-args=--resume", "--rdzv-conf=last_call_timeout=0")
+    nodes = Nodes(lab, "1:2", body, *options, backend="c10d")
+    first = nodes.host()
+    assert lab.read("n0.of1") == []
+    second = nodes.start(1)
+    assert lab.read("n0.of2") == lab.read("n1.of2") == ["--resume"]
+    lab.tell("done")
+    all_end([first, second], 0)
+    assert "does nothing" not in first.err
