@@ -1,38 +1,27 @@
-/* `gpulaunch rerun`: makes the command line of a recorded job again. */
+/* `gpulaunch rerun`: makes the command line of a recorded job again. With --failed, a child does
+ * that for each job. They run one after another, since they may need the same GPUs. */
 #include "base/file.h"
 #include "base/secret.h"
+#include "base/spawn.h"
 #include "launcher/cmd/commands.h"
-#include "launcher/console/console.h"
-#include "launcher/records/folder.h"
+#include "launcher/records/sweep.h"
+
+#include <sys/prctl.h>
 
 static bool was_exec(const struct record *job)
 {
     return same_text(job->launched_by, "exec");
 }
 
-static bool has_hidden_word(const struct strv *words)
-{
-    FOR_EACH (word, *words)
-        if (strstr(*word, SECRET_HIDDEN))
-            return true;
-    return false;
-}
-
 /* The job runs in its own folder, but a path that is typed now means one from here. */
-static void add_typed_options(struct strv *words, const struct options *options)
+static void add_typed_option(struct strv *words, enum option_id id, const char *value)
 {
     AUTO_FREE char *here = getcwd(NULL, 0);
-    for (int id = 0; id < OPTION_COUNT; id++) {
-        const char *value = options->values[id];
-        if (!value)
-            continue;
-        unsigned flags = option_specs[id].flags;
-        bool is_path = (flags & FILE_NAME) || ((flags & SEARCHED_FILE) && strchr(value, '/'));
-        bool is_relative = *value && !strchr("/~", *value);
-        AUTO_FREE char *full =
-            is_path && is_relative && here ? xformat("%s/%s", here, value) : xstrdup(value);
-        option_add_word(words, (enum option_id)id, full);
-    }
+    unsigned flags = option_specs[id].flags;
+    bool is_path = (flags & FILE_NAME) || ((flags & SEARCHED_FILE) && strchr(value, '/'));
+    bool is_relative = is_path && here && !strchr("/~", *value);
+    AUTO_FREE char *full = is_relative ? xformat("%s/%s", here, value) : NULL;
+    option_add_word(words, id, text_or(full, value));
 }
 
 static struct strv make_words(const struct record *job, const struct options *options)
@@ -40,197 +29,224 @@ static struct strv make_words(const struct record *job, const struct options *op
     struct strv words = {0};
     FOR_EACH (option, job->options) {
         int id = option_find(*option);
-        bool is_replaced = id >= 0 && (options->values[id] || (id == OPT_PYTHON && *job->python));
-        if (!is_replaced)
+        if (id < 0 || !(options->values[id] || (id == OPT_PYTHON && *job->python)))
             strv_add(&words, *option);
     }
     if (*job->python && !options->values[OPT_PYTHON])
         option_add_word(&words, OPT_PYTHON, job->python);
-    add_typed_options(&words, options);
+    for (enum option_id id = 0; id < OPTION_COUNT; id++)
+        if (options->values[id] && id != OPT_FAILED)
+            add_typed_option(&words, id, options->values[id]);
     bool is_module = !was_exec(job) && same_text(job->command.items[0], "-m");
     if (is_module && !strv_has(&words, "--module"))
         strv_add(&words, "--module");
     strv_add(&words, "--");
     strv_add_all(&words, job->command.items + is_module);
+    strv_add_all(&words, options->operands.items + 1);
     return words;
 }
 
-/* The present variable that differs from this recorded one only in what was hidden; or else the
- * recorded one. */
-static const char *find_with_secret(const char *recorded)
-{
-    for (char *const *entry = environ; *entry; entry++) {
-        AUTO_STRV struct strv hidden = secret_hide_in_words((char *[]){*entry, NULL});
-        if (same_text(hidden.items[0], recorded))
-            return *entry;
-    }
-    return recorded;
-}
-
-/* The job's variables, without those whose options are typed now. */
-static struct strv make_variables(const struct record *job, const struct options *options)
-{
-    struct strv variables = strv_copy(NULL);
-    for (size_t i = 0; i < job->variables.count; i++) {
-        const char *entry = job->variables.items[i];
-        int id = option_of_variable(entry);
-        if (id >= 0 && !options->values[id])
-            strv_add(&variables, find_with_secret(entry));
-    }
-    return variables;
-}
-
-static void restore_variables(const struct strv *variables, const struct options *options)
+/* Sets the variables of options as the job had them, but not those whose options are typed now. A
+ * present one stays if it differs only in the secret that the record hides. */
+static void restore_variables(const struct record *job, const struct options *options)
 {
     AUTO_STRV struct strv present = option_variables(environ);
-    for (size_t i = 0; i < present.count; i++) {
-        const char *entry = present.items[i];
-        int id = option_of_variable(entry);
-        AUTO_FREE char *name = copy_until(entry, "=");
-        if (!strv_has(variables, entry) && !options->values[id])
+    AUTO_STRV struct strv hidden = secret_hide_in_words(present.items);
+    FOR_EACH (entry, hidden) {
+        int id = option_of_variable(*entry);
+        AUTO_FREE char *name = copy_until(*entry, "=");
+        if (options->values[id] || !strv_has(&job->variables, *entry))
+            unsetenv(name);
+        if (!options->values[id] && !getenv(name))
             say_warning("%s is not used, since the job ran without this value; to change that, "
                         "give --%s",
                         name, option_specs[id].name);
-        unsetenv(name);
     }
-    for (size_t i = 0; i < variables->count; i++) {
-        const char *entry = variables->items[i];
-        AUTO_FREE char *name = copy_until(entry, "=");
-        setenv(name, entry + strlen(name) + 1, 1);
+    FOR_EACH (entry, job->variables) {
+        int id = option_of_variable(*entry);
+        AUTO_FREE char *name = copy_until(*entry, "=");
+        if (id >= 0 && !options->values[id])
+            setenv(name, *entry + strlen(name) + 1, false);
     }
 }
 
-static char *shell_command(const struct record *job, const struct strv *words)
+/* What a shell needs to do the same in the job's folder, with its secrets. */
+static struct strv whole_command(const struct record *job, const struct strv *words)
 {
-    AUTO_STRV struct strv safe = secret_hide_in_words(words->items);
-    AUTO_FREE char *rest = strv_command(&safe);
-    struct text text = {0};
-    text_printf(&text, "cd ");
-    text_add_quoted(&text, job->folder);
-    text_printf(&text, " &&");
-    for (size_t i = 0; i < job->variables.count; i++) {
-        const char *entry = job->variables.items[i];
-        size_t length = strcspn(entry, "=");
-        if (!entry[length])
-            continue;
-        text_printf(&text, " %.*s=", (int)length, entry);
-        text_add_quoted(&text, entry + length + 1);
-    }
-    text_printf(&text, " gpulaunch %s%s", was_exec(job) ? "exec " : "", rest);
-    return text_take(&text);
-}
-
-static bool names_input_stream(const char *word)
-{
-    const char *equals = strrchr(word, '=');
-    const char *path = equals ? equals + 1 : word;
-    return is_one_of(path, "/dev/stdin /dev/fd/* /proc/self/fd/*") &&
-           !is_one_of(path_name(path), "1 2");
+    AUTO_STRV struct strv variables = option_variables(environ);
+    struct strv whole = strv_split(variables.count ? "env" : "", " ");
+    strv_add_all(&whole, variables.items);
+    strv_add(&whole, "gpulaunch");
+    if (was_exec(job))
+        strv_add(&whole, "exec");
+    strv_add_all(&whole, words->items);
+    return whole;
 }
 
 /* As with `gpulaunch - <train.py`, `exec python -` and `train.py --config <(make_config)`. */
 static bool read_from_stream(const struct record *job)
 {
-    char *const *words = job->command.items;
     bool has_script = false;
     for (size_t i = was_exec(job); i < job->command.count; i++) {
-        if (!has_script && same_text(words[i], "-"))
+        const char *word = job->command.items[i];
+        const char *path = text_or(after_prefix(strrchr(word, '='), "="), word);
+        bool is_input = is_one_of(path, "/dev/stdin /dev/fd/* /proc/self/fd/*") &&
+                        !is_one_of(path_name(path), "1 2");
+        if (is_input || (!has_script && same_text(word, "-")))
             return true;
-        has_script |= *words[i] != '-';
-        if (names_input_stream(words[i]))
-            return true;
+        has_script |= *word != '-';
     }
     return false;
 }
 
-/* Why the record is not enough to run the job again, or NULL. */
-static char *what_is_missing(const struct record *job, const struct strv *words,
-                             const struct strv *variables)
+/* Fails if the record is not enough to run the job again. */
+static int check_record(const struct record *job, const struct strv *whole, struct error *err)
 {
-    struct text why = {0};
-    if (!*job->launched_by) {
-        text_printf(&why, "an earlier release made its record, which has no options; add them to "
-                          "the command above");
-        for (size_t i = 0; i < job->gpus.count; i++)
-            text_printf(&why, "%s%d", i ? "," : "; it ran on --gpus ", job->gpus.items[i]);
-    } else if (read_from_stream(job)) {
-        text_printf(&why, "its script or an input came from a stream, and was not recorded; run "
-                          "the command above, with that input");
-    } else if (has_hidden_word(words) || has_hidden_word(variables)) {
-        text_printf(&why, "a secret in its command was not recorded; run the command above, with "
-                          "the value in place of " SECRET_HIDDEN);
-    }
-    return why.data;
+    AUTO_FREE char *line = strv_join(whole, " ");
+    AUTO_TEXT struct text gpus = {0};
+    FOR_EACH (gpu, job->gpus)
+        text_item(&gpus, ",", "%d", *gpu);
+    if (!*job->launched_by)
+        return FAIL(err, EXIT_USAGE,
+                    "an earlier release made its record, which has no options; add them to the "
+                    "command above%s%s",
+                    gpus.data ? "; it ran on --gpus " : "", text_get(&gpus));
+    if (read_from_stream(job))
+        return FAIL(err, EXIT_USAGE,
+                    "its script or an input came from a stream, and was not recorded; run the "
+                    "command above, with that input");
+    if (strstr(line, SECRET_HIDDEN))
+        return FAIL(err, EXIT_USAGE,
+                    "a secret in its command was not recorded; run the command above, with the "
+                    "value in place of " SECRET_HIDDEN);
+    return 0;
 }
 
-static int check(const struct record *job, const struct options *options, struct error *err)
+/* Returns the job's command. */
+static int prepare(const struct record *job, struct strv *args, struct rerun_config *rerun,
+                   const struct options *options, struct error *err)
 {
+    char *const *typed = options->values;
     AUTO_FREE char *name = record_describe(job);
     if (record_is_live(job))
         return FAIL(err, EXIT_USAGE,
                     "%s is still %s, and a second run could overwrite its files; first run "
                     "gpulaunch stop %s, or gpulaunch wait %s",
                     name, job_state_names[job->state], job->id, job->id);
-    bool has_gpus = options->values[OPT_GPUS] || env_get(environ, job->gpus_from) ||
-                    env_get(environ, "GPULAUNCH_GPUS");
-    if (*job->gpus_from && !has_gpus)
+    *args = make_words(job, options);
+    restore_variables(job, options);
+    AUTO_STRV struct strv whole = whole_command(job, args);
+    AUTO_STRV struct strv safe = secret_hide_in_words(whole.items);
+    AUTO_FREE char *command = strv_command(&safe);
+    AUTO_TEXT struct text folder = {0};
+    text_add_quoted(&folder, job->folder);
+    if (check_record(job, &whole, err) < 0) {
+        /* The command goes to standard output, since a message would be cut and have a prefix. */
+        printf("cd %s && %s\n", folder.data, command);
+        fflush(stdout);
+        return FAIL(err, EXIT_USAGE, "%s was not started again: %s", name, err->text);
+    }
+    if (*job->gpus_from && !typed[OPT_GPUS] && !getenv(job->gpus_from) && !getenv("GPULAUNCH_GPUS"))
         return FAIL(err, EXIT_USAGE,
                     "%s got its GPUs from the variable %s, which is not set now; set it, or give "
                     "--gpus",
                     name, job->gpus_from);
-    return 0;
+    if (chdir(job->folder) < 0)
+        return FAIL(err, EXIT_USAGE, "cannot enter '%s', where %s ran: %s", job->folder, name,
+                    strerror(errno));
+    setenv("PWD", job->folder, true);
+    snprintf(rerun->id, sizeof rerun->id, "%s", job->id);
+    /* The numbers of ranks and nodes also depend on the machine and on Slurm. */
+    if (!typed[OPT_GPUS] && !typed[OPT_NPROC_PER_NODE])
+        rerun->local_ranks = job->local_ranks;
+    if (!typed[OPT_NNODES] && !typed[OPT_STANDALONE] && !typed[OPT_SCHEDULER])
+        rerun->nodes = job->nodes;
+    if (!strv_has(args, "--quiet"))
+        say("running job %s again: cd %s && %s", job->id, folder.data, command);
+    return was_exec(job) ? COMMAND_EXEC : COMMAND_RUN;
 }
 
-/* The numbers of ranks and nodes also depend on the machine and on Slurm. */
-static struct rerun_config describe_rerun(const struct record *job, const struct options *options)
+/* Returns -1 in a child, and the child's exit code in this process. It passes a stop signal on, and
+ * exits when the child has. */
+static int fork_and_wait(void)
 {
-    struct rerun_config rerun = {0};
-    snprintf(rerun.id, sizeof rerun.id, "%s", job->id);
-    char *const *typed = options->values;
-    if (!typed[OPT_GPUS] && !typed[OPT_NPROC_PER_NODE])
-        rerun.local_ranks = job->local_ranks;
-    if (!typed[OPT_NNODES] && !typed[OPT_STANDALONE] && !typed[OPT_SCHEDULER])
-        rerun.nodes = job->nodes;
-    return rerun;
+    static const int signals[] = {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT};
+    sigset_t wanted, before;
+    sigemptyset(&wanted);
+    signal(SIGCHLD, SIG_DFL);
+    FOR_ARRAY (number, signals, COUNT_OF(signals))
+        if (!signal_is_ignored(*number))
+            sigaddset(&wanted, *number);
+    sigprocmask(SIG_BLOCK, &wanted, &before);
+    pid_t child = fork();
+    if (child < 0) {
+        say_always("cannot start: %s; " SEE_LIMITS, strerror(errno));
+        exit(EXIT_SETUP);
+    }
+    int status = 0, stop_signal = 0;
+    for (siginfo_t info; child && waitpid(child, &status, WNOHANG) == 0;) {
+        if (sigwaitinfo(&wanted, &info) < 0 || info.si_signo == SIGCHLD)
+            continue;
+        stop_signal = info.si_signo;
+        /* Ctrl-C has reached the child already, and a second one would kill its job. */
+        if (stop_signal != SIGINT || info.si_code != SI_KERNEL)
+            kill(child, stop_signal);
+    }
+    if (stop_signal)
+        exit(EXIT_SIGNAL_BASE + stop_signal);
+    sigprocmask(SIG_SETMASK, &before, NULL);
+    if (child)
+        return status_exit_code(status);
+    prctl(PR_SET_PDEATHSIG, SIGTERM);
+    return -1;
+}
+
+/* Returns one of the failed jobs in each child, or NULL. This process exits with the first exit
+ * code that is not 0. */
+static const struct record *fork_for_failed(struct records *records, struct error *err)
+{
+    AUTO_SELECTION struct selection members = sweep_read(records, err);
+    if (!members.count)
+        return NULL;
+    int exit_code = 0, count = 0;
+    FOR_EACH (member, members) {
+        const struct record *job = *member;
+        if (job->state != JOB_FAILED && job->state != JOB_LOST)
+            continue;
+        /* Hours may have passed, in which the user may have run it again. */
+        records_read(records, 0);
+        AUTO_SELECTION struct selection now = sweep_members(&records->all, job);
+        if (!selection_get(&now, job->id))
+            continue;
+        int result = fork_and_wait();
+        if (result < 0)
+            return job;
+        exit_code = exit_code ? exit_code : result;
+        count++;
+    }
+    say("%d of the sweep's %zu jobs had failed or were lost; gpulaunch logs --all -n 1 %s shows "
+        "the "
+        "results",
+        count, members.count, members.items[0]->name);
+    exit(exit_code);
 }
 
 int rerun_prepare(struct strv *args, struct rerun_config *rerun, const struct options *options,
                   struct error *err)
 {
-    if (options->operands.count > 1 && options->values[OPT_WAIT])
-        return FAIL(
-            err, EXIT_USAGE,
-            "rerun takes one job; write a time limit after an equals sign, as in --wait=1h");
-    if (options->operands.count != 1)
-        return FAIL(err, EXIT_USAGE,
-                    "rerun takes one job, as in gpulaunch rerun --gpus auto:2 baseline; gpulaunch "
-                    "ps lists your jobs");
-    AUTO_RECORDS struct records records = {environ, .typed = options->operands};
+    const struct strv *operands = &options->operands;
+    /* A "--" may also come before a name that begins with a dash. */
+    size_t jobs = options->before_dashes ? options->before_dashes : operands->count;
+    if (jobs != 1)
+        return FAIL(err, EXIT_USAGE, "rerun takes one job, or with --failed one name; %s",
+                    jobs && options->values[OPT_WAIT]
+                        ? "write a time limit after an equals sign, as in --wait=1h"
+                        : "gpulaunch ps lists your jobs, and further arguments go after --, as in "
+                          "gpulaunch rerun baseline -- --resume");
+    AUTO_RECORDS struct records records = {environ, .typed = {operands->items, 1}};
     const struct record *job =
-        record_find(&records, "rerun", options->operands.items[0], CHOOSE_ONLY_LIVE, err);
-    if (!job)
-        return -1;
-    *args = make_words(job, options);
-    AUTO_STRV struct strv variables = make_variables(job, options);
-    AUTO_FREE char *command = shell_command(job, args);
-    AUTO_FREE char *missing = what_is_missing(job, args, &variables);
-    if (missing) {
-        /* The command goes to standard output, since a message would be cut and have a prefix. */
-        AUTO_FREE char *name = record_describe(job);
-        AUTO_FREE char *line = printable(command);
-        puts(line);
-        fflush(stdout);
-        return FAIL(err, EXIT_USAGE, "%s was not started again: %s", name, missing);
-    }
-    if (check(job, options, err) < 0)
-        return -1;
-    if (chdir(job->folder) < 0)
-        return FAIL(err, EXIT_USAGE, "cannot enter '%s', where job %s ran: %s", job->folder,
-                    job->id, strerror(errno));
-    setenv("PWD", job->folder, 1);
-    restore_variables(&variables, options);
-    *rerun = describe_rerun(job, options);
-    if (!options->values[OPT_QUIET] && !strv_has(args, "--quiet"))
-        say("running job %s again: %s", job->id, command);
-    return was_exec(job) ? COMMAND_EXEC : COMMAND_RUN;
+        options->values[OPT_FAILED]
+            ? fork_for_failed(&records, err)
+            : record_find(&records, "rerun", operands->items[0], CHOOSE_ONLY_LIVE, err);
+    return job ? prepare(job, args, rerun, options, err) : -1;
 }

@@ -3,11 +3,12 @@
 #define SECONDS_TO_JOIN 60
 #define SECONDS_BETWEEN_JOBS 10 /* of a loop that runs them one after another */
 
+/* A job, among those of its name in the order of their launches. A job that replaces no other makes
+ * a new place, and the first place of a sweep stands for that sweep. */
 struct entry {
     struct record *job; /* it comes first, so that first_launched_first sorts entries */
-    size_t sweep;       /* the index of its first job */
-    size_t place;       /* the index of the first job that had this one's place */
-    bool replaced;
+    struct entry *sweep, *place;
+    struct record *holder; /* the last job that took this place; NULL if it is not one */
 };
 
 static double end_of(const struct record *job)
@@ -33,76 +34,60 @@ static bool has_same_command(const struct record *a, const struct record *b)
     return true;
 }
 
-/* Of the first `count`, the one that `job` is a rerun of, or NULL. */
-static const struct entry *find_repeated(const struct entry *entries, size_t count,
-                                         const struct record *job)
+/* The place of the job that `later` is a rerun of; NULL if there is none, or none yet. */
+static struct entry *find_repeated(const struct entry *entry, const struct entry *later)
 {
-    for (size_t i = 0; *job->repeats && i < count; i++)
-        if (same_text(entries[i].job->id, job->repeats))
-            return &entries[i];
+    for (; entry < later; entry++)
+        if (same_text(entry->job->id, later->job->repeats))
+            return entry->place;
     return NULL;
 }
 
-/* Of the first `count`, the member of `sweep` whose place `job` takes, or NULL. Jobs that run at
- * the same time never replace each other: they may differ in their variables or their seeds. */
-static struct entry *find_replaced(struct entry *entries, size_t count, size_t sweep,
-                                   const struct record *job)
+/* The place in `sweep` that `later` takes, or NULL. Jobs that run at the same time never replace
+ * each other: they may differ in their variables or their seeds. */
+static struct entry *find_place(struct entry *entries, struct entry *sweep,
+                                const struct entry *later)
 {
-    const struct entry *repeated = find_repeated(entries, count, job);
+    const struct entry *repeated = find_repeated(entries, later);
     struct entry *found = NULL;
-    for (struct entry *entry = entries + sweep; entry < entries + count; entry++) {
-        if (entry->sweep != sweep || entry->replaced || end_of(entry->job) > job->created)
+    for (struct entry *place = sweep; place < later; place++) {
+        const struct record *holder = place->holder;
+        if (!holder || place->sweep != sweep || end_of(holder) > later->job->created)
             continue;
-        if (repeated && entry->place != repeated->place)
+        if (repeated ? place != repeated : !has_same_command(holder, later->job))
             continue;
-        if (!repeated && !has_same_command(entry->job, job))
-            continue;
-        if (entry->job->state != JOB_SUCCEEDED)
-            return entry;
+        if (holder->state != JOB_SUCCEEDED)
+            return place;
         if (!found)
-            found = entry;
+            found = place;
     }
     return found;
 }
 
-/* The end of the jobs that were launched together with entries[first]. */
-static size_t end_of_group(const struct entry *entries, size_t count, size_t first)
+/* The sweep of the jobs from `first` to `end`, which were launched together. */
+static struct entry *find_sweep(struct entry *entries, struct entry *first, const struct entry *end)
 {
-    size_t end = first;
-    for (double until = entries[first].job->created;
-         end < count && entries[end].job->created <= until; end++)
-        until = fmax(until, open_until(entries[end].job));
-    return end;
-}
-
-static size_t sweep_of_group(struct entry *entries, size_t first, size_t end)
-{
-    if (first == 0)
-        return first;
-    size_t last_sweep = entries[first - 1].sweep;
-    bool only_repeats = true;
-    for (size_t i = first; i < end; i++) {
-        const struct entry *repeated = find_repeated(entries, first, entries[i].job);
+    bool only_repeats = first > entries;
+    for (const struct entry *entry = first; entry < end; entry++) {
+        const struct entry *repeated = find_repeated(entries, entry);
         if (repeated)
             return repeated->sweep;
-        only_repeats = only_repeats && find_replaced(entries, first, last_sweep, entries[i].job);
+        only_repeats = only_repeats && find_place(entries, first[-1].sweep, entry);
     }
-    return only_repeats ? last_sweep : first;
+    return only_repeats ? first[-1].sweep : first;
 }
 
 static void assign_places(struct entry *entries, size_t count)
 {
-    for (size_t next = 0; next < count;) {
-        size_t end = end_of_group(entries, count, next);
-        size_t sweep = sweep_of_group(entries, next, end);
-        for (; next < end; next++) {
-            struct entry *earlier = find_replaced(entries, next, sweep, entries[next].job);
-            entries[next].sweep = sweep;
-            entries[next].place = next;
-            if (earlier) {
-                entries[next].place = earlier->place;
-                earlier->replaced = true;
-            }
+    for (struct entry *next = entries, *end = entries; end < entries + count;) {
+        for (double until = next->job->created; end < entries + count && end->job->created <= until;
+             end++)
+            until = fmax(until, open_until(end->job));
+        for (struct entry *sweep = find_sweep(entries, next, end); next < end; next++) {
+            struct entry *taken = find_place(entries, sweep, next);
+            next->sweep = sweep;
+            next->place = taken ? taken : next;
+            next->place->holder = next->job;
         }
     }
 }
@@ -111,19 +96,41 @@ struct selection sweep_members(const struct selection *all, const struct record 
 {
     AUTO_FREE struct entry *entries = xcalloc(all->count, sizeof *entries);
     size_t count = 0;
-    for (size_t i = 0; i < all->count; i++)
-        if (same_text(all->items[i]->name, member->name))
-            entries[count++].job = all->items[i];
+    FOR_EACH (job, *all)
+        if (same_text((*job)->name, member->name))
+            entries[count++].job = *job;
     qsort(entries, count, sizeof *entries, first_launched_first);
     assign_places(entries, count);
-    size_t sweep = 0;
-    FOR_ARRAY (entry, entries, count)
-        if (entry->job == member)
-            sweep = entry->sweep;
+    const struct entry *own = entries;
+    while (own->job != member)
+        own++;
     struct selection members = {0};
-    for (size_t place = sweep; place < count; place++)
-        for (size_t i = place; i < count; i++)
-            if (entries[i].place == place && entries[i].sweep == sweep && !entries[i].replaced)
-                selection_add(&members, entries[i].job);
+    FOR_ARRAY (place, entries, count)
+        if (place->holder && place->sweep == own->sweep)
+            selection_add(&members, place->holder);
     return members;
+}
+
+struct record *sweep_latest(const struct records *records, const char *name)
+{
+    AUTO_SELECTION struct selection named = records_named(records, name);
+    struct record *last = NULL;
+    FOR_EACH (job, named)
+        if (!last || (*job)->created > last->created)
+            last = *job;
+    return last;
+}
+
+struct selection sweep_read(struct records *records, struct error *err)
+{
+    const char *name = or_empty(records->typed.items[0]);
+    records_read(records, 0);
+    const struct record *last = sweep_latest(records, name);
+    if (last)
+        return sweep_members(&records->all, last);
+    error_set(err, EXIT_USAGE,
+              "you have no job named '%.100s'; give the --name of a sweep, which gpulaunch ps "
+              "lists",
+              name);
+    return (struct selection){0};
 }

@@ -1,6 +1,7 @@
-"""wait, rerun, stop --all, logs -n and ps NAME."""
+"""wait, rerun, stop --all, logs -n, logs --all and ps NAME."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -172,3 +173,103 @@ def test_what_rerun_refuses(lab, node):
     run(lab, 0, "--name=b", "--no-check", "--no-python", "true", cwd=lab.path / "gone")
     (lab.path / "gone").rmdir()
     assert "cannot enter" in run(lab, 2, "rerun", "b").err
+
+
+# It fails if its first argument is "bad", unless --fixed follows.
+MEMBER = """
+    print("loss of", *sys.argv[1:], end="\\r100%\\r" if "bar" in sys.argv else "\\n")
+    open("ran", "a").write(" ".join(sys.argv[1:]) + "\\n")
+    if "--slow" in sys.argv:
+        signal.signal(signal.SIGTERM, lambda *_: (note("saving"), wait_for("saved"), sys.exit()))
+        note(f"slow{sys.argv[2]}"); wait_for("go")
+    if sys.argv[1] == "bad" and "--fixed" not in sys.argv: raise ValueError("diverged")
+"""
+
+
+def sweep(lab, *commands, options=()):
+    """Returns when all have ended."""
+    lab.script(MEMBER)
+    for command in commands:
+        lab.launch("--name=lr", *options, "train.py", *command.split()).wait()
+    lab.launch("wait", "lr").wait()
+    (lab.path / "ran").unlink()
+
+
+def ran(lab):
+    return (lab.path / "ran").read_text().splitlines()
+
+
+def test_rerun_adds_arguments_and_a_rerun_of_that_keeps_them(lab):
+    lab.launch("--name=-a", lab.script(NOTE_ALL), "x").ends(0)
+    lab.launch("rerun", show(lab)["id"], "--", "--gpus", "", "--").ends(0)
+    assert lab.read("seen")["ARGS"] == ["x", "--gpus", "", "--"]
+    assert "go after --" in lab.launch("rerun", "a", "b").ends(2).err
+    lab.launch("rerun", "--", "-a").ends(0)
+    job = lab.launch("rerun", show(lab)["id"], "--", "--password", "hunter2hunter2").ends(0)
+    assert lab.read("seen")["ARGS"] == ["x", "--gpus", "", "--", "--password", "hunter2hunter2"]
+    assert "hunter2" not in job.err + "".join(file.read_text() for file in records(lab).iterdir())
+
+
+@pytest.mark.parametrize("options", [[], ["--detach", "--wait", "--gpus=0", "--no-check"]])
+def test_rerun_failed_repeats_only_what_still_fails(lab, node, options):
+    own_uuids(node)
+    sweep(lab, "bad 1", "good 2", "bad 3", options=options)
+    run(lab, 0 if options else 1, "rerun", "--failed", "lr")
+    run(lab, 1, "wait", "lr")
+    again = run(lab, 0, "rerun", "--failed", "lr", "--", "--fixed")
+    assert len(again.out.split()) == (2 if options else 10) and "2 of the sweep's 3" in again.err
+    assert "3 jobs: 3 succeeded" in run(lab, 0, "wait", "lr").err
+    assert "0 of the sweep's 3" in run(lab, 0, "rerun", "--failed", "lr").err
+    assert ran(lab) == ["bad 1", "bad 3", "bad 1 --fixed", "bad 3 --fixed"]
+    assert "no job named 'rl'" in run(lab, 2, "rerun", "--failed", "rl").err
+    assert "option of gpulaunch rerun" in run(lab, 2, "--failed", "train.py").err
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_signal_to_rerun_failed_lets_its_job_save_and_starts_no_other(lab, number):
+    sweep(lab, "bad 1", "bad 2")
+    job = lab.launch("rerun", "--failed", "lr", "--", "--slow")
+    lab.read("slow1")
+    job.signal(number)
+    lab.read("saving")
+    assert job.running or number == signal.SIGKILL
+    lab.tell("saved")
+    job.ends(143 if number == signal.SIGTERM else -number, alone=number == signal.SIGTERM)
+    wait_until(lambda: not lab.processes())
+    assert ran(lab) == ["bad 1 --slow"]
+
+
+def test_rerun_failed_takes_a_lost_job_but_none_that_was_stopped_or_repeated_meanwhile(lab):
+    sweep(lab, "good 1", "good 2", "bad 3")
+    ids = {job["command"][2]: job["id"] for job in jobs(lab)}
+    for key, fields in ("1", {"state": "running", "ended": None}), ("2", {"state": "stopped"}):
+        file = records(lab) / f"{ids[key]}.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    job = lab.launch("rerun", "--failed", "lr", "--", "--slow")
+    lab.read("slow1")
+    run(lab, 0, "rerun", ids["3"], "--", "--fixed")
+    lab.tell("go")
+    job.ends(0)
+    assert ran(lab) == ["good 1 --slow", "bad 3 --fixed"]
+
+
+def test_logs_of_a_sweep(lab):
+    sweep(lab, "good 1", "bad 2", "bar 3", options=["--detach", "--verbose"])
+    teed = "--name=lr --nproc-per-node=2 -r3 --log-dir=l[o]gs train.py good '${local_rank}'"
+    lab.spawn("sh", "-fc", f'"$0" {teed} 2>&1 | cat', GPULAUNCH).ends(0, alone=False)
+    lab.spawn("sh", "-c", '"$0" --name=lr train.py good 5 2>&1 | cat', GPULAUNCH).wait()
+    table = run(lab, 0, "logs", "--all", "-n1", "lr").out.splitlines()
+    assert [re.split("  +", line)[1:] for line in table] == [
+        ["STATE", "COMMAND", "LAST LINE"],
+        ["succeeded", "train.py good 1", "loss of good 1"],
+        ["failed", "train.py bad 2", "ValueError: diverged"],
+        ["succeeded", "train.py bar 3", "100%"],
+        ["succeeded", "train.py good '${local_rank}'", "loss of good 0"],
+        ["succeeded", "train.py good 5", "-"],
+    ]
+    job = run(lab, 1, "logs", "--all", "lr")
+    parts = re.split(r"(?m)^==> (\w+), .* <==$", job.out)
+    assert parts[1::2] == [line.split()[0] for line in table[1:]]
+    assert "loss of bad 2" in parts[4] and "was not kept" in job.err
+    assert "==>" not in run(lab, 0, "logs", parts[1], env={"GPULAUNCH_ALL": 1}).out
+    assert "name of a sweep" in run(lab, 2, "logs", "--all").err
