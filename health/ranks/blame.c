@@ -387,11 +387,6 @@ static void keep_first(const struct rank **first, const struct rank *rank)
         *first = rank;
 }
 
-static bool has_left(const struct rank *rank)
-{
-    return (rank->hook.left_at > 0 || rank_has_finished(rank)) && !rank_has_failed(rank);
-}
-
 /* The first rank of each kind, or NULL. */
 struct suspects {
     const struct rank *own, *secondary, *timed_out, *left;
@@ -402,7 +397,7 @@ static struct suspects find_suspects(const struct rank *first, const struct rank
 {
     struct suspects suspects = {0};
     for (const struct rank *rank = first; rank < end; rank++) {
-        if (has_left(rank))
+        if (rank_has_left(rank))
             keep_first(&suspects.left, rank);
         if (!rank_has_failed(rank))
             continue;
@@ -439,14 +434,14 @@ static struct root_cause explain_leaving(const struct evidence *all, const struc
 {
     bool by_counters = false;
     FOR_RANKS (rank, *all)
-        by_counters |= has_left(rank) && rank->at_end.behind;
+        by_counters |= rank_has_left(rank) && rank->at_end.behind;
     by_counters &= all->any_queued_at_end || !all->any_pairs; /* gloo counts sends too */
     const struct rank *first = NULL;
     const struct rank *with_error = NULL;
     size_t gone = 0;
     size_t staying = 0;
     FOR_RANKS (rank, *all) {
-        if (!has_left(rank)) {
+        if (!rank_has_left(rank)) {
             staying++;
         } else if (!by_counters || rank->at_end.behind) {
             gone++;

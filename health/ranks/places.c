@@ -27,18 +27,16 @@ void places_add_exception(struct text *text, const json_t *exception, int lines,
     places_add_lines(text, words, lines, width);
 }
 
-void places_add_stacks(struct text *text, const struct rank *rank, size_t most_frames)
+void places_add_stacks(struct text *text, const struct rank *rank, int most_frames)
 {
     const struct rank_hook *hook = &rank->hook;
     const struct rank_sample *sample = &rank->sample;
     bool is_current = hook->stack && !sample->silent && (hook->beating || !rank->alive);
+    const json_t *frames = is_current ? hook->stack : sample->outside_stack;
     if (rank_failed_in_call(rank))
-        stack_describe(text, json_object_get(hook->exception, "frames"), most_frames);
-    else if (is_current)
-        stack_describe(text, hook->stack, most_frames);
-    else if (sample->outside_stack)
-        stack_describe(text, sample->outside_stack, most_frames);
-    else if (has_text(sample->process))
+        frames = json_object_get(hook->exception, "frames");
+    stack_describe(text, frames, most_frames);
+    if (!frames && has_text(sample->process))
         text_printf(text, "\n  %.300s", sample->process);
     bool waits = rank_is_leaving(rank) || stack_in_data_loader(hook->stack);
     if (hook->awaits && waits && !sample->silent) {
@@ -50,16 +48,6 @@ void places_add_stacks(struct text *text, const struct rank *rank, size_t most_f
         places_add_exception(text, hook->handling, 2, 200);
         stack_describe(text, json_object_get(hook->handling, "frames"), most_frames);
     }
-}
-
-/* What the rank waits in, or NULL if it is elsewhere or that is not known. */
-static const char *waits_in(const struct rank *rank)
-{
-    if (rank->queued.ahead)
-        return text_or(rank->call, "a collective that it launched earlier");
-    if (rank->queued.behind && !rank->in_call)
-        return NULL;
-    return rank->call;
 }
 
 /* NULL if there is nothing to say but that it waits in the collective. */
@@ -78,10 +66,10 @@ static const char *state_in_words(const struct rank *rank, const char *collectiv
         return "stopped in a debugger";
     if (rank->load.reads_keyboard)
         return "waiting for the keyboard";
-    if (!hook->beating && rank->sample.outside_stack)
-        return "not in a process group";
     if (!hook->beating)
-        return "no stack: it has not imported torch, or runs without the hook";
+        return rank->sample.outside_stack
+                   ? "not in a process group"
+                   : "no stack: it has not imported torch, or runs without the hook";
     if (!hook->stack)
         return "no stack";
     if (stack_in_data_loader(hook->stack))
@@ -94,15 +82,21 @@ static const char *state_in_words(const struct rank *rank, const char *collectiv
         return "waiting for its GPU";
     if (rank_spins(rank))
         return "waiting for its GPU, or busy in one native call";
-    if (rank->queued.behind)
-        return "has not launched the others' collective";
-    return "not in a collective";
+    return rank->queued.behind ? "has not launched the others' collective" : "not in a collective";
+}
+
+static struct label show_steps(const struct rank *rank)
+{
+    return make_label("%jd step%s", (intmax_t)rank->hook.work.steps,
+                      plural((size_t)rank->hook.work.steps));
 }
 
 static void describe_place(struct text *text, const struct rank *rank)
 {
     const json_t *exception = rank->hook.exception;
-    const char *collective = waits_in(rank);
+    const char *collective = rank->queued.behind && !rank->in_call ? NULL : rank->call;
+    if (rank->queued.ahead)
+        collective = text_or(rank->call, "a collective that it launched earlier");
     bool is_confirmed = rank->nccl_error || exception || !rank->alive;
     bool timed_out = rank->aborted_by == SECONDARY_TIMEOUT && is_confirmed;
     const char *state = state_in_words(rank, collective);
@@ -120,6 +114,8 @@ static void describe_place(struct text *text, const struct rank *rank)
     } else {
         text_printf(text, "waiting in %.80s", collective);
     }
+    if (rank->hook.work.steps > 0)
+        text_printf(text, ", after %s", show_steps(rank).text);
     bool has_error = rank->hook.crash || exception || rank->aborted_by;
     if (rank->alive || has_error)
         places_add_stacks(text, rank, 4);
@@ -145,6 +141,45 @@ void places_describe(struct text *text, const struct evidence *all, const struct
                     all->count, world_size);
 }
 
+bool places_add_uneven_steps(struct text *text, const struct evidence *all, bool calls_differ)
+{
+    const struct rank *first = NULL; /* to stop training, with no error */
+    FOR_RANKS (rank, *all) {
+        const struct rank_hook *hook = &rank->hook;
+        bool has_stopped =
+            rank_has_left(rank) || rank_is_leaving(rank) || (calls_differ && rank->in_call);
+        bool has_error = rank_has_failed(rank) || hook->exception || hook->handling;
+        if (has_stopped && !has_error && (!first || hook->work.steps < first->hook.work.steps))
+            first = rank;
+    }
+    if (!first || first->hook.work.steps <= 0)
+        return false;
+    FOR_RANKS (rank, *all) {
+        /* On gloo a rank waits in its next backward pass. On NCCL it has made that step too. */
+        int64_t more = MAX(0, rank->hook.work.steps) - first->hook.work.steps;
+        bool in_next_pass = more == 0 && rank->call && !rank->in_call;
+        bool is_past_it = more > 0 && (rank->at_end.ahead || rank_may_wait_for_gpu(rank));
+        if (!in_next_pass && !is_past_it)
+            continue;
+        /* A barrier may also be inside the loop. */
+        bool may_be_inside = first->in_call && !rank_has_left(first);
+        struct label went = make_label("went to %s", or_empty(first->call));
+        text_printf(text, "\nrank %d %s after %s, and rank %d wants another", first->number,
+                    may_be_inside ? went.text : "left the loop", show_steps(first).text,
+                    rank->number);
+        return true;
+    }
+    return false;
+}
+
+/* In other kinds of collective, the ranks may pass different sizes. */
+static bool needs_same_tensors(const json_t *call)
+{
+    return is_one_of(field_text(call, "kind"), "all_reduce broadcast reduce _all_gather_base "
+                                               "all_gather_single _reduce_scatter_base "
+                                               "reduce_scatter_single");
+}
+
 static bool differ_in(const json_t *a, const json_t *b, const char *key)
 {
     const json_t *value = json_object_get(a, key);
@@ -156,74 +191,52 @@ static const char *difference(const json_t *a, const json_t *b)
 {
     if (differ_in(a, b, "kind"))
         return "called different collectives";
-    /* In other kinds, ranks may pass different sizes. */
-    if (!is_one_of(field_text(a, "kind"), "all_reduce broadcast reduce _all_gather_base "
-                                          "all_gather_single _reduce_scatter_base "
-                                          "reduce_scatter_single"))
+    if (!needs_same_tensors(a))
         return NULL;
     if (differ_in(a, b, "dtype"))
         return "passed different dtypes";
-    if (differ_in(a, b, "elements"))
-        return "passed different sizes";
-    return NULL;
+    return differ_in(a, b, "elements") ? "passed different sizes" : NULL;
 }
 
-static json_t *collectives_of(const struct rank *rank)
-{
-    return json_object_get(rank->recorded, "collectives");
-}
-
-/* The key of the earliest collective whose calls differ, or NULL. */
-static const char *find_mismatch(const struct evidence *all, const char **how)
+const struct rank *places_add_advice(struct text *text, const struct evidence *all,
+                                     const char *otherwise)
 {
     json_auto_t *seen = json_object();
-    const char *found = NULL;
+    const char *found = NULL; /* the key of the earliest collective whose calls differ */
+    const char *how = NULL;
     json_int_t earliest = LLONG_MAX;
     FOR_RANKS (rank, *all) {
         const char *key;
         json_t *call;
-        json_object_foreach (collectives_of(rank), key, call) {
+        json_object_foreach (json_object_get(rank->recorded, "collectives"), key, call) {
             const json_t *other = json_object_get(seen, key);
             if (!other) {
                 json_object_set(seen, key, call);
             } else if (difference(call, other) && field_int(call, "number") < earliest) {
                 found = key;
                 earliest = field_int(other, "number");
-                *how = difference(call, other);
+                how = difference(call, other);
             }
         }
     }
-    return found;
-}
-
-bool places_add_mismatch(struct text *text, const struct evidence *all, const struct rank **odd)
-{
-    const char *how = NULL;
-    const char *key = find_mismatch(all, &how);
-    if (!key)
-        return false;
-    json_auto_t *groups = json_object();
-    const json_t *forms[MOST_FORMS] = {0}; /* the first call of each form stands for the rest */
-    FOR_RANKS (rank, *all) {
-        const json_t *call = json_object_get(collectives_of(rank), key);
-        size_t i = 0;
-        while (i < MOST_FORMS && forms[i] && difference(forms[i], call))
-            i++;
-        if (!call || i == MOST_FORMS)
-            continue;
-        if (!forms[i])
-            forms[i] = call;
-        AUTO_TEXT struct text form = {0};
-        const char *sizes = field_text(forms[i], "sizes");
-        text_printf(&form, "%.40s", field_text(call, "kind"));
-        if (*sizes)
-            text_printf(&form, " of %.100s %.20s", sizes, field_text(forms[i], "dtype"));
-        groups_add(groups, text_get(&form), all, rank);
+    if (!found) {
+        text_printf(text, "%s", otherwise);
+        return NULL;
     }
-    *odd = groups_odd_one(groups, all);
+    json_auto_t *groups = json_object();
+    FOR_RANKS (rank, *all) {
+        const json_t *call = json_object_get(json_object_get(rank->recorded, "collectives"), found);
+        AUTO_TEXT struct text form = {0};
+        text_printf(&form, "%.40s", field_text(call, "kind"));
+        if (needs_same_tensors(call) && *field_text(call, "sizes"))
+            text_printf(&form, " of %.100s %.20s", field_text(call, "sizes"),
+                        field_text(call, "dtype"));
+        if (call)
+            groups_add(groups, form.data, all, rank);
+    }
     text_printf(text, "\ncause: the ranks %s, as PyTorch's flight recorder shows", how);
     groups_describe(text, "\n  ", groups, all, MOST_FORMS, NULL);
     text_printf(text, "\nnext: make every rank call the same collectives in the same order, with "
                       "the same shapes and dtypes");
-    return true;
+    return groups_odd_one(groups, all);
 }

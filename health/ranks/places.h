@@ -13,11 +13,15 @@
  * groups there are. */
 void places_describe(struct text *text, const struct evidence *all, const struct rank *named);
 /* Adds the rank's stack, and that of the thread or the worker that it waits for. */
-void places_add_stacks(struct text *text, const struct rank *rank, size_t most_frames);
+void places_add_stacks(struct text *text, const struct rank *rank, int most_frames);
 /* Adds "TYPE: TEXT", cut to that many lines and columns. */
 void places_add_exception(struct text *text, const json_t *exception, int lines, int width);
 void places_add_lines(struct text *text, const char *raw, int lines, int width);
+/* Adds a line, and returns true, if a rank has stopped training while one waits in its next step.
+ * `calls_differ`: the ranks are known to wait in different collectives. */
+bool places_add_uneven_steps(struct text *text, const struct evidence *all, bool calls_differ);
 /* If the flight recorders show a collective that the ranks called in different ways, adds a
- * "cause:" and a "next:" line and returns true. `odd` then gets the one rank that differs from two
- * or more that agree, or NULL. */
-bool places_add_mismatch(struct text *text, const struct evidence *all, const struct rank **odd);
+ * "cause:" and a "next:" line, and else `otherwise`. Returns the one rank whose call differs from
+ * those of two or more that agree, or NULL. */
+const struct rank *places_add_advice(struct text *text, const struct evidence *all,
+                                     const char *otherwise);

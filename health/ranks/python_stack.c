@@ -4,8 +4,9 @@
 #include "base/channel.h"
 #include "base/secret.h"
 
-#define MOST_FILES 8   /* that are read for the source lines of one stack */
-#define MOST_FRAMES 60 /* that are taken from py-spy */
+#define MOST_FILES 8     /* that are read for the source lines of one stack */
+#define MOST_FRAMES 60   /* that are taken from py-spy */
+#define TRAINER_FRAMES 2 /* that are shown */
 
 static const json_t *innermost(const json_t *frames)
 {
@@ -17,9 +18,15 @@ static bool is_in(const json_t *frame, const char *files)
     return contains_any(field_text(frame, "file"), files);
 }
 
-static bool is_function(const json_t *frame, const char *name)
+/* The outermost function in that file that is one of `names`, or NULL. */
+static const char *find_function(const json_t *frames, const char *file, const char *names)
 {
-    return same_text(field_text(frame, "function"), name);
+    size_t i;
+    const json_t *frame;
+    json_array_foreach (frames, i, frame)
+        if (is_in(frame, file) && is_one_of(field_text(frame, "function"), names))
+            return field_text(frame, "function");
+    return NULL;
 }
 
 static bool is_library(const json_t *frame)
@@ -34,11 +41,9 @@ const char *stack_collective(const json_t *frames)
     bool calls_wait = strstr(field_text(last, "code"), ".wait()");
     if (is_in(last, "/torch/distributed/")) {
         /* The function that the script called says more than the helper that blocks. */
-        size_t i;
-        const json_t *frame;
-        json_array_foreach (frames, i, frame)
-            if (is_in(frame, "/torch/distributed/distributed_c10d.py"))
-                return field_text(frame, "function");
+        const char *called = find_function(frames, "/torch/distributed/distributed_c10d.py", "*");
+        if (called)
+            return called;
         /* Not all of the package waits for peers: it also writes checkpoints. */
         if (calls_wait || is_in(last, "/rendezvous.py|collectives|/fsdp/"))
             return field_text(last, "function");
@@ -60,7 +65,7 @@ bool stack_in_barrier(const json_t *frames)
 
 bool stack_in_synchronize(const json_t *frames)
 {
-    return is_in(innermost(frames), "/torch/") && is_function(innermost(frames), "synchronize");
+    return find_function(frames, "/torch/", "synchronize");
 }
 
 bool stack_at_sleep(const json_t *frames)
@@ -70,12 +75,7 @@ bool stack_at_sleep(const json_t *frames)
 
 bool stack_in_data_loader(const json_t *frames)
 {
-    size_t i;
-    const json_t *frame;
-    json_array_foreach (frames, i, frame)
-        if (is_in(frame, "/torch/utils/data/dataloader.py") && is_function(frame, "_get_data"))
-            return true;
-    return false;
+    return find_function(frames, "/torch/utils/data/dataloader.py", "_get_data");
 }
 
 bool stack_in_debugger(const json_t *frames)
@@ -101,21 +101,32 @@ static void add_frame(struct text *text, const json_t *frame)
                 field_int(frame, "line"), field_text(frame, "function"), *code ? ": " : "", code);
 }
 
-void stack_describe(struct text *text, const json_t *frames, size_t most)
+void stack_describe(struct text *text, const json_t *frames, int most)
 {
     size_t count = json_array_size(frames);
     while (count && is_in(json_array_get(frames, count - 1), "/gpulaunch-hook/"))
         count--;
-    size_t own = 0;
-    for (size_t i = 0; i < count; i++)
-        own += !is_library(json_array_get(frames, i));
     /* With none of the user's frames, the whole program is an installed package. */
-    for (size_t i = 0, left = own ? own : count; i < count; i++) {
-        const json_t *frame = json_array_get(frames, i);
-        bool counted = !own || !is_library(frame);
-        if ((counted && left-- <= most) || i + 1 == count)
-            add_frame(text, frame);
+    bool has_own = false;
+    for (size_t i = 0; i < count; i++)
+        has_own |= !is_library(json_array_get(frames, i));
+    json_auto_t *shown = json_array();
+    int trainers = TRAINER_FRAMES;
+    for (size_t i = count; i-- > 0;) {
+        json_t *frame = json_array_get(frames, i);
+        bool is_shown = false;
+        if (!is_library(frame) ||
+            (!has_own && is_in(frame, "-packages/") && !is_in(frame, "/torch/")))
+            is_shown = most-- > 0;
+        /* The loops of Hugging Face, Lightning and MMEngine tell training from evaluation. */
+        if (is_library(frame) && is_in(frame, "trainer.py|/loops"))
+            is_shown |= trainers-- > 0;
+        /* The inside of a collective adds nothing to the line that has called it. */
+        if (is_shown || (i + 1 == count && !(has_own && stack_collective(frames))))
+            json_array_insert(shown, 0, frame);
     }
+    for (size_t i = 0; i < json_array_size(shown); i++)
+        add_frame(text, json_array_get(shown, i));
 }
 
 void stack_add_code(json_t *frames)

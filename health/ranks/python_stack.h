@@ -13,9 +13,9 @@ bool stack_in_synchronize(const json_t *frames);
 bool stack_at_sleep(const json_t *frames);
 bool stack_in_data_loader(const json_t *frames);
 bool stack_in_debugger(const json_t *frames);
-/* Adds a line for each of the user's innermost `most` frames, and one for the library that they
- * called into. */
-void stack_describe(struct text *text, const json_t *frames, size_t most);
+/* Adds a line for each of the user's innermost `most` frames. Of the libraries' frames it adds only
+ * those that say where a trainer's loop is, and the innermost. */
+void stack_describe(struct text *text, const json_t *frames, int most);
 /* Fills in the "code" of the user's frames, from their files. */
 void stack_add_code(json_t *frames);
 /* From what faulthandler prints: {"signal", "stack", "in_main", "in_python"}. The last two say

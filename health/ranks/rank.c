@@ -1,11 +1,11 @@
 #include "health/ranks/rank.h"
 
-#define LONGEST_TEXT 1000
+#define LONGEST_TEXT 5000 /* in bytes; the hook sends about 1,000 characters at most */
 
 /* clang-format off */
 #define ROW(key, member) {FIELD_AT(key, rank, member), .type = _Generic(((struct rank *)0)->member, \
-    bool: FIELD_BOOL, int: FIELD_INT, enum secondary_error: FIELD_INT, double: FIELD_DOUBLE, \
-    char *: FIELD_STRING, json_t *: FIELD_KEPT_JSON)}
+    bool: FIELD_BOOL, int: FIELD_INT, unsigned: FIELD_INT, int64_t: FIELD_INT64, \
+    double: FIELD_DOUBLE, char *: FIELD_STRING, json_t *: FIELD_KEPT_JSON)}
 /* clang-format on */
 #define OWN(member) ROW(#member, member)
 #define HOOK(member) ROW(#member, hook.member)
@@ -15,6 +15,7 @@ const struct field rank_moment_fields[] = {HOOK(beating),
                                            HOOK(stack),
                                            HOOK(handling),
                                            HOOK(runs_python),
+                                           ROW("steps", hook.work.steps),
                                            ROW("silent", sample.silent),
                                            ROW("busy", load.busy),
                                            ROW("idle", load.idle),
@@ -38,6 +39,7 @@ static const struct field fields[] = {FIELDS_OF(rank_moment_fields),
                                       ROW("joined_as", hook.group.rank),
                                       ROW("world_size", hook.group.world_size),
                                       ROW("port", hook.group.port),
+                                      HOOK(phase),
                                       HOOK(forming),
                                       HOOK(last_counters),
                                       HOOK(launched_at),
@@ -82,16 +84,6 @@ void rank_init(struct rank *rank, int number)
                       .hook = {.group = {-1, -1, -1, false}, .collectives = -1, .exit_code = -1}};
 }
 
-void rank_free(struct rank *rank)
-{
-    fields_free(rank, fields);
-    json_decref(rank->hook.threads);
-    json_decref(rank->hook.place);
-    free(rank->hook.failure);
-    free(rank->hook.visible);
-    free(rank->hook.local_rank_option);
-}
-
 /* A time of 0 means never. */
 static void shift_time(double *time, double shift)
 {
@@ -110,18 +102,13 @@ json_t *rank_to_json(struct rank rank, double job_shift, double shift)
     shift_time(&rank.remembered_at, job_shift);
     if (!rank_has_died(&rank) || !has_text(rank.output))
         rank.output = NULL;
-    json_t *record = fields_write(&rank, fields);
-    fields_add(record, json_pack("{sb sb}", "leaving", rank_is_leaving(&rank), "exiting",
-                                 rank.hook.phase == RANK_EXITING));
-    return record;
+    return fields_write(&rank, fields);
 }
 
 struct rank rank_from_json(const json_t *record)
 {
     struct rank rank = {0};
     fields_read(&rank, fields, record);
-    if (field_bool(record, "leaving"))
-        rank.hook.phase = field_bool(record, "exiting") ? RANK_EXITING : RANK_LEAVING;
     /* The record comes from another node, and reports use these two as numbers and indices. */
     if (rank.number < 0 || rank.number == INT_MAX)
         rank.number = 0;
@@ -139,26 +126,35 @@ void rank_keep(json_t **kept, json_t *value)
     *kept = value;
 }
 
-/* These three do nothing if the message lacks the key. */
-static void take_json(json_t **kept, const json_t *message, const char *key)
-{
-    json_t *value = json_object_get(message, key);
-    if (value)
-        rank_keep(kept, json_is_false(value) ? NULL : value);
-}
+/* The hook's messages carry these as they are. Each stays until a message has another value. */
+static const struct field noted_fields[] = {HOOK(threads),
+                                            HOOK(awaits),
+                                            HOOK(awaited_stack),
+                                            HOOK(failure),
+                                            HOOK(handling),
+                                            HOOK(propagating),
+                                            HOOK(crash),
+                                            HOOK(usage_error),
+                                            HOOK(local_rank_option),
+                                            HOOK(async_barrier),
+                                            HOOK(debugging),
+                                            HOOK(visible),
+                                            {0}};
 
-static void take_text(char **kept, const json_t *message, const char *key)
+static void note_fields(struct rank *rank, const json_t *message)
 {
-    if (json_object_get(message, key)) {
-        free(*kept);
-        *kept = xstrndup(field_text(message, key), LONGEST_TEXT);
+    for (const struct field *field = noted_fields; field->name; field++) {
+        const json_t *value = json_object_get(message, field->name);
+        if (value && json_string_length(value) <= LONGEST_TEXT)
+            fields_read(rank, (struct field[]){*field, {0}}, json_is_false(value) ? NULL : message);
     }
 }
 
-static void take_bool(bool *kept, const json_t *message, const char *key)
+void rank_free(struct rank *rank)
 {
-    if (json_object_get(message, key))
-        *kept = field_bool(message, key);
+    fields_free(rank, fields);
+    fields_free(rank, noted_fields);
+    json_decref(rank->hook.place);
 }
 
 void rank_set_awaited(struct rank *rank, const char *name, json_t *stack)
@@ -196,9 +192,6 @@ static void note_stack(struct rank_hook *hook, const json_t *message, double now
         hook->answered = true;
         hook->answered_at = now;
     }
-    take_json(&hook->threads, message, "threads");
-    take_text(&hook->awaits, message, "awaits");
-    take_json(&hook->awaited_stack, message, "awaited_stack");
 }
 
 /* `before` is its work as of the last message. */
@@ -236,7 +229,6 @@ static void note_beat(struct rank *rank, const json_t *message, struct work befo
     if (!json_equal(forming, hook->forming))
         hook->forming_since = now;
     rank_keep(&hook->forming, forming);
-    take_text(&hook->failure, message, "failure");
     note_stack(hook, message, now);
 }
 
@@ -280,15 +272,11 @@ static void note_end(struct rank_hook *hook, const json_t *message)
         rank_keep(&hook->exception, exception);
         hook->provisional = field_bool(message, "provisional");
     }
-    take_json(&hook->handling, message, "handling");
-    take_bool(&hook->propagating, message, "propagating");
-    take_json(&hook->crash, message, "crash");
-    take_text(&hook->usage_error, message, "usage_error");
-    take_text(&hook->local_rank_option, message, "local_rank_option");
     if (field_int(message, "last_exit") > 0)
         hook->last_exit = (int)(field_int(message, "last_exit") & 255);
-    if (json_object_size(json_object_get(message, "counters")))
-        take_json(&hook->last_counters, message, "counters");
+    json_t *counters = json_object_get(message, "counters");
+    if (json_object_size(counters))
+        rank_keep(&hook->last_counters, counters);
     bool has_left = field_bool(message, "left");
     if (hook->left_at == 0 && (has_left || field_bool(message, "exiting")))
         hook->left_at = when;
@@ -345,6 +333,7 @@ bool rank_note(struct rank *rank, const json_t *message, pid_t sender, double no
         rank_forget_end(rank);
         note_group(rank, group, now);
     }
+    note_fields(rank, message);
     struct work before = hook->work;
     work_read(&hook->work, message, sender);
     if (json_object_get(message, "beat"))
@@ -357,11 +346,8 @@ bool rank_note(struct rank *rank, const json_t *message, pid_t sender, double no
     hook->has_prompted |= prompt != NULL;
     hook->has_keyboard |= field_bool(prompt, "keyboard");
     hook->has_debugger |= field_bool(message, "debugger");
-    take_bool(&hook->async_barrier, message, "async_barrier");
-    take_bool(&hook->debugging, message, "debugging");
     if (field_bool(message, "cuda"))
         hook->uses_torch = hook->uses_cuda = true;
-    take_text(&hook->visible, message, "visible");
     hook->longer_timeout =
         fmax(hook->longer_timeout, fmin(field_number(message, "longer_timeout"), 1e9));
     return true;
@@ -444,6 +430,11 @@ bool rank_has_failed(const struct rank *rank)
     if (rank_has_finished(rank))
         return false;
     return rank_has_died(rank) || rank_raised(rank) || rank->hook.exit_code > 0;
+}
+
+bool rank_has_left(const struct rank *rank)
+{
+    return (rank->hook.left_at > 0 || rank_has_finished(rank)) && !rank_has_failed(rank);
 }
 
 const struct rank *rank_first_failed(struct rank_list ranks)

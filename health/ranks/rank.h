@@ -36,8 +36,8 @@
  *     "cuda", "debugger": BOOL;  "visible": TEXT;  "longer_timeout": SECONDS
  * The hook's server adds "crash", from health/ranks/python_stack.h.
  *
- * To add a message, describe it here and note it in rank_note. If other nodes need it, add it to
- * the table of fields in rank.c. */
+ * To add a message, describe it here and note it in rank_note or noted_fields. If other nodes need
+ * it, add it to the table of fields in rank.c. */
 #pragma once
 
 #include "base/spawn.h"
@@ -263,6 +263,8 @@ bool rank_has_died(const struct rank *rank);
 bool rank_has_failed(const struct rank *rank);
 /* Whether it has exited with 0, without being told to stop. */
 bool rank_has_finished(const struct rank *rank);
+/* Whether it has destroyed the world group or is exiting, and has not failed. */
+bool rank_has_left(const struct rank *rank);
 /* The rank that died first, or else one that is overdue; or NULL. */
 const struct rank *rank_first_failed(struct rank_list ranks);
 /* Whether its script has ended. */

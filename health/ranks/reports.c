@@ -92,14 +92,6 @@ static bool is_member(const json_t *group, int rank)
     return !json_is_array(runs);
 }
 
-static bool has_number(const json_t *numbers, int number)
-{
-    for (size_t i = 0; i < json_array_size(numbers); i++)
-        if (json_integer_value(json_array_get(numbers, i)) == number)
-            return true;
-    return false;
-}
-
 static json_t *describe_late(const struct reports *reports, const struct numbers *waiting,
                              struct rank_list late, const char *name, int call)
 {
@@ -146,8 +138,9 @@ static json_t *report_late_ranks(const struct reports *reports)
             call = own;
         }
     }
-    const json_t *absent = reports->nodes->store_absent;
-    bool store_knows = call == 1 && after == 0 && json_array_size(absent);
+    AUTO_NUMBERS struct numbers absent = {0};
+    fields_read(&absent, number_fields, reports->nodes->store_absent);
+    bool store_knows = call == 1 && after == 0 && absent.count;
     if (!group && !store_knows)
         return json_object();
 
@@ -155,7 +148,7 @@ static json_t *report_late_ranks(const struct reports *reports)
     AUTO_FREE struct rank *copies = xcalloc(all->count, sizeof *copies);
     struct rank_list late = {copies, copies};
     FOR_RANKS (rank, *all) {
-        bool waits = store_knows && !has_number(absent, rank->number);
+        bool waits = store_knows && !numbers_has(&absent, rank->number);
         bool is_late = store_knows;
         if (group && rank->hook.works) {
             waits = rank_forming_call(rank) == call;
@@ -178,68 +171,30 @@ static json_t *report_late_ranks(const struct reports *reports)
 
 /* The report on a hang. */
 
-static void add_hang_summary(struct text *text, const struct reports *reports, struct hang hang)
-{
-    AUTO_TEXT struct text name = {0};
-    if (hang.who)
-        text_printf(&name, "%s", hang.who->name);
-    if (hang.who && reports->node_count > 1)
-        text_printf(&name, " on %s", hang.who->host);
-    const char *who = text_get(&name);
-    if (hang.kind == HANG_AT_EXIT && hang.who)
-        text_printf(text, "; %s does not exit", who);
-    else if (hang.kind == HANG_AT_EXIT)
-        text_printf(text, "; the ranks do not exit");
-    else if (hang.kind == HANG_ALONE)
-        text_printf(text, "; %s waits in a collective, but the other ranks have finished", who);
-    else if (hang.kind == HANG_DIFFERENT && hang.who)
-        text_printf(text, "; %s waits in another collective than the other ranks", who);
-    else if (hang.kind == HANG_DIFFERENT)
-        text_printf(text, "; the ranks wait in different collectives");
-    else if (hang.kind == HANG_SAME && hang.unfinished)
-        text_printf(text, "; all ranks launched the same collective, and it did not finish");
-    else if (hang.kind == HANG_SAME)
-        text_printf(text, "; all ranks launched the same collective; it did not finish, unless "
-                          "they are only computing");
-    else if (hang.who && reports->all.count > 1)
-        text_printf(text, "; the other ranks are waiting for %s", who);
-}
+static const char *const hang_summaries[] = {
+    [HANG_UNKNOWN] = "[several-ranks] the other ranks are waiting for {who}",
+    [HANG_AWAITED] = "[several-ranks] the other ranks are waiting for {who}",
+    [HANG_DIFFERENT] = "{who} waits in another collective than the other ranks; "
+                       "[!who] the ranks wait in different collectives",
+    [HANG_SAME] = "[unfinished] all ranks launched the same collective, and it did not finish; "
+                  "[!unfinished] all ranks launched the same collective; "
+                  "[!unfinished] it did not finish, unless they are only computing",
+    [HANG_ALONE] = "{who} waits in a collective, but the other ranks have finished",
+    [HANG_AT_EXIT] = "{who} does not exit; [!who] the ranks do not exit"};
 
-/* Adds the next step for a collective that all ranks launched, and returns whether that is the
- * case. The flight recorders must have shown no mismatch. */
-static bool add_hang_advice(struct text *text, const struct reports *reports, struct hang hang)
-{
-    static const struct advice_rule rules[] = {
-        {"first-collective may-use-p2p", "",
-         "it is their first, so GPU-to-GPU transfers may be broken (ACS, IOMMU); try "
-         "NCCL_P2P_DISABLE=1"},
-        {"all-recorded", "PyTorch's flight recorder shows no difference between the ranks' calls",
-         "[on-gpus] run gpulaunch check; [several-nodes] check the network"},
-        {"on-gpus !unfinished", "",
-         "a GPU or one of its kernels may hang, so run gpulaunch check; if the job ends at a "
-         "timeout, its report compares the ranks' calls"},
-        {"", "",
-         "check that all ranks pass the same shapes and dtypes; [on-gpus] if they do, run "
-         "gpulaunch check; [!on-gpus several-nodes] if they do, check the network"}};
-    const struct evidence *all = &reports->all;
-    if (hang.kind != HANG_SAME || !(hang.all_blocked || hang.unfinished))
-        return false;
-    bool all_recorded = true;
-    FOR_RANKS (rank, *all)
-        all_recorded &= json_object_size(json_object_get(rank->recorded, "collectives")) > 0;
-    json_int_t launched = rank_queued(all->first);
-    AUTO_STRV struct strv facts = {0};
-    fact_set_if(&facts, "all-recorded", all_recorded);
-    fact_set_if(&facts, "unfinished", hang.unfinished);
-    fact_set_if(&facts, "on-gpus", launched >= 0);
-    fact_set_if(&facts, "first-collective", launched == 0 || launched == 1);
-    fact_set_if(&facts, "several-nodes", reports->node_count > 1);
-    fact_set_if(&facts, "may-use-p2p",
-                all->count > reports->node_count && !reports->nodes->p2p_is_no_cause);
-    AUTO_ADVICE struct advice advice = advice_choose(rules, &facts);
-    advice_add_lines(text, &advice);
-    return true;
-}
+/* For a collective that all ranks launched, if the flight recorders show no mismatch. */
+static const struct advice_rule same_collective_rules[] = {
+    {"first-collective may-use-p2p", "",
+     "it is their first, so GPU-to-GPU transfers may be broken (ACS, IOMMU); try "
+     "NCCL_P2P_DISABLE=1"},
+    {"all-recorded", "PyTorch's flight recorder shows no difference between the ranks' calls",
+     "[on-gpus] run gpulaunch check; [several-nodes] check the network"},
+    {"on-gpus !unfinished", "",
+     "a GPU or one of its kernels may hang, so run gpulaunch check; if the job ends at a "
+     "timeout, its report compares the ranks' calls"},
+    {"", "",
+     "check that all ranks pass the same shapes and dtypes; [on-gpus] if they do, run "
+     "gpulaunch check; [!on-gpus several-nodes] if they do, check the network"}};
 
 /* Adds the kind of hang, the ranks' places, and what the flight recorders show or else advice. That
  * is `fallback` unless all ranks launched the same collective. Returns the rank to name, or NULL.
@@ -247,11 +202,35 @@ static bool add_hang_advice(struct text *text, const struct reports *reports, st
 static const struct rank *describe_hang(struct text *text, const struct reports *reports,
                                         struct hang hang, const char *fallback)
 {
-    const struct rank *odd = NULL;
-    add_hang_summary(text, reports, hang);
-    places_describe(text, &reports->all, hang.who);
-    if (!places_add_mismatch(text, &reports->all, &odd) && !add_hang_advice(text, reports, hang))
-        text_printf(text, "%s", fallback);
+    const struct evidence *all = &reports->all;
+    bool all_recorded = true;
+    FOR_RANKS (rank, *all)
+        all_recorded &= json_object_size(json_object_get(rank->recorded, "collectives")) > 0;
+    json_int_t launched = rank_queued(all->first);
+    AUTO_STRV struct strv facts = {0};
+    if (hang.who && reports->node_count > 1)
+        env_set(&facts, "who", "%s on %s", hang.who->name, hang.who->host);
+    else if (hang.who)
+        env_set(&facts, "who", "%s", hang.who->name);
+    fact_set_if(&facts, "all-recorded", all_recorded);
+    fact_set_if(&facts, "unfinished", hang.unfinished);
+    fact_set_if(&facts, "on-gpus", launched >= 0);
+    fact_set_if(&facts, "first-collective", launched == 0 || launched == 1);
+    fact_set_if(&facts, "several-ranks", all->count > 1);
+    fact_set_if(&facts, "several-nodes", reports->node_count > 1);
+    fact_set_if(&facts, "may-use-p2p",
+                all->count > reports->node_count && !reports->nodes->p2p_is_no_cause);
+    AUTO_FREE char *summary = advice_fill(hang_summaries[hang.kind], &facts);
+    if (*summary)
+        text_printf(text, "; %s", summary);
+    if (places_add_uneven_steps(text, all, hang.kind == HANG_DIFFERENT))
+        fallback = SAME_CALLS;
+    places_describe(text, all, hang.who);
+    AUTO_ADVICE struct advice advice = advice_choose(same_collective_rules, &facts);
+    AUTO_TEXT struct text lines = {0};
+    if (hang.kind == HANG_SAME && (hang.all_blocked || hang.unfinished))
+        advice_add_lines(&lines, &advice);
+    const struct rank *odd = places_add_advice(text, all, lines.length ? lines.data : fallback);
     return hang.who ? hang.who : odd;
 }
 
@@ -316,10 +295,8 @@ static void add_how_it_ended(struct text *text, const struct rank *rank)
     AUTO_FREE char *how = status_describe(rank->process.status);
     if (rank->status_unknown)
         text_printf(text, "ended without an error message, as it does when it is killed");
-    else if (rank->process.running)
-        text_printf(text, "could not be killed");
     else
-        text_printf(text, "%s", how);
+        text_printf(text, "%s", rank->process.running ? "could not be killed" : how);
 }
 
 /* The code with which the rank ended, or would have if it had not been stopped. */
@@ -411,51 +388,12 @@ static void describe_failure(struct story *story, const struct rank *rank)
     }
 }
 
-/* The next two blame no rank for its own failure, though the flight recorders may single one out.
- * They return that rank, or NULL. */
-static const struct rank *describe_timeout(struct story *story, const struct reports *reports,
-                                           struct root_cause root)
-{
-    const struct rank *who = root.who;
-    story->exception = rank_exception(who);
-    text_printf(&story->text, story->exception ? "timed out waiting for other ranks"
-                                               : "was aborted by NCCL's watchdog at its timeout");
-    const char *advice = who->advice;
-    if (root.hang.kind == HANG_DIFFERENT)
-        advice = SAME_ORDER;
-    else if (who->aborted_by)
-        advice = advise_more_time(who);
-    return describe_hang(&story->text, reports, root.hang, advice);
-}
-
-static const struct rank *describe_unexplained(struct story *story, const struct evidence *all,
-                                               const struct rank *who)
-{
-    text_printf(&story->text, "had the first error, which may not be its own fault: ");
-    describe_failure(story, who);
-    story->summary_at = 0;
-    const char *advice = who->advice;
-    if (who->aborted_by && !who->output)
-        advice = "\ncause: NCCL had reported an error, as it does for a lost connection\n"
-                 "next: look above for NCCL's own message";
-    const struct rank *odd = NULL;
-    if (!places_add_mismatch(&story->text, all, &odd))
-        text_printf(&story->text, "%s", advice);
-    return odd;
-}
-
-static void describe_awaited(struct story *story, const struct evidence *all,
-                             struct root_cause root)
+/* Returns the advice. */
+static const char *describe_awaited(struct story *story, const struct evidence *all,
+                                    struct root_cause root)
 {
     struct text *text = &story->text;
     const struct rank *who = root.who;
-    if (who->hook.handling) {
-        text_printf(text, "failed first: it ");
-        add_error(story, who->hook.handling);
-        add_never_printed(text, who);
-        text_printf(text, "%s", who->advice);
-        return;
-    }
     const char *advice = advise_more_time(who);
     if (root.hang.kind == HANG_DIFFERENT) {
         text_printf(text, "waited in another collective than the other ranks, until a timeout");
@@ -468,73 +406,77 @@ static void describe_awaited(struct story *story, const struct evidence *all,
             text_printf(text, "; it was waiting for a DataLoader worker");
     }
     places_add_stacks(text, who, 6);
-    const struct rank *odd;
-    if (!places_add_mismatch(text, all, &odd) && !who->sample.suspended)
-        text_printf(text, "%s", advice);
+    places_add_uneven_steps(text, all, root.hang.kind == HANG_DIFFERENT);
+    return who->sample.suspended ? "" : advice;
 }
 
-/* `failed` gives the exit code. It is another rank if the root cause has no error of its own.
- * Returns the rank at fault, or NULL. */
-static const struct rank *describe_root_cause(struct cause *cause, const struct reports *reports,
-                                              struct root_cause root, const struct rank *failed)
+/* Returns the rank at fault, or NULL. The last two kinds blame no rank for its own failure, though
+ * the flight recorders may single one out. */
+static const struct rank *tell(struct story *story, const struct reports *reports,
+                               struct root_cause root)
 {
     const struct evidence *all = &reports->all;
     const struct rank *who = root.who;
-    const struct rank *at_fault = who;
-    int exit_code = own_exit_code(failed);
-    struct story story = {.kind = CAUSE_HANG};
-    struct text *text = &story.text;
+    const char *advice = who->advice;
+    struct text *text = &story->text;
     text_printf(text, "%s on %s ", who->name, who->host);
     switch (root.kind) {
     case RANK_FAILED:
         if (all_raised_the_same(all)) {
             text_free(text);
             text_printf(text, "all %zu ranks ", all->count);
-            add_error(&story, rank_exception(who));
+            add_error(story, rank_exception(who));
         } else {
             text_printf(text, "failed first: ");
-            describe_failure(&story, who);
+            describe_failure(story, who);
         }
-        text_printf(text, "%s", who->advice);
         break;
     case RANK_LEFT:
-        text_printf(text, "%s while the others still needed it" SAME_CALLS,
+        text_printf(text, "%s while the others still needed it",
                     who->stopped ? "left the process group" : "exited with code 0");
-        story.kind = CAUSE_EXIT;
+        places_add_uneven_steps(text, all, false);
+        advice = SAME_CALLS;
+        story->kind = CAUSE_EXIT;
         break;
     case RANK_WENT_ON: {
         const json_t *frames = json_object_get(who->hook.exception, "frames");
         text_printf(text, "called a collective after the other ranks had finished");
         stack_describe(text, frames ? frames : who->hook.stack, 6);
-        text_printf(text, SAME_CALLS "; if they do, see whether the others caught an error");
+        places_add_uneven_steps(text, all, false);
+        advice = SAME_CALLS "; if they do, see whether the others caught an error";
         if (!root.hang.kind)
-            story.kind = CAUSE_EXIT;
+            story->kind = CAUSE_EXIT;
         break;
     }
     case RANK_AWAITED:
-        describe_awaited(&story, all, root);
-        exit_code = 1;
+        if (!who->hook.handling) {
+            places_add_advice(text, all, describe_awaited(story, all, root));
+            return who;
+        }
+        text_printf(text, "failed first: it ");
+        add_error(story, who->hook.handling);
+        add_never_printed(text, who);
         break;
     case RANK_TIMED_OUT:
-        at_fault = describe_timeout(&story, reports, root);
-        break;
+        story->exception = rank_exception(who);
+        text_printf(text, story->exception ? "timed out waiting for other ranks"
+                                           : "was aborted by NCCL's watchdog at its timeout");
+        if (root.hang.kind == HANG_DIFFERENT)
+            advice = SAME_ORDER;
+        else if (who->aborted_by)
+            advice = advise_more_time(who);
+        return describe_hang(text, reports, root.hang, advice);
     case RANK_UNEXPLAINED:
-        at_fault = describe_unexplained(&story, all, who);
-        exit_code = own_exit_code(who);
-        break;
+        text_printf(text, "had the first error, which may not be its own fault: ");
+        describe_failure(story, who);
+        story->summary_at = 0;
+        if (who->aborted_by && !who->output)
+            advice = "\ncause: NCCL had reported an error, as it does for a lost connection\n"
+                     "next: look above for NCCL's own message";
+        return places_add_advice(text, all, advice);
     }
-    if (story.kind == CAUSE_HANG)
-        exit_code = EXIT_TIMEOUT;
-    cause_set(cause, story.kind, exit_code, "%s", text->data);
-    cause->host = xstrdup(who->host);
-    if (story.summary_at)
-        cause->summary = copy_until(text->data + story.summary_at, "\n");
-    text_free(text);
-    /* "path" is a variable of the script, for advice on a full disk. It may be a secret. */
-    cause->exception = json_deep_copy(story.exception);
-    json_object_del(cause->exception, "path");
-    json_object_del(json_object_get(cause->exception, "origin"), "path");
-    return at_fault;
+    text_printf(text, "%s", advice);
+    return who;
 }
 
 /* Whether the rank's failure shows nothing but a lost connection. */
@@ -556,19 +498,6 @@ static bool may_have_needed_store(const struct rank *rank)
     return (says_nothing && is_plain_error) || rank_secondary_error(rank);
 }
 
-/* Of several nodes' reasons, the first that names a rank wins. */
-static void take_abort_reason(struct cause *cause, const struct reports *reports)
-{
-    FOR_ARRAY (node, reports->nodes, reports->node_count) {
-        const json_t *reason = node->abort_reason;
-        bool is_better = cause->rank < 0 && field_int(reason, "rank") >= 0;
-        if (reason && (!cause->kind || is_better)) {
-            cause_from_json(cause, reason);
-            set_text(&cause->host, node->host);
-        }
-    }
-}
-
 /* Returns the rank at fault, or NULL. */
 static const struct rank *find_cause(struct cause *cause, const struct reports *reports)
 {
@@ -578,7 +507,14 @@ static const struct rank *find_cause(struct cause *cause, const struct reports *
                   signal_name(node->signal).text);
         return NULL;
     }
-    take_abort_reason(cause, reports);
+    /* Of several nodes' reasons, the first that names a rank wins. */
+    FOR_ARRAY (each, reports->nodes, reports->node_count) {
+        bool is_better = cause->rank < 0 && field_int(each->abort_reason, "rank") >= 0;
+        if (each->abort_reason && (!cause->kind || is_better)) {
+            cause_from_json(cause, each->abort_reason);
+            set_text(&cause->host, each->host);
+        }
+    }
     if (cause->by_hang_timeout) {
         AUTO_TEXT struct text message = {0};
         text_printf(&message, "%s", cause->message);
@@ -602,7 +538,23 @@ static const struct rank *find_cause(struct cause *cause, const struct reports *
         cause->host = xstrdup(node->host);
         return NULL;
     }
-    return describe_root_cause(cause, reports, root, failed);
+    struct story story = {.kind = CAUSE_HANG};
+    const struct rank *at_fault = tell(&story, reports, root);
+    /* Another rank gives the exit code if the root cause has no error of its own. */
+    int exit_code = own_exit_code(root.kind == RANK_UNEXPLAINED ? root.who : failed);
+    if (root.kind == RANK_AWAITED)
+        exit_code = 1;
+    cause_set(cause, story.kind, story.kind == CAUSE_HANG ? EXIT_TIMEOUT : exit_code, "%s",
+              story.text.data);
+    cause->host = xstrdup(root.who->host);
+    if (story.summary_at)
+        cause->summary = copy_until(story.text.data + story.summary_at, "\n");
+    text_free(&story.text);
+    /* "path" is a variable of the script, for advice on a full disk. It may be a secret. */
+    cause->exception = json_deep_copy(story.exception);
+    json_object_del(cause->exception, "path");
+    json_object_del(json_object_get(cause->exception, "origin"), "path");
+    return at_fault;
 }
 
 /* The others are described in this order. */
@@ -691,48 +643,32 @@ static void give_error_back(const struct reports *reports)
 }
 
 /* A server, the network or a file system did not answer. */
-static bool tells_of_outage(const char *text)
-{
-    return contains_any(
-        text,
-        "ConnectionError|ConnectionRefused|ConnectionReset|ConnectionAborted|ConnectError|"
-        "Connection refused|Connection reset|Connection aborted|RemoteDisconnected|IncompleteRead|"
-        "TimeoutError|ReadTimeout|ConnectTimeout|timed out|"
-        "gaierror|name resolution|is unreachable|No route to host|"
-        "Server Error|HTTP Error 5|Service Unavailable|ServiceUnavailable|Too Many "
-        "Requests|SlowDown|"
-        "Stale file handle|Input/output error|Transport endpoint");
-}
-
-static bool is_outage(const json_t *exception)
-{
-    return tells_of_outage(field_text(exception, "type")) ||
-           tells_of_outage(field_text(exception, "text"));
-}
-
-/* Whether the script may well fail in this way again. */
-static bool is_scripts_fault(const struct cause *cause, const struct rank *rank)
-{
-    int signal = cause->exit_code - EXIT_SIGNAL_BASE;
-    bool has_crashed = signal == SIGSEGV || signal == SIGILL || signal == SIGFPE;
-    bool exited = cause->kind == CAUSE_EXIT || cause->kind == CAUSE_SIGNAL;
-    bool exited_by_itself = exited && (signal <= 0 || has_crashed);
-    if (cause->kind != CAUSE_EXCEPTION && !exited_by_itself)
-        return false;
-    if (rank->status_unknown || rank_secondary_error(rank))
-        return false;
-    return !known_error_is_outside(field_text(cause->exception, "text")) &&
-           !known_error_is_outside(last_lines(or_empty(rank->output), 20));
-}
+#define OUTAGE_SIGNS                                                                               \
+    "ConnectionError|ConnectionRefused|ConnectionReset|ConnectionAborted|ConnectError|"            \
+    "Connection refused|Connection reset|Connection aborted|RemoteDisconnected|IncompleteRead|"    \
+    "TimeoutError|ReadTimeout|ConnectTimeout|timed out|"                                           \
+    "gaierror|name resolution|is unreachable|No route to host|"                                    \
+    "Server Error|HTTP Error 5|Service Unavailable|ServiceUnavailable|Too Many Requests|"          \
+    "SlowDown|Stale file handle|Input/output error|Transport endpoint"
 
 static int64_t error_place(const struct cause *cause, const struct rank *at_fault)
 {
     const json_t *exception = cause->exception;
-    if (!at_fault || !is_scripts_fault(cause, at_fault))
+    int signal = cause->exit_code - EXIT_SIGNAL_BASE;
+    bool has_crashed = signal == SIGSEGV || signal == SIGILL || signal == SIGFPE;
+    bool exited = cause->kind == CAUSE_EXIT || cause->kind == CAUSE_SIGNAL;
+    bool is_scripts = cause->kind == CAUSE_EXCEPTION || (exited && (signal <= 0 || has_crashed));
+    if (!at_fault || !is_scripts || at_fault->status_unknown || rank_secondary_error(at_fault))
         return 0;
-    if (is_outage(exception) || is_outage(json_object_get(exception, "origin")))
-        return PLACE_OF_OUTAGE;
-    if (!exception && tells_of_outage(last_lines(or_empty(at_fault->output), 5)))
+    const char *output = or_empty(at_fault->output);
+    if (known_error_is_outside(field_text(exception, "text")) ||
+        known_error_is_outside(last_lines(output, 20)))
+        return 0;
+    const json_t *origin = json_object_get(exception, "origin");
+    AUTO_FREE char *words =
+        xformat("%s\n%s\n%s\n%s", field_text(exception, "type"), field_text(exception, "text"),
+                field_text(origin, "type"), field_text(origin, "text"));
+    if (contains_any(exception ? words : last_lines(output, 5), OUTAGE_SIGNS))
         return PLACE_OF_OUTAGE;
     /* An error's text is left out: it often holds a time, an address or a port. */
     json_auto_t *place = json_pack(

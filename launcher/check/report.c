@@ -49,15 +49,15 @@ enum { AFTER_STATUS = 6, AFTER_GROUP = 18, AFTER_ID = 27, LEAST_WIDTH = 50 };
 
 static void add_coloured(struct page *page, enum status status, const char *words)
 {
-    static const enum style styles[] = {STYLE_PLAIN, STYLE_PLAIN, STYLE_GOOD, STYLE_WARNING, STYLE_BAD};
+    static const enum style styles[] = {STYLE_PLAIN, STYLE_PLAIN, STYLE_GOOD, STYLE_WARNING,
+                                        STYLE_BAD};
     text_printf(&page->text, "%s%s%s", terminal_style(STDOUT_FILENO, styles[status]), words,
                 terminal_style(STDOUT_FILENO, STYLE_PLAIN));
 }
 
 /* Adds the status, and then the text, broken between words. Its later lines begin at `indent`. */
 PRINTF_LIKE(4, 5)
-static void add_entry(struct page *page, enum status status, int indent, const char *format,
-                      ...)
+static void add_entry(struct page *page, enum status status, int indent, const char *format, ...)
 {
     FORMAT_ARGUMENTS(raw, format);
     AUTO_FREE char *safe = printable(raw);
@@ -79,8 +79,7 @@ static void add_entry(struct page *page, enum status status, int indent, const c
     }
 }
 
-static void add_group(struct page *page, const struct findings *findings,
-                      const struct group *group)
+static void add_group(struct page *page, const struct findings *findings, const struct group *group)
 {
     const struct finding *worst = &(struct finding){0};
     AUTO_TEXT struct text line = {0};
@@ -93,7 +92,6 @@ static void add_group(struct page *page, const struct findings *findings,
         if (finding->status >= STATUS_WARN)
             text_item(&line, ", ", "%s%s", line.length ? "" : "see ", finding_ids[id]);
     }
-    size_t room = page->width - AFTER_GROUP;
     FOR_ARRAY (id, group->shown, COUNT_OF(group->shown)) {
         if (findings->items[*id].status != STATUS_PASS)
             continue;
@@ -101,14 +99,12 @@ static void add_group(struct page *page, const struct findings *findings,
         char *path = strstr(fact, " at /");
         if (path)
             *path = '\0';
-        if (!line.length || line.length + strlen("; ") + strlen(fact) <= room)
+        if (!line.length || line.length + strlen("; ") + strlen(fact) <= page->width - AFTER_GROUP)
             text_item(&line, "; ", "%s", fact);
     }
-    AUTO_FREE char *safe = line_make(text_or(line.data, text_get(&worst->summary)));
-    AUTO_FREE char *cut = line_cut(safe, room, true);
     if (worst->status)
-        add_entry(page, worst->status, 0, "%-*s%s", AFTER_GROUP - AFTER_STATUS, group->title,
-                  cut);
+        add_entry(page, worst->status, AFTER_GROUP, "%-*s%s", AFTER_GROUP - AFTER_STATUS,
+                  group->title, text_or(line.data, text_get(&worst->summary)));
 }
 
 static void add_hosts(struct page *page, const struct report *report)
@@ -193,18 +189,20 @@ static char *as_json(const struct report *report)
     for (int id = 0; id < FINDING_COUNT; id++) {
         const struct finding *finding = &findings->items[id];
         if (finding->status)
-            json_array_append_new(list, json_pack("{ss ss so so so so}", "id", finding_ids[id],
-                                                  "status", status_names[finding->status],
-                                                  "summary", encode_text(text_get(&finding->summary)),
-                                                  "fix", encode_text(text_get(&finding->fix)), "gpus",
-                                                  gpu_set_indices(&finding->gpus), "seconds",
-                                                  encode_rounded(finding->seconds, 3)));
+            json_array_append_new(list,
+                                  json_pack("{ss ss so so so so}", "id", finding_ids[id], "status",
+                                            status_names[finding->status], "summary",
+                                            encode_text(text_get(&finding->summary)), "fix",
+                                            encode_text(text_get(&finding->fix)), "gpus",
+                                            gpu_set_indices(&finding->gpus), "seconds",
+                                            encode_rounded(finding->seconds, 3)));
     }
-    json_auto_t *document = json_pack(
-        "{si sb so so so sO? sO? sO? sO?}", "schema", 1, "ok", !findings_count(findings, STATUS_FAIL),
-        "host", encode_text(host_name()), "seconds", encode_rounded(findings->seconds, 3), "findings",
-        list, "allreduce", findings->allreduce, "cluster", findings->cluster, "comparison",
-        findings->comparison, "hosts", report->documents);
+    json_auto_t *document =
+        json_pack("{si sb so so so sO? sO? sO? sO?}", "schema", 1, "ok",
+                  !findings_count(findings, STATUS_FAIL), "host", encode_text(host_name()),
+                  "seconds", encode_rounded(findings->seconds, 3), "findings", list, "allreduce",
+                  findings->allreduce, "cluster", findings->cluster, "comparison",
+                  findings->comparison, "hosts", report->documents);
     return encode_document(document);
 }
 
@@ -248,12 +246,13 @@ static char *as_junit(const struct report *report)
     FOR_ARRAY (host, report->hosts, report->count) {
         const struct findings *findings = &host->findings;
         add_xml(&out, "  <testsuite name=\"gpulaunch check\" hostname=\"", host->name, "\"");
-        text_printf(&out, " time=\"%.3f\" tests=\"%zu\" failures=\"%zu\" errors=\"0\" skipped=\"%zu\">\n",
+        text_printf(&out,
+                    " time=\"%.3f\" tests=\"%zu\" failures=\"%zu\" errors=\"0\" skipped=\"%zu\">\n",
                     findings->seconds, FINDING_COUNT - findings_count(findings, STATUS_NONE),
                     findings_count(findings, STATUS_FAIL), findings_count(findings, STATUS_SKIP));
         /* CI systems take cases of one class and name for the same test. */
-        AUTO_FREE char *class =
-            report->documents ? xformat("gpulaunch.check.%s", host->name) : xstrdup("gpulaunch.check");
+        AUTO_FREE char *class = report->documents ? xformat("gpulaunch.check.%s", host->name)
+                                                  : xstrdup("gpulaunch.check");
         for (int id = 0; id < FINDING_COUNT; id++)
             if (findings->items[id].status)
                 add_case(&out, class, finding_ids[id], &findings->items[id]);
@@ -285,9 +284,8 @@ int check_report(const struct config *config, const struct findings *findings,
 
 /* Several hosts. */
 
-static void read_host(struct host *host, const json_t *entry)
+static void read_host(struct host *host, const json_t *entry, const json_t *document)
 {
-    const json_t *document = json_object_get(entry, "check");
     struct findings *findings = &host->findings;
     host->name = field_text(entry, "host");
     findings->seconds = field_number(document, "seconds");
@@ -303,7 +301,8 @@ static void read_host(struct host *host, const json_t *entry)
             status--;
         if (id == FINDING_COUNT)
             continue;
-        finding_note(findings, id, status, field_text(item, "fix"), "%s", field_text(item, "summary"));
+        finding_note(findings, id, status, field_text(item, "fix"), "%s",
+                     field_text(item, "summary"));
         findings->items[id].seconds = field_number(item, "seconds");
         if (!starts_with(finding_ids[id], "cluster."))
             host->verdict = MAX(host->verdict, status);
@@ -315,58 +314,36 @@ static void read_host(struct host *host, const json_t *entry)
     }
 }
 
-/* Adds each text once, after the hosts that have it. `hosts_by_text` has a list of names for each.
- * A text that `implied` hosts have needs no names. */
-static void add_by_hosts(struct text *out, json_t *hosts_by_text, size_t all, size_t implied)
+/* The hosts on which a finding has this summary, and a colon. Nothing for the cluster's own. */
+static char *name_hosts(const struct report *report, enum finding_id id, const char *summary)
 {
-    const char *text;
-    const json_t *list;
-    json_object_foreach (hosts_by_text, text, list) {
-        AUTO_STRV struct strv names = decode_texts(list);
-        AUTO_FREE char *joined = strv_join(&names, ", ");
-        if (names.count == implied)
-            text_item(out, "\n", "%s", text);
-        else
-            text_item(out, "\n", "%s: %s", names.count == all && all > 1 ? "all hosts" : joined, text);
-    }
+    AUTO_STRV struct strv names = {0};
+    FOR_ARRAY (host, report->hosts, report->count)
+        if (same_text(host->findings.items[id].summary.data, summary))
+            strv_add(&names, host->name);
+    if (names.count == report->count)
+        return xstrdup(starts_with(finding_ids[id], "cluster.") ? "" : "all hosts: ");
+    AUTO_FREE char *list = strv_join(&names, ", ");
+    return xformat("%s: ", list);
 }
 
-static void note_host(json_t *hosts_by_text, const struct text *text, const char *name)
+/* It gets the worst status. A warning on one host is still shown beside a failure on another. */
+static void merge(struct findings *all, const struct report *report, enum finding_id id)
 {
-    if (!text->length)
-        return;
-    if (!json_object_get(hosts_by_text, text->data))
-        json_object_set_new(hosts_by_text, text->data, json_array());
-    json_array_append_new(json_object_get(hosts_by_text, text->data), encode_text(name));
-}
-
-/* It has the worst status. A warning on one host is still shown beside a failure on another. */
-static struct finding merge(const struct report *report, enum finding_id id)
-{
-    struct finding all = {0};
-    FOR_ARRAY (host, report->hosts, report->count) {
-        all.status = MAX(all.status, host->findings.items[id].status);
-        all.seconds = fmax(all.seconds, host->findings.items[id].seconds);
-    }
-    json_auto_t *summaries = json_object();
-    json_auto_t *fixes = json_object();
-    size_t listed = 0;
+    enum status worst = STATUS_NONE;
+    FOR_ARRAY (host, report->hosts, report->count)
+        worst = MAX(worst, host->findings.items[id].status);
     FOR_ARRAY (host, report->hosts, report->count) {
         const struct finding *own = &host->findings.items[id];
-        if (own->status < MIN(all.status, STATUS_WARN))
+        if (!worst || own->status < MIN(worst, STATUS_WARN))
             continue;
-        listed++;
-        note_host(summaries, &own->summary, host->name);
-        note_host(fixes, &own->fix, host->name);
+        AUTO_FREE char *hosts = name_hosts(report, id, own->summary.data);
+        /* The further lines of cluster.outliers are the table of hosts. */
+        AUTO_FREE char *summary =
+            copy_until(text_get(&own->summary), id == FIND_CLUSTER_OUTLIERS ? "\n" : "");
+        finding_note(all, id, worst, own->fix.data, "%s%s", hosts, summary);
+        all->items[id].seconds = fmax(all->items[id].seconds, own->seconds);
     }
-    bool is_shared = starts_with(finding_ids[id], "cluster.");
-    add_by_hosts(&all.summary, summaries, report->count, is_shared ? report->count : 0);
-    add_by_hosts(&all.fix, fixes, report->count, listed);
-    if (id == FIND_CLUSTER_OUTLIERS && all.summary.length) { /* the rest is the table of hosts */
-        all.summary.length = strcspn(all.summary.data, "\n");
-        all.summary.data[all.summary.length] = '\0';
-    }
-    return all;
 }
 
 int check_report_hosts(const struct config *config, const json_t *documents,
@@ -380,7 +357,7 @@ int check_report_hosts(const struct config *config, const json_t *documents,
     for (size_t i = 0; i < count; i++) {
         const json_t *document = json_object_get(json_array_get(documents, i), "check");
         json_t *own = json_object_get(document, "allreduce");
-        read_host(&hosts[i], json_array_get(documents, i));
+        read_host(&hosts[i], json_array_get(documents, i), document);
         all.seconds = fmax(all.seconds, hosts[i].findings.seconds);
         if (!i || !json_is_object(own) ||
             field_number(own, "busbw_gbps") < field_number(slowest, "busbw_gbps"))
@@ -391,7 +368,7 @@ int check_report_hosts(const struct config *config, const json_t *documents,
     all.allreduce = json_incref(slowest);
     for (enum finding_id id = 0; id < FINDING_COUNT; id++)
         if (id != FIND_CLUSTER_NODES) /* it only repeats the hosts' failures */
-            all.items[id] = merge(&report, id);
+            merge(&all, &report, id);
     int result = deliver(config, &report, junit, err);
     FOR_ARRAY (host, hosts, count)
         findings_free(&host->findings);

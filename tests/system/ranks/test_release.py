@@ -91,7 +91,7 @@ def test_a_failing_rank_is_blamed(lab):
 @pytest.mark.torch(*RELEASES)
 def test_a_hang_is_reported(lab):
     job = train(lab, "--nproc-per-node", 2, "--hang-warn", 2, fault="forever()")
-    job.says(r"are waiting for rank 1 .*\n.*rank 0: waiting in backward\n(.*\n)+?.*: forever\(\)")
+    job.says(r"are waiting for rank 1 .*\n.*rank 0: waiting in backward.*\n(.*\n)+?.*: forever\(\)")
     job.process.terminate()
     job.ends(143)
 

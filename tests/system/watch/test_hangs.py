@@ -227,3 +227,26 @@ def test_a_job_whose_group_could_not_be_formed_is_not_judged(lab):
     outlast(2)
     lab.tell("go")
     job.ends(0)
+
+
+@pytest.mark.torch
+def test_a_rank_with_fewer_batches(lab):
+    body = (
+        JOINED
+        + """
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(26 - RANK):
+            model(torch.ones(1)).sum().backward()
+            optimizer.step()
+        dist.barrier()
+    """
+    )
+    job = lab.torch_ranks(2, body, "--hang-warn", "2")
+    job.says(
+        r"rank 1 went to barrier after 25 steps, and rank 0 wants another\n"
+        r".*rank 0: waiting in backward, after 25 steps\n.*backward\(\)\n"
+        r".*rank 1: waiting in barrier, after 25 steps\n.*\n.*same number of batches"
+    )
+    job.signal(signal.SIGTERM)
+    job.ends(143)

@@ -294,11 +294,80 @@ TABLE_TEST(the_flight_recorder_singles_out_the_rank_that_differs, calls)
                       make_label("[%d]", elements).text, "b", "kind", "all_to_all", "elements", i);
     }
     AUTO_TEXT struct text text = {0};
-    const struct rank *odd = NULL;
     struct evidence all = evidence_of((struct rank_list){ranks, ranks + 3}, MOMENT_NOW);
-    ck_assert_int_eq(places_add_mismatch(&text, &all, &odd), *calls[_i].words != 0);
+    const struct rank *odd = places_add_advice(&text, &all, "");
+    ck_assert_int_eq(text.length > 0, *calls[_i].words != 0);
     ck_assert_ptr_nonnull(strstr(text_get(&text), calls[_i].words));
     ck_assert_ptr_eq(odd, *calls[_i].words ? &ranks[1] : NULL);
     for (int i = 0; i < 3; i++)
         rank_free(&ranks[i]);
+}
+
+/* Rank 1 has made 25 steps. */
+static const struct {
+    struct situation ranks[2];
+    int steps_of_rank_0;
+    const char *words;
+} loops[] = {
+    {{{GLOO(8), BACKWARD, IDLE}, {GLOO(7), DESTROY, IDLE | LEFT}},
+     25,
+     "\nrank 1 left the loop after 25 steps, and rank 0 wants another"},
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(7), DESTROY, IDLE | LEFT}},
+     26,
+     "\nrank 1 left the loop after 25 steps, and rank 0 wants another"},
+    {{{GLOO(8), BACKWARD, IDLE}, {GLOO(8), IN("barrier"), IDLE}},
+     25,
+     "\nrank 1 went to barrier after 25 steps, and rank 0 wants another"},
+    /* It may be saving a checkpoint. */
+    {{{GLOO(8), BACKWARD, IDLE}, {GLOO(7), OWN_CODE, IDLE}}, 25, ""},
+    /* Rank 0 evaluates once more. */
+    {{{GLOO(8), IN("all_reduce"), IDLE}, {GLOO(7), DESTROY, IDLE | LEFT}}, 25, ""},
+    {{{GLOO(8), BACKWARD, IDLE}, {GLOO(8), IN("barrier"), RAISED}}, 25, ""},
+};
+
+TABLE_TEST(a_rank_with_fewer_batches_is_told_from_one_that_is_busy_or_has_failed, loops)
+{
+    struct rank ranks[2];
+    for (int i = 0; i < 2; i++) {
+        set_up(&ranks[i], i, &loops[_i].ranks[i]);
+        ranks[i].hook.work.steps = i ? 25 : loops[_i].steps_of_rank_0;
+    }
+    AUTO_TEXT struct text text = {0};
+    struct evidence all = evidence_of((struct rank_list){ranks, ranks + 2}, MOMENT_NOW);
+    places_add_uneven_steps(&text, &all, hang_find(&all).kind == HANG_DIFFERENT);
+    ck_assert_str_eq(text_get(&text), loops[_i].words);
+    for (int i = 0; i < 2; i++)
+        rank_free(&ranks[i]);
+}
+
+#define OWN(name) "train.py " name ","
+#define OF(file, name) "/site-packages/" file " " name ","
+#define IN_TRAINER                                                                                 \
+    OF("transformers/trainer.py", "train")                                                         \
+    OF("transformers/trainer.py", "_inner_training_loop")                                          \
+    OF("transformers/trainer.py", "training_step") OF("accelerate/accelerator.py", "backward")
+#define IN_BACKWARD OF("torch/_tensor.py", "backward") OF("torch/autograd/graph.py", "_engine_run")
+
+static const char *const stacks[][2] = {
+    {OWN("main") IN_BACKWARD, "main"},
+    {OWN("main") OF("torch/nn/modules/linear.py", "forward"), "main forward"},
+    {OWN("main") IN_TRAINER IN_BACKWARD, "main _inner_training_loop training_step"},
+    {OF("app/cli.py", "main") OF("torch/nn/modules/module.py", "_call_impl") IN_BACKWARD,
+     "main _engine_run"},
+};
+
+TABLE_TEST(a_stack_shows_the_users_frames_and_the_trainers_loop, stacks)
+{
+    json_auto_t *frames = json_array();
+    AUTO_STRV struct strv words = strv_split(stacks[_i][0], " ,");
+    for (size_t i = 0; i < words.count; i += 2)
+        json_array_append_new(
+            frames, json_pack("{ss ss}", "file", words.items[i], "function", words.items[i + 1]));
+    AUTO_TEXT struct text text = {0};
+    AUTO_TEXT struct text names = {0};
+    stack_describe(&text, frames, 4);
+    AUTO_STRV struct strv lines = strv_split(text.data, "\n");
+    FOR_EACH (line, lines)
+        text_item(&names, " ", "%s", strrchr(*line, ' ') + 1);
+    ck_assert_str_eq(names.data, stacks[_i][1]);
 }

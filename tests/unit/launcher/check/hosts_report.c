@@ -59,8 +59,8 @@ TEST(the_screen_has_a_row_for_each_host_and_each_problem_once)
                              "      fix: look\n\n"
                              "fail  gpu.ecc: b: GPU 1: errors\n"
                              "      d: GPU 2: contained\n"
-                             "      fix: b: reset 1\n"
-                             "      d: reset 2\n\n"
+                             "      fix: reset 1\n"
+                             "      reset 2\n\n"
                              "NOT OK: 1 failure, 2 warnings, 0 passed, 0 skipped, in 0 s\n");
 }
 
