@@ -24,18 +24,35 @@ static void add_typed_option(struct strv *words, enum option_id id, const char *
     option_add_word(words, id, text_or(full, value));
 }
 
+static bool names_hosts(const struct options *options)
+{
+    return options->values[OPT_HOSTS] || options->values[OPT_HOSTFILE];
+}
+
+/* Whether an option that is typed now takes the place of this recorded one. */
+static bool is_replaced(const char *recorded, const struct options *options)
+{
+    int id = option_find(recorded);
+    if (id == OPT_HOSTS || id == OPT_HOSTFILE)
+        return names_hosts(options);
+    if (id != OPT_ENV)
+        return id >= 0 && options->values[id];
+    AUTO_FREE char *name = copy_until(or_empty(after_prefix(recorded, "--env=")), "=");
+    return strv_has(&options->env, name) || env_get(options->env.items, name);
+}
+
 static struct strv make_words(const struct record *job, const struct options *options)
 {
     struct strv words = {0};
-    FOR_EACH (option, job->options) {
-        int id = option_find(*option);
-        if (id < 0 || !(options->values[id] || (id == OPT_PYTHON && *job->python)))
+    FOR_EACH (option, job->options)
+        if (!is_replaced(*option, options) && !(*job->python && starts_with(*option, "--python=")))
             strv_add(&words, *option);
-    }
+    FOR_EACH (entry, options->env)
+        option_add_word(&words, OPT_ENV, *entry);
     if (*job->python && !options->values[OPT_PYTHON])
         option_add_word(&words, OPT_PYTHON, job->python);
     for (enum option_id id = 0; id < OPTION_COUNT; id++)
-        if (options->values[id] && id != OPT_FAILED)
+        if (options->values[id] && id != OPT_FAILED && id != OPT_ENV)
             add_typed_option(&words, id, options->values[id]);
     bool is_module = !was_exec(job) && same_text(job->command.items[0], "-m");
     if (is_module && !strv_has(&words, "--module"))
@@ -146,7 +163,9 @@ static int prepare(const struct record *job, struct strv *args, struct rerun_con
         fflush(stdout);
         return FAIL(err, EXIT_USAGE, "%s was not started again: %s", name, err->text);
     }
-    if (*job->gpus_from && !typed[OPT_GPUS] && !getenv(job->gpus_from) && !getenv("GPULAUNCH_GPUS"))
+    bool has_gpus = typed[OPT_GPUS] || getenv(job->gpus_from) || getenv("GPULAUNCH_GPUS") ||
+                    strstr(command, make_label("--env=%s=", job->gpus_from).text);
+    if (*job->gpus_from && !has_gpus && !names_hosts(options))
         return FAIL(err, EXIT_USAGE,
                     "%s got its GPUs from the variable %s, which is not set now; set it, or give "
                     "--gpus",
@@ -157,9 +176,10 @@ static int prepare(const struct record *job, struct strv *args, struct rerun_con
     setenv("PWD", job->folder, true);
     snprintf(rerun->id, sizeof rerun->id, "%s", job->id);
     /* The numbers of ranks and nodes also depend on the machine and on Slurm. */
-    if (!typed[OPT_GPUS] && !typed[OPT_NPROC_PER_NODE])
+    if (!typed[OPT_GPUS] && !typed[OPT_NPROC_PER_NODE] && !names_hosts(options))
         rerun->local_ranks = job->local_ranks;
-    if (!typed[OPT_NNODES] && !typed[OPT_STANDALONE] && !typed[OPT_SCHEDULER])
+    if (!typed[OPT_NNODES] && !typed[OPT_STANDALONE] && !typed[OPT_SCHEDULER] &&
+        !names_hosts(options))
         rerun->nodes = job->nodes;
     if (!strv_has(args, "--quiet"))
         say("running job %s again: cd %s && %s", job->id, folder.data, command);

@@ -273,3 +273,16 @@ def test_logs_of_a_sweep(lab):
     assert "loss of bad 2" in parts[4] and "was not kept" in job.err
     assert "==>" not in run(lab, 0, "logs", parts[1], env={"GPULAUNCH_ALL": 1}).out
     assert "name of a sweep" in run(lab, 2, "logs", "--all").err
+
+
+def test_rerun_replaces_a_variable_of_env_by_its_name_and_hosts_by_either_option(lab):
+    lab.launch("--name=a", lab.script("pass")).ends(0)
+    (file,) = records(lab).glob("*.json")
+    options = ["--hosts=old", "--env=A=1", "--env=AB=2", "--env=HF_TOKEN=(secret)"]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"options": options}))
+    # The secret makes it print the command, and start nothing.
+    printed = lab.launch("rerun", "--hostfile=new", "--env=A=3", "--env=C", file.stem).ends(2).out
+    kept = "--env=AB=2 '--env=HF_TOKEN=(secret)'"
+    assert f"gpulaunch {kept} --env=A=3 --env=C " in printed and f"={lab.path}/new" in printed
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"options": options[1:]}))
+    lab.launch("rerun", "--env=HF_TOKEN", file.stem, env={"HF_TOKEN": "x"}).ends(0)
