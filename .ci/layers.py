@@ -37,7 +37,8 @@ ALLOWED = {
     "launcher/check": "console config process cluster gpus records ranks",
     "launcher/watch": "console config process cluster gpus records ranks",
     "launcher/job": "console config process cluster gpus queue records ranks check watch",
-    "launcher/cmd": "console config process cluster gpus queue records ranks check watch job",
+    "launcher/hosts": "console config process cluster gpus records ranks check watch job",
+    "launcher/cmd": "console config process cluster gpus queue records ranks check watch job hosts",
 }
 
 Edges = set[tuple[Path, Path]]

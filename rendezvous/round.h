@@ -35,6 +35,7 @@ struct rdzv_settings {
     const char *python;      /* a text that identifies the ranks' interpreter; NULL for none */
     const char *local_addr;  /* NULL for the one that the links use */
     double dial_timeout;
+    bool signalled_together; /* with --hosts, every node gets a stop signal directly */
 
     /* The endpoint's values apply to the whole job. */
     int max_restarts;

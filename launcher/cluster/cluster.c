@@ -10,10 +10,10 @@
 
 /* Times, in seconds. */
 #define LONGEST_PING_INTERVAL 1
-#define PINGS_IN_A_SILENCE 8 /* at least, in the time for which a node may be silent */
-#define QUICK_PINGS 3        /* the first few compare the clocks, with no pause */
-#define CHECK_EVERY 0.25     /* while a ping is not answered */
-#define SECONDS_FOR_SLURM 1  /* to send a signal to all nodes */
+#define PINGS_IN_A_SILENCE 8   /* at least, in the time for which a node may be silent */
+#define QUICK_PINGS 3          /* the first few compare the clocks, with no pause */
+#define CHECK_EVERY 0.25       /* while a ping is not answered */
+#define SECONDS_FOR_A_SIGNAL 1 /* to reach all nodes */
 #define SECONDS_FOR_A_WELCOME 3
 #define SECONDS_FOR_A_NAME 2
 #define SECONDS_BEFORE_A_NOTICE 5
@@ -110,17 +110,25 @@ static void quit(struct cluster *cluster, enum quit_kind kind, const char *why)
     search_stop(&cluster->search);
 }
 
+static void quit_if_stopped(struct cluster *cluster)
+{
+    int signal = supervisor_stop_requests()->first;
+    if (signal)
+        quit(cluster, QUIT_STOPPED, make_label("was stopped by %s", signal_name(signal).text).text);
+}
+
+/* If the other nodes heard from us of a signal that is on its way to them, their ranks would get
+ * SIGTERM first. */
 static void forward_stop(void *context)
 {
     struct cluster *cluster = context;
     const struct stop_requests *stop = supervisor_stop_requests();
-    /* If the other nodes heard of Slurm's signal from us first, their ranks would get it twice. */
-    double left = stop->began + SECONDS_FOR_SLURM - loop_now();
-    if (stop->from_slurm && left > 0)
+    bool all_get_it = stop->from_slurm || cluster->search.rdzv.signalled_together;
+    double left = stop->began + SECONDS_FOR_A_SIGNAL - loop_now();
+    if (all_get_it && stop->first && left > 0)
         loop_timer_set(&cluster->stop_timer, left);
-    else if (stop->first)
-        quit(cluster, QUIT_STOPPED,
-             make_label("was stopped by %s", signal_name(stop->first).text).text);
+    else
+        quit_if_stopped(cluster);
 }
 
 /* Keeping the link. */
@@ -302,6 +310,8 @@ void cluster_leave(struct cluster *cluster, const struct error *why)
         cluster_request_join(cluster);
         cluster_await_round(cluster, loop_now() + SECONDS_TO_REPORT_FAILURE, &(struct error){0});
     }
+    if (supervisor_stop_requests()->first)
+        return; /* cluster_disconnect says so */
     AUTO_FREE char *reason = xformat("cannot continue: %s", why->text);
     quit(cluster, QUIT_UNFIT, reason);
 }
@@ -326,6 +336,7 @@ void cluster_disconnect(struct cluster *cluster)
     struct search *search = &cluster->search;
     while (!cluster->has_quit && supervisor_stop_requests()->from_slurm)
         supervisor_wait(INFINITY);
+    quit_if_stopped(cluster);
     quit(cluster, QUIT_DONE, "has left");
     /* Closing first could reset a connection, and the peer would lose the result. */
     double deadline = loop_now() + SECONDS_TO_DISCONNECT;

@@ -4,8 +4,12 @@
 #include "base/secret.h"
 #include "health/checks/checks.h"
 #include "health/ranks/python_stack.h"
+#include "launcher/cluster/host_node.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/console/console.h"
+#include "launcher/hosts/agent.h"
+#include "launcher/hosts/commands.h"
+#include "launcher/hosts/ssh.h"
 #include "launcher/job/notify.h"
 #include "rendezvous/store/server.h"
 
@@ -19,7 +23,8 @@ static const struct {
     {"probe", probe_helper_main},         {"software", software_helper_main},
     {"host", host_helper_main},           {"name", name_helper_main},
     {"stack", py_spy_helper_main},        {"store", store_helper_main},
-    {"notify", notify_helper_main},
+    {"notify", notify_helper_main},       {"ssh", ssh_helper_main},
+    {"agent", agent_helper_main},
 };
 
 static int (*const commands[])(const struct config *config, struct error *err) = {
@@ -65,7 +70,9 @@ static int run_command(char *const *argv, struct error *err)
         output_discard_if_closed();
     user_name_may_block = command == COMMAND_PS || command == COMMAND_CLEAN;
     secret_remember(config.meeting.rdzv.secret);
-    messages_set_verbosity(config.verbosity);
+    unsetenv(HOST_NODE_VARIABLE);
+    if (config.hosts.count)
+        return (spec->launches ? launch_on_hosts : check_on_hosts)(&config, err);
     bool tasks_meet = config.meeting.role == SLURM_UNDECIDED;
     int exit_code = tasks_meet ? srun_tasks_divide(&config, err) : 0;
     if (exit_code != 0)
@@ -87,6 +94,7 @@ int main(int argc, char **argv)
             return helpers[i].main();
         }
     output_check_at_exit();
+    host_node_open();
     secret_remember(env_get(environ, SECRET_VARIABLE));
     secret_remember_words(environ, true);
     secret_remember_words(argv, false);

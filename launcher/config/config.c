@@ -352,6 +352,7 @@ void config_free(struct config *config)
     host_list_free(&config->hosts);
     strv_free(&config->ssh);
     strv_free(&config->given_env);
+    strv_free(&config->own_env);
     strv_free(&config->restart_args);
     strv_free(&config->typed_options);
     strv_free(&config->memory);

@@ -13,6 +13,11 @@
 
 #define AUTO_CONFIG __attribute__((cleanup(config_free)))
 #define SECRET_VARIABLE "GPULAUNCH_SECRET"
+#define HOST_NODE_VARIABLE "GPULAUNCH_HOST_NODE"
+/* The options whose work --hosts does. */
+#define NOT_WITH_HOSTS                                                                             \
+    "standalone nnodes node-rank rdzv-backend rdzv-endpoint local-addr secret-file scheduler "     \
+    "stdin-rank"
 #define NOTIFY_VARIABLE "GPULAUNCH_NOTIFY"
 
 enum rank_count { COUNT_DEFAULT = 0, COUNT_GIVEN, COUNT_GPUS, COUNT_CPUS, COUNT_AUTO };
@@ -115,7 +120,7 @@ struct rerun_config {
 struct config {
     enum command command_id;
     const char *invoked_as;
-    char *const *env;
+    char *const *env; /* the job's, with the variables of --env */
     const struct options *options;
     struct strv typed_options; /* those of the command line, as one word each */
 
@@ -138,7 +143,7 @@ struct config {
     struct host_list hosts; /* if there are any, this launcher only starts theirs */
     struct strv ssh;
     struct strv given_env; /* the NAME=VALUE of each --env, which `env` has too */
-    bool is_host_node;     /* it was started for --hosts; see launcher/hosts/node.h */
+    bool is_host_node;     /* it was started for --hosts; see launcher/cluster/host_node.h */
 
     struct node_options nodes;
     struct meeting_config meeting;
@@ -175,6 +180,7 @@ struct config {
     const char *unused_text;
     double unused_seconds;
 
+    struct strv own_env; /* `env`, if that is not the launcher's own */
     struct strv memory;  /* owns what the members point to */
     struct error *error; /* gets the first problem, while config_read runs */
 };

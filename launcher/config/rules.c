@@ -130,7 +130,8 @@ static void settle_restarts(struct config *config)
 /* The script may have such an option of its own, so this is only a hint. */
 static void review_arguments(const struct config *config)
 {
-    bool has_chosen = config->count != COUNT_DEFAULT || config->gpus || config->meeting.role;
+    bool has_chosen = config->count != COUNT_DEFAULT || config->gpus || config->meeting.role ||
+                      config->is_host_node;
     if (config->command_id != COMMAND_RUN || has_chosen || !config_is_valid(config))
         return;
     FOR_EACH (word, config->command) {
@@ -156,6 +157,50 @@ static void settle_output(struct config *config)
     messages_set_verbosity(config->verbosity);
 }
 
+static void settle_env(struct config *config)
+{
+    FOR_EACH (entry, config->options->env) {
+        AUTO_FREE char *typed = copy_until(*entry, "=");
+        AUTO_FREE char *name = parse_clean(typed);
+        const char *value = after_prefix(*entry + strlen(typed), "=");
+        if (!value)
+            value = env_get(config->env, name);
+        if (!*name || !consists_of(name, LETTERS DIGITS "_."))
+            error_set(config->error, EXIT_USAGE,
+                      "--env '%.100s' is not the name of a variable; write --env NAME=VALUE or "
+                      "--env NAME, once for each variable",
+                      name);
+        else if (!value)
+            error_set(config->error, EXIT_USAGE,
+                      "--env %s: the variable is not set; export it, or write --env %s=VALUE", name,
+                      name);
+        else /* a script with Windows line endings leaves a carriage return */
+            env_set(&config->given_env, name, "%.*s", (int)strlen(value) - is_one_of(value, "*\r"),
+                    value);
+    }
+    if (!config->given_env.count)
+        return;
+    config->own_env = strv_copy(config->env);
+    env_merge(&config->own_env, &config->given_env);
+    config->env = config->own_env.items;
+}
+
+static void settle_hosts(struct config *config)
+{
+    int count;
+    bool repeats_count =
+        parse_int(config->nodes.count, 1, INT_MAX, &count) && (size_t)count == config->hosts.count;
+    for (enum option_id id = 0; id < OPTION_COUNT; id++)
+        if (config_is_typed(config, id) && is_one_of(option_specs[id].name, NOT_WITH_HOSTS) &&
+            !(id == OPT_NNODES && repeats_count))
+            config_reject(config, id,
+                          "this does not work with --hosts or --hostfile, which set up the nodes "
+                          "and give the ranks no input; leave it out");
+    if (config->command.count && same_text(config->command.items[0], "-"))
+        error_set(config->error, EXIT_USAGE,
+                  "other hosts cannot read a script from standard input; save it as a file");
+}
+
 int config_read(struct config *config, const struct options *options, const char *invoked_as,
                 char *const *env, struct error *err)
 {
@@ -167,17 +212,27 @@ int config_read(struct config *config, const struct options *options, const char
         .gpus_source = options->sources[OPT_GPUS].text,
         .exec = options->command == COMMAND_EXEC,
         .command = options->operands,
+        .is_host_node = env_get(env, HOST_NODE_VARIABLE),
         .longest_shutdown = LONGEST_SHUTDOWN,
         .longest_linger = LONGEST_LINGER,
         .error = err,
     };
     err->exit_code = 0;
+    settle_env(config);
     config_read_values(config);
     if (!config_is_valid(config))
         return -1;
     settle_program(config);
     settle_output(config); /* before the nodes, which tell each other of --notify */
-    config_read_nodes(config);
+    if (config->hosts.count)
+        settle_hosts(config);
+    else
+        config_read_nodes(config);
+    if (!config->hosts.count && config_is_typed(config, OPT_SSH))
+        config_reject(config, OPT_SSH,
+                      "it is used only with --hosts or --hostfile; add one of them");
+    if (!config->ssh.count)
+        config_reject(config, OPT_SSH, "give a command, such as 'ssh -p 2222'");
     settle_auto_gpus(config);
     settle_sharing(config);
     settle_signals(config);

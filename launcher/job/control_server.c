@@ -103,16 +103,32 @@ static void describe_stacks(struct text *text, const struct rank_watch *watch)
     if (!all.first->is_child)
         describe_processes(text, watch);
     int elsewhere = plan->membership.world_size - plan->membership.local_ranks;
-    if (elsewhere > 0)
+    if (elsewhere > 0 && !plan->config->is_host_node)
         text_printf(text,
                     "\nthe job has %d more rank%s on other nodes: run gpulaunch stacks there too",
                     elsewhere, plural((size_t)elsewhere));
 }
 
-void control_step(struct control *control, struct rank_watch *watch)
+bool control_wants_stacks(struct control *control)
 {
     control->ranks_run_until = loop_now() + RANKS_GONE_AFTER;
-    if (!control->wants_stacks)
+    return control->wants_stacks;
+}
+
+void control_answer_stacks(struct control *control, const char *text)
+{
+    control->wants_stacks = control->asked_stacks = false;
+    FOR_ARRAY (conn, control->server.conns, control->server.count) {
+        struct client *client = (struct client *)*conn;
+        if (client->wants_stacks)
+            conn_send(&client->conn, json_pack("{so}", "stacks", encode_text(text)));
+        client->wants_stacks = false;
+    }
+}
+
+void control_step(struct control *control, struct rank_watch *watch)
+{
+    if (!control_wants_stacks(control))
         return;
     /* Asking again would discard the answers that a report is waiting for. */
     bool report_waits = watch->pending || watch->suspected || watch->collecting_since > 0;
@@ -121,14 +137,8 @@ void control_step(struct control *control, struct rank_watch *watch)
     control->asked_stacks = true;
     if (!watch_has_stacks(watch))
         return;
-    control->wants_stacks = control->asked_stacks = false;
     watch_refresh(watch);
     AUTO_TEXT struct text text = {0};
     describe_stacks(&text, watch);
-    FOR_ARRAY (conn, control->server.conns, control->server.count) {
-        struct client *client = (struct client *)*conn;
-        if (client->wants_stacks)
-            conn_send(&client->conn, json_pack("{so}", "stacks", encode_text(text.data + 1)));
-        client->wants_stacks = false;
-    }
+    control_answer_stacks(control, text.data + 1);
 }

@@ -14,3 +14,6 @@
 struct control *control_open(const struct record *record, json_t *(*show)(void *), void *context);
 /* On every turn of the loop while the ranks run: gathers stacks for those who asked. */
 void control_step(struct control *control, struct rank_watch *watch);
+/* The two halves of control_step, for a job whose ranks are on other hosts. */
+bool control_wants_stacks(struct control *control);
+void control_answer_stacks(struct control *control, const char *text);

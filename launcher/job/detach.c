@@ -7,9 +7,7 @@
 
 #define SHOW_EVERY_MS 50 /* poll cannot wait for a file to grow */
 
-/* The output goes beside the job's record, or else, now or later, to the first folder with space.
- */
-static const struct log_file *create_log(char *const *env, const char *job_id)
+const struct log_file *detach_create_log(char *const *env, const char *job_id)
 {
     struct strv paths = {0};
     char *records = record_main_folder(env);
@@ -73,7 +71,7 @@ int detach_run(const struct supervision *supervision, const char *job_id, int *t
         return FAIL(err, EXIT_USAGE,
                     "--detach does not work inside another gpulaunch job, whose end would stop "
                     "this one; leave it out here, or run this script without gpulaunch");
-    const struct log_file *log = create_log(supervision->env, job_id);
+    const struct log_file *log = detach_create_log(environ, job_id);
     if (!log)
         return FAIL(err, EXIT_SETUP,
                     "--detach has nowhere to keep the output: %s; set GPULAUNCH_STATE_DIR to a "

@@ -15,6 +15,7 @@
 #include "launcher/check/bad_nodes.h"
 #include "launcher/check/multinode.h"
 #include "launcher/check/preflight.h"
+#include "launcher/cluster/host_node.h"
 #include "launcher/cluster/network.h"
 #include "launcher/console/console.h"
 #include "launcher/gpus/query.h"
@@ -55,6 +56,10 @@ static int configure(struct job *job, struct error *err)
     if (config->report &&
         !(job->report = result_file_check("--report", config->report, config->env, err)))
         return -1;
+    if (config->hosts.count) { /* the files need not be on this machine */
+        program_find_python_to_check(config, &job->python, &why_no_python, err);
+        return 0;
+    }
     if (program_check_libraries(&config->check, err) < 0)
         return -1;
     if (config->exec && program_find_python_to_check(config, &job->python, &why_no_python, err) < 0)
@@ -375,9 +380,11 @@ static void report(struct job *job)
     if (!cause->kind && output_loss())
         cause_set(cause, CAUSE_OUTPUT, EXIT_SETUP,
                   "the ranks succeeded, but some of their output is lost: %s", output_loss());
-    if (cause->kind && cause->kind != CAUSE_INTERRUPTED)
+    if (cause->kind && cause->kind != CAUSE_INTERRUPTED && !job->config->hosts.count)
         bad_nodes_advise(&cause->message, job->bad_nodes, job->config->env);
     job_status_conclude(job);
+    if (job->config->is_host_node)
+        job_status_tell_end(job);
     bool wants_report = job->report && !job->config->dry_run;
     if (wants_report && (result_file_has_begun(job->report) || cause->exit_code != EXIT_USAGE))
         job_status_write_report(job);
@@ -434,7 +441,7 @@ static int supervise(void *context, struct error *err)
     job->bad_nodes = json_array();
     nodes_open(job);
     timeline_enter(&job->timeline, TIME_CHECKING);
-    if (run_steps(job, err) < 0)
+    if (job->run(job, err) < 0)
         note_failure(job, err);
     notify_choose_last_sender(job);
     cluster_disconnect(job->cluster);
@@ -447,19 +454,24 @@ static int supervise(void *context, struct error *err)
     return job->cause.exit_code; /* the supervisor exits now, so nothing is freed */
 }
 
-int launch(const struct config *config, struct error *err)
+int launch_with(const struct config *config, int (*run)(struct job *, struct error *),
+                struct error *err)
 {
     struct label uuid = random_uuid();
     const char *run_id = config->meeting.run_id ? config->meeting.run_id : uuid.text;
-    struct job job = {
-        .config = config, .run_id = run_id, .port = PORT_NONE, .began = -1, .to_shell = -1};
+    struct job job = {.config = config,
+                      .run_id = run_id,
+                      .run = run,
+                      .port = PORT_NONE,
+                      .began = -1,
+                      .to_shell = -1};
     struct supervision supervision = {supervise,
                                       &job,
                                       config->stop_signals,
                                       config->longest_shutdown,
                                       config->env,
                                       config->meeting.slurmstepd};
-    job.id = make_label("%.8s", random_uuid().text);
+    job.id = make_label("%.8s", text_or(host_node.id, random_uuid().text));
     queue_arrive(job.id.text);
     int result = configure(&job, err);
     if (result == 0 && config->sharing.detach && !config->dry_run)
@@ -471,6 +483,10 @@ int launch(const struct config *config, struct error *err)
     free(job.program);
     free(job.python);
     free(job.python_identity);
-    result_file_free(&job.report);
     return result;
+}
+
+int launch(const struct config *config, struct error *err)
+{
+    return launch_with(config, run_steps, err);
 }

@@ -5,6 +5,7 @@
 #include "health/performance/bottleneck.h"
 #include "health/ranks/reports.h"
 #include "launcher/check/multinode.h"
+#include "launcher/cluster/host_node.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
 
@@ -52,6 +53,7 @@ void nodes_meet(struct job *job, int ranks)
     }
     rdzv.arguments = arguments.items;
     rdzv.python = job->python_identity;
+    host_node_meet(job->config, &rdzv, job->allocation.visible.count);
     cluster_connect(job->cluster, &rdzv);
 }
 
@@ -69,8 +71,8 @@ int nodes_take_result(struct job *job, struct error *err)
 
 void nodes_leave(struct job *job, const struct error *why)
 {
-    /* A mistake in the command line is shown at once instead. */
-    if (why->exit_code == EXIT_SETUP && !job->config->dry_run &&
+    /* A mistake in the command line is shown at once instead, and so is any under --hosts. */
+    if (why->exit_code == EXIT_SETUP && !job->config->dry_run && !job->config->is_host_node &&
         !rdzv_is_elastic(&job->config->meeting.rdzv))
         nodes_meet(job, 1);
     cluster_leave(job->cluster, why);

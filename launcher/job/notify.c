@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/secret.h"
+#include "launcher/cluster/host_node.h"
 #include "launcher/console/table.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
@@ -64,12 +65,16 @@ static void send_event(struct job *job, const char *event, const char *what, con
 
 void notify_stall(struct job *job, const char *report)
 {
+    host_node_tell(json_pack("{so}", "stall", encode_text(report)));
     if (job->config->notify && cluster_state(job->cluster).is_endpoint)
         send_event(job, "stall", "has stalled", report);
 }
 
 void notify_restart(struct job *job, const char *why)
 {
+    if (job->config->is_host_node)
+        job_status_refresh(job);
+    host_node_tell(json_pack("{so}", "restart", encode_text(why)));
     if (job->config->notify && cluster_state(job->cluster).is_endpoint)
         send_event(job, "restart", "is restarting", why);
 }

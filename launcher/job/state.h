@@ -20,6 +20,7 @@ struct job_status {
     int nodes;                    /* in the last attempt, or -1 */
     struct fd_watch *exec_watch;  /* under --detach, of a rank that has yet to exec */
     int exec_fd;
+    bool follows;         /* with --hosts, once a node has sent what it measures */
     json_t *shared_usage; /* the endpoint's last answer in this attempt, or NULL */
 };
 
@@ -40,7 +41,8 @@ struct job {
     int64_t script_checksum;    /* 0 unless the script is a regular file */
     char *python_identity;      /* on several nodes, as from program_identify; or NULL */
     struct result_file *report; /* NULL without --report */
-    int to_shell;               /* the pipe on which --detach waits, or -1 */
+    int (*run)(struct job *job, struct error *err); /* see launch_with */
+    int to_shell;                                   /* the pipe on which --detach waits, or -1 */
 
     /* gpus.c. An attempt may add to `bad_gpus`, and release some of `reserved`. */
     struct inventory inventory;
@@ -81,6 +83,7 @@ struct job {
     const char *no_restart; /* why a restart would not help, or NULL */
     int64_t error_place;    /* a checksum of where the last attempt failed, or 0 */
     bool error_repeated;
+    bool is_out_of_reach; /* with --hosts: it goes on without this launcher */
 
     /* status.c and notify.c. Each step of a launch also notes its start in `timeline`. */
     struct timeline timeline;

@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/secret.h"
+#include "launcher/cluster/host_node.h"
 #include "launcher/config/options.h"
 #include "launcher/console/console.h"
 #include "launcher/job/control_server.h"
@@ -20,7 +21,7 @@
 
 static int count_nodes(const struct config *config)
 {
-    return config->exec ? 1 : config->meeting.rdzv.most;
+    return MAX(MAX(config->meeting.rdzv.most, (int)config->hosts.count), 1);
 }
 
 static void describe(struct job *job)
@@ -42,6 +43,9 @@ static void describe(struct job *job)
     if (!record->local_ranks) /* it has no GPUs yet */
         record->local_ranks = -1;
     record->nodes = count_nodes(config);
+    record->part_of = copy_or_null(host_node.part_of);
+    FOR_EACH (host, config->hosts)
+        strv_add(&record->hosts, host->name);
     record->launched_by = xstrdup(command_specs[config->command_id].name);
     record->options = secret_hide_in_words(config->typed_options.items);
     record->variables = secret_hide_in_words(variables.items);
@@ -76,6 +80,8 @@ int job_status_check_rerun(const struct job *job, struct error *err)
 /* Brings the part of the view up to date that `show` asks a running job for. */
 static void measure(struct job *job)
 {
+    if (job->status.follows)
+        return;
     struct record *record = &job->record;
     const struct performance *performance = &job->performance;
     bool is_live = record_is_live(record);
@@ -116,10 +122,21 @@ static void update_view(struct job *job, enum job_state state, const char *waits
     record->steps_per_second = record->performance ? record->performance->steps_per_second : -1;
 }
 
+static json_t *view_for_hosts(const struct record *record)
+{
+    json_t *view = fields_write(record, followed_fields);
+    fields_add(view, json_pack("{si sO}", "state", record->state, "bad_nodes", record->bad_nodes));
+    return view;
+}
+
 static void write_record(struct job *job)
 {
     strv_free(&job->record.output);
     job->record.output = writer_files();
+    if (has_text(host_node.log))
+        strv_add(&job->record.output, host_node.log);
+    if (host_node.id && record_is_live(&job->record))
+        host_node_tell(json_pack("{so}", "view", view_for_hosts(&job->record)));
     record_write(job->status.writer, &job->record);
 }
 
@@ -127,7 +144,7 @@ static void enter(struct job *job, enum job_state state, const char *waits_for)
 {
     if (!job->status.writer) {
         describe(job);
-        job->status.writer = record_writer_new(job->config->env, job->id.text);
+        job->status.writer = record_writer_new(environ, job->id.text);
         result_file_begin(job->report);
         job->control = control_open(&job->record, answer_show, job);
     }
@@ -166,7 +183,7 @@ void job_status_starting(struct job *job)
         numbers_add(&record->gpus, used->items[i]->index);
         strv_add(&record->gpu_uuids, used->items[i]->uuid);
     }
-    record->local_ranks = job->allocation.ranks;
+    record->local_ranks = job->config->hosts.count ? -1 : job->allocation.ranks;
     set_text(&record->log_folder, job->run_folder);
     bool console_is_kept = writer_is_file(STDOUT_FILENO) && writer_is_file(STDERR_FILENO);
     record->redirected =
@@ -233,6 +250,43 @@ void job_status_refresh(struct job *job)
     enter(job, job->record.state, NULL);
 }
 
+static void take_view(struct job *job, const json_t *view)
+{
+    fields_read(&job->record, followed_fields, view);
+    job->attempts = job->record.attempts;
+    job->status.follows = true;
+    const json_t *bad_nodes = json_object_get(view, "bad_nodes");
+    for (size_t i = 0; i < json_array_size(bad_nodes); i++)
+        array_add_once(job->bad_nodes, json_array_get(bad_nodes, i));
+}
+
+void job_status_follow(struct job *job, const json_t *view)
+{
+    enum job_state state = (enum job_state)MIN(JOB_RUNNING, MAX(0, field_int(view, "state")));
+    take_view(job, view);
+    if (state == JOB_RUNNING && job->began < 0) {
+        job->began = loop_now();
+        job->record.started = clock_read(CLOCK_REALTIME);
+    }
+    enter(job, state, job->record.waits_for);
+    if (job->to_shell >= 0 && state != JOB_STARTING)
+        release_shell(job);
+}
+
+void job_status_take_end(struct job *job, const json_t *end, bool is_leader)
+{
+    if (!job->ranks_report)
+        job->ranks_report = json_array();
+    json_array_extend(job->ranks_report, json_object_get(end, "ranks"));
+    job->record.survivors |= field_bool(end, "survivors");
+    cut_off_add_json(&job->record.cut_off, json_object_get(end, "cut_off"));
+    if (!end || !is_leader)
+        return;
+    take_view(job, json_object_get(end, "view"));
+    job->allreduce_report = json_incref(json_object_get(end, "allreduce"));
+    job->cluster_report = json_incref(json_object_get(end, "cluster"));
+}
+
 void measured_begin_attempt(struct job *job, const struct plan *plan)
 {
     timeline_begin_attempt(&job->timeline);
@@ -297,21 +351,38 @@ void job_status_conclude(struct job *job)
     enum job_state state = JOB_SUCCEEDED;
     if (cause->kind)
         state = cause_is_stop(cause) ? JOB_STOPPED : JOB_FAILED;
-    update_view(job, state, NULL);
+    update_view(job, job->is_out_of_reach ? JOB_UNKNOWN : state, NULL);
     record->ended = record->measured_at;
     record->exit_code = cause->exit_code;
-    record->survivors = children_any_abandoned();
+    record->survivors |= children_any_abandoned();
     record->stalled_since = 0;
     record_set_cause(record, cause);
+}
+
+/* What --report has besides the record. */
+static json_t *report_fields(const struct job *job)
+{
+    json_t *fields =
+        json_pack("{s[] sO? sO? so}", "ranks", "allreduce", job->allreduce_report, "cluster",
+                  job->cluster_report, "cut_off", cut_off_to_json(&job->record.cut_off));
+    json_array_extend(json_object_get(fields, "ranks"), job->ranks_report);
+    return fields;
+}
+
+void job_status_tell_end(const struct job *job)
+{
+    const struct record *record = &job->record;
+    json_t *end = report_fields(job);
+    fields_add(end, json_pack("{so so sb}", "view", view_for_hosts(record), "cause",
+                              record->cause ? cause_to_json(record->cause) : json_null(),
+                              "survivors", record->survivors));
+    host_node_tell(json_pack("{so}", "end", end));
 }
 
 void job_status_write_report(struct job *job)
 {
     json_auto_t *report = record_to_shown(&job->record);
-    fields_add(report,
-               json_pack("{s[] sO? sO? so}", "ranks", "allreduce", job->allreduce_report, "cluster",
-                         job->cluster_report, "cut_off", cut_off_to_json(&job->record.cut_off)));
-    json_array_extend(json_object_get(report, "ranks"), job->ranks_report);
+    fields_add(report, report_fields(job));
     AUTO_FREE char *text = encode_document(report);
     struct error err;
     if (result_file_write(job->report, text, &err) == 0)
@@ -358,7 +429,7 @@ void job_status_ended(struct job *job)
     bool was_refused =
         config->sharing.name && !config->dry_run && job->cause.exit_code != EXIT_USAGE;
     if (!job->status.writer && was_refused)
-        job->status.writer = record_writer_new(config->env, job->id.text);
+        job->status.writer = record_writer_new(environ, job->id.text);
     if (!job->status.writer)
         return;
     write_record(job);

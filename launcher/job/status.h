@@ -25,9 +25,15 @@ void measured_share(struct job *job, bool is_last);
 void measured_end_attempt(struct job *job);
 /* Writes the record again, with what has been measured by now. */
 void job_status_refresh(struct job *job);
+/* With --hosts: take the news "view" and "end" of launcher/cluster/host_node.h. `end` may be NULL.
+ */
+void job_status_follow(struct job *job, const json_t *view);
+void job_status_take_end(struct job *job, const json_t *end, bool is_leader);
 
-/* Puts how it ended into job->record, from which the next three take it. */
+/* Puts how it ended into job->record, from which the next ones take it. */
 void job_status_conclude(struct job *job);
+/* For a node of --hosts. */
+void job_status_tell_end(const struct job *job);
 /* If the report cannot be written, a job that has succeeded fails with lost output. */
 void job_status_write_report(struct job *job);
 /* One line, if the job ran for over a minute. */

@@ -48,7 +48,7 @@ static const struct field training_fields[] = {
 static const struct field common_fields[] = {
     PLAIN(exit_code), PLAIN(attempts), TEXT(id), TEXT(name),
     FIELD_ENUM(record, state, job_state_names), TEXT(waits_for), PLAIN(command), TEXT(folder),
-    TEXT(host), FIELD_STRUCT("gpus", record, gpus, number_fields), MOMENT(created),
+    TEXT(host), PLAIN(hosts), FIELD_STRUCT("gpus", record, gpus, number_fields), MOMENT(created),
     MOMENT(started), MOMENT(ended), {0}};
 static const struct field listed_fields[] = {
     FIELDS_OF(common_fields), PLAIN(output), TEXT(log_folder),
@@ -56,13 +56,17 @@ static const struct field listed_fields[] = {
     FIELD_ROUNDED(record, steps_per_second, 9), {0}};
 static const struct field stored_fields[] = {
     FIELDS_OF(listed_fields), TEXT(python), TEXT(place), TEXT(launched_by), TEXT(gpus_from),
-    TEXT(repeats), PLAIN(gpu_uuids), PLAIN(options), PLAIN(variables), MOMENT(stalled_since),
+    TEXT(repeats), TEXT(part_of), PLAIN(gpu_uuids), PLAIN(options), PLAIN(variables), MOMENT(stalled_since),
     PLAIN(redirected), PLAIN(survivors), PLAIN(local_ranks), PLAIN(nodes), {0}};
 
 const struct field answer_fields[] = {
     FIELD_POINTER(record, performance, training_fields),
     FIELD_POINTER(record, usage, job_usage_fields), FIELD_STRUCT("time", record, time, time_fields),
     {0}};
+const struct field followed_fields[] = {
+    TEXT(waits_for), PLAIN(attempts), MOMENT(stalled_since),
+    FIELD_LIST("history", record, history, history_count, attempt_fields),
+    FIELDS_OF(answer_fields), {0}};
 static const struct field measured_fields[] = {
     FIELD_POINTER(record, cause, cause_fields),
     FIELD_LIST("history", record, history, history_count, attempt_fields),
@@ -310,6 +314,13 @@ void cut_off_add(struct cut_off *cut_off, const struct proc *proc)
     if (cut_off->count < MOST_CUT_OFF)
         *APPEND(cut_off->items, cut_off->count) =
             (struct cut_process){proc->pid, proc_command(proc)};
+}
+
+void cut_off_add_json(struct cut_off *cut_off, const json_t *array)
+{
+    for (size_t i = 0; i < json_array_size(array) && cut_off->count < MOST_CUT_OFF; i++)
+        fields_read(APPEND(cut_off->items, cut_off->count), process_fields,
+                    json_array_get(array, i));
 }
 
 json_t *cut_off_to_json(const struct cut_off *cut_off)

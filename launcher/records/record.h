@@ -1,6 +1,6 @@
 /* The one view of a job. Its record, --report, `show`, `ps` and the input of --notify are all
  * written from this struct, and records and a running supervisor's answer are read into it. It does
- * no I/O. docs/shared-server.md and docs/reference.md describe the fields.
+ * no I/O. docs/reference.md describes the fields.
  *
  * Secrets are hidden when a text enters the view, so whatever is in it may be printed. */
 #pragma once
@@ -74,6 +74,10 @@ struct record {
     int local_ranks, nodes;
     char *repeats; /* the id of the job that this one is a rerun of */
 
+    /* With --hosts, the job on this machine has their names, and each host's node has its id. */
+    struct strv hosts;
+    char *part_of;
+
     /* How it ended. */
     int exit_code, attempts;
     struct cause *cause; /* NULL unless it has failed; a cause in the view always has a summary */
@@ -98,6 +102,8 @@ struct record {
 extern const struct field time_fields[];
 /* A running supervisor's answer to `show`, which is newer than its record. */
 extern const struct field answer_fields[];
+/* What a job that was started with --hosts takes from one of its nodes. */
+extern const struct field followed_fields[];
 
 /* The file of the record. */
 json_t *record_to_json(const struct record *record);
@@ -115,6 +121,8 @@ void record_set_cause(struct record *record, const struct cause *cause);
 void record_begin_attempt(struct record *record, int number);
 void record_end_attempt(struct record *record, const struct cause *cause);
 void cut_off_add(struct cut_off *cut_off, const struct proc *proc);
+/* Adds those of another host, as cut_off_to_json wrote them. */
+void cut_off_add_json(struct cut_off *cut_off, const json_t *array);
 json_t *cut_off_to_json(const struct cut_off *cut_off);
 
 bool record_is_live(const struct record *record);

@@ -1,0 +1,8 @@
+/* A launch and `check`, with --hosts or --hostfile. Each returns the exit code, or -1. */
+#pragma once
+
+#include "launcher/config/config.h"
+
+/* On this machine it is a job with no ranks, whose record follows that of the first host. */
+int launch_on_hosts(const struct config *config, struct error *err);
+int check_on_hosts(const struct config *config, struct error *err);
