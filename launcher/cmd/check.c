@@ -4,6 +4,7 @@
 #include "health/embedded.h"
 #include "launcher/check/multinode.h"
 #include "launcher/check/report.h"
+#include "launcher/cluster/host_node.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/console/console.h"
 #include "launcher/gpus/query.h"
@@ -258,7 +259,6 @@ static void make_findings(struct check *check, struct cluster *cluster)
 static int supervise(void *context, struct error *err)
 {
     struct check *check = context;
-    const struct rdzv_settings *rdzv = &check->config->meeting.rdzv;
     check->began = loop_now();
     check->answers = json_object();
     local_check_open(&check->local, check->config, &check->inventory, check->python);
@@ -269,8 +269,10 @@ static int supervise(void *context, struct error *err)
     for (enum topic topic = 0; topic < TOPICS; topic++)
         question_close(&check->questions[topic]);
     if (result == 0) {
-        struct cluster *cluster = cluster_new(rdzv, NULL, nodes_reduce);
-        cluster_connect(cluster, rdzv);
+        struct rdzv_settings rdzv = check->config->meeting.rdzv;
+        host_node_meet(check->config, &rdzv, 0);
+        struct cluster *cluster = cluster_new(&rdzv, NULL, nodes_reduce);
+        cluster_connect(cluster, &rdzv);
         make_findings(check, cluster);
         result = supervisor_check_stop(err);
         if (result == 0)
@@ -305,6 +307,5 @@ int command_check(const struct config *config, struct error *err)
     int result = find_files(&check, err) < 0 ? -1 : command_supervise(config, supervise, &check);
     free(check.python);
     free(check.why_no_python);
-    result_file_free(&check.junit);
     return result;
 }
