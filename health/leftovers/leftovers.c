@@ -24,7 +24,7 @@ static const char *variable(char *const *env, const char *name)
 
 static bool read_number(char *const *env, const char *name, int *value)
 {
-    return parse_int(variable(env, name), 0, INT_MAX, value);
+    return parse_int(env_get(env, name), 0, INT_MAX, value);
 }
 
 static bool read_torchruns_rank(struct process *process, char *const *env)
@@ -229,15 +229,16 @@ char *process_command(const struct process *process)
     return words.count ? strv_command(&words) : xformat("[%s]", process->proc.name);
 }
 
-bool process_may_be_listed(const struct process *process)
+const struct process *process_find_listed(const struct process_table *table, pid_t pid)
 {
-    return process && (process->holds || process->unreadable);
+    const struct process *process = process_table_find(table, pid);
+    return process && (process->holds || process->unreadable) ? process : NULL;
 }
 
 uint64_t process_gpus(const struct process *process)
 {
     uint64_t used = process->mapped;
-    if (process_may_be_listed(process))
+    if (process->holds || process->unreadable)
         used |= process->listed;
     return used || !process->holds ? used : process->opened;
 }
@@ -457,8 +458,8 @@ static bool may_be_loading(const struct scan *scan, const struct process *member
         if (!(process_gpus(member) & gpu_bit(gpu)) || gpu->load <= 0)
             continue;
         FOR_EACH (process, gpu->processes) {
-            const struct process *listed = process_table_find(scan->table, process->pid);
-            if (!process_may_be_listed(listed) || same_job(listed, member))
+            const struct process *listed = process_find_listed(scan->table, process->pid);
+            if (!listed || same_job(listed, member))
                 return true;
         }
         if (!gpu->processes.count)

@@ -90,8 +90,8 @@ void process_table_free(struct process_table *table);
 uid_t process_user(const struct process *process);
 /* As a shell command. */
 char *process_command(const struct process *process);
-/* Whether a pid that NVML lists can be this process. In a container it may be another's number. */
-bool process_may_be_listed(const struct process *process);
+/* The process of a pid that NVML lists, or NULL. In a container it may be another's number. */
+const struct process *process_find_listed(const struct process_table *table, pid_t pid);
 /* The GPUs on which it has memory. CUDA opens every card's file, so an open file counts only for a
  * process that shows nothing better. */
 uint64_t process_gpus(const struct process *process);

@@ -1,18 +1,16 @@
 /* `gpulaunch clean`: lists leftovers (health/leftovers/leftovers.h) and asks. It then kills exactly
  * those processes, identified by pid and start time, and confirms that their memory is freed. */
 #include "base/containment.h"
-#include "base/file.h"
 #include "base/host.h"
-#include "base/loop.h"
-#include "base/parse.h"
-#include "health/leftovers/leftovers.h"
 #include "launcher/cmd/commands.h"
 #include "launcher/cmd/gpu_usage.h"
+#include "launcher/console/table.h"
 #include "launcher/gpus/allocation.h"
 #include "launcher/gpus/query.h"
 #include "launcher/process/supervisor.h"
 
 #define SECONDS_TO_WATCH 3 /* orphaned ranks, to see whether they are idle */
+#define LONGEST_COMMAND 300
 #define SECONDS_AFTER_TERM 3
 #define SECONDS_AFTER_KILL 30 /* the driver is slow to free a large process */
 
@@ -26,6 +24,13 @@ struct cleanup {
     struct text memory;     /* what became of each GPU's */
     uint64_t freed;         /* the GPUs that `to_kill` uses */
 };
+
+/* Other users choose their processes' names, which must not control the terminal. */
+static void print(const char *text)
+{
+    AUTO_FREE char *safe = printable(text);
+    output_print(safe);
+}
 
 /* Returns whether the text has pids, and nothing else. An empty one, as from an unset variable,
  * must not select all leftovers. */
@@ -76,6 +81,9 @@ static const char *why_spared(const struct cleanup *cleanup, const struct proces
 {
     if (!process)
         return "there is no such process";
+    if (process->unreadable)
+        return "you have no permission to inspect it; its user can run gpulaunch clean, and the "
+               "administrator sudo gpulaunch clean";
     if (!is_in_scope(cleanup, process))
         return "it is not on any GPU of --gpus";
     return text_or(process->why,
@@ -84,34 +92,22 @@ static const char *why_spared(const struct cleanup *cleanup, const struct proces
 
 static int check_named(const struct cleanup *cleanup, struct error *err)
 {
-    for (size_t i = 0; i < cleanup->named.count; i++) {
-        pid_t pid = cleanup->named.items[i];
-        const struct process *process = process_table_find(&cleanup->seen.table, pid);
-        if (process && may_kill(cleanup, process))
-            continue;
-        if (process && process->unreadable)
+    FOR_EACH (pid, cleanup->named) {
+        const struct process *process = process_table_find(&cleanup->seen.table, *pid);
+        if (!process || !may_kill(cleanup, process))
             return FAIL(
                 err, EXIT_USAGE,
-                "pid %d is a process of %s that you have no permission to inspect, so nothing was "
-                "killed\nthey can run: gpulaunch clean %d\nthe administrator can run: sudo "
-                "gpulaunch clean %d",
-                pid, user_name(process_user(process)).text, pid, pid);
-        return FAIL(
-            err, EXIT_USAGE,
-            "pid %d is not known to be a leftover, so nothing was killed: %s\nwithout pids, "
-            "gpulaunch clean lists the leftovers",
-            pid, why_spared(cleanup, process));
+                "pid %d is not known to be a leftover, so nothing was killed: %s\nwithout pids, "
+                "gpulaunch clean lists the leftovers",
+                *pid, why_spared(cleanup, process));
     }
     return 0;
 }
 
 static void describe_process(struct text *text, const struct process *process)
 {
-    enum { SHOWN = 300 };
     AUTO_FREE char *command = process_command(process);
-    /* A command line could otherwise add false lines to the report. */
-    for (char *c = command; (c = strchr(c, '\n'));)
-        *c = ' ';
+    AUTO_FREE char *line = line_cut(command, LONGEST_COMMAND, true);
     text_printf(text, "  pid %d, user %s, started %s ago, on ", process->proc.pid,
                 user_name(process_user(process)).text,
                 show_duration(proc_age(&process->proc)).text);
@@ -123,9 +119,7 @@ static void describe_process(struct text *text, const struct process *process)
         text_add_list(text, "GPU", &gpus);
     else
         text_printf(text, "an unknown GPU");
-    if (!process->listed)
-        text_printf(text, " (not listed by nvidia-smi)");
-    text_printf(text, "\n    %.*s%s\n", SHOWN, command, strlen(command) > SHOWN ? "..." : "");
+    text_printf(text, "%s\n    %s\n", process->listed ? "" : " (not listed by nvidia-smi)", line);
 }
 
 static void list_processes(struct cleanup *cleanup)
@@ -133,8 +127,7 @@ static void list_processes(struct cleanup *cleanup)
     AUTO_TEXT struct text to_kill = {0};
     AUTO_TEXT struct text left = {0};
     AUTO_TEXT struct text orphans = {0};
-    const struct process_table *table = &cleanup->seen.table;
-    FOR_EACH (process, *table) {
+    FOR_EACH (process, cleanup->seen.table) {
         if (process->kind == PROCESS_NORMAL || !is_in_scope(cleanup, process))
             continue;
         struct text *list = &left;
@@ -157,15 +150,13 @@ static void list_processes(struct cleanup *cleanup)
         text_printf(&all, "%s:\n%s", cleanup->named.count ? "Named" : "Leftovers", to_kill.data);
     else
         text_printf(&all, "No leftovers were found%s.\n", geteuid() ? " among your processes" : "");
-    gpu_usage_print(all.data);
+    print(all.data);
 }
 
 /* Standard input is not made non-blocking for the loop, since the shell shares that flag. */
 static bool user_confirms(size_t count)
 {
-    AUTO_FREE char *question =
-        xformat("gpulaunch: kill %zu process%s? [y/N] ", count, count == 1 ? "" : "es");
-    file_write_all(STDERR_FILENO, question, strlen(question));
+    dprintf(STDERR_FILENO, "gpulaunch: kill %zu process%s? [y/N] ", count, count == 1 ? "" : "es");
     AUTO_TEXT struct text line = {0};
     char byte = 0;
     while (byte != '\n' && line.length < 100 && !supervisor_stop_requests()->first) {
@@ -177,7 +168,7 @@ static bool user_confirms(size_t count)
             break;
     }
     if (byte != '\n' || !isatty(STDIN_FILENO))
-        file_write_all(STDERR_FILENO, "\n", 1);
+        dprintf(STDERR_FILENO, "\n");
     AUTO_FREE char *answer = parse_clean(text_get(&line));
     return strcasecmp(answer, "y") == 0 || strcasecmp(answer, "yes") == 0;
 }
@@ -241,12 +232,11 @@ static bool memory_is_pending(void *context)
             continue;
         }
         bool has_fallen = after->memory_used <= before->memory_used - LEAST_CONTEXT;
-        const char *result;
+        const char *result =
+            has_fallen ? "the memory came back" : "no memory is left unaccounted for";
         if (gpu_usage_unexplained(now, after)) {
             result = has_fallen ? "memory came back, but not all" : "the memory has not come back";
             is_pending |= !has_fallen;
-        } else {
-            result = has_fallen ? "the memory came back" : "no memory is left unaccounted for";
         }
         text_printf(&cleanup->memory, "GPU %d: %s: %s in use, %s before.\n", before->index, result,
                     show_size((uint64_t)after->memory_used).text,
@@ -259,11 +249,10 @@ static bool memory_is_pending(void *context)
  * processes, and memory that is held from outside the container or by no process. */
 static void advise_on_gpu(struct text *text, const struct gpu_usage *usage, const struct gpu *gpu)
 {
-    const struct process_table *table = &usage->table;
-    AUTO_TEXT struct text holders = {0};
-    FOR_EACH (other, *table) {
-        if (process_gpus(other) & ~other->listed & gpu_bit(gpu) && holders.length < 200)
-            text_item(&holders, ", ", "%d", other->proc.pid);
+    pid_t holder = 0;
+    FOR_EACH (other, usage->table) {
+        if (!holder && process_gpus(other) & ~other->listed & gpu_bit(gpu))
+            holder = other->proc.pid;
         if (!other->unreadable || !(other->listed & gpu_bit(gpu)) || process_launcher(other))
             continue;
         text_printf(
@@ -280,23 +269,21 @@ static void advise_on_gpu(struct text *text, const struct gpu_usage *usage, cons
     int64_t bytes = gpu_usage_unexplained(usage, gpu);
     if (!bytes)
         return;
-    AUTO_TEXT struct text foreign = {0};
-    FOR_EACH (process, gpu->processes) {
-        pid_t pid = process->pid;
-        if (!process_may_be_listed(process_table_find(table, pid)))
-            text_item(&foreign, ", ", "%d", pid);
-    }
+    const struct gpu_process *foreign = NULL;
+    FOR_EACH (process, gpu->processes)
+        if (!process_find_listed(&usage->table, process->pid))
+            foreign = process;
     text_printf(text, "GPU %d has %s in use that ", gpu->index, show_size((uint64_t)bytes).text);
-    if (holders.length)
+    if (holder)
         text_printf(text,
-                    "NVML lists under no process here. It may belong to pid %s, which holds its "
-                    "device and was left alone.\n",
-                    holders.data);
-    else if (foreign.length)
+                    "NVML lists under no process here. It may belong to a process that holds its "
+                    "device and was left alone, such as pid %d.\n",
+                    holder);
+    else if (foreign)
         text_printf(text,
                     "is held from outside this container, or by a process hidden from you: NVML "
-                    "lists pid %s, which holds no GPU here.\n",
-                    foreign.data);
+                    "lists pid %d, which holds no GPU here.\n",
+                    foreign->pid);
     else
         text_printf(text, "no process visible from here holds: it belongs to another user, to "
                           "another container, or to no process.\n");
@@ -304,7 +291,7 @@ static void advise_on_gpu(struct text *text, const struct gpu_usage *usage, cons
                 "  on the host, the administrator can run: sudo gpulaunch clean --gpus %s; sudo "
                 "fuser -v /dev/nvidia%d\n",
                 gpu->uuid, gpu_minor(gpu));
-    if (!holders.length && !foreign.length)
+    if (!holder && !foreign)
         text_printf(text, "  and if that finds no process: sudo nvidia-smi --gpu-reset -i %s\n",
                     gpu->uuid);
 }
@@ -316,7 +303,7 @@ static void advise(const struct cleanup *cleanup, const struct gpu_usage *usage,
         if (!gpu->is_slice && !(gpu_bit(gpu) & (except | ~cleanup->gpus)))
             advise_on_gpu(&text, usage, gpu);
     }
-    gpu_usage_print(text_get(&text));
+    print(text_get(&text));
 }
 
 /* Returns 1 if a leftover is still there, or its memory is. */
@@ -325,6 +312,7 @@ static int kill_all(struct cleanup *cleanup, struct error *err)
     free(signal_and_wait(&cleanup->to_kill, SIGTERM, SECONDS_AFTER_TERM).items);
     if (supervisor_check_stop(err) < 0)
         return -1;
+    say_progress("waiting for the processes to end, and for their memory");
     AUTO_NUMBERS struct numbers survivors =
         signal_and_wait(&cleanup->to_kill, SIGKILL, SECONDS_AFTER_KILL);
     AUTO_TEXT struct text text = {0};
@@ -332,19 +320,20 @@ static int kill_all(struct cleanup *cleanup, struct error *err)
     text_printf(&text, "Killed %zu process%s.", killed, killed == 1 ? "" : "es");
     describe_survivors(&text, &survivors);
     text_printf(&text, "\n");
-    gpu_usage_print(text.data);
+    print(text.data);
 
     bool is_pending = memory_await_release(memory_is_pending, cleanup);
     if (supervisor_check_stop(err) < 0)
         return -1;
-    gpu_usage_print(cleanup->freed ? text_get(&cleanup->memory)
-                                   : "Their GPUs are not known, so no memory was confirmed.\n");
+    print(cleanup->freed ? text_get(&cleanup->memory)
+                         : "Their GPUs are not known, so no memory was confirmed.\n");
     advise(cleanup, &cleanup->after, 0);
     return is_pending || survivors.count;
 }
 
-static int clean(struct cleanup *cleanup, struct error *err)
+static int clean(void *context, struct error *err)
 {
+    struct cleanup *cleanup = context;
     if (gpu_usage_make(&cleanup->seen, cleanup->config, READ_ALL, SECONDS_TO_WATCH, err) < 0 ||
         read_gpus(cleanup, err) < 0 || check_named(cleanup, err) < 0)
         return -1;
@@ -363,25 +352,15 @@ static int clean(struct cleanup *cleanup, struct error *err)
     return FAIL(err, 1, "nothing was killed; answer y, or give --yes");
 }
 
-static int run(void *context, struct error *err)
-{
-    struct cleanup *cleanup = context;
-    int exit_code = clean(cleanup, err);
-    gpu_usage_free(&cleanup->seen);
-    gpu_usage_free(&cleanup->after);
-    text_free(&cleanup->memory);
-    procs_free(&cleanup->to_kill);
-    return exit_code;
-}
-
 int command_clean(const struct config *config, struct error *err)
 {
-    AUTO_NUMBERS struct numbers named = {0};
+    static struct cleanup cleanup; /* it is kept until the process exits */
+    cleanup.config = config;
     FOR_EACH (word, config->command)
-        if (!add_pids(&named, *word))
+        if (!add_pids(&cleanup.named, *word))
             return FAIL(err, EXIT_USAGE,
                         "'%.100s' is not a pid; clean takes the pids that it has listed, and GPUs "
                         "after --gpus",
                         *word);
-    return command_supervise(config, run, &(struct cleanup){.config = config, .named = named});
+    return command_supervise(config, clean, &cleanup);
 }

@@ -7,7 +7,6 @@
 #include "launcher/cmd/commands.h"
 #include "launcher/cmd/show_screen.h"
 #include "launcher/console/console.h"
-#include "launcher/console/table.h"
 #include "launcher/records/folder.h"
 
 #define SECONDS_TO_ANSWER 15
@@ -113,7 +112,7 @@ int command_show(const struct config *config, struct error *err)
         json_auto_t *shown = record_to_shown(job);
         text = encode_document(shown);
     } else {
-        text = show_screen(job, terminal_columns(config->env, 80));
+        text = show_screen(job, terminal_size(STDOUT_FILENO, 80));
     }
     output_print(text);
     return 0;

@@ -1,12 +1,11 @@
 #include "launcher/cmd/gpu_usage.h"
 
-#include "launcher/console/console.h"
 #include "launcher/gpus/query.h"
 #include "launcher/process/supervisor.h"
 
 static bool is_here(const void *table, pid_t pid)
 {
-    return process_may_be_listed(process_table_find(table, pid));
+    return process_find_listed(table, pid);
 }
 
 int64_t gpu_usage_unexplained(const struct gpu_usage *usage, const struct gpu *gpu)
@@ -53,10 +52,4 @@ void gpu_usage_free(struct gpu_usage *usage)
 {
     process_table_free(&usage->table);
     inventory_free(&usage->inventory);
-}
-
-void gpu_usage_print(const char *text)
-{
-    AUTO_FREE char *safe = printable(text);
-    output_print(safe);
 }

@@ -19,5 +19,3 @@ int gpu_usage_make(struct gpu_usage *usage, const struct config *config, enum pr
 /* Memory in use that belongs neither to a process that is visible here nor to a display server. */
 int64_t gpu_usage_unexplained(const struct gpu_usage *usage, const struct gpu *gpu);
 void gpu_usage_free(struct gpu_usage *usage);
-/* Prints on standard output, with nothing in it that can control the terminal. */
-void gpu_usage_print(const char *text);

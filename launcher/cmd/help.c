@@ -1,35 +1,48 @@
 /* The help and the completion scripts, which are printed from the tables of commands and options.
  */
 #include "launcher/cmd/commands.h"
+#include "launcher/console/table.h"
 
 enum { HELP_COLUMN = 24, WIDTH = 79 };
 
 /* Without its full stop. */
 static char *first_sentence(const char *help)
 {
-    const char *end = text_or(strstr(help, ". "), strrchr(help, '.'));
+    const char *end = text_or(strstr(help, ". "), help + strlen(help) - 1);
     return xstrndup(help, (size_t)(end - help));
 }
 
 static void print_option(const struct option_spec *spec, const char *help)
 {
-    int column = printf("  ");
-    if (spec->letter)
-        column += printf("-%c, ", spec->letter);
-    column += printf("--%s", spec->name);
+    AUTO_TEXT struct text name = {0};
+    text_printf(&name, spec->letter ? "  -%c, " : "  ", spec->letter);
+    text_printf(&name, "--%s", spec->name);
     if (spec->value)
-        column += printf(spec->flags & OPTIONAL_VALUE ? "[=%s]" : " %s", spec->value);
-    if (column >= HELP_COLUMN - 1)
-        column = WIDTH; /* the text begins on the next line */
-    AUTO_STRV struct strv words = strv_split(help, " ");
-    FOR_EACH (word, words) {
-        if (column + (int)strlen(*word) >= WIDTH) {
-            putchar('\n');
-            column = 0;
-        }
-        column += printf("%*s%s", MAX(HELP_COLUMN - column, 1), "", *word);
+        text_printf(&name, spec->flags & OPTIONAL_VALUE ? "[=%s]" : " %s", spec->value);
+    bool is_long = name.length >= HELP_COLUMN - 1;
+    if (is_long)
+        puts(name.data);
+    AUTO_TEXT struct text lines = {0};
+    lines_add(&lines, make_label("%-*s", HELP_COLUMN, is_long ? "" : name.data).text, WIDTH,
+              SIZE_MAX, "%s", help);
+    fputs(lines.data, stdout);
+}
+
+/* Leaves out the sentences for other commands, such as "With stop, ...". */
+static char *help_for(const char *help, enum command command)
+{
+    struct text kept = {0};
+    while (*help) {
+        AUTO_FREE char *sentence = first_sentence(help);
+        AUTO_STRV struct strv words = strv_split(sentence, " ,");
+        bool names_commands = same_text(*words.items, "With") && command_find(words.items[1]) >= 0;
+        if (command == ANY_COMMAND || !names_commands ||
+            strv_has(&words, command_specs[command].name))
+            text_item(&kept, " ", "%s.", sentence);
+        help += strlen(sentence);
+        help += strspn(help, ". ");
     }
-    putchar('\n');
+    return text_take(&kept);
 }
 
 static void print_commands(void)
@@ -46,12 +59,14 @@ static void print_options(enum command command)
     const char *section = NULL;
     for (int id = 0; id < OPTION_COUNT; id++) {
         section = text_or(option_sections[id], section);
-        if (!option_applies(&option_specs[id], command))
+        bool is_of_run = command == COMMAND_RERUN && !(option_specs[id].flags & RERUN_TOO);
+        if (is_of_run || !option_applies(&option_specs[id], command))
             continue;
         if (section && long_list)
             printf("\n%s:\n", section);
         section = NULL;
-        print_option(&option_specs[id], option_specs[id].help);
+        AUTO_FREE char *help = help_for(option_specs[id].help, command);
+        print_option(&option_specs[id], text_or(help, option_specs[id].help));
     }
     if (long_list)
         puts("\nA DURATION is 90, 0.5, 90s, 10m, 2h, 1h30m, 2d or HH:MM:SS. Most options can\n"
@@ -75,10 +90,9 @@ static void print_short_help(void)
 static void print_command_help(enum command command)
 {
     printf("%s%s", command_specs[command].usage, command_specs[command].uses_gpus ? "" : "\n");
+    print_options(command);
     if (command == COMMAND_RERUN)
-        puts("gpulaunch help run lists the options.");
-    else
-        print_options(command);
+        puts("gpulaunch help run lists the other options.");
 }
 
 static void print_zsh(const char *commands)

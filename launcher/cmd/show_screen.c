@@ -1,130 +1,26 @@
 #include "launcher/cmd/show_screen.h"
 
+#include "health/ranks/python_stack.h"
 #include "launcher/console/table.h"
 
-/* Lines. */
-#define SCREEN_LINES 23
+#define USUAL_LINES 24
 #define PLOT_ROWS 3
-#define LEAST_TABLE 3
-#define LEAST_ATTEMPTS 2
-/* Columns. */
 #define LEAST_WIDTH 40
-#define LABEL 11
+#define LABEL 11 /* columns */
 #define HOST_COLUMNS 10
-/* The age of what is shown is mentioned from this many seconds on. */
-#define STALE_AFTER 5
+/* In seconds. */
+#define STALE_AFTER 5      /* the age of what is shown is mentioned from then on */
+#define LONGEST_IMPORT 300 /* memory that grows meanwhile is no leak */
 
-/* One part of the screen. */
-struct part {
+struct page {
+    const struct record *job;
     size_t width;
+    size_t detail; /* the most lines for a list */
     struct text text;
-    int lines;
 };
 
-/* Breaks at spaces into at most `lines`, and cuts the last. With a NULL label it is not indented.
- */
-PRINTF_LIKE(4, 5)
-static void add(struct part *part, const char *label, int lines, const char *format, ...)
-{
-    FORMAT_ARGUMENTS(raw, format);
-    AUTO_FREE char *line = line_make(raw);
-    int indent = label ? LABEL : 0;
-    size_t room = part->width - (size_t)indent;
-    for (const char *rest = line; lines-- > 0 && *rest; label = NULL) {
-        size_t length = line_fit(rest, room);
-        const char *space = memrchr(rest, ' ', length + 1);
-        if (rest[length] && space && space > rest + (length / 2))
-            length = (size_t)(space - rest);
-        AUTO_FREE char *piece = lines ? xstrndup(rest, length) : line_cut(rest, room, true);
-        text_printf(&part->text, "%-*.*s%s\n", indent, LABEL - 1, or_empty(label), piece);
-        part->lines++;
-        rest += length + strspn(rest + length, " ");
-    }
-}
-
-static char *fit(const char *raw, size_t most, bool keep_start)
-{
-    AUTO_FREE char *line = line_make(raw);
-    return line_cut(line, most, keep_start);
-}
-
-static void add_head(struct part *part, const struct record *job)
-{
-    double now = clock_read(CLOCK_REALTIME);
-    AUTO_FREE char *name = fit(job->name, part->width / 4, true);
-    AUTO_TEXT struct text title = {0};
-    if (*name)
-        text_printf(&title, " (%s)", name);
-    text_printf(&title, ": %s", job_state_names[job->state]);
-    if (job->ended > 0)
-        text_printf(&title, " %s ago", show_span(now - job->ended).text);
-    if (job->exit_code > 0)
-        text_printf(&title, ", exit code %d", job->exit_code);
-    if (*job->waits_for)
-        text_printf(&title, ", waits for %s", job->waits_for);
-    if (job->ended <= 0 && now - job->measured_at > STALE_AFTER)
-        text_printf(&title, "; as recorded %s ago", show_span(now - job->measured_at).text);
-    add(part, "Job", 2, "%s%s", job->id, title.data);
-
-    AUTO_FREE char *command = strv_command(&job->command);
-    AUTO_FREE char *folder = fit(job->folder, part->width - LABEL, false);
-    AUTO_FREE char *python = fit(job->python, part->width - LABEL, false);
-    add(part, "Command", 2, "%s", command);
-    add(part, "Folder", 1, "%s", folder);
-    add(part, "Python", 1, "%s", python);
-
-    AUTO_TEXT struct text place = {0};
-    text_add_list(&place, NULL, &job->gpus);
-    struct label nodes = {""};
-    if (job->usage->nodes > 1)
-        nodes = make_label(", which is one of %d nodes", job->usage->nodes);
-    add(part, "GPUs", 1, "%s on %s%s", text_or(place.data, "none"), job->host, nodes.text);
-}
-
-static char *describe_cause(const struct cause *cause)
-{
-    if (!cause)
-        return xstrdup("");
-    if (cause->rank < 0)
-        return xstrdup(cause->summary);
-    return xformat("rank %d: %s", cause->rank, cause->summary);
-}
-
-static void add_attempts(struct part *part, const struct record *job, size_t lines)
-{
-    size_t count = job->history_count;
-    size_t first = 0;
-    if (count > lines) {
-        first = count - (lines - 1);
-        add(part, "Attempts", 1, "%.0f before these; see --json",
-            job->attempts - (double)(lines - 1));
-    }
-    for (size_t i = first; i < count; i++) {
-        const struct past_attempt *attempt = &job->history[i];
-        AUTO_FREE char *error = describe_cause(attempt->cause);
-        const char *outcome = "ended with no failure of its own";
-        if (attempt->cause)
-            outcome = error;
-        else if (attempt->ended <= 0)
-            outcome = job_state_names[job->state];
-        else if (i + 1 == count && job->exit_code == 0)
-            outcome = "succeeded";
-        double end = attempt->ended > 0 ? attempt->ended : job->measured_at;
-        struct label label =
-            make_label(attempt->attempt < 100 ? "Attempt %d" : "Att. %d", attempt->attempt);
-        add(part, label.text, 1, "%s, %s", show_span(end - attempt->started).text, outcome);
-    }
-}
-
-/* Why it ended, where no attempt says so: it failed a check, or its record has no attempts. */
-static void add_other_cause(struct part *part, const struct record *job)
-{
-    size_t count = job->history_count;
-    AUTO_FREE char *own = describe_cause(job->cause);
-    AUTO_FREE char *last = describe_cause(count ? job->history[count - 1].cause : NULL);
-    if (!same_text(own, last))
-        add(part, "Cause", 2, "%s", own);
-}
+#define ADD(page, label, lines, ...)                                                               \
+    lines_add(&(page)->text, label, (page)->width, lines, __VA_ARGS__)
 
 /* Whether a rank has made a step, a batch or a collective. Only from then on is "gc" measured. */
 static bool has_trained(const struct record *job)
@@ -133,48 +29,146 @@ static bool has_trained(const struct record *job)
     return training && (training->steps > 0 || !strv_has(&training->not_measured, "gc"));
 }
 
-static void add_time(struct part *part, const struct record *job)
+static bool has_trained_enough(const struct record *job)
 {
-    struct times times = job->time;
+    return has_trained(job) && job->time.spent[TIME_TRAINING] >= SECONDS_TO_JUDGE;
+}
+
+/* Then there is no speed to explain. */
+static bool failed_early(const struct record *job)
+{
+    return job->cause && job->performance && !has_trained_enough(job);
+}
+
+static void add_lines(struct page *page, const char *text, size_t most)
+{
+    AUTO_STRV struct strv lines = strv_split(text, "\n");
+    size_t end = lines_count(&page->text) + most;
+    FOR_EACH (line, lines)
+        ADD(page, "  ", end - lines_count(&page->text), "%s", *line + strspn(*line, " "));
+}
+
+static void add_failure(struct page *page)
+{
+    const struct record *job = page->job;
+    const struct cause *cause = job->cause;
+    AUTO_TEXT struct text title = {0};
+    text_printf(&title, "%s after %s%s.", job->state == JOB_STOPPED ? "Stopped" : "Failed",
+                show_span(job->time.spent[TIME_TOTAL]).text,
+                failed_early(job) && job->performance->steps <= 0 ? ", before the first step" : "");
+    /* The report begins with who has failed, and then has the error. */
+    const char *error = strstr(cause->message, cause->summary);
+    AUTO_TEXT struct text story = {0};
+    if (cause->kind == CAUSE_EXCEPTION && cause->exception && error > cause->message) {
+        AUTO_FREE char *who = xstrndup(cause->message, (size_t)(error - cause->message) - 1);
+        *who = (char)toupper(*who);
+        text_printf(&title, " %s",
+                    same_text(who, "All 2 ranks raised") ? "Both ranks raised" : who);
+        text_printf(&story, "%s", field_text(cause->exception, "type"));
+        if (*field_text(cause->exception, "text"))
+            text_printf(&story, ": %s", field_text(cause->exception, "text"));
+    }
+    text_printf(&page->text, "%s", terminal_style(STDOUT_FILENO, STYLE_BOLD));
+    ADD(page, "", 2, "%s", title.data);
+    text_printf(&page->text, "%s", terminal_style(STDOUT_FILENO, STYLE_PLAIN));
+    add_lines(page, text_or(story.data, cause->message), 3 * page->detail);
+    AUTO_TEXT struct text frames = {0};
+    if (story.data)
+        stack_describe(&frames, json_object_get(cause->exception, "frames"), 1);
+    add_lines(page, frames.data, 3);
+}
+
+static void add_job(struct page *page)
+{
+    const struct record *job = page->job;
+    double now = clock_read(CLOCK_REALTIME);
+    AUTO_FREE char *name = line_cut(job->name, page->width / 4, false);
+    AUTO_TEXT struct text title = {0};
+    text_printf(&title, *name ? "%s (%s)" : "%s", job->id, name);
+    text_printf(&title, ": %s", job_state_names[job->state]);
+    if (job->ended > 0)
+        text_printf(&title, " %s ago", show_span(now - job->ended).text);
+    else if (now - job->measured_at > STALE_AFTER)
+        text_printf(&title, " as of %s ago", show_span(now - job->measured_at).text);
+    if (job->exit_code > 0)
+        text_printf(&title, ", exit code %d", job->exit_code);
+    if (*job->waits_for)
+        text_printf(&title, ", waits for %s", job->waits_for);
+    AUTO_FREE char *command = strv_command(&job->command);
+    AUTO_FREE char *folder = line_cut(job->folder, page->width - LABEL, false);
+    AUTO_FREE char *python = line_cut(job->python, page->width - LABEL, false);
+    ADD(page, "Job        ", 2, "%s", title.data);
+    ADD(page, "Command    ", MIN(page->detail, 3), "%s", command);
+    ADD(page, "Folder     ", 1, "%s", folder);
+    ADD(page, "Python     ", 1, "%s", python);
+
+    AUTO_TEXT struct text place = {0};
+    text_add_list(&place, NULL, &job->gpus);
+    ADD(page, "GPUs       ", 1,
+        job->usage->nodes > 1 ? "%s on %s, which is one of %d nodes" : "%s on %s",
+        text_or(place.data, "none"), job->host, job->usage->nodes);
+}
+
+static void add_attempts(struct page *page)
+{
+    const struct record *job = page->job;
+    size_t count = job->history_count;
+    size_t shown = MIN(count, page->detail);
+    if (shown < count)
+        ADD(page, "Attempts   ", 1, "%.0f before these; see --json", job->attempts - (double)shown);
+    for (size_t i = count - shown; count > 1 && i < count; i++) {
+        const struct past_attempt *attempt = &job->history[i];
+        const struct cause *cause = attempt->cause;
+        struct label who = {""};
+        const char *outcome = job_state_names[job->state];
+        if (cause && cause->rank >= 0)
+            who = make_label("rank %d: ", cause->rank);
+        if (cause)
+            outcome = cause->summary;
+        else if (attempt->ended > 0 && (i + 1 < count || job->exit_code))
+            outcome = "ended with no failure of its own";
+        double end = attempt->ended > 0 ? attempt->ended : job->measured_at;
+        ADD(page, make_label("Attempt %-2d ", attempt->attempt).text, 1, "%s, %s%s",
+            show_span(end - attempt->started).text, who.text, outcome);
+    }
+}
+
+static void add_time(struct page *page)
+{
+    struct times times = page->job->time;
     double *spent = times.spent;
-    if (spent[TIME_TOTAL] < 0)
-        spent[TIME_TOTAL] = job->measured_at - job->created;
-    if (!has_trained(job)) { /* so its start cannot be told from the rest */
+    if (!has_trained(page->job)) { /* so its start cannot be told from the rest */
         spent[TIME_TRAINING] += spent[TIME_STARTING];
         spent[TIME_STARTING] = 0;
     }
     AUTO_TEXT struct text uses = {0};
-    const char *separator = ": ";
     for (int use = TIME_QUEUED; use < TIME_USE_COUNT; use++) {
-        const char *name = time_fields[use].name;
-        if (use == TIME_TRAINING && !has_trained(job))
-            name = "running";
-        if (spent[use] < 0.5)
-            continue;
-        text_printf(&uses, "%s%s %s", separator, name, show_span(spent[use]).text);
-        separator = ", ";
+        bool is_running = use == TIME_TRAINING && !has_trained(page->job);
+        if (spent[use] >= 0.5)
+            text_item(&uses, ", ", "%s %s", is_running ? "running" : time_fields[use].name,
+                      show_span(spent[use]).text);
     }
-    add(part, "Time", 2, "%s%s", show_span(spent[TIME_TOTAL]).text, text_get(&uses));
+    ADD(page, "Time       ", 2, uses.data ? "%s: %s" : "%s", show_span(spent[TIME_TOTAL]).text,
+        uses.data);
 }
 
-static void add_steps(struct part *part, const struct record *job)
+static void add_steps(struct page *page)
 {
+    const struct record *job = page->job;
     double speed = job->performance->steps_per_second;
     AUTO_TEXT struct text line = {0};
-    if (speed >= 0 && job->ended > 0)
-        text_printf(&line, ", %s a second on average", show_speed(speed).text);
-    else if (speed >= 0)
-        text_printf(&line, ", %s %s a second", record_is_live(job) ? "now" : "last",
+    if (speed >= 0)
+        text_printf(&line, record_is_live(job) ? ", now %s a second" : ", %s a second",
                     show_speed(speed).text);
     if (speed > 0 && speed < 1)
         text_printf(&line, " (%s each)", show_duration(fmin(1 / speed, 1e9)).text);
-    add(part, "Steps", 1, "%lld%s", (long long)job->performance->steps, text_get(&line));
+    ADD(page, "Steps      ", 1, "%lld%s", (long long)job->performance->steps, text_get(&line));
 }
 
 /* Each row has two heights, "." and ":". */
-static void add_plot(struct part *part, const struct plot *plot)
+static void add_plot(struct page *page, const struct plot *plot)
 {
-    size_t room = part->width - LABEL - strlen(" 180 min");
+    size_t room = page->width - LABEL - strlen(" 180 min");
     size_t stride = (plot->count + room - 1) / room;
     double top = 0;
     FOR_ARRAY (speed, plot->speeds, plot->count)
@@ -183,7 +177,7 @@ static void add_plot(struct part *part, const struct plot *plot)
         return;
     struct label scale[PLOT_ROWS] = {{"0"},
                                      [PLOT_ROWS - 1] = make_label("%s/s", show_speed(top).text)};
-    struct text *text = &part->text;
+    struct text *text = &page->text;
     for (int row = PLOT_ROWS - 1; row >= 0; row--) {
         const char *marks = row ? " .:" : "_.:";
         text_printf(text, "%*.*s |", LABEL - 2, LABEL - 2, scale[row].text);
@@ -196,13 +190,13 @@ static void add_plot(struct part *part, const struct plot *plot)
         while (text->data[text->length - 1] == ' ')
             text->length--;
         text_printf(text, "\n");
-        part->lines++;
     }
 }
 
 /* A sentence on host memory that grows towards its limit. */
-static void add_forecast(struct part *part, const struct record *job)
+static void add_forecast(struct page *page)
 {
+    const struct record *job = page->job;
     const struct rank_row *first = NULL;
     AUTO_NUMBERS struct numbers ranks = {0};
     double growth = 0;
@@ -214,33 +208,17 @@ static void add_forecast(struct part *part, const struct record *job)
         if (!first || rank->memory_seconds_left < first->memory_seconds_left)
             first = rank;
     }
-    if (!first)
+    if (!first || (!has_trained_enough(job) && job->time.spent[TIME_TOTAL] < LONGEST_IMPORT))
         return;
-    AUTO_TEXT struct text list = {0};
-    text_add_list(&list, NULL, &ranks);
-    AUTO_FREE char *who = line_cut(list.data, 20, true);
-    struct label rate = show_size((uint64_t)fmin(60 * growth, 1e18));
-    struct label limit = show_size((uint64_t)first->memory_limit);
-    if (first->memory_seconds_left < 0 || !record_is_live(job))
-        add(part, NULL, 2,
-            "The RAM of rank%s %s was growing by %s a minute, towards the limit of %s.",
-            plural(ranks.count), who, rate.text, limit.text);
-    else
-        add(part, NULL, 2,
-            "The RAM of rank%s %s grows by %s a minute, which leaves about %s until the limit of "
-            "%s.",
-            plural(ranks.count), who, rate.text, show_span(first->memory_seconds_left).text,
-            limit.text);
-}
-
-static const char *yet(const struct record *job)
-{
-    return record_is_live(job) ? " yet" : "";
-}
-
-static bool has_trained_enough(const struct record *job)
-{
-    return has_trained(job) && job->time.spent[TIME_TRAINING] >= SECONDS_TO_JUDGE;
+    AUTO_TEXT struct text who = {0};
+    text_add_list(&who, "rank", &ranks);
+    struct label left = {"towards"};
+    if (first->memory_seconds_left >= 0 && record_is_live(job))
+        left =
+            make_label("which leaves about %s until", show_span(first->memory_seconds_left).text);
+    ADD(page, "", 3, "The RAM of %s %s by %s a minute, %s the limit of %s.", who.data,
+        record_is_live(job) ? "grows" : "grew", show_size((uint64_t)fmin(60 * growth, 1e18)).text,
+        left.text, show_size((uint64_t)first->memory_limit).text);
 }
 
 static const char *const cause_titles[] = {[COUNTER_DATA] = "waiting for data",
@@ -250,216 +228,176 @@ static const char *const cause_titles[] = {[COUNTER_DATA] = "waiting for data",
                                            [CAUSE_STRAGGLER] = "waiting for a slow rank"};
 
 /* `data` is the largest share of any rank. */
-static void add_nothing_found(struct part *part, const struct record *job, double data)
+static void add_nothing_found(struct page *page, double data)
 {
     AUTO_TEXT struct text list = {0};
     for (int cause = 0; cause <= CAUSE_STRAGGLER; cause++) {
-        if (usage_measures(job->usage, cause))
+        if (usage_measures(page->job->usage, cause))
             text_item(&list, ", ", "%s", cause_titles[cause]);
         if (cause == COUNTER_DATA && data >= 0)
             text_printf(&list, " (%.0f %% of the time at most%s)", 100 * fmin(data, 1),
                         data >= LEAST_SHARE ? ", but only briefly, or while GPUs are busy" : "");
     }
-    add(part, NULL, 4,
+    ADD(page, "", 4,
         "No bottleneck was found in: %s. Slow kernels, a slow GPU and a slow network cannot be "
         "seen from the host.",
         text_get(&list));
 }
 
-static void add_verdict(struct part *part, const struct record *job)
+static void add_verdict(struct page *page)
 {
+    const struct record *job = page->job;
     const struct training *training = job->performance;
     double data = -1;
     bool is_judged = false;
     FOR_ARRAY (rank, job->usage->ranks, job->usage->rank_count) {
-        const struct shares *shares = rank->shares;
-        if (shares) {
+        if (rank->shares) {
             is_judged = true;
-            data = fmax(data, shares->spent[COUNTER_DATA]);
+            data = fmax(data, rank->shares->spent[COUNTER_DATA]);
         }
     }
     if (training->stalled_for > 0 && record_is_live(job))
-        add(part, NULL, 3,
+        ADD(page, "", 3,
             "It has made no progress for %s; gpulaunch stacks %s shows where its ranks are.",
             show_span(training->stalled_for).text, job->id);
     else if (training->bottleneck)
-        add(part, NULL, 4, "%s.", field_text(training->bottleneck, "message"));
-    else if (!has_trained(job))
-        add(part, NULL, 3,
-            "What holds it back is not known: it has made no step, batch or collective%s.",
-            yet(job));
+        ADD(page, "", 4, "%s.", field_text(training->bottleneck, "message"));
     else if (!is_judged || !has_trained_enough(job))
-        add(part, NULL, 3, "What holds it back is judged only after %d s of training.",
+        ADD(page, "", 3, "What holds it back is not known: that takes %d s of training.",
             SECONDS_TO_JUDGE);
     else
-        add_nothing_found(part, job, data);
+        add_nothing_found(page, data);
 }
 
-static void add_not_measured(struct part *part, const struct record *job)
+static void add_not_measured(struct page *page)
 {
-    const struct strv *names = &job->performance->not_measured;
+    const struct record *job = page->job;
+    const struct strv *names =
+        job->performance ? &job->performance->not_measured : &(struct strv){0};
     AUTO_TEXT struct text list = {0};
+    if (job->attempts < 0)
+        text_printf(&list, "attempts, speed and usage, since an earlier release started this job");
+    else if (job->attempts > 0 && !job->performance && !job->cause)
+        text_printf(&list,
+                    "steps and what holds it back, since no rank with the hook has imported torch");
     if (strv_has(names, "steps"))
         text_item(&list, ", ", "steps (no torch optimizer was seen)");
     if (strv_has(names, "data"))
         text_item(&list, ", ", "waiting for data (no DataLoader was seen)");
-    /* The others are read only once it trains. */
-    if (strv_has(names, "cpu") && has_trained_enough(job))
-        text_item(&list, ", ", "waiting for a CPU");
-    if (strv_has(names, "throttle") && has_trained_enough(job) && job->gpus.count)
-        text_item(&list, ", ", "GPU throttling");
-    bool has_peers = job->usage->rank_count > 1 || job->usage->nodes > 1;
-    if (strv_has(names, "straggler") && has_trained_enough(job) && has_peers)
-        text_item(&list, ", ",
-                  "waiting for a slow rank (too few steps with collectives, or a pipeline)");
-    if (list.length)
-        add(part, NULL, 2, "Not measured: %s.", list.data);
-}
-
-static void add_findings(struct part *part, const struct record *job)
-{
-    add_forecast(part, job);
-    if (job->performance) {
-        add_verdict(part, job);
-        add_not_measured(part, job);
-    } else if (job->attempts < 0) {
-        add(part, NULL, 2,
-            "Not measured: attempts, speed and usage, since an earlier release started this job.");
-    } else if (job->attempts > 0) {
-        add(part, NULL, 2,
-            "Not measured%s: steps and what holds it back, since no rank with the hook has "
-            "imported torch.",
-            yet(job));
+    if (has_trained_enough(job)) { /* the others are read only once it trains */
+        if (strv_has(names, "cpu"))
+            text_item(&list, ", ", "waiting for a CPU");
+        if (strv_has(names, "throttle") && job->gpus.count)
+            text_item(&list, ", ", "GPU throttling");
+        if (strv_has(names, "straggler") && (job->usage->rank_count > 1 || job->usage->nodes > 1))
+            text_item(&list, ", ",
+                      "waiting for a slow rank (too few steps with collectives, or a pipeline)");
     }
+    if (list.length && !failed_early(job))
+        ADD(page, "", 2, "Not measured: %s.", list.data);
 }
-
-/* A line of the table. Either pointer may be NULL. */
-struct row {
-    const struct rank_row *rank;
-    const struct gpu_row *gpu;
-    int weight; /* from 0 to 3; if not all rows fit, the heaviest are shown */
-    bool is_shown;
-};
-
-/* Each rank with its GPU, and then the GPUs that have no rank. */
-static struct row *make_rows(const struct usage_rows *usage, size_t *count)
-{
-    struct row *rows = xcalloc(usage->rank_count + usage->gpu_count, sizeof *rows);
-    for (*count = 0; *count < usage->rank_count; ++*count) {
-        const struct rank_row *rank = &usage->ranks[*count];
-        rows[*count].rank = rank;
-        rows[*count].weight = (2 * (rank->bottlenecks.count > 0)) + (rank->memory_growth > 0);
-    }
-    FOR_ARRAY (gpu, usage->gpus, usage->gpu_count) {
-        bool has_rank = false;
-        for (size_t j = 0; j < usage->rank_count; j++) {
-            if (usage->ranks[j].gpu == gpu->index && same_text(usage->ranks[j].host, gpu->host)) {
-                rows[j].gpu = gpu;
-                has_rank = true;
-            }
-        }
-        if (!has_rank)
-            rows[(*count)++].gpu = gpu;
-    }
-    return rows;
-}
-
-enum column { RANK, HOST, GPU, LOAD, GPU_MEMORY, HOST_MEMORY, CHILDREN, COLUMN_COUNT };
 
 static struct label show_memory(int64_t now, int64_t peak)
 {
     return make_label("%s (%s)", show_gibibytes(now).text, show_gibibytes(peak).text);
 }
 
-static void add_row(struct table *table, const struct rank_row *rank, const struct gpu_row *gpu)
+/* Either row may be NULL. */
+static void add_row(struct table *table, const struct usage_rows *usage,
+                    const struct rank_row *rank, const struct gpu_row *gpu)
 {
-    struct label cells[COLUMN_COUNT] = {0};
+    enum { RANK, HOST, GPU, LOAD, GPU_MEMORY, HOST_MEMORY, CHILDREN, COLUMNS };
+    struct label cells[COLUMNS] = {0};
     AUTO_FREE char *host = copy_until(rank ? rank->host : gpu->host, ".");
-    AUTO_FREE char *short_host = fit(host, HOST_COLUMNS, false);
-    cells[HOST] = make_label("%s", short_host);
+    AUTO_FREE char *short_host = line_cut(host, HOST_COLUMNS, false);
+    if (usage->nodes > 1)
+        cells[HOST] = make_label("%s", short_host);
     if (rank) {
         cells[RANK] = make_label("%d", rank->rank);
         cells[HOST_MEMORY] = show_memory(rank->memory, rank->memory_peak);
-        cells[CHILDREN] = show_gibibytes(rank->children_memory);
+        if (rank->children_memory > 0)
+            cells[CHILDREN] = show_gibibytes(rank->children_memory);
     }
     if (gpu) {
         cells[GPU] = make_label("%d", gpu->index);
-        cells[LOAD] = make_label("%d%% (%d%%)", (int)gpu->load, (int)gpu->load_peak);
-        if (gpu->load < 0)
-            cells[LOAD] = make_label("?");
+        cells[LOAD] =
+            make_label(gpu->load < 0 ? "?" : "%d%% (%d%%)", (int)gpu->load, (int)gpu->load_peak);
         cells[GPU_MEMORY] = show_memory(gpu->memory_used, gpu->memory_peak);
     }
-    FOR_ARRAY (cell, cells, COLUMN_COUNT)
+    FOR_ARRAY (cell, cells, COLUMNS)
         table_add(table, "%s", text_or(cell->text, "-"));
 }
 
-static void add_table(struct part *part, struct row *rows, size_t count, size_t lines,
-                      bool has_other_nodes)
+/* Each rank with its GPU, the ranks with a problem first, and then the GPUs that have no rank. */
+static void add_table(struct page *page)
 {
-    size_t shown = count < lines ? count : lines - 2;
-    size_t chosen = 0;
-    for (int weight = 3; weight >= 0; weight--)
-        FOR_ARRAY (candidate, rows, count)
-            if (candidate->weight == weight && chosen++ < shown)
-                candidate->is_shown = true;
-    AUTO_TABLE struct table table = {
-        COLUMN_COUNT,
-        strv_split("RANK|HOST|GPU|LOAD (PEAK)|GPU GiB (PEAK)|RAM GiB (PEAK)|CHILDREN", "|")};
-    bool wanted[COLUMN_COUNT] = {[RANK] = true, [HOST] = has_other_nodes, [HOST_MEMORY] = true};
-    FOR_ARRAY (row, rows, count) {
-        if (!row->is_shown)
-            continue;
-        add_row(&table, row->rank, row->gpu);
-        if (row->gpu)
-            wanted[GPU] = wanted[LOAD] = wanted[GPU_MEMORY] = true;
-        wanted[CHILDREN] |= row->rank && row->rank->children_memory > 0;
+    const struct usage_rows *usage = page->job->usage;
+    AUTO_TABLE struct table table =
+        table_with_titles("RANK|HOST|GPU|LOAD (PEAK)|GPU GiB (PEAK)|RAM GiB (PEAK)|CHILDREN");
+    AUTO_FREE bool *has_rank = xcalloc(usage->gpu_count, sizeof *has_rank);
+    size_t rows = 0;
+    for (int problems = 1; problems >= 0; problems--) {
+        FOR_ARRAY (rank, usage->ranks, usage->rank_count) {
+            if ((rank->bottlenecks.count || rank->memory_growth > 0) != problems)
+                continue;
+            const struct gpu_row *own = NULL;
+            FOR_ARRAY (gpu, usage->gpus, usage->gpu_count)
+                if (rank->gpu == gpu->index && same_text(rank->host, gpu->host))
+                    own = gpu;
+            if (own)
+                has_rank[own - usage->gpus] = true;
+            if (rows++ < page->detail)
+                add_row(&table, usage, rank, own);
+        }
     }
-    for (size_t i = 0; i < COLUMN_COUNT; i++)
-        if (!wanted[i])
-            table_clear_column(&table, i);
-    table_print(&part->text, &table, part->width);
-    if (shown < count)
-        text_printf(&part->text, "and %zu more, which --json lists\n", count - shown);
+    for (size_t i = 0; i < usage->gpu_count; i++)
+        if (!has_rank[i] && rows++ < page->detail)
+            add_row(&table, usage, NULL, &usage->gpus[i]);
+    if (!rows)
+        return;
+    text_printf(&page->text, "\n");
+    table_print(&page->text, &table, page->width);
+    if (rows > page->detail)
+        ADD(page, "", 1, "and %zu more, which --json lists", rows - page->detail);
 }
 
-char *show_screen(const struct record *record, size_t width)
+/* The answer comes first. */
+static void fill(struct page *page)
 {
-    struct usage_rows no_usage = {0};
+    const struct record *job = page->job;
+    const struct training *training = job->performance;
+    if (job->cause)
+        add_failure(page);
+    add_forecast(page);
+    if (training && !failed_early(job))
+        add_verdict(page);
+    add_not_measured(page);
+    if (page->text.length)
+        text_printf(&page->text, "\n");
+    add_job(page);
+    add_attempts(page);
+    add_time(page);
+    if (training && training->steps > 0)
+        add_steps(page);
+    if (training && training->plot && page->detail > 1)
+        add_plot(page, training->plot);
+    add_table(page);
+}
+
+char *show_screen(const struct record *record, struct screen screen)
+{
     struct record job = *record;
+    struct usage_rows no_usage = {0};
     if (!job.usage)
         job.usage = &no_usage;
-    struct part screen = {.width = MAX(width, LEAST_WIDTH)};
-    struct part middle = screen;
-    struct part findings = screen;
-    add_head(&screen, &job);
-    add_other_cause(&middle, &job);
-    add_time(&middle, &job);
-    if (job.performance && job.performance->steps >= 0)
-        add_steps(&middle, &job);
-    add_findings(&findings, &job);
-    int left = SCREEN_LINES - screen.lines - findings.lines;
-    bool has_plot = job.performance && job.performance->plot;
-    if (has_plot && left - middle.lines >= PLOT_ROWS + LEAST_TABLE + LEAST_ATTEMPTS)
-        add_plot(&middle, job.performance->plot);
-    left -= middle.lines;
-
-    /* The attempts and the table share the lines that are left. Empty lines come last. */
-    size_t row_count;
-    AUTO_FREE struct row *rows = make_rows(job.usage, &row_count);
-    int attempts = (int)job.history_count;
-    int table = row_count ? (int)row_count + 1 : 0;
-    int spare = left - attempts - table;
-    table = MIN(table, MAX(LEAST_TABLE, left - MIN(attempts, LEAST_ATTEMPTS)));
-    add_attempts(&screen, &job, (size_t)MAX(LEAST_ATTEMPTS, left - table));
-    text_printf(&screen.text, "%s", text_get(&middle.text));
-    if (table && spare >= 2)
-        text_printf(&screen.text, "\n");
-    if (table)
-        add_table(&screen, rows, row_count, (size_t)table, job.usage->nodes > 1);
-    if (findings.lines && spare >= 1)
-        text_printf(&screen.text, "\n");
-    text_printf(&screen.text, "%s", text_get(&findings.text));
-    text_free(&middle.text);
-    text_free(&findings.text);
-    return text_take(&screen.text);
+    if (job.time.spent[TIME_TOTAL] < 0)
+        job.time.spent[TIME_TOTAL] = job.measured_at - job.created;
+    size_t lines = screen.lines < INT_MAX ? MIN(screen.lines, 10 * USUAL_LINES) : USUAL_LINES;
+    for (size_t detail = lines;; detail--) {
+        struct page page = {&job, MAX(screen.columns, LEAST_WIDTH), detail, {0}};
+        fill(&page);
+        if (lines_count(&page.text) < lines || detail <= 1)
+            return page.text.data;
+        text_free(&page.text);
+    }
 }

@@ -1,8 +1,8 @@
-/* The screen of `gpulaunch show`. It is made from the same view as --json, so the two agree. It
- * fits 24 lines with the next prompt, and is plain ASCII: block characters are twice as wide in
- * many East Asian terminals. */
+/* The screen of `gpulaunch show`. */
 #pragma once
 
+#include "launcher/console/terminal.h"
 #include "launcher/records/record.h"
 
-char *show_screen(const struct record *job, size_t width);
+/* It leaves a line of the screen for the next prompt. Its lists are cut to fit. */
+char *show_screen(const struct record *record, struct screen screen);

@@ -65,9 +65,7 @@ static bool find_task(struct config *config)
     for (pid_t pid = getppid(); pid > 0 && proc_read(pid, &proc); pid = proc.parent) {
         AUTO_STRV struct strv words = proc_words(&proc);
         /* These replace their command line with a title, and run one command. */
-        bool is_container =
-            words.count && (starts_with(*words.items, "Apptainer runtime parent") ||
-                            starts_with(*words.items, "Singularity runtime parent"));
+        bool is_container = words.count && is_one_of(*words.items, "Apptainer* Singularity*");
         /* The outermost process decides, since `conda run` puts a shell script below itself. */
         if (!is_container)
             runs_only_us = ends_in(words, ours);
@@ -205,7 +203,9 @@ static void settle_node_rank(struct config *config, int launchers)
             "srun has started %d launchers; leave out --nnodes, or give srun as many nodes",
             launchers);
     else if (rdzv->most == 1)
-        config_reject(config, OPT_NODE_RANK, "the only node of a job is node 0; see --nnodes");
+        config_reject(
+            config, OPT_NODE_RANK,
+            "a job on one node has only node 0; for several, give --nnodes and --master-addr");
     else
         config_reject(config, OPT_NODE_RANK, "the nodes are 0 to %d; see --nnodes", rdzv->most - 1);
 }
@@ -276,14 +276,10 @@ static void check_setting(struct config *config, const char *key, const char *va
         bool may_be_zero = is_one_of(key, "last_call_timeout close_timeout heartbeat_timeout");
         double number;
         if (!parse_duration(value, &number) || (number == 0 && !may_be_zero))
-            config_reject(config, OPT_RDZV_CONF, "%s takes a number%s above 0", key,
-                          same_text(key, "keep_alive_max_attempt") ? ""
-                                                                   : " of seconds, or a duration,");
+            config_reject(config, OPT_RDZV_CONF,
+                          "%s takes a number above 0; a time may have a unit", key);
     } else if (!is_one_of(key, "rank use_libuv")) {
-        AUTO_STRV struct strv keys = strv_split(SETTINGS, " ");
-        const char *nearest = parse_nearest(key, (const char *const *)keys.items);
-        say_warning("--rdzv-conf: unknown setting '%s', ignored%s%s", key,
-                    nearest ? "; the nearest is " : "", or_empty(nearest));
+        say_warning("--rdzv-conf: unknown setting '%s', ignored; the settings are: " SETTINGS, key);
     }
 }
 
@@ -436,13 +432,10 @@ static void warn_in_step(const struct config *config, bool is_direct)
         say_warning("srun has started %d tasks on %d node%s, so a node has several launchers of "
                     "this job; give srun --ntasks-per-node=1" IF_MEANT,
                     tasks, slurm->step_nodes, plural((size_t)slurm->step_nodes));
-    else if (rdzv->most > 1 && rdzv->most < tasks)
-        say_warning("srun has started %d launchers, but the job takes only %d; correct --nnodes",
-                    tasks, rdzv->most);
-    else if (rdzv->least > tasks && rdzv->least > slurm->nodes)
-        say_warning("the job waits for %d nodes, but srun has started %d launcher%s; correct "
-                    "--nnodes" IF_MEANT,
-                    rdzv->least, tasks, plural((size_t)tasks));
+    else if ((rdzv->most > 1 && rdzv->most < tasks) || rdzv->least > MAX(tasks, slurm->nodes))
+        say_warning(
+            "srun has started %d launcher%s, but the job takes %d; correct --nnodes" IF_MEANT,
+            tasks, plural((size_t)tasks), rdzv->most);
 }
 
 static bool is_local(const char *host)
@@ -452,19 +445,27 @@ static bool is_local(const char *host)
            (address.any.sa_family && !address_is_public(&address));
 }
 
-/* Returns whether these variables show several processes of mpirun. Only the first one warns. */
-static bool warn_under_mpirun(char *const *env, const char *size_name, const char *rank_name)
+/* Only the first process warns. MPICH and Intel MPI use PMI's variables. */
+static void warn_under_mpirun(char *const *env)
 {
-    const char *rank = env_get(env, rank_name);
+    const char *size = text_or(env_get(env, "OMPI_COMM_WORLD_SIZE"), env_get(env, "PMI_SIZE"));
+    const char *rank = text_or(env_get(env, "OMPI_COMM_WORLD_RANK"), env_get(env, "PMI_RANK"));
     int count;
-    if (!rank || !parse_int(env_get(env, size_name), 2, INT_MAX, &count))
-        return false;
-    if (same_text(rank, "0"))
+    if (same_text(rank, "0") && parse_int(size, 2, INT_MAX, &count))
         say_warning("each of mpirun's %d processes starts a separate job; for one job, start "
                     "gpulaunch once on each node, with --gpus or --nproc-per-node for its "
                     "ranks, and --nnodes if there are several" IF_MEANT,
                     count);
-    return true;
+}
+
+/* torchrun's defaults suit only node 0, and nodes on one machine. */
+static void explain_defaults(const struct config *config)
+{
+    const struct node_options *given = &config->nodes;
+    if (given->rank < 0 && given->endpoint.host)
+        say("without --node-rank this is node 0; with --rdzv-backend c10d the nodes need no ranks");
+    if (given->rank > 0 && !given->endpoint.host && !given->master.host)
+        say("node 0 is expected at 127.0.0.1; if it is another machine, give --master-addr");
 }
 
 static void warn(const struct config *config, bool is_direct)
@@ -474,11 +475,10 @@ static void warn(const struct config *config, bool is_direct)
     /* Inside another job, the outer launcher has warned already. */
     if (same_text(config->nodes.scheduler, "none") || env_get(config->env, "GPULAUNCH_JOB_ID"))
         return;
-    /* MPICH and Intel MPI use PMI's variables. srun's tasks can have them too, but they get the
-     * warnings for Slurm. */
-    bool is_alone = rdzv->most == 1 && slurm->tasks <= 1;
-    if (is_alone && !warn_under_mpirun(config->env, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK"))
-        warn_under_mpirun(config->env, "PMI_SIZE", "PMI_RANK");
+    if (rdzv->most == 1 && slurm->tasks <= 1) /* srun's tasks can have PMI's variables too */
+        warn_under_mpirun(config->env);
+    if (rdzv->most > 1 && rdzv->is_static && !config->meeting.role)
+        explain_defaults(config);
     if (!slurm->nodes)
         return;
     if (slurm->tasks) {

@@ -110,11 +110,6 @@ void messages_set_verbosity(enum verbosity verbosity)
     console.verbosity = verbosity;
 }
 
-void messages_show_progress(bool shown)
-{
-    (void)shown;
-}
-
 #define DEFINE_SAY(name, least, style)                                                             \
     void name(const char *format, ...)                                                             \
     {                                                                                              \

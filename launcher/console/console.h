@@ -11,7 +11,6 @@
 enum verbosity { VERBOSITY_QUIET = 0, VERBOSITY_NORMAL = 1, VERBOSITY_VERBOSE = 2 };
 
 void messages_set_verbosity(enum verbosity verbosity);
-void messages_show_progress(bool shown);
 
 /* Our own messages go to standard error. Each line starts with "gpulaunch: ", control characters
  * are escaped, and secrets are hidden. Any thread may call these. */

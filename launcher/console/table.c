@@ -3,9 +3,9 @@
 #include "base/file.h"
 
 #define LEAST_LAST_COLUMN 10
-#define NEIGHBOURS 20  /* rows above and below, from which a row is told apart */
 #define MOST_WORDS 200 /* of a command that are compared */
 #define CUT "..."
+#define IN_A_PIECE LETTERS DIGITS "."
 #define ALL_ROWS "\n" /* the key for the number of rows; no word contains a newline */
 
 char *line_make(const char *raw)
@@ -46,18 +46,57 @@ size_t line_fit(const char *line, size_t most)
     return at;
 }
 
-char *line_cut(const char *line, size_t most, bool keep_start)
+/* As line_fit, but it ends at a space unless that wastes half of the room. */
+static size_t line_break(const char *line, size_t most)
 {
+    size_t length = line_fit(line, most);
+    const char *space = memrchr(line, ' ', length + 1);
+    return line[length] && space && space > line + (length / 2) ? (size_t)(space - line) : length;
+}
+
+char *line_cut(const char *raw, size_t most, bool keep_start)
+{
+    AUTO_FREE char *line = line_make(raw);
     size_t columns = line_columns(line);
     if (columns <= most)
         return xstrdup(line);
     size_t kept = most - MIN(most, strlen(CUT));
     if (keep_start)
-        return xformat("%.*s" CUT, (int)line_fit(line, kept), line);
+        return xformat("%.*s" CUT, (int)line_break(line, kept), line);
     const char *end = line + line_fit(line, columns - kept);
     if (line_columns(end) > kept) /* the cut fell inside a wide character */
         end += line_fit(end, 2);
-    return xformat(CUT "%s", end);
+    size_t rest_of_word = strchr(IN_A_PIECE, end[-1]) ? strspn(end, IN_A_PIECE) : 0;
+    return xformat(CUT "%s", rest_of_word <= strlen(end) / 2 ? end + rest_of_word : end);
+}
+
+void lines_add(struct text *text, const char *label, size_t width, size_t most, const char *format,
+               ...)
+{
+    FORMAT_ARGUMENTS(raw, format);
+    AUTO_FREE char *line = line_make(raw);
+    size_t indent = strlen(label);
+    size_t room = MAX(width, indent + LEAST_LAST_COLUMN) - indent;
+    for (const char *rest = line; most-- > 0 && *rest; label = "") {
+        size_t length = line_break(rest, room);
+        AUTO_FREE char *piece = most ? xstrndup(rest, length) : line_cut(rest, room, true);
+        text_printf(text, "%*s%s\n", (int)indent, label, piece);
+        rest += length + strspn(rest + length, " ");
+    }
+}
+
+size_t lines_count(const struct text *text)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < text->length; i++)
+        count += text->data[i] == '\n';
+    return count;
+}
+
+struct table table_with_titles(const char *titles)
+{
+    struct strv cells = strv_split(titles, "|");
+    return (struct table){cells.count, cells};
 }
 
 void table_add(struct table *table, const char *format, ...)
@@ -66,19 +105,23 @@ void table_add(struct table *table, const char *format, ...)
     strv_take(&table->cells, line_make(raw));
 }
 
-void table_clear_column(struct table *table, size_t column)
+void table_add_cells(struct table *table, const char *const *cells)
 {
-    for (size_t i = column; i < table->cells.count; i += table->columns)
-        *table->cells.items[i] = '\0';
+    for (; *cells; cells++)
+        table_add(table, "%s", *cells);
 }
 
-/* With the spaces after it. A column that is empty in all rows takes no room. */
+/* With the spaces after it, or 0 if it is left out. */
 static size_t column_width(const struct table *table, size_t column)
 {
     size_t widest = 0;
-    for (size_t i = column; i < table->cells.count; i += table->columns)
-        widest = MAX(widest, line_columns(table->cells.items[i]));
-    return widest ? widest + 2 : 0;
+    bool is_used = false;
+    for (size_t i = column; i < table->cells.count; i += table->columns) {
+        const char *cell = table->cells.items[i];
+        widest = MAX(widest, line_columns(cell));
+        is_used |= i > column && *cell && !same_text(cell, "-");
+    }
+    return is_used ? widest + 2 : 0;
 }
 
 size_t table_room(const struct table *table, size_t width)
@@ -93,20 +136,23 @@ void table_print(struct text *text, const struct table *table, size_t width)
 {
     AUTO_FREE size_t *widths = xcalloc(table->columns, sizeof *widths);
     size_t room = table_room(table, width);
-    for (size_t column = 0; column + 1 < table->columns; column++)
+    for (size_t column = 0; column < table->columns; column++)
         widths[column] = column_width(table, column);
-    for (size_t i = 0; i < table->cells.count; i++) {
-        const char *cell = table->cells.items[i];
-        size_t column = i % table->columns;
-        if (column + 1 < table->columns) {
-            text_printf(text, "%s%*s", cell, (int)(widths[column] - line_columns(cell)), "");
-            continue;
+    for (size_t row = 0; row < table->cells.count; row += table->columns) {
+        AUTO_TEXT struct text line = {0};
+        size_t gap = 0;
+        for (size_t column = 0; column < table->columns; column++) {
+            size_t most = column + 1 < table->columns ? widths[column] : room;
+            AUTO_FREE char *cell = line_cut(table->cells.items[row + column], most, true);
+            if (*cell && widths[column]) {
+                text_printf(&line, "%*s%s", (int)gap, "", cell);
+                gap = most - line_columns(cell);
+            } else {
+                gap += widths[column];
+            }
         }
-        AUTO_FREE char *last = line_cut(cell, room, true);
-        text_printf(text, "%s", last);
-        while (text->length && text->data[text->length - 1] == ' ')
-            text->length--;
-        text_printf(text, "\n");
+        text_printf(text, "%s%s%s\n", terminal_style(STDOUT_FILENO, row ? STYLE_PLAIN : STYLE_BOLD),
+                    text_get(&line), terminal_style(STDOUT_FILENO, STYLE_PLAIN));
     }
 }
 
@@ -115,149 +161,82 @@ void table_free(struct table *table)
     strv_free(&table->cells);
 }
 
-static const char *name_of(const struct differences *differences, const struct strv *words)
+/* Makes "--", "lr", " " and "0.1" from "--lr 0.1". */
+static struct strv split_pieces(const char *word)
 {
-    return differences->has_commands ? path_name(words->items[0]) : words->items[0];
-}
-
-static void add_row(struct differences *differences, struct strv words)
-{
-    if (!words.count)
-        strv_add(&words, "");
-    *APPEND(differences->rows, differences->count) = words;
-    if (!differences->counts)
-        differences->counts = json_object();
-    const char *name = name_of(differences, &words);
-    if (!json_object_get(differences->counts, name))
-        json_object_set_new(differences->counts, name, json_object());
-    json_t *counts = json_object_get(differences->counts, name);
-    /* Each new count comes from the old ones, so a word that is repeated counts once. */
-    json_t *raised = json_pack("{sf}", ALL_ROWS, field_number(counts, ALL_ROWS) + 1);
-    FOR_EACH (word, words)
-        json_object_set_new(raised, *word, json_real(field_number(counts, *word) + 1));
-    fields_add(counts, raised);
+    struct strv pieces = {0};
+    for (size_t length; *word; word += length) {
+        length = MAX(strspn(word, IN_A_PIECE), strcspn(word, IN_A_PIECE));
+        strv_take(&pieces, xstrndup(word, length));
+    }
+    return pieces;
 }
 
 /* An option and its value are one word here: "--lr 0.1" differs, and not "0.1". */
 void differences_add_command(struct differences *differences, const struct strv *command)
 {
-    struct strv words = {0};
-    differences->has_commands = true;
-    for (size_t i = 0; i < command->count && words.count < MOST_WORDS; i++) {
-        const char *word = command->items[i];
-        AUTO_TEXT struct text text = {0};
-        text_add_quoted(&text, word);
-        const char *next = command->items[i + 1];
-        bool may_take_value = *word == '-' && !strchr(word, '=');
-        if (may_take_value && next && *next != '-') {
-            text_printf(&text, " ");
-            text_add_quoted(&text, command->items[++i]);
-        }
-        strv_take(&words, line_make(text.data));
+    struct strv *words = APPEND(differences->rows, differences->count);
+    for (size_t i = 0; i < command->count && words->count < MOST_WORDS; i++) {
+        char **word = &command->items[i];
+        bool has_value = **word == '-' && !strchr(*word, '=') && word[1] && *word[1] != '-';
+        AUTO_FREE char *quoted = strv_command(&(struct strv){word, 1 + has_value});
+        strv_take(words, line_make(quoted));
+        i += has_value;
     }
-    add_row(differences, words);
-}
-
-void differences_add_text(struct differences *differences, const char *text)
-{
-    AUTO_FREE char *line = line_make(text);
-    add_row(differences, strv_copy((char *[]){line, NULL}));
-}
-
-/* Each form is shorter than the one before. */
-enum form { WHOLE, SCRIPT_AND_DIFFERING, DIFFERING };
-
-/* Whether some other row of the same script lacks that word. */
-static bool differs(const json_t *counts, const char *word)
-{
-    return field_number(counts, word) < field_number(counts, ALL_ROWS);
-}
-
-static char *make_form(const struct differences *differences, size_t row, enum form form)
-{
-    char *const *words = differences->rows[row].items;
-    const char *name = name_of(differences, &differences->rows[row]);
-    const json_t *counts = json_object_get(differences->counts, name);
-    bool any_differs = false;
-    for (size_t i = 1; words[i]; i++)
-        any_differs |= differs(counts, words[i]);
-    struct text text = {0};
-    if (form == WHOLE || differs(counts, words[0]))
-        text_printf(&text, "%s", words[0]);
-    else if (form != DIFFERING || !any_differs || json_object_size(differences->counts) > 1)
-        text_printf(&text, "%s", name);
-    for (size_t i = 1; words[i]; i++) {
-        if (form == WHOLE || !any_differs || differs(counts, words[i]))
-            text_item(&text, " ", "%s", words[i]);
-        else if (form != DIFFERING && (i == 1 || differs(counts, words[i - 1])))
-            text_item(&text, " ", CUT);
+    if (!words->count)
+        strv_add(words, "");
+    if (!differences->counts)
+        differences->counts = json_object();
+    const char *script = path_name(*words->items);
+    if (!json_object_get(differences->counts, script))
+        json_object_set_new(differences->counts, script, json_object());
+    json_t *counts = json_object_get(differences->counts, script);
+    /* Each new count comes from the old ones, so a word that is repeated counts once. */
+    json_t *raised = json_pack("{sf}", ALL_ROWS, field_number(counts, ALL_ROWS) + 1);
+    FOR_EACH (word, *words) {
+        AUTO_STRV struct strv keys = split_pieces(*word);
+        strv_add(&keys, *word);
+        FOR_EACH (key, keys)
+            json_object_set_new(raised, *key, json_real(field_number(counts, *key) + 1));
     }
-    return text_take(&text);
+    fields_add(counts, raised);
 }
 
-/* The places at which a neighbour begins to differ. One that differs from the start needs none. */
-static struct numbers find_places(const struct differences *differences, size_t row,
-                                  const char *own)
-{
-    struct numbers places = {0};
-    for (size_t i = row - MIN(row, NEIGHBOURS); i < differences->count && i <= row + NEIGHBOURS;
-         i++) {
-        AUTO_FREE char *other = make_form(differences, i, DIFFERING);
-        size_t same = 0;
-        while (own[same] && own[same] == other[same])
-            same++;
-        if (own[same] != other[same] && same > strlen(CUT))
-            numbers_add(&places, (int)same);
-    }
-    return places;
-}
-
-/* A gap that is no longer than the dots is kept. */
-static void add_gap(struct text *text, const char *gap, size_t length)
-{
-    text_add(text, length > strlen(CUT) ? CUT : gap, MIN(length, strlen(CUT)));
-}
-
-/* Keeps the characters that are within `reach` bytes of one of the places. */
-static char *keep_around(const char *line, const struct numbers *places, size_t reach)
+/* The words that at most `most` rows have, or only such pieces of them. */
+static char *keep_rare(const struct strv *words, const json_t *counts, int most, bool in_pieces)
 {
     struct text text = {0};
-    size_t gap_start = 0;
-    for (size_t at = 0, length; line[at]; at += length) {
-        length = line_fit(line + at, 1);
-        if (!length)
-            length = line_fit(line + at, 2);
-        bool is_kept = false;
-        FOR_EACH (position, *places) {
-            size_t place = (size_t)*position;
-            is_kept |= at + length + reach > place && at <= place + reach;
-        }
-        if (is_kept) {
-            add_gap(&text, line + gap_start, at - gap_start);
-            text_add(&text, line + at, length);
-            gap_start = at + length;
-        }
+    FOR_EACH (word, *words) {
+        if (field_number(counts, *word) > most)
+            continue;
+        AUTO_STRV struct strv pieces = split_pieces(*word);
+        FOR_EACH (piece, pieces)
+            if (in_pieces && field_number(counts, *piece) <= most)
+                text_printf(&text, CUT "%s", *piece);
+        if (!in_pieces)
+            text_item(&text, " ", "%s", *word);
     }
-    add_gap(&text, line + gap_start, strlen(line + gap_start));
-    return text_take(&text);
+    return text.data;
 }
 
+/* What the fewest rows share tells most about this one, so it is left out last. */
 char *differences_fit(const struct differences *differences, size_t row, size_t columns)
 {
-    AUTO_FREE char *line = NULL;
-    for (enum form form = WHOLE; form <= DIFFERING; form++) {
-        free(line);
-        line = make_form(differences, row, form);
-        if (line_columns(line) <= columns)
-            return xstrdup(line);
+    const struct strv *words = &differences->rows[row];
+    const char *script = path_name(*words->items);
+    const json_t *counts = json_object_get(differences->counts, script);
+    AUTO_FREE char *line = strv_join(words, " ");
+    int all = (int)field_number(counts, ALL_ROWS);
+    if (line_columns(line) > columns && field_number(counts, *words->items) == all)
+        set_text(&line, line + (script - *words->items)); /* without the folder that all share */
+    for (int most = all - 1; most > 0; most /= 2) {
+        for (int in_pieces = 0; in_pieces < 2 && line_columns(line) > columns; in_pieces++) {
+            AUTO_FREE char *kept = keep_rare(words, counts, most, in_pieces);
+            if (kept && strlen(kept) < strlen(line))
+                set_text(&line, kept);
+        }
     }
-    AUTO_NUMBERS struct numbers places = find_places(differences, row, line);
-    for (size_t reach = columns; places.count && reach > 0; reach--) {
-        AUTO_FREE char *kept = keep_around(line, &places, reach);
-        if (line_columns(kept) <= columns)
-            return xstrdup(kept);
-    }
-    return line_cut(line, columns, !places.count);
+    return line_cut(line, columns, true);
 }
 
 void differences_free(struct differences *differences)

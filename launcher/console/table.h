@@ -9,24 +9,32 @@
 
 struct table {
     size_t columns;
-    struct strv cells; /* row by row */
+    struct strv cells; /* row by row; the first has the titles */
 };
 
+/* The titles are separated by '|'. */
+struct table table_with_titles(const char *titles);
 void table_add(struct table *table, const char *format, ...) PRINTF_LIKE(2, 3);
-void table_clear_column(struct table *table, size_t column);
+/* `cells` ends in NULL. */
+void table_add_cells(struct table *table, const char *const *cells);
 /* What is left of `width` for the last column, which is never nothing. */
 size_t table_room(const struct table *table, size_t width);
-/* The last column is cut to that. A column that is empty in all rows is left out. */
+/* The last column is cut to that. A column that has only "" and "-" is left out. */
 void table_print(struct text *text, const struct table *table, size_t width);
 void table_free(struct table *table);
 
-/* Any bytes as one safe line. The next three take such a line. */
+/* Any bytes as one safe line. The next two take such a line. */
 char *line_make(const char *raw);
 size_t line_columns(const char *line);
 /* The number of its first bytes that fit into `most` columns. */
 size_t line_fit(const char *line, size_t most);
-/* A copy that fits, with "..." for what is cut from its end, or else from its start. */
-char *line_cut(const char *line, size_t most, bool keep_start);
+/* A safe line that fits, with "..." for what is cut from its end, or else from its start. */
+char *line_cut(const char *raw, size_t most, bool keep_start);
+/* Breaks a text at spaces into at most `most` lines, and cuts the last. The first begins with
+ * `label`, and the others are indented as far. */
+void lines_add(struct text *text, const char *label, size_t width, size_t most, const char *format,
+               ...) PRINTF_LIKE(5, 6);
+size_t lines_count(const struct text *text);
 
 #define AUTO_DIFFERENCES __attribute__((cleanup(differences_free)))
 
@@ -34,12 +42,10 @@ char *line_cut(const char *line, size_t most, bool keep_start);
 struct differences {
     struct strv *rows; /* the words of each, quoted and safe to print */
     size_t count;
-    bool has_commands;
-    json_t *counts; /* by the script's name, how many rows have each word */
+    json_t *counts; /* by the script's name, how many rows have each word and each piece of one */
 };
 
 void differences_add_command(struct differences *differences, const struct strv *command);
-void differences_add_text(struct differences *differences, const char *text);
 /* That row in at most `columns`, with "..." for what is left out. Call it once all are added. */
 char *differences_fit(const struct differences *differences, size_t row, size_t columns);
 void differences_free(struct differences *differences);

@@ -35,12 +35,6 @@ struct screen terminal_size(int fd, size_t columns)
                            choose_size(window.ws_row, "LINES", INT_MAX)};
 }
 
-size_t terminal_columns(char *const *env, size_t otherwise)
-{
-    (void)env;
-    return terminal_size(STDOUT_FILENO, otherwise).columns;
-}
-
 const char *terminal_style(int fd, enum style style)
 {
     static const char *const codes[] = {"\033[m", "\033[1m", "\033[1;32m", "\033[1;35m",

@@ -13,7 +13,6 @@ struct screen {
 
 /* That of the terminal at `fd`; else COLUMNS and LINES; else `columns`, and no limit on lines. */
 struct screen terminal_size(int fd, size_t columns);
-size_t terminal_columns(char *const *env, size_t otherwise);
 
 /* All but the first are bold. No colour is yellow, which cannot be read on white. */
 enum style { STYLE_PLAIN, STYLE_BOLD, STYLE_GOOD, STYLE_WARNING, STYLE_BAD };

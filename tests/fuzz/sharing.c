@@ -1,5 +1,5 @@
 /* What other users, and damaged records, can put before `ps`, `show` and `--gpus auto`. */
-#include "launcher/cmd/ps.h"
+#include "launcher/cmd/ps_jobs.h"
 #include "launcher/cmd/show_screen.h"
 #include "tests/fuzz/fuzz.h"
 
@@ -25,8 +25,7 @@ TARGET(tickets)
     for (size_t i = 0; i < snapshot.tickets.count; i++)
         REQUIRE(standings[i].turn != TURN_NOW ||
                 count_gpus(standings[i].allowed) >= snapshot.tickets.items[i].count);
-    struct ps_queue queue = ps_queue_make(&snapshot, &(struct inventory){0});
-    ps_queue_free(&queue);
+    json_decref(ps_queue_make(&snapshot, &(struct inventory){0}));
 }
 
 TARGET(records)
@@ -38,14 +37,14 @@ TARGET(records)
         record_from_json(job, json_array_get(objects, i));
         json_decref(record_to_json(job));
         json_decref(record_to_listed(job));
-        AUTO_FREE char *screen = show_screen(job, size % 200);
+        AUTO_FREE char *screen = show_screen(job, (struct screen){size % 200, 24});
         REQUIRE(!strpbrk(screen, "\033\r\a"));
         json_auto_t *shown = record_to_shown(job);
         json_auto_t *usages = json_pack("[O]", json_object_get(shown, "usage"));
         json_decref(bottleneck_find(usages));
     }
     AUTO_TEXT struct text table = {0};
-    ps_jobs_print(&table, &records.all, &(struct ps_queue){0}, size % 200);
+    ps_jobs_print(&table, records.all, NULL, (struct screen){size % 200, size % 30});
     REQUIRE(!strpbrk(text_get(&table), "\033\r\a"));
     json_decref(record_parse_start(text, NULL));
 }

@@ -108,9 +108,9 @@ def test_detach_returns_once_the_job_is_queued(lab, node):
     own_uuids(node).gpu(0, used=GIB)
     first = detach(lab, "print('ran')", "--gpus", "0", "--wait", "--no-check")
     second = detach(lab, "print('ran')", "--gpus", "0", "--wait", "--no-check")
-    assert "waiting" in lab.jobs[0].err
+    assert "place 1" in lab.jobs[0].err
     assert [(job["state"], job["gpus"]) for job in jobs(lab)] == [("queued", [])] * 2
-    assert "(place 1; waits for GPU 0 to be idle)" in run(lab, 0, "ps").out
+    assert re.search(r"queued #1 .*\(waits for GPU 0 to be idle\)", run(lab, 0, "ps").out)
     said = run(lab, 2, "stop").err
     assert first in said and second in said
     run(lab, 2, "stop", first, "misspelt")
@@ -211,7 +211,9 @@ def test_logs_of_jobs_that_were_not_detached(lab):
 
 
 def test_ps_without_a_driver_or_jobs(lab):
-    assert re.fullmatch("No GPUs: .*\n\nYou have no recorded jobs.\n", lab.launch("ps").ends(0).out)
+    assert re.fullmatch(
+        "No GPUs: (.+\n)+\nYou have no recorded jobs.\n", lab.launch("ps").ends(0).out
+    )
     assert json.loads(run(lab, 0, "ps", "--json").out).items() >= {"schema": 1, "gpus": [], "jobs": []}.items()  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """`gpulaunch show`, and the jobs of `ps`."""
 
 import json
+import re
 import shutil
 import signal
 import time
@@ -43,7 +44,7 @@ def test_a_crash_loop_keeps_its_first_and_last_attempts(lab):
     assert [attempt["attempt"] for attempt in history] == [0, *range(6, 105)]
     whole = [attempt["attempt"] for attempt in history if "\n" in attempt["cause"]["message"]]
     assert whole == [0, *range(100, 105)]
-    assert "before these" in screen(lab) and "Attempt 104" in screen(lab).replace("Att.", "Attempt")
+    assert "before these" in screen(lab) and "Attempt 104" in screen(lab)
 
 
 def test_a_queued_job_and_one_that_never_started(lab, node):
@@ -55,7 +56,10 @@ def test_a_queued_job_and_one_that_never_started(lab, node):
     assert show(lab)["id"] == first
     assert "show takes one job" in run(lab, 2, "show", first, second).err
     run(lab, 0, "stop", second)
-    assert "Cause" in screen(lab, second) and show(lab, second)["time"]["training"] == 0
+    assert (
+        screen(lab, second).startswith("Stopped after")
+        and show(lab, second)["time"]["training"] == 0
+    )
     lab.launch("stop", first).ends(0)
 
 
@@ -96,7 +100,7 @@ def test_a_record_of_the_first_release(lab):
         "60 min",
     ):
         assert part in said
-    assert "rank 1: exited with code 3" in said and "an earlier release" in said
+    assert "Failed after 60 min. rank 1" in said and "an earlier release" in said
     assert (shown["history"], shown["performance"], shown["attempts"]) == ([], None, None)
     assert shown["time"] == {"total": 3604.5} | dict.fromkeys(USES)
 
@@ -107,7 +111,43 @@ def test_a_crowded_job_with_odd_texts_fits_one_screen(lab):
     body = "time.sleep(1.2); raise ValueError('\\x1b[31m' + 'long ' * 99)"
     options = ("--nproc-per-node=12", "--max-restarts=1", "--name", "n" * 60)
     lab.launch(*options, lab.path / lab.script(body), *["a\nb"] * 99, cwd=folder).ends(1)
-    assert "\x1b" not in screen(lab) and screen(lab).count("ValueError") == 2
+    assert "\x1b" not in screen(lab) and screen(lab).count("ValueError") >= 2
+
+
+def test_the_error_comes_first_and_whole(lab):
+    error = " ".join(f"word{number}" for number in range(80))
+    lab.ranks(2, f"def main():\n    raise ValueError({error!r})\nmain()").ends(1)
+    assert re.match(r"Failed after \d+ s. Both ranks raised\n  ValueError: word0 ", screen(lab))
+    assert re.search(rf"{error} \S*train.py:\d+ in main: raise", sentences(lab))
+
+
+def test_a_crash_before_the_first_step_has_no_speed_and_no_leak(lab):
+    record = json.loads((ROOT / "tests/system/records/schema-1-measured.json").read_text())
+    measured = record["measured"]
+    measured["performance"] |= {"steps": None, "plot": None, "bottleneck": None}
+    measured["time"]["training"] = 0
+    measured["usage"]["ranks"][0] |= {"memory_growth": 1 << 20, "memory_limit": 1 << 30}
+    (records(lab) / f"{record['id']}.json").write_text(json.dumps(record))
+    said = sentences(lab)
+    assert ", before the first step." in said
+    assert not re.search("RAM of|holds it back|Not measured|Steps", said)
+
+
+def test_ps_fits_the_screen_and_drops_old_jobs_first(lab, node):
+    node.gpu(0, used=1 << 30)
+    old = json.loads((ROOT / "tests/system/records/schema-1.json").read_text())
+    for number in range(10):
+        old["id"] = f"{number:08x}"
+        (records(lab) / f"{old['id']}.json").write_text(json.dumps(old))
+    sweep = ("--gpus=0", "--wait", "--detach", "--no-check", "--name=lr", lab.script("pass"))
+    for rate in "0.1", "0.003":
+        run(lab, 0, *sweep, "--config", "configs/resnet50_imagenet.yaml", "--lr", rate)
+    size = {"COLUMNS": 80, "LINES": 14}
+    out = run(lab, 0, "ps", env=size).out
+    assert out.count("\n") == 13 and max(map(len, out.splitlines())) <= 80, out
+    assert re.search(r" lr +queued #2 .* s +--lr 0.003\n", out) and "which --all lists" in out
+    assert run(lab, 0, "ps", "--all", env=size).out.count("baseline") == 10
+    run(lab, 0, "stop", "--all")
 
 
 def test_a_sweep_takes_a_line_for_each_job_at_80_columns(lab):
@@ -119,7 +159,7 @@ def test_a_sweep_takes_a_line_for_each_job_at_80_columns(lab):
     assert len(lines) == 3 and max(map(len, lines)) <= 80
     for rate, line in zip((3, 2, 1), lines, strict=True):
         assert f"lr{rate}" in line, lines
-    assert "(AssertionError: l" in lines[1]
+    assert "(AssertionError: loss is nan)" in lines[1]
 
 
 def test_a_named_job_with_restarts_keeps_room_for_its_error(lab, node):

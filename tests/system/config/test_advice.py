@@ -88,6 +88,22 @@ def test_a_python_script_that_begins_as_a_shell_script_runs(lab):
 def test_another_word_for_a_command(lab, typed, meant):
     said = lab.launch(*typed.split()).ends(127).err
     assert f"did you mean gpulaunch {meant}?" in said and "--no-python" not in said
+    assert said.startswith("gpulaunch: there is no command")
+
+
+@pytest.mark.parametrize(
+    ("typed", "code", "advice"),
+    [
+        ("ps --watch", 2, "unknown option '--watch'; see gpulaunch help ps\n"),
+        ("train.py --gpus 0,1", 0, "--gpus went to the script"),
+        ("--dry-run --nnodes 2 --rdzv-endpoint 127.0.0.1:1 train.py", 0, "--rdzv-backend c10d"),
+        ("--dry-run --nnodes 2 --node-rank 1 train.py", 0, "give --master-addr"),
+        ("--node-rank 1 train.py", 2, "give --nnodes and --master-addr"),
+    ],
+)
+def test_an_option_that_is_missing_or_misplaced(lab, typed, code, advice):
+    lab.script("pass")
+    assert advice in lab.launch(*typed.split()).ends(code).err
 
 
 def test_a_word_that_is_like_no_command_leads_to_the_help(lab):

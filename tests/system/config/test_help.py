@@ -43,6 +43,11 @@ def test_help_all_has_the_options_of_every_command(lab):
     assert max(len(line) for text in [everything, *texts] for line in text.splitlines()) < 80
 
 
+def test_a_commands_help_leaves_out_what_other_commands_do(lab):
+    assert "stop" not in lab.launch("help", "ps").ends(0).out
+    assert "With stop" in lab.launch("help", "stop").ends(0).out
+
+
 def test_version(lab):
     assert lab.launch("--version").ends(0).out.startswith("gpulaunch 0.")
 

@@ -238,3 +238,29 @@ def test_closing_the_terminal_ends_a_shell_under_exec(lab, terminal):
     os.close(terminal.fd)
     terminal.fd = -1
     wait_until(lambda: not lab.processes())
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_marked"),
+    [
+        ("TERM=xterm", "", True),
+        ("TERM=xterm NO_COLOR=1", "", False),
+        ("", "", False),
+        ("TERM=xterm", "|& cat", False),
+    ],
+)
+def test_only_a_terminal_gets_bold_and_colour(lab, terminal, before, after, is_marked):
+    terminal.type(f"{before} $GL --no-python false {after}\n")
+    red, bold, plain = (rf"\x1b\[{code}m" * is_marked for code in ("1;31", "1", ""))
+    terminal.shows(f"\n{red}gpulaunch:{plain} {bold}rank 0 .* exited with code 1{plain}\r")
+
+
+def test_a_wait_draws_one_line_again_but_not_in_the_background(lab, terminal):
+    lab.launch("--detach", "--name=slow", lab.script("wait_for('go')")).ends(0, alone=False)
+    terminal.type("export TERM=xterm; $GL wait slow &\n")
+    terminal.shows(r"gpulaunch:\x1b\[m waiting for job .*\r\n")
+    terminal.type("$GL wait slow; wait\n")
+    terminal.shows(r"\r\x1b\[Kgpulaunch: \[\d+ s\] waiting for job")
+    lab.tell("go")
+    terminal.shows(r"\r\x1b\[K")
+    terminal.exit_code_is(0)

@@ -67,7 +67,7 @@ def test_a_sweep_starts_in_its_order(lab, node):
         run(lab, 0, "--gpus=0", "--wait", "--detach", *RANK, f"echo {number} >>order")
     listed = [(job["queue_place"], job["command"][-1]) for job in jobs(lab)[1:]]
     assert listed == [(number + 1, f"echo {number} >>order") for number in range(6)]
-    assert "(place 6; waits for GPU 0 to be idle)" in run(lab, 0, "ps").out
+    assert "(waits for GPU 0 to be idle)" in (out := run(lab, 0, "ps").out) and "queued #6" in out
     end(first)
     run(lab, 0, "wait")
     assert (lab.path / "order").read_text().split() == list("012345")
@@ -321,7 +321,7 @@ def test_thirty_jobs_of_two_users(lab, node):
     ]
     assert [waiter["job"] for waiter in both.server.ps()["queue"]] == ids
     table = both.server.run(0, "ps").out
-    assert "PLACE" in table and "nobody" in table and "and 20 more" in table
+    assert table.count("queued #") == 30 and "(nobody)" in table
     node.gpu(0, used=0)
     for other_user in (False, True):
         both.server.run(0, "wait", other_user=other_user)

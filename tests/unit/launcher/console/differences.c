@@ -9,15 +9,15 @@ static const struct {
     const char *commands[4], *shown[4];
 } lists[] = {
     {30, {"a.py --lr 1", "a.py --lr 2"}, {"a.py --lr 1", "a.py --lr 2"}},
-    {30,
-     {SWEEP ".py --seed 1 --amp", SWEEP ".py --seed 2 --amp"},
-     {"job.py ... --seed 1 ...", "job.py ... --seed 2 ..."}},
+    {30, {SWEEP ".py --seed 1 --amp", SWEEP ".py --seed 2 --amp"}, {"--seed 1", "--seed 2"}},
     {12, {SWEEP ".py --a 1 --b 2", SWEEP ".py --a 1 --b 1"}, {"--b 2", "--b 1"}},
-    {25,
-     {SWEEP "_lr1.py", SWEEP "_lr2.py"},
-     {"...et50_8xb32_in1k_lr1.py", "...et50_8xb32_in1k_lr2.py"}},
+    {25, {SWEEP "_lr1_cos.py", SWEEP "_lr2_cos.py"}, {"...lr1", "...lr2"}},
     {20, {"/home/ann/detector/tools/train.py --amp"}, {"train.py --amp"}},
-    {16, {SWEEP ".py", SWEEP ".py"}, {"job.py --conf...", "job.py --conf..."}},
+    {20, {SWEEP ".py", SWEEP ".py"}, {"job.py --config...", "job.py --config..."}},
+    /* An older job of the same script must not hide what a sweep varies. */
+    {16,
+     {SWEEP ".py --lr 0.1", SWEEP ".py --lr 0.003", "tools/job.py"},
+     {"--lr 0.1", "--lr 0.003", "tools/job.py"}},
 };
 
 static void add(struct differences *differences, const char *command)

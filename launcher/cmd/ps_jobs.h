@@ -1,0 +1,19 @@
+/* The queue and the jobs in `gpulaunch ps`. */
+#pragma once
+
+#include "launcher/console/table.h"
+#include "launcher/queue/queue.h"
+#include "launcher/records/folder.h"
+
+/* The waiters in the queue's order, as --json lists them. */
+json_t *ps_queue_make(const struct snapshot *snapshot, const struct inventory *inventory);
+/* From 1; 0 for a job that is not in it. */
+size_t ps_queue_place(const json_t *queue, const char *job);
+/* Adds a record with no command for each waiter that has none, such as another user's. */
+void ps_add_waiters(struct records *records, const json_t *queue);
+/* The jobs that run come first, then the user's queued ones, other waiters, and those that ended.
+ */
+struct selection ps_jobs_order(const struct selection *jobs, const json_t *queue);
+/* Adds the table of jobs, with one line for each of the first that fit. */
+void ps_jobs_print(struct text *text, struct selection jobs, const json_t *queue,
+                   struct screen room);
