@@ -99,7 +99,9 @@ static void add_group(struct page *page, const struct findings *findings, const 
         char *path = strstr(fact, " at /");
         if (path)
             *path = '\0';
-        if (!line.length || line.length + strlen("; ") + strlen(fact) <= page->width - AFTER_GROUP)
+        bool fits = line.length + strlen("; ") + strlen(fact) <= page->width - AFTER_GROUP;
+        /* The bandwidth between the nodes is worth a second line. */
+        if (fits || !line.length || *id == FIND_CLUSTER_BANDWIDTH)
             text_item(&line, "; ", "%s", fact);
     }
     if (worst->status)
