@@ -118,6 +118,14 @@ int command_show(const struct config *config, struct error *err)
     return 0;
 }
 
+/* A job of --hosts that has lost all its connections may still be running there. */
+static int check_reach(const struct record *job, struct error *err)
+{
+    if (job->state == JOB_UNKNOWN && job->cause)
+        return FAIL(err, EXIT_SETUP, "%s", job->cause->message);
+    return 0;
+}
+
 int command_stacks(const struct config *config, struct error *err)
 {
     AUTO_RECORDS struct records records = {config->env, .typed = config->command};
@@ -126,6 +134,8 @@ int command_stacks(const struct config *config, struct error *err)
     if (!job)
         return -1;
     AUTO_FREE char *name = record_describe(job);
+    if (check_reach(job, err) < 0)
+        return -1;
     if (!record_is_live(job))
         return FAIL(err, 1, "%s is not running (%s); see gpulaunch logs %s", name,
                     job_state_names[job->state], job->id);
@@ -172,6 +182,8 @@ static int await_end(struct call *call, const char *id, char *const *env, const 
         poll(NULL, 0, 10);
     AUTO_RECORD struct record after = {.state = JOB_UNKNOWN};
     record_read(&after, env, id);
+    if (check_reach(&after, &call->err) < 0)
+        return -1;
     if (after.survivors)
         return FAIL(&call->err, EXIT_SETUP,
                     "%s has ended, but some of its processes are still running after SIGKILL; its "
@@ -206,7 +218,7 @@ static int stop_all(const struct selection *jobs, char *const *env)
             continue;
         }
         if (call->err.exit_code || await_end(call, job->id, env, name) < 0) {
-            say_always("%s", call->err.text);
+            say_failure("%s", call->err.text);
             exit_code = call->err.exit_code;
         }
         call_close(call);

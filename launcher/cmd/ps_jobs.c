@@ -110,8 +110,10 @@ static void add_job(struct table *table, const struct record *job, size_t place,
     bool is_here = same_text(job->host, host_name());
     AUTO_TEXT struct text where = {0};
     text_add_list(&where, NULL, &job->gpus);
-    if (!is_here)
-        text_item(&where, " ", "on %s", job->host);
+    if (job->hosts.count > 1)
+        text_printf(&where, "%zu hosts", job->hosts.count);
+    else if (job->hosts.count || !is_here)
+        text_item(&where, " ", "on %s", job->hosts.count ? *job->hosts.items : job->host);
     AUTO_FREE char *gpus = line_cut(text_or(where.data, "-"), width / 7, is_here);
     AUTO_FREE char *name = line_cut(text_or(job->name, "-"), MAX(LEAST_COMMAND, width / 6), false);
     struct label time = show_span((end > 0 ? end : now) - fmax(job->created, job->started));
@@ -135,10 +137,10 @@ static char *make_remark(const struct record *job, const json_t *queue, size_t w
         text_printf(&remark, "%s", reason);
     if (record_is_live(job) && *job->waits_for)
         text_item(&remark, "; ", "waits for %s", job->waits_for);
-    const struct cause *cause = job->cause;
-    if (job->state == JOB_FAILED && cause && cause->rank >= 0 && width >= WIDE)
+    const struct cause *cause = job->state == JOB_STOPPED ? NULL : job->cause;
+    if (cause && cause->rank >= 0 && width >= WIDE)
         text_printf(&remark, "rank %d: ", cause->rank);
-    if (job->state == JOB_FAILED && cause)
+    if (cause)
         text_printf(&remark, "%s", cause->summary);
     if (job->attempts > 1)
         text_item(&remark, "; ", "%d restart%s", job->attempts - 1,

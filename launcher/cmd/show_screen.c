@@ -40,12 +40,16 @@ static bool failed_early(const struct record *job)
     return job->cause && job->performance && !has_trained_enough(job);
 }
 
+/* Paths are shown from the job's folder on. */
 static void add_lines(struct page *page, const char *text, size_t most)
 {
     AUTO_STRV struct strv lines = strv_split(text, "\n");
     size_t end = lines_count(&page->text) + most;
-    FOR_EACH (line, lines)
-        ADD(page, "  ", end - lines_count(&page->text), "%s", *line + strspn(*line, " "));
+    FOR_EACH (line, lines) {
+        const char *words = *line + strspn(*line, " ");
+        ADD(page, "  ", end - lines_count(&page->text), "%s",
+            text_or(after_prefix(after_prefix(words, page->job->folder), "/"), words));
+    }
 }
 
 static void add_failure(struct page *page)
@@ -53,7 +57,8 @@ static void add_failure(struct page *page)
     const struct record *job = page->job;
     const struct cause *cause = job->cause;
     AUTO_TEXT struct text title = {0};
-    text_printf(&title, "%s after %s%s.", job->state == JOB_STOPPED ? "Stopped" : "Failed",
+    static const char *const ends[] = {[JOB_STOPPED] = "Stopped", [JOB_UNKNOWN] = "Out of reach"};
+    text_printf(&title, "%s after %s%s.", text_or(ends[job->state], "Failed"),
                 show_span(job->time.spent[TIME_TOTAL]).text,
                 failed_early(job) && job->performance->steps <= 0 ? ", before the first step" : "");
     /* The report begins with who has failed, and then has the error. */
@@ -104,9 +109,13 @@ static void add_job(struct page *page)
 
     AUTO_TEXT struct text place = {0};
     text_add_list(&place, NULL, &job->gpus);
-    ADD(page, "GPUs       ", 1,
-        job->usage->nodes > 1 ? "%s on %s, which is one of %d nodes" : "%s on %s",
-        text_or(place.data, "none"), job->host, job->usage->nodes);
+    AUTO_FREE char *hosts = strv_join(&job->hosts, ", ");
+    if (*hosts)
+        ADD(page, "Hosts      ", 2, "%s", hosts);
+    else
+        ADD(page, "GPUs       ", 1,
+            job->usage->nodes > 1 ? "%s on %s, which is one of %d nodes" : "%s on %s",
+            text_or(place.data, "none"), job->host, job->usage->nodes);
 }
 
 static void add_attempts(struct page *page)

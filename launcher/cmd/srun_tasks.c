@@ -117,9 +117,12 @@ int srun_tasks_divide(struct config *config, struct error *err)
     division->config = config;
     int exit_code = command_supervise(config, meet_tasks, division);
     config_place_task(config, division->launchers, division->rank);
-    if (*division->visible)
-        setenv("CUDA_VISIBLE_DEVICES", division->visible, 1);
-    config->env = environ;
+    if (*division->visible) {
+        if (!config->own_env.items)
+            config->own_env = strv_copy(config->env);
+        env_set(&config->own_env, "CUDA_VISIBLE_DEVICES", "%s", division->visible);
+        config->env = config->own_env.items;
+    }
     munmap(division, sizeof *division);
     return exit_code;
 }

@@ -477,7 +477,7 @@ static void warn(const struct config *config, bool is_direct)
         return;
     if (rdzv->most == 1 && slurm->tasks <= 1) /* srun's tasks can have PMI's variables too */
         warn_under_mpirun(config->env);
-    if (rdzv->most > 1 && rdzv->is_static && !config->meeting.role)
+    if (rdzv->most > 1 && rdzv->is_static && !config->meeting.role && !config->is_host_node)
         explain_defaults(config);
     if (!slurm->nodes)
         return;

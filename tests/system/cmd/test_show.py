@@ -118,7 +118,7 @@ def test_the_error_comes_first_and_whole(lab):
     error = " ".join(f"word{number}" for number in range(80))
     lab.ranks(2, f"def main():\n    raise ValueError({error!r})\nmain()").ends(1)
     assert re.match(r"Failed after \d+ s. Both ranks raised\n  ValueError: word0 ", screen(lab))
-    assert re.search(rf"{error} \S*train.py:\d+ in main: raise", sentences(lab))
+    assert re.search(rf"{error} train.py:\d+ in main: raise", sentences(lab))
 
 
 def test_a_crash_before_the_first_step_has_no_speed_and_no_leak(lab):
@@ -131,6 +131,16 @@ def test_a_crash_before_the_first_step_has_no_speed_and_no_leak(lab):
     said = sentences(lab)
     assert ", before the first step." in said
     assert not re.search("RAM of|holds it back|Not measured|Steps", said)
+
+
+def test_a_job_on_several_hosts_that_is_out_of_reach(lab):
+    lab.launch("--name=far", "--no-python", "false").ends(1)
+    (file,) = records(lab).glob("*.json")
+    changes = {"state": "unknown", "hosts": ["gpu1", "gpu2"], "gpus": []}
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    assert " 2 hosts " in run(lab, 0, "ps").out and "Hosts gpu1, gpu2" in sentences(lab, "far")
+    for command in "stop", "stacks":
+        assert "exited with code 1" in run(lab, 125, command, "far").err
 
 
 def test_ps_fits_the_screen_and_drops_old_jobs_first(lab, node):

@@ -25,7 +25,7 @@ from lab import GPULAUNCH
         ("--nnodes 2 --secret-file absent", "No such file"),
         ("--nnodes 2 --secret-file /dev/null", "1 to 4096 bytes"),
         ("--nnodes 2 --secret-file /dev/zero", "1 to 4096 bytes"),
-        ("--node-rank 1", "is node 0"),
+        ("--node-rank 1", "only node 0"),
         ("--max-restarts -1", "--max-restarts '-1'"),
         ("--rdzv-backend etcd", "use c10d"),
         ("--rdzv-endpoint host:port", "HOST:PORT"),
