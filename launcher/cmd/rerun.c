@@ -150,6 +150,11 @@ static int prepare(const struct record *job, struct strv *args, struct rerun_con
                     "%s is still %s, and a second run could overwrite its files; first run "
                     "gpulaunch stop %s, or gpulaunch wait %s",
                     name, job_state_names[job->state], job->id, job->id);
+    if (job->state == JOB_UNKNOWN && job->cause && !starts_with(job->id, *options->operands.items))
+        return FAIL(err, EXIT_USAGE,
+                    "%s may still run on its hosts; once it has ended there, give its id: "
+                    "gpulaunch rerun %s",
+                    name, job->id);
     *args = make_words(job, options);
     restore_variables(job, options);
     AUTO_STRV struct strv whole = whole_command(job, args);

@@ -46,6 +46,8 @@ static void await_result(struct record *job, char *const *env)
                     job->state == JOB_LOST
                         ? "is lost: its launcher was killed, or its host rebooted"
                         : "no longer has a current record");
+    else if (job->state == JOB_UNKNOWN && job->cause)
+        say_failure("%s: %s", name, job->cause->message);
     else if (job->exit_code)
         say_failure("%s ended with exit code %d: %s", name, job->exit_code,
                     job->cause ? job->cause->summary : "");

@@ -233,6 +233,17 @@ struct record *records_keep(struct records *records, struct record *record)
     return kept;
 }
 
+/* Whether this is the record of one host of a job with --hosts, and that job's record tells of it.
+ */
+static bool is_covered(const struct record *part, const struct strv *folders)
+{
+    AUTO_RECORD struct record whole = {0};
+    if (!*part->part_of ||
+        !read_one(&whole, folders, part->part_of, &(struct filter){.takes_ended = true}))
+        return false;
+    return whole.state < JOB_LOST && (record_is_live(&whole) || !record_is_live(part));
+}
+
 void records_read(struct records *records, size_t most_ended)
 {
     AUTO_STRV struct strv folders = folders_to_read(records->env);
@@ -247,7 +258,7 @@ void records_read(struct records *records, size_t most_ended)
         AUTO_RECORD struct record record = {0};
         filter.takes_ended = filter.words.count || ended < most_ended;
         if (selection_get(&(struct selection){records->all.items, known}, ids.items[i]) ||
-            !read_one(&record, &folders, ids.items[i], &filter))
+            !read_one(&record, &folders, ids.items[i], &filter) || is_covered(&record, &folders))
             continue;
         ended += !record_is_live(&record);
         if (record_is_live(&record) || filter.takes_ended)

@@ -44,7 +44,8 @@ bool record_is_id(const char *text);
 bool record_read(struct record *record, char *const *env, const char *id);
 /* Adds the records that one of the typed words may mean. If there are no such words, it adds the
  * live ones and the last `most_ended` others. They come without what they measured, the last
- * written first. Those that it already has stay as they are. */
+ * written first. Those that it already has stay as they are. The hosts of a job with --hosts have
+ * records too, which are left out while that of the whole job tells how they are. */
 void records_read(struct records *records, size_t most_ended);
 /* Moves the record into `records`, and returns its new place. */
 struct record *records_keep(struct records *records, struct record *record);

@@ -279,8 +279,3 @@ int result_file_write(struct result_file *file, const char *content, struct erro
                    file->option, file->path, file->written_to);
     return 0;
 }
-
-void result_file_free(struct result_file **file)
-{
-    *file = NULL;
-}

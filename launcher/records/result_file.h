@@ -17,6 +17,3 @@ struct result_file *result_file_check(const char *option, const char *path, char
 void result_file_begin(struct result_file *file);
 bool result_file_has_begun(const struct result_file *file);
 int result_file_write(struct result_file *file, const char *content, struct error *err);
-
-/* Only if result_file_begin was not called: after that a thread may use it until exit. */
-void result_file_free(struct result_file **file);

@@ -37,3 +37,20 @@ def test_logs_prints_the_files_that_are_left(lab):
     assert job.out == "from err\n" and f"cannot print '{files[0]}'" in job.err
     files[1].unlink()
     assert f"cannot print '{files[1]}'" in run(lab, 1, "logs").err
+
+
+def test_a_hosts_record_is_listed_only_if_that_of_its_job_does_not_tell_of_it(lab):
+    live = {"state": "running", "ended": None, "exit_code": None, "cause": None}
+    unreached = {"state": "unknown", "exit_code": 125, "name": "far"}
+    unreached["cause"] = {"kind": "node", "message": "no connection\nreach it with ssh"}
+    pairs = [(live, live), ({}, {}), ({}, live), (unreached, {}), (None, {})]
+    for number, (whole, part) in enumerate(pairs):
+        if whole is not None:
+            plant(lab, number, **whole)
+        plant(lab, 16 + number, name=None, part_of=f"{number:08x}", **part)
+    assert sorted(int(job["id"], 16) for job in jobs(lab)) == [0, 1, 2, 3, 18, 19, 20]
+    assert show(lab, "00000011")["id"] == "00000011"
+    assert "reach it with ssh" in run(lab, 125, "wait", "far").err
+    assert "may still run" in run(lab, 2, "rerun", "far").err
+    assert "may still run" not in run(lab, 2, "rerun", "00000003").err
+    assert "0 of the sweep's" in run(lab, 0, "rerun", "--failed", "far").err
