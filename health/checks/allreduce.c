@@ -1,9 +1,5 @@
 /* The findings that come from running NCCL on this node: allreduce.*, gpu.pcie and NCCL's own. */
-#include "health/checks/allreduce.h"
-
 #include "health/checks/checks.h"
-
-#include <inttypes.h>
 
 #define MIN_BANDWIDTH_BYTES (64LL << 20) /* below this, latency limits the bandwidth */
 #define NVLINK_EFFICIENCY 0.75 /* of NCCL's figure; all published results at 256 MiB reach it */
@@ -81,48 +77,35 @@ double check_least_busbw(const struct gpu_set *gpus, const struct probe_result *
     return typical * (is_well_known ? LEAST_ON_NVLINK : LEAST_OTHERWISE);
 }
 
-static void add_table(struct text *text, const json_t *rows)
-{
-    if (json_array_size(rows))
-        text_printf(text, "\n%10s %12s %12s %12s", "size", "time", "algbw GB/s", "busbw GB/s");
-    size_t i;
-    const json_t *row;
-    json_array_foreach (rows, i, row)
-        text_printf(text, "\n%10s %9.1f us %12.2f %12.2f",
-                    show_size((uint64_t)field_int(row, "bytes")).text,
-                    field_number(row, "seconds") * 1e6, field_number(row, "algbw_gbps"),
-                    field_number(row, "busbw_gbps"));
-}
-
+/* `why` and `least` are those of check_least_busbw. */
 static void check_bandwidth(struct findings *findings, struct diagnosis *diagnosis,
-                            const struct gpu_set *gpus, const struct probe_result *result,
+                            const struct probe_result *result, double least, const char *why,
                             double floor)
 {
-    AUTO_TEXT struct text why = {0};
-    double wanted = check_least_busbw(gpus, result, &why);
-    AUTO_PROBE_RESULT struct probe_result again = {0};
-    if (result->busbw < fmax(wanted, floor))
-        again = diagnosis_probe(diagnosis, gpus, "", PROBE_TABLE);
-    if (again.busbw > result->busbw) {
-        result = &again;
-        fields_add(findings->allreduce, probe_summary(&diagnosis->plan, result));
-    }
     AUTO_TEXT struct text text = {0};
     text_printf(&text, "bus bandwidth %.2f GB/s at %s", result->busbw,
                 show_size((uint64_t)result->bytes).text);
     enum status status = STATUS_PASS;
     if (result->busbw < floor) {
         status = STATUS_FAIL;
-        wanted = floor;
+        least = floor;
         text_printf(&text, ", below --min-busbw %g", floor);
-    } else if (result->busbw < wanted) {
+    } else if (result->busbw < least) {
         status = STATUS_WARN;
-        text_printf(&text, ", %s", why.data);
+        text_printf(&text, ", %s", why);
     }
     struct gpu_set slow = {0};
     if (status != STATUS_PASS)
-        slow = diagnosis_narrow(diagnosis, gpus, fmin(wanted, SLOW_SUBSET * result->busbw), &text);
-    add_table(&text, json_object_get(findings->allreduce, "sizes"));
+        slow = diagnosis_narrow(diagnosis, &diagnosis->plan.gpus,
+                                fmin(least, SLOW_SUBSET * result->busbw), &text);
+    text_printf(&text, "\n      size         time   algbw GB/s   busbw GB/s");
+    size_t i;
+    const json_t *row;
+    json_array_foreach (json_object_get(findings->allreduce, "sizes"), i, row)
+        text_printf(&text, "\n%10s %9.1f us %12.2f %12.2f",
+                    show_size((uint64_t)field_int(row, "bytes")).text,
+                    field_number(row, "seconds") * 1e6, field_number(row, "algbw_gbps"),
+                    field_number(row, "busbw_gbps"));
     finding_note(findings, FIND_ALLREDUCE_BANDWIDTH, status,
                  "nvidia-smi topo -m; see also allreduce.transport, gpu.pcie, gpu.nvlink and "
                  "settings.nccl",
@@ -130,71 +113,67 @@ static void check_bandwidth(struct findings *findings, struct diagnosis *diagnos
         ->gpus = slow;
 }
 
-static void check_transport(struct findings *findings, const struct diagnosis *diagnosis,
+static void check_transport(struct findings *findings, const struct probe_plan *plan,
                             const struct probe_result *result)
 {
-    AUTO_STRV struct strv all = strv_split(result->transports, " ");
-    AUTO_TEXT struct text list = {0};
-    FOR_EACH (name, all)
-        text_item(&list, ", ", "%s", *name);
-    if (list.length && strstr(result->log, "NVLS multicast support is available"))
-        text_printf(&list, "; NVLS is available");
-    AUTO_STRV struct strv facts = probe_facts(&diagnosis->plan, diagnosis->plan.settings);
+    AUTO_STRV struct strv facts = probe_facts(plan);
     AUTO_FREE char *fix =
         advice_fill("[NCCL_P2P_DISABLE !NCCL_P2P_DISABLE=0] export NCCL_P2P_DISABLE=0; "
                     "[NCCL_SHM_DISABLE !NCCL_SHM_DISABLE=0] export NCCL_SHM_DISABLE=0; "
                     "see settings.nccl and host.shm",
                     &facts);
-    if (strstr(text_get(&list), "NET/Socket"))
+    bool has_nvls = strstr(result->log, "NVLS multicast support is available");
+    if (strstr(result->transports, "NET/Socket"))
         WARN(findings, ALLREDUCE_TRANSPORT, fix, "%s: GPUs of one node communicate through TCP",
-             list.data);
-    else if (list.length)
-        PASS(findings, ALLREDUCE_TRANSPORT, "%s", list.data);
+             result->transports);
+    if (*result->transports)
+        PASS(findings, ALLREDUCE_TRANSPORT, "%s%s", result->transports,
+             has_nvls ? "; NVLS is available" : "");
     SKIP(findings, ALLREDUCE_TRANSPORT, "NCCL's log did not name it");
+}
+
+static struct label show_link(json_int_t generation, json_int_t lanes)
+{
+    if (generation <= 0)
+        return make_label("x%lld", lanes);
+    return make_label("generation %lld x%lld", generation, lanes);
 }
 
 /* Uses the link under load, because an idle GPU narrows and slows it to save power. Many slots and
  * cloud machines give less than the card could use, by design. So the limit is the port's, and if
  * that is unknown, the best link of the same model. */
 static void check_pcie(struct findings *findings, const struct gpu_set *gpus,
-                       const struct rank_result *ranks)
+                       const struct rank_result *ranks, size_t own)
 {
+    const struct gpu *gpu = gpus->items[own];
+    int64_t lanes = 0;
+    int64_t generation = LEAST_GENERATION;
     for (size_t i = 0; i < gpus->count; i++) {
-        const struct gpu *gpu = gpus->items[i];
-        int64_t lanes = 0;
-        int64_t generation = LEAST_GENERATION;
-        for (size_t j = 0; j < gpus->count; j++) {
-            if (same_text(gpus->items[j]->name, gpu->name)) {
-                lanes = MAX(lanes, ranks[j].pcie_width);
-                generation = MAX(generation, ranks[j].pcie_generation);
-            }
+        if (same_text(gpus->items[i]->name, gpu->name)) {
+            lanes = MAX(lanes, ranks[i].pcie_width);
+            generation = MAX(generation, ranks[i].pcie_generation);
         }
-        if (gpu->pcie_port_width > 0)
-            lanes = gpu->pcie_port_width;
-        if (gpu->pcie_port_generation > 0)
-            generation = gpu->pcie_port_generation;
-        lanes = MIN(lanes, gpu->pcie_max_width);
-        generation = MIN(generation, gpu->pcie_max_generation);
-        const struct rank_result *link = &ranks[i];
-        AUTO_TEXT struct text seen = {0};
-        AUTO_TEXT struct text possible = {0};
-        if (link->pcie_generation > 0 && generation > 0)
-            text_printf(&seen, "generation %" PRId64, link->pcie_generation);
-        if (link->pcie_width > 0 && lanes > 0)
-            text_item(&seen, " ", "x%" PRId64, link->pcie_width);
-        if (link->pcie_generation > 0 && link->pcie_generation < generation)
-            text_printf(&possible, "generation %" PRId64, generation);
-        if (link->pcie_width > 0 && link->pcie_width < lanes)
-            text_item(&possible, " ", "x%" PRId64, lanes);
-        if (gpu->numa_node)
-            SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
-        else if (possible.length)
-            ON_GPU(WARN, findings, GPU_PCIE, gpu,
-                   "reseat the card or its riser, and look at the slot's settings in the BIOS",
-                   "the link is %s under load, and should reach %s", seen.data, possible.data);
-        else if (seen.length)
-            PASS(findings, GPU_PCIE, "%s under load", seen.data);
     }
+    if (gpu->pcie_port_width > 0)
+        lanes = gpu->pcie_port_width;
+    if (gpu->pcie_port_generation > 0)
+        generation = gpu->pcie_port_generation;
+    lanes = MIN(lanes, gpu->pcie_max_width);
+    generation = MIN(generation, gpu->pcie_max_generation);
+    const struct rank_result *link = &ranks[own];
+    struct label seen = show_link(link->pcie_generation, link->pcie_width);
+    if (gpu->numa_node)
+        SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
+    else if (link->pcie_width <= 0 || lanes <= 0)
+        return;
+    else if (link->pcie_width < lanes ||
+             (link->pcie_generation > 0 && link->pcie_generation < generation))
+        ON_GPU(WARN, findings, GPU_PCIE, gpu,
+               "reseat the card or its riser, and look at the slot's settings in the BIOS",
+               "the link is %s under load, and should reach %s", seen.text,
+               show_link(generation, lanes).text);
+    else
+        PASS(findings, GPU_PCIE, "%s under load", seen.text);
 }
 
 /* NCCL tags as [INFO] both faults and what it could not test, so its words decide. They are those
@@ -213,24 +192,20 @@ static void check_diagnostics(struct findings *findings, const char *report)
                      "follow NCCL's [INFO] lines, and see sudo dmesg | grep -i xid", "%s", report);
 }
 
-/* Reports a fault of the whole node, which NVML may not show. Returns whether it did. */
-static bool check_node_fault(struct findings *findings, const char *failure)
-{
-    if (strstr(failure, "system not yet initialized"))
-        FAULT(findings, DRIVER_FABRIC, FABRIC_FIX, "%s", failure);
-    else if (strstr(failure, "nvmlDeviceGetHandleByIndex") ||
-             strstr(failure, "nvmlDeviceGetP2PStatus"))
-        FAULT(findings, GPU_LOST, LOST_FIX,
-              "NCCL opens every GPU of the node, and one does not answer: %s", failure);
-    else
-        return false;
-    findings_skip(findings, "allreduce.", "NCCL cannot start on this node");
-    return true;
-}
-
+/* The first two are faults of the whole node, which NVML may not show. */
 static void check_failure(struct findings *findings, struct diagnosis *diagnosis,
-                          const struct gpu_set *gpus, const struct probe_result *result)
+                          const struct probe_result *result)
 {
+    const struct gpu_set *gpus = &diagnosis->plan.gpus;
+    if (strstr(result->failure, "system not yet initialized")) {
+        FAULT(findings, DRIVER_FABRIC, FABRIC_FIX, "%s", result->failure);
+        return;
+    }
+    if (contains_any(result->failure, "nvmlDeviceGetHandleByIndex|nvmlDeviceGetP2PStatus")) {
+        FAULT(findings, GPU_LOST, LOST_FIX,
+              "NCCL opens every GPU of the node, and one does not answer: %s", result->failure);
+        return;
+    }
     AUTO_TEXT struct text text = {0};
     AUTO_TEXT struct text fix = {0};
     text_printf(&text, "%s", result->failure);
@@ -238,51 +213,51 @@ static void check_failure(struct findings *findings, struct diagnosis *diagnosis
     diagnosis->direct_p2p = findings->items[FIND_HOST_ACS].status == STATUS_PASS &&
                             findings->items[FIND_HOST_IOMMU].status == STATUS_PASS;
     AUTO_FREE char *variables = workaround_find(diagnosis, gpus, result, &fix);
-    AUTO_STRV struct strv facts = probe_facts(&diagnosis->plan, diagnosis->plan.settings);
-    AUTO_ADVICE struct advice advice = probe_advice(result->failure, &facts);
+    AUTO_ADVICE struct advice advice = probe_advice(&diagnosis->plan, result->failure);
     if (!variables) {
         if (*advice.cause)
             text_printf(&text, "\n%s", advice.cause);
-        const char *last_resort = "see sudo dmesg | grep -i xid";
-        if (at_fault.count < gpus->count)
-            last_resort = "remove the faulty GPUs from --gpus, and see sudo dmesg | grep -i xid";
+        const char *last_resort = at_fault.count < gpus->count
+                                      ? "remove the faulty GPUs from --gpus, and see " SEE_XIDS
+                                      : "see " SEE_XIDS;
         text_item(&fix, "\n", "%s", text_or(advice.next_step, last_resort));
     }
     FAULT(findings, ALLREDUCE_SUMS, fix.data, "%s", text.data)->gpus = at_fault;
-    findings_skip(findings, "allreduce.transport allreduce.bandwidth", "see allreduce.sums");
+    findings_skip(findings, "allreduce.", "see allreduce.sums");
 }
 
 void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
-                     const struct gpu_set *gpus, const struct probe_result *result, double floor)
+                     struct probe_result *result, double floor)
 {
-    check_diagnostics(findings, result->diagnostics);
+    const struct gpu_set *gpus = &diagnosis->plan.gpus;
+    check_diagnostics(findings, result->diagnostics.data);
+    AUTO_TEXT struct text why = {0};
+    double least = check_least_busbw(gpus, result, &why);
+    if (result->busbw > 0 && result->busbw < fmax(least, floor))
+        probe_confirm(result, diagnosis_probe(diagnosis, gpus, "", PROBE_TABLE), false);
     if (result->status != PROBE_PASSED) {
-        if (!check_node_fault(findings, result->failure))
-            check_failure(findings, diagnosis, gpus, result);
+        check_failure(findings, diagnosis, result);
+        findings_skip(findings, "allreduce.", "NCCL cannot start on this node");
         return;
     }
-    AUTO_TEXT struct text which = {0};
-    gpu_set_describe(&which, gpus);
-    if (!result->failure)
-        PASS(findings, ALLREDUCE_SUMS, "every element of %s is right on %s",
-             show_size((uint64_t)result->bytes).text, which.data);
+    findings->allreduce = probe_summary(&diagnosis->plan, result);
     /* Wrong sums are intermittent, so one pass proves nothing. */
-    else if (result->had_wrong_sum)
-        FAULT(findings, ALLREDUCE_SUMS,
-              "sudo dmesg | grep -i xid; then check each GPU alone, several times",
+    if (result->had_wrong_sum)
+        FAULT(findings, ALLREDUCE_SUMS, SEE_XIDS "; then check each GPU alone, several times",
               "it passes through PyTorch, but in our own probe %s", result->failure);
-    else
+    if (result->failure)
         WARN(findings, ALLREDUCE_SUMS, "look at software.nccl and software.cudart",
              "it passes through PyTorch, but in our own probe %s", result->failure);
-    FOR_EACH (gpu, *gpus)
-        finding_list_gpu(&findings->items[FIND_ALLREDUCE_SUMS], *gpu);
-    check_gpus_under_load(findings, gpus, result->ranks);
-    check_pcie(findings, gpus, result->ranks);
-    if (gpus->count == 1) {
-        findings_skip(findings, "allreduce.transport allreduce.bandwidth",
-                      "one GPU has no bus bandwidth");
-        return;
+    PASS(findings, ALLREDUCE_SUMS, "every element of %s is right on %s",
+         show_size((uint64_t)result->bytes).text, gpu_set_label(gpus).text);
+    for (size_t i = 0; i < gpus->count; i++) {
+        finding_list_gpu(&findings->items[FIND_ALLREDUCE_SUMS], gpus->items[i]);
+        check_pcie(findings, gpus, result->ranks, i);
     }
-    check_transport(findings, diagnosis, result);
-    check_bandwidth(findings, diagnosis, gpus, result, floor);
+    check_gpus_under_load(findings, gpus, result->ranks);
+    if (gpus->count > 1) {
+        check_transport(findings, &diagnosis->plan, result);
+        check_bandwidth(findings, diagnosis, result, least, why.data, floor);
+    }
+    findings_skip(findings, "allreduce.", "one GPU has no bus bandwidth");
 }

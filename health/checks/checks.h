@@ -6,7 +6,8 @@
 #include "health/probe/diagnosis.h"
 
 #define FABRIC_FIX "sudo systemctl restart nvidia-fabricmanager  # its version must be the driver's"
-#define LOST_FIX "sudo dmesg | grep -i xid  # then reboot the node"
+#define SEE_XIDS "sudo dmesg | grep -i xid"
+#define LOST_FIX SEE_XIDS "  # then reboot the node"
 
 /* The helpers' answers. If a helper failed, only its `problem` is set. An unknown text is "", and
  * an unknown number is -1. */
@@ -87,10 +88,18 @@ bool check_torch_lacks_cuda(const struct libraries *libraries);
 void check_host(struct findings *findings, const struct facts *facts);
 void check_settings(struct findings *findings, const struct facts *facts);
 
-/* `result` is the first probe's, on `gpus`. Further probes narrow down what is wrong. */
+/* The bus bandwidth below which a probe that passed on `gpus` is too slow. It is 0 for one GPU, a
+ * small buffer, or links that were not read (INVENTORY_ALL reads them). Otherwise `why` gets "below
+ * the 270 GB/s or more that such NVLink links give". */
+double check_least_busbw(const struct gpu_set *gpus, const struct probe_result *result,
+                         struct text *why);
+/* How many of its NVLinks are known to lead to a switch, or to one of `peers`. */
+int check_links_between(const struct gpu *gpu, const struct gpu_set *peers);
+/* `result` is the first probe's. Further probes confirm it, and narrow down what is wrong. */
 void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
-                     const struct gpu_set *gpus, const struct probe_result *result, double floor);
-void check_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus);
+                     struct probe_result *result, double floor);
+void check_deep(struct findings *findings, struct diagnosis *diagnosis,
+                const struct rdma_ports *ports);
 
 /* The helpers that read what the inventory and the probe do not. The first is sent
  * {"cudart": FILE, "nccl": FILE, "names": [...]}, and the second {"gpus": [{"bus_id", "minor"}]}.

@@ -1,6 +1,5 @@
 /* The deep.* findings. A part is slow if it falls behind others of its kind, so no table of
  * machines is needed. Only a wrong result, an error or a hang fails. */
-#include "health/checks/allreduce.h"
 #include "health/checks/checks.h"
 #include "health/checks/siblings.h"
 #include "health/checks/transport.h"
@@ -19,7 +18,6 @@
 #define LANE_SPEED 0.1     /* GB/s of a PCIe lane in practice; it doubles with each generation */
 #define LOOPBACK_BYTES (1LL << 30)
 
-#define SEE_XIDS "sudo dmesg | grep -i xid"
 #define THROUGH_NETWORK                                                                            \
     "NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 NCCL_NVLS_ENABLE=0 NCCL_MNNVL_ENABLE=0"
 
@@ -30,8 +28,7 @@ static bool has_passed(struct findings *findings, enum finding_id id,
     if (result->status == PROBE_PASSED)
         return true;
     /* All pairs together need more of /dev/shm than an all-reduce does. host.shm judges that. */
-    if (result->status == PROBE_INTERRUPTED || result->status == PROBE_NO_LIBRARY ||
-        strstr(result->failure, "/dev/shm")) {
+    if (!probe_failed(result) || strstr(result->failure, "/dev/shm")) {
         finding_note(findings, id, STATUS_SKIP, NULL, "%s",
                      text_or(result->failure, "time ran out"));
         return false;
@@ -40,11 +37,9 @@ static bool has_passed(struct findings *findings, enum finding_id id,
         finding_note(findings, id, STATUS_FAIL, SEE_XIDS, "%s", result->failure);
     if (result->gpu)
         finding_list_gpu(finding, result->gpu);
-    if (result->pair[0]) {
-        finding_list_gpu(finding, result->pair[0]);
-        finding_list_gpu(finding, result->pair[1]);
-        text_printf(&finding->summary, "\nthe pair is GPUs %d,%d", result->pair[0]->index,
-                    result->pair[1]->index);
+    if (result->peer) {
+        finding_list_gpu(finding, result->peer);
+        text_printf(&finding->summary, "\nthe pair is %s", gpu_set_label(&finding->gpus).text);
     }
     return false;
 }
@@ -95,28 +90,28 @@ static void check_pairs(struct findings *findings, const struct gpu_set *gpus,
                                                   gpus->items[i]->index, "busbw_gbps", gbps));
         }
     }
-    size_t slow = siblings_judge(pairs, kinds.count, least);
-    AUTO_FREE size_t *slow_with = xcalloc(gpus->count, sizeof *slow_with);
+    siblings_judge(pairs, kinds.count, least);
     const struct sibling *pair = pairs;
-    size_t most = 0;
-    for (size_t i = 1; i < gpus->count; i++) {
-        for (size_t j = 0; j < i; j++, pair++) {
+    uint64_t in_any = 0;
+    uint64_t in_all = UINT64_MAX;
+    FOR_EACH (one, *gpus) {
+        for (const struct gpu **other = gpus->items; other < one; other++, pair++) {
             if (!pair->is_behind)
                 continue;
-            slow_with[i]++;
-            slow_with[j]++;
-            most = MAX(most, MAX(slow_with[i], slow_with[j]));
+            uint64_t both = gpu_bit(*one) | gpu_bit(*other);
+            in_any |= both;
+            in_all &= both;
             text_printf(&text, "\nGPUs %d,%d: %.2f GB/s, while like pairs reach %.2f",
-                        gpus->items[j]->index, gpus->items[i]->index, pair->value, pair->usual);
+                        (*other)->index, (*one)->index, pair->value, pair->usual);
         }
     }
     struct finding *finding =
-        finding_note(findings, FIND_DEEP_PAIRS, slow ? STATUS_WARN : STATUS_PASS,
+        finding_note(findings, FIND_DEEP_PAIRS, in_any ? STATUS_WARN : STATUS_PASS,
                      "see gpu.nvlink, gpu.pcie and nvidia-smi topo -m", "%s", text.data);
     /* A GPU that is in every slow pair is named alone. */
-    for (size_t i = 0; i < gpus->count; i++)
-        if (slow_with[i] && (most < slow || slow_with[i] == slow))
-            finding_list_gpu(finding, gpus->items[i]);
+    FOR_EACH (gpu, *gpus)
+        if (gpu_bit(*gpu) & in_any & (in_all ? in_all : in_any))
+            finding_list_gpu(finding, *gpu);
 }
 
 static void check_copies(struct findings *findings, const struct gpu_set *gpus,
@@ -247,12 +242,13 @@ static void check_load(struct findings *findings, struct diagnosis *diagnosis,
 /* The GB/s that ports of this rate should give. It is 0 for GPUs on PCIe without GPUDirect RDMA,
  * where the host's memory is the limit. */
 static double typical_loopback(const struct gpu_set *gpus, const struct probe_result *result,
-                               double rate, bool is_direct)
+                               struct rdma_use ports)
 {
     const struct gpu *gpu = gpus->items[0];
-    if (result->bytes < PROBE_BYTES || (!is_direct && gpu->nvlinks_active <= 0))
+    if (result->bytes < PROBE_BYTES ||
+        (!strstr(result->log, GPUDIRECT_IN_LOG) && gpu->nvlinks_active <= 0))
         return 0;
-    double speed = rate / 8;
+    double speed = ports.rate / 8.0 / ports.count;
     if (gpu->pcie_max_width > 0 && gpu->pcie_max_generation > 0)
         speed = fmin(
             speed, ldexp(LANE_SPEED * (double)gpu->pcie_max_width, (int)gpu->pcie_max_generation));
@@ -260,8 +256,7 @@ static double typical_loopback(const struct gpu_set *gpus, const struct probe_re
     AUTO_STRV struct strv transports = strv_split(result->transports, " ");
     AUTO_NUMBERS struct numbers devices = {0};
     FOR_EACH (transport, transports) {
-        const char *slash = strchr(or_empty(after_prefix(*transport, "NET/")), '/');
-        int device = slash ? (int)strtol(slash + 1, NULL, 10) : 0;
+        int device = (int)MAX(number_after(after_prefix(*transport, "NET/"), "/"), 0);
         if (!numbers_has(&devices, device))
             numbers_add(&devices, device);
     }
@@ -269,60 +264,56 @@ static double typical_loopback(const struct gpu_set *gpus, const struct probe_re
 }
 
 /* An error or a hang only warns, since ports on separate rails may have no route to each other. */
-static void check_loopback(struct findings *findings, const struct diagnosis *diagnosis,
-                           const struct gpu_set *gpus)
+static void check_loopback(struct findings *findings, struct diagnosis own,
+                           const struct gpu_set *gpus, struct rdma_use ports)
 {
-    AUTO_FREE struct rdma_ports *ports = rdma_ports_await();
-    struct rdma_use use = rdma_ports_use(ports, diagnosis->plan.settings);
-    if (use.count <= 0 || gpus->count < 2) {
-        SKIP(findings, DEEP_LOOPBACK, "needs two GPUs, and an active RDMA port that NCCL may use");
-        return;
-    }
-    struct diagnosis own = *diagnosis;
     own.plan.bytes = LOOPBACK_BYTES;
     own.plan.verify_timeout = FIRST_ALLREDUCE_TIMEOUT;
     own.plan.settings = &(struct nccl_settings){0}; /* so its log is read, whatever they say */
-    for (int tries = 2; tries-- > 0;) {
-        AUTO_PROBE_RESULT struct probe_result result =
-            diagnosis_probe(&own, gpus, THROUGH_NETWORK, PROBE_PLAIN);
-        const char *fix = "see host.infiniband and host.memlock; ports on separate rails may have "
-                          "no route to each other";
-        if (result.status == PROBE_ERROR || result.status == PROBE_HUNG) {
-            WARN(findings, DEEP_LOOPBACK, fix, "%s", result.failure);
-            return;
-        }
-        if (!has_passed(findings, FIND_DEEP_LOOPBACK, &result))
-            return;
-        struct tcp_reason tcp = transport_tcp_reason(&result, &use);
-        if (tcp.why) {
-            WARN(findings, DEEP_LOOPBACK, tcp.fix,
-                 "NCCL uses TCP, although an RDMA port is active: %s", tcp.why);
-            return;
-        }
-        bool is_direct = strstr(result.log, GPUDIRECT_IN_LOG);
-        AUTO_FREE char *line = xformat("bus bandwidth %.2f GB/s at %s through %s%s", result.busbw,
-                                       show_size((uint64_t)result.bytes).text,
-                                       text_or(result.network.text, "the network"),
-                                       is_direct ? ", with GPUDirect RDMA" : "");
-        double typical = typical_loopback(gpus, &result, (double)use.rate / use.count, is_direct);
-        if (result.busbw >= LEAST_LOOPBACK * typical) {
-            PASS(findings, DEEP_LOOPBACK, "%s", line);
-            return;
-        }
-        if (!tries)
-            WARN(findings, DEEP_LOOPBACK,
-                 is_direct
-                     ? "see host.infiniband, host.acs and gpu.pcie"
-                     : "for GPUDirect RDMA, load nvidia-peermem, or use the open kernel modules",
-                 "%s, below the %.0f GB/s that such ports give", line, typical);
+    AUTO_PROBE_RESULT struct probe_result result =
+        diagnosis_probe(&own, gpus, THROUGH_NETWORK, PROBE_PLAIN);
+    double typical = typical_loopback(gpus, &result, ports);
+    struct tcp_reason tcp = transport_tcp_reason(&result, &ports);
+    if (tcp.why) {
+        WARN(findings, DEEP_LOOPBACK, tcp.fix, "NCCL uses TCP, although an RDMA port is active: %s",
+             tcp.why);
+        return;
     }
+    if (result.busbw < LEAST_LOOPBACK * typical)
+        probe_confirm(&result, diagnosis_probe(&own, gpus, THROUGH_NETWORK, PROBE_PLAIN), true);
+    if (result.status == PROBE_ERROR || result.status == PROBE_HUNG) {
+        WARN(findings, DEEP_LOOPBACK,
+             "see host.infiniband and host.memlock; ports on separate rails may have no route to "
+             "each other",
+             "%s", result.failure);
+        return;
+    }
+    if (!has_passed(findings, FIND_DEEP_LOOPBACK, &result))
+        return;
+    bool is_direct = strstr(result.log, GPUDIRECT_IN_LOG);
+    AUTO_FREE char *line =
+        xformat("bus bandwidth %.2f GB/s at %s through %s%s", result.busbw,
+                show_size((uint64_t)result.bytes).text, text_or(result.network.text, "the network"),
+                is_direct ? ", with GPUDirect RDMA" : "");
+    if (result.busbw < LEAST_LOOPBACK * typical)
+        WARN(findings, DEEP_LOOPBACK,
+             is_direct ? "see host.infiniband, host.acs and gpu.pcie"
+                       : "for GPUDirect RDMA, load nvidia-peermem, or use the open kernel modules",
+             "%s, below the %.0f GB/s that such ports give", line, typical);
+    PASS(findings, DEEP_LOOPBACK, "%s", line);
 }
 
-void check_deep(struct findings *findings, struct diagnosis *diagnosis, const struct gpu_set *gpus)
+void check_deep(struct findings *findings, struct diagnosis *diagnosis,
+                const struct rdma_ports *ports)
 {
+    const struct gpu_set *gpus = &diagnosis->plan.gpus;
     if (!diagnosis->plan.python)
         check_links(findings, diagnosis, gpus);
-    check_loopback(findings, diagnosis, gpus);
+    struct rdma_use use = rdma_ports_use(ports, diagnosis->plan.settings);
+    if (use.count > 0 && gpus->count > 1)
+        check_loopback(findings, *diagnosis, gpus, use);
+    else
+        SKIP(findings, DEEP_LOOPBACK, "needs two GPUs, and an active RDMA port that NCCL may use");
     check_load(findings, diagnosis, gpus);
-    SKIP(findings, DEEP_SUSTAINED, "see deep.compute");
+    findings_skip(findings, "deep.sustained", "see deep.compute");
 }

@@ -255,13 +255,11 @@ static void apply(struct findings *findings, const struct rule *rule, const stru
         else
             finding_note(findings, rule->id, STATUS_PASS, NULL, "%s", passes[rule->id]);
     }
-    AUTO_TEXT struct text which = {0};
-    gpu_set_describe(&which, &affected);
     FOR_EACH (member, affected) {
         AUTO_FREE char *fix = fix_for(rule, *member);
-        finding_list_gpu(
-            finding_note(findings, rule->id, rule->status, fix, "%s: %s", which.data, rule->seen),
-            *member);
+        finding_list_gpu(finding_note(findings, rule->id, rule->status, fix, "%s: %s",
+                                      gpu_set_label(&affected).text, rule->seen),
+                         *member);
     }
 }
 
@@ -269,8 +267,7 @@ static void check_presence(struct findings *findings, const struct facts *facts)
 {
     int lost = 0;
     FOR_EACH (gpu, *facts->inventory) {
-        /* A card that a cgroup denies us belongs to another job. It is not lost. */
-        if (!*gpu->fault || gpu->fault_code == NV_NO_PERMISSION)
+        if (!gpu_is_lost(gpu))
             continue;
         enum status status = facts->whole_node || !facts->gpus->count ? STATUS_FAIL : STATUS_WARN;
         finding_note_gpu(findings, FIND_GPU_LOST, status, gpu, LOST_FIX, "%s", gpu->fault);
@@ -279,7 +276,7 @@ static void check_presence(struct findings *findings, const struct facts *facts)
     AUTO_GPU_SET struct gpu_set shown = {0};
     for (size_t i = 0; i < facts->gpus->count; i++) {
         const struct gpu *gpu = facts->gpus->items[i];
-        if (gpu->pci_ordinal >= 0 || gpu->is_slice || gpu->mig_enabled)
+        if (gpu->pci_ordinal >= 0 || gpu_has_mig(gpu))
             gpu_set_add(&shown, gpu);
         else
             ON_GPU(WARN, findings, GPU_LOST, gpu,
@@ -290,10 +287,8 @@ static void check_presence(struct findings *findings, const struct facts *facts)
     PASS(findings, GPU_LOST, "every GPU answers");
     int count = (int)shown.count;
     int wanted = MAX(facts->expected_gpus, 1);
-    AUTO_TEXT struct text which = {0};
-    gpu_set_describe(&which, &shown);
     if (count >= wanted)
-        PASS(findings, GPU_COUNT, "%s (%s)", which.data, shown.items[0]->name);
+        PASS(findings, GPU_COUNT, "%s (%s)", gpu_set_label(&shown).text, shown.items[0]->name);
     else if (count + lost >= wanted)
         SKIP(findings, GPU_COUNT, "see gpu.lost");
     else
@@ -306,7 +301,7 @@ static void check_use(struct findings *findings, const struct gpu *gpu, bool for
 {
     AUTO_FREE char *mig_off =
         xformat("for NCCL, have MIG turned off: sudo nvidia-smi -mig 0 -i %d", gpu->index);
-    if (gpu->is_slice || gpu->mig_enabled)
+    if (gpu_has_mig(gpu))
         finding_list_gpu(WARN(findings, GPU_MIG, mig_off,
                               "GPU %d is in MIG mode, so no test runs on it", gpu->index),
                          gpu);

@@ -67,11 +67,10 @@ static int position_in(const struct strv *order, const struct gpu *gpu)
 void inventory_set_order(struct inventory *inventory, const struct strv *order)
 {
     inventory->cuda_order = strv_copy(order->items);
-    struct gpu *end = inventory->items + inventory->count;
     bool any = false;
     bool all = true;
     bool mig = false;
-    for (const struct gpu *gpu = inventory->items; gpu < end; gpu++) {
+    FOR_EACH (gpu, *inventory) {
         bool is_listed = position_in(order, gpu) >= 0;
         any |= is_listed;
         all &= is_listed || gpu->pci_ordinal < 0 || gpu->mig_enabled;
@@ -79,23 +78,16 @@ void inventory_set_order(struct inventory *inventory, const struct strv *order)
     }
     /* Beside a MIG slice CUDA counts no whole card, although it finds each by its UUID. */
     bool is_usable = any && (all || !mig);
-    for (struct gpu *gpu = inventory->items; gpu < end; gpu++) {
+    FOR_EACH (gpu, *inventory) {
         if (!is_usable) {
             gpu->needs_uuid = true;
             continue;
         }
         gpu->default_ordinal = position_in(order, gpu);
-        gpu->pci_ordinal = gpu->default_ordinal < 0 ? -1 : 0;
-        for (size_t i = 0; gpu->default_ordinal >= 0 && i < order->count; i++)
-            if (compare_bus_ids(order->items[i], gpu->bus_id) < 0)
-                gpu->pci_ordinal++;
+        gpu->pci_ordinal = MIN(gpu->default_ordinal, 0);
+        FOR_EACH (bus_id, *order)
+            gpu->pci_ordinal += gpu->pci_ordinal >= 0 && compare_bus_ids(*bus_id, gpu->bus_id) < 0;
     }
-}
-
-void inventory_set_broken(struct inventory *inventory, const char *problem)
-{
-    inventory_from_json(inventory,
-                        json_pack("{ss so}", "driver", "broken", "problem", encode_text(problem)));
 }
 
 const struct gpu *inventory_find(const struct inventory *inventory, const char *uuid)
@@ -141,6 +133,16 @@ bool gpu_holds_job(const struct gpu *gpu)
 bool gpu_is_busy(const struct gpu *gpu)
 {
     return gpu_holds_job(gpu) || gpu->unlisted_load >= BUSY_LOAD;
+}
+
+bool gpu_has_mig(const struct gpu *gpu)
+{
+    return gpu->is_slice || gpu->mig_enabled;
+}
+
+bool gpu_is_lost(const struct gpu *gpu)
+{
+    return *gpu->fault && gpu->fault_code != NV_NO_PERMISSION;
 }
 
 bool gpu_is_exclusive(const struct gpu *gpu)
@@ -270,24 +272,39 @@ int gpu_set_position(const struct gpu_set *set, const struct gpu *gpu)
 void gpu_set_describe(struct text *text, const struct gpu_set *set)
 {
     AUTO_NUMBERS struct numbers indices = {0};
-    for (size_t i = 0; i < set->count; i++)
-        numbers_add(&indices, set->items[i]->index);
+    FOR_EACH (gpu, *set)
+        numbers_add(&indices, (*gpu)->index);
     text_add_list(text, "GPU", &indices);
+}
+
+struct label gpu_set_label(const struct gpu_set *set)
+{
+    AUTO_TEXT struct text text = {0};
+    gpu_set_describe(&text, set);
+    return make_label("%s", text.data);
 }
 
 json_t *gpu_set_indices(const struct gpu_set *set)
 {
     json_t *indices = json_array();
-    for (size_t i = 0; i < set->count; i++)
-        json_array_append_new(indices, json_integer(set->items[i]->index));
+    FOR_EACH (gpu, *set)
+        json_array_append_new(indices, json_integer((*gpu)->index));
     return indices;
+}
+
+char *gpu_uuid_list(const struct gpu_set *set)
+{
+    struct text uuids = {0};
+    FOR_EACH (gpu, *set)
+        text_item(&uuids, ",", "%s", (*gpu)->uuid);
+    return text_take(&uuids);
 }
 
 json_t *gpu_set_uuids(const struct gpu_set *set)
 {
     json_t *uuids = json_array();
-    for (size_t i = 0; i < set->count; i++)
-        json_array_append_new(uuids, encode_text(set->items[i]->uuid));
+    FOR_EACH (gpu, *set)
+        json_array_append_new(uuids, encode_text((*gpu)->uuid));
     return uuids;
 }
 
@@ -301,11 +318,9 @@ void gpu_set_free(struct gpu_set *set)
 
 static const struct gpu *by_ordinal(const struct inventory *inventory, long ordinal, bool pci_order)
 {
-    for (size_t i = 0; ordinal >= 0 && i < inventory->count; i++) {
-        const struct gpu *gpu = &inventory->items[i];
-        if ((pci_order ? gpu->pci_ordinal : gpu->default_ordinal) == ordinal)
+    FOR_EACH (gpu, *inventory)
+        if (ordinal >= 0 && (pci_order ? gpu->pci_ordinal : gpu->default_ordinal) == ordinal)
             return gpu;
-    }
     return NULL;
 }
 
@@ -394,14 +409,12 @@ char *visible_value(const struct gpu_set *set)
      * UUIDs cannot be mixed. After a card that NVML cannot read, CUDA's index may be only a guess.
      */
     bool uuids = false;
-    for (size_t i = 0; i < set->count; i++)
-        uuids |= set->items[i]->needs_uuid || set->items[i]->pci_ordinal != set->items[i]->index;
+    FOR_EACH (gpu, *set)
+        uuids |= (*gpu)->needs_uuid || (*gpu)->pci_ordinal != (*gpu)->index;
+    if (uuids)
+        return gpu_uuid_list(set);
     struct text value = {0};
-    for (size_t i = 0; i < set->count; i++) {
-        if (uuids)
-            text_item(&value, ",", "%s", set->items[i]->uuid);
-        else
-            text_item(&value, ",", "%d", set->items[i]->pci_ordinal);
-    }
+    FOR_EACH (gpu, *set)
+        text_item(&value, ",", "%d", (*gpu)->index);
     return text_take(&value);
 }

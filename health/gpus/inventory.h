@@ -80,7 +80,6 @@ extern const struct field gpu_fields[], gpu_processes_fields[], inventory_fields
 
 /* Takes ownership of the document. */
 void inventory_from_json(struct inventory *inventory, json_t *document);
-void inventory_set_broken(struct inventory *inventory, const char *problem);
 /* `order` becomes its cuda_order. It is empty if CUDA failed. */
 void inventory_set_order(struct inventory *inventory, const struct strv *order);
 struct gpu_processes gpu_processes_from_json(const json_t *object);
@@ -94,6 +93,10 @@ void inventory_free(struct inventory *inventory);
 bool gpu_is_busy(const struct gpu *gpu);
 /* The same without the load, which may still be that of a probe that has just been killed. */
 bool gpu_holds_job(const struct gpu *gpu);
+/* It is a slice, or a card in MIG mode. */
+bool gpu_has_mig(const struct gpu *gpu);
+/* It does not answer. A card that a cgroup denies us is not lost: it belongs to another job. */
+bool gpu_is_lost(const struct gpu *gpu);
 /* Only one process can use it. Under MPS that one is the server, which any number share. */
 bool gpu_is_exclusive(const struct gpu *gpu);
 /* The fabric manager has not set it up yet. */
@@ -123,9 +126,12 @@ struct label gpu_label(const struct gpu *gpu);
 void gpu_set_add(struct gpu_set *set, const struct gpu *gpu);
 /* -1 if it is not in the set. */
 int gpu_set_position(const struct gpu_set *set, const struct gpu *gpu);
-/* Adds "GPU 1" or "GPUs 1,2,3". */
+/* "GPU 1" or "GPUs 1,2,3". The second adds that, at any length. */
+struct label gpu_set_label(const struct gpu_set *set);
 void gpu_set_describe(struct text *text, const struct gpu_set *set);
 json_t *gpu_set_indices(const struct gpu_set *set);
+/* Their UUIDs: with commas between, or as an array. */
+char *gpu_uuid_list(const struct gpu_set *set);
 json_t *gpu_set_uuids(const struct gpu_set *set);
 void gpu_set_free(struct gpu_set *set);
 

@@ -111,6 +111,7 @@ struct nv_process {
 enum {
     CU_SUCCESS = 0,
     CU_DRIVER_TOO_OLD = 35,
+    CU_NO_DEVICE = 100,
     CU_NOT_READY = 600,
     CU_HOST_TO_DEVICE = 1,
     CU_DEVICE_TO_HOST = 2,

@@ -90,16 +90,15 @@ struct probe_result diagnosis_probe(struct diagnosis *diagnosis, const struct gp
         return (struct probe_result){.status = PROBE_INTERRUPTED};
     AUTO_STRV struct strv env = strv_copy(plan.env);
     AUTO_STRV struct strv changes = strv_split(variables, " ");
-    AUTO_STRV struct strv without = {0};
     env_merge(&env, &changes);
     FOR_EACH (change, changes) {
         const struct nccl_setting *own = nccl_settings_find(plan.settings, *change);
         if (own && own->files.count && !env_get(env.items, own->name))
-            strv_add(&without, own->name);
+            strv_add(&plan.without, own->name);
     }
     plan.env = env.items;
-    plan.without = without.items;
     struct probe_result result = diagnosis->run(&plan);
+    strv_free(&plan.without);
     bool passed = result.status == PROBE_PASSED;
     if (passed && depth == PROBE_PLAIN)
         diagnosis->slowest_pass = fmax(diagnosis->slowest_pass,
@@ -123,7 +122,6 @@ struct search {
     const struct strv *group; /* the changes that are being narrowed down */
     char *found;              /* the last that passed */
     double busbw;             /* with those */
-    bool old_nccl;            /* before 2.26.5, which does without cuMem on the host by itself */
     enum probe_status last;
     double end; /* deadline of the search and of the last run without changes; 0 for none */
 };
@@ -179,26 +177,24 @@ struct gpu_set diagnosis_narrow(struct diagnosis *diagnosis, const struct gpu_se
     if (general || search.unfinished)
         at_fault = UINT64_MAX;
     struct gpu_set set = members(&search, at_fault);
-    AUTO_TEXT struct text which = {0};
-    gpu_set_describe(&which, &set);
     if (search.unfinished)
         text_printf(
             report,
             "\nthe faulty GPU was not found: time ran out, or another job started on a GPU");
     else if (set.count == 2 && !general)
-        text_printf(report, "\nthe fault is between %s", which.data);
+        text_printf(report, "\nthe fault is between %s", gpu_set_label(&set).text);
     else if (set.count < gpus->count)
-        text_printf(report, "\nthe fault is in %s", which.data);
+        text_printf(report, "\nthe fault is in %s", gpu_set_label(&set).text);
     else
         text_printf(report, "\nno single GPU or pair causes the fault");
     return set;
 }
 
-struct strv probe_facts(const struct probe_plan *plan, const struct nccl_settings *settings)
+struct strv probe_facts(const struct probe_plan *plan)
 {
     struct strv facts = strv_copy(plan->env);
     env_unset(&facts, "CUDA_VISIBLE_DEVICES"); /* the probe has its own */
-    FOR_EACH (setting, *settings)              /* the plan's variables may be newer */
+    FOR_EACH (setting, *plan->settings)        /* the plan's variables may be newer */
         if (!env_get(plan->env, setting->name))
             env_set(&facts, setting->name, "%s", setting->value);
     machine_facts_add(&facts);
@@ -211,12 +207,13 @@ struct strv probe_facts(const struct probe_plan *plan, const struct nccl_setting
     return facts;
 }
 
-struct advice probe_advice(const char *failure, const struct strv *facts)
+struct advice probe_advice(const struct probe_plan *plan, const char *failure)
 {
     const struct known_error *known_error = known_error_find(failure);
     if (!known_error || known_error->secondary)
         return (struct advice){xstrdup(""), xstrdup("")};
-    return advice_choose(known_error->rules, facts);
+    AUTO_STRV struct strv facts = probe_facts(plan);
+    return advice_choose(known_error->rules, &facts);
 }
 
 /* In the order of how much bandwidth each costs, the cheapest first. */
@@ -228,8 +225,8 @@ static const struct {
     [MNNVL] = {"NCCL_MNNVL_ENABLE=0", IMEX_FIX},
     [NVLS] = {"NCCL_NVLS_ENABLE=0", "restart the fabric manager, or reboot the node"},
     [CUMEM_HOST] = {"NCCL_CUMEM_HOST_ENABLE=0",
-                    "in a container, make NUMA work (--cap-add SYS_NICE); [old-nccl] or use NCCL "
-                    "2.26.5 or later"},
+                    "in a container, make NUMA work (--cap-add SYS_NICE); if NCCL is older than "
+                    "2.26.5, an upgrade helps too"},
     [CUMEM] = {"NCCL_CUMEM_ENABLE=0", "upgrade the driver"},
     [IB] = {"NCCL_IB_DISABLE=1", "fix the InfiniBand setup; see host.infiniband and host.memlock"},
     [P2P] = {"NCCL_P2P_DISABLE=1",
@@ -257,7 +254,6 @@ static bool passes(struct search *search, const char *variables)
         diagnosis->deadline = search->end - diagnosis->setup - diagnosis->plan.verify_timeout;
     set_text(&search->found, variables);
     search->busbw = result.busbw;
-    search->old_nccl = result.ranks && strverscmp(result.ranks[0].nccl_version, "2.26.5") < 0;
     return true;
 }
 
@@ -369,8 +365,7 @@ static void try_all(struct search *search, const struct probe_result *failed)
 static char *permanent_fix_for(const struct search *search, const char *variable)
 {
     const struct diagnosis *diagnosis = search->diagnosis;
-    AUTO_STRV struct strv facts = probe_facts(&diagnosis->plan, diagnosis->plan.settings);
-    fact_set_if(&facts, "old-nccl", search->old_nccl);
+    AUTO_STRV struct strv facts = probe_facts(&diagnosis->plan);
     fact_set_if(&facts, "direct-p2p", diagnosis->direct_p2p);
     FOR_ARRAY (workaround, workarounds, WORKAROUNDS)
         if (same_text(variable, workaround->variable))

@@ -44,9 +44,9 @@ char *workaround_find_quickly(struct diagnosis *diagnosis, const struct probe_re
                               struct text *fix);
 
 /* The facts of this machine and of the plan, for health/advice_rules.h. */
-struct strv probe_facts(const struct probe_plan *plan, const struct nccl_settings *settings);
+struct strv probe_facts(const struct probe_plan *plan);
 /* Empty if the text is not known, or may be a result of another rank's failure. */
-struct advice probe_advice(const char *failure, const struct strv *facts);
+struct advice probe_advice(const struct probe_plan *plan, const char *failure);
 
 /* The nodes from `first` to before `end`, without `except`, which may be -1. */
 struct node_set {

@@ -2,7 +2,8 @@
  *
  * Each rank is a fresh process. It reads one request, then sends
  *     {"stage": NAME}                       before each step;
- *     {"offer": X}                          and waits for {"offers": probe_digest of all X};
+ *     {"offer": X}                          and waits for the greatest of all ranks' offers, or
+ * else rank 0's;
  *     {"error": TEXT} or {"result": {...}}  last.
  * The supervisor relays the offers and owns the deadline, so the ranks may block. CUDA and NCCL
  * are opened with dlopen, and only in these processes. So one binary builds without CUDA, tests the
@@ -37,17 +38,6 @@ enum probe_depth {
     PROBE_LOAD,  /* only products of matrices, without NCCL */
 };
 
-/* This node's part in a probe on several. */
-struct probe_span {
-    int first_rank;
-    int ranks;
-    const char *host; /* this node's address */
-    /* `post` takes ownership of this node's offers. `take` returns all nodes', or NULL so far. */
-    void (*post)(struct probe_span *span, json_t *offers);
-    json_t *(*take)(struct probe_span *span);
-    bool (*is_cancelled)(struct probe_span *span);
-};
-
 struct probe_plan {
     struct probe_span *span; /* NULL on one node */
     struct hold *hold;       /* of the ranks that import meanwhile; may be NULL */
@@ -59,8 +49,8 @@ struct probe_plan {
     const char *python; /* set to go through PyTorch */
     char *const *env;
     const struct nccl_settings *settings; /* as they were read for this attempt */
-    char *const *without; /* names that NCCL is not to take from nccl.conf; may be NULL */
-    int64_t bytes;        /* to measure in place of PROBE_BYTES, on a fast network; or 0 */
+    struct strv without;                  /* names that NCCL is not to take from nccl.conf */
+    json_int_t bytes; /* to measure in place of PROBE_BYTES, on a fast network; or 0 */
     double timeout;
     double verify_timeout; /* a shorter limit for the first all-reduce alone; 0 for none */
 };
@@ -81,16 +71,6 @@ enum probe_stage {
     STAGE_COUNT
 };
 
-/* What one rank has told us. */
-struct probe_progress {
-    enum probe_stage stage;
-    json_t *offer;
-    json_t *last_message; /* its error or result */
-    char *ended;          /* how its process ended, if that came first */
-    const char *output;   /* may be NULL */
-    char *log;            /* NCCL's; may be NULL */
-};
-
 enum probe_status {
     PROBE_PASSED,
     PROBE_NO_LIBRARY,
@@ -103,7 +83,7 @@ enum probe_status {
 /* What one rank measured. A reading that was not taken is -1, 0, "" or NULL. */
 struct rank_result {
     int64_t bytes;
-    double seconds; /* for one all-reduce */
+    double seconds; /* for one all-reduce, on the slowest rank */
     const char *nccl_version;
     json_t *nccl, *cudart, *sizes; /* only passed on to the reports */
     /* From PROBE_TABLE on. */
@@ -121,14 +101,16 @@ struct rank_result {
     int64_t new_ecc_errors, xid;
 };
 
+extern const struct field rank_result_fields[];
+
 struct probe_result {
     bool killed;        /* something other than gpulaunch killed a rank */
     bool had_wrong_sum; /* in our own probe, before it passed through PyTorch */
     enum probe_status status;
     char *failure;               /* the stage, the GPU and the library's message */
     const struct gpu *gpu;       /* the one GPU that is to blame, or NULL */
-    const struct gpu *pair[2];   /* the two whose exchange has failed, or NULL */
-    char *diagnostics;           /* the lines of NCCL's own report, or NULL */
+    const struct gpu *peer;      /* with which that one was exchanging data, or NULL */
+    struct text diagnostics;     /* the lines of NCCL's own report */
     enum probe_stage stage;      /* that all ranks reached */
     double seconds[STAGE_COUNT]; /* in each, by the last rank */
     int64_t bytes;
@@ -142,28 +124,16 @@ struct probe_result {
     json_t *documents;         /* owns what `ranks` points to */
 };
 
-/* Returns their UUIDs, with commas between. */
-char *gpu_uuid_list(const struct gpu_set *gpus);
-/* The ranks' environment. It shows the plan's cards alone, by UUID, whatever CUDA's order is. With
- * `has_log`, NCCL writes its log to descriptor 4. */
-struct strv probe_environment(const struct probe_plan *plan, bool has_log);
-json_t *probe_request(const struct probe_plan *plan, size_t rank);
-/* The offers that the ranks need: the first, the least and the greatest. */
-json_t *probe_digest(const json_t *offers);
-/* Fills in the bandwidths, from `bytes` and the ranks' mean time. */
-void probe_rate(struct probe_result *result, double seconds, double ranks);
-void probe_note(struct probe_progress *progress, json_t *message);
-bool probe_failed(const struct probe_progress *progress);
-void probe_progress_free(struct probe_progress *progress);
-
-/* Fills in the verdict. `first_failed` is the rank whose failure came first, or -1. */
-void probe_conclude(struct probe_result *result, const struct probe_plan *plan,
-                    const struct probe_progress *ranks, int first_failed, bool verify_timed_out);
+/* Whether it was run, and did not pass. */
+bool probe_failed(const struct probe_result *result);
 bool probe_hung_in_first_allreduce(const struct probe_result *result);
-/* Returns "load 0.120 s, device 0.450 s, ...". */
-char *probe_describe_times(const struct probe_result *result);
 /* The "allreduce" object of the reports, for a probe that passed. */
 json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *result);
+/* `slow` has passed, and `again` is the same probe once more, since other work may have slowed it.
+ * The faster one stays in `slow`. Wrong sums replace it too, and with `must_pass` any failure does.
+ * Returns whether `again` has passed. */
+bool probe_confirm(struct probe_result *slow, struct probe_result again, bool must_pass);
+void probe_replace(struct probe_result *result, struct probe_result other);
 void probe_result_free(struct probe_result *result);
 
 /* The helper that is one rank. */

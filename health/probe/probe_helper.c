@@ -97,22 +97,20 @@ static void await_stream(void)
     check_cuda("cudaStreamQuery", result);
 }
 
+/* Returns the greatest of all ranks' offers, or rank 0's if they are no numbers. */
 static json_t *gather(json_t *offer)
 {
     channel_send(CHANNEL_FD, json_pack("{so}", "offer", offer));
-    json_auto_t *reply = channel_request();
+    json_t *reply = channel_request();
     if (!reply)
         _exit(1);
-    return json_incref(json_object_get(reply, "offers"));
+    return json_object_get(reply, "offer");
 }
 
 /* The greatest of all ranks' values. It is also a barrier. */
 static double greatest(double value)
 {
-    json_auto_t *offers = gather(json_real(value));
-    for (size_t i = 0; i < json_array_size(offers); i++)
-        value = fmax(value, json_number_value(json_array_get(offers, i)));
-    return value;
+    return json_number_value(gather(json_real(value)));
 }
 
 static void load_libraries(void)
@@ -133,10 +131,15 @@ static void open_device(void)
     channel_announce("device");
     int device = (int)field_int(request, "device");
     int count = 0;
-    CUDA_CALL(cudaGetDeviceCount, &count);
-    if (device >= count)
-        fail(NULL, "it should be cuda:%d, but CUDA sees %d device%s", device, count,
-             plural((size_t)count));
+    int result = cuda.cudaGetDeviceCount(&count);
+    /* CUDA ignores the first card of its list that it cannot use, and all later ones. So the ranks
+     * of those leave the report to the rank of that card. */
+    bool is_counted = result == CU_SUCCESS || result == CU_NO_DEVICE;
+    while (is_counted && device > count)
+        pause();
+    check_cuda("cudaGetDeviceCount", result);
+    if (device == count)
+        fail(NULL, "nvidia-smi shows it, but CUDA does not");
     CUDA_CALL(cudaSetDevice, device);
     /* A blocking stream waits for earlier copies and fills, which may still run after their calls
      * return. */
@@ -166,10 +169,9 @@ static void connect_ranks(void)
         FOR_ARRAY (byte, id.bytes, COUNT_OF(id.bytes))
             json_array_append_new(offer, json_integer(*byte));
     }
-    json_auto_t *offers = gather(offer);
+    offer = gather(offer);
     for (size_t i = 0; i < sizeof id.bytes; i++)
-        id.bytes[i] =
-            (unsigned char)json_integer_value(json_array_get(json_array_get(offers, 0), i));
+        id.bytes[i] = (unsigned char)json_integer_value(json_array_get(offer, i));
     NCCL_CALL(ncclCommInitRank, &comm, ranks, id, rank);
 }
 
@@ -325,7 +327,7 @@ static json_t *measure_smaller_sizes(void)
     json_t *rows = json_array();
     for (size_t bytes = 4096; bytes < buffer_bytes; bytes *= 16)
         json_array_append_new(rows, json_pack("{sI sf}", "bytes", (json_int_t)bytes, "seconds",
-                                              measure(ALL_REDUCE, bytes)));
+                                              greatest(measure(ALL_REDUCE, bytes))));
     return rows;
 }
 
@@ -431,7 +433,7 @@ static json_t *measure_all(void)
     greatest(0); /* a barrier, since the ranks finish verifying at different times */
     if (capacity > buffer_bytes && greatest(timed(ALL_REDUCE, buffer_bytes, 1)) < FAST_ROUND)
         buffer_bytes = capacity;
-    double seconds = measure(ALL_REDUCE, buffer_bytes);
+    double seconds = greatest(measure(ALL_REDUCE, buffer_bytes));
     AUTO_FREE char *version = nccl_version(&nccl);
     json_t *result = json_pack("{sI sf ss so so}", "bytes", (json_int_t)buffer_bytes, "seconds",
                                seconds, "nccl_version", version, "nccl",

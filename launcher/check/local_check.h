@@ -2,7 +2,9 @@
  * a launch and `gpulaunch check` both use it, and the check between nodes builds on it. */
 #pragma once
 
+#include "health/checks/rdma_ports.h"
 #include "health/probe/diagnosis.h"
+#include "launcher/check/probe_run.h"
 #include "launcher/process/helper.h"
 #include "launcher/ranks/hold.h"
 
@@ -11,10 +13,13 @@ struct local_check {
     const struct check_config *options; /* that part of it */
     const struct inventory *inventory;
     const char *python; /* whose NCCL is tested; NULL for the system's */
+    bool is_alone;      /* the job or the check has one node */
+    bool is_whole;      /* the user has not chosen among its GPUs */
     struct strv env;    /* as the ranks would have it */
     /* For that environment. The files are read once for an attempt. */
     struct nccl_settings settings;
     struct libraries libraries;
+    struct rdma_ports *ports; /* NULL unless they have been read */
     struct probe_plan plan;
     json_t *summary; /* the reports' "allreduce" object; NULL unless it has passed */
 
@@ -25,6 +30,7 @@ struct local_check {
     bool has_searched;               /* for the libraries */
     double began;                    /* when the GPUs were read, by loop_now */
     struct error *err;               /* where preflight.c puts its verdict */
+    int outcome;                     /* -1 once that is a failure */
     json_t *bad_nodes;               /* the job's list */
     bool probe_failed;               /* the all-reduce ran, and did not pass */
     const struct gpu *failed_on;     /* the one GPU that a failed all-reduce names, or NULL */
@@ -41,8 +47,6 @@ void local_check_open(struct local_check *check, const struct config *config,
 void local_check_set_env(struct local_check *check, char *const *env, const struct strv *changes);
 /* Adds it to the plan, unless NCCL cannot run on it or someone uses it. Returns whether it did. */
 bool local_check_add_gpu(struct local_check *check, const struct gpu *gpu);
-/* With our own probe, or through PyTorch if NCCL is built into it. */
-struct probe_result local_check_allreduce(struct local_check *check);
 /* Where our own probe has not passed, tries through PyTorch. If that passes, the result is a pass
  * that keeps our probe's `failure`, and the plan goes through PyTorch from then on. */
 void local_check_ask_torch(struct local_check *check, struct probe_result *result);
@@ -50,14 +54,11 @@ void local_check_ask_torch(struct local_check *check, struct probe_result *resul
 const char *local_check_torch(const struct local_check *check);
 /* Takes ownership of the answer of find_libraries.py, which may be NULL. Options win over it. */
 void local_check_set_libraries(struct local_check *check, json_t *answer);
-void local_check_free(struct local_check *check);
 
-/* Runs one probe. All of its processes have ended when it returns. */
-struct probe_result probe_run(const struct probe_plan *plan);
-/* Returns PROBE_INTERRUPTED if another job has started on one of the GPUs. */
+/* Runs the probe, and again if something has disturbed it. */
+struct probe_result allreduce_run(const struct probe_plan *plan);
+/* The same, but returns PROBE_INTERRUPTED if another job has started on one of the GPUs. */
 struct probe_result allreduce_run_again(const struct probe_plan *plan);
-/* Whether it was run, and did not pass. */
-bool allreduce_failed(const struct probe_result *result);
 /* Adds the cause and the next step to the text of a known error. */
 void allreduce_add_advice(const struct probe_plan *plan, struct probe_result *result);
 /* Looks again: someone may have started work on one of the plan's GPUs since it was made. If one is

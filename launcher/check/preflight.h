@@ -5,6 +5,8 @@
 
 #include "launcher/check/local_check.h"
 
+#define NO_RANK_STARTED "no rank was started; --no-check starts them anyway"
+
 /* Judges what is known of the GPUs without running anything on them, and sets `is_due`. */
 int preflight_review(struct local_check *check, struct error *err);
 /* Takes the answer of the search, if that has not been done. Without one, nothing is due. */

@@ -28,9 +28,6 @@ int network_check_interfaces(const struct config *config, struct error *err)
     AUTO_NCCL_SETTINGS struct nccl_settings settings =
         nccl_settings_read(config->env, blocking_read);
     const struct nccl_setting *inherited = nccl_settings_find(&settings, variables[NCCL]);
-    const char *gloo = env_get(config->env, variables[GLOO]);
-    if (!config->nccl_ifname && !inherited && !gloo)
-        return 0;
     AUTO_STRV struct strv names = interface_list();
     AUTO_FREE char *existing = strv_join(&names, ", ");
     if (config->nccl_ifname && !interface_first_match(config->nccl_ifname, &names))
@@ -45,7 +42,7 @@ int network_check_interfaces(const struct config *config, struct error *err)
         say_warning("NCCL_SOCKET_IFNAME='%s', from %s, matches no interface, so NCCL will not "
                     "start; choose from %s",
                     inherited->value, inherited->source, existing);
-    AUTO_STRV struct strv wanted = strv_split(gloo, ",");
+    AUTO_STRV struct strv wanted = strv_split(env_get(config->env, variables[GLOO]), ",");
     FOR_EACH (name, wanted)
         if (!strv_has(&names, *name))
             say_warning("GLOO_SOCKET_IFNAME names '%s', which is not an interface on this node, so "
@@ -54,46 +51,44 @@ int network_check_interfaces(const struct config *config, struct error *err)
     return 0;
 }
 
-static struct label link_interface(const struct network *network)
+static struct label link_interface(struct network network)
 {
-    union address own = address_parse(cluster_own_address(network->cluster).text);
+    union address own = address_parse(cluster_own_address(network.cluster).text);
     return interface_of(&own);
 }
 
 /* The user's value of the library's variable, or else ours, or else "". */
-static const char *value_for(const struct network *network, enum library library)
+static const char *value_for(struct network network, enum library library)
 {
-    const struct nccl_setting *setting = nccl_settings_find(network->settings, variables[NCCL]);
-    const char *given = setting ? setting->value : NULL;
-    if (library == GLOO)
-        given = env_get(network->env, variables[GLOO]);
-    return text_or(given, or_empty(env_get(network->chosen->items, variables[library])));
+    const char *given = library == GLOO ? env_get(network.env, variables[GLOO])
+                                        : nccl_settings_get(network.settings, variables[NCCL]);
+    return text_or(given, or_empty(env_get(network.chosen->items, variables[library])));
 }
 
-static bool move_to_link(const struct network *network, enum library library)
+static bool move_to_link(struct network network, enum library library)
 {
     struct label name = link_interface(network);
     if (!*name.text || *value_for(network, library))
         return false;
     AUTO_STRV struct strv names = interface_list();
     const char *exactly = ""; /* NCCL takes a name as a prefix */
-    for (char **other = names.items; library == NCCL && *other; other++)
-        if (interface_matches(name.text, *other) && !same_text(*other, name.text))
+    FOR_EACH (other, names)
+        if (library == NCCL && has_text(after_prefix(*other, name.text)))
             exactly = "=";
-    env_set(network->chosen, variables[library], "%s%s", exactly, name.text);
+    env_set(network.chosen, variables[library], "%s%s", exactly, name.text);
     return true;
 }
 
-bool network_move_nccl_to_link(const struct network *network)
+bool network_move_nccl_to_link(struct network network)
 {
     AUTO_STRV struct strv names = interface_list();
     const char *own = interface_nccl_choice("", &names);
     bool differs = own && !same_text(own, link_interface(network).text);
-    return cluster_membership(network->cluster)->apart && differs && move_to_link(network, NCCL);
+    return cluster_membership(network.cluster)->apart && differs && move_to_link(network, NCCL);
 }
 
 /* The address that the library will hand to its peers. */
-static union address choice_of(const struct network *network, enum library library)
+static union address choice_of(struct network network, enum library library)
 {
     const char *value = value_for(network, library);
     if (library == NCCL) {
@@ -101,7 +96,7 @@ static union address choice_of(const struct network *network, enum library libra
         return interface_address(interface_nccl_choice(value, &names));
     }
     if (!*value) /* gloo uses the host name's address, or else loopback */
-        return cluster_resolve_own_name(network->cluster);
+        return cluster_resolve_own_name(network.cluster);
     AUTO_FREE char *first = copy_until(value, ",");
     return interface_address(first);
 }
@@ -198,11 +193,11 @@ static json_t *try_next_node(const struct cluster *cluster, const json_t *next_n
 
 /* Each node tries the next one's addresses. Returns, by variable, a case in which that library's
  * choice could not be reached. */
-static json_t *try_choices(const struct network *network, int number)
+static json_t *try_choices(struct network network, int number)
 {
-    struct cluster *cluster = network->cluster;
+    struct cluster *cluster = network.cluster;
     struct port port = PORT_NONE;
-    port_reserve(&port, 0, true, network->err);
+    port_reserve(&port, 0, true, network.err);
     json_t *others = json_object();
     json_t *own = json_pack("{si so so so}", "port", port.number, "host", encode_text(host_name()),
                             "place", encode_text(host_namespace_id(0).text), "others", others);
@@ -212,19 +207,18 @@ static json_t *try_choices(const struct network *network, int number)
         json_object_set_new(others, variables[i], other_interfaces(&address));
     }
     json_auto_t *next =
-        cluster_agree(cluster, cluster_key("addresses", number).text, own, network->err);
+        cluster_agree(cluster, cluster_key("addresses", number).text, own, network.err);
     json_t *failures = NULL;
     if (next)
-        failures =
-            cluster_agree(cluster, cluster_key("reach", number).text,
-                          try_next_node(cluster, json_object_get(next, "own")), network->err);
+        failures = cluster_agree(cluster, cluster_key("reach", number).text,
+                                 try_next_node(cluster, json_object_get(next, "own")), network.err);
     port_release(&port);
     return failures;
 }
 
-int network_choose_interfaces(const struct network *network, struct findings *findings)
+int network_choose_interfaces(struct network network, struct findings *findings)
 {
-    if (!cluster_membership(network->cluster)->apart) {
+    if (!cluster_membership(network.cluster)->apart) {
         SKIP(findings, CLUSTER_NETWORK, "all launchers are on one machine");
         return 0;
     }
@@ -263,7 +257,7 @@ int network_choose_interfaces(const struct network *network, struct findings *fi
         WARN(findings, CLUSTER_NETWORK, NULL, "%s", field_text(failure, "cause"));
     }
     PASS(findings, CLUSTER_NETWORK, "each node reaches the next where NCCL and gloo will listen");
-    FOR_EACH (variable, *network->chosen)
+    FOR_EACH (variable, *network.chosen)
         PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", *variable);
     return 0;
 }

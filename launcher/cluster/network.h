@@ -22,8 +22,8 @@ struct network {
 
 /* All nodes call it together. It makes the finding cluster.network, and fails only if the round is
  * stopped. */
-int network_choose_interfaces(const struct network *network, struct findings *findings);
+int network_choose_interfaces(struct network network, struct findings *findings);
 /* Makes NCCL use the link's interface, unless one is set. Returns whether that changes anything. */
-bool network_move_nccl_to_link(const struct network *network);
+bool network_move_nccl_to_link(struct network network);
 /* The reducer of the key "addresses": each node gets the next one's post. */
 json_t *network_reduce_addresses(const json_t *posts);

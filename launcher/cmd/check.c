@@ -102,9 +102,9 @@ static int choose_gpus(struct check *check, struct error *err)
 static void ask_host(struct check *check)
 {
     json_t *gpus = json_array();
-    for (size_t i = 0; i < check->gpus.count; i++)
-        json_array_append_new(gpus, json_pack("{ss sI}", "bus_id", check->gpus.items[i]->bus_id,
-                                              "minor", (json_int_t)check->gpus.items[i]->minor));
+    FOR_EACH (gpu, check->gpus)
+        json_array_append_new(
+            gpus, json_pack("{ss si}", "bus_id", (*gpu)->bus_id, "minor", gpu_minor(*gpu)));
     question_open(&check->questions[HOST],
                   &(struct helper_spec){.name = "host", .env = check->local.env.items},
                   json_pack("{so}", "gpus", gpus));
@@ -132,7 +132,8 @@ static int read_facts(struct check *check, struct error *err)
         .env = config->env,
         .inventory = &check->inventory,
         .gpus = &check->gpus,
-        .whole_node = !config->gpus && !env_get(config->env, "CUDA_VISIBLE_DEVICES"),
+        .whole_node = local->is_whole,
+        .is_alone = local->is_alone,
         .forced = config->check.forced,
         .expected_gpus = config->check.expected_gpus,
         .libraries = &local->libraries,
@@ -147,11 +148,10 @@ static int read_facts(struct check *check, struct error *err)
         return -1;
     result_file_begin(check->junit); /* the command line is now known to be good */
     check->interfaces = interface_list();
-    const struct nccl_setting *pattern = nccl_settings_find(&local->settings, "NCCL_SOCKET_IFNAME");
-    facts->predicted_interface =
-        interface_nccl_choice(pattern ? pattern->value : "", &check->interfaces);
+    facts->predicted_interface = interface_nccl_choice(
+        nccl_settings_get(&local->settings, "NCCL_SOCKET_IFNAME"), &check->interfaces);
     ask_host(check);
-    facts->ports = rdma_ports_await();
+    facts->ports = local->ports = rdma_ports_await();
     if (check->python)
         local_check_set_libraries(local,
                                   json_incref(finish(check, LIBRARIES, FIND_SOFTWARE_TORCH)));
@@ -181,31 +181,26 @@ static char *run_allreduce(struct check *check)
     FOR_ARRAY (id, needed_findings, COUNT_OF(needed_findings))
         if (findings->items[*id].status == STATUS_FAIL)
             return xformat("see %s", finding_ids[*id]);
-    for (size_t i = 0; i < check->gpus.count; i++) {
-        const struct gpu *gpu = check->gpus.items[i];
-        if (gpu->pci_ordinal >= 0 && !findings_fail_gpu(findings, gpu)) /* CUDA shows it */
-            local_check_add_gpu(local, gpu);
-    }
+    FOR_EACH (gpu, check->gpus)
+        if ((*gpu)->pci_ordinal >= 0 && !findings_fail_gpu(findings, *gpu)) /* CUDA shows it */
+            local_check_add_gpu(local, *gpu);
     if (!plan->gpus.count)
         return xstrdup("no GPU is both healthy and idle");
-    if (allreduce_gpus_taken(plan))
-        return xstrdup("someone has just started to use a GPU");
     if (findings->items[FIND_SOFTWARE_IMPORT].status != STATUS_PASS)
         local->python = plan->python = NULL;
     plan->depth = PROBE_TABLE;
     double began = loop_now();
-    AUTO_PROBE_RESULT struct probe_result result = local_check_allreduce(local);
+    AUTO_PROBE_RESULT struct probe_result result = allreduce_run_again(plan);
     local_check_ask_torch(local, &result);
     if (result.status == PROBE_NO_LIBRARY || result.status == PROBE_INTERRUPTED)
         return xstrdup(text_or(result.failure, "interrupted"));
-    if (result.status == PROBE_PASSED)
-        findings->allreduce = json_incref(local->summary = probe_summary(plan, &result));
     struct diagnosis diagnosis = allreduce_diagnosis(plan, &check->interfaces, check->began);
-    check_allreduce(findings, &diagnosis, &plan->gpus, &result, config->min_busbw);
+    check_allreduce(findings, &diagnosis, &result, config->min_busbw);
+    local->summary = json_incref(findings->allreduce);
     findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;
     if (config->deep && result.status == PROBE_PASSED) {
         began = loop_now();
-        check_deep(findings, &diagnosis, &plan->gpus);
+        check_deep(findings, &diagnosis, local->ports);
         findings->items[FIND_DEEP_PAIRS].seconds = loop_now() - began;
     }
     return NULL;
@@ -251,6 +246,7 @@ static void make_findings(struct check *check, struct cluster *cluster)
         findings_skip(findings, "deep.", "needs two GPUs that pass the all-reduce without PyTorch");
     findings_skip(findings, "gpu.pcie", "could not be read under load");
     findings_skip(findings, "driver. gpu.", "these GPUs do not report it");
+    check->local.plan.depth = PROBE_PLAIN;
     multinode_check_full(cluster, &check->local, findings);
     apply_strictness(findings, config);
     findings->seconds = loop_now() - check->began;

@@ -12,13 +12,17 @@
 
 static struct question *kept; /* its helper keeps the GPUs started; or NULL */
 
+void query_ask(struct question *question, char *const *env, json_t *request)
+{
+    question_open(question, &(struct helper_spec){.name = "inventory", .env = env}, request);
+}
+
 /* CUDA maps the GPUs' files as a job does, so it gets a helper that ends at once. */
 static json_t *ask_cuda(const struct gpu_query *query, bool all_cards, double timeout,
                         double *seconds)
 {
     struct question question;
-    question_open(&question, &(struct helper_spec){.name = "inventory", .env = query->env},
-                  json_pack("{sb}", "all_cards", all_cards));
+    query_ask(&question, query->env, json_pack("{sb}", "all_cards", all_cards));
     json_t *order = question_await(&question, "order", timeout, &(struct error){0});
     question_close(&question);
     *seconds += question.seconds;
@@ -38,7 +42,7 @@ double query_order(struct inventory *inventory, const struct gpu_query *query)
     inventory_set_order(inventory, &order);
     /* CUDA opens every GPU, so even a GPU outside the job can make it hang. A guess at what the
      * inherited numbers mean could then put the job on someone else's GPU. */
-    bool has_numbers = inherited && !strstr(inherited, "GPU-") && !strstr(inherited, "MIG-");
+    bool has_numbers = inherited && !contains_any(inherited, "GPU-|MIG-");
     if (!order.count && has_numbers && !supervisor_stop_requests()->first) {
         json_auto_t *visible = ask_cuda(query, false, query->timeout, &seconds);
         inventory->inherited_order = decode_texts(visible);
@@ -77,18 +81,18 @@ double query_gpus(struct inventory *inventory, const struct gpu_query *query)
 {
     struct error err;
     struct question *question = xcalloc(1, sizeof *question);
-    question_open(question, &(struct helper_spec){.name = "inventory", .env = query->env},
-                  json_pack("{si sf}", "depth", query->depth, "patience",
-                            fmin(query->timeout / 4, SECONDS_FOR_A_CHANGE)));
+    query_ask(question, query->env,
+              json_pack("{si sf}", "depth", query->depth, "patience",
+                        fmin(query->timeout / 4, SECONDS_FOR_A_CHANGE)));
     json_t *answer = question_await(question, "inventory", query->timeout, &err);
-    if (answer) {
-        inventory_from_json(inventory, answer);
-    } else {
-        AUTO_FREE char *problem = xformat(
+    if (!answer) {
+        error_set(
+            &err, EXIT_SETUP,
             "the NVIDIA driver (NVML) %s; see whether nvidia-smi answers, and what dmesg says",
             err.text);
-        inventory_set_broken(inventory, problem);
+        answer = json_pack("{so}", "problem", encode_text(err.text));
     }
+    inventory_from_json(inventory, answer);
     double seconds = question->seconds;
     if (query->in_order)
         seconds += query_order(inventory, query);
@@ -187,10 +191,8 @@ static bool is_pending_now(void *context)
         return false;
     }
     bool pending = false;
-    for (size_t i = 0; i < release->gpus->count; i++) {
-        const struct gpu *before = release->gpus->items[i];
-        pending |= compare(release, before, inventory_find(&now, before->uuid));
-    }
+    FOR_EACH (before, *release->gpus)
+        pending |= compare(release, *before, inventory_find(&now, (*before)->uuid));
     return pending;
 }
 

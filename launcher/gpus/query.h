@@ -23,6 +23,8 @@ struct gpu_query {
 double query_gpus(struct inventory *inventory, const struct gpu_query *query);
 /* What `in_order` does, for an inventory that was read without it. Returns the seconds. */
 double query_order(struct inventory *inventory, const struct gpu_query *query);
+/* Opens a question to the helper that reads NVML, and takes ownership of the request. */
+void query_ask(struct question *question, char *const *env, json_t *request);
 /* The end of SCOPE_JOB does this too. */
 void query_release_driver(void);
 /* Opens the question that health/probe/python/find_libraries.py answers, without importing torch,

@@ -50,12 +50,10 @@ def probe_one_gpu_twice():
             if "result" in words[0]:
                 result = words[0]["result"]
                 return result["bytes"], result["bytes"] / result["seconds"] / 1e9
+            is_id = isinstance(words[0]["offer"], list)
+            best = words[0] if is_id else max(words, key=lambda word: word["offer"])
             for _, stream in probes:
-                print(
-                    json.dumps({"offers": [word["offer"] for word in words]}),
-                    file=stream,
-                    flush=True,
-                )
+                print(json.dumps(best), file=stream, flush=True)
     finally:
         for process, stream in probes:
             process.kill()

@@ -67,7 +67,7 @@ def read_under_load(card):
             for _ in range(2):  # the free memory, and the start of the load
                 message = next_message(stream)
                 assert "offer" in message, message
-                print(json.dumps({"offers": [message["offer"]]}), file=stream, flush=True)
+                print(json.dumps(message), file=stream, flush=True)
             time.sleep(1)
             shown = ElementTree.fromstring(output_of("nvidia-smi", "-q", "-x")).findall("gpu")
             return next_message(stream), shown[card["index"]]

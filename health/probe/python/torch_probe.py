@@ -20,9 +20,9 @@ def send(**message: object) -> None:
 
 
 def gather(offer: object) -> Any:
-    """Returns the first, the least and the greatest of all ranks' offers."""
+    """Returns the greatest of all ranks' offers, or rank 0's if they are no numbers."""
     send(offer=offer)
-    return json.loads(CHANNEL.readline())["offers"]
+    return json.loads(CHANNEL.readline())["offer"]
 
 
 def join(request: dict[str, Any]) -> None:
@@ -40,7 +40,7 @@ def join(request: dict[str, Any]) -> None:
             store = dist.TCPStore(host, port, 1, True, timeout)
         gather([host, port])
     else:
-        host, port = gather(None)[0]
+        host, port = gather(None)
         store = dist.TCPStore(host, port, 1, False, timeout)
     send(stage="init")
     if request["without"]:  # see leave_out_settings in probe_helper.c
@@ -81,7 +81,7 @@ def probe(request: dict[str, Any]) -> None:
         free = torch.cuda.mem_get_info(device)[0]
     else:
         free = torch.cuda.get_device_properties(device).total_memory
-    size = min(request["bytes"], min(gather(free)) // 4)
+    size = min(request["bytes"], -gather(-free) // 4)
     count = size // 4
     position = torch.arange(PERIOD, device=device)
 
@@ -99,7 +99,7 @@ def probe(request: dict[str, Any]) -> None:
         return
 
     def timed(rounds: int) -> float:
-        """Returns the median seconds of a round on the GPU, as probe_helper.c does."""
+        """Returns the median seconds of a round on the slowest GPU, as probe_helper.c does."""
         new_event: Any = torch.cuda.Event
         events = [new_event(enable_timing=True) for _ in range(rounds + 1)]
         events[0].record()
@@ -108,12 +108,11 @@ def probe(request: dict[str, Any]) -> None:
             event.record()
         torch.cuda.synchronize()
         times = sorted(float(events[i].elapsed_time(events[i + 1])) for i in range(rounds))
-        return max(times[(rounds - 1) // 2] / 1e3, 1e-9)
+        return float(gather(max(times[(rounds - 1) // 2] / 1e3, 1e-9)))
 
     send(stage="measure")
     data.zero_()
-    slowest = max(gather(timed(1)))
-    seconds = timed(max(2, min(20, int(1 / slowest))))
+    seconds = timed(max(2, min(20, int(1 / timed(1)))))
     send(result={"bytes": count * 4, "seconds": seconds, "nccl_version": nccl_version()})
     dist.destroy_process_group()
 

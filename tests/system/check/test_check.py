@@ -18,6 +18,7 @@ from checkup import (
 )
 from fake_node import GIB
 from lab import FAKE_LIBRARIES, FAKES, REAL_NCCL, ROOT
+from nodes import Nodes
 
 NETWORK = "ip link add eth0 type veth peer name veth9 && ip addr add 192.0.2.1/24 dev eth0 && for i in lo eth0 veth9; do ip link set $i up; done"
 NETWORK += " && until ip link show eth0 | grep -q 'state UP'; do sleep 0.01; done"
@@ -247,10 +248,6 @@ def test_a_gpu_too_new_for_a_real_torch_whose_own_nccl_works(lab, healthy):
         ("host.memlock", "ulimit -S -l 64"),
         ("host.files", "ulimit -S -n 256"),
         ("host.stack", "ulimit -S -s 2048"),
-        (
-            "host.name",
-            "hostname unknown.invalid && echo 'hosts: files' >nss && mount --bind nss /etc/nsswitch.conf",
-        ),
         ("host.iommu", {"iommu": "DMA-FQ"}),
         ("host.acs", {"acs": 0x1D}),
     ],
@@ -261,6 +258,17 @@ def test_a_fault_of_the_host_warns_and_the_all_reduce_still_runs(lab, healthy, u
     assert (
         result.findings[id]["status"] == "warn" and result.findings[id]["fix"] and result.allreduce
     )
+
+
+@pytest.mark.parametrize(("nodes", "status"), [(1, "pass"), (2, "warn")])
+def test_what_keeps_other_nodes_away_warns_only_if_there_are_any(lab, unshare, nodes, status):
+    setup = "hostname unknown.invalid && echo 'hosts: files' >nss && mount --bind nss /etc/nsswitch.conf"
+    meeting = [*Nodes(lab, 2).options, "--node-rank=0", "--rdzv-conf=timeout=1"] * (nodes - 1)
+    prefix = in_namespace(unshare, setup, "--uts")
+    env = {"NCCL_SOCKET_IFNAME": "lo"}
+    findings = check(lab, "--no-python", *meeting, prefix=prefix, code=1, env=env).findings
+    assert findings["host.name"]["status"] == findings["settings.interface"]["status"] == status
+    assert "does not resolve" in findings["host.name"]["summary"]
 
 
 def test_a_host_name_on_loopback_is_no_fault(lab, healthy, unshare):
@@ -286,7 +294,7 @@ def test_a_list_of_gpus_that_cuda_cuts_short(lab, healthy):
     ("value", "status", "chosen"),
     [
         (None, "pass", "eth0"),
-        ("^docker0", "warn", "lo"),
+        ("^docker0", "pass", "lo"),
         ("=eth", "fail", None),
         ("ib,eth", "pass", "eth0"),
     ],
@@ -313,7 +321,7 @@ def test_our_reading_of_an_interface_list_is_the_real_nccls(lab, unshare, value,
             chosen or "NCCL finds no"
         )
         assert ("confirmed by the library" in finding["summary"]) == (
-            library == REAL_NCCL and status == "pass"
+            library == REAL_NCCL and chosen == "eth0"
         )
 
 

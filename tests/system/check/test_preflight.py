@@ -72,6 +72,12 @@ def test_a_fault_names_its_stage_and_gpu(lab, node, call, do, words):
     assert "GPU 2 failed while" in err and words in err
 
 
+@pytest.mark.parametrize("hidden", [0, 1])
+def test_all_gpus_with_one_that_cuda_hides(lab, node, hidden):
+    node.gpu(hidden, hidden_from_cuda=1)
+    assert f"GPU {hidden} failed while opening the GPU" in refused(lab, "--gpus", "all")
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [

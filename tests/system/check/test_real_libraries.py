@@ -123,7 +123,7 @@ def test_the_real_nccl_can_be_made_to_leave_out_a_line_of_its_file(lab, node):
             print(json.dumps(request | {"without": without}), file=stream)
             for message in map(json.loads, stream):
                 if "offer" in message:
-                    ours.sendall(json.dumps({"offers": [message["offer"]]}).encode() + b"\n")
+                    ours.sendall(json.dumps(message).encode() + b"\n")
                 if "error" in message:
                     break
             assert message["error"].startswith(call)

@@ -1,5 +1,4 @@
-#include "health/checks/allreduce.h"
-
+#include "health/checks/checks.h"
 #include "tests/unit/unit.h"
 
 /* Published results and pass marks of healthy machines, in GB/s. */
