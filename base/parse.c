@@ -1,5 +1,7 @@
 #include "base/parse.h"
 
+#include "base/pattern.h"
+
 #define LONGEST_DURATION 1e9 /* 31 years: more is a mistake, and overflows timers */
 
 /* Returns the ASCII equivalent of a character, 0 to drop it, or -1 if it has none. */
@@ -87,18 +89,15 @@ bool parse_number(const char *typed, double *value)
 }
 
 /* MM:SS is refused: people mean hours and minutes by it as often as minutes and seconds. */
-static bool scan_clock(const char *at, double *seconds)
+static bool scan_clock(const char *clock, double *seconds)
 {
-    double days = 0;
-    double hours;
-    double minutes;
-    if (strchr(at, '-') && !(scan_number(&at, &days) && *at++ == '-'))
+    static const double units[] = {1, 60, 3600, 86400};
+    if (!pattern_matches(clock, "([0-9]+-)?[0-9]+:[0-5]?[0-9]:[0-5]?[0-9](\\.[0-9]*)?$"))
         return false;
-    bool has_parts = scan_number(&at, &hours) && *at++ == ':' && scan_number(&at, &minutes) &&
-                     *at++ == ':' && scan_number(&at, seconds);
-    if (!has_parts || *at || minutes >= 60 || *seconds >= 60)
-        return false;
-    *seconds += ((((days * 24) + hours) * 60) + minutes) * 60;
+    AUTO_STRV struct strv parts = strv_split(clock, "-:");
+    *seconds = 0;
+    for (size_t i = 0; i < parts.count; i++)
+        *seconds += strtod(parts.items[i], NULL) * units[parts.count - 1 - i];
     return true;
 }
 
@@ -145,18 +144,16 @@ bool parse_duration(const char *typed, double *seconds)
 
 bool parse_size(const char *typed, int64_t *bytes)
 {
-    static const char units[] = "KMGT";
+    static const char units[] = " KMGT";
     AUTO_FREE char *clean = parse_clean(typed);
     const char *at = clean;
     double value;
     if (!scan_number(&at, &value))
         return false;
-    at += strspn(at, " ");
-    const char *unit = strchr(units, toupper((unsigned char)*at));
-    bool has_unit = *at && unit;
-    if (!has_unit || (at[1] && !is_one_of(at + 1, "B b i I iB ib IB Ib")))
+    const char *unit = pattern_match(at, " *([KMGT])i?B?$").start;
+    if (!unit)
         return false;
-    value *= (double)(1LL << (10 * (unit - units + 1)));
+    value *= pow(1024, (double)(strchr(units, toupper((unsigned char)*unit)) - units));
     if (value > 1e18)
         return false;
     *bytes = (int64_t)value;
@@ -166,11 +163,10 @@ bool parse_size(const char *typed, int64_t *bytes)
 bool parse_bool(const char *typed, bool *value)
 {
     AUTO_FREE char *clean = parse_clean(typed);
-    for (char *c = clean; *c; c++)
-        *c = (char)tolower((unsigned char)*c);
-    if (!is_one_of(clean, "0 false no off 1 true yes on"))
+    bool is_true = pattern_matches(clean, "(1|true|yes|on)$");
+    if (!is_true && !pattern_matches(clean, "(0|false|no|off)$"))
         return false;
-    *value = is_one_of(clean, "1 true yes on");
+    *value = is_true;
     return true;
 }
 
@@ -222,38 +218,22 @@ struct strv gpu_list_split(const char *typed)
     return strv_split(text_get(&tight), ",; \t\r\n[](){}'\"");
 }
 
-static bool skip_word(const char **at, const char *word)
-{
-    if (strncasecmp(*at, word, strlen(word)) != 0)
-        return false;
-    *at += strlen(word);
-    return true;
-}
-
-static bool scan_index(const char **at, long *index)
-{
-    if (!skip_word(at, "cuda:") && !skip_word(at, "gpu:"))
-        skip_word(at, "gpu");
-    size_t digits = strspn(*at, DIGITS);
-    *index = strtol(*at, NULL, 10);
-    *at += digits;
-    return digits > 0 && digits < 8;
-}
+#define GPU_NUMBER "(cuda:|gpu:?)?([0-9]{1,7})"
 
 bool gpu_item_is_range(const char *item, long *first, long *last)
 {
-    if (!scan_index(&item, first))
+    const char *last_number = pattern_match(item, GPU_NUMBER "(-" GPU_NUMBER ")?$").start;
+    if (!last_number)
         return false;
-    *last = *first;
-    return (!skip_word(&item, "-") || scan_index(&item, last)) && !*item;
+    *first = strtol(item + strcspn(item, DIGITS), NULL, 10);
+    *last = strtol(last_number, NULL, 10);
+    return true;
 }
 
 /* PyTorch prints a UUID without its "GPU-". */
 bool gpu_item_is_uuid(const char *item)
 {
-    bool begins_as_one =
-        skip_word(&item, "GPU-") || skip_word(&item, "MIG-") || strspn(item, HEX_DIGITS) == 8;
-    return begins_as_one && *item && consists_of(item, HEX_DIGITS "-");
+    return pattern_matches(item, "((GPU|MIG)-[-0-9a-f]+|[0-9a-f]{8}(-[-0-9a-f]*)?)$");
 }
 
 bool gpu_list_continues(const char *word)
