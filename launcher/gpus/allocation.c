@@ -18,147 +18,131 @@ struct selection {
     const char *inherited; /* CUDA_VISIBLE_DEVICES, or NULL */
     struct gpu_set visible;
     struct gpu_set *chosen;
-    struct error *err;
 };
 
-static int check_allowed(const struct selection *selection, const struct gpu *gpu)
+/* The GPUs that CUDA_VISIBLE_DEVICES allows, in nvidia-smi's order. */
+static struct gpu_set allowed_gpus(const struct inventory *inventory, char *const *env)
 {
-    AUTO_TEXT struct text allowed = {0};
-    for (size_t i = 0; i < selection->visible.count; i++) {
-        const struct gpu *visible = selection->visible.items[i];
-        if (visible == gpu || (!visible->is_slice && visible->index == gpu->index))
-            return 0;
-        text_item(&allowed, ", ", "%s = cuda:%zu", gpu_label(visible).text, i);
-    }
-    return FAIL(selection->err, EXIT_USAGE,
-                "%s is outside the inherited CUDA_VISIBLE_DEVICES='%s', which allows %s\n"
-                "--gpus takes nvidia-smi's numbers (GPU N), not a script's (cuda:N); choose among "
-                "those allowed, or unset the variable if no scheduler set it",
-                gpu_label(gpu).text, selection->inherited, text_or(allowed.data, "no GPU"));
-}
-
-static int choose(const struct selection *selection, const struct gpu *gpu)
-{
-    if (*gpu->fault)
-        return FAIL(selection->err, EXIT_SETUP,
-                    "%s cannot be used: %s; choose another, and show this to the administrator",
-                    gpu_label(gpu).text, gpu->fault);
-    if (selection->inherited && check_allowed(selection, gpu) < 0)
-        return -1;
-    if (gpu_set_position(selection->chosen, gpu) >= 0)
-        return FAIL(selection->err, EXIT_USAGE,
-                    "%s is named twice; for several ranks on one GPU, add --nproc-per-node",
-                    gpu_label(gpu).text);
-    gpu_set_add(selection->chosen, gpu);
-    return 0;
-}
-
-static int choose_index(const struct selection *selection, long index)
-{
-    const struct inventory *inventory = selection->inventory;
-    FOR_EACH (gpu, *inventory)
-        if (gpu->index == index && !gpu->is_slice)
-            return choose(selection, gpu);
-    return FAIL(selection->err, EXIT_USAGE, "there is no GPU %ld", index);
-}
-
-static int choose_uuid(const struct selection *selection, const char *item)
-{
-    const struct gpu *found = NULL;
-    size_t skipped = strspn(item, HEX_DIGITS) == 8 ? strlen("GPU-") : 0;
-    FOR_EACH (gpu, *selection->inventory) {
-        if (strlen(gpu->uuid) < skipped ||
-            strncasecmp(gpu->uuid + skipped, item, strlen(item)) != 0)
-            continue;
-        if (found)
-            return FAIL(selection->err, EXIT_USAGE, "several UUIDs begin with %s; type more of it",
-                        item);
-        found = gpu;
-    }
-    if (!found)
-        return FAIL(selection->err, EXIT_USAGE, "no GPU has the UUID %s", item);
-    return choose(selection, found);
-}
-
-/* As in Slurm's gres.conf. Its number need not be nvidia-smi's. */
-static int choose_device_file(const struct selection *selection, const char *item)
-{
-    const struct inventory *inventory = selection->inventory;
-    const struct gpu *lost = NULL;
-    int minor;
-    if (!parse_int(item + strlen(DEVICE_FILE), 0, INT_MAX, &minor))
-        return FAIL(selection->err, EXIT_USAGE, "'%.100s' is not the device file of a GPU", item);
-    FOR_EACH (gpu, *inventory) {
-        if (!gpu->is_slice && !*gpu->fault && gpu_minor(gpu) == minor)
-            return choose(selection, gpu);
-        if (*gpu->fault && !lost) /* NVML does not say which file a lost GPU has */
-            lost = gpu;
-    }
-    if (!lost)
-        return FAIL(selection->err, EXIT_USAGE, "no GPU has the device file %s", item);
-    return choose(selection, lost);
-}
-
-/* Those of `gpus` in nvidia-smi's order. */
-static struct gpu_set in_order(const struct inventory *inventory, const struct gpu_set *gpus)
-{
+    AUTO_GPU_SET struct gpu_set visible = visible_gpus(inventory, env, NULL);
     struct gpu_set ordered = {0};
     FOR_EACH (gpu, *inventory)
-        if (gpu_set_position(gpus, gpu) >= 0)
+        if (gpu_set_position(&visible, gpu) >= 0)
             gpu_set_add(&ordered, gpu);
     return ordered;
 }
 
-/* An inherited order is kept. */
-static int choose_all(const struct selection *selection)
+static int choose(const struct selection *selection, const struct gpu *gpu, struct error *err)
 {
-    AUTO_GPU_SET struct gpu_set ordered = in_order(selection->inventory, &selection->visible);
-    const struct gpu_set *all = selection->inherited ? &selection->visible : &ordered;
-    FOR_EACH (gpu, *all)
-        if (choose(selection, *gpu) < 0)
-            return -1;
-    if (selection->chosen->count)
-        return 0;
-    return FAIL(selection->err, EXIT_USAGE, "no GPU is available%s",
-                selection->inherited ? " inside the inherited CUDA_VISIBLE_DEVICES" : "");
+    struct label name = gpu_label(gpu);
+    if (*gpu->fault)
+        return FAIL(err, EXIT_SETUP,
+                    "%s cannot be used: %s; choose another, and show this to the administrator",
+                    name.text, gpu->fault);
+    bool is_allowed = !selection->inherited;
+    AUTO_TEXT struct text allowed = {0};
+    for (size_t i = 0; i < selection->visible.count; i++) {
+        const struct gpu *visible = selection->visible.items[i];
+        is_allowed |= visible == gpu || (!visible->is_slice && visible->index == gpu->index);
+        text_item(&allowed, ", ", "%s = cuda:%zu", gpu_label(visible).text, i);
+    }
+    if (!is_allowed)
+        return FAIL(
+            err, EXIT_USAGE,
+            "%s is outside the inherited CUDA_VISIBLE_DEVICES='%s', which allows %s\n"
+            "--gpus takes nvidia-smi's numbers (GPU N), not a script's (cuda:N); choose among "
+            "those allowed, or unset the variable if no scheduler set it",
+            name.text, selection->inherited, text_or(allowed.data, "no GPU"));
+    if (gpu_set_position(selection->chosen, gpu) >= 0)
+        return FAIL(err, EXIT_USAGE,
+                    "%s is named twice; for several ranks on one GPU, add --nproc-per-node",
+                    name.text);
+    gpu_set_add(selection->chosen, gpu);
+    return 0;
 }
 
-static int choose_item(const struct selection *selection, const char *item)
+static int choose_uuid(const struct selection *selection, const char *item, struct error *err)
 {
+    const struct gpu *found = NULL;
+    size_t skipped = strspn(item, HEX_DIGITS) == 8 ? strlen("GPU-") : 0;
+    FOR_EACH (gpu, *selection->inventory) {
+        if (strncasecmp(gpu->uuid + strnlen(gpu->uuid, skipped), item, strlen(item)) != 0)
+            continue;
+        if (found)
+            return FAIL(err, EXIT_USAGE, "several UUIDs begin with %s; type more of it", item);
+        found = gpu;
+    }
+    return found ? choose(selection, found, err)
+                 : FAIL(err, EXIT_USAGE, "no GPU has the UUID %s", item);
+}
+
+/* As in Slurm's gres.conf. Its number need not be nvidia-smi's. */
+static int choose_device_file(const struct selection *selection, const char *item,
+                              struct error *err)
+{
+    const struct gpu *lost = NULL;
+    FOR_EACH (gpu, *selection->inventory) {
+        if (*gpu->fault) /* NVML does not say which file a lost GPU has */
+            lost = gpu;
+        else if (!gpu->is_slice &&
+                 same_text(item, make_label(DEVICE_FILE "%d", gpu_minor(gpu)).text))
+            return choose(selection, gpu, err);
+    }
+    if (!lost)
+        return FAIL(err, EXIT_USAGE, "no GPU has the device file %.100s", item);
+    return choose(selection, lost, err);
+}
+
+static int choose_item(const struct selection *selection, const char *item, struct error *err)
+{
+    if (strcasecmp(item, "all") == 0) {
+        FOR_EACH (gpu, selection->visible)
+            if (choose(selection, *gpu, err) < 0)
+                return -1;
+        if (selection->chosen->count)
+            return 0;
+        return FAIL(err, EXIT_USAGE, "no GPU is available%s",
+                    selection->inherited ? " inside the inherited CUDA_VISIBLE_DEVICES" : "");
+    }
+    if (starts_with(item, DEVICE_FILE))
+        return choose_device_file(selection, item, err);
+    if (gpu_item_is_uuid(item))
+        return choose_uuid(selection, item, err);
     long first;
     long last;
-    if (strcasecmp(item, "all") == 0)
-        return choose_all(selection);
-    if (starts_with(item, DEVICE_FILE))
-        return choose_device_file(selection, item);
-    if (gpu_item_is_uuid(item))
-        return choose_uuid(selection, item);
     if (!gpu_item_is_range(item, &first, &last))
-        return FAIL(selection->err, EXIT_USAGE,
+        return FAIL(err, EXIT_USAGE,
                     "'%.100s' is not a GPU number, range or UUID; write 1,2,3 or 0-3, or all or "
                     "auto:N alone",
                     item);
     if (last < first)
-        return FAIL(selection->err, EXIT_USAGE,
-                    "the range %s is reversed; write %ld-%ld, or list the GPUs", item, last, first);
-    for (long index = first; index <= last; index++)
-        if (choose_index(selection, index) < 0)
+        return FAIL(err, EXIT_USAGE, "the range %s is reversed; write %ld-%ld, or list the GPUs",
+                    item, last, first);
+    for (long index = first; index <= last; index++) {
+        const struct gpu *card = NULL;
+        FOR_EACH (gpu, *selection->inventory)
+            if (gpu->index == index && !gpu->is_slice)
+                card = gpu;
+        if (!card)
+            return FAIL(err, EXIT_USAGE, "there is no GPU %ld", index);
+        if (choose(selection, card, err) < 0)
             return -1;
+    }
     return 0;
 }
 
 int gpu_list_select(const char *typed, const struct inventory *inventory, char *const *env,
                     struct gpu_set *chosen, struct error *err)
 {
-    AUTO_GPU_SET struct gpu_set visible = visible_gpus(inventory, env, NULL);
+    const char *inherited = env_get(env, "CUDA_VISIBLE_DEVICES"); /* its order is kept */
+    AUTO_GPU_SET struct gpu_set visible =
+        inherited ? visible_gpus(inventory, env, NULL) : allowed_gpus(inventory, env);
     AUTO_STRV struct strv items = gpu_list_split(typed);
-    struct selection selection = {inventory, env_get(env, "CUDA_VISIBLE_DEVICES"), visible, chosen,
-                                  err};
+    struct selection selection = {inventory, inherited, visible, chosen};
     if (!items.count)
         return FAIL(err, EXIT_USAGE, "the list is empty; write 1,2,3 or 0-3 or all");
     int result = 0;
     for (size_t i = 0; i < items.count && result == 0; i++)
-        result = choose_item(&selection, items.items[i]);
+        result = choose_item(&selection, items.items[i], err);
     int count;
     if (result < 0 && err->exit_code == EXIT_USAGE &&
         parse_int(typed, 1, (int)visible.count, &count))
@@ -175,19 +159,6 @@ int gpu_find_fault(const struct findings *findings, const struct gpu *gpu)
             gpu_set_position(&findings->items[id].gpus, gpu) >= 0)
             return id;
     return -1;
-}
-
-/* Adds the reason if the GPU cannot be used, however long we wait. */
-static void describe_if_unusable(struct text *why, const struct gpu *gpu,
-                                 const struct findings *findings)
-{
-    int fault = gpu_find_fault(findings, gpu);
-    if (gpu->mig_enabled)
-        text_printf(why, "is in MIG mode");
-    else if (!gpu->processes.known && gpu->memory_used < 0)
-        text_printf(why, "does not report whether it is in use");
-    else if (fault >= 0)
-        text_printf(why, "is unhealthy (%s); see gpulaunch check", finding_ids[fault]);
 }
 
 /* Adds who uses the GPU or has reserved it, if that keeps a job with this --min-free off it. */
@@ -220,33 +191,27 @@ int64_t gpu_room(const struct gpu *gpu, const struct reservations *reserved)
     return gpu_is_busy(gpu) ? gpu->memory_free : GPU_ROOM_IDLE;
 }
 
-static double distance(const struct gpu *a, const struct gpu *b)
-{
-    double cost = same_text(a->name, b->name) ? 0 : COST_OF_OTHER_MODEL;
-    if (gpu_has_nvlink_to(a, b))
-        return cost;
-    return cost + COST_OF_NO_NVLINK + gpu_pcie_distance(a, b);
-}
-
 static double cost_of_adding(const struct gpu_set *group, const struct gpu *gpu)
 {
     double cost = 0;
     if (gpu_is_busy(gpu))
         cost = COST_OF_SHARING - ((double)gpu->memory_free / (double)(1LL << 44));
-    FOR_EACH (member, *group)
-        cost += distance(*member, gpu);
+    FOR_EACH (member, *group) {
+        if (!same_text((*member)->name, gpu->name))
+            cost += COST_OF_OTHER_MODEL;
+        if (!gpu_has_nvlink_to(*member, gpu))
+            cost += COST_OF_NO_NVLINK + gpu_pcie_distance(*member, gpu);
+    }
     return cost;
 }
 
 const struct gpu *gpu_pick_nearest(const struct gpu_set *group, const struct gpu_set *available)
 {
     const struct gpu *best = NULL;
-    for (size_t i = 0; i < available->count; i++) {
-        const struct gpu *gpu = available->items[i];
-        if (gpu_set_position(group, gpu) < 0 &&
-            (!best || cost_of_adding(group, gpu) < cost_of_adding(group, best)))
-            best = gpu;
-    }
+    FOR_EACH (gpu, *available)
+        if (gpu_set_position(group, *gpu) < 0 &&
+            (!best || cost_of_adding(group, *gpu) < cost_of_adding(group, best)))
+            best = *gpu;
     return best;
 }
 
@@ -272,25 +237,18 @@ void gpu_pick_closest(struct gpu_set *picked, const struct gpu_set *available, s
     }
 }
 
-/* The GPUs that CUDA_VISIBLE_DEVICES allows. They are in nvidia-smi's order, so that all launchers
- * reserve them in the same order. */
-static struct gpu_set allowed_gpus(const struct inventory *inventory, char *const *env,
-                                   struct text *report)
+/* Adds why the GPUs that are not `allowed` are missing. */
+static void describe_others(struct text *report, const struct inventory *inventory,
+                            const struct gpu_set *allowed, const char *inherited)
 {
-    AUTO_GPU_SET struct gpu_set visible = visible_gpus(inventory, env, NULL);
-    const char *inherited = env_get(env, "CUDA_VISIBLE_DEVICES");
-    struct gpu_set allowed = in_order(inventory, &visible);
-    for (size_t i = 0; !inherited && i < inventory->count; i++) {
-        const struct gpu *gpu = &inventory->items[i];
-        if (*gpu->fault && gpu_set_position(&allowed, gpu) < 0)
+    FOR_EACH (gpu, *inventory)
+        if (!inherited && *gpu->fault && gpu_set_position(allowed, gpu) < 0)
             text_printf(report, "\n%s cannot be used: %s", gpu_label(gpu).text, gpu->fault);
-    }
-    if (inherited && allowed.count < inventory->count)
+    if (inherited && allowed->count < inventory->count)
         text_printf(report, "\nthe inherited CUDA_VISIBLE_DEVICES='%.200s' allows %zu", inherited,
-                    allowed.count);
+                    allowed->count);
     if (!inventory->count)
         text_printf(report, "\n%s", text_or(inventory->problem, "there is no GPU"));
-    return allowed;
 }
 
 char *gpu_describe_need(const struct gpu_set *wanted, size_t count, int64_t min_free)
@@ -316,24 +274,27 @@ enum pick gpu_survey(struct gpu_survey *survey, const struct config *config,
     AUTO_GPU_SET struct gpu_set allowed = {0};
     struct findings findings = {0};
     int64_t min_free = config->sharing.min_free;
-    const struct gpu_set *candidates = &allowed;
-    size_t count = (size_t)config->sharing.auto_count;
-    if (wanted) {
-        candidates = wanted;
-        count = wanted->count;
-    } else {
-        allowed = allowed_gpus(inventory, config->env, &report);
+    size_t count = survey->needed = wanted ? wanted->count : (size_t)config->sharing.auto_count;
+    if (!wanted) {
+        /* All launchers then reserve them in the same order. */
+        allowed = allowed_gpus(inventory, config->env);
+        describe_others(&report, inventory, &allowed, env_get(config->env, "CUDA_VISIBLE_DEVICES"));
         check_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &allowed});
     }
-    survey->needed = count;
-    for (size_t i = 0; i < candidates->count; i++) {
-        const struct gpu *gpu = candidates->items[i];
+    const struct gpu_set *candidates = wanted ? wanted : &allowed;
+    FOR_EACH (candidate, *candidates) {
+        const struct gpu *gpu = *candidate;
+        int fault = gpu_find_fault(&findings, gpu);
         AUTO_TEXT struct text why = {0};
         if (strv_has(&survey->excluded, gpu->uuid))
             text_printf(&why, "has failed under this job");
-        else if (!wanted)
-            describe_if_unusable(&why, gpu, &findings);
-        if (!why.length && gpu->memory_total >= 0 && gpu->memory_total < min_free)
+        else if (!wanted && gpu->mig_enabled)
+            text_printf(&why, "is in MIG mode");
+        else if (!wanted && !gpu->processes.known && gpu->memory_used < 0)
+            text_printf(&why, "does not report whether it is in use");
+        else if (fault >= 0)
+            text_printf(&why, "is unhealthy (%s); see gpulaunch check", finding_ids[fault]);
+        else if (gpu->memory_total >= 0 && gpu->memory_total < min_free)
             text_printf(&why, "has only %s in total", show_size((uint64_t)gpu->memory_total).text);
         if (!why.length) {
             gpu_set_add(&survey->usable, gpu);
@@ -459,8 +420,7 @@ int allocation_make(struct allocation *allocation, const struct config *config, 
         inventory->driver == DRIVER_BROKEN)
         return FAIL(err, EXIT_SETUP, "cannot count the GPUs for --nproc-per-node: %s",
                     inventory->problem);
-    int ranks = allocation_count_ranks(config, (int)allocation->visible.count);
-    allocation->ranks = ranks;
+    int ranks = allocation->ranks = allocation_count_ranks(config, (int)allocation->visible.count);
     if (!ranks)
         return FAIL(err, EXIT_USAGE, "--nproc-per-node 'gpu': %s; give a number, or auto",
                     inventory->driver == DRIVER_READY ? "no GPU is visible" : inventory->problem);
@@ -485,8 +445,8 @@ void allocation_describe(struct text *text, const struct allocation *allocation)
 {
     const struct gpu_set *used = &allocation->used;
     bool same_model = true;
-    for (size_t i = 0; i < used->count; i++)
-        same_model &= same_text(used->items[i]->name, used->items[0]->name);
+    FOR_EACH (gpu, *used)
+        same_model &= same_text((*gpu)->name, used->items[0]->name);
     for (size_t i = 0; i < used->count; i++) {
         if (i)
             text_printf(text, ", ");

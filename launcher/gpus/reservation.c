@@ -4,10 +4,6 @@
 #include "base/host.h"
 #include "base/parse.h"
 
-#include <fnmatch.h>
-
-#define MOST_SLOTS 64
-
 static struct reservation *find(const struct reservations *all, const char *uuid, int slot)
 {
     FOR_EACH (reservation, *all)
@@ -49,15 +45,11 @@ struct reservations reservations_parse(const struct strv *names, char *const *en
             continue;
         reservation->user = (uid_t)strtoul(parts.items[2], NULL, 10);
         snprintf(reservation->job, sizeof reservation->job, "%s", parts.items[3]);
+        snprintf(reservation->owner_name, sizeof reservation->owner_name, "%s", *name);
         reservation->age = fmax(0, clock_read(CLOCK_REALTIME) - since);
         reservation->inherited = same_text(outer_job, reservation->job);
     }
     return all;
-}
-
-bool reservation_is_owner_name(const char *name)
-{
-    return fnmatch(RESERVATION_PREFIX "*/*/*/*/*", name, FNM_PATHNAME) == 0;
 }
 
 void reservation_describe(struct text *text, const struct reservation *reservation)
@@ -82,17 +74,8 @@ static bool hold(struct reserved_gpus *held, const struct gpu *gpu, int slot, co
     int fd = abstract_bind(name);
     if (fd < 0)
         return errno != EADDRINUSE;
-    struct held_socket *added = APPEND(held->items, held->count);
-    added->fd = fd;
-    snprintf(added->uuid, sizeof added->uuid, "%s", gpu->uuid);
+    *APPEND(held->items, held->count) = (struct held_socket){fd, make_label("%s", gpu->uuid)};
     return true;
-}
-
-static void publish_owner(struct reserved_gpus *held, const struct gpu *gpu, int slot,
-                          const char *job_id)
-{
-    AUTO_FREE char *owner = xformat("/%u/%s/%.1f", geteuid(), job_id, clock_read(CLOCK_REALTIME));
-    hold(held, gpu, slot, owner);
 }
 
 bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
@@ -100,29 +83,28 @@ bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
 {
     AUTO_FREE int *slots = xcalloc(gpus->count, sizeof *slots);
     for (size_t i = 0; i < gpus->count; i++) {
-        while (find(seen, gpus->items[i]->uuid, slots[i]))
+        const struct gpu *gpu = gpus->items[i];
+        while (find(seen, gpu->uuid, slots[i]))
             slots[i]++;
-        if (!hold(held, gpus->items[i], slots[i], "")) {
-            find_or_add(seen, gpus->items[i]->uuid, slots[i]);
+        if (!hold(held, gpu, slots[i], "")) {
+            find_or_add(seen, gpu->uuid, slots[i]);
             while (i--)
                 reservation_release_gpu(held, gpus->items[i]->uuid);
             return false;
         }
     }
+    struct label owner = make_label("/%u/%s/%.1f", geteuid(), job_id, clock_read(CLOCK_REALTIME));
     for (size_t i = 0; i < gpus->count; i++)
-        publish_owner(held, gpus->items[i], slots[i], job_id);
+        hold(held, gpus->items[i], slots[i], owner.text);
     held->was_released = false;
     return true;
 }
 
 void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, const char *job_id)
 {
-    FOR_EACH (gpu, *gpus) {
-        int slot = 0;
-        while (slot < MOST_SLOTS && !hold(held, *gpu, slot, ""))
-            slot++;
-        publish_owner(held, *gpu, slot, job_id);
-    }
+    AUTO_RESERVATIONS struct reservations taken = {0};
+    while (!reservation_try(held, gpus, &taken, job_id))
+        ;
 }
 
 void reservation_release(struct reserved_gpus *held)
@@ -135,7 +117,7 @@ void reservation_release(struct reserved_gpus *held)
 void reservation_release_gpu(struct reserved_gpus *held, const char *uuid)
 {
     for (size_t i = held->count; i-- > 0;) {
-        if (same_text(held->items[i].uuid, uuid)) {
+        if (same_text(held->items[i].uuid.text, uuid)) {
             close(held->items[i].fd);
             held->items[i] = held->items[--held->count];
         }

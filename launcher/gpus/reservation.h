@@ -22,7 +22,8 @@
 struct reservation {
     char uuid[64];
     int slot;
-    char job[16]; /* "" while its launcher is still taking slots */
+    char job[16];         /* "" while its launcher is still taking slots */
+    char owner_name[108]; /* of the second socket, which no other launcher ever needs to bind */
     uid_t user;
     double age;
     bool inherited; /* it belongs to the job that started us, so we may use the GPU */
@@ -36,8 +37,6 @@ struct reservations {
 struct reservations reservations_read(char *const *env);
 /* `names` are of any sockets. Any user can make them, so they are not trusted. */
 struct reservations reservations_parse(const struct strv *names, char *const *env);
-/* Whether a socket's name is of the second kind, which no other launcher ever needs to bind. */
-bool reservation_is_owner_name(const char *name);
 /* Adds "reserved by ann for job 1a2b3c4d, 5 s ago". */
 void reservation_describe(struct text *text, const struct reservation *reservation);
 void reservations_free(struct reservations *reservations);
@@ -46,7 +45,7 @@ void reservations_free(struct reservations *reservations);
 struct reserved_gpus {
     struct held_socket {
         int fd;
-        char uuid[64];
+        struct label uuid;
     } *items;
     size_t count;
     bool was_released; /* all of them, and the job has taken none since */

@@ -32,18 +32,6 @@ static double about(double seconds)
     return seconds * (0.5 + (chance / 256.0));
 }
 
-/* Whether the job gets every card of the node, whichever numbers CUDA gives them. */
-static bool takes_every_gpu(const struct config *config, const struct inventory *inventory)
-{
-    if (config->sharing.auto_count)
-        return (size_t)config->sharing.auto_count == inventory->count;
-    struct allocation guess;
-    bool takes_all = allocation_make(&guess, config, NULL, inventory, &(struct error){0}) == 0 &&
-                     guess.used.count == inventory->count;
-    allocation_free(&guess);
-    return takes_all;
-}
-
 /* Starting CUDA takes time. But it may leave out a card that NVML shows, so a number that it has
  * not confirmed could put a job with only some of the GPUs on someone else's. */
 static bool needs_cudas_order(const struct config *config, const struct inventory *inventory)
@@ -58,20 +46,14 @@ static bool needs_cudas_order(const struct config *config, const struct inventor
         if (may_differ || is_unsorted || gpu->mps || gpu->mig_enabled)
             return true;
     }
-    return !takes_every_gpu(config, inventory);
-}
-
-/* Keeps what `auto` needs to choose GPUs that are close to each other. */
-static void copy_links(struct inventory *inventory, const struct inventory *old)
-{
-    FOR_EACH (gpu, *inventory) {
-        const struct gpu *before = inventory_find(old, gpu->uuid);
-        if (!before)
-            continue;
-        gpu->nvlink_peers = before->nvlink_peers;
-        FOR_EACH (distance, before->pcie_distances)
-            numbers_add(&gpu->pcie_distances, *distance);
-    }
+    /* The numbers do not matter to a job that gets every card. */
+    if (config->sharing.auto_count)
+        return (size_t)config->sharing.auto_count != inventory->count;
+    struct allocation guess;
+    bool takes_all = allocation_make(&guess, config, NULL, inventory, &(struct error){0}) == 0 &&
+                     guess.used.count == inventory->count;
+    allocation_free(&guess);
+    return !takes_all;
 }
 
 /* A job that `is_waiting` reads the links and CUDA's numbers only if its last reading has none. */
@@ -90,8 +72,14 @@ static int query(struct job *job, enum inventory_depth depth, bool is_waiting, s
     *inventory = (struct inventory){0};
     job->check_began = loop_now();
     query_gpus(inventory, &query);
-    if (has_read)
-        copy_links(inventory, &old);
+    FOR_EACH (gpu, *inventory) {
+        const struct gpu *before = inventory_find(&old, gpu->uuid);
+        if (!has_read || !before)
+            continue;
+        gpu->nvlink_peers = before->nvlink_peers;
+        FOR_EACH (distance, before->pcie_distances)
+            numbers_add(&gpu->pcie_distances, *distance);
+    }
     if (has_read && old.cuda_order.count)
         inventory_set_order(inventory, &old.cuda_order);
     else if (!supervisor_stop_requests()->first && needs_cudas_order(config, inventory))
@@ -189,23 +177,13 @@ static enum pick try_once(struct job *job, bool is_waiting, struct error *err)
     return PICKED;
 }
 
-static int refuse(const struct job *job, struct error *err)
-{
-    AUTO_TEXT struct text advice = {0};
-    if (!gpu_pick_describe_leftovers(&advice, &job->inventory))
-        text_printf(&advice, "\n--wait waits for GPUs that are in use%s; gpulaunch ps shows more",
-                    job->config->sharing.min_free ? "" : ", and --min-free SIZE shares them");
-    return FAIL(err, EXIT_SETUP, "%.3700s%s", err->text, advice.data);
-}
-
-static void say_waiting(const struct job *job, double left, const struct error *why)
+static void say_waiting(const struct job *job, bool first, const struct error *why)
 {
     AUTO_TEXT struct text leftovers = {0};
+    (first ? say_verbose : say)("waiting: %s", why->text);
     gpu_pick_describe_leftovers(&leftovers, &job->inventory);
-    if (isinf(left))
-        say("waiting: %s%s", why->text, text_get(&leftovers));
-    else
-        say("waiting up to %s: %s%s", show_duration(left).text, why->text, text_get(&leftovers));
+    if (leftovers.length)
+        say("%s", leftovers.data + strlen("\n"));
 }
 
 /* A static node joins before it waits. A wrong address then shows at once, and all nodes end if one
@@ -225,16 +203,14 @@ static void announce_queued(struct job *job, size_t place)
         cluster_request_join(job->cluster);
         joined_before_waiting = true;
     }
-    AUTO_FREE char *need =
-        gpu_describe_need(wanted, (size_t)sharing->auto_count, sharing->min_free);
-    say("the job has place %zu in this host's queue", place);
+    size_t count = (size_t)sharing->auto_count;
+    AUTO_FREE char *need = gpu_describe_need(wanted, count, sharing->min_free);
+    bool is_plain = !wanted && !sharing->min_free;
+    struct label name = sharing->name ? make_label(" (%.60s)", sharing->name) : (struct label){""};
+    say("queued %s%s: place %zu, needs %s", job->id.text, name.text, place,
+        is_plain ? make_label("%zu GPU%s", count, plural(count)).text : need);
     job_status_queued(job, need);
     writer_set_idle(true);
-}
-
-static bool is_stopping(void *cluster)
-{
-    return cluster_is_stopping(cluster);
 }
 
 /* After a first try has failed with `err`. The time of --wait counts from `began`. */
@@ -244,20 +220,28 @@ static int wait_in_queue(struct job *job, double began, struct error *err)
     double deadline = began + limit;
     double next_notice = 0;
     double driver_deadline = INFINITY; /* it is finite while the driver fails */
-    if (limit < 0)
-        return refuse(job, err);
+    if (limit < 0) {
+        AUTO_TEXT struct text advice = {0};
+        if (!gpu_pick_describe_leftovers(&advice, &job->inventory))
+            text_printf(&advice,
+                        "\n--wait waits for GPUs that are in use%s; gpulaunch ps shows more",
+                        job->config->sharing.min_free ? "" : ", and --min-free SIZE shares them");
+        return FAIL(err, EXIT_SETUP, "%.3700s%s", err->text, advice.data);
+    }
     for (bool first = true; loop_now() < deadline; first = false) {
         size_t place = queue_join(isfinite(driver_deadline));
         if (loop_now() >= next_notice) {
-            say_waiting(job, deadline - loop_now(), err);
+            say_waiting(job, first, err);
             next_notice = loop_now() + NOTICE_EVERY;
         }
         if (first)
             announce_queued(job, place);
-        if (isinf(driver_deadline))
-            queue_sleep(deadline, is_stopping, job->cluster);
-        else
+        say_progress("waiting for GPUs: place %zu", place);
+        if (isfinite(driver_deadline))
             supervisor_pause(fmin(RETRY_THE_DRIVER_AFTER, deadline - loop_now()));
+        else
+            while (!cluster_is_stopping(job->cluster) && queue_sleep(deadline))
+                ;
         if (supervisor_check_stop(err) < 0)
             return -1;
         if (cluster_is_stopping(job->cluster))
@@ -331,6 +315,7 @@ static void stand_by(struct job *job)
         say("waiting for the other nodes; this node's GPUs are free for other jobs meanwhile");
     }
     job_status_queued(job, "the other nodes");
+    say_progress("waiting for the other nodes");
 }
 
 static int join_round(struct job *job, struct error *err)
@@ -454,15 +439,16 @@ int gpus_renew(struct job *job, const char *verdict, struct error *err)
     gpu_survey(&survey, job->config, &job->inventory, NULL, &(struct reservations){0},
                &(struct error){0});
     AUTO_GPU_SET struct gpu_set own = {0};
-    for (size_t i = 0; i < used.count; i++) {
-        const struct gpu *gpu = inventory_find(&job->inventory, used.items[i]->uuid);
+    FOR_EACH (place, used) {
+        const struct gpu *gpu = inventory_find(&job->inventory, (*place)->uuid);
         if (gpu)
             gpu_set_add(&own, gpu);
     }
     int moved = 0;
-    for (size_t i = 0; job->inventory.driver == DRIVER_READY && i < used.count; i++) {
-        const struct gpu *gpu = used.items[i];
-        if (gpu_set_position(&survey.usable, inventory_find(&job->inventory, gpu->uuid)) >= 0)
+    FOR_EACH (place, used) {
+        const struct gpu *gpu = *place;
+        if (job->inventory.driver != DRIVER_READY ||
+            gpu_set_position(&survey.usable, inventory_find(&job->inventory, gpu->uuid)) >= 0)
             continue;
         if (!strv_has(&job->bad_gpus, gpu->uuid))
             strv_add(&job->bad_gpus, gpu->uuid);
@@ -476,7 +462,7 @@ int gpus_renew(struct job *job, const char *verdict, struct error *err)
                    gpu_label(spare).text);
         reservation_release_gpu(&job->reserved, gpu->uuid);
         gpu_set_add(&own, spare);
-        used.items[i] = spare;
+        *place = spare;
         moved++;
     }
     AUTO_FREE char *list = gpu_uuid_list(&used);
@@ -514,10 +500,10 @@ static struct gpu_set find_suspects(const struct local_check *check, struct text
 static const struct gpu *choose_gpu(struct job *job, struct gpu_moves *moves,
                                     const struct gpu_set *suspects)
 {
-    for (size_t i = 0; i < suspects->count; i++) {
-        if (same_text(suspects->items[i]->uuid, moves->kept.text)) {
+    FOR_EACH (gpu, *suspects) {
+        if (same_text((*gpu)->uuid, moves->kept.text)) {
             set_text(&job->bad_gpus.items[moves->left_out], "");
-            return suspects->items[i];
+            return *gpu;
         }
     }
     if (suspects->count == 2) {
@@ -552,8 +538,7 @@ bool gpus_move_after_check(struct job *job, struct gpu_moves *moves, struct erro
         moved = gpus_renew(job, verdict, &ignored) > 0;
     } else {
         /* A waiter holds nothing, so the job gives up all its GPUs, and goes back to its place. */
-        struct label name = gpu_label(gpu);
-        say_always("%s %s; waiting for GPUs other than %s", name.text, verdict, name.text);
+        say_always("%s %s; waiting for other GPUs", gpu_label(gpu).text, verdict);
         reservation_release(&job->reserved);
         moved = gpus_take(job, &ignored) == 0;
     }

@@ -13,30 +13,23 @@
 /* In seconds. The kernel has no event for the release of a socket's name, and NVML has none for the
  * end of a job, so the leader must look for both. */
 #define POLL_EVERY 0.1
-#define PAUSE_PER_WORK 500 /* for reading all sockets' names, which is slow if there are many */
-#define SOONEST_LOOK 0.25  /* at the driver, which alone knows of jobs that are not ours */
+#define SOONEST_LOOK 0.25 /* at the driver, which alone knows of jobs that are not ours */
 #define LATEST_LOOK 3
 /* The others look by themselves this seldom, in case the leader sees the GPUs differently. */
 #define SECONDS_FOR_EACH_WAITER 10
 #define LONGEST_PING 60
 #define SECONDS_TO_ANSWER_A_CALL 5
-/* A waiter that answers, but neither starts nor gives way, is passed after this time. */
-#define LONGEST_IN_THE_WAY (SECONDS_TO_KEEP + 60)
-#define LONGEST_GAP 30 /* between two looks that find the same waiter in the way */
+/* Waiters that answer, but neither start nor give way, are passed after this time. */
+#define LONGEST_BEHIND (SECONDS_TO_KEEP + 60)
 
-/* Another waiter that this one has called. Times are by loop_now. */
-struct peer {
+/* A connection to another waiter. */
+struct call {
+    struct conn conn;
     uint32_t job;
-    struct conn *conn; /* NULL once it has hung up */
     double answer_due; /* INFINITY if no answer is awaited */
-    bool is_stopped;   /* by a signal, when it was last called; or nothing listens */
-    bool known_silent;
-    unsigned needed_in; /* the last look at the queue that needed it; the next one forgets it */
-    double in_the_way_since;
-    uint32_t ticket_since;
-    struct peer *next;
 };
 
+/* Times are by loop_now. */
 static struct {
     struct ticket own;
     struct queue_standing standing; /* at the last look */
@@ -45,15 +38,11 @@ static struct {
     int ticket_fd;
     struct conn_server callers;
     bool look_asked;
-    unsigned look; /* it numbers the looks at the queue */
-    struct peer *peers;
-    struct peer *ahead; /* the waiter that this one follows; NULL if it leads */
-    double pinged_at, looked_at;
-
-    /* For the leader. */
-    uint64_t checksum;  /* of all reservations and tickets */
-    struct strv owners; /* the names of the sockets that say who has reserved what */
-    double changed_at, read_due;
+    struct call **calls;
+    size_t call_count;
+    struct call *ahead; /* to the waiter that this one follows; NULL if it leads */
+    struct strv owners; /* the sockets that said who had reserved what, at the last look */
+    double looked_at, changed_at, behind_since, ping_due, next_call_to_all;
 } queue = {.ticket_fd = -1};
 
 /* A GPU beyond the first QUEUE_GPUS has no bit, and so is not kept for anyone. */
@@ -68,26 +57,12 @@ static uint64_t bit_of(const struct inventory *inventory, const struct gpu *gpu)
 static uint32_t find_view(const struct inventory *inventory, const struct reservations *reserved)
 {
     AUTO_TEXT struct text seen = {0};
-    for (size_t i = 0; i < reserved->count && !seen.length; i++)
-        if (reserved->items[i].inherited)
-            text_printf(&seen, "%s", reserved->items[i].job);
+    FOR_EACH (reservation, *reserved)
+        if (reservation->inherited && !seen.length)
+            text_printf(&seen, "%s", reservation->job);
     FOR_EACH (gpu, *inventory)
         text_printf(&seen, "/%s", gpu->uuid);
     return text_checksum(text_get(&seen)) & TICKET_LAST_VIEW;
-}
-
-static void add_reservation(struct queue_facts *facts, const struct inventory *inventory,
-                            const struct reservation *reservation)
-{
-    const struct gpu *gpu = inventory_find(inventory, reservation->uuid);
-    uint64_t bit = bit_of(inventory, gpu);
-    *APPEND(facts->holdings, facts->holding_count) = (struct holding){reservation->user, bit, !bit};
-    if (!bit)
-        return;
-    double *oldest = &facts->reserved_since[gpu - inventory->items];
-    double since = facts->now - reservation->age;
-    if (*oldest <= 0 || since < *oldest)
-        *oldest = since;
 }
 
 struct snapshot snapshot_take(const struct inventory *inventory, char *const *env)
@@ -98,18 +73,28 @@ struct snapshot snapshot_take(const struct inventory *inventory, char *const *en
     uint32_t view = find_view(inventory, &reserved);
     struct snapshot snapshot = {inventory, reserved, view, tickets_parse(&names, view),
                                 .facts.now = clock_read(CLOCK_REALTIME)};
+    struct queue_facts *facts = &snapshot.facts;
     FOR_EACH (reservation, reserved) {
         if (!*reservation->job || reservation->inherited)
             continue;
-        add_reservation(&snapshot.facts, inventory, reservation);
         tickets_remove(&snapshot.tickets, (uint32_t)strtoul(reservation->job, NULL, 16));
+        const struct gpu *gpu = inventory_find(inventory, reservation->uuid);
+        uint64_t bit = bit_of(inventory, gpu);
+        *APPEND(facts->holdings, facts->holding_count) =
+            (struct holding){reservation->user, bit, !bit};
+        if (!bit)
+            continue;
+        double *oldest = &facts->reserved_since[gpu - inventory->items];
+        double since = facts->now - reservation->age;
+        if (*oldest <= 0 || since < *oldest)
+            *oldest = since;
     }
     for (size_t i = 0; i < inventory->count && i < QUEUE_GPUS; i++) {
         int64_t room = gpu_room(&inventory->items[i], &reserved);
         if (room == GPU_ROOM_IDLE)
-            snapshot.facts.idle |= 1ULL << i;
+            facts->idle |= 1ULL << i;
         else
-            snapshot.facts.room_mib[i] = (unsigned)(room >> 20);
+            facts->room_mib[i] = (unsigned)(room >> 20);
     }
     return snapshot;
 }
@@ -130,137 +115,97 @@ void snapshot_free(struct snapshot *snapshot)
 static void on_call(struct conn *conn)
 {
     struct text *calls = &conn->channel.unread;
-    if (strstr(text_get(calls), CALL_LOOK))
+    if (strstr(text_get(calls), CALL_LOOK)) {
         queue.look_asked = true;
+        queue.changed_at = loop_now();
+    }
     text_free(calls);
     conn_write(conn, "a", 1);
 }
 
 static void on_answer(struct conn *conn)
 {
-    struct peer *peer = conn->context;
     text_free(&conn->channel.unread);
-    peer->answer_due = INFINITY;
-    peer->is_stopped = false;
-    if (conn->ended) {
-        conn_close(conn);
-        peer->conn = NULL;
-    }
+    ((struct call *)conn)->answer_due = INFINITY;
 }
 
 static const struct conn_kind incoming = {sizeof(struct conn), .most_unsent = 1024,
                                           .received = on_call, .most_conns = MOST_CALLERS,
                                           .any_user = true};
-static const struct conn_kind outgoing = {sizeof(struct conn), .received = on_answer};
+static const struct conn_kind outgoing = {sizeof(struct call), .received = on_answer};
 
-static struct peer *find_peer(uint32_t job)
+/* Returns NULL if that waiter does not listen. */
+static struct call *call(uint32_t job, const char *byte)
 {
-    struct peer *peer = queue.peers;
-    while (peer && peer->job != job)
-        peer = peer->next;
-    return peer;
-}
-
-/* Whether it is frozen, as by SIGSTOP, docker pause or scontrol suspend. */
-static bool is_silent(const struct peer *peer)
-{
-    return peer->is_stopped || loop_now() >= peer->answer_due;
-}
-
-static struct peer *call(uint32_t job, const char *byte)
-{
-    struct peer *peer = find_peer(job);
-    if (!peer) {
-        peer = xcalloc(1, sizeof *peer);
-        *peer = (struct peer){job, .answer_due = INFINITY, .in_the_way_since = INFINITY,
-                              .next = queue.peers};
-        queue.peers = peer;
+    struct call *made = NULL;
+    FOR_ARRAY (open, queue.calls, queue.call_count)
+        if ((*open)->job == job)
+            made = *open;
+    if (!made) {
+        made = conn_open(abstract_connect(make_label(WAITER_NAME, job).text), &outgoing, NULL);
+        if (!made)
+            return NULL;
+        made->job = job;
+        made->answer_due = INFINITY;
+        *APPEND(queue.calls, queue.call_count) = made;
     }
-    if (!peer->conn)
-        peer->conn =
-            conn_open(abstract_connect(make_label(WAITER_NAME, job).text), &outgoing, peer);
-    peer->needed_in = queue.look;
-    peer->is_stopped = true;
-    if (!peer->conn)
-        return peer;
-    struct proc proc;
-    pid_t pid = abstract_peer(peer->conn->channel.fd).pid;
-    peer->is_stopped = proc_read(pid, &proc) && proc.state == 'T';
-    conn_write(peer->conn, byte, 1);
-    peer->answer_due = fmin(peer->answer_due, loop_now() + SECONDS_TO_ANSWER_A_CALL);
-    return peer;
+    conn_write(&made->conn, byte, 1);
+    made->answer_due = fmin(made->answer_due, loop_now() + SECONDS_TO_ANSWER_A_CALL);
+    return made;
 }
 
-/* Ends a look at the queue: forgets the peers that it did not need. */
-static void drop_peers(void)
+/* Keeps only the calls that await an answer, and the one to the waiter ahead. */
+static void hang_up(void)
 {
-    for (struct peer **at = &queue.peers; *at;) {
-        struct peer *peer = *at;
-        if (peer->needed_in == queue.look) {
-            at = &peer->next;
-            continue;
+    for (size_t i = queue.call_count; i-- > 0;) {
+        struct call *made = queue.calls[i];
+        if (made->conn.ended || (isinf(made->answer_due) && made != queue.ahead)) {
+            conn_close(&made->conn);
+            queue.calls[i] = queue.calls[--queue.call_count];
         }
-        *at = peer->next;
-        conn_close(peer->conn);
-        free(peer);
     }
 }
 
-/* A container or a Slurm job is frozen as a whole, so all of that user's waiters are called at
- * once, and not one after each timeout. */
-static void call_all_of(const struct tickets *tickets, uid_t user)
+/* Calls a waiter. If it is frozen, as by SIGSTOP, docker pause or scontrol suspend, this marks it
+ * as suspended and returns NULL. */
+static struct call *reach(struct tickets *tickets, struct ticket *other, const char *byte)
 {
-    for (size_t i = 0; i < tickets->count; i++) {
-        if (tickets->items[i].user != user || i == queue.place)
-            continue;
-        struct peer *peer = call(tickets->items[i].job, CALL_PING);
-        peer->known_silent = is_silent(peer);
+    struct call *made = call(other->job, byte);
+    if (made && loop_now() < made->answer_due)
+        return made;
+    other->flags |= TICKET_SUSPENDED;
+    /* A container or a Slurm job is frozen as a whole, and its waiters must not each take a
+     * timeout. */
+    if (made && loop_now() >= queue.next_call_to_all) {
+        queue.next_call_to_all = loop_now() + LONGEST_PING;
+        FOR_EACH (ticket, *tickets)
+            call(ticket->job, CALL_PING);
     }
-}
-
-/* Marks the waiters that are frozen, or have long failed to take their turn, as suspended. */
-static void set_aside(struct tickets *tickets)
-{
-    FOR_EACH (other, *tickets) {
-        struct peer *peer = find_peer(other->job);
-        if (!peer)
-            continue;
-        if (peer->ticket_since != other->since || loop_now() > queue.looked_at + LONGEST_GAP)
-            peer->in_the_way_since = INFINITY;
-        if (is_silent(peer) && !peer->known_silent && !peer->is_stopped)
-            call_all_of(tickets, other->user);
-        peer->known_silent = is_silent(peer);
-        bool aside = peer->known_silent || loop_now() > peer->in_the_way_since + LONGEST_IN_THE_WAY;
-        if (aside)
-            other->flags |= TICKET_SUSPENDED;
-        if (aside || isfinite(peer->answer_due))
-            peer->needed_in = queue.look;
-    }
+    return NULL;
 }
 
 /* Follows the nearest earlier waiter that can act. If there is none, this one leads. */
 static void find_place(struct tickets *tickets)
 {
-    bool led = !queue.ahead;
-    queue.look++;
-    queue.ahead = NULL;
-    queue.place = tickets_put(tickets, &queue.own);
+    size_t place = tickets_put(tickets, &queue.own);
+    if (place != queue.place || !queue.standing.is_behind)
+        queue.behind_since = loop_now();
+    queue.place = place;
     queue.length = tickets->count;
-    queue.pinged_at = loop_now();
-    set_aside(tickets);
-    for (size_t i = queue.place; i-- > 0;) {
-        struct ticket *other = &tickets->items[i];
-        if (other->flags & (TICKET_SUSPENDED | TICKET_ABSENT))
-            continue;
-        struct peer *peer = call(other->job, CALL_PING);
-        if (!is_silent(peer)) {
-            queue.ahead = peer;
-            return;
-        }
-        other->flags |= TICKET_SUSPENDED;
+    bool has_followed = queue.ahead;
+    hang_up();
+    queue.ahead = NULL;
+    while (!queue.ahead && place > 0) {
+        struct ticket *other = &tickets->items[--place];
+        if (loop_now() > queue.behind_since + LONGEST_BEHIND)
+            other->flags |= TICKET_SUSPENDED;
+        if (!ticket_is_aside(other))
+            queue.ahead = reach(tickets, other, CALL_PING);
     }
-    if (!led) /* the next waiter then reads the queue, and learns that it must ping more often */
+    if (has_followed && !queue.ahead) /* the next waiter then learns that it must ping more often */
         conn_close_all(&queue.callers);
+    if (queue.ahead && !queue.published) /* the leader may not know the jobs that this one awaits */
+        call(tickets->items->job, CALL_LOOK);
 }
 
 static bool is_outdated(const struct ticket *ticket, const struct queue_standing *standing)
@@ -271,8 +216,8 @@ static bool is_outdated(const struct ticket *ticket, const struct queue_standing
 }
 
 /* Decides all standings, and calls the waiters that are in the way, to learn whether they are
- * frozen. The leader also tells others to look. Returns false if a waiter turns out to be stopped,
- * which changes the standings. */
+ * frozen. The leader also tells others to look. Returns false if one is frozen, which changes the
+ * standings. */
 static bool decide_and_call(struct snapshot *snapshot)
 {
     AUTO_FREE struct queue_standing *standings = queue_decide(&snapshot->tickets, &snapshot->facts);
@@ -284,21 +229,23 @@ static bool decide_and_call(struct snapshot *snapshot)
         if (i == queue.place || other->flags & TICKET_SUSPENDED)
             continue;
         bool has_turn = standings[i].turn <= TURN_NEXT;
-        bool in_the_way = has_turn || standings[i].keeps;
         bool must_look = leads && (has_turn || is_outdated(other, &standings[i]));
-        struct peer *peer = find_peer(other->job);
-        if (in_the_way || must_look)
-            peer = call(other->job, must_look ? CALL_LOOK : CALL_PING);
-        if (!peer)
-            continue;
-        peer->ticket_since = other->since;
-        peer->in_the_way_since = in_the_way ? fmin(peer->in_the_way_since, loop_now()) : INFINITY;
-        if (peer->is_stopped) {
-            other->flags |= TICKET_SUSPENDED;
+        bool matters = must_look || has_turn || standings[i].keeps;
+        if (matters && !reach(&snapshot->tickets, other, must_look ? CALL_LOOK : CALL_PING))
             return false;
-        }
     }
     return true;
+}
+
+/* A name that can be bound is no longer held. This test costs next to nothing. */
+static bool any_job_has_ended(void)
+{
+    FOR_EACH (owner, queue.owners) {
+        AUTO_CLOSE int fd = abstract_bind(*owner);
+        if (fd >= 0)
+            return true;
+    }
+    return false;
 }
 
 enum turn queue_ask(struct gpu_survey *survey, struct snapshot *snapshot,
@@ -316,20 +263,23 @@ enum turn queue_ask(struct gpu_survey *survey, struct snapshot *snapshot,
     own->view = snapshot->view;
     own->flags &= TICKET_KEEPING; /* it is no longer absent */
 
+    if (queue.ahead || any_job_has_ended())
+        queue.changed_at = loop_now();
     find_place(&snapshot->tickets);
     while (!decide_and_call(snapshot))
         ;
-    drop_peers();
-    queue.looked_at = loop_now();
-    if (queue.owners.count != snapshot->reserved.count)
-        queue.read_due = 0;
+    queue.looked_at = queue.ping_due = loop_now();
+    strv_free(&queue.owners);
+    FOR_EACH (reservation, snapshot->reserved)
+        if (*reservation->job)
+            strv_add(&queue.owners, reservation->owner_name);
 
     enum turn turn = queue.standing.turn;
     AUTO_GPU_SET struct gpu_set available = survey->available;
     survey->available = (struct gpu_set){0};
-    for (size_t i = 0; turn == TURN_NOW && i < available.count; i++)
-        if (!(bit_of(snapshot->inventory, available.items[i]) & ~queue.standing.allowed))
-            gpu_set_add(&survey->available, available.items[i]);
+    FOR_EACH (gpu, available)
+        if (turn == TURN_NOW && !(bit_of(snapshot->inventory, *gpu) & ~queue.standing.allowed))
+            gpu_set_add(&survey->available, *gpu);
     if (turn == TURN_AT_MOST)
         error_set(
             err, EXIT_SETUP, "the job needs %zu GPU%s; your jobs have %u, and --max-gpus is %d",
@@ -385,100 +335,44 @@ void queue_leave(void)
     close_at(&queue.ticket_fd);
     free_at(&queue.published);
     queue.own.flags = 0;
-    strv_free(&queue.owners);
     conn_server_close(&queue.callers);
-    queue.look++;
     queue.ahead = NULL;
-    drop_peers();
+    while (queue.call_count)
+        conn_close(&queue.calls[--queue.call_count]->conn);
 }
 
-/* A name that can be bound is no longer held. This test costs next to nothing. */
-static bool any_job_has_ended(void)
-{
-    FOR_EACH (owner, queue.owners) {
-        AUTO_CLOSE int fd = abstract_bind(*owner);
-        if (fd >= 0)
-            return true;
-    }
-    return false;
-}
-
-/* Whether a reservation or a ticket has changed. */
-static bool has_changed(void)
-{
-    if (loop_now() < queue.read_due && !any_job_has_ended())
-        return false;
-    double began = clock_read(CLOCK_THREAD_CPUTIME_ID);
-    AUTO_STRV struct strv names = {0};
-    abstract_list(&names, "", 0);
-    strv_free(&queue.owners);
-    uint64_t checksum = 0;
-    for (size_t i = 0; i < names.count; i++) {
-        const char *name = names.items[i];
-        if (starts_with(name, RESERVATION_PREFIX) || starts_with(name, TICKET_PREFIX))
-            checksum += text_checksum(name);
-        if (reservation_is_owner_name(name))
-            strv_add(&queue.owners, name);
-    }
-    if (checksum == queue.checksum) {
-        double work = clock_read(CLOCK_THREAD_CPUTIME_ID) - began;
-        queue.read_due = loop_now() + fmin(work * PAUSE_PER_WORK, LATEST_LOOK);
-        return false;
-    }
-    /* One change is often followed by another, as when a waiter takes the GPUs. */
-    queue.read_due = queue.changed_at = loop_now();
-    queue.checksum = checksum;
-    return true;
-}
-
-/* These two return when to call them again, or 0 if it is time to look at the GPUs. */
+/* These two return when it is time to look at the GPUs. Each must run again by `ping_due`. */
 static double lead(void)
 {
+    queue.ping_due = loop_now() + POLL_EVERY;
+    if (any_job_has_ended())
+        return queue.looked_at + POLL_EVERY;
     /* It looks more often after a change: a killed job's memory is freed after its reservation. */
-    double pause = fmax(SOONEST_LOOK, fmin((queue.looked_at - queue.changed_at) / 2, LATEST_LOOK));
-    if (has_changed() || loop_now() >= queue.looked_at + pause)
-        return 0;
-    return loop_now() + POLL_EVERY;
+    double pause = fmin((queue.looked_at - queue.changed_at) / 2, LATEST_LOOK);
+    return queue.looked_at + fmax(SOONEST_LOOK, pause);
 }
 
 static double follow(void)
 {
-    if (!queue.ahead->conn || is_silent(queue.ahead)) {
-        AUTO_STRV struct strv names = {0};
-        abstract_list(&names, "", 0);
-        AUTO_TICKETS struct tickets tickets = tickets_parse(&names, queue.own.view);
-        find_place(&tickets);
-        drop_peers();
-        return queue.ahead ? loop_now() + POLL_EVERY : 0;
-    }
-    double ping_every = fmin((double)queue.place, LONGEST_PING);
-    if (loop_now() >= queue.pinged_at + ping_every) {
+    if (loop_now() >= queue.ping_due) {
         call(queue.ahead->job, CALL_PING);
-        queue.pinged_at = loop_now();
+        queue.ping_due = loop_now() + fmin((double)queue.place, LONGEST_PING);
     }
-    double look_at = queue.looked_at + (SECONDS_FOR_EACH_WAITER * (double)queue.length);
-    if (loop_now() >= look_at)
-        return 0;
-    return fmin(look_at, fmin(queue.ahead->answer_due, queue.pinged_at + ping_every));
+    if (queue.ahead->conn.ended)
+        return queue.looked_at + POLL_EVERY;
+    return fmin(queue.ahead->answer_due,
+                queue.looked_at + (SECONDS_FOR_EACH_WAITER * (double)queue.length));
 }
 
-void queue_sleep(double deadline, bool (*is_over)(void *), void *context)
+bool queue_sleep(double deadline)
 {
-    if (queue.ahead) /* the leader keeps the GPUs started for all */
+    if (queue.ahead || loop_is_paused()) /* the leader keeps the GPUs started for all */
         query_release_driver();
-    double next = loop_now() + POLL_EVERY;
-    while (!queue.look_asked && loop_now() < deadline) {
-        if (loop_is_paused() || is_over(context))
-            break;
-        if (queue.ahead)
-            next = follow();
-        else if (loop_now() >= next)
-            next = lead();
-        if (next == 0)
-            break;
-        loop_sleep(fmin(next, deadline));
+    double until = fmin(deadline, queue.ahead ? follow() : lead());
+    if (queue.look_asked || loop_is_paused() || loop_now() >= until) {
+        queue.look_asked = false;
+        return false;
     }
-    queue.look_asked = false;
-    if (loop_is_paused())
-        query_release_driver();
+    loop_sleep(fmin(until, queue.ping_due));
+    return true;
 }

@@ -3,7 +3,7 @@
  * Each question to the driver starts a helper and NVML, which 500 waiters cannot afford. So only
  * the first waiter, the leader, watches the reservations and asks the driver. It calls those whose
  * turn has come, and they look for themselves. Every other waiter sleeps on a connection to the one
- * before it, and takes over when no earlier one is left.
+ * before it, looks when that ends, and leads when no earlier one is left.
  *
  * Each waiter listens on the abstract socket "waiter/JOB", and answers whatever it gets with one
  * byte. One that does not answer is frozen, and blocks nobody. Any user can call, and the most that
@@ -38,7 +38,8 @@ enum turn queue_ask(struct gpu_survey *survey, struct snapshot *snapshot,
 /* Shows the job's ticket, as the last queue_ask left it, and returns its place, from 1. An `absent`
  * job keeps its place, and blocks nobody. */
 size_t queue_join(bool absent);
-/* Returns when it is time to look at the GPUs, at Ctrl-Z, at `deadline`, or once `is_over`. */
-void queue_sleep(double deadline, bool (*is_over)(void *), void *context);
+/* Sleeps for one turn of the loop. Returns false instead when it is time to look at the GPUs, after
+ * Ctrl-Z, and at `deadline`. */
+bool queue_sleep(double deadline);
 /* The job need not have joined. */
 void queue_leave(void);

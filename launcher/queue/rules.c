@@ -74,14 +74,7 @@ void tickets_free(struct tickets *tickets)
     free(tickets->items);
 }
 
-/* What the waiters so far leave to the next one. */
-struct earlier {
-    uint64_t kept;
-    uint64_t claimed; /* a waiter whose turn it is may pick any of these */
-    uint64_t taken;   /* a guess at which they will pick */
-};
-
-static bool is_aside(const struct ticket *ticket)
+bool ticket_is_aside(const struct ticket *ticket)
 {
     return ticket->flags & (TICKET_SUSPENDED | TICKET_ABSENT);
 }
@@ -102,7 +95,7 @@ static bool has_kept_too_long(const struct ticket *ticket, double now)
 
 static uint64_t slow_marks(const struct ticket *ticket, const struct queue_facts *facts)
 {
-    if (has_kept_too_long(ticket, facts->now) && !is_aside(ticket))
+    if (has_kept_too_long(ticket, facts->now) && !ticket_is_aside(ticket))
         return ~facts->idle;
     uint64_t slow = ticket->slow & ~facts->idle;
     for (int i = 0; slow && i < QUEUE_GPUS; i++)
@@ -145,23 +138,13 @@ static uint64_t lowest(uint64_t gpus, unsigned count)
     return gpus & ~rest;
 }
 
-static enum turn find_turn(const struct ticket *ticket, uint64_t open, uint64_t slow,
-                           const struct earlier *earlier)
-{
-    uint64_t left = open & ~earlier->kept;
-    if (count_gpus(left & ~earlier->claimed) >= ticket->count)
-        return TURN_NOW;
-    if (count_gpus(left & ~earlier->taken) >= ticket->count)
-        return TURN_NEXT;
-    if (count_gpus(ticket->usable & (open | ~slow)) >= ticket->count)
-        return TURN_LATER;
-    return TURN_SLOW;
-}
-
 struct queue_standing *queue_decide(const struct tickets *tickets, const struct queue_facts *facts)
 {
     struct queue_standing *standings = xcalloc(tickets->count, sizeof *standings);
-    struct earlier earlier = {0};
+    /* What the waiters so far do not leave to the next one. */
+    uint64_t kept = 0;
+    uint64_t claimed = 0; /* a waiter whose turn it is may pick any of these */
+    uint64_t taken = 0;   /* a guess at which they will pick */
     uint64_t slow = 0;
     uint64_t open_to_any = facts->idle;
     for (size_t i = 0; i < tickets->count; i++) {
@@ -179,23 +162,26 @@ struct queue_standing *queue_decide(const struct tickets *tickets, const struct 
         if (at_limit)
             open &= held.gpus;
         bool has_enough = count_gpus(open) >= ticket->count;
-        if (is_aside(ticket) || (at_limit && !has_enough)) {
-            own->turn = is_aside(ticket) ? TURN_ASIDE : TURN_AT_MOST;
+        own->turn = ticket_is_aside(ticket) ? TURN_ASIDE : TURN_AT_MOST;
+        if (own->turn == TURN_ASIDE || (at_limit && !has_enough))
             continue;
-        }
-        own->turn = find_turn(ticket, open, slow, &earlier);
-        own->allowed = open & ~earlier.kept & ~earlier.claimed;
-        own->is_behind = has_enough && own->turn != TURN_NOW;
-        if (own->turn <= TURN_NEXT) {
-            earlier.taken |= lowest(open & ~earlier.kept & ~earlier.taken, ticket->count);
-            earlier.claimed |= open;
+        own->allowed = open & ~kept & ~claimed;
+        uint64_t left = open & ~kept & ~taken;
+        bool may_start = count_gpus(own->allowed) >= ticket->count;
+        own->is_behind = has_enough && !may_start;
+        own->turn = TURN_SLOW;
+        if (count_gpus(left) >= ticket->count) {
+            own->turn = may_start ? TURN_NOW : TURN_NEXT;
+            taken |= lowest(left, ticket->count);
+            claimed |= open;
             /* A waiter of an earlier release may go on keeping GPUs while it waits for its other
              * nodes, so nobody is told to get ready for those. */
             if (ticket->flags & TICKET_KEEPING)
-                earlier.kept |= open;
-        } else if (own->turn == TURN_LATER) {
-            own->keeps = ticket->usable & open_to_any & ~earlier.kept & ~earlier.taken;
-            earlier.kept |= ticket->usable;
+                kept |= open;
+        } else if (count_gpus(ticket->usable & (open | ~slow)) >= ticket->count) {
+            own->turn = TURN_LATER;
+            own->keeps = ticket->usable & open_to_any & ~kept & ~taken;
+            kept |= ticket->usable;
         }
     }
     return standings;

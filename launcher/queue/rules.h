@@ -54,6 +54,8 @@ struct tickets {
 #define AUTO_TICKETS __attribute__((cleanup(tickets_free)))
 
 char *ticket_name(const struct ticket *ticket);
+/* Whether it is suspended or absent. */
+bool ticket_is_aside(const struct ticket *ticket);
 /* The tickets of one view, in their order. `names` are of any sockets, and are not trusted. */
 struct tickets tickets_parse(const struct strv *names, uint32_t view);
 /* Adds it at its place, or replaces the ticket of the same job. Returns the place, from 0. */

@@ -24,7 +24,7 @@ BACKENDS = pytest.mark.parametrize(
 
 
 def waiting_nodes(lab, servers, backend="static", size=2, body=MEMBER):
-    nodes = Nodes(lab, size, body, *AUTO, "--wait", backend=backend)
+    nodes = Nodes(lab, size, body, *AUTO, "--wait", "--verbose", backend=backend)
     if backend == "static":
         return nodes, [nodes.host(env=servers[0].env), nodes.start(1, env=servers[1].env)]
     conf = "--rdzv-conf=last_call_timeout=0,is_host="
@@ -94,10 +94,10 @@ def test_a_waiting_static_node_that_is_stopped_ends_the_job(lab, servers):
     for server in servers:
         server.gpu(0, used=GIB)
     _, jobs = waiting_nodes(lab, servers)
-    jobs[0].says("has place 1")
+    jobs[0].says("queued .*: place 1")
     servers[0].gpu(0, used=0)
     jobs[0].says(RELEASED)
-    jobs[1].says("has place 1")
+    jobs[1].says("queued .*: place 1")
     jobs[1].signal(signal.SIGTERM)
     assert jobs[0].wait() == 125
     assert "was stopped by SIGTERM" in jobs[0].err
@@ -109,7 +109,7 @@ def test_a_c10d_job_can_be_queued_behind_one_with_the_same_endpoint(lab, servers
     nodes.member(0, 2), nodes.member(1, 2)
     second = [nodes.start(2 + n, env=server.env) for n, server in enumerate(servers)]
     for job in second:
-        job.says("has place 1")
+        job.says("queued .*: place 1")
     lab.tell("done")
     all_end([*first, *second], 0)
     assert lab.has("n2.0.of2") and lab.has("n3.0.of2")
@@ -147,7 +147,7 @@ def test_a_node_without_wait_may_join_one_that_waits(lab, servers):
     servers[0].gpu(0, used=GIB)
     nodes = Nodes(lab, 2, "pass", *AUTO)
     jobs = [nodes.host("--wait", env=servers[0].env), nodes.start(1, env=servers[1].env)]
-    jobs[0].says("has place 1")
+    jobs[0].says("queued .*: place 1")
     servers[0].gpu(0, used=0)
     all_end(jobs, 0)
 

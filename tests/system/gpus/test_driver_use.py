@@ -44,7 +44,7 @@ def test_a_wait_starts_each_gpu_once_and_reads_the_links_once(lab, node):
     for gpu, switch in enumerate([0, 1, 2, 1]):
         node.gpu(gpu, switch=switch, persistence=0, used=GIB)
     job = lab.launch("--gpus=auto:2", "--wait", "--no-check", *SHELL, "echo $CUDA_VISIBLE_DEVICES")
-    job.says("has place")
+    job.says("queued")
     await_readings(node, 2)
     for card in node.config["gpus"]:
         card["used"] = 0
@@ -56,7 +56,7 @@ def test_a_wait_starts_each_gpu_once_and_reads_the_links_once(lab, node):
 def test_only_the_first_waiter_keeps_the_gpus_open_and_not_if_one_needs_a_reset(lab, node):
     every_gpu(node, persistence=0, used=GIB)
     for _ in range(3):
-        lab.launch("--gpus=0", "--wait", *TRUE).says("has place")
+        lab.launch("--gpus=0", "--wait", *TRUE).says("queued")
     wait_until(lambda: len(readers(lab)) <= 1)
     assert node.count("gpu-starts") == 4
     node.gpu(3, recovery=1)

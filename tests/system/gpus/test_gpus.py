@@ -83,7 +83,7 @@ def test_a_job_that_may_use_no_gpu_does_not_start_cuda(lab, node):
 def test_a_card_that_is_lost_during_a_wait_moves_cudas_numbers(lab, node):
     own_uuids(node).gpu(2, used=GIB)
     job = launch(lab, "--gpus", "2", "--wait")
-    job.says("waiting")
+    job.says("queued")
     node.gpu(0, hidden_from_cuda=1)
     node.gpu(2, used=0)
     job.ends(0)

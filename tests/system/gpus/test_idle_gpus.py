@@ -108,7 +108,7 @@ def test_just_after_a_boot_the_fabric_manager_is_waited_for(lab, node):
     node.gpu(0, fabric=[2, 2, 3])
     assert picked(lab, "--gpus", "auto:4") == "0,1,2,3"
     node.gpu(0, fabric=2)
-    job = hold(lab, "--gpus", "auto:4", "--wait")
+    job = hold(lab, "--gpus", "auto:4", "--wait", "--verbose")
     job.says("GPU 0 has not yet been set up by the fabric manager")
     node.gpu(0, fabric=3)
     assert gpus_of(job) == "0,1,2,3"
@@ -172,7 +172,7 @@ def test_a_job_may_pick_from_what_its_outer_job_reserved(lab, node):
 
 def test_wait_says_for_what_and_then_starts(lab, node):
     node.gpu(1, **BUSY)
-    job = hold(lab, "--gpus", "2,1", "--wait")
+    job = hold(lab, "--gpus", "2,1", "--wait", "--verbose")
     job.says("waiting: the job needs GPUs 2,1 to be idle.*\n.*GPU 1 is in use by pid 4000000")
     assert picked(lab, "--gpus", "auto:3") == "0,2,3"  # the waiter does not hold it
     assert job.out == ""
@@ -186,7 +186,7 @@ def test_two_waiters_that_need_the_same_gpus_both_run(lab, node):
     gpus_of(first)
     waiters = [hold(lab, "--gpus", "auto:3", "--wait") for _ in range(2)]
     for waiter in waiters:
-        waiter.says("waiting")
+        waiter.says("queued")
     release(first)
     while waiters:
         (running,) = wait_until(lambda: [waiter for waiter in waiters if waiter.out])
@@ -198,7 +198,7 @@ def test_a_wait_can_expire_or_be_stopped(lab, node):
     node.gpu(0, **BUSY)
     assert "--wait gave up after 0.3 s" in refused(lab, "--gpus", "0", "--wait=0.3")
     job = lab.launch("--gpus", "0", *SHOW, "true", env={"GPULAUNCH_WAIT": "1"})
-    job.says("waiting: ")
+    job.says("queued")
     job.signal(signal.SIGINT)
     job.ends(130)
     assert "--wait=10m" in lab.launch("--gpus", "0", "--wait", "10m", "a.py").ends(127).err
@@ -248,7 +248,7 @@ def test_racing_launchers_of_two_users_never_share_a_gpu(lab, node, is_whole):
 def test_a_waiter_outlasts_a_driver_that_fails_for_a_while(lab, node):
     node.gpu(0, **BUSY)
     job = lab.launch("--gpus=0", "--wait", *SHOW, "echo started")
-    job.says("waiting")
+    job.says("queued")
     for call in ("nvmlInit_v2", "nvmlInitWithFlags"):
         node.fault(call, 999)
     job.says("still waiting, for up to")
@@ -272,7 +272,7 @@ def test_many_waiters_together_ask_the_driver_seldom(lab, node, network):
     clock = Clock(lab)
     waiters = [lab.spawn(*command) for _ in range(16)]
     for waiter in waiters:
-        waiter.says("waiting")
+        waiter.says("queued")
     began, before = time.monotonic(), node.count("nvml-starts")
 
     def have_asked_24_times():

@@ -42,8 +42,8 @@ def running(lab, gpus, *args):
 
 
 def queued(lab, gpus, *args, **options):
-    job = start(lab, gpus, "--wait", *args, **options)
-    job.says("has place")
+    job = start(lab, gpus, "--wait", "--verbose", *args, **options)
+    job.says("queued .*: place")
     return job
 
 
@@ -71,6 +71,15 @@ def test_a_sweep_starts_in_its_order(lab, node):
     end(first)
     run(lab, 0, "wait")
     assert (lab.path / "order").read_text().split() == list("012345")
+
+
+def test_a_job_that_is_queued_says_so_in_one_line(lab, node):
+    node.gpu(0, used=GIB)
+    job = run(lab, 0, "--gpus=auto:4", "--wait", "--detach", "--name=lr", *RANK, "true")
+    assert job.err.count("\n") <= 2 and "GPU 0" not in job.err
+    assert f"queued {job.out.strip()} (lr): place 1, needs 4 GPUs\n" in job.err
+    node.gpu(0, used=0)
+    run(lab, 0, "wait")
 
 
 def test_a_later_job_goes_first_only_on_gpus_that_no_earlier_one_could_use(lab, node):
@@ -139,6 +148,7 @@ def test_a_suspended_waiter_blocks_nobody_and_keeps_its_place(lab, node):
 
 
 def test_frozen_waiters_block_nobody(lab, node):
+    clock = Clock(lab)
     first = running(lab, "0")
     before = set(lab.processes())
     frozen = [queued(lab, "auto:4") for _ in range(2)]
@@ -150,6 +160,7 @@ def test_frozen_waiters_block_nobody(lab, node):
     small = queued(lab, "auto")
     for pid in pids:
         lab.kill(pid, signal.SIGSTOP)
+    clock.hurry(15, lambda: small.out)
     assert gpus_of(small) == "1"
     for pid in pids:
         lab.kill(pid, signal.SIGCONT)
@@ -237,11 +248,11 @@ def test_a_gpu_that_fails_the_check_does_not_use_up_the_queue(lab, node):
         node.gpu(gpu, used=GIB)
     sweep = [lab.launch("--gpus=auto", "--wait", "--no-python", "true") for _ in range(2)]
     for job in sweep:
-        job.says("has place")
+        job.says("queued .*: place")
     node.fault("cudaMalloc", 214, on=0)
     node.gpu(0, used=0)
     for job in sweep:
-        job.says("waiting for GPUs other than GPU 0(.|\n)*has place")
+        job.says("waiting for other GPUs(.|\n)*queued .*: place")
     node.gpu(1, used=0)
     assert [job.wait() for job in sweep] == [0, 0]
     for gpu in range(4):
@@ -339,7 +350,7 @@ def test_every_file_in_the_arguments_is_compared(lab, node):
     words = ["--config", "a b.yaml", "--base=c.yaml", "model=d.yaml", "@args.txt"]
     words += ["eval --config e.yaml", "weights.pt", "same.yaml", "gone.yaml", "/dev/stderr", "."]
     job = lab.launch("--gpus=0", "--wait", "--no-check", lab.script("pass"), *words)
-    job.says("has place")
+    job.says("queued .*: place")
     for name in edited:
         lab.write(name, "\0 22" if name == "weights.pt" else "lr: 2")
     lab.write("same.yaml", "lr: 1")

@@ -30,11 +30,12 @@ static void plant_machine(void)
     ck_assert_ptr_nonnull(mkdtemp(sysfs));
     for (int cpu = 0; cpu < 20; cpu++) {
         int core = cpu % 10;
-        put(xformat("devices/system/cpu/cpu%d/topology/physical_package_id", cpu), xstrdup("0"));
+        put(xformat("devices/system/cpu/cpu%d/topology/core_siblings_list", cpu), xstrdup("0-19"));
         put(xformat("devices/system/cpu/cpu%d/topology/thread_siblings_list", cpu),
             xformat("%d,%d", core, core + 10));
-        put(xformat("devices/system/cpu/cpu%d/cache/index0/level", cpu), xstrdup("3"));
         put(xformat("devices/system/cpu/cpu%d/cache/index0/shared_cpu_list", cpu),
+            xformat("%d", cpu));
+        put(xformat("devices/system/cpu/cpu%d/cache/index3/shared_cpu_list", cpu),
             xstrdup(caches[(core / 5 * 2) + (core % 5 > 1)]));
     }
     put(xstrdup("devices/system/node/node0/cpulist"), xstrdup("0-4,10-14\n"));
