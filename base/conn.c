@@ -16,7 +16,13 @@ static void stop_sending(struct conn *conn, int error)
 {
     if (!conn->error && error != EPIPE) /* EPIPE follows a normal close */
         conn->error = error;
+    conn->ended |= conn->kind->is_paced;
     text_free(&conn->unsent);
+}
+
+static bool awaits_peer(const struct conn *conn)
+{
+    return conn->kind->is_paced && conn->unsent.length;
 }
 
 static void flush(struct conn *conn)
@@ -24,7 +30,9 @@ static void flush(struct conn *conn)
     struct text *unsent = &conn->unsent;
     if (unsent->length) {
         ssize_t sent = send(conn->channel.fd, unsent->data, unsent->length, MSG_NOSIGNAL);
-        if (sent >= 0)
+        if (sent == (ssize_t)unsent->length)
+            text_free(unsent);
+        else if (sent >= 0)
             text_drop_front(unsent, (size_t)sent);
         else if (!is_transient(errno))
             stop_sending(conn, errno);
@@ -34,7 +42,7 @@ static void flush(struct conn *conn)
         stop_sending(conn, ENOBUFS);
         shutdown(conn->channel.fd, SHUT_RDWR);
     }
-    loop_watch_for(conn->watch, !conn->ended, unsent->length > 0);
+    loop_watch_for(conn->watch, !conn->ended && !awaits_peer(conn), unsent->length > 0);
 }
 
 bool conn_read(struct conn *conn)
@@ -58,8 +66,13 @@ bool conn_read(struct conn *conn)
 
 static void on_ready(void *context)
 {
-    flush(context);
-    conn_read(context);
+    struct conn *conn = context;
+    bool has_waited = awaits_peer(conn);
+    flush(conn);
+    if (!has_waited)
+        conn_read(conn);
+    else if (!conn->unsent.length)
+        conn->kind->received(conn);
 }
 
 static void *open_for(struct conn_server *server, int fd, const struct conn_kind *kind,
@@ -134,23 +147,22 @@ void conn_close(struct conn *conn)
         keep_spare(conn->server);
 }
 
-/* The one rule for a full server: the oldest stranger goes, so idle ones cannot shut others out. */
-static bool make_room(struct conn_server *server)
+struct conn *conn_oldest_stranger(const struct conn_server *server)
 {
-    for (size_t i = 0; i < server->count; i++) {
-        if (!server->conns[i]->keep) {
-            conn_close(server->conns[i]);
-            return true;
-        }
-    }
-    return false;
+    FOR_ARRAY (conn, server->conns, server->count)
+        if (!(*conn)->keep)
+            return *conn;
+    return NULL;
 }
 
+/* The one rule for a full server: the oldest stranger goes, so idle ones cannot shut others out. */
 static void admit(struct conn_server *server, int fd)
 {
     const struct conn_kind *kind = server->kind;
     bool is_welcome = kind->any_user || abstract_peer(fd).uid == geteuid();
-    if (is_welcome && (server->count < kind->most_conns || make_room(server)))
+    if (is_welcome && server->count >= kind->most_conns)
+        conn_close(conn_oldest_stranger(server));
+    if (is_welcome && server->count < kind->most_conns)
         open_for(server, fd, kind, server->context);
     else
         close(fd);

@@ -1,5 +1,5 @@
 /* The one kind of connection on the loop: a stream socket with a buffer in each direction. The
- * hook, the control socket, the queue, the helpers and the rendezvous all use it.
+ * hook, the control socket, the queue, the helpers, the rendezvous and the store all use it.
  *
  * Its user takes messages from `channel`: lines with channel_next, or anything from `unread`. */
 #pragma once
@@ -13,6 +13,10 @@ struct conn;
 struct conn_kind {
     size_t size;        /* of the user's struct, whose first member is the conn; it starts zeroed */
     size_t most_unsent; /* a peer that leaves more unread is cut off; 0 for the default */
+    /* Nothing is read while bytes are unsent, and `received` is also called once they are sent. A
+     * failure to send sets `ended`. So a peer that does not read cannot make us hold its replies.
+     */
+    bool is_paced;
     void (*opened)(struct conn *conn); /* may be NULL */
     /* After a read. If `ended` is set, this is the last call, and a server then closes the conn. */
     void (*received)(struct conn *conn);
@@ -66,6 +70,8 @@ struct conn_server {
 int conn_listen(struct conn_server *server, int fd, const struct conn_kind *kind, void *context);
 /* Accepts those that are waiting now, without waiting for the loop. */
 void conn_accept(struct conn_server *server);
+/* The oldest connection without `keep`, or NULL. */
+struct conn *conn_oldest_stranger(const struct conn_server *server);
 /* Closes its connections, and goes on listening. */
 void conn_close_all(struct conn_server *server);
 /* Closes the listening socket, and keeps the connections. */

@@ -1,9 +1,9 @@
 #include "rendezvous/store/server.h"
 
-#include "base/channel.h"
+#include "base/conn.h"
 #include "base/file.h"
 #include "base/host.h"
-#include "base/proc.h"
+#include "base/spawn.h"
 #include "rendezvous/net.h"
 #include "rendezvous/store/session.h"
 
@@ -12,47 +12,36 @@
 #include <linux/sock_diag.h>
 #include <net/if.h>
 #include <netinet/tcp.h>
-#include <sys/resource.h>
-#include <uv.h>
 
 #define LISTENER_FD 4
 #define MEMORY_LIMIT ((size_t)4 << 30)
 #define SPARE_FILES 4 /* for the connection that is one too many, and for getifaddrs */
-#define SECONDS_BETWEEN_LINES 60
-#define MOST_NAMED 20
-#define REPORT_ABSENT_EVERY 250 /* milliseconds */
+#define MOST_SAID 20
+#define SECONDS_BETWEEN_DOUBTS 1
+#define REPORT_ABSENT_EVERY 0.25 /* seconds */
 #define USE_TORCH "; --store torch uses PyTorch's own server"
 
 struct client {
-    struct session session; /* first, so that a session is its client */
-    uv_tcp_t tcp;
-    int fd;
-    uv_write_t write;
-    struct text writing; /* what the socket did not take at once; nothing is read meanwhile */
-    bool is_new;         /* it has not sent the magic number */
-    bool is_unchecked;   /* it is served, because the kernel cannot tell its user */
+    struct conn conn; /* `keep` is set once it has sent the magic number */
+    struct session session;
+    size_t counted;    /* the unsent bytes that it has added to the table's `used` */
+    bool is_unchecked; /* it is served, because the kernel cannot tell its user */
     /* "10.0.0.7" or "user ann", if it is denied. One that had left cannot be named, and may be a
      * port scanner. */
     struct label who;
-    TAILQ_ENTRY(client) link;
 };
 
 static struct {
-    uv_loop_t loop;
-    uv_tcp_t listener;
-    uv_timer_t timer;
-    struct store_table table;
-    size_t clients, most_clients;
-    TAILQ_HEAD(, client) new_clients; /* the oldest first */
+    struct conn_server listener;
+    size_t most_clients;
     struct first_group group;
+    struct loop_timer report;
     json_t *absent;
 
     bool one_node, clients_wait;
     json_t *addresses; /* as keys, or NULL */
     int diag;          /* a sock_diag socket, on one node */
     uid_t other_user;  /* the last that was found among the job's processes, or root */
-    struct strv named; /* the lines about access that were sent */
-    double silent_until[REFUSAL_COUNT][2];
 } server;
 
 /* Whom it serves. */
@@ -122,9 +111,8 @@ static bool is_user_of_job(uid_t user)
     AUTO_PROCS struct procs job = proc_descendants(getppid(), NULL);
     FOR_EACH (process, job) {
         AUTO_FREE char *line = proc_status(process->pid, "Uid");
-        AUTO_STRV struct strv ids = strv_split(line, " \t");
         /* The last is the one for files and sockets. */
-        if (ids.count && strtoul(ids.items[ids.count - 1], NULL, 10) == user) {
+        if (number_after(strrchr(or_empty(line), '\t'), "") == user) {
             server.other_user = user;
             return true;
         }
@@ -136,8 +124,9 @@ static enum refusal check_access(struct client *client)
 {
     if (!server.one_node && !server.addresses)
         return REFUSAL_NONE;
-    union address far = address_far(client->fd);
-    union address near = address_near(client->fd);
+    int fd = client->conn.channel.fd;
+    union address far = address_far(fd);
+    union address near = address_near(fd);
     if (server.addresses && json_object_get(server.addresses, address_without_zone(&far).text))
         return REFUSAL_NONE;
     if (!address_equal(&far, &near) && !address_is_local(&far)) {
@@ -150,7 +139,7 @@ static enum refusal check_access(struct client *client)
     if (!find_user(&far, &near, &user)) {
         /* What a client sent before it left would still be run. An old torch's client may do that,
          * so it is refused only where no rank's would. */
-        if (server.clients_wait && poll(&(struct pollfd){client->fd, POLLRDHUP, 0}, 1, 0) == 1)
+        if (server.clients_wait && poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) == 1)
             return REFUSAL_LEFT;
         client->is_unchecked = true;
     } else if (!is_user_of_job(user)) {
@@ -162,7 +151,22 @@ static enum refusal check_access(struct client *client)
 
 /* What it tells the supervisor. */
 
-static char *describe_refusal(const char *who, enum refusal refusal)
+/* Each topic has its own limit, so that strangers cannot hide why a rank was refused. */
+static void say(enum refusal topic, bool doubtful, const char *text)
+{
+    static struct strv said[REFUSAL_COUNT];
+    static double quiet_until;
+    if (doubtful && loop_now() >= quiet_until)
+        quiet_until = loop_now() + SECONDS_BETWEEN_DOUBTS;
+    else if (!doubtful && !strv_has(&said[topic], text) && said[topic].count < MOST_SAID)
+        strv_add(&said[topic], text);
+    else
+        return;
+    channel_send(CHANNEL_FD,
+                 json_pack("{so sb}", "refused", encode_text(text), "doubtful", doubtful));
+}
+
+static void say_refused(const struct client *client, enum refusal refusal, bool doubtful)
 {
     static const char *const reasons[REFUSAL_COUNT] = {
         [REFUSAL_UNKNOWN] = "it sent a request that gpulaunch's store does not know, as another "
@@ -178,6 +182,8 @@ static char *describe_refusal(const char *who, enum refusal refusal)
                            ", which has no such limit",
         [REFUSAL_NOT_A_NUMBER] =
             "add() or barrier() was called on a key whose value is not a number",
+        [REFUSAL_CONNECTIONS] =
+            "the store may open no more files; raise the hard limit that ulimit -Hn shows",
         [REFUSAL_OTHER_HOST] =
             "the store of a job on one node serves only this host; for ranks on "
             "other hosts give --nnodes, and let a container use the host's network",
@@ -188,217 +194,84 @@ static char *describe_refusal(const char *who, enum refusal refusal)
         [REFUSAL_NO_NODE] =
             "that is no address of the job's nodes" USE_TORCH ", which serves every host",
     };
-    AUTO_FREE char *full = xformat("the store has %zu connections, and may open no more files; "
-                                   "raise the hard limit that ulimit -Hn shows",
-                                   server.most_clients);
-    const char *why = refusal == REFUSAL_CONNECTIONS ? full : reasons[refusal];
-    return xformat("the store closed a connection%s%s: %s", *who ? " from " : "", who, why);
-}
-
-static void say(const char *text, bool doubtful)
-{
-    channel_send(CHANNEL_FD,
-                 json_pack("{so sb}", "refused", encode_text(text), "doubtful", doubtful));
-}
-
-static void say_once(const char *text)
-{
-    if (strv_has(&server.named, text) || server.named.count >= MOST_NAMED)
+    /* One that is denied is named only once it has shown that it is a client. */
+    if (refusal == REFUSAL_STRANGER || (*client->who.text && !client->session.validated))
         return;
-    strv_add(&server.named, text);
-    say(text, false);
+    union address far = address_far(client->conn.channel.fd);
+    AUTO_FREE char *text =
+        xformat("the store closed a connection from %s: %s",
+                text_or(client->who.text, address_text(&far).text), reasons[refusal]);
+    say(refusal, doubtful, text);
 }
 
-static void say_refused(const struct client *client, enum refusal refusal, bool doubtful)
+static void report_absent(void *unused)
 {
-    double *silent_until = &server.silent_until[refusal][doubtful];
-    if (*client->who.text) {
-        AUTO_FREE char *text = describe_refusal(client->who.text, refusal);
-        if (client->session.validated)
-            say_once(text);
-    } else if (refusal != REFUSAL_STRANGER && clock_now() >= *silent_until) {
-        *silent_until = clock_now() + SECONDS_BETWEEN_LINES;
-        union address far = address_far(client->fd);
-        AUTO_FREE char *text = describe_refusal(address_text(&far).text, refusal);
-        say(text, doubtful);
-    }
-}
-
-static void on_timer(uv_timer_t *timer)
-{
+    (void)unused;
     json_auto_t *before = server.absent;
-    server.absent = first_group_absent(&server.group, &server.table);
+    server.absent = first_group_absent(&server.group);
     if (!json_equal(server.absent, before))
         channel_send(CHANNEL_FD, json_pack("{sO}", "absent", server.absent));
-    if (json_array_size(server.absent) == 0)
-        uv_timer_stop(timer);
+    if (json_array_size(server.absent))
+        loop_timer_set(&server.report, REPORT_ABSENT_EVERY);
 }
 
 /* Serving. */
 
-static void on_closed(uv_handle_t *handle)
+static void serve(struct client *client)
 {
-    server.table.used -= sizeof(struct client);
-    free(handle->data);
-}
-
-static void forget_as_new(struct client *client)
-{
-    if (client->is_new)
-        TAILQ_REMOVE(&server.new_clients, client, link);
-    client->is_new = false;
-}
-
-static void close_client(struct client *client)
-{
-    if (uv_is_closing((uv_handle_t *)&client->tcp))
-        return;
-    forget_as_new(client);
-    session_close(&client->session);
-    server.clients--;
-    uv_close((uv_handle_t *)&client->tcp, on_closed);
-}
-
-static void on_written(uv_write_t *write, int status);
-
-/* Returns whether the socket took all of it. */
-static bool send_output(struct client *client)
-{
-    struct text *output = &client->session.output;
-    if (!output->length)
-        return true;
-    uv_stream_t *stream = (uv_stream_t *)&client->tcp;
-    uv_buf_t rest = {.base = output->data, .len = output->length};
-    int sent = uv_try_write(stream, &rest, 1);
-    if (sent > 0) { /* after an error, uv_write fails too */
-        rest.base += sent;
-        rest.len -= (size_t)sent;
-    }
-    if (!rest.len) {
-        text_free(output);
-        return true;
-    }
-    if (uv_write(&client->write, stream, &rest, 1, on_written) < 0) {
-        close_client(client);
-        return false;
-    }
-    client->writing = *output;
-    *output = (struct text){0};
-    server.table.used += client->writing.length;
-    uv_read_stop(stream);
-    return false;
-}
-
-static void serve(struct client *client, struct span bytes)
-{
+    struct conn *conn = &client->conn;
     struct session *session = &client->session;
-    for (bool more = !client->writing.length; more; bytes.length = 0) {
-        more = session_run(session, bytes);
-        if (session->validated && client->is_new) {
-            forget_as_new(client);
-            if (client->is_unchecked)
-                say_once("the kernel cannot tell which user has connected to the store, so that "
-                         "client is served unchecked");
-        }
+    struct text *unread = &conn->channel.unread;
+    for (bool more = true; more && !conn->unsent.length && !conn->ended;) {
+        more = session_run(session, (struct span){unread->data, unread->length});
+        text_free(unread);
+        if (session->validated && !conn->keep && client->is_unchecked)
+            say(REFUSAL_NONE, false,
+                "the kernel cannot tell which user has connected to the store, so that "
+                "client is served unchecked");
+        conn->keep = session->validated;
         /* First the reason, so that the supervisor has it when the rank fails. */
         if (session->refusal)
             say_refused(client, session->refusal,
                         !session->validated || session->refusal == REFUSAL_LEFT);
-        more &= send_output(client) && !session->refusal;
+        conn_write(conn, text_get(&session->output), session->output.length);
+        text_free(&session->output);
+        conn->ended |= session->refusal != REFUSAL_NONE;
     }
-    if (session->refusal)
-        close_client(client);
-    else if (!uv_is_active((uv_handle_t *)&server.timer) &&
-             first_group_note_wait(&server.group, &session->waiter))
-        uv_timer_start(&server.timer, on_timer, REPORT_ABSENT_EVERY, REPORT_ABSENT_EVERY);
+    table.used += conn->unsent.length - client->counted;
+    client->counted = conn->unsent.length;
+    if (conn->ended)
+        conn_close(conn);
+    else if (!server.report.is_set && first_group_note_wait(&server.group, &session->waiter))
+        loop_timer_set(&server.report, REPORT_ABSENT_EVERY);
 }
 
-static void serve_with_woken(struct client *client, struct span bytes)
+static void on_received(struct conn *conn)
 {
-    serve(client, bytes);
-    for (struct session *woken; (woken = session_next_woken(&server.table));)
-        serve((struct client *)woken, (struct span){0});
+    serve((struct client *)conn);
+    for (struct session *woken; (woken = session_next_woken());)
+        serve((void *)((char *)woken - offsetof(struct client, session)));
 }
 
-static void lend_buffer(uv_handle_t *handle, size_t wanted, uv_buf_t *buffer)
+static void on_opened(struct conn *conn)
 {
-    (void)handle, (void)wanted;
-    static char bytes[64 * 1024];
-    *buffer = uv_buf_init(bytes, sizeof bytes);
-}
-
-static void on_read(uv_stream_t *stream, ssize_t length, const uv_buf_t *buffer)
-{
-    if (length < 0)
-        close_client(stream->data);
-    else
-        serve_with_woken(stream->data, (struct span){buffer->base, (size_t)length});
-}
-
-static void on_written(uv_write_t *write, int status)
-{
-    struct client *client = write->handle->data;
-    server.table.used -= client->writing.length;
-    text_free(&client->writing);
-    if (status < 0 || uv_read_start(write->handle, lend_buffer, on_read) < 0)
-        close_client(client);
-    else
-        serve_with_woken(client, (struct span){0});
-}
-
-static void on_connection(uv_stream_t *listener, int status)
-{
-    if (status < 0)
-        return;
-    struct client *client = xcalloc(1, sizeof *client);
-    client->session = (struct session){.table = &server.table, .memory_limit = MEMORY_LIMIT};
-    server.table.used += sizeof *client;
-    server.clients++;
-    uv_tcp_init(&server.loop, &client->tcp);
-    client->tcp.data = client;
-    client->is_new = true;
-    TAILQ_INSERT_TAIL(&server.new_clients, client, link);
-    if (uv_accept(listener, (uv_stream_t *)&client->tcp) < 0 ||
-        uv_read_start((uv_stream_t *)&client->tcp, lend_buffer, on_read) < 0) {
-        close_client(client);
-        return;
-    }
-    uv_fileno((const uv_handle_t *)&client->tcp, &client->fd);
-    client->session.denied = check_access(client);
+    struct client *client = (struct client *)conn;
+    client->session =
+        (struct session){.memory_limit = MEMORY_LIMIT, .denied = check_access(client)};
+    table.used += sizeof *client;
     /* A silent connection has no time limit, since a rank can be paused. It only gives way. */
-    if (server.clients > server.most_clients) {
-        struct client *oldest = TAILQ_FIRST(&server.new_clients);
-        say_refused(oldest, REFUSAL_CONNECTIONS, oldest != client);
-        close_client(oldest);
+    if (server.listener.count > server.most_clients) {
+        struct conn *oldest = conn_oldest_stranger(&server.listener);
+        say_refused((struct client *)oldest, REFUSAL_CONNECTIONS, oldest != conn);
+        conn_close(oldest);
     }
 }
 
-/* Raises the limit on open files, and returns how many connections it leaves room for. */
-static size_t count_room(void)
+static void on_closing(struct conn *conn)
 {
-    struct rlimit limit = {0};
-    getrlimit(RLIMIT_NOFILE, &limit);
-    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
-        limit.rlim_cur = limit.rlim_max;
-    AUTO_STRV struct strv open = file_list("/proc/self/fd");
-    size_t used = open.count + SPARE_FILES;
-    return limit.rlim_cur > used ? limit.rlim_cur - used : 1;
-}
-
-static int start_listening(void)
-{
-    /* Accepted sockets inherit both. Without the filter, another host gets a reason and not a
-     * timeout. */
-    port_serve_all_hosts(LISTENER_FD);
-    setsockopt(LISTENER_FD, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    int result = uv_loop_init(&server.loop);
-    if (result < 0)
-        return result;
-    uv_timer_init(&server.loop, &server.timer);
-    uv_tcp_init(&server.loop, &server.listener);
-    result = uv_tcp_open(&server.listener, LISTENER_FD);
-    return result < 0 ? result
-                      : uv_listen((uv_stream_t *)&server.listener, PORT_BACKLOG, on_connection);
+    struct client *client = (struct client *)conn;
+    session_close(&client->session);
+    table.used -= sizeof *client + client->counted;
 }
 
 static void read_settings(const json_t *settings)
@@ -414,7 +287,8 @@ static void read_settings(const json_t *settings)
         return;
     AUTO_FREE char *text = file_read("/proc/self/fd/%d", file);
     if (!text) {
-        say_once("the store serves every host, since it cannot read the nodes' addresses");
+        say(REFUSAL_NONE, false,
+            "the store serves every host, since it cannot read the nodes' addresses");
         return;
     }
     AUTO_STRV struct strv lines = strv_split(text, "\n");
@@ -432,12 +306,24 @@ int store_helper_main(void)
     json_auto_t *settings = channel_request();
     fcntl(CHANNEL_FD, F_SETFL, O_NONBLOCK); /* a stalled supervisor must not stall the ranks */
     read_settings(settings);
-    table_open(&server.table);
-    TAILQ_INIT(&server.new_clients);
-    int result = start_listening();
-    server.most_clients = count_room();
-    if (result == 0)
-        uv_run(&server.loop, UV_RUN_DEFAULT);
-    fprintf(stderr, "cannot listen: %s\n", uv_strerror(result));
-    return EXIT_SETUP;
+    table_open();
+    server.report.fire = report_absent;
+    spawn_raise_file_limit();
+
+    /* Accepted sockets inherit both. Without the filter, another host gets a reason and not a
+     * timeout. */
+    port_serve_all_hosts(LISTENER_FD);
+    setsockopt(LISTENER_FD, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    static const struct conn_kind kind = {
+        sizeof(struct client), .is_paced = true,       .opened = on_opened, .received = on_received,
+        .closing = on_closing, .most_conns = SIZE_MAX, .any_user = true};
+    if (loop_open(&(struct error){0}) < 0 ||
+        conn_listen(&server.listener, LISTENER_FD, &kind, NULL) < 0) {
+        fprintf(stderr, "cannot listen: %s\n", strerror(errno));
+        return EXIT_SETUP;
+    }
+    AUTO_STRV struct strv open = file_list("/proc/self/fd");
+    server.most_clients = (size_t)MAX(sysconf(_SC_OPEN_MAX) - (long)open.count - SPARE_FILES, 1);
+    for (;;)
+        loop_sleep(INFINITY);
 }

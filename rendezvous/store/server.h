@@ -1,7 +1,6 @@
 /* The helper that serves PyTorch's store, on the listening socket that is its descriptor 4. It is
  * new for each attempt: in rank 0 it would end too early, in the supervisor it would stop with
- * that, and kept across attempts it would serve dead ranks' addresses. It has its own loop, on
- * libuv's streams.
+ * that, and kept across attempts it would serve dead ranks' addresses.
  *
  * It never refuses a client that could be one of the job's ranks. It reads one message from its
  * channel:
@@ -11,8 +10,7 @@
  *     "clients_wait"   each client of this torch waits for a reply when it has connected
  * With neither "one_node" nor "addresses" it serves all. It sends
  *     {"refused": TEXT, "doubtful": BOOL}   it closed a connection; doubtful if that may not be a
- *                                           rank's. A host or user is named once, and each other
- *                                           reason at most once a minute
+ *                                           rank's. Any other text is sent once
  *     {"absent": [RANK...]}                 as first_group_absent returns, when that changes
  */
 #pragma once

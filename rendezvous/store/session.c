@@ -95,15 +95,13 @@ static void reply_number(struct session *session, uint64_t number)
 /* Takes the reference. Strings are the last part of a reply. */
 static void reply_string(struct session *session, struct value *value)
 {
-    session->strings = (struct value **)grow_by_one((void *)session->strings, session->string_count,
-                                                    sizeof(struct value *));
-    session->strings[session->string_count++] = value;
+    *APPEND(session->strings, session->string_count) = value;
 }
 
 static void drop_strings(struct session *session)
 {
     while (session->strings_sent < session->string_count)
-        value_release(session->table, session->strings[session->strings_sent++]);
+        value_release(session->strings[session->strings_sent++]);
     free_at((void *)&session->strings);
     session->string_count = session->strings_sent = 0;
 }
@@ -122,7 +120,7 @@ static bool fill_output(struct session *session)
             text_add(output, value->bytes + session->bytes_sent, part);
         session->bytes_sent += part;
         if (session->bytes_sent == length) {
-            value_release(session->table, value);
+            value_release(value);
             session->strings_sent++;
             session->bytes_sent = 0;
         }
@@ -131,7 +129,7 @@ static bool fill_output(struct session *session)
         return false;
     drop_strings(session);
     if (session->owes_wake || session->waiter.is_woken) {
-        table_cancel(session->table, &session->waiter);
+        table_cancel(&session->waiter);
         session->owes_wake = false;
         reply_byte(session, STOP_WAITING);
     }
@@ -142,17 +140,16 @@ static bool fill_output(struct session *session)
 
 static void compare_set(struct session *session, struct table_entry *entry, const char **at)
 {
-    struct store_table *table = session->table;
     struct span expected = take_string(at);
     const struct value *old = entry->value;
     if (!old && expected.length) { /* PyTorch answers as if the key had that value */
-        reply_string(session, value_new(table, expected));
+        reply_string(session, value_new(expected));
         return;
     }
     if (!old ||
         (old->length == expected.length && memcmp(old->bytes, expected.bytes, old->length) == 0))
-        table_set(table, entry, value_new(table, take_string(at)));
-    table_wake(table, entry);
+        table_set(entry, value_new(take_string(at)));
+    table_wake(entry);
     reply_string(session, value_share(entry->value));
 }
 
@@ -160,7 +157,6 @@ static void compare_set(struct session *session, struct table_entry *entry, cons
  * a barrier's count is never reset, and a cancelled wait stays counted. */
 static void add(struct session *session, struct table_entry *entry, uint64_t number)
 {
-    struct store_table *table = session->table;
     bool is_barrier = session->request.query == QUERY_BARRIER;
     const char *old = entry->value ? entry->value->bytes : "0";
     char *end;
@@ -171,31 +167,30 @@ static void add(struct session *session, struct table_entry *entry, uint64_t num
         return;
     }
     struct label digits = make_label("%lld", (long long)sum);
-    table_set(table, entry, value_new(table, (struct span){digits.text, strlen(digits.text)}));
+    table_set(entry, value_new((struct span){digits.text, strlen(digits.text)}));
     if (is_barrier) {
-        table_cancel(table, &session->waiter);
-        table_wait(table, &session->waiter, entry);
+        table_cancel(&session->waiter);
+        table_wait(&session->waiter, entry);
     } else {
         reply_number(session, sum);
     }
     if (!is_barrier || (int64_t)sum >= (int64_t)number)
-        table_wake(table, entry);
+        table_wake(entry);
 }
 
 /* Runs the request on one of its keys. `at` is what follows that key. */
 static void run_item(struct session *session, struct table_entry *entry, const char **at)
 {
-    struct store_table *table = session->table;
     enum query query = session->request.query;
     switch (query) {
     case QUERY_SET:
     case QUERY_MULTI_SET:
-        table_set(table, entry, value_new(table, take_string(at)));
-        table_wake(table, entry);
+        table_set(entry, value_new(take_string(at)));
+        table_wake(entry);
         break;
     case QUERY_APPEND:
-        table_append(table, entry, take_string(at));
-        table_wake(table, entry);
+        table_append(entry, take_string(at));
+        table_wake(entry);
         break;
     case QUERY_COMPARE_SET:
         compare_set(session, entry, at);
@@ -206,14 +201,14 @@ static void run_item(struct session *session, struct table_entry *entry, const c
         break;
     case QUERY_DELETE_KEY:
         reply_number(session, entry->value != NULL);
-        table_set(table, entry, NULL);
+        table_set(entry, NULL);
         break;
     case QUERY_ADD:
     case QUERY_BARRIER:
         add(session, entry, read_number(*at));
         break;
     case QUERY_QUEUE_PUSH:
-        table_push(table, entry, take_string(at));
+        table_push(entry, take_string(at));
         break;
     case QUERY_QUEUE_LEN:
     case QUERY_QUEUE_POP: /* it also returns the length, as it was before */
@@ -229,19 +224,18 @@ static void run_item(struct session *session, struct table_entry *entry, const c
 /* `at` is the first field of a request that has come whole. */
 static void run_request(struct session *session, const char *at)
 {
-    struct store_table *table = session->table;
     enum query query = session->request.query;
     if (query == QUERY_WAIT || query == QUERY_CANCEL_WAIT)
-        table_cancel(table, &session->waiter);
+        table_cancel(&session->waiter);
     bool all_exist = true;
     for (size_t i = 0; i < session->request.items; i++) {
-        struct table_entry *entry = table_find_or_add(table, take_string(&at));
+        struct table_entry *entry = table_find_or_add(take_string(&at));
         bool exists = entry->value || entry->queue_length;
         all_exist &= exists;
         if (query == QUERY_WAIT && !exists)
-            table_wait(table, &session->waiter, entry);
+            table_wait(&session->waiter, entry);
         run_item(session, entry, &at);
-        table_tidy(table, entry);
+        table_tidy(entry);
     }
     if (query == QUERY_CHECK)
         reply_byte(session, all_exist ? KEYS_READY : KEYS_NOT_READY);
@@ -252,11 +246,11 @@ static void run_request(struct session *session, const char *at)
     else if (query == QUERY_PING) /* its nonce */
         text_add(&session->output, at, forms[query].tail);
     else if (query == QUERY_GETNUMKEYS || query == QUERY_LIST_KEYS)
-        reply_number(session, table->values);
+        reply_number(session, table.values);
     if (query != QUERY_LIST_KEYS)
         return;
     struct table_entry *entry;
-    TAILQ_FOREACH(entry, &table->entries, link)
+    TAILQ_FOREACH(entry, &table.entries, link)
     if (entry->value)
         reply_string(session, value_share(entry->key));
 }
@@ -280,20 +274,18 @@ static enum refusal check_first_byte(struct session *session, unsigned char firs
 
 static bool fits(const struct session *session, struct span input)
 {
-    const struct store_table *table = session->table;
     const struct request *request = &session->request;
-    size_t used = table->used - session->counted;
+    size_t used = table.used - session->counted;
     /* An append copies a value that a reply still holds. */
     if (request->query == QUERY_APPEND && input.length >= request->size) {
-        const struct table_entry *entry =
-            table_find(table, take_string(&(const char *){input.bytes + 1}));
+        const struct table_entry *entry = table_find(take_string(&(const char *){input.bytes + 1}));
         if (entry && entry->value && entry->value->references > 1)
             used += entry->value->length;
     }
     if (forms[request->query].stores)
         return used + request->size + (request->strings * TABLE_KEY_COST) <= session->memory_limit;
     /* Clients that never read their long replies must leave room for the ranks' keys. */
-    size_t strings = request->query == QUERY_LIST_KEYS ? table->values : request->strings;
+    size_t strings = request->query == QUERY_LIST_KEYS ? table.values : request->strings;
     size_t cost = request->size + (strings * sizeof(struct value *));
     return cost <= SESSION_OUTPUT_MAX || used + cost <= session->memory_limit / 4 * 3;
 }
@@ -327,7 +319,7 @@ static size_t run_one(struct session *session, struct span input)
 static void count_memory(struct session *session)
 {
     size_t held = session->input.length + (session->string_count * sizeof(struct value *));
-    session->table->used += held - session->counted;
+    table.used += held - session->counted;
     session->counted = held;
 }
 
@@ -348,26 +340,25 @@ bool session_run(struct session *session, struct span bytes)
     if (done) { /* a copy, so that the buffer of a large value is given back */
         AUTO_TEXT struct text old = *input;
         *input = (struct text){0};
-        if (done < old.length)
-            text_add(input, old.data + done, old.length - done);
+        text_add(input, old.data + done, old.length - done);
     }
     count_memory(session);
     return !has_room;
 }
 
-struct session *session_next_woken(struct store_table *table)
+struct session *session_next_woken(void)
 {
-    struct session *session = (struct session *)TAILQ_FIRST(&table->woken);
+    struct session *session = (struct session *)TAILQ_FIRST(&table.woken);
     if (!session)
         return NULL;
-    table_cancel(table, &session->waiter);
+    table_cancel(&session->waiter);
     session->owes_wake = true;
     return session;
 }
 
 void session_close(struct session *session)
 {
-    table_cancel(session->table, &session->waiter);
+    table_cancel(&session->waiter);
     drop_strings(session);
     text_free(&session->input);
     text_free(&session->output);

@@ -73,10 +73,9 @@ struct request {
     size_t end;     /* of the last of them, from the first field */
 };
 
-/* Starts zeroed, with `table`, `memory_limit` and `denied` set. It must stay in place. */
+/* Starts zeroed, with `memory_limit` and `denied` set. It must stay in place. */
 struct session {
     struct waiter waiter; /* first, so that a waiter is its session */
-    struct store_table *table;
     size_t memory_limit;
     enum refusal denied; /* if set, it is refused once it has shown that it is a client */
     bool validated;
@@ -96,5 +95,5 @@ struct session {
  * `output` was sent or the session was woken. Returns whether it stopped with more to send. */
 bool session_run(struct session *session, struct span bytes);
 /* A session whose wait another's request has ended, or NULL. */
-struct session *session_next_woken(struct store_table *table);
+struct session *session_next_woken(void);
 void session_close(struct session *session);

@@ -18,21 +18,23 @@ _Static_assert(sizeof(struct table_entry) + (2 * sizeof(struct value)) + sizeof(
                    TABLE_KEY_COST,
                "TABLE_KEY_COST is too low");
 
-static void *allocate(struct store_table *table, size_t size)
+struct store_table table;
+
+static void *allocate(size_t size)
 {
-    table->used += size + BLOCK_COST;
+    table.used += size + BLOCK_COST;
     return xcalloc(1, size);
 }
 
-static void release(struct store_table *table, void *block, size_t size)
+static void release(void *block, size_t size)
 {
-    table->used -= size + BLOCK_COST;
+    table.used -= size + BLOCK_COST;
     free(block);
 }
 
-struct value *value_new(struct store_table *table, struct span bytes)
+struct value *value_new(struct span bytes)
 {
-    struct value *value = allocate(table, sizeof *value + bytes.length + 1);
+    struct value *value = allocate(sizeof *value + bytes.length + 1);
     value->references = 1;
     value->length = bytes.length;
     memcpy(value->bytes, bytes.bytes, bytes.length);
@@ -46,10 +48,10 @@ struct value *value_share(struct value *value)
     return value;
 }
 
-void value_release(struct store_table *table, struct value *value)
+void value_release(struct value *value)
 {
     if (value && --value->references == 0)
-        release(table, value, sizeof *value + value->length + 1);
+        release(value, sizeof *value + value->length + 1);
 }
 
 /* An entry starts with its name, so a span can stand for one. */
@@ -62,121 +64,121 @@ static int compare_names(const void *first, const void *second)
     return memcmp(a->bytes, b->bytes, a->length);
 }
 
-struct table_entry *table_find(const struct store_table *table, struct span key)
+struct table_entry *table_find(struct span key)
 {
-    struct table_entry **node = (struct table_entry **)tfind(&key, &table->tree, compare_names);
+    struct table_entry **node = (struct table_entry **)tfind(&key, &table.tree, compare_names);
     return node ? *node : NULL;
 }
 
-struct table_entry *table_find_or_add(struct store_table *table, struct span key)
+struct table_entry *table_find_or_add(struct span key)
 {
-    struct table_entry *entry = table_find(table, key);
+    struct table_entry *entry = table_find(key);
     if (entry)
         return entry;
-    entry = allocate(table, sizeof *entry + BLOCK_COST);
-    entry->key = value_new(table, key);
+    entry = allocate(sizeof *entry + BLOCK_COST);
+    entry->key = value_new(key);
     entry->name = (struct span){entry->key->bytes, key.length};
     STAILQ_INIT(&entry->queue);
     TAILQ_INIT(&entry->waits);
-    TAILQ_INSERT_TAIL(&table->entries, entry, link);
-    if (!tsearch(entry, &table->tree, compare_names))
+    TAILQ_INSERT_TAIL(&table.entries, entry, link);
+    if (!tsearch(entry, &table.tree, compare_names))
         abort();
     return entry;
 }
 
-void table_tidy(struct store_table *table, struct table_entry *entry)
+void table_tidy(struct table_entry *entry)
 {
     if (entry->value || entry->queue_length || !TAILQ_EMPTY(&entry->waits))
         return;
-    tdelete(entry, &table->tree, compare_names);
-    TAILQ_REMOVE(&table->entries, entry, link);
-    value_release(table, entry->key);
-    release(table, entry, sizeof *entry + BLOCK_COST);
+    tdelete(entry, &table.tree, compare_names);
+    TAILQ_REMOVE(&table.entries, entry, link);
+    value_release(entry->key);
+    release(entry, sizeof *entry + BLOCK_COST);
 }
 
-void table_set(struct store_table *table, struct table_entry *entry, struct value *value)
+void table_set(struct table_entry *entry, struct value *value)
 {
     if (entry->value)
-        table->values--;
+        table.values--;
     if (value)
-        table->values++;
-    value_release(table, entry->value);
+        table.values++;
+    value_release(entry->value);
     entry->value = value;
 }
 
-void table_append(struct store_table *table, struct table_entry *entry, struct span more)
+void table_append(struct table_entry *entry, struct span more)
 {
     if (!entry->value) {
-        table_set(table, entry, value_new(table, more));
+        table_set(entry, value_new(more));
         return;
     }
     size_t length = entry->value->length;
     if (entry->value->references > 1) /* a reply has the old length */
-        table_set(table, entry, value_new(table, (struct span){entry->value->bytes, length}));
+        table_set(entry, value_new((struct span){entry->value->bytes, length}));
     struct value *value = xrealloc(entry->value, sizeof *value + length + more.length + 1);
     memcpy(value->bytes + length, more.bytes, more.length);
     value->length += more.length;
     value->bytes[value->length] = '\0';
-    table->used += more.length;
+    table.used += more.length;
     entry->value = value;
 }
 
-void table_wait(struct store_table *table, struct waiter *waiter, struct table_entry *entry)
+void table_wait(struct waiter *waiter, struct table_entry *entry)
 {
-    struct wait *wait = allocate(table, sizeof *wait);
+    struct wait *wait = allocate(sizeof *wait);
     wait->entry = entry;
     wait->waiter = waiter;
     TAILQ_INSERT_TAIL(&entry->waits, wait, of_entry);
     LIST_INSERT_HEAD(&waiter->waits, wait, of_waiter);
 }
 
-static void remove_wait(struct store_table *table, struct wait *wait)
+static void remove_wait(struct wait *wait)
 {
     TAILQ_REMOVE(&wait->entry->waits, wait, of_entry);
     LIST_REMOVE(wait, of_waiter);
-    release(table, wait, sizeof *wait);
+    release(wait, sizeof *wait);
 }
 
 /* Ends the entry's waits, the oldest first. With `only_one`, it stops when a waiter is woken. */
-static void wake(struct store_table *table, struct table_entry *entry, bool only_one)
+static void wake(struct table_entry *entry, bool only_one)
 {
     for (struct wait *wait; (wait = TAILQ_FIRST(&entry->waits));) {
         struct waiter *waiter = wait->waiter;
-        remove_wait(table, wait);
+        remove_wait(wait);
         if (!LIST_EMPTY(&waiter->waits))
             continue;
         waiter->is_woken = true;
-        TAILQ_INSERT_TAIL(&table->woken, waiter, link);
+        TAILQ_INSERT_TAIL(&table.woken, waiter, link);
         if (only_one)
             return;
     }
 }
 
-void table_wake(struct store_table *table, struct table_entry *entry)
+void table_wake(struct table_entry *entry)
 {
     if (entry->value)
-        wake(table, entry, false);
+        wake(entry, false);
 }
 
-void table_cancel(struct store_table *table, struct waiter *waiter)
+void table_cancel(struct waiter *waiter)
 {
     for (struct wait *wait; (wait = LIST_FIRST(&waiter->waits));) {
         struct table_entry *entry = wait->entry;
-        remove_wait(table, wait);
-        table_tidy(table, entry);
+        remove_wait(wait);
+        table_tidy(entry);
     }
     if (waiter->is_woken)
-        TAILQ_REMOVE(&table->woken, waiter, link);
+        TAILQ_REMOVE(&table.woken, waiter, link);
     waiter->is_woken = false;
 }
 
-void table_push(struct store_table *table, struct table_entry *entry, struct span bytes)
+void table_push(struct table_entry *entry, struct span bytes)
 {
-    struct value *value = value_new(table, bytes);
+    struct value *value = value_new(bytes);
     STAILQ_INSERT_TAIL(&entry->queue, value, in_queue);
     entry->queue_length++;
     /* A client pops after its wait, and raises if another has taken the item. */
-    wake(table, entry, true);
+    wake(entry, true);
 }
 
 struct value *table_pop(struct table_entry *entry)
@@ -187,11 +189,11 @@ struct value *table_pop(struct table_entry *entry)
     return value;
 }
 
-void table_open(struct store_table *table)
+void table_open(void)
 {
-    *table = (struct store_table){0};
-    TAILQ_INIT(&table->entries);
-    TAILQ_INIT(&table->woken);
+    table = (struct store_table){0};
+    TAILQ_INIT(&table.entries);
+    TAILQ_INIT(&table.woken);
 }
 
 bool first_group_note_wait(struct first_group *group, const struct waiter *waiter)
@@ -206,13 +208,13 @@ bool first_group_note_wait(struct first_group *group, const struct waiter *waite
     return name;
 }
 
-json_t *first_group_absent(const struct first_group *group, const struct store_table *table)
+json_t *first_group_absent(const struct first_group *group)
 {
     json_t *absent = json_array();
     bool awaited = false;
     for (int rank = 0; rank < group->world_size; rank++) {
         AUTO_FREE char *key = xformat("%s%d", group->prefix.text, rank);
-        const struct table_entry *entry = table_find(table, (struct span){key, strlen(key)});
+        const struct table_entry *entry = table_find((struct span){key, strlen(key)});
         if (entry && entry->value)
             continue;
         json_array_append_new(absent, json_integer(rank));

@@ -4,8 +4,6 @@
 
 #define MIB ((size_t)1 << 20)
 
-static struct store_table table;
-
 static void add_number(struct text *text, uint64_t number)
 {
     text_add(text, (const char *)&number, sizeof number);
@@ -43,7 +41,7 @@ static bool ask(struct session *session, enum query query, const char *form, ...
 
 static void join(struct session *session, size_t memory_limit)
 {
-    *session = (struct session){.table = &table, .memory_limit = memory_limit};
+    *session = (struct session){.memory_limit = memory_limit};
     session_run(session, (struct span){"\0\xce\xf7\x85\x3c", 5});
     ck_assert(session->validated);
 }
@@ -69,7 +67,7 @@ static void close_all(struct session *sessions, size_t count)
 {
     for (size_t i = 0; i < count; i++)
         session_close(&sessions[i]);
-    table_close(&table);
+    table_close();
     ck_assert_uint_eq(table.used, 0);
 }
 
@@ -95,7 +93,7 @@ TEST(the_replies_do_not_depend_on_where_the_bytes_are_cut)
         struct text replies[2] = {0};
         for (int whole = 0; whole < 2; whole++) {
             struct session session;
-            table_open(&table);
+            table_open();
             join(&session, MIB);
             for (size_t at = 0, piece; at < stream.length; at += piece) {
                 piece = whole ? stream.length : 1 + random_below(20);
@@ -116,18 +114,18 @@ TEST(the_replies_do_not_depend_on_where_the_bytes_are_cut)
 TEST(a_push_wakes_the_oldest_waiter_alone_and_a_failed_compare_set_nobody)
 {
     struct session all[4];
-    table_open(&table);
+    table_open();
     for (size_t i = 0; i < 4; i++)
         join(&all[i], MIB);
     for (size_t i = 1; i < 4; i++)
         ask(&all[i], QUERY_WAIT, "ns", (size_t)1, "key");
     ask(&all[0], QUERY_COMPARE_SET, "sss", "key", "old", "new");
-    ck_assert_ptr_null(session_next_woken(&table));
+    ck_assert_ptr_null(session_next_woken());
     ask(&all[1], QUERY_CANCEL_WAIT, "");
     ASSERT_REPLY(&all[1], "\1");
     ask(&all[0], QUERY_QUEUE_PUSH, "ss", "key", "item");
-    ck_assert_ptr_eq(session_next_woken(&table), &all[2]);
-    ck_assert_ptr_null(session_next_woken(&table));
+    ck_assert_ptr_eq(session_next_woken(), &all[2]);
+    ck_assert_ptr_null(session_next_woken());
     ASSERT_REPLY(&all[2], "\0");
     ASSERT_REPLY(&all[3], "");
     close_all(all, 4);
@@ -137,7 +135,7 @@ TEST(a_value_that_many_read_is_held_once_and_stays_as_it_was_asked_for)
 {
     static struct session all[100];
     AUTO_FREE char *value = filled(4 * MIB, 'x');
-    table_open(&table);
+    table_open();
     for (size_t i = 0; i < COUNT_OF(all); i++)
         join(&all[i], 16 * MIB);
     ask(&all[0], QUERY_SET, "ss", "key", value);
@@ -159,7 +157,7 @@ TEST(the_copies_that_appends_make_count_towards_the_limit)
 {
     static struct session all[10];
     AUTO_FREE char *value = filled(4 * MIB, 'x');
-    table_open(&table);
+    table_open();
     for (size_t i = 0; i < COUNT_OF(all); i++)
         join(&all[i], 11 * MIB);
     ask(&all[0], QUERY_SET, "ss", "key", value);
@@ -175,7 +173,7 @@ TEST(a_full_store_refuses_only_what_would_add_to_it)
 {
     struct session all[2];
     AUTO_FREE char *value = filled(1000, 'x');
-    table_open(&table);
+    table_open();
     join(&all[0], MIB);
     join(&all[1], MIB);
     int stored = 0;
@@ -189,14 +187,14 @@ TEST(a_full_store_refuses_only_what_would_add_to_it)
     for (const char *key = "012345"; *key; key++)
         ask(&all[1], QUERY_DELETE_KEY, "s", (char[]){*key, 0});
     ask(&all[1], QUERY_SET, "ss", "room", value);
-    ck_assert(!all[1].refusal && table_find(&table, (struct span){"room", 4}));
+    ck_assert(!all[1].refusal && table_find((struct span){"room", 4}));
     close_all(all, 2);
 }
 
 TEST(clients_that_never_read_a_list_leave_room_for_keys)
 {
     static struct session all[200];
-    table_open(&table);
+    table_open();
     for (size_t i = 0; i < COUNT_OF(all); i++)
         join(&all[i], 16 * MIB);
     for (int i = 0; i < 20000; i++) {
@@ -230,7 +228,7 @@ static const struct {
 TABLE_TEST(a_length_is_judged_before_its_bytes_come, headers)
 {
     struct session session;
-    table_open(&table);
+    table_open();
     join(&session, 512 * MIB);
     if (*headers[_i].form == 's')
         ask(&session, headers[_i].query, "sn", "key", headers[_i].number);

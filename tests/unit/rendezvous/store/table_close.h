@@ -4,12 +4,12 @@
 #include "rendezvous/store/table.h"
 
 /* Every waiter must be cancelled first. */
-static inline void table_close(struct store_table *table)
+static inline void table_close(void)
 {
-    for (struct table_entry *entry; (entry = TAILQ_FIRST(&table->entries));) {
-        table_set(table, entry, NULL);
+    for (struct table_entry *entry; (entry = TAILQ_FIRST(&table.entries));) {
+        table_set(entry, NULL);
         while (entry->queue_length)
-            value_release(table, table_pop(entry));
-        table_tidy(table, entry);
+            value_release(table_pop(entry));
+        table_tidy(entry);
     }
 }
