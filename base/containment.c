@@ -85,8 +85,8 @@ static struct numbers find_servers(void)
     strv_free(&masters_write);
     strv_free(&masters_read);
     struct numbers children = proc_own_children();
-    for (size_t i = 0; i < children.count; i++) {
-        pid_t pid = children.items[i];
+    FOR_EACH (child, children) {
+        pid_t pid = *child;
         struct proc proc;
         if (numbers_has(&job_sessions, getsid(pid)) || !proc_read(pid, &proc) ||
             !is_shared_server(&proc))
@@ -137,8 +137,8 @@ struct numbers job_children(struct numbers *spared)
     if (!has_children())
         return children;
     AUTO_NUMBERS struct numbers all = find_servers();
-    for (size_t i = 0; i < all.count; i++) {
-        pid_t pid = all.items[i];
+    FOR_EACH (child, all) {
+        pid_t pid = *child;
         struct proc proc;
         bool is_surely_own = !masters_write.count && numbers_has(&job_sessions, getsid(pid));
         if (is_surely_own || !proc_read(pid, &proc) || !is_spared(&proc))

@@ -162,10 +162,9 @@ struct open_file *proc_open_files(pid_t pid)
     size_t count = 0;
     errno = 0;
     DIR *folder = opendir(make_label("/proc/%d/fd", pid).text);
-    int fd = folder ? dirfd(folder) : -1;
-    for (struct dirent *entry; fd >= 0 && (entry = readdir(folder));) {
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
         char link[PATH_MAX];
-        ssize_t length = readlinkat(fd, entry->d_name, link, sizeof link);
+        ssize_t length = readlinkat(dirfd(folder), entry->d_name, link, sizeof link);
         if (length >= 0)
             *APPEND(files, count) = (struct open_file){(int)strtol(entry->d_name, NULL, 10),
                                                        xstrndup(link, (size_t)length)};
@@ -251,8 +250,8 @@ struct numbers proc_own_children(void)
     struct numbers children = {0};
     AUTO_FREE char *self = file_link("/proc/self");
     AUTO_NUMBERS struct numbers listed = list_children((pid_t)strtol(or_empty(self), NULL, 10));
-    for (size_t i = 0; i < listed.count; i++) {
-        pid_t pid = listed.items[i];
+    FOR_EACH (child, listed) {
+        pid_t pid = *child;
         /* This lists its pid in each namespace, from that of /proc down to our own. */
         AUTO_FREE char *all = proc_is_foreign() ? proc_status(pid, "NSpid") : NULL;
         const char *last = strrchr(or_empty(all), '\t');
@@ -318,10 +317,7 @@ static size_t blocked_count;
 static void read_content(void *call)
 {
     struct reading *reading = call;
-    char bytes[16384];
-    AUTO_CLOSE int fd = open(reading->path.text, O_RDONLY | O_CLOEXEC);
-    for (ssize_t length; (length = read(fd, bytes, sizeof bytes)) > 0;)
-        text_add(&reading->content, bytes, (size_t)length);
+    file_read_into(&reading->content, reading->path.text, SIZE_MAX);
 }
 
 bool proc_is_stuck(const struct proc *proc)
@@ -344,9 +340,8 @@ struct text proc_read_memory(const struct proc *proc, const char *file)
     if (proc_is_stuck(proc))
         return (struct text){0};
     struct reading *reading = xcalloc(1, sizeof *reading);
-    reading->call.work = read_content;
-    reading->pid = proc->pid;
-    reading->path = make_label("/proc/%d/%s", proc->pid, file);
+    *reading = (struct reading){
+        {.work = read_content}, proc->pid, .path = make_label("/proc/%d/%s", proc->pid, file)};
     /* Its only thread is not stuck, so nothing holds the lock for long. */
     if (proc->threads <= 1)
         read_content(reading);

@@ -354,10 +354,10 @@ char *strv_join(const struct strv *vector, const char *separator)
 char *strv_command(const struct strv *vector)
 {
     struct text command = {0};
-    for (size_t i = 0; i < vector->count; i++) {
-        if (i)
+    FOR_EACH (word, *vector) {
+        if (command.length)
             text_add(&command, " ", 1);
-        text_add_quoted(&command, vector->items[i]);
+        text_add_quoted(&command, *word);
     }
     return text_take(&command);
 }

@@ -92,19 +92,13 @@ char *address_describe_route(const union address *client, const union address *s
 
 bool address_equal(const union address *a, const union address *b)
 {
-    if (a->any.sa_family != b->any.sa_family)
-        return false;
-    if (a->any.sa_family == AF_INET)
-        return a->v4.sin_addr.s_addr == b->v4.sin_addr.s_addr;
-    return a->any.sa_family == AF_INET6 && IN6_ARE_ADDR_EQUAL(&a->v6.sin6_addr, &b->v6.sin6_addr);
+    return a->any.sa_family &&
+           same_text(address_without_zone(a).text, address_without_zone(b).text);
 }
 
 bool address_is_public(const union address *address)
 {
-    if (address->any.sa_family == AF_INET)
-        return address->v4.sin_addr.s_addr && ntohl(address->v4.sin_addr.s_addr) >> 24 != 127;
-    return address->any.sa_family == AF_INET6 && !IN6_IS_ADDR_LOOPBACK(&address->v6.sin6_addr) &&
-           !IN6_IS_ADDR_UNSPECIFIED(&address->v6.sin6_addr);
+    return address->any.sa_family && !is_one_of(address_text(address).text, "127.* 0.0.0.0 ::1 ::");
 }
 
 bool address_is_local(const union address *address)
@@ -114,7 +108,6 @@ bool address_is_local(const union address *address)
 
 bool address_is_temporary(const union address *address)
 {
-    enum { FLAGS = 4 };
     if (address->any.sa_family != AF_INET6)
         return false;
     AUTO_TEXT struct text digits = {0};
@@ -122,6 +115,7 @@ bool address_is_temporary(const union address *address)
         text_printf(&digits, "%02x", *byte);
     AUTO_FREE char *table = file_read("/proc/net/if_inet6");
     AUTO_STRV struct strv fields = strv_split(strstr(or_empty(table), digits.data), " \n");
+    enum { FLAGS = 4 };
     return fields.count > FLAGS && (strtoul(fields.items[FLAGS], NULL, 16) & IFA_F_TEMPORARY);
 }
 
@@ -172,19 +166,12 @@ static void resolve(void *call)
     resolver->result = look_up(resolver->name, 0);
 }
 
-static void on_resolved(void *call)
-{
-    struct resolver *resolver = call;
-    if (resolver->then)
-        loop_timer_set(resolver->then, 0);
-}
-
 struct resolver *resolver_start(const char *name)
 {
     size_t size = strlen(name) + 1;
     struct resolver *resolver = xcalloc(1, sizeof *resolver + size);
     memcpy(resolver->name, name, size);
-    resolver->call = (struct blocking){.work = resolve, .done = on_resolved};
+    resolver->call.work = resolve;
     resolver->result = look_up(name, AI_NUMERICHOST);
     if (!resolver->result.count && !blocking_start(&resolver->call))
         resolver->result.problem = "no thread could be started to look it up";
@@ -349,14 +336,11 @@ static bool bind_family(struct port *port, sa_family_t family, int number)
 {
     AUTO_CLOSE int fd = open_socket(family, 0);
     union address address = {.v6 = {.sin6_family = family, .sin6_port = htons((uint16_t)number)}};
-    socklen_t size = size_of(family);
-    if (fd < 0)
-        return false;
     if (family == AF_INET6 && setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &(int){0}, sizeof(int)) < 0)
         return false;
-    if (bind(fd, &address.any, size) < 0 || getsockname(fd, &address.any, &size) < 0)
+    if (fd < 0 || bind(fd, &address.any, size_of(family)) < 0)
         return false;
-    port->number = ntohs(address.v6.sin6_port);
+    port->number = ntohs(address_near(fd).v6.sin6_port);
     if (port->this_host_only)
         serve_only_this_host(fd);
     port->socket = take_fd(&fd);
@@ -417,42 +401,29 @@ void port_release(struct port *port)
     close_at(&port->lock);
 }
 
-static void describe_socket_owner(struct text *text, const char *inode, const char *uid)
-{
-    AUTO_NUMBERS struct numbers all = proc_all();
-    FOR_EACH (pid, all) {
-        if (proc_has_open(*pid, make_label("socket:?%s?", inode).text)) {
-            proc_describe(text, *pid, true);
-            return;
-        }
-    }
-    text_printf(text, "a process of uid %s", uid);
-}
-
-static bool describe_from_table(struct text *text, const char *path, int number)
-{
-    FILE *lines = fopen(path, "re"); /* a busy host's table has no useful limit on its size */
-    if (!lines)
-        return false;
-    char line[512];
-    char port[8];
-    char uid[16];
-    char inode[32];
-    bool found = false;
-    while (!found && fgets(line, sizeof line, lines))
-        found = sscanf(line, "%*s %*[^:]:%7s %*s %*s %*s %*s %*s %15s %*s %31s", port, uid,
-                       inode) == 3 &&
-                strtol(port, NULL, 16) == number && !same_text(inode, "0");
-    fclose(lines);
-    if (found)
-        describe_socket_owner(text, inode, uid);
-    return found;
-}
-
 bool port_describe_user(struct text *text, int number)
 {
-    return describe_from_table(text, "/proc/net/tcp", number) ||
-           describe_from_table(text, "/proc/net/tcp6", number);
+    AUTO_TEXT struct text table = {0}; /* a busy host's has no useful limit on its size */
+    file_read_into(&table, "/proc/net/tcp", SIZE_MAX);
+    file_read_into(&table, "/proc/net/tcp6", SIZE_MAX);
+    AUTO_STRV struct strv lines = strv_split(table.data, "\n");
+    FOR_EACH (line, lines) {
+        AUTO_STRV struct strv row = strv_split(*line, " ");
+        enum { LOCAL = 1, UID = 7, INODE = 9 };
+        if (row.count <= INODE || !strstr(row.items[LOCAL], make_label(":%04X", number).text) ||
+            same_text(row.items[INODE], "0"))
+            continue;
+        AUTO_NUMBERS struct numbers all = proc_all();
+        FOR_EACH (pid, all) {
+            if (proc_has_open(*pid, make_label("socket:?%s?", row.items[INODE]).text)) {
+                proc_describe(text, *pid, true);
+                return true;
+            }
+        }
+        text_printf(text, "a process of uid %s", row.items[UID]);
+        return true;
+    }
+    return false;
 }
 
 char *port_describe_holder(int number)

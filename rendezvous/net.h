@@ -48,13 +48,12 @@ struct resolved {
 /* Resolves a name on a separate thread, since a name server may take minutes to time out. */
 struct resolver {
     struct blocking call;
-    struct loop_timer *then; /* if the owner sets this, it fires when the thread has finished */
     struct resolved result;
     char name[];
 };
 
 struct resolver *resolver_start(const char *name);
-/* NULL until it is known. `resolver` may be NULL. */
+/* NULL until it is known, which then wakes the loop. `resolver` may be NULL. */
 const struct resolved *resolver_result(struct resolver *resolver);
 /* Does not wait. `*resolver` may be NULL, and is set to NULL. */
 void resolver_drop(struct resolver **resolver);

@@ -5,8 +5,6 @@
 #include "rendezvous/admission.h"
 #include "rendezvous/link.h"
 
-#include <sys/resource.h>
-
 /* Times, in seconds. */
 #define CHECK_EVERY 0.2
 #define SECONDS_TO_JOIN 15
@@ -35,7 +33,7 @@ struct peer {
     int spare_in_round;             /* the last round in which it was told that it is a spare */
 };
 
-struct server {
+static struct server {
     struct rdzv_settings *rdzv;
     server_reducer *reduce;
     int port_lock; /* the port's socket is in `listener` */
@@ -49,11 +47,10 @@ struct server {
     json_t *bad_nodes;    /* all that any node has reported */
     bool is_quiet;        /* no member runs a rank */
     double writing_until; /* some node's ranks are saving their work */
-    struct strv warnings;
-    bool warned_of_arguments, warned_of_python; /* once, though every node may differ */
+    struct strv warnings; /* their topics */
     char *announced;
     double announced_at;
-};
+} server;
 
 /* Sending. */
 
@@ -61,14 +58,13 @@ enum audience { TO_ALL, TO_MEMBERS, TO_HOST };
 
 /* Takes ownership of `fields`. If their "value" has an array "each", every member gets its own
  * entry of that instead, as "own". */
-static void broadcast(struct server *server, enum audience audience, const char *kind,
-                      json_t *fields)
+static void broadcast(enum audience audience, const char *kind, json_t *fields)
 {
     json_t *value = json_object_get(fields, "value");
     json_auto_t *each = json_incref(json_object_get(value, "each"));
     json_object_del(value, "each");
-    json_object_set_new(fields, "round", json_integer(server->round.number));
-    FOR_EACH (slot, server->round) {
+    json_object_set_new(fields, "round", json_integer(server.round.number));
+    FOR_EACH (slot, server.round) {
         const bool is_among[] = {
             [TO_ALL] = true, [TO_MEMBERS] = slot->rank >= 0, [TO_HOST] = slot->is_host};
         if (!slot->peer || !is_among[audience])
@@ -80,29 +76,30 @@ static void broadcast(struct server *server, enum audience audience, const char 
     json_decref(fields);
 }
 
-/* The fields of a "notice", which the node prints. */
-static json_t *make_notice(bool is_warning, const char *text)
+/* The nodes print it. */
+static void notify(enum audience audience, bool is_warning, const char *text)
 {
-    return json_pack("{so sb}", "text", encode_text(text), "warning", is_warning);
+    broadcast(audience, "notice",
+              json_pack("{so sb}", "text", encode_text(text), "warning", is_warning));
 }
 
-/* Takes ownership of `text`, and returns whether there is one. */
-static bool warn_once(struct server *server, enum audience audience, char *text)
+/* Takes ownership of `text`, which may be NULL. A `topic` of NULL is the text itself. */
+static void warn_once(enum audience audience, const char *topic, char *text)
 {
-    AUTO_FREE char *owned = text;
-    if (owned && !strv_has(&server->warnings, owned) && server->warnings.count < MOST_WARNINGS) {
-        strv_add(&server->warnings, owned);
-        broadcast(server, audience, "notice", make_notice(true, owned));
+    topic = text_or(topic, text);
+    if (text && !strv_has(&server.warnings, topic) && server.warnings.count < MOST_WARNINGS) {
+        strv_add(&server.warnings, topic);
+        notify(audience, true, text);
     }
-    return owned != NULL;
+    free(text);
 }
 
 /* Takes ownership of `result`. */
-static void end_job(struct server *server, json_t *result)
+static void end_job(json_t *result)
 {
     /* First, so that the next job on this port does not meet this one. */
-    server_stop_listening(server);
-    broadcast(server, TO_ALL, "end", json_pack("{so}", "value", result));
+    server_stop_listening();
+    broadcast(TO_ALL, "end", json_pack("{so}", "value", result));
 }
 
 /* Describing the nodes. */
@@ -118,78 +115,75 @@ static const char *title_of(const struct slot *slot)
     return peer->title;
 }
 
-static void add_names(struct text *text, const struct round *round, const char *heading,
-                      enum slot_state state)
+static void add_names(struct text *text, const char *heading, enum slot_state state)
 {
     int count = 0;
-    FOR_EACH (slot, *round)
+    FOR_EACH (slot, server.round)
         if (slot->state == state && !slot->leaving && ++count <= NAMES_SHOWN)
             text_printf(text, "%s%s", count == 1 ? heading : ", ", title_of(slot));
     if (count > NAMES_SHOWN)
         text_printf(text, " and %d more", count - NAMES_SHOWN);
 }
 
-static void add_missing_ranks(struct text *text, const struct round *round)
+static char *describe_gathering(void)
 {
-    AUTO_FREE bool *is_present = xcalloc((size_t)round->rdzv->most, sizeof *is_present);
-    FOR_EACH (slot, *round)
-        if (slot->peer && !slot->leaving)
-            is_present[slot->wanted] = true;
-    AUTO_NUMBERS struct numbers missing = {0};
-    for (int rank = 0; rank < round->rdzv->most; rank++)
-        if (!is_present[rank])
-            numbers_add(&missing, rank);
-    text_add_list(text, "missing: node", &missing);
-}
-
-static char *describe_gathering(const struct server *server)
-{
-    const struct round *round = &server->round;
-    const struct rdzv_settings *rdzv = server->rdzv;
+    const struct round *round = &server.round;
+    const struct rdzv_settings *rdzv = server.rdzv;
     int present = round_present(round);
     int missing = rdzv->least - present;
-    struct text text = {0};
-    if (missing > 0 && rdzv->is_static)
-        add_missing_ranks(&text, round);
-    else if (missing > 0)
+    AUTO_TEXT struct text text = {0};
+    if (missing > 0 && rdzv->is_static) {
+        AUTO_FREE bool *is_present = xcalloc((size_t)rdzv->most, sizeof *is_present);
+        FOR_EACH (slot, *round)
+            if (slot->peer && !slot->leaving)
+                is_present[slot->wanted] = true;
+        AUTO_NUMBERS struct numbers ranks = {0};
+        for (int rank = 0; rank < rdzv->most; rank++)
+            if (!is_present[rank])
+                numbers_add(&ranks, rank);
+        text_add_list(&text, "missing: node", &ranks);
+    } else if (missing > 0) {
         text_printf(&text, "missing: %d more node%s", missing, plural((size_t)missing));
-    else if (loop_awake() < round->lost_ranks_until)
+    } else if (loop_awake() < round->lost_ranks_until) {
         text_printf(&text, "giving the lost node time to stop its ranks");
-    else if (!round->number && present < rdzv->most)
+    } else if (!round->number && present < rdzv->most) {
         text_printf(
             &text,
             "enough nodes have joined, and up to %d more may join within %s (last_call_timeout)",
             rdzv->most - present, show_duration(rdzv->last_call).text);
-    else
-        text_printf(&text, "all have joined");
-    add_names(&text, round, "; joined: ", SLOT_READY);
-    add_names(&text, round, "; joined, and still checking: ", SLOT_PREPARING);
-    if (missing > 0 && server->listener.pause.is_set)
+    } else {
+        add_names(&text, "the check is still running on ", SLOT_PREPARING);
+        return xstrdup(text_or(text.data, "all have joined"));
+    }
+    add_names(&text, "; joined: ", SLOT_READY);
+    add_names(&text, "; joined, and still checking: ", SLOT_PREPARING);
+    if (missing > 0 && server.listener.pause.is_set)
         text_printf(&text, "; the endpoint has run out of file descriptors (ulimit -Hn)");
     return text_take(&text);
 }
 
 /* Tells the nodes what they wait for, when that has changed or was said long ago. */
-static void announce_gathering(struct server *server)
+static void announce_gathering(void)
 {
-    if (server->round.phase != ROUND_GATHERING) {
-        free_at(&server->announced);
-        server->announced_at = loop_awake();
+    if (server.round.phase != ROUND_GATHERING) {
+        free_at(&server.announced);
+        server.announced_at = loop_awake();
     }
-    double age = loop_awake() - server->announced_at;
+    double age = loop_awake() - server.announced_at;
     if (age < ANNOUNCE_CHANGE_EVERY)
         return;
-    AUTO_FREE char *gathering = describe_gathering(server);
+    AUTO_FREE char *gathering = describe_gathering();
     AUTO_FREE char *text = xformat("waiting for the nodes: %s", gathering);
-    if (same_text(server->announced, text) && age < ANNOUNCE_AGAIN_EVERY)
+    if (same_text(server.announced, text) && age < ANNOUNCE_AGAIN_EVERY)
         return;
-    broadcast(server, TO_ALL, "notice", make_notice(false, text));
-    set_text(&server->announced, text);
-    server->announced_at = loop_awake();
+    notify(TO_ALL, false, text);
+    set_text(&server.announced, text);
+    server.announced_at = loop_awake();
 }
 
-static void notify_spares(const struct round *round)
+static void notify_spares(void)
 {
+    const struct round *round = &server.round;
     if (round->phase != ROUND_RUNNING || round_has_room(round))
         return;
     const char *text = "the job is full; this node waits as a spare";
@@ -198,30 +192,30 @@ static void notify_spares(const struct round *round)
     FOR_EACH (slot, *round) {
         if (slot->state == SLOT_READY && slot->peer->spare_in_round != round->number) {
             slot->peer->spare_in_round = round->number;
-            link_send(&slot->peer->link, "notice", make_notice(false, text));
+            link_send(&slot->peer->link, "notice", json_pack("{ss}", "text", text));
         }
     }
 }
 
 /* Exchanges. One is answered when all members have posted, or as many as a post's "among" says. */
 
-static json_t *exchange_of(struct server *server, const char *key)
+static json_t *exchange_of(const char *key)
 {
-    if (!json_object_get(server->exchanges, key)) {
+    if (!json_object_get(server.exchanges, key)) {
         json_t *posts = json_array();
-        for (int i = 0; i < server->round.nodes; i++)
+        for (int i = 0; i < server.round.nodes; i++)
             json_array_append_new(posts, json_null());
-        json_object_set_new(server->exchanges, key,
+        json_object_set_new(server.exchanges, key,
                             json_pack("{so si}", "posts", posts, "count", 0));
     }
-    return json_object_get(server->exchanges, key);
+    return json_object_get(server.exchanges, key);
 }
 
 /* Closes the exchange, so that later posts are ignored, and returns the reducer's answer. */
-static json_t *close_exchange(struct server *server, const char *key)
+static json_t *close_exchange(const char *key)
 {
-    json_t *answer = server->reduce(key, json_object_get(exchange_of(server, key), "posts"));
-    json_object_set_new(server->exchanges, key, json_true());
+    json_t *answer = server.reduce(key, json_object_get(exchange_of(key), "posts"));
+    json_object_set_new(server.exchanges, key, json_true());
     return answer;
 }
 
@@ -238,20 +232,20 @@ static json_int_t add_post(json_t *exchange, const struct slot *slot, json_t *va
 }
 
 /* Replaces this node's value, and answers it from the latest values of all nodes. */
-static void share(struct server *server, const struct slot *slot, const char *key, json_t *value)
+static void share(const struct slot *slot, const char *key, json_t *value)
 {
-    json_t *exchange = exchange_of(server, key);
+    json_t *exchange = exchange_of(key);
     json_t *posts = json_object_get(exchange, "posts");
     if (json_array_set(posts, (size_t)slot->rank, value) < 0)
         return;
     /* An answer is reused, or the work would grow with the square of the nodes. */
     if (loop_awake() >= field_number(exchange, "until"))
         fields_add(exchange,
-                   json_pack("{so sf}", "answer", server->reduce(key, posts), "until",
-                             loop_awake() + (SECONDS_FOR_EACH_NODE * server->round.nodes)));
+                   json_pack("{so sf}", "answer", server.reduce(key, posts), "until",
+                             loop_awake() + (SECONDS_FOR_EACH_NODE * server.round.nodes)));
     link_send(&slot->peer->link, "answer",
               json_pack("{ss sO si}", "key", key, "value", json_object_get(exchange, "answer"),
-                        "round", server->round.number));
+                        "round", server.round.number));
 }
 
 /* Rounds. */
@@ -274,22 +268,13 @@ static char *add_addresses(struct text *list, const struct peer *peer)
     return NULL;
 }
 
-/* The address at which `peer` finds node 0. Another machine has reached us at `ours`. */
-static struct label master_for(const struct peer *peer, const struct peer *first,
-                               const union address *ours)
-{
-    if (address_is_public(&first->far))
-        return address_text(&first->far);
-    return address_text(address_is_public(&peer->near) ? &peer->near : ours);
-}
-
 /* Sends each member its place. */
-static void start_round(struct server *server)
+static void start_round(void)
 {
-    const struct round *round = &server->round;
-    json_object_clear(server->exchanges);
-    server->is_quiet = false;
-    server->rdzv->is_host = 1;
+    const struct round *round = &server.round;
+    json_object_clear(server.exchanges);
+    server.is_quiet = false;
+    server.rdzv->is_host = 1;
     const struct peer *first = NULL;
     union address ours = address_parse("127.0.0.1");
     bool apart = false;
@@ -314,7 +299,11 @@ static void start_round(struct server *server)
     FOR_EACH (slot, *round) {
         if (!first || slot->state != SLOT_MEMBER)
             continue;
-        struct label master = master_for(slot->peer, first, &ours);
+        /* Where this member finds node 0. Another machine has reached us at `ours`. */
+        const union address *address = &first->far;
+        if (!address_is_public(address))
+            address = address_is_public(&slot->peer->near) ? &slot->peer->near : &ours;
+        struct label master = address_text(address);
         struct membership place = {
             .round = round->number,
             .restarts = round->restarts,
@@ -336,92 +325,91 @@ static void start_round(struct server *server)
     }
 }
 
-static void finish_round(struct server *server)
+static void finish_round(void)
 {
-    json_auto_t *result = close_exchange(server, "ended");
-    enum next_action next_action = round_finish(&server->round, *field_text(result, "kind"),
+    json_auto_t *result = close_exchange("ended");
+    enum next_action next_action = round_finish(&server.round, *field_text(result, "kind"),
                                                 field_bool(result, "final"), loop_awake());
     if (next_action == NEXT_END)
-        server_stop_listening(server);
-    broadcast(server, TO_MEMBERS, "result",
+        server_stop_listening();
+    broadcast(TO_MEMBERS, "result",
               json_pack("{sO si si}", "value", result, "next_action", next_action, "restarts",
-                        server->round.restarts));
+                        server.round.restarts));
     if (next_action == NEXT_END)
-        end_job(server, json_incref(result));
+        end_job(json_incref(result));
 }
 
-static void expire(struct server *server)
+static void expire(void)
 {
-    AUTO_FREE char *gathering = describe_gathering(server);
+    AUTO_FREE char *gathering = describe_gathering();
     AUTO_CAUSE struct cause cause = {0};
     cause_set(&cause, CAUSE_NODE, EXIT_SETUP,
               "the nodes did not meet within %s: %s\nsee the output of the missing nodes; for more "
               "time, give --rdzv-conf join_timeout=SECONDS",
-              show_duration(round_join_timeout(&server->round)).text, gathering);
-    end_job(server, cause_to_json(&cause));
+              show_duration(round_join_timeout(&server.round)).text, gathering);
+    end_job(cause_to_json(&cause));
 }
 
 /* It looks at every node, so it runs once for all the messages of a turn. */
-static void advance(void *context)
+static void advance(void *unused)
 {
-    struct server *server = context;
+    (void)unused;
     /* While another launcher may be the real endpoint, this node must not start a job alone. */
-    bool is_provisional = server->rdzv->is_host != 1;
-    if (is_provisional && server->rdzv->least == 1 && round_present(&server->round) <= 1)
+    bool is_provisional = server.rdzv->is_host != 1;
+    if (is_provisional && server.rdzv->least == 1 && round_present(&server.round) <= 1)
         return;
     bool is_quiet = true;
-    FOR_EACH (slot, server->round)
+    FOR_EACH (slot, server.round)
         is_quiet &= slot->state != SLOT_MEMBER || slot->idle;
-    if (is_quiet && !server->is_quiet)
-        broadcast(server, TO_MEMBERS, "quiet", json_object());
-    server->is_quiet = is_quiet;
-    for (enum round_event event; (event = round_step(&server->round, loop_awake()));) {
+    if (is_quiet && !server.is_quiet)
+        broadcast(TO_MEMBERS, "quiet", json_object());
+    server.is_quiet = is_quiet;
+    for (enum round_event event; (event = round_step(&server.round, loop_awake()));) {
         if (event == ROUND_STARTED) {
-            start_round(server);
+            start_round();
         } else if (event == ROUND_GROWS) {
-            broadcast(server, TO_MEMBERS, "notice",
-                      make_notice(false, "a node has joined; stopping the ranks"));
-            broadcast(server, TO_MEMBERS, "stop", json_object());
+            notify(TO_MEMBERS, false, "a node has joined; stopping the ranks");
+            broadcast(TO_MEMBERS, "stop", json_object());
         } else if (event == ROUND_ENDED) {
-            finish_round(server);
+            finish_round();
         } else {
-            expire(server);
+            expire();
         }
     }
 }
 
 /* Joining and leaving. */
 
-static void admit(struct server *server, struct peer *peer, const char *holder)
+static void admit(struct peer *peer, const char *holder)
 {
-    const struct rdzv_settings *rdzv = server->rdzv;
-    bool is_host = &peer->link.conn == server->own;
+    const struct rdzv_settings *rdzv = server.rdzv;
+    bool is_host = &peer->link.conn == server.own;
     int wanted = (int)field_int(peer->description, "node_rank");
     peer->slot =
-        round_join(&server->round, wanted, (int)field_int(peer->description, "ranks"), is_host);
-    server->round.items[peer->slot].peer = peer;
+        round_join(&server.round, wanted, (int)field_int(peer->description, "ranks"), is_host);
+    server.round.items[peer->slot].peer = peer;
     peer->link.wire.limit = WIRE_MESSAGE_MAX;
     peer->link.conn.keep = true;
-    server->kind.most_conns++; /* the limit is on the others */
+    server.kind.most_conns++; /* the limit is on the others */
     link_send(&peer->link, "welcome",
               json_pack("{so sf sf si sb sb}", "host", encode_text(host_name()), "silence",
                         rdzv->silence, "link_timeout", rdzv->link_timeout, "max_restarts",
                         rdzv->max_restarts, "notifies", rdzv->notifies, "has_begun",
-                        server->round.number > 0));
-    for (size_t i = 0; i < json_array_size(server->bad_nodes); i++)
+                        server.round.number > 0));
+    for (size_t i = 0; i < json_array_size(server.bad_nodes); i++)
         link_send(&peer->link, "bad",
-                  json_pack("{sO}", "node", json_array_get(server->bad_nodes, i)));
-    warn_once(server, TO_ALL, admission_compare_script(rdzv, peer->description));
+                  json_pack("{sO}", "node", json_array_get(server.bad_nodes, i)));
+    warn_once(TO_ALL, NULL, admission_compare_script(rdzv, peer->description));
     /* Under c10d torchrun ignores the option, so commands that repeat it do run there. */
     if (holder)
-        warn_once(server, TO_ALL,
+        warn_once(TO_ALL, NULL,
                   xformat("two nodes have --node-rank %d: %s keeps it, and %s gets a free one",
                           wanted, holder, peer->name));
 }
 
-static void handle_first_message(struct server *server, struct peer *peer, json_t *join)
+static void handle_first_message(struct peer *peer, json_t *join)
 {
-    struct round *round = &server->round;
+    struct round *round = &server.round;
     if (!same_text(field_text(join, "is"), "join") || round->phase == ROUND_OVER) {
         conn_close(&peer->link.conn);
         return;
@@ -430,139 +418,128 @@ static void handle_first_message(struct server *server, struct peer *peer, json_
     snprintf(peer->name, sizeof peer->name, "%s", field_text(join, "host"));
     const struct slot *held = round_holder(round, (int)field_int(join, "node_rank"));
     const char *holder = held ? held->peer->name : NULL;
-    AUTO_FREE char *why = admission_find_other_job(server->rdzv, join);
+    AUTO_FREE char *why = admission_find_other_job(server.rdzv, join);
     enum audience audience = why ? TO_HOST : TO_ALL;
     if (!why)
         why = admission_find_mismatch(round, join, holder);
     if (!why) {
-        admit(server, peer, holder);
+        admit(peer, holder);
         return;
     }
     link_send(&peer->link, "refuse", json_pack("{so}", "why", encode_text(why)));
     conn_close(&peer->link.conn);
-    warn_once(server, audience,
+    warn_once(audience, NULL,
               xformat("refused %s (%s): %s", peer->name, address_text(&peer->far).text, why));
 }
 
 /* `why` follows the node's name. `stopped`: it had been told to stop. */
-static void handle_leave(struct server *server, struct slot *slot, enum leave_kind how,
-                         const char *why, bool stopped)
+static void handle_leave(struct slot *slot, enum leave_kind how, const char *why, bool stopped)
 {
     AUTO_CAUSE struct cause cause = {0};
     cause_set(&cause, how == LEAVE_FAILED ? CAUSE_CHECK : CAUSE_NODE, EXIT_SETUP, "%s %s",
               title_of(slot), why);
     cause.host = xstrdup(slot->peer->name);
     cause.node_stopped = stopped;
-    bool is_news = !slot->leaving && server->round.phase != ROUND_OVER;
-    enum loss loss = round_leave(&server->round, slot, how);
+    bool is_news = !slot->leaving && server.round.phase != ROUND_OVER;
+    enum loss loss = round_leave(&server.round, slot, how);
     if (loss == LOSS_FATAL)
-        end_job(server, cause_to_json(&cause));
+        end_job(cause_to_json(&cause));
     else if (is_news)
-        broadcast(server, TO_ALL, "notice", make_notice(true, cause.message));
+        notify(TO_ALL, true, cause.message);
     if (loss == LOSS_RESTARTS)
-        broadcast(server, TO_MEMBERS, "stop", json_object());
+        broadcast(TO_MEMBERS, "stop", json_object());
 }
 
-static void drop_peer(struct server *server, struct peer *peer, enum leave_kind how,
-                      const char *why)
+static void drop_peer(struct peer *peer, enum leave_kind how, const char *why)
 {
-    struct slot *slot = &server->round.items[peer->slot];
+    struct slot *slot = &server.round.items[peer->slot];
     double ranks_gone_by = loop_awake() + SECONDS_TO_KILL;
     if (how == LEAVE_UNSURE) /* its own timeout started no later than its last message to us */
-        ranks_gone_by = peer->link.heard_at + server->rdzv->silence + SECONDS_TO_KILL;
+        ranks_gone_by = peer->link.heard_at + server.rdzv->silence + SECONDS_TO_KILL;
     else if (slot->leaving)
         ranks_gone_by = 0;
-    handle_leave(server, slot, how, why, false);
-    round_free_slot(&server->round, slot, ranks_gone_by);
-    server->kind.most_conns--;
+    handle_leave(slot, how, why, false);
+    round_free_slot(&server.round, slot, ranks_gone_by);
+    server.kind.most_conns--;
     conn_close(&peer->link.conn);
 }
 
 /* Receiving. */
 
-static void handle_member_message(struct server *server, struct slot *slot, const char *kind,
-                                  const json_t *message)
+static void handle_member_message(struct slot *slot, const char *kind, const json_t *message)
 {
     const char *key = field_text(message, "key");
     json_t *value = json_object_get(message, "value");
     if (same_text(kind, "post") && !same_text(key, "ended")) {
         json_int_t among = field_int(message, "among");
-        json_int_t needed = among ? among : server->round.nodes;
+        json_int_t needed = among ? among : server.round.nodes;
         if (among <= AMONG_LATEST)
-            share(server, slot, key, value);
-        else if (add_post(exchange_of(server, key), slot, value) >= needed)
-            broadcast(server, TO_MEMBERS, "answer",
-                      json_pack("{ss so}", "key", key, "value", close_exchange(server, key)));
-    } else if (same_text(kind, "alarm") && round_alarm(&server->round)) {
-        broadcast(server, TO_MEMBERS, "stop",
+            share(slot, key, value);
+        else if (add_post(exchange_of(key), slot, value) >= needed)
+            broadcast(TO_MEMBERS, "answer",
+                      json_pack("{ss so}", "key", key, "value", close_exchange(key)));
+    } else if (same_text(kind, "alarm") && round_alarm(&server.round)) {
+        broadcast(TO_MEMBERS, "stop",
                   json_pack("{sb}", "secondary", field_bool(message, "secondary")));
     } else if (same_text(kind, "idle")) {
         slot->idle = true;
         slot->finished = field_bool(message, "finished");
     } else if (same_text(kind, "ended")) {
         /* Only the round knows when all nodes have ended, since some may have left. */
-        add_post(exchange_of(server, "ended"), slot, value);
+        add_post(exchange_of("ended"), slot, value);
         slot->state = SLOT_ENDED;
     }
 }
 
-static void share_bad_node(struct server *server, json_t *node)
+static void share_bad_node(json_t *node)
 {
     bool fits = json_is_object(node) &&
                 json_dumpb(node, NULL, 0, JSON_COMPACT) <= LONGEST_BAD_NODE &&
-                json_array_size(server->bad_nodes) < MOST_BAD_NODES;
-    if (fits && array_add_once(server->bad_nodes, node))
-        broadcast(server, TO_ALL, "bad", json_pack("{sO}", "node", node));
+                json_array_size(server.bad_nodes) < MOST_BAD_NODES;
+    if (fits && array_add_once(server.bad_nodes, node))
+        broadcast(TO_ALL, "bad", json_pack("{sO}", "node", node));
 }
 
-static void handle_ready(struct server *server, struct slot *slot, json_t *ready)
-{
-    json_t *node = slot->peer->description;
-    json_object_update(node, ready);
-    if (!server->warned_of_arguments)
-        server->warned_of_arguments =
-            warn_once(server, TO_ALL, admission_compare_arguments(server->rdzv, node));
-    if (!server->warned_of_python)
-        server->warned_of_python =
-            warn_once(server, TO_ALL, admission_compare_python(server->rdzv, node));
-    slot->state = SLOT_READY;
-}
-
-static void handle_message(struct server *server, struct peer *peer, json_t *message)
+static void handle_message(struct peer *peer, json_t *message)
 {
     const char *kind = field_text(message, "is");
-    struct slot *slot = &server->round.items[peer->slot];
+    struct slot *slot = &server.round.items[peer->slot];
     if (same_text(kind, "ping")) {
         peer->progress_at = loop_awake() - field_number(message, "still");
         if (field_bool(message, "writing"))
-            server->writing_until = loop_awake() + SECONDS_OF_WRITING;
+            server.writing_until = loop_awake() + SECONDS_OF_WRITING;
         link_send(&peer->link, "pong",
                   json_pack("{sf sb}", "clock", clock_now(), "writing",
-                            loop_awake() < server->writing_until));
+                            loop_awake() < server.writing_until));
         return;
     }
-    if (same_text(kind, "ready") && slot->state == SLOT_PREPARING)
-        handle_ready(server, slot, message);
-    else if (same_text(kind, "bad"))
-        share_bad_node(server, json_object_get(message, "node"));
-    else if (same_text(kind, "quit"))
-        handle_leave(server, slot, field_bool(message, "unfit") ? LEAVE_FAILED : LEAVE_CLEAN,
+    if (same_text(kind, "ready") && slot->state == SLOT_PREPARING) {
+        slot->state = SLOT_READY;
+        json_t *node = peer->description;
+        json_object_update(node, message);
+        /* Once, though every node may differ. */
+        warn_once(TO_ALL, "arguments", admission_compare_arguments(server.rdzv, node));
+        warn_once(TO_ALL, "python", admission_compare_python(server.rdzv, node));
+    } else if (same_text(kind, "bad")) {
+        share_bad_node(json_object_get(message, "node"));
+    } else if (same_text(kind, "quit")) {
+        handle_leave(slot, field_bool(message, "unfit") ? LEAVE_FAILED : LEAVE_CLEAN,
                      field_text(message, "text"), field_bool(message, "stopped"));
-    else if (slot->state == SLOT_MEMBER && field_int(message, "round") == server->round.number)
-        handle_member_message(server, slot, kind, message);
-    loop_timer_set(&server->advance, 0);
+    } else if (slot->state == SLOT_MEMBER && field_int(message, "round") == server.round.number) {
+        handle_member_message(slot, kind, message);
+    }
+    loop_timer_set(&server.advance, 0);
 }
 
 static void on_received(struct conn *conn)
 {
-    struct server *server = conn->context;
     struct peer *peer = (struct peer *)conn;
     for (json_t *message; (message = link_next(&peer->link)); json_decref(message)) {
         peer->link.heard_at = loop_awake();
         if (conn->keep)
-            handle_message(server, peer, message);
+            handle_message(peer, message);
         else
-            handle_first_message(server, peer, message);
+            handle_first_message(peer, message);
     }
     AUTO_FREE char *why = link_describe_break(&peer->link);
     if (!why)
@@ -571,87 +548,75 @@ static void on_received(struct conn *conn)
     if (conn->keep) {
         /* A launcher that dies with unread data resets its connection. */
         bool has_closed = !is_faulty && (!conn->error || conn->error == ECONNRESET);
-        drop_peer(server, peer, has_closed ? LEAVE_CLEAN : LEAVE_UNSURE, why);
-        loop_timer_set(&server->advance, 0);
+        drop_peer(peer, has_closed ? LEAVE_CLEAN : LEAVE_UNSURE, why);
+        loop_timer_set(&server.advance, 0);
     } else if (is_faulty && peer->link.wire.state != WIRE_FOREIGN) {
         warn_once(
-            server, TO_HOST,
+            TO_HOST, NULL,
             xformat("rejected a connection from %s, which %s", address_text(&peer->far).text, why));
     }
     conn_close(conn);
 }
 
-static void check_silence(struct server *server, const struct slot *slot, double still)
+static void check_silence(const struct slot *slot, double still)
 {
     /* Its messages may be waiting behind many other events. Reading may drop it. */
-    if (loop_awake() - slot->peer->link.heard_at >= server->rdzv->silence)
+    if (loop_awake() - slot->peer->link.heard_at >= server.rdzv->silence)
         conn_read(&slot->peer->link.conn);
     struct peer *peer = slot->peer;
     if (!peer)
         return;
-    bool may_train = server->round.phase != ROUND_STOPPING && server->round.phase != ROUND_OVER;
+    bool may_train = server.round.phase != ROUND_STOPPING && server.round.phase != ROUND_OVER;
     AUTO_FREE char *text = NULL;
-    if (link_check(&peer->link, server->rdzv, title_of(slot), may_train ? still : -1, &text))
-        drop_peer(server, peer, LEAVE_UNSURE, text);
+    if (link_check(&peer->link, server.rdzv, title_of(slot), may_train ? still : -1, &text))
+        drop_peer(peer, LEAVE_UNSURE, text);
     else if (text)
-        broadcast(server, TO_ALL, "notice", make_notice(peer->link.is_silent, text));
+        notify(TO_ALL, peer->link.is_silent, text);
 }
 
 /* All that depends on time. One timer for all peers costs less than one for each, which every ping
  * would have to move. */
-static void check(void *context)
+static void check(void *unused)
 {
-    struct server *server = context;
-    for (size_t i = server->listener.count; i-- > 0;) {
-        struct link *link = (struct link *)server->listener.conns[i];
+    (void)unused;
+    for (size_t i = server.listener.count; i-- > 0;) {
+        struct link *link = (struct link *)server.listener.conns[i];
         if (!link->conn.keep && loop_awake() > link->heard_at + SECONDS_TO_JOIN)
             conn_close(&link->conn);
     }
     double progress_at = -INFINITY;
-    FOR_EACH (slot, server->round)
+    FOR_EACH (slot, server.round)
         if (slot->peer)
             progress_at = fmax(progress_at, slot->peer->progress_at);
-    FOR_EACH (slot, server->round)
+    FOR_EACH (slot, server.round)
         if (slot->peer && !slot->is_host)
-            check_silence(server, slot, fmax(0, loop_awake() - progress_at));
-    advance(server);
-    notify_spares(&server->round);
-    announce_gathering(server);
-    loop_timer_set(&server->check, CHECK_EVERY);
+            check_silence(slot, fmax(0, loop_awake() - progress_at));
+    advance(NULL);
+    notify_spares();
+    announce_gathering();
+    loop_timer_set(&server.check, CHECK_EVERY);
 }
 
 static void on_opened(struct conn *conn)
 {
-    const struct server *server = conn->context;
     struct peer *peer = (struct peer *)conn;
     peer->near = address_near(conn->channel.fd);
     peer->far = address_far(conn->channel.fd);
-    link_begin(&peer->link, true, server->rdzv->secret);
+    link_begin(&peer->link, true, server.rdzv->secret);
 }
 
 static void on_closing(struct conn *conn)
 {
-    struct server *server = conn->context;
     struct peer *peer = (struct peer *)conn;
-    if (conn == server->own)
-        server->own = NULL;
+    if (conn == server.own)
+        server.own = NULL;
     wire_close(&peer->link.wire);
     json_decref(peer->description);
 }
 
-/* Beyond this many, the oldest is closed. A real node then connects again. */
-static size_t most_strangers(const struct rdzv_settings *rdzv)
+int server_open(struct rdzv_settings *rdzv, struct port port, server_reducer *reduce)
 {
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
-    return MIN((size_t)rdzv->most + EXTRA_STRANGERS, files.rlim_cur / 4);
-}
-
-struct server *server_open(struct rdzv_settings *rdzv, struct port port, server_reducer *reduce,
-                           int *own)
-{
-    struct server *server = xcalloc(1, sizeof *server);
-    *server = (struct server){
+    server = (struct server){
         .rdzv = rdzv,
         .reduce = reduce,
         .port_lock = port.lock,
@@ -660,56 +625,53 @@ struct server *server_open(struct rdzv_settings *rdzv, struct port port, server_
                  .opened = on_opened,
                  .received = on_received,
                  .closing = on_closing,
-                 .most_conns = most_strangers(rdzv),
+                 /* Beyond this many strangers, the oldest is closed. A real node connects again. */
+                 .most_conns = (size_t)MIN(rdzv->most + EXTRA_STRANGERS, sysconf(_SC_OPEN_MAX) / 4),
                  .any_user = true},
-        .check = {.fire = check, .context = server, .when_suspended = true},
-        .advance = {.fire = advance, .context = server, .when_suspended = true},
+        .check = {.fire = check, .when_suspended = true},
+        .advance = {.fire = advance, .when_suspended = true},
         .exchanges = json_object(),
         .bad_nodes = json_array(),
         .announced_at = loop_awake(),
     };
-    round_open(&server->round, rdzv, loop_awake());
+    round_open(&server.round, rdzv, loop_awake());
     int pair[2];
-    if (conn_listen(&server->listener, port.socket, &server->kind, server) < 0 ||
+    if (conn_listen(&server.listener, port.socket, &server.kind, NULL) < 0 ||
         socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair) < 0) {
-        server_close(server);
-        return NULL;
+        server_close();
+        return -1;
     }
-    server->own = conn_open(pair[0], &server->kind, server);
-    *own = pair[1];
-    loop_timer_set(&server->check, CHECK_EVERY);
-    return server;
+    server.own = conn_open(pair[0], &server.kind, NULL);
+    loop_timer_set(&server.check, CHECK_EVERY);
+    return pair[1];
 }
 
-void server_stop_listening(struct server *server)
+void server_stop_listening(void)
 {
-    if (server->listener.watch) /* a child may still have a copy of the socket */
-        shutdown(server->listener.fd, SHUT_RDWR);
-    conn_stop_listening(&server->listener);
-    close_at(&server->port_lock);
+    if (server.listener.watch) /* a child may still have a copy of the socket */
+        shutdown(server.listener.fd, SHUT_RDWR);
+    conn_stop_listening(&server.listener);
+    close_at(&server.port_lock);
 }
 
-bool server_has_peers(const struct server *server)
+bool server_has_peers(void)
 {
-    FOR_EACH (slot, server->round)
+    FOR_EACH (slot, server.round)
         if (slot->peer && !slot->is_host)
             return true;
     return false;
 }
 
-void server_close(struct server *server)
+void server_close(void)
 {
-    if (!server)
-        return;
-    server_stop_listening(server);
-    conn_server_close(&server->listener);
-    conn_close(server->own);
-    loop_timer_cancel(&server->check);
-    loop_timer_cancel(&server->advance);
-    free(server->round.items);
-    json_decref(server->exchanges);
-    json_decref(server->bad_nodes);
-    strv_free(&server->warnings);
-    free(server->announced);
-    free(server);
+    server_stop_listening();
+    conn_server_close(&server.listener);
+    conn_close(server.own);
+    loop_timer_cancel(&server.check);
+    loop_timer_cancel(&server.advance);
+    free(server.round.items);
+    json_decref(server.exchanges);
+    json_decref(server.bad_nodes);
+    strv_free(&server.warnings);
+    free(server.announced);
 }

@@ -24,13 +24,11 @@
 /* As a post's "among": it replaces that node's earlier one, and only that node gets the answer. */
 #define AMONG_LATEST (-1)
 
-/* Takes ownership of the listening port. `own` gets the socket for this node's own client. When
- * a round starts, it sets rdzv->is_host. NULL on failure. */
-struct server *server_open(struct rdzv_settings *rdzv, struct port port, server_reducer *reduce,
-                           int *own);
+/* A process has at most one server at a time. It takes ownership of the listening port. When a
+ * round starts, it sets rdzv->is_host. Returns the socket for this node's own client, or -1. */
+int server_open(struct rdzv_settings *rdzv, struct port port, server_reducer *reduce);
 /* Frees the port. The links stay. */
-void server_stop_listening(struct server *server);
+void server_stop_listening(void);
 /* Whether another node that has joined is still linked. */
-bool server_has_peers(const struct server *server);
-/* `server` may be NULL. */
-void server_close(struct server *server);
+bool server_has_peers(void);
+void server_close(void);

@@ -161,7 +161,7 @@ static void keep_link(void *context)
             json_pack("{sf sb}", "still", fmin(cluster->still, 1e9), "writing", cluster->writing));
     }
     loop_timer_set(&cluster->ping_timer, cluster->awaits_pong ? CHECK_EVERY : left);
-    if (search->server)
+    if (search->has_server)
         return;
     bool is_ending = cluster->state.stopping || search->is_over;
     bool may_train = !is_ending && !cluster->has_alarmed && !cluster->has_quit;
@@ -340,7 +340,7 @@ void cluster_disconnect(struct cluster *cluster)
     quit(cluster, QUIT_DONE, "has left");
     /* Closing first could reset a connection, and the peer would lose the result. */
     double deadline = loop_now() + SECONDS_TO_DISCONNECT;
-    while (search->server && server_has_peers(search->server) && loop_now() < deadline)
+    while (search->has_server && server_has_peers() && loop_now() < deadline)
         supervisor_wait(deadline);
     supervisor_on_stop(NULL, NULL);
     loop_timer_cancel(&cluster->stop_timer);
@@ -371,7 +371,7 @@ struct round_status cluster_state(const struct cluster *cluster)
         state.has_joined = state.has_result = true;
         return state;
     }
-    state.is_endpoint = search->server;
+    state.is_endpoint = search->has_server;
     state.has_joined = search->endpoint_name;
     state.has_result = cluster->result;
     state.over = search->is_over;
@@ -415,7 +415,7 @@ union address cluster_resolve_own_name(const struct cluster *cluster)
 
 double cluster_clock_shift(const struct cluster *cluster)
 {
-    return cluster->search.server ? 0 : cluster->clock_offset;
+    return cluster->search.has_server ? 0 : cluster->clock_offset;
 }
 
 /* Exchanges. */
@@ -534,7 +534,7 @@ static int agree_on_port(struct cluster *cluster, struct port *port, bool listen
         port_release(port);
         port->number = 0;
     } else if (rdzv->is_static) {
-        server_stop_listening(cluster->search.server);
+        server_stop_listening();
         if (port_reserve(port, rdzv->port, listening, err) < 0) {
             AUTO_FREE char *holder = port_describe_holder(rdzv->port);
             return FAIL(err, EXIT_SETUP, "%s; port %d was taken by %s", err->text, rdzv->port,

@@ -9,6 +9,7 @@
 /* Between passes over the addresses: a quarter of the time so far, within these limits. */
 #define SHORTEST_PAUSE 0.02
 #define LONGEST_PAUSE 1
+#define RESOLVER_PAUSE 0.01 /* between two looks for a name server's answer */
 #define FIRST_NOTICE_AFTER 1
 #define NOTICE_EVERY 30
 
@@ -20,7 +21,7 @@ static char *describe_endpoint(const struct rdzv_settings *rdzv)
 /* Whether it has no link, or listens while another launcher may be the real endpoint. */
 static bool is_searching(const struct search *search)
 {
-    bool may_yield = search->server && search->rdzv.is_host != 1;
+    bool may_yield = search->has_server && search->rdzv.is_host != 1;
     return !search->is_stopped && (!search->link || may_yield);
 }
 
@@ -28,7 +29,7 @@ static bool is_searching(const struct search *search)
  * and it may have used another address, so it does not prove that this is the real endpoint. */
 static bool is_paused(const struct search *search)
 {
-    return search->link && search->server && server_has_peers(search->server);
+    return search->link && search->has_server && server_has_peers();
 }
 
 static void close_link(struct link **link)
@@ -76,7 +77,7 @@ static void note_failure(struct search *search, const char *why)
 static void handle_refusal(struct search *search, const char *why, bool by_gpulaunch)
 {
     bool has_other_ports = search->rdzv.port_choices > 1 && !search->cannot_listen;
-    if (has_other_ports || (search->server && !by_gpulaunch)) {
+    if (has_other_ports || (search->has_server && !by_gpulaunch)) {
         note_failure(search, why);
         return;
     }
@@ -119,10 +120,10 @@ static void ask_to_join(struct search *search)
         end_call(search);
         return;
     }
-    if (*search->callee.text && search->server) {
+    if (*search->callee.text && search->has_server) {
         close_link(&search->link);
-        server_close(search->server);
-        search->server = NULL;
+        server_close();
+        search->has_server = false;
         search->rdzv.is_host = 0;
     }
     search->sent_join = true;
@@ -238,9 +239,9 @@ static void try_listening(struct search *search)
         struct port port = PORT_NONE;
         if (port_reserve(&port, rdzv->port + choice, true, &(struct error){0}) < 0)
             continue;
-        int own;
-        search->server = server_open(rdzv, port, search->reduce, &own);
-        if (!search->server)
+        int own = server_open(rdzv, port, search->reduce);
+        search->has_server = own >= 0;
+        if (!search->has_server)
             break;
         rdzv->port += choice;
         if (rdzv->port_choices > 1) /* Slurm has named this node */
@@ -275,16 +276,16 @@ static void end_pass(struct search *search)
 static void call_next(struct search *search)
 {
     struct rdzv_settings *rdzv = &search->rdzv;
-    if (!search->resolver) {
+    if (!search->resolver)
         search->resolver = resolver_start(rdzv->host);
-        search->resolver->then = &search->step;
-    }
-    if (!search->server && !search->next && should_listen(search))
+    if (!search->has_server && !search->next && should_listen(search))
         try_listening(search);
     const struct resolved *found = resolver_result(search->resolver);
-    if (search->call || !found)
+    if (search->call)
         return;
-    if (search->server && endpoint_is_here(search)) {
+    if (!found) {
+        loop_timer_set(&search->step, RESOLVER_PAUSE);
+    } else if (search->has_server && endpoint_is_here(search)) {
         rdzv->is_host = 1;
     } else if (search->next < found->count * (size_t)rdzv->port_choices) {
         const union address *address = &found->addresses[search->next % found->count];
@@ -320,7 +321,7 @@ static void report_progress(void *context)
     const struct rdzv_settings *rdzv = &search->rdzv;
     double left = search->began + rdzv->dial_timeout - loop_awake();
     /* This node's own server applies the timeout while it has another node, or needs one. */
-    bool is_up_to_server = is_paused(search) || (search->server && rdzv->least > 1);
+    bool is_up_to_server = is_paused(search) || (search->has_server && rdzv->least > 1);
     if (!is_searching(search))
         return;
     loop_timer_set(&search->notice,
@@ -368,7 +369,8 @@ void search_close(struct search *search)
     search_stop(search);
     close_link(&search->link);
     cause_free(&search->ending);
-    server_close(search->server);
+    if (search->has_server)
+        server_close();
     text_free(&search->tried);
     free(search->last_tried);
     free(search->cannot_listen);

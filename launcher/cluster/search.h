@@ -19,12 +19,12 @@ struct search {
     /* Each message on `link`, from the "welcome" on. A second "welcome" means a new endpoint. */
     void (*on_message)(struct search *search, json_t *message);
 
-    struct server *server; /* if this is the endpoint */
-    struct link *link;     /* NULL before this node has joined, and once it is lost */
-    char *endpoint_name;   /* its host's, once it has welcomed this node */
-    bool is_over;          /* the job has ended for this node */
-    struct cause ending;   /* why */
-    bool lost_endpoint;    /* and that is the reason */
+    bool has_server;     /* this is the endpoint */
+    struct link *link;   /* NULL before this node has joined, and once it is lost */
+    char *endpoint_name; /* its host's, once it has welcomed this node */
+    bool is_over;        /* the job has ended for this node */
+    struct cause ending; /* why */
+    bool lost_endpoint;  /* and that is the reason */
 
     bool is_stopped;
     double began;

@@ -5,8 +5,6 @@
 #include "base/loop.h"
 #include "launcher/console/console.h"
 
-#include <sys/resource.h>
-
 /* No event announces a new process group, so we look for them. A search that takes long is made
  * less often: it may use 0.5 % of a core while the machine starts processes, and otherwise 0.2 %.
  */
@@ -46,27 +44,22 @@ static long long newest_pid; /* of the machine, just before the snapshot */
 static struct other_group *other_groups;
 static size_t other_count;
 
-static int start(const struct spawn *spawn, struct started entry, struct error *err)
-{
-    if (spawn_child(spawn, entry.child, err) < 0)
-        return -1;
-    entry.pid = entry.child->pid;
-    entry.running = true;
-    *APPEND(started, started_count) = entry;
-    numbers_add(&job_sessions, entry.pid);
-    return 0;
-}
-
 int children_spawn_rank(const struct spawn *spawn, struct child *child, struct error *err)
 {
-    return start(spawn, (struct started){.child = child, .scope = SCOPE_ATTEMPT, .is_rank = true},
-                 err);
+    if (children_spawn_helper(spawn, SCOPE_ATTEMPT, child, err) < 0)
+        return -1;
+    started[started_count - 1].is_rank = true;
+    return 0;
 }
 
 int children_spawn_helper(const struct spawn *spawn, enum scope scope, struct child *child,
                           struct error *err)
 {
-    return start(spawn, (struct started){.child = child, .scope = scope}, err);
+    if (spawn_child(spawn, child, err) < 0)
+        return -1;
+    *APPEND(started, started_count) = (struct started){child->pid, child, scope, .running = true};
+    numbers_add(&job_sessions, child->pid);
+    return 0;
 }
 
 void children_forget(struct child *child)
@@ -235,10 +228,9 @@ static void add_kill_pipe(const struct proc *member)
         if (other->member.group == member->group)
             return;
     /* Each pipe takes two descriptors; leave enough for the job. */
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
+
     struct other_group group = {.member = *member};
-    if (other_count >= MIN(files.rlim_cur / 8, MOST_KILL_PIPES) ||
+    if (other_count >= MIN((size_t)sysconf(_SC_OPEN_MAX) / 8, MOST_KILL_PIPES) ||
         kill_pipe_open(&group.kill_pipe) < 0)
         return;
     /* An unrelated group may have reused the number since the snapshot, so check again. */
@@ -430,8 +422,8 @@ void children_kill(enum scope scope)
 bool children_remain(enum scope scope)
 {
     /* This is asked on every turn, so it avoids /proc where it can. */
-    for (size_t i = 0; i < started_count && !abandoned.count; i++)
-        if (started[i].running && is_in_scope(&started[i], scope))
+    FOR_ARRAY (entry, started, started_count)
+        if (!abandoned.count && entry->running && is_in_scope(entry, scope))
             return true;
     if (!has_children())
         return false;
@@ -465,11 +457,10 @@ void children_close_scope(enum scope scope)
 {
     size_t kept = 0;
     numbers_free(&job_sessions);
-    for (size_t i = 0; i < started_count; i++) {
-        struct started entry = started[i];
-        if (entry.child || entry.running || !is_in_scope(&entry, scope)) {
-            started[kept++] = entry;
-            numbers_add(&job_sessions, entry.pid);
+    FOR_ARRAY (entry, started, started_count) {
+        if (entry->child || entry->running || !is_in_scope(entry, scope)) {
+            started[kept++] = *entry;
+            numbers_add(&job_sessions, entry->pid);
         }
     }
     started_count = kept;

@@ -76,9 +76,8 @@ TARGET(endpoint)
     REQUIRE(loop_is_open() || loop_open(&(struct error){0}) == 0);
     struct label name = make_label("fuzz/%s", random_uuid().text);
     struct port port = {.socket = abstract_bind(name.text), .lock = -1};
-    int own;
-    struct server *server = server_open(&rdzv, port, nodes_reduce, &own);
-    REQUIRE(server);
+    int own = server_open(&rdzv, port, nodes_reduce);
+    REQUIRE(own >= 0);
     struct link *nodes[3];
     for (int i = 0; i < 3; i++) {
         nodes[i] = conn_open(i ? abstract_connect(name.text) : own, &kind, NULL);
@@ -102,7 +101,7 @@ TARGET(endpoint)
         conn_close(&nodes[i]->conn);
         serve(1);
     }
-    server_close(server);
+    server_close();
     serve(1);
 }
 
