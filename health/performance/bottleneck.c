@@ -50,67 +50,33 @@ bool usage_measures(const struct usage_rows *usage, int cause)
 struct affected {
     struct numbers ranks;
     double sum, largest; /* of their shares */
-    /* Of the rank with the largest share, and of its node. */
-    bool is_at_epoch_starts;
-    double workers;
-    int cpus, world_size;
-    const char *place;
+    /* The rank with the largest share, and its node. */
+    const struct rank_row *row;
+    const struct usage_rows *node;
 };
-
-static void add_node(struct affected *affected, int cause, const struct usage_rows *node,
-                     double least)
-{
-    FOR_ARRAY (row, node->ranks, node->rank_count) {
-        if (!row->shares || !strv_has(&row->bottlenecks, bottleneck_causes[cause]))
-            continue;
-        double share = fmin(1, cause == CAUSE_STRAGGLER ? row->awaited : row->shares->spent[cause]);
-        if (share <= least)
-            continue;
-        numbers_add(&affected->ranks, row->rank & 0xffffff);
-        affected->sum += share;
-        if (share <= affected->largest)
-            continue;
-        affected->largest = share;
-        affected->is_at_epoch_starts = row->shares->spent[COUNTER_EPOCH_STARTS] > share / 2;
-        affected->workers = fmax(0, row->workers) * node->local_ranks;
-        affected->cpus = node->cpus;
-        affected->world_size = node->world_size;
-        affected->place = row->awaited_at;
-    }
-}
 
 static struct affected find_affected(int cause, const struct usage_rows *nodes, size_t count,
                                      double least)
 {
     struct affected affected = {0};
-    FOR_ARRAY (node, nodes, count)
-        add_node(&affected, cause, node, least);
+    FOR_ARRAY (node, nodes, count) {
+        FOR_ARRAY (row, node->ranks, node->rank_count) {
+            if (!row->shares || !strv_has(&row->bottlenecks, bottleneck_causes[cause]))
+                continue;
+            double share =
+                fmin(1, cause == CAUSE_STRAGGLER ? row->awaited : row->shares->spent[cause]);
+            if (share <= least)
+                continue;
+            numbers_add(&affected.ranks, row->rank & 0xffffff);
+            affected.sum += share;
+            if (share > affected.largest) {
+                affected.largest = share;
+                affected.row = row;
+                affected.node = node;
+            }
+        }
+    }
     return affected;
-}
-
-static char *advise(int cause, const struct affected *affected)
-{
-    int cpus = affected->cpus;
-    const char *cpu_plural = plural((size_t)cpus);
-    if (cause == COUNTER_CPU)
-        return xformat("waiting for a free CPU. Run fewer workers, threads or other programs, or "
-                       "ask for more CPUs; this job may use %d",
-                       cpus);
-    if (cause == COUNTER_GC)
-        return xstrdup("in Python's garbage collector. Call gc.freeze() once the model and the "
-                       "data are loaded, and gc.collect() less often");
-    if (cause == COUNTER_THROTTLE)
-        return xstrdup("on a throttled GPU. Ask the administrator to check the cooling and the "
-                       "power supply; see nvidia-smi -q -d PERFORMANCE");
-    if (affected->is_at_epoch_starts)
-        return xstrdup("waiting for data. Most of that is at the start of each epoch; try "
-                       "persistent_workers=True");
-    if (affected->workers < cpus)
-        return xformat("waiting for data. Try more DataLoader workers; this job may use %d CPU%s",
-                       cpus, cpu_plural);
-    return xformat("waiting for data. It has %.0f DataLoader worker%s for %d CPU%s; try more CPUs, "
-                   "a faster disk or less work for each sample",
-                   affected->workers, affected->workers == 1 ? "" : "s", cpus, cpu_plural);
 }
 
 static double mean_share(const struct affected *affected)
@@ -131,28 +97,54 @@ static struct label name_ranks(const char *noun, const struct numbers *ranks)
 static void add_cause(struct text *text, int cause, const struct affected *affected)
 {
     size_t count = affected->ranks.count;
-    AUTO_FREE char *advice = advise(cause, affected);
     struct label who = name_ranks("Rank", &affected->ranks);
-    if (count > 1 && count == (size_t)affected->world_size)
+    if (count > 1 && count == (size_t)affected->node->world_size)
         who = make_label("All ranks");
     text_item(text, ". ",
-              count == 1 ? "%s spends %.0f %% of its time %s" : "%s spend %.0f %% of their time %s",
-              who.text, 100 * mean_share(affected), advice);
+              count == 1 ? "%s spends %.0f %% of its time " : "%s spend %.0f %% of their time ",
+              who.text, 100 * mean_share(affected));
+
+    int cpus = affected->node->cpus;
+    double workers = fmax(0, affected->row->workers) * affected->node->local_ranks;
+    if (cause == COUNTER_CPU)
+        text_printf(text,
+                    "waiting for a free CPU. Run fewer workers, threads or other programs, or ask "
+                    "for more CPUs; this job may use %d",
+                    cpus);
+    else if (cause == COUNTER_GC)
+        text_printf(text, "in Python's garbage collector. Call gc.freeze() once the model and the "
+                          "data are loaded, and gc.collect() less often");
+    else if (cause == COUNTER_THROTTLE)
+        text_printf(text, "on a throttled GPU. Ask the administrator to check the cooling and the "
+                          "power supply; see nvidia-smi -q -d PERFORMANCE");
+    else if (affected->row->shares->spent[COUNTER_EPOCH_STARTS] > affected->largest / 2)
+        text_printf(text, "waiting for data. Most of that is at the start of each epoch; try "
+                          "persistent_workers=True");
+    else if (workers < cpus)
+        text_printf(text,
+                    "waiting for data. Try more DataLoader workers; this job may use %d CPU%s",
+                    cpus, plural((size_t)cpus));
+    else
+        text_printf(text,
+                    "waiting for data. It has %.0f DataLoader worker%s for %d CPU%s; try more "
+                    "CPUs, a faster disk or less work for each sample",
+                    workers, plural((size_t)workers), cpus, plural((size_t)cpus));
 }
 
 static void add_stragglers(struct text *text, const struct affected *late)
 {
     AUTO_NUMBERS struct numbers others = {0};
-    for (int rank = 0; rank < late->world_size && late->world_size <= MOST_RANKS_SHARED; rank++)
+    int world_size = late->node->world_size;
+    for (int rank = 0; rank < world_size && world_size <= MOST_RANKS_SHARED; rank++)
         if (!numbers_has(&late->ranks, rank))
             numbers_add(&others, rank);
     struct label who = others.count ? name_ranks("Rank", &others) : make_label("The other ranks");
     text_printf(text, "%s wait%s %.0f %% of the time for %s", who.text,
                 others.count == 1 ? "s" : "", 100 * mean_share(late),
                 name_ranks("rank", &late->ranks).text);
-    if (!late->place)
+    if (!late->row->awaited_at)
         return;
-    AUTO_FREE char *place = printable(late->place);
+    AUTO_FREE char *place = printable(late->row->awaited_at);
     text_printf(text, ", %s is mostly at %s",
                 late->ranks.count == 1 ? "which" : "the slowest of which", place);
 }
@@ -165,13 +157,13 @@ static json_t *describe(const struct affected *affected)
             worst = cause;
     const struct affected *late = &affected[CAUSE_STRAGGLER];
     /* A throttled GPU counts only if nothing else does, since it may just wait for its host. */
-    if (!affected[worst].ranks.count)
+    if (!affected[worst].row)
         worst = COUNTER_THROTTLE;
     const struct affected *known = &affected[worst];
     AUTO_TEXT struct text text = {0};
-    if (late->ranks.count)
+    if (late->row)
         add_stragglers(&text, late);
-    if (known->ranks.count)
+    if (known->row)
         add_cause(&text, worst, known);
     if (!text.length)
         return json_null();

@@ -3,9 +3,8 @@
 /* A stall is a pause of this many seconds and of this many usual steps. */
 #define SHORTEST_STALL 10
 #define STEPS_IN_A_STALL 5
-/* The present speed comes from points that are this many seconds apart, over this many seconds. */
-#define POINT_INTERVAL 0.9
-#define SECONDS_FOR_THE_SPEED 30
+#define BETWEEN_MOVES 0.9
+#define SECONDS_FOR_THE_SPEED 30 /* at most, and at least half as many */
 
 void progress_next_attempt(struct progress *progress)
 {
@@ -16,22 +15,7 @@ void progress_next_attempt(struct progress *progress)
         progress->earlier_seconds += last->last_step - last->began;
     }
     progress->last = (struct progress_reading){0};
-    progress->stalled = progress->stepping = 0;
-    progress->point_count = 0;
-}
-
-static double step_before(const struct speed_point *point)
-{
-    return (point->time - point[-1].time) / (double)(point->steps - point[-1].steps);
-}
-
-/* The shorter of the last two, so that a job which has slowed down is not stalled at every step. */
-static double latest_step(const struct progress *progress)
-{
-    if (progress->point_count < 3)
-        return 0;
-    const struct speed_point *last = &progress->points[progress->point_count - 1];
-    return fmin(step_before(last), step_before(last - 1));
+    progress->stalled = progress->stepping = progress->step = 0;
 }
 
 /* The shortest pause that is a stall. It is infinite until the usual length of a step is known. */
@@ -39,8 +23,10 @@ static double stall_limit(const struct progress *progress)
 {
     const struct progress_reading *last = &progress->last;
     double usual = INFINITY;
+    /* The last steps count too, so that a job which has slowed down is not stalled at each. */
     if (last->steps > 1)
-        usual = fmax(progress->stepping / (double)(last->steps - 1), latest_step(progress));
+        usual = fmax(progress->stepping / (double)(last->steps - 1),
+                     fmin(progress->step, progress->step_before));
     else if (last->kind != BY_STEPS && progress->moves > STEPS_IN_A_STALL)
         usual = (progress->moved_at - last->began - progress->stalled) / (double)progress->moves;
     double limit = fmax(SHORTEST_STALL, STEPS_IN_A_STALL * usual);
@@ -69,36 +55,35 @@ static void widen_plot(struct progress *progress, double until)
     progress->plot_ended = fmax(progress->plot_ended, until);
 }
 
-/* Steps are spread over their time. Otherwise those longer than a column would look uneven. */
-static void plot_steps(struct progress *progress, double from, double to, int64_t steps)
+static void note_steps(struct progress *progress, struct speed_point to)
 {
-    if (progress->plot_interval == 0) {
-        progress->plot_began = from;
-        progress->plot_interval = 1;
-    }
-    widen_plot(progress, to);
-    for (size_t i = 0; i < PLOT_COLUMNS && to > from; i++) {
-        double left = progress->plot_began + ((double)i * progress->plot_interval);
-        double overlap = fmin(to, left + progress->plot_interval) - fmax(from, left);
-        progress->plot[i] += (double)steps * fmax(0, overlap) / (to - from);
-    }
-}
-
-static void note_steps(struct progress *progress, const struct progress_reading *reading)
-{
-    const struct progress_reading *last = &progress->last;
-    struct speed_point *points = progress->points;
+    struct progress_reading *last = &progress->last;
     struct speed_point from = {last->last_step, last->steps};
     if (!last->steps)
-        from = points[progress->point_count++] = (struct speed_point){reading->began, 1};
-    plot_steps(progress, from.time, reading->last_step, reading->steps - from.steps);
-    progress->stepping =
-        fmax(progress->stepping, reading->last_step - reading->began - progress->stalled);
-    if (reading->last_step < points[progress->point_count - 1].time + POINT_INTERVAL)
-        return;
-    if (progress->point_count == SPEED_POINTS)
-        memmove(points, points + 1, --progress->point_count * sizeof *points);
-    points[progress->point_count++] = (struct speed_point){reading->last_step, reading->steps};
+        from = progress->older = progress->newer = (struct speed_point){last->began, 1};
+    to.time = fmax(to.time, from.time);
+    last->steps = to.steps;
+    last->last_step = to.time;
+    progress->stepping = fmax(progress->stepping, to.time - last->began - progress->stalled);
+    if (to.time >= progress->newer.time + (SECONDS_FOR_THE_SPEED / 2.0)) {
+        progress->older = progress->newer;
+        progress->newer = to;
+    }
+    double steps = (double)(to.steps - from.steps);
+    progress->step_before = progress->step;
+    progress->step = (to.time - from.time) / fmax(1, steps);
+
+    if (progress->plot_interval == 0) {
+        progress->plot_began = from.time;
+        progress->plot_interval = 1;
+    }
+    widen_plot(progress, to.time);
+    /* Steps are spread over their time. Otherwise those longer than a column would look uneven. */
+    for (size_t i = 0; i < PLOT_COLUMNS && to.time > from.time; i++) {
+        double left = progress->plot_began + ((double)i * progress->plot_interval);
+        double overlap = fmin(to.time, left + progress->plot_interval) - fmax(from.time, left);
+        progress->plot[i] += steps * fmax(0, overlap) / (to.time - from.time);
+    }
 }
 
 void progress_note(struct progress *progress, const struct progress_reading *reading, double now)
@@ -114,18 +99,13 @@ void progress_note(struct progress *progress, const struct progress_reading *rea
         return;
     progress->stalled += progress_stalled_for(progress, now);
     progress->moved_at = now;
-    if (now >= progress->counted_at + POINT_INTERVAL) {
+    if (now >= progress->counted_at + BETWEEN_MOVES) {
         progress->counted_at = now;
         progress->moves++;
     }
     last->events = reading->events;
-    if (reading->steps <= last->steps)
-        return;
-    struct progress_reading new = *reading;
-    new.began = last->began;
-    new.last_step = fmax(reading->last_step, fmax(last->last_step, last->began));
-    note_steps(progress, &new);
-    *last = new;
+    if (reading->steps > last->steps)
+        note_steps(progress, (struct speed_point){reading->last_step, reading->steps});
 }
 
 int64_t progress_steps(const struct progress *progress)
@@ -152,13 +132,11 @@ double progress_speed_now(const struct progress *progress, double now)
     const struct progress_reading *last = &progress->last;
     if (has_stopped_stepping(progress, now))
         return 0;
-    double speed = -1;
-    for (size_t i = progress->point_count; i-- > 0;) {
-        double seconds = last->last_step - progress->points[i].time;
-        if (seconds > 0 && (speed < 0 || seconds <= SECONDS_FOR_THE_SPEED))
-            speed = (double)(last->steps - progress->points[i].steps) / seconds;
-    }
-    return speed;
+    struct speed_point from = progress->older;
+    if (last->last_step > from.time + SECONDS_FOR_THE_SPEED && last->steps > progress->newer.steps)
+        from = progress->newer;
+    double seconds = last->last_step - from.time;
+    return seconds > 0 ? (double)(last->steps - from.steps) / seconds : -1;
 }
 
 size_t progress_plot(const struct progress *progress, double now, double *speeds, double *interval)

@@ -5,7 +5,6 @@
 #include "base/common.h"
 
 #define PLOT_COLUMNS 60
-#define SPEED_POINTS 30
 
 /* What shows that an attempt trains. The highest that it has is used. */
 enum progress_kind { BY_NOTHING = 0, BY_COLLECTIVES = 1, BY_BATCHES = 2, BY_STEPS = 3 };
@@ -32,8 +31,8 @@ struct progress {
     struct speed_point {
         double time;
         int64_t steps;
-    } points[SPEED_POINTS];
-    size_t point_count;
+    } older, newer;           /* the present speed is counted from one of these */
+    double step, step_before; /* the lengths of its last two steps */
 
     /* The attempts before it. */
     int64_t earlier_steps, earlier_intervals;

@@ -34,9 +34,9 @@ void work_read(struct work *work, const json_t *message, pid_t sender)
     if (fabs(shift) <= LARGEST_DELAY)
         shift = 0;
     double *times[] = {&work->first_step, &work->last_step, &work->first_batch};
-    for (size_t i = 0; i < COUNT_OF(times); i++)
-        if (*times[i] > 0)
-            *times[i] = fmin(*times[i] + shift, work->heard_at);
+    FOR_ARRAY (time, times, COUNT_OF(times))
+        if (**time > 0)
+            **time = fmin(**time + shift, work->heard_at);
 }
 
 static void add(struct window *window, const struct sample *sample, bool slides)
@@ -81,17 +81,6 @@ static bool split(const struct sample *items, size_t count, const struct sample 
     return true;
 }
 
-/* A cause must persist. One long pause does not count: it can overlap only two parts that also
- * have progress. */
-static bool lasts(const struct sample *const *ends, int cause)
-{
-    int parts = 0;
-    for (size_t i = 0; i < PARTS; i++)
-        parts += ends[i + 1]->progress > ends[i]->progress &&
-                 share(ends[i], ends[i + 1], cause) >= LEAST_SHARE / 2;
-    return parts >= PARTS - 1;
-}
-
 static struct shares judge(const struct window *window)
 {
     const struct sample *items = window->items;
@@ -108,15 +97,18 @@ static struct shares judge(const struct window *window)
     /* The host only queues kernels, so its waits cost nothing while the GPU is busy. */
     double read = shares.spent[COUNTER_GPU_READ];
     shares.gpu_idle = read > 0 ? 1 - (shares.spent[COUNTER_GPU_BUSY] / read) - 1e-6 : 1;
-    for (int cause = 0; cause < CAUSE_COUNT; cause++)
-        shares.holds_back[cause] = shares.spent[cause] >= LEAST_SHARE && lasts(ends, cause) &&
-                                   (cause == COUNTER_THROTTLE || shares.gpu_idle > LEAST_SHARE);
+    for (int cause = 0; cause < CAUSE_COUNT; cause++) {
+        /* A cause must persist. One long pause does not count: it can overlap only two parts that
+         * also have progress. */
+        int parts = 0;
+        FOR_ARRAY (end, ends, PARTS)
+            parts += end[1]->progress > end[0]->progress &&
+                     share(end[0], end[1], cause) >= LEAST_SHARE / 2;
+        bool costs_time = cause == COUNTER_THROTTLE || shares.gpu_idle > LEAST_SHARE;
+        if (shares.spent[cause] >= LEAST_SHARE && parts >= PARTS - 1 && costs_time)
+            shares.holds_back[cause] = shares.has_bottleneck = true;
+    }
     return shares;
-}
-
-static bool has_bottleneck(const struct shares *shares)
-{
-    return memchr(shares->holds_back, true, sizeof shares->holds_back) != NULL;
 }
 
 struct shares samples_judge(const struct samples *samples, bool is_live)
@@ -127,8 +119,8 @@ struct shares samples_judge(const struct samples *samples, bool is_live)
         return whole;
     struct shares recent = judge(&samples->recent);
     bool prefers_recent = is_live && recent.seconds > 0;
-    if (has_bottleneck(&recent) != has_bottleneck(&whole))
-        prefers_recent = has_bottleneck(&recent);
+    if (recent.has_bottleneck != whole.has_bottleneck)
+        prefers_recent = recent.has_bottleneck;
     return prefers_recent ? recent : whole;
 }
 
@@ -140,8 +132,8 @@ static double growth(const struct window *window, double *seen_for)
         return 0;
     *seen_for = ends[PARTS]->time - ends[0]->time;
     double rate = (ends[PARTS]->memory - ends[0]->memory) / *seen_for;
-    for (size_t i = 0; i < PARTS; i++)
-        if (ends[i + 1]->memory - ends[i]->memory < rate / 3 * (ends[i + 1]->time - ends[i]->time))
+    FOR_ARRAY (end, ends, PARTS)
+        if (end[1]->memory - end[0]->memory < rate / 3 * (end[1]->time - end[0]->time))
             return 0;
     return fmax(0, rate);
 }

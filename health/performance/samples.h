@@ -62,6 +62,7 @@ struct shares {
     double spent[COUNTER_COUNT];  /* as parts of that */
     double gpu_idle;              /* the part in which its GPU had no work; 1 if not known */
     bool holds_back[CAUSE_COUNT]; /* it is a bottleneck */
+    bool has_bottleneck;
 };
 
 /* Does nothing unless the hook's message has "work". */

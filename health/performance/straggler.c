@@ -4,7 +4,6 @@
  * as a checkpoint, and is left out. */
 #define LEAST_STEPS 16
 #define MOST_IN_A_STEP (LOOKS_KEPT / LEAST_STEPS)
-#define LONGEST_PLACE 200
 /* For the sign test, the square of the standard deviations that count as beyond chance. */
 #define SURELY_BEHIND 14
 #define SURELY_ELSEWHERE 11
@@ -24,21 +23,19 @@ void looks_add(struct looks *looks, const json_t *rows)
     json_array_foreach (rows, i, row) {
         const char *text = or_empty(json_string_value(json_array_get(row, 3)));
         struct look look = {count_at(row, 0), count_at(row, 1), count_at(row, 2),
-                            (uint32_t)count_at(row, 3), NULL};
+                            (uint32_t)count_at(row, 3), ""};
         /* The instants go back when a rank learns the endpoint's clock. */
         while (looks->count && looks->items[looks->count - 1].instant >= look.instant)
-            free(looks->items[--looks->count].text);
+            looks->count--;
         /* A pause must not push out the steps before it. */
         if (looks->count > MOST_IN_A_STEP &&
             looks->items[looks->count - MOST_IN_A_STEP - 1].step == look.step)
             continue;
         if (*text)
             look.place = text_checksum(text) | 1;
-        look.text = xstrndup(text, LONGEST_PLACE);
-        if (looks->count == LOOKS_KEPT) {
-            free(looks->items->text);
+        snprintf(look.text, sizeof look.text, "%s", text);
+        if (looks->count == LOOKS_KEPT)
             memmove(looks->items, looks->items + 1, --looks->count * sizeof look);
-        }
         *APPEND(looks->items, looks->count) = look;
     }
 }
@@ -55,8 +52,6 @@ json_t *looks_to_json(const struct looks *looks)
 
 void looks_free(struct looks *looks)
 {
-    FOR_EACH (look, *looks)
-        free(look->text);
     free_at(&looks->items);
     looks->count = 0;
 }

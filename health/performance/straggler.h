@@ -16,7 +16,7 @@ struct looks {
     struct look {
         int64_t instant, launched, step;
         uint32_t place; /* a checksum of `text`, or 0 where the thread is seen to wait */
-        char *text;     /* "train.py:28 in augment"; empty in another node's looks */
+        char text[108]; /* "train.py:28 in augment"; empty in another node's looks */
     } *items;
     size_t count;
 };

@@ -1,12 +1,9 @@
 #include "launcher/job/attempt.h"
 
-#include "base/blocking.h"
 #include "base/file.h"
-#include "base/host.h"
 #include "base/secret.h"
 #include "health/ranks/blame.h"
 #include "launcher/check/bad_nodes.h"
-#include "launcher/console/console.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/watch/node_report.h"
@@ -34,34 +31,10 @@ static void make_plan(struct attempt *attempt, struct job *job)
                      .linger = config->linger,
                      .longest_linger = config->longest_linger,
                      .adopts = config->exec},
+        .watch = {.plan = &attempt->plan, &attempt->ranks, &attempt->store},
+        .stop = {.shutdown = &attempt->shutdown, &attempt->watch, &job->record.cut_off},
     };
     strv_add_all(&attempt->plan.overrides, job->interfaces.items);
-}
-
-static void make_folders(struct attempt *attempt)
-{
-    struct plan *plan = &attempt->plan;
-    const struct config *config = plan->config;
-    int number = plan->membership.round - 1;
-    if (plan->run_folder) {
-        plan->log_dir = attempt->log_dir = xformat("%s/attempt_%d", plan->run_folder, number);
-        if (logs_make_rank_folders(plan->log_dir, plan->membership.local_ranks))
-            plan->error_dir = plan->log_dir;
-    }
-    struct tmpdir_paths paths = {0};
-    attempt->tmpdir =
-        tmpdir_open(&(struct tmpdir_spec){.env = config->env,
-                                          .job_id = plan->job_id,
-                                          .attempt = number,
-                                          .ranks = (size_t)plan->membership.local_ranks,
-                                          .wants_hook = config->hook,
-                                          .wants_errors = !plan->error_dir &&
-                                                          !logs_are_discarded(&config->output),
-                                          .interval = heartbeat_interval(&config->limits)},
-                    &paths);
-    plan->tmpdir = paths.path;
-    plan->hook_folder = paths.hook_folder;
-    plan->error_dir = text_or(plan->error_dir, paths.error_folder);
 }
 
 static char *show_command(const struct strv *argv)
@@ -70,34 +43,41 @@ static char *show_command(const struct strv *argv)
     return strv_command(&words);
 }
 
-static void announce(const struct attempt *attempt)
-{
-    const struct membership *own = &attempt->plan.membership;
-    AUTO_RANK_SPEC struct rank_spec first = plan_rank(&attempt->plan, 0);
-    AUTO_FREE char *command = show_command(&first.argv);
-    AUTO_TEXT struct text start = {0};
-    text_printf(&start, "starting %d rank%s", own->local_ranks, plural((size_t)own->local_ranks));
-    if (cluster_has_others(attempt->job->cluster))
-        text_printf(&start, " of %d, as node %d of %d,", own->world_size, own->node_rank,
-                    own->nodes);
-    text_printf(&start, " at %s:%d", own->master_addr, own->master_port);
-    const char *cut = strlen(command) > 300 ? "..." : "";
-    say("%s: %.300s%s", attempt->plan.config->exec ? "running" : start.data, command, cut);
-    writer_flush(0.02); /* so that our lines come before the ranks' */
-}
-
 static int prepare(struct attempt *attempt, struct job *job, struct error *err)
 {
+    const struct config *config = job->config;
+    struct plan *plan = &attempt->plan;
+    struct rank_watch *watch = &attempt->watch;
     make_plan(attempt, job);
     /* A daemon left by a helper's Python would be mistaken for a process of the ranks. */
     supervisor_kill_children(SCOPE_ATTEMPT, 5);
-    make_folders(attempt);
-    watch_open(&attempt->watch, &attempt->plan, &attempt->ranks, attempt->tmpdir);
-    struct strv *settings = &attempt->watch.settings;
-    *settings = strv_copy(job->env.items);
-    env_merge(settings, &job->fixes);
-    nccl_settings_export(&job->checked.settings, settings);
-    env_merge(settings, &job->interfaces);
+
+    int number = plan->membership.round - 1;
+    int ranks = plan->membership.local_ranks;
+    if (job->run_folder) {
+        plan->log_dir = attempt->log_dir = xformat("%s/attempt_%d", job->run_folder, number);
+        if (logs_make_rank_folders(plan->log_dir, ranks))
+            plan->error_dir = plan->log_dir;
+    }
+    struct tmpdir_spec spec = {.env = config->env,
+                               .job_id = plan->job_id,
+                               .attempt = number,
+                               .ranks = (size_t)ranks,
+                               .wants_hook = config->hook,
+                               .wants_errors =
+                                   !plan->error_dir && !logs_are_discarded(&config->output),
+                               .interval = heartbeat_interval(&config->limits)};
+    struct tmpdir_paths paths = {0};
+    watch->tmpdir = tmpdir_open(&spec, &paths);
+    plan->tmpdir = paths.path;
+    plan->hook_folder = paths.hook_folder;
+    plan->error_dir = text_or(plan->error_dir, paths.error_folder);
+
+    watch_open(watch);
+    watch->settings = strv_copy(job->env.items);
+    env_merge(&watch->settings, &job->fixes);
+    nccl_settings_export(&job->checked.settings, &watch->settings);
+    env_merge(&watch->settings, &job->interfaces);
     return supervisor_check_stop(err);
 }
 
@@ -107,43 +87,33 @@ static int start_processes(struct attempt *attempt, struct error *err)
     if (job->config->program != PROGRAM_NATIVE && attempt->plan.membership.node_rank == 0 &&
         store_start(&attempt->store, &attempt->plan, job->env.items, &job->port, err) < 0)
         return -1;
-    if (job->config->exec)
-        gpu_holders_follow(&attempt->holders);
-    file_timer_open(&attempt->timer, job->config->env, attempt->plan.tmpdir);
-    attempt->plan.timer_file = attempt->timer.path;
+    attempt->timer = file_timer_open(&attempt->plan);
     attempt->capture = capture_new(&attempt->plan);
     return ranks_start(&attempt->ranks, &attempt->plan, attempt->capture, err);
-}
-
-/* On a GPU in exclusive mode, an import that took it would make the probe fail. */
-static bool may_hold(const struct job *job)
-{
-    FOR_EACH (gpu, job->allocation.used)
-        if (gpu_is_exclusive(*gpu))
-            return false;
-    const struct config *config = job->config;
-    /* Ranks that start again would find such a script empty. */
-    if (is_one_of(config->command.items[0], "- /dev/stdin /dev/fd/* /proc/self/fd/*"))
-        return false;
-    return config->hook && config->program != PROGRAM_NATIVE && job->holding != HOLDING_FAILS;
 }
 
 int attempt_start_held(struct attempt *attempt, struct job *job, void (*dismiss)(void *attempt),
                        struct error *err)
 {
-    if (!may_hold(job))
+    const struct config *config = job->config;
+    /* Ranks that start again would find a script in a pipe empty. */
+    bool may_hold = job->script_checksum || config->program == PROGRAM_MODULE;
+    /* On a GPU in exclusive mode, an import that took it would make the probe fail. */
+    FOR_EACH (gpu, job->allocation.used)
+        may_hold &= !gpu_is_exclusive(*gpu);
+    if (!may_hold || !config->hook || job->holding == HOLDING_FAILS)
         return 0;
     if (prepare(attempt, job, err) < 0)
         return -1;
     job->hold = (struct hold){.ranks = &attempt->ranks, dismiss, attempt};
-    hold_open(&job->hold, &attempt->plan);
-    if (attempt->plan.hold_address && job->holding == HOLDING_UNTRIED) {
+    bool is_open = hold_open(&job->hold, &attempt->plan);
+    if (is_open && job->holding == HOLDING_UNTRIED) {
         job->holding = hold_works(&job->hold, &attempt->plan) ? HOLDING_WORKS : HOLDING_FAILS;
         hook_drain(&attempt->watch.hook); /* so that the trial is not taken for a rank */
     }
     if (supervisor_check_stop(err) < 0)
         return -1;
-    if (attempt->plan.hold_address && job->holding == HOLDING_WORKS)
+    if (is_open && job->holding == HOLDING_WORKS)
         return start_processes(attempt, err);
     say_verbose("the check comes first, since %s does not load the hook", job->program);
     attempt_close(attempt);
@@ -152,19 +122,36 @@ int attempt_start_held(struct attempt *attempt, struct job *job, void (*dismiss)
 
 int attempt_start(struct attempt *attempt, struct job *job, struct error *err)
 {
-    bool is_held = attempt->job;
+    bool is_held = hold_has_ranks(&job->hold);
     if ((is_held ? supervisor_check_stop(err) : prepare(attempt, job, err)) < 0)
         return -1;
-    announce(attempt);
-    watch_begin(&attempt->watch);
+
+    struct plan *plan = &attempt->plan;
+    const struct membership *own = &plan->membership;
+    AUTO_RANK_SPEC struct rank_spec first = plan_rank(plan, 0);
+    AUTO_FREE char *command = show_command(&first.argv);
+    AUTO_TEXT struct text start = {0};
+    text_printf(&start, "starting %d rank%s", own->local_ranks, plural((size_t)own->local_ranks));
+    if (cluster_has_others(job->cluster))
+        text_printf(&start, " of %d, as node %d of %d,", own->world_size, own->node_rank,
+                    own->nodes);
+    text_printf(&start, " at %s:%d", own->master_addr, own->master_port);
+    const char *cut = strlen(command) > 300 ? "..." : "";
+    say("%s: %.300s%s", job->config->exec ? "running" : start.data, command, cut);
+    writer_flush(0.02); /* so that our lines come before the ranks' */
+
+    struct rank_watch *watch = &attempt->watch;
+    watch_begin(watch);
     if (is_held)
-        hold_answer(&job->hold, true);
+        hold_answer(&job->hold, HOLD_RELEASED);
     else if (start_processes(attempt, err) < 0)
         return -1;
     bool has_passed = job->checked.summary || job->cluster_report;
-    attempt->plan.gpus_checked = has_passed && job->allocation.used.count > 1;
-    gpu_monitor_start(&attempt->monitor, &job->allocation, &job->inventory, job->env.items);
-    measured_begin_attempt(job, &attempt->plan);
+    plan->gpus_checked = has_passed && job->allocation.used.count > 1;
+    watch->monitor = (struct gpu_monitor){.plan = plan, watch->ranks, job->env.items};
+    gpu_monitor_start(&watch->monitor, &job->inventory);
+    measured_begin_attempt(job, plan);
+    watch->hook.performance = &job->performance;
     job->attempts++;
     return 0;
 }
@@ -173,7 +160,7 @@ int attempt_start(struct attempt *attempt, struct job *job, struct error *err)
 static const char *why_no_restart(const struct attempt *attempt)
 {
     const struct cause *reason = &attempt->watch.abort_reason;
-    FOR_RANKS (rank, ranks_ours(&attempt->ranks)) {
+    FOR_EACH (rank, attempt->ranks) {
         if (rank->process.exec_errno)
             return "the program cannot be run";
         bool is_at_fault = reason->kind && reason->rank == rank->number;
@@ -185,43 +172,26 @@ static const char *why_no_restart(const struct attempt *attempt)
     return NULL;
 }
 
-static bool has_progressed(const struct attempt *attempt)
-{
-    const struct performance *performance = &attempt->job->performance;
-    const struct progress *progress = &performance->progress;
-    if (progress->last.kind == BY_STEPS || performance->has_optimizer)
-        return progress->last.steps > 0;
-    FOR_RANKS (rank, ranks_ours(&attempt->ranks))
-        if (rank->touched)
-            return true;
-    return progress->moves > MOVES_OF_A_START ||
-           (!progress->last.kind && attempt->job->attempt_seconds > SECONDS_OF_A_START);
-}
-
 static json_t *make_node_report(const struct attempt *attempt, struct rank_list ranks)
 {
     const struct job *job = attempt->job;
-    const struct strv *xids = &attempt->monitor.xids;
-    AUTO_TEXT struct text lines = {0};
-    FOR_EACH (xid, *xids) {
-        text_printf(&lines, "\n");
-        if (cluster_has_others(job->cluster))
-            text_printf(&lines, "%s: ", host_name());
-        text_printf(&lines, "%s", *xid);
-    }
-    AUTO_FREE char *link_errors = gpu_monitor_link_errors(&attempt->monitor);
+    const struct rank_watch *watch = &attempt->watch;
+    const struct progress *progress = &job->performance.progress;
+    bool has_progressed = progress->moves > MOVES_OF_A_START ||
+                          (!progress->last.kind && job->attempt_seconds > SECONDS_OF_A_START);
+    FOR_EACH (rank, attempt->ranks)
+        has_progressed |= rank->touched;
+    if (progress->last.kind == BY_STEPS || job->performance.has_optimizer)
+        has_progressed = progress->last.steps > 0;
     /* An elastic job can continue without this node, but not after its time limit. */
-    bool final = attempt->watch.abort_reason.kind == CAUSE_TIME_LIMIT ||
+    bool final = watch->abort_reason.kind == CAUSE_TIME_LIMIT ||
                  (job->no_restart && !rdzv_is_elastic(&job->config->meeting.rdzv));
-    return node_report_make(
-        &attempt->watch, ranks,
-        (struct node_report){
-            .xids = lines.data,
-            .link_errors = link_errors,
-            .final = final,
-            .last_error_place = job->config->restart_on_fault ? job->last_error_place : 0,
-            .may_differ = attempt->monitor.has_gpu_fault || has_progressed(attempt)},
-        cluster_clock_shift(job->cluster));
+    struct node_report report = {.xids = watch->monitor.xids.data,
+                                 .final = final,
+                                 .last_error_place =
+                                     job->config->restart_on_fault ? job->last_error_place : 0,
+                                 .may_differ = watch->monitor.has_gpu_fault || has_progressed};
+    return node_report_make(watch, ranks, report, cluster_clock_shift(job->cluster));
 }
 
 /* Judges one node's report without the others'. */
@@ -237,7 +207,7 @@ static void combine_reports(const struct attempt *attempt)
 {
     struct job *job = attempt->job;
     const struct rank_watch *watch = &attempt->watch;
-    json_auto_t *report = make_node_report(attempt, ranks_ours(&attempt->ranks));
+    json_auto_t *report = make_node_report(attempt, ranks_ours(watch->ranks));
     json_auto_t *shared = cluster_end_round(job->cluster, json_incref(report));
     bool complete = shared && cluster_state(job->cluster).has_result;
     int signal = supervisor_stop_requests()->first;
@@ -256,17 +226,17 @@ static void combine_reports(const struct attempt *attempt)
         return;
     /* A node was lost before all had reported, which must not hide what happened here. */
     job_take_result(job, shared);
+    struct cause *cause = &job->cause;
     const char *here = field_text(own, "message");
     bool is_own_failure =
-        watch->abort_reason.kind || !first_failure_weigh(ranks_ours(&attempt->ranks)).is_secondary;
-    AUTO_TEXT struct text message = {0};
-    text_printf(&message, "%s", or_empty(job->cause.message));
-    if (*here && is_own_failure)
-        text_printf(&message, "\nof this node's ranks: %s", here);
-    else if (job->cause.kind == CAUSE_NODE && !job->cause.node_stopped)
-        text_printf(&message, "%s", field_text(report, "link_errors"));
-    if (job->cause.kind)
-        set_text(&job->cause.message, message.data);
+        watch->abort_reason.kind || !first_failure_weigh(ranks_ours(watch->ranks)).is_secondary;
+    AUTO_FREE char *longer = NULL;
+    if (cause->kind && *here && is_own_failure)
+        longer = xformat("%s\nof this node's ranks: %s", cause->message, here);
+    else if (cause->kind == CAUSE_NODE && !cause->node_stopped)
+        longer = xformat("%s%s", cause->message, field_text(report, "link_errors"));
+    if (longer)
+        set_text(&cause->message, longer);
 }
 
 /* Where another launcher started the ranks, the cause is among them. The exit code stays. */
@@ -277,12 +247,12 @@ static void look_at_children(const struct attempt *attempt)
     bool is_of_a_rank = cause->kind >= CAUSE_EXIT && cause->kind <= CAUSE_HANG;
     if (!is_of_a_rank || cluster_has_others(attempt->job->cluster))
         return;
-    bool is_of_a_child = watch->abort_reason.kind ? watch->aborted_children
-                                                  : ranks_children_explain(&attempt->ranks);
+    bool is_of_a_child =
+        watch->abort_reason.kind ? watch->aborted_children : ranks_children_explain(watch->ranks);
     int spawned = (int)field_int(cause->exception, "spawned");
     if (is_of_a_child) {
         int exit_code = cause->exit_code;
-        json_auto_t *report = make_node_report(attempt, ranks_children(&attempt->ranks));
+        json_auto_t *report = make_node_report(attempt, ranks_children(watch->ranks));
         json_auto_t *result = judge_alone(report);
         if (*field_text(result, "kind")) {
             cause_from_json(cause, result);
@@ -311,10 +281,8 @@ static void *error_file_replace(const char *path, const void *text)
     struct stat info;
     if (has_text(text))
         return file_replace(path, text) == 0 ? xstrdup("") : NULL;
-    bool is_file = stat(path, &info) == 0 && S_ISREG(info.st_mode);
-    bool is_link = lstat(path, &info) < 0 || S_ISLNK(info.st_mode);
-    if (is_file && (is_link || unlink(path) < 0))
-        file_write(path, O_TRUNC, "");
+    if (lstat(path, &info) == 0 && (!S_ISREG(info.st_mode) || unlink(path) < 0))
+        file_write(path, O_TRUNC | O_NONBLOCK, ""); /* a link or a mount point stays */
     return NULL;
 }
 
@@ -322,7 +290,7 @@ static void *error_file_replace(const char *path, const void *text)
 static void error_file_read(struct attempt *attempt)
 {
     errno = 0;
-    FOR_RANKS (rank, ranks_ours(&attempt->ranks)) {
+    FOR_EACH (rank, attempt->ranks) {
         if (errno == ETIMEDOUT || rank->hook.exception || !rank_has_died(rank))
             continue;
         json_auto_t *record = error_file_load(&attempt->plan, rank->local);
@@ -372,39 +340,37 @@ static void error_file_write_cause(const struct cause *cause, const struct plan 
         say_warning("cannot write TORCHELASTIC_ERROR_FILE '%s': %s", path, strerror(errno));
 }
 
-static void note_bad_gpus(struct job *job, const struct gpu_monitor *monitor)
-{
-    for (size_t i = 0; i < job->allocation.used.count; i++) {
-        const struct gpu *gpu = job->allocation.used.items[i];
-        if (!monitor->findings[i])
-            continue;
-        bad_nodes_add(job->bad_nodes, monitor->findings[i], &(struct gpu_set){&gpu, 1},
-                      job->config->env);
-        if (!strv_has(&job->bad_gpus, gpu->uuid))
-            strv_add(&job->bad_gpus, gpu->uuid);
-    }
-}
-
 void attempt_find_cause(struct attempt *attempt)
 {
     struct job *job = attempt->job;
-    watch_freeze(&attempt->watch);
-    watch_any_failed(&attempt->watch);
-    performance_step(&job->performance, &attempt->watch, &attempt->monitor);
+    struct rank_watch *watch = &attempt->watch;
+    watch_freeze(watch);
+    watch_any_failed(watch);
+    performance_step(&job->performance, &watch->monitor);
     measured_share(job, true);
     capture_finish(attempt->capture);
     if (attempt->failed) {
         store_explain_failure(&attempt->store);
-        FOR_RANKS (rank, ranks_ours(&attempt->ranks))
+        FOR_EACH (rank, attempt->ranks)
             set_text(&rank->output, capture_tail(attempt->capture, rank->local));
     }
     error_file_read(attempt);
-    gpu_monitor_step(&attempt->monitor, &attempt->watch);
-    note_bad_gpus(job, &attempt->monitor);
-    misuse_review_ranks(&job->misuse, &attempt->watch, attempt->shutdown.ending == ENDING_SUCCESS);
+
+    gpu_monitor_step(&watch->monitor);
+    for (size_t i = 0; i < watch->monitor.count; i++) {
+        const struct gpu *gpu = job->allocation.used.items[i];
+        const char *finding = watch->monitor.items[i].finding;
+        if (!finding)
+            continue;
+        bad_nodes_add(job->bad_nodes, finding, &(struct gpu_set){&gpu, 1}, job->config->env);
+        if (!strv_has(&job->bad_gpus, gpu->uuid))
+            strv_add(&job->bad_gpus, gpu->uuid);
+    }
+
+    misuse_review_ranks(&job->misuse, watch, attempt->shutdown.ending == ENDING_SUCCESS);
     job->no_restart = why_no_restart(attempt);
     json_decref(job->ranks_report);
-    job->ranks_report = ranks_as_json(&attempt->ranks);
+    job->ranks_report = ranks_as_json(watch->ranks);
     combine_reports(attempt);
     look_at_children(attempt);
     int code = attempt->holders.exit_code;
@@ -417,20 +383,19 @@ void attempt_find_cause(struct attempt *attempt)
 
 void attempt_close(struct attempt *attempt)
 {
-    gpu_monitor_close(&attempt->monitor);
-    file_timer_close(&attempt->timer);
+    file_timer_close(attempt->timer);
     capture_free(attempt->capture, &attempt->job->unfinished_output);
     hold_close(&attempt->job->hold);
     watch_close(&attempt->watch);
     ranks_free(&attempt->ranks);
     store_close(&attempt->store);
     port_hold(&attempt->job->port);
-    tmpdir_close(attempt->tmpdir);
+    tmpdir_close(attempt->watch.tmpdir);
     free(attempt->log_dir);
     strv_free(&attempt->plan.overrides);
     stop_signals_free(&attempt->stop);
     children_close_scope(SCOPE_ATTEMPT);
-    gpu_holders_free(&attempt->holders);
+    free(attempt->holders.failure);
     other_groups_refresh();
     attempt->job = NULL;
 }
@@ -443,10 +408,9 @@ void attempt_print_plan(struct job *job)
     for (int i = 0; i < job->allocation.ranks; i++) {
         AUTO_RANK_SPEC struct rank_spec spec = plan_rank(&attempt.plan, i);
         AUTO_TEXT struct text line = {0};
-        for (size_t j = 0; j < spec.variables.count; j++) {
-            const char *entry = spec.variables.items[j];
-            const char *value = strchr(entry, '=') + 1;
-            text_item(&line, " ", "%.*s", (int)(value - entry), entry);
+        FOR_EACH (entry, spec.variables) {
+            const char *value = strchr(*entry, '=') + 1;
+            text_item(&line, " ", "%.*s", (int)(value - *entry), *entry);
             text_add_quoted(&line, value);
         }
         AUTO_FREE char *command = show_command(&spec.argv);

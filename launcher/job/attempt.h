@@ -1,11 +1,8 @@
 /* One run of the ranks: start them, watch until nothing of them is left, and find out why. */
 #pragma once
 
-#include "launcher/job/shutdown.h"
 #include "launcher/job/state.h"
 #include "launcher/job/stop_signals.h"
-#include "launcher/ranks/torch_store.h"
-#include "launcher/watch/activity.h"
 #include "launcher/watch/file_timer.h"
 #include "launcher/watch/gpu_holders.h"
 
@@ -13,18 +10,15 @@ struct attempt {
     struct job *job; /* NULL before its start, and once it is closed */
     struct plan plan;
     char *log_dir;
-    struct tmpdir *tmpdir;
     struct store store;
     struct ranks ranks;
     struct capture *capture;
-    struct file_timer timer;
+    struct file_timer *timer;
     struct rank_watch watch;
-    struct gpu_monitor monitor;
     struct gpu_holders holders;
     struct activity activity;
     struct shutdown shutdown;
     struct stop_signals stop;
-    bool said_saving;
     double finished_at; /* when this node's ranks finished, while other nodes' still run */
     bool failed;
     bool failed_before_signal;

@@ -1,30 +1,16 @@
 /* The loop of a running attempt: watch the ranks, tell launcher/job/shutdown.h what is alive, and
  * do the actions that it returns. */
 #include "health/ranks/blame.h"
-#include "launcher/console/console.h"
 #include "launcher/job/attempt.h"
 #include "launcher/job/control_server.h"
 #include "launcher/job/notify.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
-#include "launcher/ranks/plan.h"
 #include "launcher/watch/hang_check.h"
 
 #define SECONDS_BEFORE_SAYING_FINISHED 2
 #define SECONDS_AFTER_SIGINT 10
 #define MOST_RANKS_SHOWN 8
-
-static void check_time_limit(struct attempt *attempt)
-{
-    struct job *job = attempt->job;
-    if (job->began < 0)
-        job->began = loop_now();
-    bool runs = ranks_running(&attempt->ranks) || job->config->exec;
-    if (loop_now() >= job_deadline(job) && runs && !watch_any_failed(&attempt->watch)) {
-        AUTO_FREE char *text = job_describe_time_limit(job);
-        watch_abort(&attempt->watch, CAUSE_TIME_LIMIT, -1, "%s", text);
-    }
-}
 
 /* Reports a failure here to the other nodes. Returns whether our ranks must stop. */
 static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
@@ -46,17 +32,14 @@ static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
 /* Ends the attempt if a rank waits for a store that will never answer. */
 static void check_store(struct attempt *attempt)
 {
-    struct rank_watch *watch = &attempt->watch;
     struct store *store = &attempt->store;
     store_watch(store);
-    watch->store_death = store->death;
-    rank_keep(&watch->store_absent, store->absent);
     if (!store->gone || !(store->death || port_has_pending_connection(&attempt->job->port)))
         return;
     /* Only a rank that is joining counts: a waiting connection could be a port scanner's. */
-    FOR_RANKS (rank, ranks_ours(&attempt->ranks))
+    FOR_EACH (rank, attempt->ranks)
         if (rank->hook.phase == RANK_JOINING && loop_now() > rank->moved_at + SECONDS_FOR_STACKS)
-            watch_abort(watch, store->death ? CAUSE_STORE : CAUSE_CHECK, -1,
+            watch_abort(&attempt->watch, store->death ? CAUSE_STORE : CAUSE_CHECK, -1,
                         "rank %d waits for PyTorch's store, which has ended; see the warning above",
                         rank->number);
 }
@@ -76,7 +59,7 @@ static void release_unused_gpus(struct attempt *attempt)
         const struct rank *rank = &attempt->ranks.items[gpu];
         bool used = !allocation->pooled && (rank->uses_gpu || rank->hook.uses_cuda);
         FOR_EACH (process, *all)
-            used |= gpu_monitor_find(&attempt->monitor, process->proc.pid) == (int)gpu;
+            used |= gpu_monitor_find(&attempt->watch.monitor, process->proc.pid) == (int)gpu;
         if (!used)
             reservation_release_gpu(&job->reserved, allocation->used.items[gpu]->uuid);
     }
@@ -87,13 +70,19 @@ static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
     struct job *job = attempt->job;
     struct rank_watch *watch = &attempt->watch;
     misuse_review_ranks(&job->misuse, watch, false);
-    job_status_running(job, &attempt->ranks);
+    job_status_running(job, watch->ranks);
     job_status_note_stall(job, &watch->heartbeat);
     control_step(job->control, watch);
-    check_time_limit(attempt);
+    if (job->began < 0)
+        job->began = loop_now();
+    bool runs = ranks_running(watch->ranks) || job->config->exec;
+    if (loop_now() >= job_deadline(job) && runs && !watch_any_failed(watch)) {
+        AUTO_FREE char *text = job_describe_time_limit(job);
+        watch_abort(watch, CAUSE_TIME_LIMIT, -1, "%s", text);
+    }
     notify_step(job);
     release_unused_gpus(attempt);
-    file_timer_step(&attempt->timer, watch);
+    file_timer_step(attempt->timer, watch);
     attempt->failed = watch_step(watch);
     attempt->failed_before_signal |= watch->death_seen && !supervisor_stop_requests()->first;
     if (!watch->death_seen && !watch->abort_reason.kind && watch->collecting_since == 0) {
@@ -102,13 +91,12 @@ static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
             notify_stall(job, warning);
     }
     /* With no rank left, no more errors can come, and the attempt would count as a success. */
-    if (!ranks_running(&attempt->ranks))
+    if (!ranks_running(watch->ranks))
         attempt->failed |= watch->death_seen || watch->abort_reason.kind;
     if (!supervisor_stop_requests()->first)
         attempt->failed |= sync_failure(job->cluster, watch);
     check_store(attempt);
-    gpu_monitor_step(&attempt->monitor, watch);
-    gpu_monitor_restart_if_killed(&attempt->monitor);
+    gpu_monitor_restart_if_killed(&watch->monitor);
 }
 
 static void observe_cluster(struct attempt *attempt, struct observation *seen)
@@ -145,18 +133,16 @@ static struct observation observe(struct attempt *attempt)
         .now = loop_now(),
         .ranks = ranks_running(&attempt->ranks),
         .failed = attempt->failed,
-        .saving = attempt->stop.awaited || attempt->stop.is_sparing,
+        .saving = attempt->stop.awaited || attempt->stop.spared.count,
         .signal = stop->latest,
         .ctrl_cs = stop->ctrl_cs,
         .anything = children_remain(SCOPE_ATTEMPT),
     };
-    if (!seen.ranks) {
+    if (!seen.ranks)
         seen.orphans = children_orphans();
-        gpu_monitor_step(&attempt->monitor, &attempt->watch);
-    }
     enum phase phase = attempt->shutdown.phase;
     if (attempt->shutdown.adopts && (phase == PHASE_RUNNING || phase == PHASE_LINGERING)) {
-        gpu_holders_step(&attempt->holders, &attempt->monitor, seen.ranks > 0);
+        gpu_holders_step(&attempt->holders, &attempt->watch.monitor, seen.ranks > 0);
         seen.training = attempt->holders.any;
     }
     struct activity *activity = &attempt->activity;
@@ -169,48 +155,35 @@ static struct observation observe(struct attempt *attempt)
     return seen;
 }
 
-static void describe_remaining(struct text *text, const struct ranks *ranks)
-{
-    int count = 0;
-    FOR_RANKS (rank, ranks_ours(ranks))
-        if (rank->process.running && count++ < MOST_RANKS_SHOWN)
-            text_item(text, ", ", "%s", rank->name);
-    if (count > MOST_RANKS_SHOWN)
-        text_printf(text, " and %d more ranks", count - MOST_RANKS_SHOWN);
-    children_describe_orphans(text);
-}
-
-static void say_writing(const struct shutdown *shutdown, pid_t writer)
-{
-    AUTO_TEXT struct text who = {0};
-    if (writer)
-        proc_describe(&who, writer, false);
-    else
-        text_printf(&who, "the job");
-    bool lingering = shutdown->phase == PHASE_LINGERING;
-    say_always("%s is still writing; waiting up to %s for it to finish (%s sets the limit)",
-               who.data, show_duration(shutdown->latest - loop_now()).text,
-               lingering ? "--linger" : "--shutdown-timeout");
-}
-
 /* Tells the user what the end of the attempt waits for, and what is being killed. */
 static void say_what_happens(const struct attempt *attempt, unsigned actions)
 {
     const struct shutdown *shutdown = &attempt->shutdown;
     const struct activity *activity = &attempt->activity;
-    if (actions & ACTION_SAY_WRITING)
-        say_writing(shutdown, activity->writer);
-    if (!(actions & (ACTION_SAY_LINGERING | ACTION_SAY_LINGER_OVER | ACTION_SAY_WAITING |
-                     ACTION_SAY_KILLING)))
-        return;
+    struct label left = show_duration(
+        (shutdown->said_writing ? shutdown->latest : shutdown->deadline) - loop_now());
     AUTO_TEXT struct text who = {0};
-    describe_remaining(&who, &attempt->ranks);
-    double until = shutdown->said_writing ? shutdown->latest : shutdown->deadline;
-    struct label left = show_duration(until - loop_now());
+    if (actions & ACTION_SAY_WRITING) {
+        if (activity->writer)
+            proc_describe(&who, activity->writer, false);
+        say_always("%s is still writing; waiting up to %s for it to finish (%s sets the limit)",
+                   text_or(who.data, "the job"), left.text,
+                   shutdown->phase == PHASE_LINGERING ? "--linger" : "--shutdown-timeout");
+        text_free(&who);
+    }
+
+    int count = 0;
+    FOR_EACH (rank, attempt->ranks)
+        if (rank->process.running && count++ < MOST_RANKS_SHOWN)
+            text_item(&who, ", ", "%s", rank->name);
+    if (count > MOST_RANKS_SHOWN)
+        text_printf(&who, " and %d more ranks", count - MOST_RANKS_SHOWN);
+    children_describe_orphans(&who);
     if (!who.length && cluster_has_others(attempt->job->cluster) && actions & ACTION_SAY_WAITING)
         text_printf(&who, "the other nodes' ranks, which use this node's store,");
     if (!who.length)
         return;
+
     if (actions & ACTION_SAY_LINGERING && shutdown->adopted)
         say("the command is done, but has left %s; the job continues while any of these holds a "
             "GPU, and for %s more (--linger)",
@@ -236,128 +209,78 @@ static void say_what_happens(const struct attempt *attempt, unsigned actions)
     }
 }
 
-static void note_cut_off(struct cut_off *cut_off, bool killing)
+/* Does what launcher/job/shutdown.h decides, and waits. Returns whether the attempt goes on. */
+static bool act(struct attempt *attempt, struct observation seen)
 {
-    const struct job_snapshot *job = children_snapshot();
-    FOR_EACH (process, *job) {
-        const struct proc *proc = &process->proc;
-        if (!process->of_attempt)
-            continue;
-        cut_off_add(cut_off, proc);
-        if (killing && children_filter_has_output(proc))
-            output_note_loss("%s (pid %d) had not passed all of it on", proc->name, proc->pid);
+    struct job *job = attempt->job;
+    unsigned actions = shutdown_step(&attempt->shutdown, &seen);
+    if (actions >= ACTION_SAY_LINGERING)
+        say_what_happens(attempt, actions);
+    if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING)) {
+        const struct job_snapshot *left = children_snapshot();
+        FOR_EACH (process, *left) {
+            const struct proc *proc = &process->proc;
+            if (!process->of_attempt)
+                continue;
+            cut_off_add(&job->record.cut_off, proc);
+            if (actions & ACTION_SAY_KILLING && children_filter_has_output(proc))
+                output_note_loss("%s (pid %d) had not passed all of it on", proc->name, proc->pid);
+        }
     }
-}
-
-static void note_cut_save(struct attempt *attempt, const struct save *save)
-{
-    AUTO_TEXT struct text who = {0};
-    proc_describe(&who, save->owner.pid, false);
-    say_warning("stopping %s while it still writes %s", who.data, save_name(save));
-    cut_off_add(&attempt->job->record.cut_off, &save->owner);
-}
-
-static void begin_stop(struct attempt *attempt)
-{
-    children_on_orphan_end(NULL, NULL); /* from now on, we cause any failure */
-    loop_pause_clock(false);            /* else, after Ctrl-Z, the timeout never ends */
-    if (attempt->job->timeline.ranks_run)
-        attempt->job->timeline.stopped_at = clock_now();
-    watch_freeze(&attempt->watch);
-    FOR_RANKS (rank, ranks_ours(&attempt->ranks)) {
-        struct proc proc;
-        /* Python was still waiting for its threads. */
-        if (rank->overdue && !rank->hook.propagating && proc_read(rank_pid(rank), &proc))
-            cut_off_add(&attempt->job->record.cut_off, &proc);
+    if (actions & ACTION_BEGIN_STOP) {
+        children_on_orphan_end(NULL, NULL); /* from now on, we cause any failure */
+        loop_pause_clock(false);            /* else, after Ctrl-Z, the timeout never ends */
+        if (job->timeline.ranks_run)
+            job->timeline.stopped_at = clock_now();
+        watch_freeze(&attempt->watch);
+        FOR_EACH (rank, attempt->ranks) {
+            struct proc proc;
+            /* Python was still waiting for its threads. */
+            if (rank->overdue && !rank->hook.propagating && proc_read(rank_pid(rank), &proc))
+                cut_off_add(&job->record.cut_off, &proc);
+        }
     }
-}
-
-static void send_signals(struct attempt *attempt)
-{
-    const struct shutdown *shutdown = &attempt->shutdown;
-    struct stop_signals *stop = &attempt->stop;
-    if (stop->awaited && !shutdown->waits_for_saves)
-        note_cut_save(attempt, stop->awaited);
-    struct stop_order order = {
-        .signal = shutdown->signal,
-        .waits_for_saves = shutdown->waits_for_saves,
-        .spares_orphans = shutdown->spares_orphans,
-        .is_shell = program_is_interactive_shell(attempt->job->config),
-        .peers = watch_peers(&attempt->watch),
-        .is_worker = hook_is_worker,
-        .is_trainer = hook_is_trainer,
-        .ranks = &attempt->watch.hook,
-    };
-    stop_signals_step(stop, order);
-    if (stop->cut)
-        note_cut_save(attempt, stop->cut);
-    if (!stop->awaited || attempt->said_saving)
-        return;
-    attempt->said_saving = true;
-    AUTO_TEXT struct text who = {0};
-    proc_describe(&who, stop->awaited->owner.pid, false);
-    say_always(
-        "%s is still writing %s; it is stopped when that is done, or in %s (--shutdown-timeout), "
-        "or on Ctrl-C",
-        who.data, save_name(stop->awaited),
-        show_duration(ceil(shutdown->latest - loop_now())).text);
-}
-
-static void act(struct attempt *attempt, unsigned actions)
-{
-    struct cut_off *cut_off = &attempt->job->record.cut_off;
-    say_what_happens(attempt, actions);
-    if (actions & (ACTION_SAY_LINGER_OVER | ACTION_SAY_KILLING))
-        note_cut_off(cut_off, actions & ACTION_SAY_KILLING);
-    if (actions & ACTION_BEGIN_STOP)
-        begin_stop(attempt);
     if (actions & ACTION_SIGNAL)
-        send_signals(attempt);
+        stop_signals_step(&attempt->stop);
     if (actions & ACTION_KILL)
         children_kill(SCOPE_ATTEMPT);
     if (actions & ACTION_ABANDON)
         children_abandon(SCOPE_ATTEMPT);
+    if (attempt->shutdown.phase == PHASE_DONE)
+        return false;
+    supervisor_wait(shutdown_wake(&attempt->shutdown, loop_now()));
+    return true;
 }
 
 /* Returns whether a rank still runs, and no stop signal has come. */
 static bool await_exits(const struct ranks *ranks, double seconds)
 {
     double deadline = loop_now() + seconds;
-    while (ranks_running(ranks) && !supervisor_stop_requests()->first) {
-        if (loop_now() >= deadline)
-            return true;
-        supervisor_wait(deadline);
-    }
+    while (ranks_running(ranks))
+        if (!supervisor_keep_waiting(deadline))
+            return !supervisor_stop_requests()->first;
     return false;
 }
 
 /* The other nodes are not told, since for them no attempt has begun. */
-static void stop_held_ranks(struct attempt *attempt, double seconds)
-{
-    if (!hold_any_imports(&attempt->job->hold)) /* each exits by itself, after its clean-up */
-        seconds = attempt->shutdown.grace;
-    hold_answer(&attempt->job->hold, false);
-    /* Unlike SIGTERM, SIGINT lets an import remove its lock files. */
-    if (await_exits(&attempt->ranks, seconds)) {
-        children_signal_ranks(SIGINT);
-        await_exits(&attempt->ranks, SECONDS_AFTER_SIGINT);
-    }
-    attempt->failed = true;
-    for (;;) {
-        struct observation seen = observe(attempt);
-        act(attempt, shutdown_step(&attempt->shutdown, &seen));
-        if (attempt->shutdown.phase == PHASE_DONE)
-            return;
-        supervisor_wait(shutdown_wake(&attempt->shutdown, loop_now()));
-    }
-}
-
 void attempt_cancel(struct attempt *attempt, double seconds)
 {
     if (!attempt->job)
         return;
-    if (hold_has_ranks(&attempt->job->hold))
-        stop_held_ranks(attempt, seconds);
+    struct hold *hold = &attempt->job->hold;
+    if (hold_has_ranks(hold)) {
+        if (!hold_any_imports(hold)) /* each exits by itself, after its clean-up */
+            seconds = attempt->shutdown.grace;
+        hold_answer(hold, HOLD_REFUSED);
+        /* Unlike SIGTERM, SIGINT lets an import remove its lock files. */
+        if (await_exits(&attempt->ranks, seconds)) {
+            children_signal_ranks(SIGINT);
+            await_exits(&attempt->ranks, SECONDS_AFTER_SIGINT);
+        }
+        attempt->failed = true;
+        while (act(attempt, observe(attempt)))
+            continue;
+    }
     supervisor_kill_children(SCOPE_ATTEMPT, 5);
     if (attempt->capture)
         capture_finish(attempt->capture);
@@ -366,17 +289,16 @@ void attempt_cancel(struct attempt *attempt, double seconds)
 
 void attempt_watch(struct attempt *attempt)
 {
-    for (struct hang_check hang_check = {.monitor = &attempt->monitor};;) {
+    struct hang_check hang_check = {0};
+    struct observation seen;
+    do {
+        gpu_monitor_step(&attempt->watch.monitor);
         enum phase phase = attempt->shutdown.phase;
         if (phase == PHASE_RUNNING || (phase == PHASE_LINGERING && attempt->shutdown.adopted))
             watch_ranks(attempt, &hang_check);
-        performance_step(&attempt->job->performance, &attempt->watch, &attempt->monitor);
+        performance_step(&attempt->job->performance, &attempt->watch.monitor);
         measured_share(attempt->job, false);
-        struct observation seen = observe(attempt);
+        seen = observe(attempt);
         observe_cluster(attempt, &seen);
-        act(attempt, shutdown_step(&attempt->shutdown, &seen));
-        if (attempt->shutdown.phase == PHASE_DONE)
-            return;
-        supervisor_wait(shutdown_wake(&attempt->shutdown, loop_now()));
-    }
+    } while (act(attempt, seen));
 }

@@ -1,7 +1,6 @@
 #include "launcher/job/shutdown.h"
 
-#include <math.h>
-#include <signal.h>
+#include "base/common.h"
 
 /* Seconds. The limits that users can set are in struct shutdown. */
 #define QUIET_LINGER 0.5 /* no message yet: multiprocessing's resource tracker exits by then */
@@ -92,23 +91,6 @@ static unsigned while_lingering(struct shutdown *shutdown, const struct observat
     return actions | ACTION_SAY_LINGERING;
 }
 
-static unsigned while_running(struct shutdown *shutdown, const struct observation *seen)
-{
-    /* The signal first: a scheduler sends it to the ranks too, so their deaths are not errors. */
-    if (seen->signal)
-        return start_stopping(shutdown, seen, ENDING_SIGNAL);
-    if (seen->failed)
-        return start_stopping(shutdown, seen, ENDING_FAILURE);
-    if (seen->ranks || seen->elsewhere)
-        return 0;
-    shutdown->phase = PHASE_LINGERING;
-    shutdown->adopted = shutdown->adopts;
-    shutdown->deadline = seen->now + shutdown->linger;
-    shutdown->latest = seen->now + shutdown->longest_linger;
-    shutdown->next_notice = seen->now + QUIET_LINGER;
-    return while_lingering(shutdown, seen);
-}
-
 static unsigned while_stopping(struct shutdown *shutdown, const struct observation *seen)
 {
     if (nobody_is_left(seen))
@@ -136,29 +118,29 @@ static unsigned while_stopping(struct shutdown *shutdown, const struct observati
     return actions;
 }
 
-static unsigned while_killing(struct shutdown *shutdown, const struct observation *seen)
+unsigned shutdown_step(struct shutdown *shutdown, const struct observation *seen)
 {
+    if (shutdown->phase == PHASE_RUNNING) {
+        /* The signal first: a scheduler sends it to the ranks too, so their deaths are no errors.
+         */
+        if (seen->signal || seen->failed)
+            return start_stopping(shutdown, seen, seen->signal ? ENDING_SIGNAL : ENDING_FAILURE);
+        if (seen->ranks || seen->elsewhere)
+            return 0;
+        shutdown->phase = PHASE_LINGERING;
+        shutdown->adopted = shutdown->adopts;
+        shutdown->deadline = seen->now + shutdown->linger;
+        shutdown->latest = seen->now + shutdown->longest_linger;
+        shutdown->next_notice = seen->now + QUIET_LINGER;
+    }
+    if (shutdown->phase == PHASE_LINGERING)
+        return while_lingering(shutdown, seen);
+    if (shutdown->phase == PHASE_STOPPING)
+        return while_stopping(shutdown, seen);
     if (seen->anything && seen->now < shutdown->deadline)
         return ACTION_KILL;
     shutdown->phase = PHASE_DONE;
     return seen->anything ? ACTION_KILL | ACTION_ABANDON : 0;
-}
-
-unsigned shutdown_step(struct shutdown *shutdown, const struct observation *seen)
-{
-    switch (shutdown->phase) {
-    case PHASE_RUNNING:
-        return while_running(shutdown, seen);
-    case PHASE_LINGERING:
-        return while_lingering(shutdown, seen);
-    case PHASE_STOPPING:
-        return while_stopping(shutdown, seen);
-    case PHASE_KILLING:
-        return while_killing(shutdown, seen);
-    case PHASE_DONE:
-        break;
-    }
-    return 0;
 }
 
 double shutdown_wake(const struct shutdown *shutdown, double now)

@@ -20,6 +20,7 @@ enum action {
     ACTION_SIGNAL = 1 << 1, /* as launcher/job/stop_signals.h has it */
     ACTION_KILL = 1 << 2,
     ACTION_ABANDON = 1 << 3,
+    /* The messages come last. */
     ACTION_SAY_LINGERING = 1 << 4,
     ACTION_SAY_LINGER_OVER = 1 << 5,
     ACTION_SAY_WAITING = 1 << 6,
@@ -55,7 +56,7 @@ struct shutdown {
     double latest;       /* the deadline is never extended past this */
     bool is_out_of_time; /* and not killed on request */
     bool waits_for_saves;
-    bool spares_orphans; /* see struct stop_order */
+    bool spares_orphans; /* a rank has just failed, and its children may be about to save */
     double spares_until;
     double deadline;
     double next_notice;

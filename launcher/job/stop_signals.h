@@ -10,29 +10,25 @@
  * The ranks get the job's signal, and whatever they leave behind gets SIGTERM. */
 #pragma once
 
-#include "launcher/watch/activity.h"
+#include "launcher/job/shutdown.h"
+#include "launcher/watch/rank_watch.h"
 
+/* Its owner sets the first three members. */
 struct stop_signals {
-    struct saving saving;
-    int signal;                 /* of the last step; 0 before the first */
-    struct numbers addressed;   /* the groups that need no further signal as a whole */
-    const struct save *awaited; /* one that delays a signal, as of the last step; or NULL */
-    const struct save *cut; /* the next file of a process that the last step signalled; or NULL */
-    bool is_sparing;        /* the last step left out an orphan that may be about to save */
-};
+    const struct shutdown *shutdown;
+    const struct rank_watch *watch;
+    struct cut_off *cut_off; /* gets each process that is signalled while it saves */
 
-struct stop_order {
-    int signal;
-    bool waits_for_saves;
-    bool spares_orphans; /* a rank has just failed, and its children may be about to save */
-    bool is_shell;       /* the rank was started as an interactive one */
-    struct peers peers;
-    /* What the hook knows: whether a process is a DataLoader worker, and whether it trains. */
-    bool (*is_worker)(const void *ranks, pid_t pid);
-    bool (*is_trainer)(const void *ranks, pid_t pid);
-    const void *ranks;
+    struct saving saving;
+    struct numbers addressed; /* the groups that need no further signal as a whole */
+    bool said_saving;
+    /* These are as of the last step. */
+    struct job_snapshot *job;
+    int signal;                 /* 0 before the first */
+    const struct save *awaited; /* one that delays a signal, or NULL */
+    struct numbers spared;      /* the groups of the orphans that may be about to save */
 };
 
 /* Call on every turn of the loop while the ranks are being stopped. */
-void stop_signals_step(struct stop_signals *stop, struct stop_order order);
+void stop_signals_step(struct stop_signals *stop);
 void stop_signals_free(struct stop_signals *stop);

@@ -3,7 +3,6 @@
 #include "base/abstract_socket.h"
 #include "base/host.h"
 #include "health/ranks/places.h"
-#include "launcher/console/console.h"
 #include "launcher/process/supervisor.h"
 
 #define MOST_CONNECTIONS 8192
@@ -13,39 +12,35 @@
 
 struct waiter {
     struct conn conn;
-    json_int_t local;
-    bool has_asked;
+    json_int_t local; /* once it has asked, which also sets `conn.keep` */
 };
 
-static void answer(const struct hold *hold, struct waiter *waiter)
+static void answer(const struct hold *hold, struct conn *conn)
 {
-    if (hold->state == HOLD_HOLDS || !waiter->has_asked)
+    if (hold->state == HOLD_HOLDS || !conn->keep)
         return;
     if (hold->state == HOLD_RELEASED)
-        conn_send(&waiter->conn, json_pack("{sb}", "go", true));
-    conn_close(&waiter->conn);
+        conn_send(conn, json_pack("{sb}", "go", true));
+    conn_close(conn);
 }
 
 static void on_received(struct conn *conn)
 {
-    struct waiter *waiter = (struct waiter *)conn;
     struct hold *hold = conn->context;
     json_auto_t *message = channel_next(&conn->channel);
     if (!message)
         return;
-    waiter->has_asked = conn->keep = true;
-    waiter->local = field_int(message, "rank");
+    conn->keep = true;
+    ((struct waiter *)conn)->local = field_int(message, "rank");
     hold->last_held_at = loop_now();
-    answer(hold, waiter);
+    answer(hold, conn);
 }
 
 static bool is_held(const struct hold *hold, int local)
 {
-    for (size_t i = 0; i < hold->server.count; i++) {
-        const struct waiter *waiter = (struct waiter *)hold->server.conns[i];
-        if (waiter->has_asked && waiter->local == local)
+    FOR_ARRAY (conn, hold->server.conns, hold->server.count)
+        if ((*conn)->keep && ((struct waiter *)*conn)->local == local)
             return true;
-    }
     return false;
 }
 
@@ -66,18 +61,20 @@ static void look_for_failure(void *context)
         rank->name, error.length ? ": " : "", text_get(&error));
 }
 
-void hold_open(struct hold *hold, struct plan *plan)
+bool hold_open(struct hold *hold, struct plan *plan)
 {
     static const struct conn_kind kind = {
         .size = sizeof(struct waiter), .received = on_received, .most_conns = MOST_CONNECTIONS};
     hold->address = random_uuid();
     if (!plan->hook_folder ||
         conn_listen(&hold->server, abstract_bind(hold->address.text), &kind, hold) < 0)
-        return;
+        return false;
     plan->hold_address = hold->address.text;
     hold->state = HOLD_HOLDS;
+    supervisor_signal_ranks = NULL;
     hold->next_look = (struct loop_timer){.fire = look_for_failure, hold};
-    loop_timer_set(&hold->next_look, LOOK_EVERY);
+    look_for_failure(hold);
+    return true;
 }
 
 /* Only a trial can tell: the interpreter may be too old, or a wrapper that changes PYTHONPATH, adds
@@ -95,9 +92,8 @@ bool hold_works(struct hold *hold, const struct plan *plan)
     if (children_spawn_helper(&spawn, SCOPE_TASK, &trial, &(struct error){0}) < 0)
         return false;
     double deadline = loop_now() + SECONDS_FOR_A_TRIAL;
-    while (trial.running && !is_held(hold, 0) && loop_now() < deadline &&
-           !supervisor_stop_requests()->first)
-        supervisor_wait(deadline);
+    while (trial.running && !is_held(hold, 0) && supervisor_keep_waiting(deadline))
+        continue;
     bool works = is_held(hold, 0);
     children_forget(&trial);
     supervisor_kill_children(SCOPE_TASK, SECONDS_TO_DIE);
@@ -105,19 +101,19 @@ bool hold_works(struct hold *hold, const struct plan *plan)
     return works;
 }
 
-void hold_answer(struct hold *hold, bool go)
+void hold_answer(struct hold *hold, enum hold_state state)
 {
-    hold->state = go ? HOLD_RELEASED : HOLD_REFUSED;
+    hold->state = state;
+    supervisor_signal_ranks = children_signal_ranks;
     loop_timer_cancel(&hold->next_look);
     for (size_t i = hold->server.count; i-- > 0;)
-        answer(hold, (struct waiter *)hold->server.conns[i]);
+        answer(hold, hold->server.conns[i]);
 }
 
 void hold_close(struct hold *hold)
 {
-    loop_timer_cancel(&hold->next_look);
+    hold_answer(hold, HOLD_CLOSED);
     conn_server_close(&hold->server);
-    *hold = (struct hold){0};
 }
 
 bool hold_has_ranks(const struct hold *hold)
@@ -129,7 +125,7 @@ bool hold_any_imports(const struct hold *hold)
 {
     if (!hold_has_ranks(hold))
         return false;
-    FOR_RANKS (rank, ranks_ours(hold->ranks))
+    FOR_EACH (rank, *hold->ranks)
         if (rank->process.running && !is_held(hold, rank->local))
             return true;
     return false;
@@ -138,8 +134,8 @@ bool hold_any_imports(const struct hold *hold)
 void hold_await_ranks(const struct hold *hold, double seconds)
 {
     double deadline = loop_now() + seconds;
-    while (hold_any_imports(hold) && loop_now() < deadline && !supervisor_stop_requests()->first)
-        supervisor_wait(deadline);
+    while (hold_any_imports(hold) && supervisor_keep_waiting(deadline))
+        continue;
 }
 
 bool hold_dismiss(struct hold *hold)
@@ -152,10 +148,10 @@ bool hold_dismiss(struct hold *hold)
 
 struct label hold_describe_time(const struct hold *hold, double began)
 {
-    double now = loop_now();
-    double waits_since = hold_has_ranks(hold) ? fmax(began, hold->last_held_at) : began;
+    double took = loop_now() - began;
+    double waited = hold_has_ranks(hold) ? fmin(took, loop_now() - hold->last_held_at) : took;
     if (hold_any_imports(hold))
-        waits_since = now;
-    return make_label("the check took %s, of which the job waited %s",
-                      show_duration(now - began).text, show_duration(now - waits_since).text);
+        waited = 0;
+    return make_label("the check took %s, of which the job waited %s", show_duration(took).text,
+                      show_duration(waited).text);
 }

@@ -8,13 +8,15 @@
 #include "base/conn.h"
 #include "launcher/ranks/ranks.h"
 
+enum hold_state { HOLD_CLOSED, HOLD_HOLDS, HOLD_RELEASED, HOLD_REFUSED };
+
 /* A zeroed one holds no rank. Its owner sets the first three members. */
 struct hold {
     const struct ranks *ranks;
     void (*dismiss)(void *context); /* ends the ranks, and closes the hold */
     void *context;
 
-    enum { HOLD_CLOSED, HOLD_HOLDS, HOLD_RELEASED, HOLD_REFUSED } state;
+    enum hold_state state;
     struct label address;
     struct conn_server server;
     double last_held_at; /* by loop_now */
@@ -22,12 +24,12 @@ struct hold {
     bool has_seen_failure;
 };
 
-/* Fills in the plan's hold_address, if the plan has a hook. `hold` must stay in place. */
-void hold_open(struct hold *hold, struct plan *plan);
+/* Fills in the plan's hold_address. Returns false without a hook. `hold` must stay in place. */
+bool hold_open(struct hold *hold, struct plan *plan);
 /* Call before the ranks start. Runs an empty script as a rank, and returns whether it was held. */
 bool hold_works(struct hold *hold, const struct plan *plan);
 /* Answers the ranks that wait, and those that come later. */
-void hold_answer(struct hold *hold, bool go);
+void hold_answer(struct hold *hold, enum hold_state state);
 void hold_close(struct hold *hold);
 
 /* These are for the check, and take NULL. */

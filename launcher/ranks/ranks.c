@@ -4,28 +4,10 @@
 #include "base/loop.h"
 #include "launcher/gpus/numa.h"
 #include "launcher/process/children.h"
-#include "launcher/ranks/plan.h"
 
 #define MOST_CHILDREN 1024
 #define SECONDS_TO_START 5   /* between the first reports of the children that start together */
 #define SECONDS_TO_FOLLOW 10 /* between the end of a child and that of its launcher */
-
-/* Binding only affects speed, so a rank that cannot be bound runs unbound. */
-static bool find_cpus(struct cpus *cpus, const struct plan *plan, int local_rank, bool *warned)
-{
-    struct error err;
-    if (plan->config->numa == NUMA_NONE)
-        return false;
-    *cpus = cpus_allowed();
-    if (numa_narrow(cpus, plan->config->numa, &plan->allocation->visible, (size_t)local_rank,
-                    "/sys", &err) == 0)
-        return true;
-    if (!*warned)
-        say_warning("--numa-binding: local rank %d, and perhaps others, runs unbound: %s",
-                    local_rank, err.text);
-    *warned = true;
-    return false;
-}
 
 static void name_rank(struct rank *rank)
 {
@@ -54,8 +36,8 @@ struct strv ranks_environment(const struct plan *plan, const struct rank_spec *s
     return env;
 }
 
-static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan *plan,
-                      struct capture *capture, struct error *err)
+static int start_rank(struct rank *rank, const struct plan *plan, struct capture *capture,
+                      struct error *err)
 {
     AUTO_RANK_SPEC struct rank_spec spec = plan_rank(plan, rank->local);
     AUTO_STRV struct strv env = ranks_environment(plan, &spec);
@@ -64,11 +46,20 @@ static int start_rank(struct ranks *ranks, struct rank *rank, const struct plan 
         .program = plan->program,
         .argv = spec.argv.items,
         .env = env.items,
-        .cpus = find_cpus(&cpus, plan, rank->local, &ranks->warned_of_numa) ? cpus.words : NULL,
         .cpus_size = sizeof cpus,
         .readable = plan->hook_folder != NULL,
         .takes_terminal = program_is_interactive(plan->config),
     };
+    /* Binding only affects speed, so a rank that cannot be bound runs unbound. */
+    if (plan->config->numa != NUMA_NONE) {
+        cpus = cpus_allowed();
+        if (numa_narrow(&cpus, plan->config->numa, &plan->allocation->visible, (size_t)rank->local,
+                        "/sys", err) == 0)
+            spawn.cpus = cpus.words;
+        else
+            say_warning_once("--numa-binding: local rank %d, and perhaps others, runs unbound: %s",
+                             rank->local, err->text);
+    }
     int result = capture_connect(capture, rank->local, spawn.fds, err);
     if (result == 0)
         result = children_spawn_rank(&spawn, &rank->process, err);
@@ -106,8 +97,8 @@ int ranks_start(struct ranks *ranks, const struct plan *plan, struct capture *ca
             rank->gpu_index = rank->gpu->index;
         rank->process.running = false;
     }
-    FOR_RANKS (rank, ranks_ours(ranks))
-        if (start_rank(ranks, rank, plan, capture, err) < 0)
+    FOR_EACH (rank, *ranks)
+        if (start_rank(rank, plan, capture, err) < 0)
             return -1;
     return capture_start(capture, err);
 }
@@ -159,7 +150,7 @@ struct rank_list ranks_training(const struct ranks *ranks)
     FOR_RANKS (child, ranks_children(ranks))
         children_train |= child->process.running && child->hook.uses_torch;
     /* A rank with a group of its own may start a server that forms another. */
-    FOR_RANKS (own, ranks_ours(ranks))
+    FOR_EACH (own, *ranks)
         if (children_train && own->hook.formed_group && own->hook.disconnected_at == 0)
             children_train = ranks_find_child(ranks, own->hook.reporter);
     return children_train ? ranks_children(ranks) : ranks_ours(ranks);
@@ -168,7 +159,7 @@ struct rank_list ranks_training(const struct ranks *ranks)
 int ranks_running(const struct ranks *ranks)
 {
     int running = 0;
-    FOR_RANKS (rank, ranks_ours(ranks))
+    FOR_EACH (rank, *ranks)
         running += rank->process.running;
     return running;
 }
@@ -176,7 +167,7 @@ int ranks_running(const struct ranks *ranks)
 struct numbers ranks_pids(const struct ranks *ranks)
 {
     struct numbers pids = {0};
-    FOR_RANKS (rank, ranks_ours(ranks))
+    FOR_EACH (rank, *ranks)
         numbers_add(&pids, rank->process.pid);
     return pids;
 }
@@ -184,7 +175,7 @@ struct numbers ranks_pids(const struct ranks *ranks)
 json_t *ranks_as_json(const struct ranks *ranks)
 {
     json_t *records = json_array();
-    FOR_RANKS (rank, ranks_ours(ranks)) {
+    FOR_EACH (rank, *ranks) {
         int signal = rank_signal(rank);
         int exit_code = rank->process.running ? -1 : status_exit_code(rank->process.status);
         json_array_append_new(
@@ -213,9 +204,14 @@ static void forget_child(struct ranks *ranks, struct rank *child)
     memmove(child, child + 1, (size_t)(ranks->end - child) * sizeof *child);
 }
 
-/* Forgets the children of an earlier run, and any that only inherited this rank's variables. */
-static void make_room(struct ranks *ranks, pid_t pid, int number)
+static int by_number(const void *a, const void *b)
 {
+    return ((const struct rank *)a)->number - ((const struct rank *)b)->number;
+}
+
+void ranks_add_child(struct ranks *ranks, struct rank *parent, pid_t pid, int number)
+{
+    /* Forget the children of an earlier run, and any that only inherited this rank's variables. */
     bool others_run = false;
     bool number_has_ended = false;
     FOR_RANKS (old, ranks_children(ranks)) {
@@ -232,16 +228,7 @@ static void make_room(struct ranks *ranks, pid_t pid, int number)
         if (old->process.running ? only_inherited : is_of_earlier_run)
             forget_child(ranks, old);
     }
-}
 
-static int by_number(const void *a, const void *b)
-{
-    return ((const struct rank *)a)->number - ((const struct rank *)b)->number;
-}
-
-void ranks_add_child(struct ranks *ranks, struct rank *parent, pid_t pid, int number)
-{
-    make_room(ranks, pid, number);
     struct rank *child = ranks_find_child(ranks, pid);
     if (!child && ranks->end == ranks->children + MOST_CHILDREN)
         return;
@@ -253,29 +240,24 @@ void ranks_add_child(struct ranks *ranks, struct rank *parent, pid_t pid, int nu
     qsort(ranks->children, (size_t)(ranks->end - ranks->children), sizeof *child, by_number);
 }
 
-/* The status that a child's reports imply, or -1. */
-static int guess_status(const struct rank_hook *hook)
-{
-    bool is_exiting = hook->phase == RANK_EXITING;
-    if (hook->crash)
-        return (int)field_int(hook->crash, "signal");
-    if (is_exiting && hook->last_exit > 0)
-        return W_EXITCODE(hook->last_exit, 0);
-    if (hook->exception && !(is_exiting && hook->provisional))
-        return W_EXITCODE(1, 0);
-    return is_exiting ? 0 : -1;
-}
-
 static void end_child(struct ranks *ranks, struct rank *child)
 {
+    const struct rank_hook *hook = &child->hook;
+    bool is_exiting = hook->phase == RANK_EXITING;
     struct proc proc = {0};
     bool is_listed = proc_read(child->process.pid, &proc);
-    if (proc.address_space && child->hook.phase != RANK_EXITING) { /* it called exec */
+    if (proc.address_space && !is_exiting) { /* it called exec */
         forget_child(ranks, child);
         return;
     }
-    /* The kernel shows the status until the parent has reaped the process. */
-    int status = guess_status(&child->hook);
+    /* Its reports may imply its status. The kernel shows that only until it is reaped. */
+    int status = is_exiting ? 0 : -1;
+    if (hook->crash)
+        status = (int)field_int(hook->crash, "signal");
+    else if (is_exiting && hook->last_exit > 0)
+        status = W_EXITCODE(hook->last_exit, 0);
+    else if (hook->exception && !(is_exiting && hook->provisional))
+        status = W_EXITCODE(1, 0);
     if (is_listed && (proc.exit_code > 0 || status < 0))
         status = proc.exit_code;
     child->status_unknown = status < 0;
@@ -283,7 +265,7 @@ static void end_child(struct ranks *ranks, struct rank *child)
         status = SIGKILL;
     /* Its launcher stops it once another rank has failed. */
     child->stopped =
-        WIFSIGNALED(status) && !child->hook.crash && rank_first_failed(ranks_children(ranks));
+        WIFSIGNALED(status) && !hook->crash && rank_first_failed(ranks_children(ranks));
     child->process.status = status;
     child->process.running = false;
     child->process.ended_at = clock_now();
@@ -291,7 +273,7 @@ static void end_child(struct ranks *ranks, struct rank *child)
     /* The failure report needs it as it was before the stop, as for our own ranks. */
     if (!child->stopped)
         rank_disconnect(child);
-    if (status == 0 && child->hook.exception)
+    if (status == 0 && hook->exception)
         rank_forget_end(child);
 }
 
@@ -300,7 +282,7 @@ void ranks_disconnect(struct ranks *ranks, pid_t pid)
     struct rank *child = ranks_find_child(ranks, pid);
     if (child)
         end_child(ranks, child);
-    FOR_RANKS (own, ranks_ours(ranks))
+    FOR_EACH (own, *ranks)
         if (own->hook.reporter == pid)
             rank_disconnect(own);
 }

@@ -13,9 +13,8 @@
  * move when one is added or forgotten. */
 struct ranks {
     struct rank *items;
-    int count; /* of ours */
+    int count; /* of ours, so FOR_EACH visits those */
     struct rank *children, *end;
-    bool warned_of_numa;
 };
 
 /* All of the environment that a rank starts with. */

@@ -12,34 +12,18 @@ enum { SERVED_BY_US = 0, SERVED_WITHOUT_PING = 75, NO_TORCH = 76, NO_SOCKET = 77
 
 extern const char store_py[];
 
-static int start_python(struct store *store, enum store_stage stage, struct error *err)
+static int start_helper(struct store *store, enum store_stage stage, struct error *err)
 {
-    AUTO_STRV struct strv env = strv_copy(store->env.items);
-    env_set(&env, "CUDA_VISIBLE_DEVICES", "%s", "");
-    env_set(&env, "OMP_NUM_THREADS", "1");
-    /* If inherited from an outer launcher, this would make torch ignore a failed bind. */
-    env_unset(&env, "TORCHELASTIC_USE_AGENT_STORE");
-    env_set(&env, "MASTER_PORT", "%d", store->port->number);
-    env_set(&env, "GPULAUNCH_STORE", "%s", or_empty(store->plan->config->store));
-    env_set(&env, "GPULAUNCH_STORE_BINDS", "%s", stage == STORE_OWN_PORT ? "1" : "");
     struct helper_spec spec = {.name = "store",
                                .scope = SCOPE_ATTEMPT,
-                               .python = store->plan->program,
-                               .source = store_py,
-                               .env = env.items,
+                               .env = store->env.items,
                                .socket = store->port->socket};
+    if (stage != STORE_NATIVE) {
+        spec.python = store->plan->program;
+        spec.source = store_py;
+    }
     store->stage = stage;
     return helper_start(&store->helper, &spec, err);
-}
-
-/* The list can be too long for the channel, and the supervisor must not wait for the helper to
- * read. The helper inherits this file instead. */
-static int open_address_file(const char *addresses)
-{
-    AUTO_CLOSE int file = memfd_create("gpulaunch-nodes", MFD_CLOEXEC);
-    if (file < 0 || file_write_all(file, addresses, strlen(addresses)) < 0)
-        return -1;
-    return fcntl(file, F_DUPFD, SPAWN_FDS);
 }
 
 static int start_native(struct store *store, struct error *err)
@@ -47,16 +31,17 @@ static int start_native(struct store *store, struct error *err)
     const struct membership *membership = &store->plan->membership;
     const char *why_open = membership->why_no_addresses;
     bool one_node = store->is_restricted && store->port->this_host_only;
+    /* The list can be too long for the channel, and the supervisor must not wait for the helper to
+     * read. The helper inherits a file instead. */
     AUTO_CLOSE int addresses = -1;
-    if (store->is_restricted && !one_node &&
-        (addresses = open_address_file(membership->addresses)) < 0)
-        why_open = "the nodes' addresses could not be passed to it";
-    struct helper_spec spec = {.name = "store",
-                               .scope = SCOPE_ATTEMPT,
-                               .env = store->env.items,
-                               .socket = store->port->socket};
-    store->stage = STORE_NATIVE;
-    if (helper_start(&store->helper, &spec, err) < 0)
+    if (store->is_restricted && !one_node) {
+        AUTO_CLOSE int file = memfd_create("gpulaunch-nodes", MFD_CLOEXEC);
+        if (file_write_all(file, membership->addresses, strlen(membership->addresses)) == 0)
+            addresses = fcntl(file, F_DUPFD, SPAWN_FDS);
+        if (addresses < 0)
+            why_open = "the nodes' addresses could not be passed to it";
+    }
+    if (start_helper(store, STORE_NATIVE, err) < 0)
         return -1;
     say_verbose("gpulaunch serves the store itself");
     if (has_text(why_open))
@@ -71,38 +56,26 @@ int store_start(struct store *store, const struct plan *plan, char *const *env,
                 const struct port *port, struct error *err)
 {
     *store = (struct store){.plan = plan, .env = strv_copy(env), .port = port};
+    env_set(&store->env, "CUDA_VISIBLE_DEVICES", "%s", "");
+    env_set(&store->env, "OMP_NUM_THREADS", "1");
+    /* If inherited from an outer launcher, this would make torch ignore a failed bind. */
+    env_unset(&store->env, "TORCHELASTIC_USE_AGENT_STORE");
+    env_set(&store->env, "MASTER_PORT", "%d", port->number);
+    env_set(&store->env, "GPULAUNCH_STORE", "%s", or_empty(plan->config->store));
+    env_set(&store->env, "GPULAUNCH_STORE_BINDS", "%s", "");
     store->is_restricted = port->this_host_only || has_text(plan->membership.addresses);
     if (store->is_restricted && !interface_is_local(plan->membership.master_addr))
         store->resolver = resolver_start(plan->membership.master_addr);
-    return start_python(store, STORE_PYTHON, err);
+    return start_helper(store, STORE_PYTHON, err);
 }
 
-/* Through NAT or a Kubernetes Service, the ranks themselves seem to come from another host. */
-static void check_address(struct store *store)
+/* `absent` is left as it was while the ranks ran. */
+static void read_messages(struct store *store, bool ranks_run)
 {
-    const struct resolved *found = resolver_result(store->resolver);
-    if (!found)
-        return;
-    bool is_local = found->count == 0;
-    FOR_ARRAY (address, found->addresses, found->count)
-        is_local |= interface_is_local(address_text(address).text);
-    resolver_drop(&store->resolver);
-    if (is_local)
-        return;
-    store->is_restricted = false;
-    port_serve_all_hosts(store->port->socket);
-    say_warning("%s is not an address of this host, so the store serves other hosts too%s",
-                store->plan->membership.master_addr,
-                store->port->this_host_only ? "; a job on one node needs no --master-addr" : "");
-}
-
-static void read_messages(struct store *store)
-{
-    for (json_t *next; (next = helper_next(&store->helper));) {
-        json_auto_t *message = next;
+    for (json_t *message; (message = helper_next(&store->helper)); json_decref(message)) {
         json_t *absent = json_object_get(message, "absent");
         const char *refused = field_text(message, "refused");
-        if (absent) {
+        if (absent && ranks_run) {
             json_decref(store->absent);
             store->absent = json_incref(absent);
         } else if (field_bool(message, "doubtful")) {
@@ -114,8 +87,9 @@ static void read_messages(struct store *store)
     }
 }
 
-static void give_up(struct store *store, const char *how)
+PRINTF_LIKE(2, 3) static void give_up(struct store *store, const char *format, ...)
 {
+    FORMAT_ARGUMENTS(how, format);
     say_warning(
         "PyTorch's store %s\nthe job continues unless a rank needs it to form a process group",
         how);
@@ -140,10 +114,11 @@ static void handle_exit(struct store *store)
         store->clients_wait = code == SERVED_BY_US;
     } else if (code == NO_SOCKET && was_choosing) {
         shutdown(store->port->socket, SHUT_RD); /* so that torch can bind the port */
-        if (start_python(store, STORE_OWN_PORT, &(struct error){0}) < 0)
-            give_up(store, how);
+        env_set(&store->env, "GPULAUNCH_STORE_BINDS", "1");
+        if (start_helper(store, STORE_OWN_PORT, &(struct error){0}) < 0)
+            give_up(store, "%s", how);
     } else {
-        give_up(store, how);
+        give_up(store, "%s", how);
         if (WIFSIGNALED(status))
             store->death = status_describe(status);
     }
@@ -151,21 +126,32 @@ static void handle_exit(struct store *store)
 
 void store_watch(struct store *store)
 {
+    /* Through NAT or a Kubernetes Service, the ranks themselves seem to come from another host. */
+    const struct resolved *found = resolver_result(store->resolver);
+    if (found) {
+        bool is_local = found->count == 0;
+        FOR_ARRAY (address, found->addresses, found->count)
+            is_local |= interface_is_local(address_text(address).text);
+        resolver_drop(&store->resolver);
+        if (!is_local) {
+            store->is_restricted = false;
+            port_serve_all_hosts(store->port->socket);
+            say_warning("%s is not an address of this host, so the store serves other hosts too%s",
+                        store->plan->membership.master_addr,
+                        store->port->this_host_only ? "; a job on one node needs no --master-addr"
+                                                    : "");
+        }
+    }
+
+    read_messages(store, true);
     struct error err;
-    check_address(store);
-    read_messages(store);
     if (store->helper.link && !store->helper.child.running)
         handle_exit(store);
-    if (store->stage == STORE_CHOSEN && !store->resolver && start_native(store, &err) < 0) {
-        error_set(&err, EXIT_SETUP, "is not there: %s", err.text);
-        give_up(store, err.text);
-    }
-    if (store->stage == STORE_NOT_FOUND && port_has_pending_connection(store->port)) {
-        AUTO_FREE char *how = xformat("cannot start: a rank connected, but %s has no torch; see "
-                                      "--python",
-                                      store->plan->program);
-        give_up(store, how);
-    }
+    if (store->stage == STORE_CHOSEN && !store->resolver && start_native(store, &err) < 0)
+        give_up(store, "is not there: %s", err.text);
+    if (store->stage == STORE_NOT_FOUND && port_has_pending_connection(store->port))
+        give_up(store, "cannot start: a rank connected, but %s has no torch; see --python",
+                store->plan->program);
 }
 
 bool store_is_hosted(const struct store *store)
@@ -175,7 +161,7 @@ bool store_is_hosted(const struct store *store)
 
 void store_explain_failure(struct store *store)
 {
-    read_messages(store);
+    read_messages(store, false);
     if (store->doubtful && loop_now() < store->doubtful_at + SECONDS_OF_DOUBT)
         say_warning("%s", store->doubtful);
 }

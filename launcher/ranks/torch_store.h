@@ -30,7 +30,7 @@ struct store {
     bool clients_wait;         /* see rendezvous/store/server.h */
     char *doubtful;            /* why it last refused what may have been a rank */
     double doubtful_at;
-    json_t *absent; /* the ranks that others wait for in their first group, or NULL */
+    json_t *absent; /* the ranks that others waited for in their first group, or NULL */
     bool gone;
     char *death; /* how it was killed, if it was */
 };

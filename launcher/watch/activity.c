@@ -60,16 +60,6 @@ static bool meter_exceeds(struct meter *meter, double total, double rate, double
     return exceeds;
 }
 
-static bool is_own_thread(const struct proc *thread, struct idle_rank rank)
-{
-    for (size_t i = 0; i < json_array_size(rank.threads); i++)
-        if (json_integer_value(json_array_get(rank.threads, i)) == thread->pid)
-            return true;
-    /* On a GPU, autograd has a thread of its own. */
-    return rank.all_threads || thread->pid == rank.python ||
-           starts_with(thread->name, "pt_autograd");
-}
-
 static bool reads_keyboard(pid_t pid)
 {
     /* The number of the system call that it is in, and then the arguments. */
@@ -82,17 +72,6 @@ static bool reads_keyboard(pid_t pid)
         return false;
     AUTO_FREE char *file = file_link("/proc/%d/fd/%lld", pid, fd);
     return is_one_of(file, "/dev/pts/* /dev/tty*");
-}
-
-/* The intervals are powers of two, and begin at their own multiples. So ranks that became idle at
- * different times are still read from one snapshot. */
-static double next_full_look(const struct job_snapshot *job, double idle)
-{
-    double longest = fmin((double)job->connection_count / SOCKETS_A_SECOND, idle);
-    if (longest < 2)
-        return 0;
-    double interval = fmin(exp2(floor(log2(longest))), LONGEST_INTERVAL);
-    return interval * (floor(job->at / interval) + 1);
 }
 
 struct idleness idleness_measure(struct job_snapshot *job, struct idle_rank rank)
@@ -115,9 +94,15 @@ struct idleness idleness_measure(struct job_snapshot *job, struct idle_rank rank
         const struct procs *threads = process_threads(python);
         notes->thread_in_kernel = procs_any_in_kernel(threads);
         notes->threads_cpu = 0;
-        FOR_EACH (thread, *threads)
-            if (is_own_thread(thread, rank))
+        FOR_EACH (thread, *threads) {
+            /* On a GPU, autograd has a thread of its own. */
+            bool is_own = rank.all_threads || thread->pid == rank.python ||
+                          starts_with(thread->name, "pt_autograd");
+            for (size_t i = 0; i < json_array_size(rank.threads); i++)
+                is_own |= json_integer_value(json_array_get(rank.threads, i)) == thread->pid;
+            if (is_own)
                 notes->threads_cpu += thread->cpu;
+        }
     }
     /* Its own threads are also measured apart from all else, since torch's threads do I/O when they
      * dump the flight recorder. */
@@ -162,8 +147,14 @@ struct idleness idleness_measure(struct job_snapshot *job, struct idle_rank rank
         notes->worked_at = now;
     found->idle = fmax(0, now - fmax(notes->worked_at, found->active_at));
     found->busy = is_active || (found->busy && found->idle < STILL_BUSY);
-    if (is_due || found->idle == 0 || rank.is_progress)
-        notes->next_full_look = rank.is_progress ? 0 : next_full_look(job, found->idle);
+    /* The intervals are powers of two, and begin at their own multiples. So ranks that became idle
+     * at different times are still read from one snapshot. */
+    double longest = fmin((double)job->connection_count / SOCKETS_A_SECOND, found->idle);
+    double interval = fmin(exp2(floor(log2(longest))), LONGEST_INTERVAL);
+    if (rank.is_progress || found->idle == 0 || (is_due && interval < 2))
+        notes->next_full_look = 0;
+    else if (is_due)
+        notes->next_full_look = interval * (floor(now / interval) + 1);
     return *found;
 }
 
@@ -182,17 +173,6 @@ struct idleness idleness_step(struct idle_rank rank)
     if (rank.is_first || !notes || loop_now() >= fmax(notes->next_look, notes->next_full_look))
         job = children_snapshot();
     return idleness_measure(job, rank);
-}
-
-void idleness_describe(struct text *text, pid_t pid)
-{
-    struct proc proc;
-    if (!proc_read(pid, &proc))
-        return;
-    AUTO_FREE char *call = proc.state == 'R' ? NULL : file_read("/proc/%d/wchan", pid);
-    text_printf(text, "its main thread is %s", proc_state_in_words(proc.state));
-    if (call && isalpha((unsigned char)call[strspn(call, "_")]))
-        text_printf(text, ", in the kernel's %.60s", call);
 }
 
 /* Whether the connection leads outside the job. */
@@ -331,7 +311,7 @@ void saving_look(struct saving *saving, struct job_snapshot *job, struct peers p
                 credit = fmin(output->bytes / SAVE_RATE, SAVE_PAUSE - connection->idle);
             if (credit <= 0 || (connection && !is_upload(job, connection, peers)))
                 continue;
-            *APPEND(saving->saves, saving->count) =
+            *APPEND(saving->items, saving->count) =
                 (struct save){.owner = process->proc,
                               .process = process,
                               .fd = output->fd,
@@ -386,10 +366,10 @@ void saving_step(struct saving *saving, struct job_snapshot *job)
 {
     free_at(&saving->next.link);
     for (size_t i = saving->count; i-- > 0;) {
-        if (follow_save(saving, job, &saving->saves[i]))
+        if (follow_save(saving, job, &saving->items[i]))
             continue;
-        free(saving->saves[i].link);
-        saving->saves[i] = saving->saves[--saving->count];
+        free(saving->items[i].link);
+        saving->items[i] = saving->items[--saving->count];
     }
 }
 
@@ -400,9 +380,9 @@ const char *save_name(const struct save *save)
 
 void saving_free(struct saving *saving)
 {
-    FOR_ARRAY (save, saving->saves, saving->count)
+    FOR_EACH (save, *saving)
         free(save->link);
-    free(saving->saves);
+    free(saving->items);
     free(saving->next.link);
     *saving = (struct saving){0};
 }

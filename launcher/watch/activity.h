@@ -33,8 +33,6 @@ struct idleness idleness_measure(struct job_snapshot *job, struct idle_rank rank
 struct idleness idleness_step(struct idle_rank rank);
 /* Makes the next step read everything. Call it before any verdict on a hang. */
 void idleness_hurry(void);
-/* Adds the state of its main thread, for a rank with no stack. */
-void idleness_describe(struct text *text, pid_t pid);
 
 /* What tells the ranks' traffic to other nodes from an upload. */
 struct peers {
@@ -53,7 +51,7 @@ struct save {
 };
 
 struct saving {
-    struct save *saves;
+    struct save *items;
     size_t count;
     struct save next; /* what follows a save that the last step found done; else its link is NULL */
     bool stat_blocks; /* a file system has not answered, so none is asked again */

@@ -1,9 +1,5 @@
 #include "launcher/watch/file_timer.h"
 
-#include "base/blocking.h"
-#include "base/conn.h"
-#include "launcher/process/children.h"
-
 #define MOST_TIMERS 65536
 /* In seconds. */
 #define TIME_TO_MAKE 5
@@ -28,21 +24,9 @@ static void on_requests(struct conn *conn)
     }
 }
 
-/* The keeper makes the FIFO, and makes it again if a cleaner has removed it. */
-struct fifo {
-    struct blocking keeper;
-    char *path;
-    atomic_int fd; /* of a new FIFO, until the loop takes it */
-    int problem;   /* why the first one could not be made */
-    atomic_bool is_closing;
-    /* These are not for the thread. */
-    struct conn *conn;
-    json_t *timers; /* the requests that have set one, by pid and scope */
-};
-
 static void keep_fifo(void *context)
 {
-    struct fifo *fifo = context;
+    struct file_timer *fifo = context;
     if (fifo->is_closing) {
         unlink(fifo->path);
         return;
@@ -66,83 +50,76 @@ static void keep_fifo(void *context)
     }
 }
 
-static void take_fifo(void *context)
-{
-    static const struct conn_kind kind = {sizeof(struct conn), .received = on_requests};
-    struct fifo *fifo = context;
-    int fd = atomic_exchange(&fifo->fd, -1);
-    if (fd >= 0) {
-        conn_close(fifo->conn);
-        fifo->conn = conn_open(fd, &kind, fifo->timers);
-    }
-}
-
 static void release_fifo(void *context)
 {
-    struct fifo *fifo = context;
+    struct file_timer *fifo = context;
     close_at(&(int){fifo->fd});
     free(fifo->path);
     json_decref(fifo->timers);
 }
 
-void file_timer_open(struct file_timer *timer, char *const *env, const char *tmpdir)
+struct file_timer *file_timer_open(struct plan *plan)
 {
+    char *const *env = plan->config->env;
     const char *preset = env_get(env, "TORCHELASTIC_TIMER_FILE");
-    if (!same_text(env_get(env, "TORCHELASTIC_ENABLE_FILE_TIMER"), "1") || (!preset && !tmpdir))
-        return;
-    char *path = preset ? xstrdup(preset) : xformat("%s/timers", tmpdir);
-    struct fifo *fifo = xcalloc(1, sizeof *fifo);
-    *fifo = (struct fifo){
-        {keep_fifo, take_fifo, release_fifo, .every = 0}, path, .fd = -1, .timers = json_object()};
+    bool is_enabled = same_text(env_get(env, "TORCHELASTIC_ENABLE_FILE_TIMER"), "1");
+    if (!is_enabled || (!preset && !plan->tmpdir))
+        return NULL;
+    char *path = preset ? xstrdup(preset) : xformat("%s/timers", plan->tmpdir);
+    struct file_timer *fifo = xcalloc(1, sizeof *fifo);
+    *fifo = (struct file_timer){
+        {.work = keep_fifo, .release = release_fifo}, path, .fd = -1, .timers = json_object()};
     blocking_run(&fifo->keeper);
     int problem = blocking_await(&fifo->keeper, TIME_TO_MAKE) ? fifo->problem : ETIMEDOUT;
     if (problem) {
         say_warning("cannot make the timer file '%s': %s; file timers will not work", path,
                     strerror(problem));
         blocking_drop(fifo);
-        return;
+        return NULL;
     }
-    *timer = (struct file_timer){path, fifo};
+    plan->timer_file = path;
+    return fifo;
 }
 
-/* The pid comes from a rank, so it is signalled only if it belongs to the job. */
-static void expire(const json_t *request, struct rank_watch *watch)
+void file_timer_step(struct file_timer *fifo, struct rank_watch *watch)
 {
-    int signal = (int)field_int(request, "signal");
-    const struct job_process *owner =
-        snapshot_find(children_snapshot(), (pid_t)field_int(request, "pid"));
-    if (!owner)
+    if (!fifo || watch->abort_reason.kind || watch->death_seen)
         return;
-    int rank = -1;
-    FOR_EACH (candidate, *watch->ranks)
-        if (candidate->process.pid == owner->proc.session)
-            rank = candidate->number;
-    proc_signal(&owner->proc, signal);
-    watch_abort(watch, CAUSE_HANG, rank,
-                "the file timer '%.100s' of pid %d expired, so it was sent %s",
-                field_text(request, "scope_id"), owner->proc.pid, signal_name(signal).text);
-}
+    static const struct conn_kind kind = {sizeof(struct conn), .received = on_requests};
+    int fd = atomic_exchange(&fifo->fd, -1);
+    if (fd >= 0) {
+        conn_close(fifo->conn);
+        fifo->conn = conn_open(fd, &kind, fifo->timers);
+    }
 
-void file_timer_step(struct file_timer *timer, struct rank_watch *watch)
-{
-    if (!timer->fifo)
-        return;
     const char *key;
     json_t *request;
     void *next;
-    json_object_foreach_safe (timer->fifo->timers, next, key, request) {
-        if (watch->abort_reason.kind || watch->death_seen)
-            return;
-        if (field_number(request, "due") <= loop_now()) {
-            expire(request, watch);
-            json_object_del(timer->fifo->timers, key);
+    json_object_foreach_safe (fifo->timers, next, key, request) {
+        if (field_number(request, "due") > loop_now())
+            continue;
+        /* The pid comes from a rank, so it is signalled only if it belongs to the job. */
+        pid_t pid = (pid_t)field_int(request, "pid");
+        const struct job_process *owner = snapshot_find(children_snapshot(), pid);
+        if (!owner) {
+            json_object_del(fifo->timers, key);
+            continue;
         }
+        int rank = -1;
+        FOR_EACH (candidate, *watch->ranks)
+            if (candidate->process.pid == owner->proc.session)
+                rank = candidate->number;
+        int signal = (int)field_int(request, "signal");
+        proc_signal(&owner->proc, signal);
+        watch_abort(watch, CAUSE_HANG, rank,
+                    "the file timer '%.100s' of pid %d expired, so it was sent %s",
+                    field_text(request, "scope_id"), pid, signal_name(signal).text);
+        return;
     }
 }
 
-void file_timer_close(struct file_timer *timer)
+void file_timer_close(struct file_timer *fifo)
 {
-    struct fifo *fifo = timer->fifo;
     if (!fifo)
         return;
     fifo->is_closing = true;
@@ -150,5 +127,4 @@ void file_timer_close(struct file_timer *timer)
     blocking_await(&fifo->keeper, TIME_TO_REMOVE);
     conn_close(fifo->conn);
     blocking_drop(fifo);
-    *timer = (struct file_timer){0};
 }

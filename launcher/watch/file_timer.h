@@ -3,16 +3,23 @@
  * released the timer in time. */
 #pragma once
 
+#include "base/blocking.h"
 #include "launcher/watch/rank_watch.h"
 
+/* The keeper makes the FIFO, and makes it again if a cleaner has removed it. */
 struct file_timer {
-    char *path; /* NULL if off */
-    struct fifo *fifo;
+    struct blocking keeper;
+    char *path;
+    atomic_int fd; /* of a new FIFO, until the loop takes it */
+    int problem;   /* why the first one could not be made */
+    atomic_bool is_closing;
+    /* These are not for the keeper's thread. */
+    struct conn *conn;
+    json_t *timers; /* the requests that have set one, by pid and scope */
 };
 
-/* A failure is a warning. */
-void file_timer_open(struct file_timer *timer, char *const *env, const char *tmpdir);
-/* Signals the owner of an expired timer, and ends the attempt. */
-void file_timer_step(struct file_timer *timer, struct rank_watch *watch);
-/* Takes a zeroed one. */
-void file_timer_close(struct file_timer *timer);
+/* Fills in the plan's timer_file. Returns NULL if timers are off; a failure is a warning. */
+struct file_timer *file_timer_open(struct plan *plan);
+/* Signals the owner of an expired timer, and ends the attempt. This and the next take NULL. */
+void file_timer_step(struct file_timer *fifo, struct rank_watch *watch);
+void file_timer_close(struct file_timer *fifo);

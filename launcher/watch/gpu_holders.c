@@ -1,8 +1,6 @@
 #include "launcher/watch/gpu_holders.h"
 
-#include "base/containment.h"
 #include "health/gpus/device_files.h"
-#include "launcher/process/children.h"
 #include "launcher/watch/rank_watch.h"
 
 /* Reading a process's mappings is slow, so a scan that takes long is made less often. */
@@ -63,28 +61,6 @@ static void note_end(void *context, pid_t pid, int status)
     }
 }
 
-void gpu_holders_follow(struct gpu_holders *holders)
-{
-    children_on_orphan_end(note_end, holders);
-}
-
-/* Notes what we need to know once the process has ended, and /proc no longer shows it. */
-static void remember(struct job_process *process, bool command_runs, long long oom_kills)
-{
-    const struct proc *proc = &process->proc;
-    struct holder_notes *own = &process->notes.holder;
-    if (!same_text(own->name.text, proc->name)) {
-        AUTO_FREE char *command = proc_command(proc);
-        snprintf(own->command, sizeof own->command, "%s", command);
-        own->name = make_label("%s", proc->name);
-    }
-    own->handles_sigterm |= has_signal(proc->caught_signals, SIGTERM);
-    if (!own->is_trainer || !is_being_killed(proc->pid))
-        own->oom_kills = oom_kills;
-    if (!command_runs && !own->outlived_command)
-        own->outlived_command = !is_being_killed(proc->pid);
-}
-
 void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs)
 {
     bool has_just_ended = !command_runs && holders->command_ended_at == 0;
@@ -93,26 +69,39 @@ void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, 
         holders->command_ended_at = loop_now();
     else if (began < holders->next_scan)
         return;
+    children_on_orphan_end(note_end, holders);
     struct job_snapshot *job = children_snapshot();
     long long oom_kills = oom_count();
     holders->any = false;
     FOR_EACH (process, *job) {
         if (!process->of_attempt)
             continue;
-        remember(process, command_runs, oom_kills);
+        /* These notes are for when the process has ended, and /proc no longer shows it. */
+        const struct proc *proc = &process->proc;
         struct holder_notes *own = &process->notes.holder;
+        if (!same_text(own->name.text, proc->name)) {
+            AUTO_FREE char *command = proc_command(proc);
+            snprintf(own->command, sizeof own->command, "%s", command);
+            own->name = make_label("%s", proc->name);
+        }
+        own->handles_sigterm |= has_signal(proc->caught_signals, SIGTERM);
+        if (!own->is_trainer || !is_being_killed(proc->pid))
+            own->oom_kills = oom_kills;
+        if (!command_runs && !own->outlived_command)
+            own->outlived_command = !is_being_killed(proc->pid);
+
         /* Known trainers and their many data loaders are read again only if the answer matters. */
         bool is_settled = own->holds || (process->parent && process->parent->notes.holder.holds);
         if (!is_settled || (!command_runs && !holders->any)) {
             /* In a container NVML's pids may be the host's, so they need an open device file. */
-            bool is_listed = gpu_monitor_find(monitor, process->proc.pid) >= 0;
-            struct gpu_files files = gpu_files_read(&process->proc, is_listed);
+            struct gpu_files files =
+                gpu_files_read(proc, gpu_monitor_find(monitor, proc->pid) >= 0);
             holders->any |= !command_runs && files.may_hold;
             own->holds |= files.holds;
         }
         if (!own->holds)
             continue;
-        gpu_monitor_review_mappings(monitor, &process->proc);
+        gpu_monitor_review_mappings(monitor, proc);
         for (struct job_process *above = process; above; above = above->parent) {
             above->notes.holder.is_trainer = true;
             above->notes.holder.trained_during_command |= command_runs || has_just_ended;
@@ -120,11 +109,6 @@ void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, 
     }
     double pause = (clock_now() - began) * PAUSE_PER_WORK;
     holders->next_scan = clock_now() + fmax(SHORTEST_PAUSE, fmin(pause, LONGEST_PAUSE));
-}
-
-void gpu_holders_free(struct gpu_holders *holders)
-{
-    free(holders->failure);
 }
 
 void gpu_holders_list_servers(void)
@@ -137,15 +121,10 @@ void gpu_holders_list_servers(void)
             continue;
         AUTO_TEXT struct text text = {0};
         proc_describe(&text, top.pid, false);
-        if (is_shared_server(&top))
-            text_printf(&text,
-                        " is left running: the job started this %.*s server, but your other work "
-                        "may use it",
-                        (int)strcspn(top.name, ":-"), top.name);
-        else
-            text_printf(
-                &text,
-                " is left running: it may be your other work, from a server that the job started");
+        text_printf(&text, " is left running: %s",
+                    is_shared_server(&top)
+                        ? "the job started this server, but your other work may use it"
+                        : "it may be your other work, from a server that the job started");
         AUTO_PROCS struct procs family = proc_descendants(top.pid, NULL);
         *APPEND(family.items, family.count) = top;
         FOR_EACH (member, family) {

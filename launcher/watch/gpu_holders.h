@@ -2,14 +2,14 @@
  * starts, and those under a shared server. */
 #pragma once
 
-#include "launcher/process/snapshot.h"
 #include "launcher/watch/gpu_monitor.h"
 
 struct gpu_holders {
     double next_scan;
     double command_ended_at; /* 0 while it runs */
     bool any;                /* whether an orphan held a GPU at the last scan */
-    char *failure; /* of the first trainer in the background that failed by itself, or NULL */
+    char
+        *failure; /* of the first trainer in the background that failed by itself, or NULL; owned */
     int exit_code;
 };
 
@@ -19,10 +19,7 @@ enum holder_end { HOLDER_FINE, HOLDER_DOUBTFUL, HOLDER_FAILED };
  * stopped on purpose. A doubtful end gets only a warning. */
 enum holder_end gpu_holders_judge(const struct holder_notes *ended, int status, bool by_oom_killer,
                                   double since_command);
-/* For exec, before the command starts. `holders` must stay in place. */
-void gpu_holders_follow(struct gpu_holders *holders);
-/* For exec, on every turn. */
+/* For exec, on every turn until the job is told to stop. `holders` must stay in place. */
 void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, bool command_runs);
-void gpu_holders_free(struct gpu_holders *holders);
 /* At the end of the job: lists the servers left running, and the GPU holders under them. */
 void gpu_holders_list_servers(void);

@@ -3,13 +3,13 @@
 #include "base/host.h"
 #include "health/gpus/device_files.h"
 
-#define MOST_XIDS 8
+#define LONGEST_XIDS 2000   /* bytes */
 #define MOST_LINK_ERRORS 32 /* so that noisy counters of every port and GPU leave room */
 /* Seconds from the helper's start to its next, if someone killed it, and if it crashed. */
 #define RESTART_AFTER_KILL 1
 #define RESTART_AFTER_CRASH 60
 
-#define USE(member) FIELD(gpu_use, member)
+#define USE(member) FIELD(watched_gpu, member)
 static const struct field use_fields[] = {
     USE(load), USE(memory_used), USE(memory_total), USE(slowdown), {0}};
 
@@ -21,27 +21,23 @@ static void start_helper(struct gpu_monitor *monitor)
         helper_send(&monitor->helper, json_incref(monitor->request));
 }
 
-void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *allocation,
-                       const struct inventory *inventory, char *const *env)
+void gpu_monitor_start(struct gpu_monitor *monitor, const struct inventory *inventory)
 {
-    size_t count = allocation->used.count;
-    monitor->allocation = allocation;
-    monitor->env = env;
+    const struct allocation *allocation = monitor->plan->allocation;
+    const struct gpu_set *used = monitor->used = &allocation->used;
+    monitor->count = used->count;
+    monitor->items = xcalloc(used->count, sizeof *monitor->items);
     monitor->link_errors = json_object();
-    monitor->listed = xcalloc(count, sizeof *monitor->listed);
-    monitor->uses = xcalloc(count, sizeof *monitor->uses);
-    monitor->findings = (const char **)xcalloc(count, sizeof *monitor->findings);
     FOR_EACH (gpu, *inventory) {
-        bool own = gpu->is_slice || *gpu->fault || !env_get(env, "CUDA_VISIBLE_DEVICES");
-        for (size_t i = 0; i < allocation->visible.count; i++)
-            own |= allocation->visible.items[i]->index == gpu->index;
+        bool own = gpu->is_slice || *gpu->fault || !env_get(monitor->env, "CUDA_VISIBLE_DEVICES");
+        FOR_EACH (visible, allocation->visible)
+            own |= (*visible)->index == gpu->index;
         if (!own)
             gpu_set_add(&monitor->others, gpu);
     }
-    monitor->request =
-        json_pack("{so so so}", "uuids", gpu_set_uuids(&allocation->used), "indices",
-                  gpu_set_indices(&allocation->used), "others", gpu_set_uuids(&monitor->others));
-    if (count)
+    monitor->request = json_pack("{so so so}", "uuids", gpu_set_uuids(used), "indices",
+                                 gpu_set_indices(used), "others", gpu_set_uuids(&monitor->others));
+    if (used->count)
         start_helper(monitor);
 }
 
@@ -53,12 +49,10 @@ static char *describe_changed_variable(const struct gpu_monitor *monitor, const 
     const char *own = env_get(env.items, "CUDA_VISIBLE_DEVICES");
     if (!env_get(env.items, "GPULAUNCH_JOB_ID") || same_text(own, given))
         return NULL;
-    const char *advice = "DeepSpeed does that if it is given --num_gpus, --num_nodes or --include, "
-                         "so leave those out";
-    if (!own)
-        return xformat("what started it has removed CUDA_VISIBLE_DEVICES='%s'; %s", given, advice);
-    return xformat("what started it has changed CUDA_VISIBLE_DEVICES='%s' to '%.100s'; %s", given,
-                   own, advice);
+    return xformat("what started it has changed CUDA_VISIBLE_DEVICES='%s' to '%.100s'; DeepSpeed "
+                   "does that if it is given --num_gpus, --num_nodes or --include, so leave those "
+                   "out",
+                   given, own ? own : "(unset)");
 }
 
 /* `gpu` points into monitor->others. */
@@ -69,20 +63,20 @@ static void warn_of_other_gpu(struct gpu_monitor *monitor, const struct gpu **gp
     AUTO_FREE char *reason = describe_changed_variable(monitor, proc);
     proc_describe(&text, proc->pid, false);
     text_printf(&text, " has taken %s, but the job has only ", gpu_label(*gpu).text);
-    gpu_set_describe(&text, &monitor->allocation->visible);
+    gpu_set_describe(&text, &monitor->plan->allocation->visible);
     say_warning("%s\n%s", text.data,
                 text_or(reason, "its script probably sets CUDA_VISIBLE_DEVICES; remove that line"));
     *gpu = NULL;
 }
 
 static void note_other_gpu(struct gpu_monitor *monitor, const struct gpu **gpu,
-                           const struct gpu_processes *processes)
+                           struct gpu_processes processes)
 {
-    for (size_t i = 0; *gpu && i < processes->count; i++) {
-        int64_t bytes = processes->items[i].bytes;
-        const struct job_process *own = snapshot_find(children_snapshot(), processes->items[i].pid);
-        bool has_context = bytes < 0 || bytes >= LEAST_CONTEXT;
-        if (own && own->of_attempt && has_context)
+    FOR_EACH (process, processes) {
+        if (!*gpu || (process->bytes >= 0 && process->bytes < LEAST_CONTEXT))
+            continue;
+        const struct job_process *own = snapshot_find(children_snapshot(), process->pid);
+        if (own && own->of_attempt)
             warn_of_other_gpu(monitor, gpu, &own->proc);
     }
 }
@@ -101,59 +95,50 @@ void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc 
 
 static void note_xid(struct gpu_monitor *monitor, size_t position, json_int_t xid)
 {
-    const struct gpu *gpu = monitor->allocation->used.items[position];
     const struct known_xid *known = known_xid_find(xid);
+    struct watched_gpu *gpu = &monitor->items[position];
+    gpu->finding = text_or(gpu->finding, known->finding);
+    monitor->has_gpu_fault |= !known->spares_gpu;
     AUTO_STRV struct strv in_force = strv_copy(monitor->env);
     AUTO_FREE char *advice = advice_fill(known->advice, &in_force);
-    monitor->has_gpu_fault |= !known->spares_gpu;
-    if (!monitor->findings[position])
-        monitor->findings[position] = known->finding;
-    AUTO_FREE char *line = xformat("%s reported Xid %lld: %s", gpu_label(gpu).text, xid, advice);
-    if (monitor->xids.count < MOST_XIDS && !strv_has(&monitor->xids, line)) {
-        strv_add(&monitor->xids, line);
-        say_warning("%s", line);
+    AUTO_TEXT struct text line = {0};
+    if (monitor->plan->membership.nodes > 1)
+        text_printf(&line, "%s: ", host_name());
+    text_printf(&line, "%s reported Xid %lld: %s", gpu_label(monitor->used->items[position]).text,
+                xid, advice);
+    if (monitor->xids.length < LONGEST_XIDS && !strstr(text_get(&monitor->xids), line.data)) {
+        text_printf(&monitor->xids, "\n%s", line.data);
+        say_warning("%s", line.data);
     }
 }
 
 /* Notes which ranks use a GPU, and warns if several have memory on one. */
-static void note_processes(struct gpu_monitor *monitor, struct ranks *ranks, size_t position)
+static void note_processes(struct gpu_monitor *monitor, int position)
 {
-    const struct gpu_processes *processes = &monitor->listed[position];
     AUTO_NUMBERS struct numbers guests = {0};
     size_t present = 0;
-    for (size_t i = 0; i < (size_t)ranks->count; i++) {
+    FOR_EACH (rank, *monitor->ranks) {
         bool is_present = false;
-        FOR_EACH (process, *processes) {
-            if (process->pid <= 0 || getpgid(process->pid) != ranks->items[i].process.pid)
+        FOR_EACH (process, monitor->items[position].listed) {
+            if (process->pid <= 0 || getpgid(process->pid) != rank->process.pid)
                 continue;
-            ranks->items[i].uses_gpu = true;
+            rank->uses_gpu = true;
             /* Drivers of 2021 list every rank on each of its peers' GPUs, with no memory. */
-            is_present |= i == position || process->bytes >= LEAST_CONTEXT;
+            is_present |= rank->local == position || process->bytes >= LEAST_CONTEXT;
         }
         present += is_present;
-        if (is_present && i != position)
-            numbers_add(&guests, ranks->items[i].number);
+        if (is_present && rank->local != position)
+            numbers_add(&guests, rank->number);
     }
     /* If the numbers of ranks and GPUs differ, the script assigns the GPUs in its own way. */
-    const struct gpu_set *used = &monitor->allocation->used;
-    if (monitor->warned || present < 2 || (size_t)ranks->count != used->count)
+    if (present < 2 || (size_t)monitor->ranks->count != monitor->count)
         return;
-    monitor->warned = true;
     AUTO_TEXT struct text who = {0};
     text_add_list(&who, "rank", &guests);
-    say_warning("%s belongs to rank %d, but %s also took memory there\ncall "
-                "torch.cuda.set_device(LOCAL_RANK) first, and give torch.load a map_location",
-                gpu_label(used->items[position]).text, ranks->items[position].number, who.data);
-}
-
-/* Only the counters that grew last are kept, since those may explain how the job ends. */
-static void note_link_error(json_t *errors, const char *counter, json_int_t grown)
-{
-    grown += MAX(field_int(json_object_get(errors, counter), "grown"), 0);
-    json_object_del(errors, counter);
-    json_object_set_new(errors, counter, json_pack("{sI sf}", "grown", grown, "at", clock_now()));
-    if (json_object_size(errors) > MOST_LINK_ERRORS)
-        json_object_del(errors, json_object_iter_key(json_object_iter(errors)));
+    say_warning_once("%s belongs to rank %d, but %s also took memory there\ncall "
+                     "torch.cuda.set_device(LOCAL_RANK) first, and give torch.load a map_location",
+                     gpu_label(monitor->used->items[position]).text,
+                     monitor->ranks->items[position].number, who.data);
 }
 
 char *gpu_monitor_link_errors(const struct gpu_monitor *monitor)
@@ -168,44 +153,57 @@ char *gpu_monitor_link_errors(const struct gpu_monitor *monitor)
     return text_take(&text);
 }
 
-static void note_message(struct gpu_monitor *monitor, struct ranks *ranks, const json_t *message)
+static void note_message(struct gpu_monitor *monitor, const json_t *message)
 {
-    size_t position = (size_t)field_int(message, "gpu");
-    size_t other = (size_t)field_int(message, "other");
-    const json_t *use = json_object_get(message, "use");
+    const char *counter = field_text(message, "counter");
+    if (*counter) {
+        /* Only the counters that grew last are kept, since those may explain how the job ends. */
+        json_t *errors = monitor->link_errors;
+        json_int_t before = field_int(json_object_get(errors, counter), "grown");
+        json_int_t grown = field_int(message, "grown") + MAX(before, 0);
+        json_object_del(errors, counter);
+        json_object_set_new(errors, counter,
+                            json_pack("{sI sf}", "grown", grown, "at", clock_now()));
+        if (json_object_size(errors) > MOST_LINK_ERRORS)
+            json_object_del(errors, json_object_iter_key(json_object_iter(errors)));
+    }
+
     struct gpu_processes processes = gpu_processes_from_json(json_object_get(message, "processes"));
     AUTO_FREE struct gpu_process *unused = processes.items;
-    if (json_object_get(message, "counter"))
-        note_link_error(monitor->link_errors, field_text(message, "counter"),
-                        field_int(message, "grown"));
+    size_t other = (size_t)field_int(message, "other");
     if (other < monitor->others.count)
-        note_other_gpu(monitor, &monitor->others.items[other], &processes);
-    if (position >= monitor->allocation->used.count)
+        note_other_gpu(monitor, &monitor->others.items[other], processes);
+
+    size_t position = (size_t)field_int(message, "gpu");
+    if (position >= monitor->count)
         return;
-    if (json_object_get(message, "xid"))
-        note_xid(monitor, position, field_int(message, "xid"));
+    struct watched_gpu *gpu = &monitor->items[position];
+    json_int_t xid = field_int(message, "xid");
+    if (xid >= 0)
+        note_xid(monitor, position, xid);
+    const json_t *use = json_object_get(message, "use");
     if (use) {
-        fields_read(&monitor->uses[position], use_fields, use);
-        monitor->uses[position].read_at = clock_now();
+        fields_read(gpu, use_fields, use);
+        gpu->read_at = clock_now();
     }
     if (processes.known) {
-        unused = monitor->listed[position].items;
-        monitor->listed[position] = processes;
-        note_processes(monitor, ranks, position);
+        unused = gpu->listed.items;
+        gpu->listed = processes;
+        note_processes(monitor, (int)position);
     }
 }
 
-void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch)
+void gpu_monitor_step(struct gpu_monitor *monitor)
 {
     for (json_t *message; (message = helper_next(&monitor->helper)); json_decref(message))
-        note_message(monitor, watch->ranks, message);
+        note_message(monitor, message);
 }
 
 void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor)
 {
     const struct child *child = &monitor->helper.child;
     bool has_exited = child->pid && !WIFSIGNALED(child->status);
-    if (!monitor->allocation->used.count || child->running || has_exited)
+    if (!monitor->count || child->running || has_exited)
         return;
     double pause = helper_was_killed(&monitor->helper) ? RESTART_AFTER_KILL : RESTART_AFTER_CRASH;
     if (loop_now() >= monitor->started_at + pause) {
@@ -218,10 +216,10 @@ int gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid)
 {
     int found = -1;
     int64_t most = INT64_MIN;
-    for (size_t i = 0; i < monitor->allocation->used.count; i++) {
-        FOR_EACH (process, monitor->listed[i]) {
+    FOR_EACH (gpu, *monitor) {
+        FOR_EACH (process, gpu->listed) {
             if (process->pid == pid && process->bytes > most) {
-                found = (int)i;
+                found = (int)(gpu - monitor->items);
                 most = process->bytes;
             }
         }
@@ -232,13 +230,11 @@ int gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid)
 void gpu_monitor_close(struct gpu_monitor *monitor)
 {
     helper_close(&monitor->helper);
-    strv_free(&monitor->xids);
+    text_free(&monitor->xids);
     gpu_set_free(&monitor->others);
     json_decref(monitor->request);
     json_decref(monitor->link_errors);
-    for (size_t i = 0; monitor->listed && i < monitor->allocation->used.count; i++)
-        free(monitor->listed[i].items);
-    free(monitor->listed);
-    free(monitor->uses);
-    free((void *)monitor->findings);
+    FOR_EACH (gpu, *monitor)
+        free(gpu->listed.items);
+    free(monitor->items);
 }

@@ -3,35 +3,39 @@
 #pragma once
 
 #include "launcher/process/helper.h"
-#include "launcher/watch/rank_watch.h"
+#include "launcher/ranks/ranks.h"
 
-/* A number that could not be read is -1. */
-struct gpu_use {
+/* One of the job's GPUs. A number that could not be read is -1. */
+struct watched_gpu {
     double read_at; /* by clock_now; 0 for never */
     int64_t load, memory_used, memory_total, slowdown;
+    struct gpu_processes listed; /* by NVML's last answer */
+    const char *finding;         /* that of an Xid which shows it to be faulty, or NULL */
 };
 
+/* Its owner sets the first three members. */
 struct gpu_monitor {
-    struct helper helper;
-    const struct allocation *allocation;
-    struct strv xids;             /* a line for each kind of event on each GPU */
-    struct gpu_processes *listed; /* for each GPU, by NVML's last answer */
-    struct gpu_use *uses;         /* the same */
-    const char **findings; /* for each GPU, that of an Xid which shows it to be faulty, or NULL */
-    bool has_gpu_fault;    /* an Xid that a script cannot cause */
-    json_t *link_errors;   /* for each counter, how much it has "grown", and "at" what time */
-    bool warned;
+    const struct plan *plan;
+    struct ranks *ranks;
     char *const *env;
-    double started_at;
-    json_t *request; /* to the helper */
+
+    const struct gpu_set *used;
+    struct watched_gpu *items; /* one for each of those */
+    size_t count;
     /* The GPUs that CUDA_VISIBLE_DEVICES hides. One becomes NULL after a warning about it. */
     struct gpu_set others;
+    struct text xids;    /* a line for each kind of event on each GPU; each begins with a newline */
+    bool has_gpu_fault;  /* an Xid that a script cannot cause */
+    json_t *link_errors; /* for each counter, how much it has "grown", and "at" what time */
+
+    struct helper helper;
+    json_t *request;
+    double started_at;
 };
 
-/* If the monitor cannot start, the job only loses its warnings. `env` must outlive it. */
-void gpu_monitor_start(struct gpu_monitor *monitor, const struct allocation *allocation,
-                       const struct inventory *inventory, char *const *env);
-void gpu_monitor_step(struct gpu_monitor *monitor, struct rank_watch *watch);
+/* If the monitor cannot start, the job only loses its warnings. */
+void gpu_monitor_start(struct gpu_monitor *monitor, const struct inventory *inventory);
+void gpu_monitor_step(struct gpu_monitor *monitor);
 /* Starts it again if it was killed. Call only while the job runs. */
 void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor);
 /* Warns if the process uses a GPU outside the job's. In a container NVML cannot show that. */

@@ -21,31 +21,15 @@ static int call_waited_in(const struct hang_check *check, const struct rank_watc
     return call;
 }
 
-static bool ranks_are_late(struct hang_check *check, const struct rank_watch *watch)
-{
-    if (!json_array_size(watch->store_absent))
-        check->absent_since = 0;
-    else if (check->absent_since == 0)
-        check->absent_since = loop_now();
-    double seconds = fmin(SECONDS_FOR_A_GROUP, watch->heartbeat.limits.hang_warn);
-    return seconds > 0 && call_waited_in(check, watch, seconds) > check->late_call;
-}
-
-/* We ask again and again, since a peer may save or evaluate before it comes to wait. */
-static bool error_may_be_hidden(const struct hang_check *check, struct rank_watch *watch)
-{
-    if (!watch_has_hidden_error(watch))
-        return false;
-    double still = loop_now() - watch_progress(watch).moved_at;
-    return still >= SECONDS_FOR_CLEAN_UP &&
-           loop_now() >= check->error_asked_at + fmin(still / 4, SECONDS_FOR_A_GROUP);
-}
-
 /* Returns whether there is one. */
 static bool choose_question(struct hang_check *check, struct rank_watch *watch)
 {
-    bool are_late = ranks_are_late(check, watch);
+    if (!json_array_size(watch->store->absent))
+        check->absent_since = 0;
+    else if (check->absent_since == 0)
+        check->absent_since = loop_now();
     check->limit = watch->heartbeat.limits.hang_warn;
+    double patience = fmin(SECONDS_FOR_A_GROUP, check->limit);
     if (watch->suspected == LIVENESS_HUNG) {
         check->question = ASK_HUNG;
         check->limit = watch->heartbeat.limits.hang;
@@ -54,12 +38,17 @@ static bool choose_question(struct hang_check *check, struct rank_watch *watch)
         check->limit = SECONDS_IDLE;
     } else if (watch->suspected) {
         check->question = watch->suspected == LIVENESS_IDLE ? ASK_IDLE : ASK_STALLED;
-    } else if (are_late) {
+    } else if (patience > 0 && call_waited_in(check, watch, patience) > check->late_call) {
         check->question = ASK_LATE;
     } else {
         check->question = ASK_ERROR;
         check->limit = SECONDS_FOR_CLEAN_UP;
-        return error_may_be_hidden(check, watch);
+        if (!watch_has_hidden_error(watch))
+            return false;
+        /* We ask again and again, since a peer may save or evaluate before it comes to wait. */
+        double still = loop_now() - watch_progress(watch).moved_at;
+        return still >= SECONDS_FOR_CLEAN_UP &&
+               loop_now() >= check->error_asked_at + fmin(still / 4, SECONDS_FOR_A_GROUP);
     }
     return true;
 }
@@ -69,52 +58,18 @@ static bool nodes_are_silent(const struct hang_check *check)
     return loop_now() > check->began + SECONDS_FOR_NODES;
 }
 
-static void begin_check(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster)
-{
-    struct label key = cluster_key("hang-request", check->number);
-    bool wanted = choose_question(check, watch);
-    if (wanted && check->phase == HANG_CHECK_IDLE) {
-        cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
-        check->phase = HANG_CHECK_ASKED;
-        check->began = loop_now();
-    }
-    json_auto_t *request = cluster_take(cluster, key.text);
-    if (request)
-        fields_read(check, request_fields, request);
-    else if (!wanted || !nodes_are_silent(check))
-        return;
-    check->phase = HANG_CHECK_GATHERING;
-    check->began = loop_now();
-    watch_ask_stacks(watch);
-}
-
 static json_t *make_report(const struct hang_check *check, struct rank_watch *watch,
                            const struct cluster *cluster)
 {
     watch_refresh(watch);
     struct last_progress last = watch_progress(watch);
     double since = check->question == ASK_IDLE ? last.active_at : last.moved_at;
-    AUTO_FREE char *link_errors = gpu_monitor_link_errors(check->monitor);
     return node_report_make(watch, ranks_training(watch->ranks),
                             (struct node_report){.still = loop_now() - since,
-                                                 .link_errors = link_errors,
                                                  .limit = check->limit,
                                                  .question = check->question,
                                                  .late_call = check->late_call},
                             cluster_clock_shift(cluster));
-}
-
-static void warn_of_stall(const struct hang_check *check, struct rank_watch *watch,
-                          const json_t *answer)
-{
-    struct heartbeat *heartbeat = &watch->heartbeat;
-    bool is_idle = check->question == ASK_IDLE;
-    const char *doubt =
-        field_bool(answer, "deadlock") ? "" : ": it may only be saving a checkpoint";
-    say_warning("%s\nthe job was not stopped%s%s", field_text(answer, "report"), doubt,
-                heartbeat->limits.hang > 0 || is_idle ? "" : "; --hang-timeout would end it");
-    heartbeat->warned_stalled = is_idle || watch_progress(watch).is_armed;
-    heartbeat->warned_early = check->question == ASK_DEADLOCK;
 }
 
 /* Returns as hang_check_step does. */
@@ -151,16 +106,38 @@ static char *take_answer(struct hang_check *check, struct rank_watch *watch, con
         watch->abort_reason.by_hang_timeout = true;
         return NULL;
     }
-    warn_of_stall(check, watch, answer);
+    bool is_idle = check->question == ASK_IDLE;
+    const char *doubt =
+        field_bool(answer, "deadlock") ? "" : ": it may only be saving a checkpoint";
+    say_warning("%s\nthe job was not stopped%s%s", report, doubt,
+                heartbeat->limits.hang > 0 || is_idle ? "" : "; --hang-timeout would end it");
+    heartbeat->warned_stalled = is_idle || watch_progress(watch).is_armed;
+    heartbeat->warned_early = check->question == ASK_DEADLOCK;
     return xstrdup(report);
 }
 
 char *hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster)
 {
-    if (check->phase < HANG_CHECK_GATHERING)
-        begin_check(check, watch, cluster);
-    if (check->phase < HANG_CHECK_GATHERING || !watch_has_stacks(watch))
+    if (check->phase < HANG_CHECK_GATHERING) {
+        struct label key = cluster_key("hang-request", check->number);
+        bool wanted = choose_question(check, watch);
+        if (wanted && check->phase == HANG_CHECK_IDLE) {
+            cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
+            check->phase = HANG_CHECK_ASKED;
+            check->began = loop_now();
+        }
+        json_auto_t *request = cluster_take(cluster, key.text);
+        if (request)
+            fields_read(check, request_fields, request);
+        else if (!wanted || !nodes_are_silent(check))
+            return NULL;
+        check->phase = HANG_CHECK_GATHERING;
+        check->began = loop_now();
+        watch_ask_stacks(watch);
+    }
+    if (!watch_has_stacks(watch))
         return NULL;
+
     struct label key = cluster_key("hang", check->number);
     if (check->phase == HANG_CHECK_GATHERING)
         cluster_post(cluster, key.text, make_report(check, watch, cluster), 0);

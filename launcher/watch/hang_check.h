@@ -3,19 +3,16 @@
 #pragma once
 
 #include "launcher/cluster/cluster.h"
-#include "launcher/watch/gpu_monitor.h"
-
-enum hang_check_phase {
-    HANG_CHECK_IDLE = 0,
-    HANG_CHECK_ASKED,     /* this node has asked all nodes for a check */
-    HANG_CHECK_GATHERING, /* the stacks are being taken */
-    HANG_CHECK_REPORTED,  /* this node's have been sent */
-};
+#include "launcher/watch/rank_watch.h"
 
 struct hang_check {
-    const struct gpu_monitor *monitor;
     int number;
-    enum hang_check_phase phase;
+    enum {
+        HANG_CHECK_IDLE,
+        HANG_CHECK_ASKED,     /* this node has asked all nodes for a check */
+        HANG_CHECK_GATHERING, /* the stacks are being taken */
+        HANG_CHECK_REPORTED,  /* this node's have been sent */
+    } phase;
     int question; /* an enum hang_question */
     double limit;
     double began;

@@ -3,27 +3,24 @@
 #include "base/abstract_socket.h"
 #include "base/host.h"
 #include "health/ranks/timeouts.h"
-#include "launcher/process/children.h"
 
 #define MOST_CONNECTIONS 8192
 #define MOST_READS_IN_A_DRAIN 32 /* since a rank may never stop sending */
 #define LONGEST_CRASH 65536
 #define CLOCK_TOLERANCE 2e-4 /* seconds */
 
-enum role { ROLE_FIRST = 0, ROLE_CHILD, ROLE_WORKER };
-
 /* One process that has loaded the hook. */
 struct python {
     struct conn conn;
     pid_t pid;
     struct rank *own; /* the rank that we started, at or above it; NULL until it has said which */
-    enum role role;
+    bool is_child, is_worker; /* by its hello; the first Python is neither */
     int number;          /* that another launcher gave it, until it has become a child; or -1 */
     bool speaks_for_own; /* its reports are those of `own` */
     bool answered;       /* a worker has sent its stack */
     struct text crash;
-    struct work_change change; /* the last */
-    double clock_shift;        /* that it was last told */
+    struct reporter reporter; /* its `pid` is 0 unless a rank has accepted its last report */
+    double clock_shift;       /* that it was last told */
 };
 
 static struct python *python_at(const struct hook *hook, size_t i)
@@ -49,30 +46,6 @@ static bool is_worker_of(const struct python *worker, const struct rank *rank)
     return false;
 }
 
-static void note_worker(const struct ranks *ranks, struct python *worker, json_t *stack)
-{
-    worker->answered |= stack != NULL;
-    /* One that is not fetching data only waits for its next index. */
-    const json_t *called = json_array_get(stack, 1);
-    if (!called || strstr(field_text(called, "file"), "/multiprocessing/queues.py"))
-        return;
-    FOR_RANKS (rank, ranks_all(ranks))
-        if (!rank->hook.awaits && is_worker_of(worker, rank))
-            rank_set_awaited(rank, "the worker", stack);
-}
-
-static void note_hello(struct python *python, const char *role, const json_t *message)
-{
-    struct rank *own = python->own;
-    bool is_first = same_text(role, "first");
-    if (!is_first)
-        python->role = same_text(role, "worker") ? ROLE_WORKER : ROLE_CHILD;
-    python->speaks_for_own = is_first || own->hook.reporter == python->pid;
-    python->number = (int)field_int(message, "number");
-    if (is_first && !own->hook.beating)
-        rank_note_python(own, python->pid);
-}
-
 /* Decides whose rank a process is, as it forms a process group. */
 static void note_group(struct hook *hook, struct python *python, const json_t *group)
 {
@@ -80,7 +53,7 @@ static void note_group(struct hook *hook, struct python *python, const json_t *g
     json_int_t number = field_int(group, "rank");
     json_int_t world_size = field_int(group, "world_size");
     bool we_start_peers = hook->world_size > 1;
-    bool is_child = python->role == ROLE_CHILD && !python->speaks_for_own;
+    bool is_child = python->is_child && !python->speaks_for_own;
     bool is_side_group = world_size == 1 || (we_start_peers && rank_has_group(own));
     if (is_child && is_side_group)
         return;
@@ -98,66 +71,70 @@ static void note_group(struct hook *hook, struct python *python, const json_t *g
     }
 }
 
-static void note_work(struct hook *hook, struct python *python, const json_t *message)
-{
-    struct work_change *change = &python->change;
-    if (!json_object_get(message, "work"))
-        return;
-    change->before = change->now;
-    work_read(&change->now, message, python->pid);
-    change->looks = json_incref(json_object_get(message, "looks"));
-    *APPEND(hook->changes, hook->change_count) = *change;
-    if (change->collectives >= 0 &&
-        fabs(hook->clock_shift - python->clock_shift) > CLOCK_TOLERANCE) {
-        python->clock_shift = hook->clock_shift;
-        conn_send(&python->conn, json_pack("{sf}", "clock", hook->clock_shift));
-    }
-}
-
-/* Returns whether the rank has accepted the message. */
-static bool note_for_rank(struct rank *rank, struct python *python, const json_t *message)
+static void note_for_rank(struct rank *rank, struct python *python, const json_t *message)
 {
     if (!rank || !rank_note(rank, message, python->pid, loop_now()))
-        return false;
+        return;
     timeouts_follow(rank, message, loop_now());
-    python->change.rank = rank->number;
-    python->change.collectives = rank->hook.collectives;
-    return true;
+    python->reporter.pid = python->pid;
+    python->reporter.rank = rank->number;
+    python->reporter.collectives = rank->hook.collectives;
 }
 
-static void note_report(struct hook *hook, struct python *python, const json_t *message)
+static void note(struct hook *hook, struct python *python, const json_t *message)
 {
     struct rank *own = python->own;
-    const json_t *group = json_object_get(message, "group");
+    const char *role = field_text(message, "hello");
+    if (*role) {
+        python->is_worker = same_text(role, "worker");
+        python->is_child = same_text(role, "child");
+        python->speaks_for_own = same_text(role, "first") || own->hook.reporter == python->pid;
+        python->number = (int)field_int(message, "number");
+        if (same_text(role, "first") && !own->hook.beating)
+            rank_note_python(own, python->pid);
+        return;
+    }
+
+    if (python->is_worker) {
+        json_t *stack = json_object_get(message, "stack");
+        python->answered |= stack != NULL;
+        /* One that is not fetching data only waits for its next index. */
+        const json_t *called = json_array_get(stack, 1);
+        if (!called || strstr(field_text(called, "file"), "/multiprocessing/queues.py"))
+            return;
+        FOR_RANKS (rank, ranks_all(hook->ranks))
+            if (!rank->hook.awaits && is_worker_of(python, rank))
+                rank_set_awaited(rank, "the worker", stack);
+        return;
+    }
+
     if (python->number >= 0 && hook->world_size == 1)
         ranks_add_child(hook->ranks, own, python->pid, python->number);
     python->number = -1;
+    const json_t *group = json_object_get(message, "group");
     if (group)
         note_group(hook, python, group);
     /* Its child has spoken for the rank, but is done, and has left no error to report. */
     bool has_error = own->hook.exception || own->hook.crash;
-    if (python->role == ROLE_FIRST && own->hook.disconnected_at > 0)
+    if (!python->is_child && own->hook.disconnected_at > 0)
         python->speaks_for_own |= group || !has_error;
-    /* Under Lightning, the process that we started is also a child. Its work counts once. */
-    bool is_noted = python->speaks_for_own && note_for_rank(own, python, message);
-    is_noted |= note_for_rank(ranks_find_child(hook->ranks, python->pid), python, message);
-    if (is_noted)
-        note_work(hook, python, message);
+    /* Under Lightning, the process that we started is also a child. */
+    python->reporter.pid = 0;
+    if (python->speaks_for_own)
+        note_for_rank(own, python, message);
+    note_for_rank(ranks_find_child(hook->ranks, python->pid), python, message);
 }
 
-static void note(struct python *python, const json_t *message)
+/* It also counts the steps that a rank finishes after it has been told to stop. */
+static void note_work(struct performance *performance, struct python *python, const json_t *message)
 {
-    struct hook *hook = python->conn.context;
-    const char *role = field_text(message, "hello");
-    if (hook->frozen) {
-        if (python->change.now.pid) /* a rank that has been told to stop may still finish steps */
-            note_work(hook, python, message);
-    } else if (*role) {
-        note_hello(python, role, message);
-    } else if (python->role == ROLE_WORKER) {
-        note_worker(hook->ranks, python, json_object_get(message, "stack"));
-    } else {
-        note_report(hook, python, message);
+    if (!performance || !python->reporter.pid || !json_object_get(message, "work"))
+        return;
+    performance_add_work(performance, &python->reporter, message);
+    double shift = performance->clock_shift;
+    if (python->reporter.collectives >= 0 && fabs(shift - python->clock_shift) > CLOCK_TOLERANCE) {
+        python->clock_shift = shift;
+        conn_send(&python->conn, json_pack("{sf}", "clock", shift));
     }
 }
 
@@ -172,7 +149,7 @@ static void on_opened(struct conn *conn)
 static void on_received(struct conn *conn)
 {
     struct python *python = (struct python *)conn;
-    const struct hook *hook = conn->context;
+    struct hook *hook = conn->context;
     conn->channel.other_lines = python->crash.length < LONGEST_CRASH ? &python->crash : NULL;
     for (json_t *message; (message = channel_next(&conn->channel)); json_decref(message)) {
         json_int_t local = field_int(message, "rank");
@@ -180,7 +157,9 @@ static void on_received(struct conn *conn)
             continue;
         conn->keep = true;
         python->own = &hook->ranks->items[local];
-        note(python, message);
+        if (!hook->frozen)
+            note(hook, python, message);
+        note_work(hook->performance, python, message);
     }
 }
 
@@ -189,9 +168,9 @@ static void on_closing(struct conn *conn)
     struct python *python = (struct python *)conn;
     struct hook *hook = conn->context;
     const char *dump = strstr(text_get(&python->crash), "Fatal Python error: ");
-    if (dump && python->own) {
+    if (dump && python->own && !hook->frozen) {
         json_auto_t *message = json_pack("{so}", "crash", stack_parse_crash(dump));
-        note(python, message);
+        note(hook, python, message);
     }
     text_free(&python->crash);
     if (!hook->frozen)
@@ -242,36 +221,18 @@ bool hook_is_connected(const struct hook *hook, pid_t pid)
     return find_python(hook, pid);
 }
 
-bool hook_is_worker(const void *hook, pid_t pid)
+bool hook_is_worker(const struct hook *hook, pid_t pid)
 {
     const struct python *python = find_python(hook, pid);
-    return python && python->role == ROLE_WORKER;
-}
-
-bool hook_is_trainer(const void *hook, pid_t pid)
-{
-    struct rank_list all = ranks_training(((const struct hook *)hook)->ranks);
-    FOR_RANKS (rank, all)
-        if (rank->hook.reporter == pid)
-            return rank_trains(rank);
-    return false;
+    return python && python->is_worker;
 }
 
 pid_t hook_silent_worker(const struct hook *hook, const struct rank *rank)
 {
     for (size_t i = 0; i < hook->server.count; i++) {
         const struct python *worker = python_at(hook, i);
-        if (worker->role == ROLE_WORKER && !worker->answered && is_worker_of(worker, rank))
+        if (worker->is_worker && !worker->answered && is_worker_of(worker, rank))
             return worker->pid;
     }
     return 0;
-}
-
-void hook_close(struct hook *hook)
-{
-    hook->frozen = true;
-    conn_server_close(&hook->server);
-    FOR_ARRAY (change, hook->changes, hook->change_count)
-        json_decref(change->looks);
-    free(hook->changes);
 }

@@ -4,14 +4,14 @@
 #include "health/ranks/evidence.h"
 #include "launcher/config/options.h"
 #include "launcher/gpus/numa.h"
-#include "launcher/ranks/plan.h"
 
 /* The thresholds, in seconds. */
 #define SECONDS_TO_FORM_A_GROUP 60 /* once the ranks use their GPUs */
 #define SECONDS_TO_START 300       /* before a limit is said to have no effect */
-#define SECONDS_BETWEEN_GROUPS                                                                     \
-    1 /* one rank may be in one init_process_group, another in the next */
+/* One rank may be in one init_process_group, and another in the next. */
+#define SECONDS_BETWEEN_GROUPS 1
 
+#define IN_PDB "rank %d has stopped in pdb, but "
 #define LEAVE_OUT                                                                                  \
     "\nleave out rank= and world_size=, and do not set RANK or WORLD_SIZE in the script"
 #define KEEP_ADDRESS                                                                               \
@@ -32,8 +32,9 @@ void misuse_review_settings(const struct config *config)
             "only DEEPSPEED_TIMEOUT");
 }
 
-static void review_cpus(const struct config *config, int ranks)
+void misuse_review_count(const struct config *config, const struct allocation *allocation)
 {
+    int ranks = allocation->ranks;
     const struct slurm_job *slurm = &config->meeting.slurm;
     struct cpus allowed = cpus_allowed();
     int cpus = cpus_count(&allowed);
@@ -44,49 +45,40 @@ static void review_cpus(const struct config *config, int ranks)
                     "more",
                     ranks, cpus, plural((size_t)cpus),
                     slurm->tasks ? "srun (and sbatch)" : "sbatch", ranks);
-}
-
-/* Azure ML, Vertex AI and Volcano describe the nodes with the ranks' own variables. */
-static void review_world_size(const struct config *config, int ranks)
-{
-    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    const char *text = env_get(config->env, "WORLD_SIZE");
-    int size;
-    if (config->exec || !text || !parse_int(text, 2, INT_MAX, &size))
+    if (config->exec)
         return;
-    bool counts_nodes = size >= rdzv->least && size <= rdzv->most;
-    bool counts_ranks =
-        size % ranks == 0 && size / ranks >= rdzv->least && size / ranks <= rdzv->most;
-    if (rdzv->most == 1 && (!counts_ranks || env_get(config->env, "RANK")))
-        say_warning("the inherited WORLD_SIZE=%d is overwritten, and this node trains alone; if it "
-                    "counts nodes, add --nnodes $WORLD_SIZE --node-rank $RANK --master-addr "
-                    "$MASTER_ADDR --master-port $MASTER_PORT; else unset it",
-                    size);
-    else if (!counts_nodes && !counts_ranks)
-        say_warning(
-            "the inherited WORLD_SIZE=%d is overwritten, since the job has %d nodes, and %d "
-            "rank%s on this one; correct --nnodes or --nproc-per-node, or unset it",
-            size, rdzv->most, ranks, plural((size_t)ranks));
-}
 
-void misuse_review_count(const struct config *config, const struct allocation *allocation)
-{
-    review_cpus(config, allocation->ranks);
-    review_world_size(config, allocation->ranks);
-    if (allocation->ranks > 1 && !config->exec && program_starts_ranks(&config->command))
+    /* Azure ML, Vertex AI and Volcano describe the nodes with the ranks' own variables. */
+    int size;
+    if (parse_int(env_get(config->env, "WORLD_SIZE"), 2, INT_MAX, &size)) {
+        int least = config->meeting.rdzv.least;
+        int most = config->meeting.rdzv.most;
+        bool counts_nodes = size >= least && size <= most;
+        bool counts_ranks = size % ranks == 0 && size / ranks >= least && size / ranks <= most;
+        if (most == 1 && (!counts_ranks || env_get(config->env, "RANK")))
+            say_warning(
+                "the inherited WORLD_SIZE=%d is overwritten, and this node trains alone; if it "
+                "counts nodes, add --nnodes $WORLD_SIZE --node-rank $RANK --master-addr "
+                "$MASTER_ADDR --master-port $MASTER_PORT; else unset it",
+                size);
+        else if (!counts_nodes && !counts_ranks)
+            say_warning(
+                "the inherited WORLD_SIZE=%d is overwritten, since the job has %d nodes, and %d "
+                "rank%s on this one; correct --nnodes or --nproc-per-node, or unset it",
+                size, most, ranks, plural((size_t)ranks));
+    }
+
+    if (ranks > 1 && program_starts_ranks(&config->command))
         say_warning("this command starts its own ranks, and gpulaunch starts it %d times; to start "
                     "it once, use gpulaunch exec",
-                    allocation->ranks);
+                    ranks);
+    size_t visible = allocation->visible.count;
     bool has_chosen = config->count != COUNT_DEFAULT || config->gpus || config->meeting.role;
-    bool sees_several =
-        allocation->visible.count > 1 && env_get(config->env, "CUDA_VISIBLE_DEVICES");
-    if (!has_chosen && !config->exec && sees_several)
+    if (!has_chosen && visible > 1 && env_get(config->env, "CUDA_VISIBLE_DEVICES"))
         say("CUDA_VISIBLE_DEVICES shows %zu GPUs, but one rank starts, as under torchrun; for one "
             "on each, add --nproc-per-node %zu",
-            allocation->visible.count, allocation->visible.count);
+            visible, visible);
 }
-
-/* Arguments of init_process_group with which the group can never form. */
 
 static bool is_waiting(const struct rank *rank)
 {
@@ -96,74 +88,56 @@ static bool is_waiting(const struct rank *rank)
     return is_known && is_joining && loop_now() > rank->moved_at + SECONDS_BETWEEN_GROUPS;
 }
 
-static bool has_started_others(const struct rank *rank)
-{
-    const struct job_snapshot *job = children_snapshot();
-    FOR_EACH (process, *job)
-        if (process->proc.parent == rank->hook.reporter)
-            return true;
-    return false;
-}
-
-static char *own_mistake(const struct rank *rank, const struct membership *job)
-{
-    struct group_arguments given = rank->hook.group;
-    if (given.rank >= given.world_size)
-        return xformat("rank %d called init_process_group as rank %d of only %d" LEAVE_OUT,
-                       rank->number, given.rank, given.world_size);
-    if (rank->is_child)
-        return NULL;
-    /* A job of one rank may start the others itself. */
-    bool wants_more = given.world_size > job->world_size && given.port == job->master_port;
-    if (wants_more && (job->world_size > 1 || !has_started_others(rank)))
-        return xformat(
-            "rank %d waits in init_process_group for %d ranks, but the job has %d" LEAVE_OUT,
-            rank->number, given.world_size, job->world_size);
-    if (job->node_rank == 0 || given.world_size != job->world_size)
-        return NULL;
-    if (given.rank != rank->number && given.rank == rank->local)
-        return xformat("rank %d called init_process_group as rank %d, its local rank, which a rank "
-                       "on node 0 has too" LEAVE_OUT,
-                       rank->number, given.rank);
-    if (given.on_loopback && !is_one_of(job->master_addr, "127.* localhost ::1"))
-        return xformat("rank %d looks for rank 0 on its own host, but that runs on %s" KEEP_ADDRESS,
-                       rank->number, job->master_addr);
-    return NULL;
-}
-
-static char *mistake_between(const struct rank *one, const struct rank *other, int world_size)
-{
-    struct group_arguments a = one->hook.group;
-    struct group_arguments b = other->hook.group;
-    if (a.port != b.port) {
-        if (one->is_child || a.world_size != world_size || b.world_size != world_size)
-            return NULL;
-        return xformat("rank %d waits in init_process_group on port %d, and rank %d on port "
-                       "%d" KEEP_ADDRESS,
-                       one->number, a.port, other->number, b.port);
-    }
-    if (a.world_size != b.world_size)
-        return xformat("rank %d called init_process_group with a world size of %d, and rank %d "
-                       "with %d" LEAVE_OUT,
-                       one->number, a.world_size, other->number, b.world_size);
-    if (a.rank == b.rank && a.world_size > 1)
-        return xformat("pids %d and %d both called init_process_group as rank %d of %d%s",
-                       one->hook.reporter, other->hook.reporter, a.rank, a.world_size,
-                       one->is_child ? "" : LEAVE_OUT);
-    return NULL;
-}
-
-/* Returns whether it has warned. */
-static bool review_group(const struct rank *rank, struct rank_list all,
+/* Finds arguments of init_process_group with which the group can never form. */
+static void review_group(const struct rank *rank, struct rank_list all,
                          const struct membership *job)
 {
-    AUTO_FREE char *mistake = own_mistake(rank, job);
-    for (const struct rank *earlier = all.first; earlier < rank && !mistake; earlier++)
-        if (is_waiting(earlier))
-            mistake = mistake_between(earlier, rank, job->world_size);
-    if (mistake)
-        say_warning("%s", mistake);
-    return mistake;
+    struct group_arguments given = rank->hook.group;
+    bool has_jobs_size = !rank->is_child && given.world_size == job->world_size;
+    bool is_on_other_node = has_jobs_size && job->node_rank > 0;
+    bool wants_more =
+        !rank->is_child && given.world_size > job->world_size && given.port == job->master_port;
+    if (wants_more && job->world_size == 1) { /* it may start the others itself */
+        const struct job_snapshot *processes = children_snapshot();
+        FOR_EACH (process, *processes)
+            wants_more &= process->proc.parent != rank->hook.reporter;
+    }
+    if (given.rank >= given.world_size)
+        say_warning_once("rank %d called init_process_group as rank %d of only %d" LEAVE_OUT,
+                         rank->number, given.rank, given.world_size);
+    else if (wants_more)
+        say_warning_once(
+            "rank %d waits in init_process_group for %d ranks, but the job has %d" LEAVE_OUT,
+            rank->number, given.world_size, job->world_size);
+    else if (is_on_other_node && given.rank != rank->number && given.rank == rank->local)
+        say_warning_once("rank %d called init_process_group as rank %d, its local rank, which a "
+                         "rank on node 0 has too" LEAVE_OUT,
+                         rank->number, given.rank);
+    else if (is_on_other_node && given.on_loopback &&
+             !is_one_of(job->master_addr, "127.* localhost ::1"))
+        say_warning_once(
+            "rank %d looks for rank 0 on its own host, but that runs on %s" KEEP_ADDRESS,
+            rank->number, job->master_addr);
+
+    for (const struct rank *earlier = all.first; earlier < rank; earlier++) {
+        struct group_arguments other = earlier->hook.group;
+        if (!is_waiting(earlier))
+            continue;
+        if (other.port != given.port) {
+            if (has_jobs_size && other.world_size == given.world_size)
+                say_warning_once("rank %d waits in init_process_group on port %d, and rank %d on "
+                                 "port %d" KEEP_ADDRESS,
+                                 earlier->number, other.port, rank->number, given.port);
+        } else if (other.world_size != given.world_size) {
+            say_warning_once("rank %d called init_process_group with a world size of %d, and rank "
+                             "%d with %d" LEAVE_OUT,
+                             earlier->number, other.world_size, rank->number, given.world_size);
+        } else if (other.rank == given.rank && given.world_size > 1) {
+            say_warning_once("pids %d and %d both called init_process_group as rank %d of %d%s",
+                             earlier->hook.reporter, rank->hook.reporter, given.rank,
+                             given.world_size, rank->is_child ? "" : LEAVE_OUT);
+        }
+    }
 }
 
 /* Options and GPUs that are of no use until a rank has formed a process group. */
@@ -209,18 +183,17 @@ static void review_prompt(const struct config *config, const struct rank *rank)
 {
     const struct output_config *output = &config->output;
     int local = rank->local;
-    AUTO_FREE char *fix = NULL;
     if (output->hidden[local])
-        fix = xformat("--local-ranks-filter hides its prompt; add %d to that list", local);
+        say_warning_once(IN_PDB "--local-ranks-filter hides its prompt; add %d to that list",
+                         rank->number, local);
     else if (output->redirects[local] & ~output->tee[local] & STREAM_OUT)
-        fix = xstrdup("--redirects sends its prompt to a file; use --tee instead");
+        say_warning_once(IN_PDB "--redirects sends its prompt to a file; use --tee instead",
+                         rank->number);
     else if (output->stdin_rank >= 0 && output->stdin_rank != local)
-        fix = xformat("it has no input; give --stdin-rank %d", local);
+        say_warning_once(IN_PDB "it has no input; give --stdin-rank %d", rank->number, local);
     else if (!rank->hook.has_keyboard)
-        fix = xformat("its input is no terminal; start gpulaunch in one%s",
-                      config->sharing.detach ? ", without --detach" : "");
-    if (fix)
-        say_warning_once("rank %d has stopped in pdb, but %s", rank->number, fix);
+        say_warning_once(IN_PDB "its input is no terminal; start gpulaunch in one%s", rank->number,
+                         config->sharing.detach ? ", without --detach" : "");
 }
 
 static void review_rank(struct misuse *misuse, const struct config *config, const struct rank *rank)
@@ -289,8 +262,8 @@ void misuse_review_ranks(struct misuse *misuse, const struct rank_watch *watch, 
     AUTO_NUMBERS struct numbers typing = {0};
     FOR_RANKS (rank, all) {
         review_rank(misuse, config, rank);
-        if (!misuse->warned_of_group && is_waiting(rank))
-            misuse->warned_of_group = review_group(rank, all, &watch->plan->membership);
+        if (is_waiting(rank))
+            review_group(rank, all, &watch->plan->membership);
         if (rank->hook.debugging && rank->hook.has_keyboard)
             numbers_add(&typing, rank->number);
     }

@@ -4,7 +4,7 @@
 #include "launcher/watch/rank_watch.h"
 
 struct misuse {
-    bool warned_of_group, told_of_timeout;
+    bool told_of_timeout;
     bool hang_timeout_settled; /* it applies, or we have warned that it does not */
     bool timeout_settled;      /* --nccl-timeout was applied, or we have warned that it was not */
     double on_gpus_since;      /* 0 until several ranks use GPUs */

@@ -5,27 +5,11 @@
 #include "base/host.h"
 #include "health/machine_facts.h"
 #include "launcher/config/options.h"
-#include "launcher/ranks/plan.h"
-#include "rendezvous/net.h"
 #include "rendezvous/wire.h"
 
 #include <sys/statvfs.h>
 
 /* The facts of health/advice_rules.h. */
-
-/* The options that advice may name. */
-static void add_option_facts(struct strv *facts, const struct config *config)
-{
-    const char *option = config->local_rank_option;
-    if (option) {
-        strv_add(facts, "--pass-local-rank");
-        strv_addf(facts, "--pass-local-rank=%s", strchr(option, '_') ? "underscore" : "dash");
-    }
-    if (config->virtual_local_rank)
-        strv_add(facts, "--virtual-local-rank");
-    if (config->sharing.detach)
-        strv_add(facts, "--detach");
-}
 
 /* "oom-kill" and "ram-use" if the OOM killer has run since `before`, or "no-oom-kill" if it has
  * not. Neither if the counter cannot be read. */
@@ -78,16 +62,6 @@ static void *describe_disk(const char *path, const void *args)
                    show_size((uint64_t)disk.f_bavail * disk.f_frsize).text);
 }
 
-static void add_disk_facts(struct strv *facts, const json_t *error)
-{
-    const char *path =
-        text_or(field_text(error, "path"), field_text(json_object_get(error, "origin"), "path"));
-    if (!*path)
-        return;
-    AUTO_FREE char *words = blocking_call(describe_disk, path, NULL, 0);
-    env_set(facts, "disk-state", "%s", text_or(words, path));
-}
-
 static bool raised_in_init(const struct rank *rank)
 {
     size_t i;
@@ -98,29 +72,23 @@ static bool raised_in_init(const struct rank *rank)
     return false;
 }
 
-/* torch says "port: 29500" from 2.4 on, and "[::]:29500" or "0.0.0.0:29500" before. Returns -1 if
- * the port is not known. */
-static int port_in_error(const struct rank *rank)
-{
-    static const char *const marks[] = {"port: ", "[::]:", "0.0.0.0:"};
-    AUTO_FREE char *error = error_text(rank);
-    AUTO_FREE char *message = xformat("%s%s", error, or_empty(rank->output));
-    FOR_ARRAY (mark, marks, COUNT_OF(marks)) {
-        for (const char *at = message; (at = strstr(at, *mark)); at++) {
-            long port = strtol(at + strlen(*mark), NULL, 10);
-            if (port > 0 && port <= 65535)
-                return (int)port;
-        }
-    }
-    return raised_in_init(rank) ? rank->hook.group.port : -1;
-}
-
-static void add_port_facts(struct strv *facts, const struct plan *plan, int number)
+static void add_port_facts(struct strv *facts, const struct plan *plan, const struct rank *rank)
 {
     struct port other = PORT_NONE;
     if (port_reserve(&other, 0, false, &(struct error){0}) == 0)
         env_set(facts, "free-port", "%d", other.number);
     port_release(&other);
+
+    /* torch says "port: 29500" from 2.4 on, and "[::]:29500" or "0.0.0.0:29500" before. */
+    static const char *const marks[] = {"port: ", "[::]:", "0.0.0.0:"};
+    AUTO_FREE char *error = error_text(rank);
+    AUTO_FREE char *message = xformat("%s%s", error, or_empty(rank->output));
+    int number = 0;
+    FOR_ARRAY (mark, marks, COUNT_OF(marks))
+        for (const char *at = message; !number && (at = strstr(at, *mark)); at++)
+            number = (uint16_t)strtoul(at + strlen(*mark), NULL, 10);
+    if (!number && raised_in_init(rank))
+        number = rank->hook.group.port;
     if (number <= 0)
         return;
     env_set(facts, "busy-port", "%d", number);
@@ -131,13 +99,34 @@ static void add_port_facts(struct strv *facts, const struct plan *plan, int numb
         env_set(facts, "port-holder", "%s", holder.data);
 }
 
-static void add_group_facts(struct strv *facts, const struct plan *plan, const struct rank *rank)
+/* The options that advice may name, and what the script has done. */
+static void add_job_facts(struct strv *facts, const struct plan *plan, const struct rank *rank)
 {
-    const struct membership *job = &plan->membership;
-    struct group_arguments given = rank->hook.group;
-    fact_set_if(facts, "called-init", rank->hook.ever_formed_group);
+    const struct config *config = plan->config;
+    const struct rank_hook *hook = &rank->hook;
+    fact_set_if(facts, "--virtual-local-rank", config->virtual_local_rank);
+    fact_set_if(facts, "--detach", config->sharing.detach);
+    fact_set_if(facts, "under-exec", config->exec);
+    fact_set_if(facts, "has-hook", hook->works);
+    fact_set_if(facts, "pdb-keyboard", hook->has_keyboard);
+    fact_set_if(facts, "called-init", hook->ever_formed_group);
+    FOR_EACH (word, config->command)
+        fact_set_if(facts, "has-launcher-option", starts_with(*word, "--launcher"));
+    const char *passed = config->local_rank_option;
+    const char *taken = hook->local_rank_option;
+    if (passed) {
+        strv_add(facts, "--pass-local-rank");
+        strv_addf(facts, "--pass-local-rank=%s", strchr(passed, '_') ? "underscore" : "dash");
+    } else if (has_text(taken) && !config->exec) {
+        env_set(facts, "scripts-option", "%s", taken);
+        env_set(facts, "local-rank-fix", "--pass-local-rank%s",
+                strchr(taken, '_') ? "=underscore" : "");
+    }
+
     /* Under exec, or under another launcher, we do not know where the other ranks are. */
-    if (plan->config->exec || rank->is_child || given.world_size > job->world_size)
+    const struct membership *job = &plan->membership;
+    struct group_arguments given = hook->group;
+    if (config->exec || rank->is_child || given.world_size > job->world_size)
         return;
     fact_set_if(facts, "one-host", !job->apart);
     fact_set_if(facts, "several-ranks", job->local_ranks > 1);
@@ -157,15 +146,12 @@ static void add_interface_facts(struct strv *facts)
         interface_nccl_choice(or_empty(env_get(facts->items, "NCCL_SOCKET_IFNAME")), &names);
     const char *gloos = env_get(facts->items, "GLOO_SOCKET_IFNAME");
     AUTO_TEXT struct text real = {0};
-    bool nccl_has_choice = false;
-    bool gloo_has_choice = false;
-    for (size_t i = 0; i < names.count; i++) {
-        const char *name = names.items[i];
-        if (interface_is_virtual(name))
+    FOR_EACH (name, names) {
+        if (interface_is_virtual(*name))
             continue;
-        text_item(&real, ", ", "%s", name);
-        nccl_has_choice |= !same_text(nccls, name);
-        gloo_has_choice |= !same_text(gloos, name);
+        text_item(&real, ", ", "%s", *name);
+        fact_set_if(facts, "nccl-interface-choice", !same_text(nccls, *name));
+        fact_set_if(facts, "gloo-interface-choice", !same_text(gloos, *name));
     }
     AUTO_FREE char *all = strv_join(&names, ", ");
     env_set(facts, "all-interfaces", "%s", all);
@@ -174,8 +160,6 @@ static void add_interface_facts(struct strv *facts)
         env_set(facts, "nccl-interface", "%s", nccls);
     fact_set_if(facts, "no-nccl-interface", !nccls);
     fact_set_if(facts, "nccl-on-loopback", same_text(nccls, "lo"));
-    fact_set_if(facts, "nccl-interface-choice", nccl_has_choice);
-    fact_set_if(facts, "gloo-interface-choice", gloo_has_choice);
 }
 
 /* As they were read before the ranks started. */
@@ -191,29 +175,12 @@ static void add_gpu_facts(struct strv *facts, const struct allocation *allocatio
     if (rank->hook.visible && !rank->is_child)
         env_set(facts, "scripts-gpus", "%s", rank->hook.visible);
     const struct gpu *own = rank->parent->gpu;
-    for (size_t i = 0; i < allocation->used.count; i++) {
-        const struct gpu *gpu = allocation->used.items[i];
-        if (gpu_is_exclusive(gpu))
-            env_set(facts, "exclusive-gpu", "%s", gpu_label(gpu).text);
-        if (gpu_holds_job(gpu) && (!own || own == gpu))
-            env_set(facts, "busy-gpu", "%s", gpu_label(gpu).text);
+    FOR_EACH (gpu, allocation->used) {
+        if (gpu_is_exclusive(*gpu))
+            env_set(facts, "exclusive-gpu", "%s", gpu_label(*gpu).text);
+        if (gpu_holds_job(*gpu) && (!own || own == *gpu))
+            env_set(facts, "busy-gpu", "%s", gpu_label(*gpu).text);
     }
-}
-
-static void add_script_facts(struct strv *facts, const struct config *config,
-                             const struct rank_hook *hook)
-{
-    fact_set_if(facts, "under-exec", config->exec);
-    fact_set_if(facts, "has-hook", hook->works);
-    fact_set_if(facts, "pdb-keyboard", hook->has_keyboard);
-    FOR_EACH (word, config->command)
-        fact_set_if(facts, "has-launcher-option", starts_with(*word, "--launcher"));
-    const char *option = hook->local_rank_option;
-    if (!has_text(option) || config->local_rank_option || config->exec)
-        return;
-    env_set(facts, "scripts-option", "%s", option);
-    env_set(facts, "local-rank-fix", "--pass-local-rank%s",
-            strchr(option, '_') ? "=underscore" : "");
 }
 
 /* The advice. */
@@ -223,63 +190,43 @@ static void advise_by_rules(struct text *text, const struct advice_rule *rules,
 {
     const struct plan *plan = watch->plan;
     AUTO_STRV struct strv facts = strv_copy(watch->settings.items);
-    add_option_facts(&facts, plan->config);
     machine_facts_add(&facts);
     add_oom_facts(&facts, watch->oom_kills);
     add_interface_facts(&facts);
-    add_group_facts(&facts, plan, rank);
+    add_job_facts(&facts, plan, rank);
     add_gpu_facts(&facts, plan->allocation, rank);
-    add_script_facts(&facts, plan->config, &rank->hook);
     if (advice_depends_on(rules, "busy-port"))
-        add_port_facts(&facts, plan, port_in_error(rank));
-    if (advice_depends_on(rules, "disk-state"))
-        add_disk_facts(&facts, error_of(rank));
+        add_port_facts(&facts, plan, rank);
+    const json_t *error = error_of(rank);
+    const char *path =
+        text_or(field_text(error, "path"), field_text(json_object_get(error, "origin"), "path"));
+    if (*path && advice_depends_on(rules, "disk-state")) {
+        AUTO_FREE char *words = blocking_call(describe_disk, path, NULL, 0);
+        env_set(&facts, "disk-state", "%s", text_or(words, path));
+    }
     AUTO_ADVICE struct advice advice = advice_choose(rules, &facts);
     advice_add_lines(text, &advice);
 }
 
-static void advise_on_capture(struct text *text, const struct config *config,
-                              const struct rank *rank)
+static const char *advice_on_capture(const struct config *config, const struct rank *rank)
 {
     if (rank->output || rank->is_child)
-        return;
+        return "";
     if (config->output.hidden[rank->local])
-        text_printf(
-            text,
-            "\nnext: --local-ranks-filter discarded what it printed; add --tee 3 to keep that");
-    else
-        text_printf(text, "\nnext: see the rank's output above; add --tee 3 to include it here");
+        return "\nnext: --local-ranks-filter discarded what it printed; add --tee 3 to keep that";
+    return "\nnext: see the rank's output above; add --tee 3 to include it here";
 }
 
-static void advise_on_signal(struct text *text, const struct rank_watch *watch,
-                             const struct rank *rank)
+static const char *advice_on_crash(const struct config *config, const struct rank *rank)
 {
-    static const struct advice_rule more_time = {"", "", MORE_TIME_FIX};
-    const struct config *config = watch->plan->config;
-    int signal = rank_signal(rank);
-    enum secondary_error error = rank_secondary_error(rank);
-    const struct advice_rule *rules = known_error_signal(signal);
-    if (rules) {
-        advise_by_rules(text, rules, watch, rank);
-    } else if (error == SECONDARY_TIMEOUT) {
-        advise_by_rules(text, &more_time, watch, rank);
-    } else if (signal == SIGABRT) {
-        if (error == SECONDARY_MISMATCH)
-            text_printf(text, "\ncause: gloo aborts like this when the ranks pass different sizes "
-                              "or dtypes, or call different collectives");
-        advise_on_capture(text, config, rank);
-    } else if (signal == SIGSEGV || signal == SIGILL || signal == SIGFPE) {
-        text_printf(text, "\ncause: native code crashed");
-        if (rank->hook.crash)
-            return;
-        /* With the hook and no crash from it, the script or the user has enabled faulthandler. */
-        if (rank->hook.python)
-            text_printf(text, "\nnext: see the Python stack that faulthandler printed");
-        else if (!env_get(config->env, "PYTHONFAULTHANDLER"))
-            text_printf(
-                text,
-                "\nnext: if it is Python, PYTHONFAULTHANDLER=1 prints the line that called it");
-    }
+    if (rank->hook.crash)
+        return "";
+    /* With the hook and no crash from it, the script or the user has enabled faulthandler. */
+    if (rank->hook.python)
+        return "\nnext: see the Python stack that faulthandler printed";
+    if (env_get(config->env, "PYTHONFAULTHANDLER"))
+        return "";
+    return "\nnext: if it is Python, PYTHONFAULTHANDLER=1 prints the line that called it";
 }
 
 static const struct known_error *find_known_error(const struct rank *rank)
@@ -295,15 +242,14 @@ static const struct known_error *find_known_error(const struct rank *rank)
         return reported;
     const struct known_error *printed = rank_printed_error(rank);
     bool printed_says_more = is_secondary && printed && !printed->secondary;
-    if (!reported || printed_says_more)
-        return printed;
-    return reported;
+    return !reported || printed_says_more ? printed : reported;
 }
 
-/* As in `gpulaunch train.py --detach`. Returns whether that is the case. */
-static bool advise_on_our_options(struct text *text, const struct config *config,
-                                  const struct rank *rank)
+/* For a rank that has exited, or has raised, with no known error. */
+static void advise_on_arguments(struct text *text, const struct config *config,
+                                const struct rank *rank)
 {
+    /* As in `gpulaunch train.py --detach`. */
     const char *message = text_or(rank->hook.usage_error, last_lines(or_empty(rank->output), 5));
     bool refused =
         strstr(message, "unrecognized arguments") || strcasestr(message, "no such option");
@@ -319,42 +265,48 @@ static bool advise_on_our_options(struct text *text, const struct config *config
         if (is_ours && (may_have || was_refused))
             text_item(&ours, ", ", "%s", name);
     }
+    bool has_said_nothing = !rank->hook.reporter && !rank->hook.exception;
+    bool has_no_hook = config->program == PROGRAM_NATIVE || !config->hook;
+    AUTO_TEXT struct text frames = {0};
+    stack_describe(&frames, json_object_get(rank_exception(rank), "frames"), 3);
     if (ours.length)
         text_printf(text, "\nnext: %sgpulaunch's own options go before the script; move %s there",
                     refused ? "" : "if it refused its arguments: ", ours.data);
-    return ours.length;
-}
-
-static bool reads_local_rank_argument(const struct rank *rank)
-{
-    AUTO_TEXT struct text frames = {0};
-    stack_describe(&frames, json_object_get(rank_exception(rank), "frames"), 3);
-    return strstr(text_get(&frames), ".local_rank");
+    else if (has_said_nothing && has_no_hook && !rank->process.exec_errno)
+        text_printf(text, "%s", advice_on_capture(config, rank));
+    else if (strstr(text_get(&frames), ".local_rank") && !config->local_rank_option &&
+             !config->exec)
+        text_printf(text, "\nnext: if the script expects a --local-rank argument, add "
+                          "--pass-local-rank, or --pass-local-rank=underscore for --local_rank");
 }
 
 /* Adds "cause:" and "next:" lines from the rank's error text or its signal, if there are any. */
 static void advise(struct text *text, const struct rank_watch *watch, const struct rank *rank)
 {
+    static const struct advice_rule more_time = {"", "", MORE_TIME_FIX};
     if (field_bool(rank_exception(rank), "after_abort")) /* it comes from wrong data */
         return;
     const struct config *config = watch->plan->config;
-    bool by_signal = rank_signal(rank) && !rank->stopped && !rank->hook.exception;
-    const struct known_error *known_error = find_known_error(rank);
-    if (known_error && (!by_signal || rank_signal(rank) == SIGABRT)) {
-        advise_by_rules(text, known_error->rules, watch, rank);
-        return;
-    }
-    if (!by_signal && advise_on_our_options(text, config, rank))
-        return;
-    bool has_said_nothing = !rank->hook.reporter && !rank->hook.exception;
-    bool has_no_hook = config->program == PROGRAM_NATIVE || !config->hook;
-    if (by_signal && !rank->aborted_by)
-        advise_on_signal(text, watch, rank);
-    else if (has_said_nothing && has_no_hook && !rank->process.exec_errno)
-        advise_on_capture(text, config, rank);
-    else if (reads_local_rank_argument(rank) && !config->local_rank_option && !config->exec)
-        text_printf(text, "\nnext: if the script expects a --local-rank argument, add "
-                          "--pass-local-rank, or --pass-local-rank=underscore for --local_rank");
+    int signal = rank->stopped || rank->hook.exception ? 0 : rank_signal(rank);
+    const struct known_error *known = find_known_error(rank);
+    enum secondary_error error = rank_secondary_error(rank);
+    if (known && (!signal || signal == SIGABRT))
+        advise_by_rules(text, known->rules, watch, rank);
+    else if (!signal || rank->aborted_by)
+        advise_on_arguments(text, config, rank);
+    else if (known_error_signal(signal))
+        advise_by_rules(text, known_error_signal(signal), watch, rank);
+    else if (error == SECONDARY_TIMEOUT)
+        advise_by_rules(text, &more_time, watch, rank);
+    else if (signal == SIGABRT && error == SECONDARY_MISMATCH)
+        text_printf(text,
+                    "\ncause: gloo aborts like this when the ranks pass different sizes or dtypes, "
+                    "or call different collectives%s",
+                    advice_on_capture(config, rank));
+    else if (signal == SIGABRT)
+        text_printf(text, "%s", advice_on_capture(config, rank));
+    else if (signal == SIGSEGV || signal == SIGILL || signal == SIGFPE)
+        text_printf(text, "\ncause: native code crashed%s", advice_on_crash(config, rank));
 }
 
 /* The report. */
@@ -397,10 +349,12 @@ json_t *node_report_make(const struct rank_watch *watch, struct rank_list ranks,
     report.p2p_is_no_cause =
         watch->plan->gpus_checked || strv_has(&watch->settings, "NCCL_P2P_DISABLE=1");
     json_auto_t *reason = watch->abort_reason.kind ? cause_to_json(&watch->abort_reason) : NULL;
+    AUTO_FREE char *link_errors = gpu_monitor_link_errors(&watch->monitor);
+    report.link_errors = link_errors;
     report.ranks = records;
     report.host = host_name();
     report.abort_reason = reason;
-    report.store_death = watch->store_death;
-    report.store_absent = watch->store_absent;
+    report.store_death = watch->store->death;
+    report.store_absent = watch->store->absent;
     return fields_write(&report, node_report_fields);
 }

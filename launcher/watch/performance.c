@@ -49,15 +49,14 @@ void performance_begin_attempt(struct performance *performance, const struct pla
     performance->gpus = gpus;
     performance->gpu_count = used->count;
     looks_free(&performance->reference);
-    FOR_ARRAY (measured, performance->ranks, performance->count)
+    FOR_EACH (measured, *performance)
         looks_free(&measured->looks);
     /* The same rank keeps its peak, which may be why the last attempt was killed. */
     if (performance->world_size != plan->membership.world_size ||
-        (performance->count && performance->ranks[0].row.rank != plan->membership.first_rank))
+        (performance->count && performance->items[0].row.rank != plan->membership.first_rank))
         performance->count = 0;
-    FOR_ARRAY (rank, performance->ranks, performance->count) {
+    FOR_EACH (rank, *performance)
         reset_rank(rank, rank->row.rank, rank->row.memory_peak);
-    }
     performance->world_size = plan->membership.world_size;
     performance->uses_torch = performance->has_optimizer = false;
     performance->began = performance->children_read_at = clock_now();
@@ -70,83 +69,68 @@ static struct rank_performance *find_rank(struct performance *performance, int n
     size_t at = 0;
     for (size_t end = performance->count; at < end;) {
         size_t middle = (at + end) / 2;
-        if (performance->ranks[middle].row.rank == number)
-            return &performance->ranks[middle];
-        if (performance->ranks[middle].row.rank < number)
+        if (performance->items[middle].row.rank == number)
+            return &performance->items[middle];
+        if (performance->items[middle].row.rank < number)
             at = middle + 1;
         else
             end = middle;
     }
-    APPEND(performance->ranks, performance->count)->gpu = -1;
-    struct rank_performance *rank = &performance->ranks[at];
+    APPEND(performance->items, performance->count)->gpu = -1;
+    struct rank_performance *rank = &performance->items[at];
     memmove(rank + 1, rank, (performance->count - 1 - at) * sizeof *rank);
     reset_rank(rank, number, -1);
     return rank;
 }
 
-static bool has_trained(const struct work *work)
+void performance_add_work(struct performance *performance, struct reporter *reporter,
+                          const json_t *message)
 {
-    return work->steps > 0 || work->batches > 0;
-}
+    struct work before = reporter->counted;
+    struct work *now = &reporter->counted;
+    work_read(now, message, reporter->pid);
+    struct rank_performance *rank = find_rank(performance, reporter->rank);
+    struct progress_reading *own = &rank->progress;
+    own->steps += now->steps - before.steps;
+    own->last_step = fmax(own->last_step, now->last_step);
+    rank->batches += now->batches - before.batches;
+    if (reporter->collectives > 0 && reporter->collectives < INT64_MAX / 4)
+        rank->collectives = reporter->collectives;
+    if (own->kind < BY_STEPS && own->steps > 0) {
+        own->kind = BY_STEPS;
+        own->began = now->first_step;
+    } else if (own->kind < BY_BATCHES && rank->batches > 0) {
+        own->kind = BY_BATCHES;
+        own->began = now->first_batch;
+    } else if (!own->kind && rank->collectives) {
+        own->kind = BY_COLLECTIVES;
+        own->began = now->heard_at;
+    }
 
-/* Several processes may have a rank in turn, as when a shell script trains twice. */
-static void add_work(struct performance *performance, const struct work_change *change)
-{
-    const struct work *now = &change->now;
-    const struct work *before = &change->before;
-    struct rank_performance *rank = find_rank(performance, change->rank);
-    struct work *sum = &rank->work;
-    sum->steps += now->steps - before->steps;
-    sum->batches += now->batches - before->batches;
-    sum->data += now->data - before->data;
-    sum->epoch_starts += now->epoch_starts - before->epoch_starts;
-    sum->gc += now->gc - before->gc;
-    if (sum->first_step <= 0)
-        sum->first_step = now->first_step;
-    if (sum->first_batch <= 0)
-        sum->first_batch = now->first_batch;
-    sum->last_step = fmax(sum->last_step, now->last_step);
-    looks_add(&rank->looks, change->looks);
-    json_decref(change->looks);
+    double *counters = rank->sample.seconds;
+    counters[COUNTER_DATA] += now->data - before.data;
+    counters[COUNTER_EPOCH_STARTS] += now->epoch_starts - before.epoch_starts;
+    counters[COUNTER_GC] += now->gc - before.gc;
+    looks_add(&rank->looks, json_object_get(message, "looks"));
     if (now->batches)
         rank->row.workers = now->workers;
-    if (change->collectives > 0 && change->collectives < INT64_MAX / 4)
-        rank->collectives = change->collectives;
-    rank->measures[COUNTER_DATA] = sum->batches > 0;
-    /* With no sign of training, the host may just be importing or preparing. */
-    rank->measures[COUNTER_GC] = has_trained(sum) || rank->collectives > 0;
     performance->uses_torch = true;
     performance->has_optimizer |= now->has_optimizer;
-}
-
-static struct progress_reading read_rank_progress(const struct rank_performance *rank, double now)
-{
-    const struct work *work = &rank->work;
-    int64_t events = work->steps + work->batches + rank->collectives;
-    if (work->steps > 0)
-        return (struct progress_reading){BY_STEPS, work->first_step, work->steps, work->last_step,
-                                         events};
-    if (work->batches > 0)
-        return (struct progress_reading){BY_BATCHES, work->first_batch, .events = events};
-    if (events)
-        return (struct progress_reading){BY_COLLECTIVES, now, .events = events};
-    return (struct progress_reading){0};
 }
 
 static void note_progress(struct performance *performance, double now)
 {
     struct progress_reading best = {0};
     int64_t events = 0;
-    FOR_ARRAY (measured, performance->ranks, performance->count) {
-        struct progress_reading own = read_rank_progress(measured, now);
-        events = MAX(events, own.events);
-        if (own.kind > best.kind || own.steps > best.steps)
-            best = own;
+    FOR_EACH (rank, *performance) {
+        events = MAX(events, rank->progress.steps + rank->batches + rank->collectives);
+        if (rank->progress.kind > best.kind || rank->progress.steps > best.steps)
+            best = rank->progress;
     }
     best.events = events;
     best.began = fmax(best.began, performance->began);
     if (best.kind > performance->progress.last.kind) { /* all samples so far were of the start */
-        FOR_ARRAY (rank, performance->ranks, performance->count) {
+        FOR_EACH (rank, *performance) {
             rank->samples = (struct samples){0};
             looks_free(&rank->looks);
         }
@@ -156,9 +140,87 @@ static void note_progress(struct performance *performance, double now)
     progress_note(&performance->progress, &best, now);
 }
 
-static void read_children_memory(struct performance *performance)
+static void sample_rank(const struct progress *progress, struct rank_performance *rank,
+                        const struct work *work, const struct gpu_monitor *monitor, double now)
 {
-    FOR_ARRAY (rank, performance->ranks, performance->count) {
+    struct sample *sample = &rank->sample;
+    double *counters = sample->seconds;
+    const struct watched_gpu *gpu = rank->gpu < 0 ? NULL : &monitor->items[rank->gpu];
+    if (gpu && sample->time > 0 && gpu->read_at > fmax(0, now - GPU_READING_LASTS)) {
+        double seconds = now - sample->time;
+        if (gpu->load >= 0) {
+            counters[COUNTER_GPU_READ] += seconds;
+            counters[COUNTER_GPU_BUSY] += seconds * (double)gpu->load / 100;
+        }
+        /* A healthy GPU at full load is at its power limit, so that reason does not count. */
+        if (gpu->slowdown > 0 && gpu->slowdown & (NV_SLOWED_BY_HEAT | NV_SLOWED_BY_BRAKE))
+            counters[COUNTER_THROTTLE] += seconds;
+        rank->knows_throttle |= gpu->slowdown >= 0;
+    }
+
+    /* The time for which the training thread could run, but had no CPU. A kernel that does not
+     * count it writes 0. */
+    int thread = work->native_thread > 0 ? work->native_thread : work->pid;
+    struct label folder = make_label("/proc/%d/task/%d", work->pid, thread);
+    double waited = rank->progress.kind ? (double)file_number(folder.text, "schedstat", " ") : 0;
+    if (waited > 0) {
+        if (thread == rank->thread)
+            counters[COUNTER_CPU] += (waited - rank->cpu_wait) / 1e9;
+        rank->thread = thread;
+        rank->cpu_wait = waited;
+    }
+
+    struct rank_row *row = &rank->row;
+    int64_t memory = (int64_t)proc_memory(rank->pid);
+    if (memory >= 0)
+        row->memory = memory;
+    row->memory_peak = MAX(row->memory_peak, memory);
+    sample->memory = (double)(row->memory + row->children_memory);
+    const double counts[] = {[BY_NOTHING] = now,
+                             [BY_COLLECTIVES] = (double)rank->collectives,
+                             [BY_BATCHES] = (double)rank->batches,
+                             [BY_STEPS] = (double)progress_steps(progress)};
+    sample->progress = counts[progress->last.kind];
+    sample->time = now;
+    samples_add(&rank->samples, sample);
+}
+
+static void sample_ranks(struct performance *performance, const struct gpu_monitor *monitor,
+                         double now)
+{
+    struct rank_list trainers = ranks_training(monitor->ranks);
+    size_t count = (size_t)(trainers.end - trainers.first);
+    double least = fmax(SAMPLE_INTERVAL, (double)count / RANKS_A_SECOND);
+    if (now < performance->began + least)
+        return;
+    FOR_EACH (rank, *performance)
+        rank->active = false;
+    FOR_RANKS (trainer, trainers) {
+        const struct work *work = &trainer->hook.work;
+        if (!trainer->process.running || trainer->stopped || rank_is_leaving(trainer))
+            continue;
+        struct rank_performance *rank = find_rank(performance, trainer->number);
+        /* Another launcher outlives its ranks, and is not one of them. */
+        rank->active = work->steps || work->batches || rank->progress.kind < BY_BATCHES;
+        double since = now - rank->sample.time;
+        bool is_due = work->heard_at > rank->sample.time || since >= WITHOUT_HEARTBEAT;
+        if (!rank->active || since < least || !is_due)
+            continue;
+        /* Its GPU is the one on which NVML lists it, or else the one that goes with its rank. */
+        rank->pid = rank_pid(trainer);
+        rank->gpu = gpu_monitor_find(monitor, rank->pid);
+        bool has_gpu =
+            monitor->plan->allocation->chosen || trainer->uses_gpu || trainer->hook.uses_cuda;
+        bool has_its_own = trainer->gpu || count == monitor->count;
+        if (rank->gpu < 0 && has_gpu && (has_its_own || monitor->count == 1))
+            rank->gpu = has_its_own ? (int)(trainer - trainers.first) : 0;
+        sample_rank(&performance->progress, rank, work, monitor, now);
+    }
+
+    if (now < performance->children_read_at + (CHILDREN_INTERVAL * least / SAMPLE_INTERVAL))
+        return;
+    performance->children_read_at = now;
+    FOR_EACH (rank, *performance) {
         if (!rank->active)
             continue;
         const struct job_snapshot *job = children_snapshot();
@@ -169,117 +231,11 @@ static void read_children_memory(struct performance *performance)
     }
 }
 
-/* The time for which the training thread could run, but had no CPU. */
-static void read_cpu_wait(struct rank_performance *rank, const struct work *work)
-{
-    int thread = work->native_thread > 0 ? work->native_thread : work->pid;
-    AUTO_FREE char *folder = xformat("/proc/%d/task/%d", work->pid, thread);
-    double waited = (double)file_number(folder, "schedstat", " ") / 1e9;
-    if (waited <= 0) /* a kernel that does not count it writes 0 */
-        return;
-    if (thread == rank->thread)
-        rank->sample.seconds[COUNTER_CPU] += waited - rank->cpu_wait;
-    rank->measures[COUNTER_CPU] = true;
-    rank->thread = thread;
-    rank->cpu_wait = waited;
-}
-
-/* The GPU on which NVML lists most of its memory, or else the one that goes with its rank. */
-static int find_gpu(const struct gpu_monitor *monitor, const struct rank *trainer, size_t position,
-                    size_t trainer_count)
-{
-    const struct gpu_set *used = &monitor->allocation->used;
-    int found = gpu_monitor_find(monitor, rank_pid(trainer));
-    bool has_gpu = monitor->allocation->chosen || trainer->uses_gpu || trainer->hook.uses_cuda;
-    if (found >= 0 || !has_gpu)
-        return found;
-    if (trainer->gpu)
-        return gpu_set_position(used, trainer->gpu);
-    if (trainer_count == used->count)
-        return (int)position;
-    return used->count == 1 ? 0 : -1;
-}
-
-static void add_gpu_seconds(struct rank_performance *rank, const struct gpu_use *use,
-                            double seconds)
-{
-    double *counters = rank->sample.seconds;
-    if (use->load >= 0) {
-        counters[COUNTER_GPU_READ] += seconds;
-        counters[COUNTER_GPU_BUSY] += seconds * (double)use->load / 100;
-    }
-    /* A healthy GPU at full load is at its power limit, so that reason does not count. */
-    if (use->slowdown > 0 && use->slowdown & (NV_SLOWED_BY_HEAT | NV_SLOWED_BY_BRAKE))
-        counters[COUNTER_THROTTLE] += seconds;
-    rank->measures[COUNTER_THROTTLE] |= use->slowdown >= 0;
-}
-
-static void sample_rank(const struct performance *performance, struct rank_performance *rank,
-                        const struct work *work, double now)
-{
-    struct sample *sample = &rank->sample;
-    if (rank->gpu >= 0 && sample->time > 0) {
-        const struct gpu_use *use = &performance->gpus[rank->gpu].use;
-        if (use->read_at > 0 && now < use->read_at + GPU_READING_LASTS)
-            add_gpu_seconds(rank, use, now - sample->time);
-    }
-    struct rank_row *row = &rank->row;
-    int64_t memory = (int64_t)proc_memory(rank->pid);
-    if (memory >= 0)
-        row->memory = memory;
-    row->memory_peak = MAX(row->memory_peak, memory);
-    sample->memory = (double)(row->memory + row->children_memory);
-    enum progress_kind kind = performance->progress.last.kind;
-    const double progress[] = {[BY_NOTHING] = now,
-                               [BY_COLLECTIVES] = (double)rank->collectives,
-                               [BY_BATCHES] = (double)rank->work.batches,
-                               [BY_STEPS] = (double)progress_steps(&performance->progress)};
-    sample->progress = progress[kind];
-    sample->time = now;
-    if (rank->measures[COUNTER_GC] && work->pid) {
-        read_cpu_wait(rank, work);
-        sample->seconds[COUNTER_DATA] = rank->work.data;
-        sample->seconds[COUNTER_EPOCH_STARTS] = rank->work.epoch_starts;
-        sample->seconds[COUNTER_GC] = rank->work.gc;
-    }
-    samples_add(&rank->samples, sample);
-}
-
-static void sample_ranks(struct performance *performance, const struct rank_watch *watch,
-                         const struct gpu_monitor *monitor, double now)
-{
-    struct rank_list trainers = ranks_training(watch->ranks);
-    size_t count = (size_t)(trainers.end - trainers.first);
-    double least = fmax(SAMPLE_INTERVAL, (double)count / RANKS_A_SECOND);
-    FOR_ARRAY (measured, performance->ranks, performance->count)
-        measured->active = false;
-    for (size_t i = 0; i < count && now >= performance->began + least; i++) {
-        const struct rank *trainer = &trainers.first[i];
-        const struct work *work = &trainer->hook.work;
-        if (!trainer->process.running || trainer->stopped || rank_is_leaving(trainer))
-            continue;
-        struct rank_performance *rank = find_rank(performance, trainer->number);
-        /* Another launcher outlives its ranks, and is not one of them. */
-        rank->active = has_trained(work) || !has_trained(&rank->work);
-        double since = now - rank->sample.time;
-        bool is_due = work->heard_at > rank->sample.time || since >= WITHOUT_HEARTBEAT;
-        if (!rank->active || since < least || !is_due)
-            continue;
-        rank->pid = rank_pid(trainer);
-        rank->gpu = find_gpu(monitor, trainer, i, count);
-        sample_rank(performance, rank, work, now);
-    }
-    if (now >= performance->children_read_at + (CHILDREN_INTERVAL * least / SAMPLE_INTERVAL)) {
-        performance->children_read_at = now;
-        read_children_memory(performance);
-    }
-}
-
 /* A reading from after its rank has left would hide what the job used. */
 static bool is_in_use(const struct performance *performance, size_t gpu)
 {
     bool any = false;
-    FOR_ARRAY (rank, performance->ranks, performance->count) {
+    FOR_EACH (rank, *performance) {
         if (rank->gpu == (int)gpu)
             return rank->active;
         any |= rank->active;
@@ -287,36 +243,28 @@ static bool is_in_use(const struct performance *performance, size_t gpu)
     return any;
 }
 
-static void note_gpu(struct gpu_performance *gpu, const struct gpu_use *use)
-{
-    gpu->use = *use;
-    gpu->row.memory_used = use->memory_used;
-    gpu->row.memory_total = use->memory_total;
-    gpu->row.memory_peak = MAX(gpu->row.memory_peak, use->memory_used);
-    if (use->load < 0)
-        return;
-    double load = (double)use->load;
-    gpu->row.load_peak = MAX(gpu->row.load_peak, use->load);
-    gpu->load_sum += load;
-    gpu->load += (load - gpu->load) / fmin(++gpu->load_count, LOAD_READINGS);
-}
-
-void performance_step(struct performance *performance, struct rank_watch *watch,
-                      const struct gpu_monitor *monitor)
+void performance_step(struct performance *performance, const struct gpu_monitor *monitor)
 {
     double now = clock_now();
-    struct hook *hook = &watch->hook;
-    FOR_ARRAY (change, hook->changes, hook->change_count)
-        add_work(performance, change);
-    if (hook->change_count)
-        note_progress(performance, now);
-    hook->change_count = 0;
-    hook->clock_shift = performance->clock_shift;
-    sample_ranks(performance, watch, monitor, now);
-    for (size_t i = 0; i < performance->gpu_count; i++)
-        if (monitor->uses[i].read_at > performance->gpus[i].use.read_at &&
-            is_in_use(performance, i))
-            note_gpu(&performance->gpus[i], &monitor->uses[i]);
+    note_progress(performance, now);
+    sample_ranks(performance, monitor, now);
+    for (size_t i = 0; i < monitor->count; i++) {
+        const struct watched_gpu *use = &monitor->items[i];
+        struct gpu_performance *gpu = &performance->gpus[i];
+        if (use->read_at <= gpu->read_at || !is_in_use(performance, i))
+            continue;
+        struct gpu_row *row = &gpu->row;
+        gpu->read_at = use->read_at;
+        row->memory_used = use->memory_used;
+        row->memory_total = use->memory_total;
+        row->memory_peak = MAX(row->memory_peak, use->memory_used);
+        row->load_peak = MAX(row->load_peak, use->load);
+        double load = (double)use->load;
+        if (load >= 0) {
+            gpu->load_sum += load;
+            gpu->load += (load - gpu->load) / fmin(++gpu->load_count, LOAD_READINGS);
+        }
+    }
 }
 
 double performance_trains_since(const struct performance *performance, bool has_succeeded)
@@ -339,25 +287,13 @@ struct looks performance_median(const struct performance *performance)
 {
     AUTO_FREE struct looks *all = xcalloc(performance->count, sizeof *all);
     for (size_t i = 0; i < performance->count; i++)
-        all[i] = performance->ranks[i].looks;
+        all[i] = performance->items[i].looks;
     return looks_median(all, performance->count);
 }
 
-static void add_delay(struct rank_row *row, struct delay delay)
-{
-    if (!row->shares || delay.share < 0)
-        return;
-    strv_add(&row->measured, bottleneck_causes[CAUSE_STRAGGLER]);
-    /* While its GPU has work, a late host delays no other rank. */
-    row->awaited = fmax(0, fmin(delay.share, row->shares->gpu_idle));
-    if (row->awaited < LEAST_SHARE)
-        return;
-    strv_add(&row->bottlenecks, bottleneck_causes[CAUSE_STRAGGLER]);
-    row->awaited_at = copy_or_null(delay.place);
-}
-
 static struct rank_row make_row(const struct performance *performance,
-                                const struct rank_performance *rank, bool is_live)
+                                const struct rank_performance *rank, struct delay delay,
+                                bool is_live)
 {
     struct rank_row row = rank->row;
     row.host = xstrdup(host_name());
@@ -367,19 +303,35 @@ static struct rank_row make_row(const struct performance *performance,
         row.children_memory = -1;
 
     struct shares judged = samples_judge(&rank->samples, is_live);
+    /* With no sign of training, the host may just be importing or preparing. */
+    const bool measures[] = {[COUNTER_DATA] = rank->batches,
+                             [COUNTER_CPU] = rank->thread,
+                             [COUNTER_GC] = rank->progress.kind,
+                             [COUNTER_THROTTLE] = rank->knows_throttle};
     for (int cause = 0; cause < CAUSE_COUNT; cause++) {
-        if (rank->measures[cause])
-            strv_add(&row.measured, bottleneck_causes[cause]);
-        else
+        if (!measures[cause]) {
             judged.spent[cause] = -1;
+            continue;
+        }
+        strv_add(&row.measured, bottleneck_causes[cause]);
         if (judged.holds_back[cause])
             strv_add(&row.bottlenecks, bottleneck_causes[cause]);
     }
-    if (!rank->measures[COUNTER_DATA])
+    if (!rank->batches)
         judged.spent[COUNTER_EPOCH_STARTS] = -1;
-    if (judged.seconds > 0) {
-        row.shares = xcalloc(1, sizeof judged);
-        *row.shares = judged;
+    if (judged.seconds <= 0)
+        return row;
+    row.shares = xcalloc(1, sizeof judged);
+    *row.shares = judged;
+
+    if (delay.share >= 0) {
+        strv_add(&row.measured, bottleneck_causes[CAUSE_STRAGGLER]);
+        /* While its GPU has work, a late host delays no other rank. */
+        row.awaited = fmax(0, fmin(delay.share, judged.gpu_idle));
+    }
+    if (row.awaited >= LEAST_SHARE) {
+        strv_add(&row.bottlenecks, bottleneck_causes[CAUSE_STRAGGLER]);
+        row.awaited_at = copy_or_null(delay.place);
     }
     return row;
 }
@@ -392,7 +344,7 @@ static void add_forecast(struct rank_row *rows, const struct performance *perfor
     double seen_for = 0;
     for (size_t i = 0; i < performance->count; i++) {
         double seconds;
-        total += rates[i] = samples_memory_growth(&performance->ranks[i].samples, &seconds);
+        total += rates[i] = samples_memory_growth(&performance->items[i].samples, &seconds);
         if (rates[i] > 0)
             seen_for = fmax(seen_for, seconds);
     }
@@ -430,10 +382,9 @@ json_t *performance_usage(const struct performance *performance, bool is_live)
     struct looks reference = performance->reference;
     if (!reference.count)
         reference = performance_median(performance);
-    for (size_t i = 0; i < performance->count; i++) {
-        const struct rank_performance *rank = &performance->ranks[i];
-        struct rank_row row = make_row(performance, rank, is_live);
-        add_delay(&row, straggler_judge(&rank->looks, &reference, usage.world_size));
+    FOR_EACH (rank, *performance) {
+        struct delay delay = straggler_judge(&rank->looks, &reference, usage.world_size);
+        struct rank_row row = make_row(performance, rank, delay, is_live);
         if (row.bottlenecks.count && usage.cpus < 0) { /* only the advice needs it */
             struct cpus allowed = cpus_allowed();
             usage.cpus = host_limits_cpus(cpus_count(&allowed));
@@ -449,23 +400,7 @@ json_t *performance_usage(const struct performance *performance, bool is_live)
 /* Four digits, for steps that take microseconds or hours. */
 static double round_speed(double speed)
 {
-    if (speed <= 1e-9)
-        return round(speed);
-    double scale = pow(10, fmax(0, 3 - floor(log10(speed))));
-    return round(speed * scale) / scale;
-}
-
-/* NULL before the first steps. */
-static struct plot *make_plot(const struct progress *progress, double now)
-{
-    struct plot *plot = xcalloc(1, sizeof *plot);
-    double speeds[PLOT_COLUMNS];
-    size_t count = progress_plot(progress, now, speeds, &plot->interval);
-    FOR_ARRAY (speed, speeds, count)
-        *APPEND(plot->speeds, plot->count) = round_speed(*speed);
-    if (!count)
-        free_at(&plot);
-    return plot;
+    return strtod(make_label("%.4g", speed).text, NULL);
 }
 
 void performance_describe(const struct performance *performance, struct record *record,
@@ -487,7 +422,13 @@ void performance_describe(const struct performance *performance, struct record *
             training->stalled_for = performance_stalled_for(performance);
     }
     training->steps_per_second = round_speed(speed);
-    training->plot = make_plot(progress, now);
+    struct plot *plot = training->plot = xcalloc(1, sizeof *plot);
+    double speeds[PLOT_COLUMNS];
+    size_t columns = progress_plot(progress, now, speeds, &plot->interval);
+    FOR_ARRAY (column, speeds, columns)
+        *APPEND(plot->speeds, plot->count) = round_speed(*column);
+    if (!columns) /* it has made no steps yet */
+        free_at(&training->plot);
     if (!has_steps) {
         training->steps = -1;
         strv_add(&training->not_measured, "steps");

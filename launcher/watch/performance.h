@@ -7,8 +7,8 @@
 
 struct gpu_performance {
     struct gpu_row row; /* without its host and its load */
-    struct gpu_use use; /* the last reading */
-    double load;        /* of the last few seconds */
+    double read_at;
+    double load; /* of the last few seconds */
     double load_sum, load_count;
 };
 
@@ -17,11 +17,12 @@ struct rank_performance {
     int gpu;             /* its position among the job's, or -1 */
     pid_t pid;           /* of the process that was last sampled */
     bool active;
-    struct work work; /* of all the processes that had this rank in this attempt */
-    int64_t collectives;
-    int thread;
-    double cpu_wait; /* the thread's, at the last sample */
-    bool measures[CAUSE_COUNT];
+    /* These add up all the processes that had this rank in this attempt. */
+    struct progress_reading progress;
+    int64_t batches, collectives;
+    int thread;      /* that trains; 0 until its wait for a CPU is known */
+    double cpu_wait; /* the thread's in ns, at the last sample */
+    bool knows_throttle;
     struct sample sample;
     struct samples samples;
     struct looks looks;
@@ -29,7 +30,7 @@ struct rank_performance {
 
 struct performance {
     struct progress progress;
-    struct rank_performance *ranks; /* ordered by rank */
+    struct rank_performance *items; /* ordered by rank */
     size_t count;
     struct gpu_performance *gpus;
     size_t gpu_count;
@@ -41,10 +42,21 @@ struct performance {
     double clock_shift;
 };
 
+/* A process that reports for a rank. Several may have one rank in turn, as when a shell script
+ * trains twice. */
+struct reporter {
+    pid_t pid;
+    int rank;
+    json_int_t collectives; /* in all; -1 if they are not counted */
+    struct work counted;    /* so far */
+};
+
 void performance_begin_attempt(struct performance *performance, const struct plan *plan);
+/* Takes a message of the hook that has "work". */
+void performance_add_work(struct performance *performance, struct reporter *reporter,
+                          const json_t *message);
 /* On every turn of the attempt's loop. */
-void performance_step(struct performance *performance, struct rank_watch *watch,
-                      const struct gpu_monitor *monitor);
+void performance_step(struct performance *performance, const struct gpu_monitor *monitor);
 /* When this attempt's start was over, by clock_now: infinite if it is not, and 0 if nothing would
  * show that. */
 double performance_trains_since(const struct performance *performance, bool has_succeeded);

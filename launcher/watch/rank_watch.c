@@ -19,17 +19,12 @@ long long oom_count(void)
     return kills >= 0 ? kills : file_number("/proc", "vmstat", "\noom_kill ");
 }
 
-void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks,
-                const struct tmpdir *tmpdir)
+void watch_open(struct rank_watch *watch)
 {
-    *watch = (struct rank_watch){
-        .plan = plan,
-        .ranks = ranks,
-        .tmpdir = tmpdir,
-        .hook = {.ranks = ranks, .world_size = plan->membership.world_size},
-        .heartbeat.limits = plan->config->limits,
-        .oom_kills = oom_count(),
-    };
+    struct plan *plan = watch->plan;
+    watch->hook = (struct hook){.ranks = watch->ranks, plan->membership.world_size};
+    watch->heartbeat.limits = plan->config->limits;
+    watch->oom_kills = oom_count();
     loop_timer_set(&watch->next_check, heartbeat_interval(&plan->config->limits));
     if (plan->hook_folder && hook_open(&watch->hook) < 0)
         plan->hook_folder = NULL;
@@ -70,28 +65,9 @@ struct last_progress watch_progress(const struct rank_watch *watch)
 
 /* Samples. */
 
-static void measure_load(struct rank *rank)
-{
-    const struct rank_hook *hook = &rank->hook;
-    bool in_script = !rank_is_leaving(rank);
-    /* In a job that trains, a sleeping training thread does not wait for the other threads. */
-    bool sleeps_alone = in_script && hook->collectives > 0 && stack_at_sleep(hook->stack);
-    rank->load = idleness_step((struct idle_rank){
-        .python = rank_pid(rank),
-        .root = rank->process.pid, /* a wrapper may run the real work beside that Python */
-        .is_first = !rank->sample.is_measured,
-        .active_at = fmax(rank->load.active_at, hook->arrived_at),
-        .threads = sleeps_alone ? NULL : hook->threads,
-        .all_threads = rank->sample.silent || !hook->beating,
-        .has_group = in_script && rank_has_group(rank),
-        .is_progress = heartbeat_counts_activity(rank),
-    });
-    if (heartbeat_counts_activity(rank))
-        rank_note_move(rank, rank->load.active_at);
-}
-
 static void sample_rank(const struct rank_watch *watch, struct rank *rank, bool is_armed)
 {
+    const struct rank_hook *hook = &rank->hook;
     struct rank_sample *sample = &rank->sample;
     double now = loop_now();
     double interval = heartbeat_interval(&watch->heartbeat.limits);
@@ -104,15 +80,31 @@ static void sample_rank(const struct rank_watch *watch, struct rank *rank, bool 
     double due = rank->heard_at + interval;
     if (watch->stacks_asked_at > rank->heard_at)
         due = fmin(due, watch->stacks_asked_at);
-    sample->silent = rank->hook.beating && now >= due + SECONDS_FOR_STACKS;
+    sample->silent = hook->beating && now >= due + SECONDS_FOR_STACKS;
 
     /* Measuring has a cost, so it stops while the rank makes progress. */
+    bool is_progress = heartbeat_counts_activity(rank);
     bool has_stalled = !is_armed || now - rank->moved_at > 1.5 * interval;
-    bool measures = rank->hook.uses_torch && (has_stalled || heartbeat_counts_activity(rank));
-    if (measures)
-        measure_load(rank);
-    else if (rank->hook.uses_torch)
+    bool measures = hook->uses_torch && (has_stalled || is_progress);
+    if (measures) {
+        bool in_script = !rank_is_leaving(rank);
+        /* In a job that trains, a sleeping training thread does not wait for the other threads. */
+        bool sleeps_alone = in_script && hook->collectives > 0 && stack_at_sleep(hook->stack);
+        rank->load = idleness_step((struct idle_rank){
+            .python = rank_pid(rank),
+            .root = rank->process.pid, /* a wrapper may run the real work beside that Python */
+            .is_first = !sample->is_measured,
+            .active_at = fmax(rank->load.active_at, hook->arrived_at),
+            .threads = sleeps_alone ? NULL : hook->threads,
+            .all_threads = sample->silent || !hook->beating,
+            .has_group = in_script && rank_has_group(rank),
+            .is_progress = is_progress,
+        });
+        if (is_progress)
+            rank_note_move(rank, rank->load.active_at);
+    } else if (hook->uses_torch) {
         rank->load = (struct idleness){.active_at = now};
+    }
     sample->is_measured = measures;
     timeouts_follow(rank, NULL, now);
 }
@@ -120,7 +112,7 @@ static void sample_rank(const struct rank_watch *watch, struct rank *rank, bool 
 void watch_refresh(struct rank_watch *watch)
 {
     hook_drain(&watch->hook);
-    FOR_RANKS (own, ranks_ours(watch->ranks)) {
+    FOR_EACH (own, *watch->ranks) {
         unsigned touches = tmpdir_touches(watch->tmpdir, (size_t)own->local);
         bool cannot_know = touches && tmpdir_is_stalled(watch->tmpdir);
         if (own->process.running && (touches != own->sample.touches || cannot_know))
@@ -139,10 +131,17 @@ void watch_refresh(struct rank_watch *watch)
 
 /* Stacks. */
 
+/* For a rank with no stack. */
 static void describe_process(struct rank *rank, const char *problem)
 {
     AUTO_TEXT struct text text = {0};
-    idleness_describe(&text, rank->hook.python);
+    struct proc proc;
+    if (proc_read(rank->hook.python, &proc)) {
+        text_printf(&text, "its main thread is %s", proc_state_in_words(proc.state));
+        AUTO_FREE char *call = file_read("/proc/%d/wchan", proc.pid);
+        if (proc.state != 'R' && call && isalpha((unsigned char)call[strspn(call, "_")]))
+            text_printf(&text, ", in the kernel's %.60s", call);
+    }
     if (*problem)
         text_item(&text, "; ", "%s", problem);
     set_text(&rank->sample.process, text.data);
@@ -172,30 +171,27 @@ static void start_py_spy(struct rank_watch *watch, struct rank *rank, pid_t pid)
     helper_send(&read->helper, json_pack("{si}", "pid", pid));
 }
 
-static void take_py_spy(const struct outside_read *read, struct rank *rank, json_t *answer)
-{
-    json_t *stack = json_object_get(answer, "stack");
-    const char *problem = field_text(answer, "problem");
-    if (read->pid != read->python) {
-        AUTO_FREE char *name = xformat("the worker with pid %d does not answer%s%s", read->pid,
-                                       stack ? ", and" : "; ", problem);
-        rank_set_awaited(rank, name, stack);
-    } else if (stack) {
-        rank_keep(&rank->sample.outside_stack, stack);
-    } else {
-        describe_process(rank, problem);
-    }
-}
-
 /* Returns whether all answers have arrived. */
 static bool collect_py_spy(struct rank_watch *watch)
 {
     bool all_done = true;
     FOR_ARRAY (read, watch->reads, watch->read_count) {
         json_auto_t *answer = helper_next(&read->helper);
-        FOR_RANKS (rank, ranks_training(watch->ranks))
-            if (answer && rank->hook.python == read->python)
-                take_py_spy(read, rank, answer);
+        json_t *stack = json_object_get(answer, "stack");
+        const char *problem = field_text(answer, "problem");
+        FOR_RANKS (rank, ranks_training(watch->ranks)) {
+            if (!answer || rank->hook.python != read->python)
+                continue;
+            if (read->pid != read->python) {
+                AUTO_FREE char *name = xformat("the worker with pid %d does not answer%s%s",
+                                               read->pid, stack ? ", and" : "; ", problem);
+                rank_set_awaited(rank, name, stack);
+            } else if (stack) {
+                rank_keep(&rank->sample.outside_stack, stack);
+            } else {
+                describe_process(rank, problem);
+            }
+        }
         read->done |= answer || !read->helper.child.running;
         all_done &= read->done;
     }
@@ -224,34 +220,32 @@ void watch_ask_stacks(struct rank_watch *watch)
     hook_ask_stacks(&watch->hook);
 }
 
-/* Starts py-spy where the hook will not do. Returns whether the hook may still send a stack, the
- * rank's own or a worker's. */
-static bool await_stack(struct rank_watch *watch, struct rank *rank)
-{
-    const struct rank_hook *hook = &rank->hook;
-    bool is_late = loop_now() >= watch->stacks_asked_at + SECONDS_TO_ANSWER;
-    if (hook->beating && !hook->answered) {
-        if (is_late || rank->sample.silent)
-            start_py_spy(watch, rank, hook->python);
-        return !rank->sample.silent && !rank->sample.suspended;
-    }
-    pid_t worker = 0;
-    if (!hook->awaits && stack_in_data_loader(hook->stack))
-        worker = hook_silent_worker(&watch->hook, rank);
-    bool has_stack = hook->beating && hook->stack;
-    if (worker && is_late)
-        start_py_spy(watch, rank, worker);
-    else if (!has_stack && hook_is_connected(&watch->hook, hook->python))
-        start_py_spy(watch, rank, hook->python);
-    return worker;
-}
-
+/* It starts py-spy where the hook will not do. */
 bool watch_has_stacks(struct rank_watch *watch)
 {
-    bool awaits_hooks = false;
-    FOR_RANKS (rank, ranks_training(watch->ranks))
-        awaits_hooks |= rank->process.running && await_stack(watch, rank);
     double waited = loop_now() - watch->stacks_asked_at;
+    bool is_late = waited >= SECONDS_TO_ANSWER;
+    bool awaits_hooks = false; /* one may still send a stack, a rank's or a worker's */
+    FOR_RANKS (rank, ranks_training(watch->ranks)) {
+        const struct rank_hook *hook = &rank->hook;
+        if (!rank->process.running)
+            continue;
+        if (hook->beating && !hook->answered) {
+            if (is_late || rank->sample.silent)
+                start_py_spy(watch, rank, hook->python);
+            awaits_hooks |= !rank->sample.silent && !rank->sample.suspended;
+            continue;
+        }
+        pid_t worker = 0;
+        if (!hook->awaits && stack_in_data_loader(hook->stack))
+            worker = hook_silent_worker(&watch->hook, rank);
+        awaits_hooks |= worker != 0;
+        bool has_stack = hook->beating && hook->stack;
+        if (worker && is_late)
+            start_py_spy(watch, rank, worker);
+        else if (!has_stack && hook_is_connected(&watch->hook, hook->python))
+            start_py_spy(watch, rank, hook->python);
+    }
     if (!collect_py_spy(watch))
         return waited >= SECONDS_FOR_STACKS + SECONDS_FOR_PY_SPY;
     return !awaits_hooks || waited >= SECONDS_FOR_STACKS;
@@ -270,7 +264,7 @@ void watch_abort(struct rank_watch *watch, enum cause_kind kind, int rank, const
     watch->aborted_children = ranks_training(watch->ranks).first->is_child;
 }
 
-static void describe_silence(struct text *text, struct liveness_change change)
+static char *describe_silence(struct liveness_change change)
 {
     const char *why = "it may be holding the GIL in native code, or be frozen";
     if (change.who->sample.suspended)
@@ -279,37 +273,30 @@ static void describe_silence(struct text *text, struct liveness_change change)
         why = "it is stuck in the kernel, waiting for a device or a file system";
     else if (!change.who->hook.beating)
         why = "it has stopped touching its heartbeat file";
-    text_printf(text, "%s has sent no heartbeat for %s: %s", change.who->name,
-                show_duration(change.seconds).text, why);
+    return xformat("%s has sent no heartbeat for %s: %s", change.who->name,
+                   show_duration(change.seconds).text, why);
 }
 
 static void check_heartbeats(struct rank_watch *watch)
 {
     watch_refresh(watch);
     for (;;) {
-        AUTO_TEXT struct text text = {0};
         struct liveness_change change =
             heartbeat_check(&watch->heartbeat, ranks_training(watch->ranks), loop_now());
-        switch (change.kind) {
-        case LIVENESS_NOTHING:
-            return;
-        case LIVENESS_SILENT:
-            describe_silence(&text, change);
-            say_warning("%s", text.data);
-            break;
-        case LIVENESS_BACK:
+        if (change.kind == LIVENESS_SILENT) {
+            AUTO_FREE char *text = describe_silence(change);
+            say_warning("%s", text);
+        } else if (change.kind == LIVENESS_BACK) {
             say_always("rank %d sends heartbeats again", change.who->number);
-            break;
-        case LIVENESS_RESUMED:
+        } else if (change.kind == LIVENESS_RESUMED) {
             say_always("progress has resumed");
-            break;
-        case LIVENESS_DEAD:
-        case LIVENESS_STUCK:
+        } else if (change.kind == LIVENESS_DEAD || change.kind == LIVENESS_STUCK) {
             watch->pending = change.kind;
             watch_ask_stacks(watch);
             return;
-        default:
-            watch->suspected = change.kind;
+        } else {
+            if (change.kind)
+                watch->suspected = change.kind;
             return;
         }
     }
@@ -326,14 +313,14 @@ static void abort_if_still_silent(struct rank_watch *watch)
     struct liveness_change change = heartbeat_check(&copy, all, loop_now());
     if (change.kind != pending)
         return;
-    AUTO_TEXT struct text text = {0};
+    AUTO_FREE char *silence = describe_silence(change);
+    AUTO_TEXT struct text places = {0};
     struct evidence evidence = evidence_of(all, MOMENT_NOW);
-    describe_silence(&text, change);
-    places_describe(&text, &evidence, change.who);
-    watch_abort(watch, CAUSE_HEARTBEAT, change.who->number, "%s ended the job: %s",
+    places_describe(&places, &evidence, change.who);
+    watch_abort(watch, CAUSE_HEARTBEAT, change.who->number, "%s ended the job: %s%s",
                 pending == LIVENESS_STUCK ? "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"
                                           : "--heartbeat-timeout",
-                text.data);
+                silence, text_get(&places));
 }
 
 /* Errors. */
@@ -354,12 +341,6 @@ static bool survived_exception(const struct rank *rank)
     return exit_code != 1;
 }
 
-static bool waits_for_child(pid_t pid)
-{
-    AUTO_FREE char *call = file_read("/proc/%d/wchan", pid);
-    return contains_any(or_empty(call), "do_wait|sigsuspend");
-}
-
 /* Whether the rank does more than wait for the Python that reports, as for a monitor. */
 static bool has_other_work(const struct rank *rank)
 {
@@ -367,10 +348,12 @@ static bool has_other_work(const struct rank *rank)
         return false;
     const struct job_snapshot *job = children_snapshot();
     FOR_EACH (process, *job) {
-        bool is_other = descends_from(process, rank->process.pid) &&
-                        !descends_from(process, rank->hook.reporter);
-        if (is_other && !waits_for_child(process->proc.pid) &&
-            !children_is_log_filter(&process->proc))
+        if (!descends_from(process, rank->process.pid) ||
+            descends_from(process, rank->hook.reporter))
+            continue;
+        AUTO_FREE char *call = file_read("/proc/%d/wchan", process->proc.pid);
+        bool waits_for_child = contains_any(or_empty(call), "do_wait|sigsuspend");
+        if (!waits_for_child && !children_is_log_filter(&process->proc))
             return true;
     }
     return false;
@@ -446,7 +429,7 @@ static void check_raised(struct rank_watch *watch)
 {
     const struct config *config = watch->plan->config;
     struct rank *raised = NULL;
-    FOR_RANKS (rank, ranks_ours(watch->ranks))
+    FOR_EACH (rank, *watch->ranks)
         if (lingers(rank) && (!raised || rank->hook.failed_at < raised->hook.failed_at))
             raised = rank;
     /* The command of exec may have other trainers, which are not stopped for one that fails. */
@@ -470,20 +453,6 @@ bool watch_has_hidden_error(struct rank_watch *watch)
     return false;
 }
 
-/* This is the only case in which we signal a child, and its own launcher then stops the others. A
- * Python handler of SIGTERM cannot run while the child waits, so SIGKILL follows. */
-static void stop_child(const struct rank_watch *watch, const struct rank *child, bool is_first_time)
-{
-    if (is_first_time) {
-        AUTO_TEXT struct text error = {0};
-        places_add_exception(&error, child->hook.exception, 4, 300);
-        say_warning("stopping %s, which cannot exit after it raised %s", child->name, error.data);
-        kill(child->process.pid, SIGTERM);
-    } else if (clock_now() > child->hook.failed_at + watch->plan->config->shutdown_timeout) {
-        kill(child->process.pid, SIGKILL);
-    }
-}
-
 void watch_fail_rank(struct rank_watch *watch, int number)
 {
     hook_drain(&watch->hook); /* so that a pid with a connection is still the rank's */
@@ -495,8 +464,19 @@ void watch_fail_rank(struct rank_watch *watch, int number)
         rank->overdue = !rank->is_child;
         /* The pid is 0 for a process outside our PID namespace, and kill(0) would hit our group. */
         pid_t pid = rank->process.pid;
-        if (rank->is_child && pid > 0 && hook_is_connected(&watch->hook, pid))
-            stop_child(watch, rank, is_first_time);
+        if (!rank->is_child || pid <= 0 || !hook_is_connected(&watch->hook, pid))
+            continue;
+        /* This is the only case in which we signal a child, and its own launcher then stops the
+         * others. A Python handler of SIGTERM cannot run while it waits, so SIGKILL follows. */
+        if (is_first_time) {
+            AUTO_TEXT struct text error = {0};
+            places_add_exception(&error, rank->hook.exception, 4, 300);
+            say_warning("stopping %s, which cannot exit after it raised %s", rank->name,
+                        error.data);
+            kill(pid, SIGTERM);
+        } else if (clock_now() > rank->hook.failed_at + watch->plan->config->shutdown_timeout) {
+            kill(pid, SIGKILL);
+        }
     }
 }
 
@@ -534,9 +514,10 @@ void watch_freeze(struct rank_watch *watch)
 void watch_close(struct rank_watch *watch)
 {
     loop_timer_cancel(&watch->next_check);
-    hook_close(&watch->hook);
+    gpu_monitor_close(&watch->monitor);
+    watch->hook.frozen = true;
+    conn_server_close(&watch->hook.server);
     close_py_spy(watch);
     strv_free(&watch->settings);
-    json_decref(watch->store_absent);
     cause_free(&watch->abort_reason);
 }

@@ -4,8 +4,8 @@
 
 #include "base/cause.h"
 #include "health/ranks/heartbeat.h"
-#include "launcher/process/helper.h"
 #include "launcher/process/tmpdir.h"
+#include "launcher/ranks/torch_store.h"
 #include "launcher/watch/activity.h"
 #include "launcher/watch/hook_server.h"
 
@@ -19,11 +19,15 @@ struct outside_read {
     bool done;
 };
 
+/* Its owner sets the first five members. It must stay in place. */
 struct rank_watch {
-    const struct plan *plan;
+    struct plan *plan;
     struct ranks *ranks;
+    const struct store *store;
+    struct tmpdir *tmpdir;
     struct strv settings; /* the ranks' variables and NCCL's settings, for advice */
-    const struct tmpdir *tmpdir;
+
+    struct gpu_monitor monitor;
     struct hook hook;
     struct heartbeat heartbeat;
     long long oom_kills; /* at the start */
@@ -34,8 +38,6 @@ struct rank_watch {
     double stacks_asked_at;
     struct outside_read reads[MOST_OUTSIDE_READS];
     size_t read_count;
-    const char *store_death; /* how PyTorch's store was killed, or NULL */
-    json_t *store_absent;    /* whom its clients waited for while the ranks ran, or NULL; owned */
 
     /* How the attempt fails. Each time is 0 until then. */
     double raised_at;        /* since when a rank that has raised is still running */
@@ -50,9 +52,8 @@ struct rank_watch {
 /* The OOM killer's kills so far: in our cgroup, or else on the machine. -1 if neither is known. */
 long long oom_count(void);
 
-/* Call before the ranks start. Fills in the plan's hook. `watch` must stay in place. */
-void watch_open(struct rank_watch *watch, struct plan *plan, struct ranks *ranks,
-                const struct tmpdir *tmpdir);
+/* Call before the ranks start. Fills in the plan's hook. */
+void watch_open(struct rank_watch *watch);
 /* Call when the ranks may run their script. No limit counts the time before that. */
 void watch_begin(struct rank_watch *watch);
 /* Call while the ranks run. Returns whether they must now be stopped. */

@@ -15,7 +15,7 @@ import itertools
 import os
 import sys
 from _thread import get_native_id
-from time import monotonic, perf_counter_ns
+from time import monotonic
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, Callable, Iterator
 
@@ -29,7 +29,7 @@ class Work:
     def __init__(self) -> None:
         self.steps = self.batches = self.workers = 0
         self.first_step = self.last_step = self.first_batch = 0.0
-        self.data = self.epoch_starts = 0.0  # seconds
+        self.data = self.epoch_starts = self.gc = 0.0  # seconds
         self.waiting_since = 0.0
         self.stepping = False
         self.stepped: set[int] = set()  # the optimizers whose next step begins a new one
@@ -216,22 +216,16 @@ def patch_dynamo(eval_frame: Any) -> None:
 # The collector calls callback("start", info) and callback("stop", info). That must run no Python
 # code: a signal handler could run inside it, and its KeyboardInterrupt or SystemExit would be lost.
 # So the callback is getattr on an object with the properties `start` and `stop`, and those are made
-# of C functions. Each adds the clock to a sum, and the two sums differ by the time spent collecting.
+# of C functions. Each takes the next value of `total = monotonic() - total`, which after a "stop" is
+# the time spent collecting.
 
-clock_sums = {"start": 0, "stop": 0}  # in ns
-
-
-def adding_clock(phase: str) -> property:
-    """Returns a property that does `clock_sums[phase] += perf_counter_ns()` when it is read."""
-    sums = itertools.accumulate(iter(perf_counter_ns, None))
-    stores = map(clock_sums.__setitem__, itertools.repeat(phase), sums)
-    return property(functools.partial(next, stores))
+totals = itertools.accumulate(iter(monotonic, None), float.__rsub__)
+stores = map(functools.partial(setattr, work, "gc"), totals)
 
 
 class Collector:
-    start = adding_clock("start")
-    stop = adding_clock("stop")
-    seconds = 0.0
+    start = property(functools.partial(next, totals))
+    stop = property(functools.partial(next, stores))
 
 
 GC_CALLBACK = functools.partial(getattr, Collector())
@@ -248,10 +242,7 @@ def report() -> dict[str, object]:
     del found["thread"]
     if since := found.pop("waiting_since"):
         found["data"] += monotonic() - since
-    # A finalizer can let this thread run during a collection. The difference is then negative.
-    sums = clock_sums.copy()
-    Collector.seconds = max(Collector.seconds, (sums["stop"] - sums["start"]) / 1e9)
-    return {**found, "gc": Collector.seconds, "has_optimizer": bool(work.stepped)}
+    return {**found, "has_optimizer": bool(work.stepped)}
 
 
 # A forked child counts from zero.
