@@ -4,6 +4,7 @@
 #include "launcher/console/table.h"
 
 #define USUAL_LINES 24
+#define MOST_LINES 200
 #define PLOT_ROWS 3
 #define LEAST_WIDTH 40
 #define LABEL 11 /* columns */
@@ -401,7 +402,7 @@ char *show_screen(const struct record *record, struct screen screen)
         job.usage = &no_usage;
     if (job.time.spent[TIME_TOTAL] < 0)
         job.time.spent[TIME_TOTAL] = job.measured_at - job.created;
-    size_t lines = screen.lines < INT_MAX ? MIN(screen.lines, 10 * USUAL_LINES) : USUAL_LINES;
+    size_t lines = screen.lines < INT_MAX ? MIN(screen.lines, MOST_LINES) : USUAL_LINES;
     for (size_t detail = lines;; detail--) {
         struct page page = {&job, MAX(screen.columns, LEAST_WIDTH), detail, {0}};
         fill(&page);
