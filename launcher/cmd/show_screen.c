@@ -273,7 +273,8 @@ static void add_verdict(struct page *page)
     else if (training->bottleneck)
         ADD(page, "", 4, "%s.", field_text(training->bottleneck, "message"));
     else if (!is_judged || !has_trained_enough(job))
-        ADD(page, "", 3, "What holds it back is not known: that takes %d s of training.",
+        ADD(page, "", 3,
+            "What holds it back is not known: that takes %d s of steps, batches or collectives.",
             SECONDS_TO_JUDGE);
     else
         add_nothing_found(page, data);
