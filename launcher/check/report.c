@@ -44,8 +44,7 @@ static const struct group {
     {"cluster", "cluster.*", {FIND_CLUSTER_BANDWIDTH, FIND_CLUSTER_SUMS, FIND_CLUSTER_MATCH}},
 };
 
-/* The columns at which texts begin. */
-enum { AFTER_STATUS = 6, AFTER_GROUP = 18, AFTER_ID = 27, LEAST_WIDTH = 50 };
+enum { STATUS_WIDTH = 6, GROUP_WIDTH = 12, ID_WIDTH = 21, LEAST_WIDTH = 50 };
 
 static void add_coloured(struct page *page, enum status status, const char *words)
 {
@@ -55,28 +54,21 @@ static void add_coloured(struct page *page, enum status status, const char *word
                 terminal_style(STDOUT_FILENO, STYLE_PLAIN));
 }
 
-/* Adds the status, and then the text, broken between words. Its later lines begin at `indent`. */
-PRINTF_LIKE(4, 5)
-static void add_entry(struct page *page, enum status status, int indent, const char *format, ...)
+/* Adds the status, the title in a column of that width, and the text. Each of its lines may be
+ * broken into `most`. */
+static void add_entry(struct page *page, enum status status, const char *title, int width,
+                      size_t most, const char *text)
 {
-    FORMAT_ARGUMENTS(raw, format);
-    AUTO_FREE char *safe = printable(raw);
-    AUTO_STRV struct strv lines = strv_split(safe, "\n");
-    add_coloured(page, status, make_label("%-4s", status_names[status]).text);
-    int spaces = 2;
-    size_t column = AFTER_STATUS;
+    AUTO_STRV struct strv lines = strv_split(text, "\n");
+    AUTO_TEXT struct text broken = {0};
     FOR_EACH (line, lines) {
-        for (const char *rest = *line; *rest; rest += strspn(rest, " ")) {
-            size_t length = line_fit(rest, page->width - column);
-            while (length && rest[length] && rest[length] != ' ')
-                length--;
-            if (!length) /* a path stays whole */
-                length = 1 + strcspn(rest + 1, " ");
-            text_printf(&page->text, "%*s%.*s\n", spaces, "", (int)length, rest);
-            rest += length;
-            column = (size_t)(spaces = indent);
-        }
+        lines_add(&broken, make_label("      %-*s", width, title).text, page->width, most, "%s",
+                  *line);
+        title = "";
     }
+    /* The status takes the place of the first spaces. */
+    add_coloured(page, status, make_label("%-4s", status_names[status]).text);
+    text_printf(&page->text, "%s", text_or(after_prefix(broken.data, "    "), "\n"));
 }
 
 static void add_group(struct page *page, const struct findings *findings, const struct group *group)
@@ -99,14 +91,15 @@ static void add_group(struct page *page, const struct findings *findings, const 
         char *path = strstr(fact, " at /");
         if (path)
             *path = '\0';
-        bool fits = line.length + strlen("; ") + strlen(fact) <= page->width - AFTER_GROUP;
+        bool fits =
+            line.length + strlen("; ") + strlen(fact) <= page->width - STATUS_WIDTH - GROUP_WIDTH;
         /* The bandwidth between the nodes is worth a second line. */
         if (fits || !line.length || *id == FIND_CLUSTER_BANDWIDTH)
             text_item(&line, "; ", "%s", fact);
     }
     if (worst->status)
-        add_entry(page, worst->status, AFTER_GROUP, "%-*s%s", AFTER_GROUP - AFTER_STATUS,
-                  group->title, text_or(line.data, text_get(&worst->summary)));
+        add_entry(page, worst->status, group->title, GROUP_WIDTH, SIZE_MAX,
+                  text_or(line.data, text_get(&worst->summary)));
 }
 
 static void add_hosts(struct page *page, const struct report *report)
@@ -122,9 +115,7 @@ static void add_hosts(struct page *page, const struct report *report)
         enum status status = i ? report->hosts[i - 1].verdict : STATUS_NONE;
         if (numbers_has(&table.behind, (int)i - 1))
             status = MAX(status, STATUS_WARN);
-        AUTO_FREE char *safe = line_make(table.lines.items[i]);
-        AUTO_FREE char *cut = line_cut(safe, page->width - AFTER_STATUS, true);
-        add_entry(page, status, 0, "%s", cut);
+        add_entry(page, status, "", 0, 1, table.lines.items[i]);
     }
     text_printf(&page->text, "%s\n", table.behind.count ? "      " NODE_TABLE_LEGEND "\n" : "");
 }
@@ -137,13 +128,14 @@ static void add_findings(struct page *page, const struct findings *findings, enu
         if (finding->status != status)
             continue;
         if (status < STATUS_WARN) {
-            add_entry(page, status, AFTER_ID, "%-*s %s", AFTER_ID - AFTER_STATUS - 1,
-                      finding_ids[id], summary);
+            add_entry(page, status, make_label("%s ", finding_ids[id]).text, ID_WIDTH, SIZE_MAX,
+                      summary);
             continue;
         }
         text_item(&page->text, "\n", "%s", "");
-        add_entry(page, status, AFTER_STATUS, "%s: %s\nfix: %s", finding_ids[id], summary,
-                  text_get(&finding->fix));
+        AUTO_FREE char *text =
+            xformat("%s: %s\nfix: %s", finding_ids[id], summary, text_get(&finding->fix));
+        add_entry(page, status, "", 0, SIZE_MAX, text);
     }
 }
 
