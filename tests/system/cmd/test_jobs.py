@@ -108,7 +108,7 @@ def test_detach_returns_once_the_job_is_queued(lab, node):
     own_uuids(node).gpu(0, used=GIB)
     first = detach(lab, "print('ran')", "--gpus", "0", "--wait", "--no-check")
     second = detach(lab, "print('ran')", "--gpus", "0", "--wait", "--no-check")
-    assert "place 1" in lab.jobs[0].err
+    assert lab.jobs[0].err == f"gpulaunch: queued {first}: place 1, needs GPU 0 to be idle\n"
     assert [(job["state"], job["gpus"]) for job in jobs(lab)] == [("queued", [])] * 2
     assert re.search(r"queued #1 .*\(waits for GPU 0 to be idle\)", run(lab, 0, "ps").out)
     said = run(lab, 2, "stop").err
