@@ -116,8 +116,15 @@ def test_a_crowded_job_with_odd_texts_fits_one_screen(lab):
 
 def test_the_error_comes_first_and_whole(lab):
     error = " ".join(f"word{number}" for number in range(80))
-    lab.ranks(2, f"def main():\n    raise ValueError({error!r})\nmain()").ends(1)
-    assert re.match(r"Failed after \d+ s. Both ranks raised\n  ValueError: word0 ", screen(lab))
+    body = f"""
+        import atexit
+        atexit.register(lambda: (note(f"raised{{RANK}}"), wait_for("raised0", "raised1"), time.sleep(0.5)))
+        def main():
+            raise ValueError({error!r})
+        main()
+    """
+    lab.ranks(2, body).ends(1)
+    assert re.match(r"Failed after .*\. Both ranks raised\n  ValueError: word0 ", screen(lab))
     assert re.search(rf"{error} train.py:\d+ in main: raise", sentences(lab))
 
 
