@@ -74,6 +74,23 @@ static bool reads_keyboard(pid_t pid)
     return is_one_of(file, "/dev/pts/* /dev/tty*");
 }
 
+static void read_threads(struct job_process *python, struct idle_rank rank)
+{
+    struct idleness_notes *notes = &python->notes.idleness;
+    const struct procs *threads = process_threads(python);
+    notes->thread_in_kernel = procs_any_in_kernel(threads);
+    notes->threads_cpu = 0;
+    FOR_EACH (thread, *threads) {
+        /* On a GPU, autograd has a thread of its own. */
+        bool is_own = rank.all_threads || thread->pid == rank.python ||
+                      starts_with(thread->name, "pt_autograd");
+        for (size_t i = 0; i < json_array_size(rank.threads); i++)
+            is_own |= json_integer_value(json_array_get(rank.threads, i)) == thread->pid;
+        if (is_own)
+            notes->threads_cpu += thread->cpu;
+    }
+}
+
 struct idleness idleness_measure(struct job_snapshot *job, struct idle_rank rank)
 {
     double now = job->at;
@@ -90,20 +107,8 @@ struct idleness idleness_measure(struct job_snapshot *job, struct idle_rank rank
     notes->next_look = now + SHORTEST_INTERVAL;
 
     bool is_due = now >= notes->next_full_look;
-    if (is_due || python->proc.cpu > notes->native_cpu.total) {
-        const struct procs *threads = process_threads(python);
-        notes->thread_in_kernel = procs_any_in_kernel(threads);
-        notes->threads_cpu = 0;
-        FOR_EACH (thread, *threads) {
-            /* On a GPU, autograd has a thread of its own. */
-            bool is_own = rank.all_threads || thread->pid == rank.python ||
-                          starts_with(thread->name, "pt_autograd");
-            for (size_t i = 0; i < json_array_size(rank.threads); i++)
-                is_own |= json_integer_value(json_array_get(rank.threads, i)) == thread->pid;
-            if (is_own)
-                notes->threads_cpu += thread->cpu;
-        }
-    }
+    if (is_due || python->proc.cpu > notes->native_cpu.total)
+        read_threads(python, rank);
     /* Its own threads are also measured apart from all else, since torch's threads do I/O when they
      * dump the flight recorder. */
     double cpu = notes->threads_cpu;

@@ -8,8 +8,7 @@ struct gpu_holders {
     double next_scan;
     double command_ended_at; /* 0 while it runs */
     bool any;                /* whether an orphan held a GPU at the last scan */
-    char
-        *failure; /* of the first trainer in the background that failed by itself, or NULL; owned */
+    char *failure;           /* owned: of the first trainer in the background that failed */
     int exit_code;
 };
 

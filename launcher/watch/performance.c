@@ -26,7 +26,6 @@ static void reset_rank(struct rank_performance *rank, int number, int64_t memory
                                               .memory = -1,
                                               .memory_peak = memory_peak,
                                               .awaited = -1,
-                                              .memory_growth = -1,
                                               .memory_limit = -1,
                                               .memory_seconds_left = -1},
                                       .gpu = -1};
@@ -49,14 +48,14 @@ void performance_begin_attempt(struct performance *performance, const struct pla
     performance->gpus = gpus;
     performance->gpu_count = used->count;
     looks_free(&performance->reference);
-    FOR_EACH (measured, *performance)
-        looks_free(&measured->looks);
     /* The same rank keeps its peak, which may be why the last attempt was killed. */
+    FOR_EACH (rank, *performance) {
+        looks_free(&rank->looks);
+        reset_rank(rank, rank->row.rank, rank->row.memory_peak);
+    }
     if (performance->world_size != plan->membership.world_size ||
         (performance->count && performance->items[0].row.rank != plan->membership.first_rank))
         performance->count = 0;
-    FOR_EACH (rank, *performance)
-        reset_rank(rank, rank->row.rank, rank->row.memory_peak);
     performance->world_size = plan->membership.world_size;
     performance->uses_torch = performance->has_optimizer = false;
     performance->began = performance->children_read_at = clock_now();
@@ -336,31 +335,25 @@ static struct rank_row make_row(const struct performance *performance,
     return row;
 }
 
-/* All ranks of a node take from the same memory, so they have one forecast. */
-static void add_forecast(struct rank_row *rows, const struct performance *performance, bool is_live)
+/* All ranks of a node take from the same memory, so they have one forecast. A row keeps its growth
+ * only if that matters to the forecast. */
+static void add_forecast(struct usage_rows *usage, double seen_for, bool is_live)
 {
-    AUTO_FREE double *rates = xcalloc(performance->count, sizeof *rates);
     double total = 0;
-    double seen_for = 0;
-    for (size_t i = 0; i < performance->count; i++) {
-        double seconds;
-        total += rates[i] = samples_memory_growth(&performance->items[i].samples, &seconds);
-        if (rates[i] > 0)
-            seen_for = fmax(seen_for, seconds);
-    }
-    if (total <= 0)
-        return;
-    struct host_memory memory = host_limits_memory();
-    double left = (double)memory.left / total;
-    if (left < 0 || left >= FORECAST_FACTOR * seen_for)
-        return;
-    for (size_t i = 0; i < performance->count; i++) {
-        if (rates[i] < total / 10 / (double)performance->count)
-            continue;
-        rows[i].memory_growth = (int64_t)rates[i];
-        rows[i].memory_limit = memory.left_under;
-        if (is_live)
-            rows[i].memory_seconds_left = left;
+    FOR_ARRAY (row, usage->ranks, usage->rank_count)
+        total += (double)row->memory_growth;
+    struct host_memory memory = {.left = -1};
+    if (total > 0)
+        memory = host_limits_memory();
+    double left = (double)memory.left / fmax(total, 1);
+    bool is_near = left >= 0 && left < FORECAST_FACTOR * seen_for;
+    FOR_ARRAY (row, usage->ranks, usage->rank_count) {
+        if (is_near && (double)row->memory_growth >= total / 10 / usage->local_ranks) {
+            row->memory_limit = memory.left_under;
+            row->memory_seconds_left = is_live ? left : -1;
+        } else {
+            row->memory_growth = -1;
+        }
     }
 }
 
@@ -382,16 +375,21 @@ json_t *performance_usage(const struct performance *performance, bool is_live)
     struct looks reference = performance->reference;
     if (!reference.count)
         reference = performance_median(performance);
+    double seen_for = 0; /* the growth of memory */
     FOR_EACH (rank, *performance) {
         struct delay delay = straggler_judge(&rank->looks, &reference, usage.world_size);
         struct rank_row row = make_row(performance, rank, delay, is_live);
+        double seconds;
+        row.memory_growth = (int64_t)samples_memory_growth(&rank->samples, &seconds);
+        if (row.memory_growth > 0)
+            seen_for = fmax(seen_for, seconds);
         if (row.bottlenecks.count && usage.cpus < 0) { /* only the advice needs it */
             struct cpus allowed = cpus_allowed();
             usage.cpus = host_limits_cpus(cpus_count(&allowed));
         }
         *APPEND(usage.ranks, usage.rank_count) = row;
     }
-    add_forecast(usage.ranks, performance, is_live);
+    add_forecast(&usage, seen_for, is_live);
     json_t *object = fields_write(&usage, node_usage_fields);
     fields_free(&usage, node_usage_fields);
     return object;
