@@ -11,7 +11,6 @@ bool (*blocking_waiter)(bool (*is_over)(void *), void *context, double seconds);
 
 /* A process has few calls at a time, so they share one lock. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct blocking *with_callbacks; /* only the loop's thread uses this list */
 
 /* Returns false at the deadline. */
 static bool await_change(struct blocking *call, double deadline)
@@ -42,11 +41,10 @@ static void *serve(void *context)
         call->work(call);
         pthread_mutex_lock(&lock);
         call->is_working = false;
-        call->has_news = true;
         call->completed = asked;
         pthread_cond_broadcast(&call->changed);
         /* The console runs for every write, and a turn of the loop for each would cost too much. */
-        if (call->is_watched || call->done)
+        if (call->is_watched)
             loop_wake();
         call->is_watched = false;
         due = call->every > 0 ? clock_now() + call->every : INFINITY;
@@ -58,19 +56,6 @@ static void *serve(void *context)
     return NULL;
 }
 
-static void call_back(void)
-{
-    struct blocking *call = with_callbacks;
-    while (call) {
-        if (atomic_exchange(&call->has_news, false)) {
-            call->done(call);
-            call = with_callbacks; /* it may have dropped any of them */
-        } else {
-            call = call->next;
-        }
-    }
-}
-
 bool blocking_start(struct blocking *call)
 {
     pthread_mutex_lock(&lock);
@@ -80,11 +65,6 @@ bool blocking_start(struct blocking *call)
         pthread_condattr_init(&monotonic);
         pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
         pthread_cond_init(&call->changed, &monotonic);
-        if (call->done) {
-            call->next = with_callbacks;
-            with_callbacks = call;
-            loop_on_wake(call_back);
-        }
     }
     if (call->has_thread) {
         call->asked++;
@@ -96,11 +76,8 @@ bool blocking_start(struct blocking *call)
 
 void blocking_run(struct blocking *call)
 {
-    if (blocking_start(call))
-        return;
-    call->work(call);
-    if (call->done)
-        call->done(call);
+    if (!blocking_start(call))
+        call->work(call);
 }
 
 bool blocking_wait(struct blocking *call, double seconds)
@@ -132,12 +109,6 @@ void blocking_drop(void *dropped)
     struct blocking *call = dropped;
     if (!call)
         return;
-    struct blocking **place = &with_callbacks;
-    while (*place && *place != call)
-        place = &(*place)->next;
-    if (*place)
-        *place = call->next;
-
     pthread_mutex_lock(&lock);
     call->is_dropped = true;
     bool is_abandoned = call->is_working;

@@ -12,10 +12,9 @@
 #include <stdatomic.h>
 
 /* The first member of a zeroed struct from xcalloc, which holds the arguments and the results. The
- * three functions get that struct. Its owner sets the first four members; only `work` is needed. */
+ * two functions get that struct. Its owner sets the first three members; only `work` is needed. */
 struct blocking {
     void (*work)(void *call);    /* on the thread */
-    void (*done)(void *call);    /* on the loop, after `work`; it may drop the call */
     void (*release)(void *call); /* frees the members, on either thread, once `work` has returned */
     double every; /* if not 0, `work` runs again after this pause, and may change it */
 
@@ -25,15 +24,13 @@ struct blocking {
     bool is_watched; /* the end of the present run wakes the loop */
     bool is_working;
     bool is_dropped;
-    atomic_bool has_news;      /* `done` is due */
     uint64_t asked, completed; /* numbers of requests to run */
-    struct blocking *next;     /* among those that have `done` */
 };
 
 /* Has `work` run once more, as soon as its present run is over. Returns false, and does nothing, if
  * no thread can be started. */
 bool blocking_start(struct blocking *call);
-/* The same, but without a thread the caller runs `work` and `done` itself. */
+/* The same, but without a thread the caller runs `work` itself. */
 void blocking_run(struct blocking *call);
 /* Returns whether the runs that were asked for are over. It blocks for at most `seconds`, and
  * serves nothing meanwhile, so it suits callbacks, other threads, and a wait of 0. After a

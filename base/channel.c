@@ -31,9 +31,8 @@ json_t *channel_next(struct channel *channel)
     const char *end;
     while ((end = memchr(text_get(unread), '\n', unread->length))) {
         size_t length = (size_t)(end - unread->data);
-        bool whole = !channel->skipping && length <= CHANNEL_LINE_MAX;
+        bool whole = length <= CHANNEL_LINE_MAX;
         json_t *message = whole ? json_loadb(unread->data, length, JSON_ALLOW_NUL, NULL) : NULL;
-        channel->skipping = false;
         bool is_not_json = whole && length && !message;
         if (is_not_json && channel->other_lines)
             text_add(channel->other_lines, unread->data, length + 1);
@@ -42,10 +41,8 @@ json_t *channel_next(struct channel *channel)
             return message;
         json_decref(message);
     }
-    if (unread->length > CHANNEL_LINE_MAX) {
-        channel->skipping = true;
-        text_free(unread);
-    }
+    if (unread->length > CHANNEL_LINE_MAX) /* enough is kept to show that the line is too long */
+        text_drop_front(unread, unread->length - CHANNEL_LINE_MAX - 1);
     return NULL;
 }
 

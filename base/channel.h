@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/json.h"
-#include "base/text.h"
 
 /* The descriptor of the channel in a helper. */
 #define CHANNEL_FD 3
@@ -12,7 +11,6 @@
 struct channel {
     int fd;
     struct text unread;
-    bool skipping;            /* inside an overlong line */
     struct text *other_lines; /* if not NULL, it gets the lines that are not JSON */
 };
 

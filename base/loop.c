@@ -21,7 +21,6 @@ static struct {
     uv_timer_t end_of_turn;
     uv_async_t wake_up;
     atomic_bool is_open;
-    void (*woken)(void);
     struct loop_timer *timers;
 
     double now;
@@ -53,14 +52,6 @@ static void advance_clock(void)
     loop.is_waiting = false;
 }
 
-static void on_wake_up(uv_async_t *unused)
-{
-    (void)unused;
-    advance_clock();
-    if (loop.woken)
-        loop.woken();
-}
-
 /* libuv aborts if, after its epoll and io_uring descriptors, it cannot open a pipe. */
 static bool has_descriptors(void)
 {
@@ -77,7 +68,7 @@ int loop_open(struct error *err)
 {
     int result = has_descriptors() ? uv_loop_init(&loop.uv) : UV_EMFILE;
     if (result == 0)
-        result = uv_async_init(&loop.uv, &loop.wake_up, on_wake_up);
+        result = uv_async_init(&loop.uv, &loop.wake_up, NULL);
     if (result < 0)
         return FAIL(err, EXIT_SETUP, "cannot create an event loop: %s; see ulimit -n",
                     uv_strerror(result));
@@ -96,11 +87,6 @@ void loop_wake(void)
 {
     if (loop.is_open)
         uv_async_send(&loop.wake_up);
-}
-
-void loop_on_wake(void (*woken)(void))
-{
-    loop.woken = woken;
 }
 
 double loop_now(void)

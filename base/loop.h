@@ -15,8 +15,6 @@ void loop_turn(double deadline);
 void loop_sleep(double deadline);
 /* Ends the present turn, or the next. Any thread may call it, also where there is no loop. */
 void loop_wake(void);
-/* For base/blocking.c: `woken` is called in each turn that loop_wake has ended. */
-void loop_on_wake(void (*woken)(void));
 
 /* Seconds for which the job has been able to run. It stops while the job is suspended or the
  * launcher is frozen (docker pause, scontrol suspend), so no deadline counts that time. */

@@ -205,9 +205,8 @@ static const char *whole_value(const char *option, const char *word)
     return is_secret(name, word + length + 1) ? word + length + 1 : NULL;
 }
 
-/* The two finders return the first secret of `text` from `at` on. For a word of a command, `option`
- * is what option_before returns. For other text it is NULL. */
-
+/* Returns the first secret of `text` from `at` on. For a word of a command, `option` is what
+ * option_before returns. For other text it is NULL. */
 static struct match find_by_form(const char *text, const char *at, const char *option)
 {
     const char *whole = option && at == text ? whole_value(option, text) : NULL;
@@ -220,27 +219,31 @@ static struct match find_by_form(const char *text, const char *at, const char *o
     return secret;
 }
 
-static struct match find_remembered(const char *text, const char *at, const char *option)
-{
-    (void)option;
-    struct match secret = {0};
-    for (; *at && !secret.length; at++)
-        FOR_EACH (known, remembered) {
-            size_t length = match_remembered(text, at, *known);
-            secret = (struct match){at, MAX(secret.length, length)};
-        }
-    return secret;
-}
-
-static char *hide(const char *text, const char *option, __typeof__(find_by_form) *find)
+static char *hide_by_form(const char *text, const char *option)
 {
     struct text safe = {0};
     const char *rest = text;
-    for (struct match secret; (secret = find(text, rest, option)).length;
+    for (struct match secret; (secret = find_by_form(text, rest, option)).length;
          rest = secret.start + secret.length)
         text_printf(&safe, "%.*s" SECRET_HIDDEN, (int)(secret.start - rest), rest);
     text_printf(&safe, "%s", rest);
     return safe.data;
+}
+
+static char *hide_remembered(const char *text)
+{
+    struct text safe = {0};
+    for (const char *at = text; *at;) {
+        size_t length = 0;
+        FOR_EACH (known, remembered)
+            length = MAX(length, match_remembered(text, at, *known));
+        if (length)
+            text_printf(&safe, SECRET_HIDDEN);
+        else
+            text_add(&safe, at++, 1);
+        at += length;
+    }
+    return text_take(&safe);
 }
 
 static const char *option_before(char *const *words, size_t i)
@@ -254,16 +257,16 @@ struct strv secret_hide_in_words(char *const *words)
 {
     struct strv safe = strv_copy(NULL);
     for (size_t i = 0; words && words[i]; i++) {
-        AUTO_FREE char *word = hide(words[i], option_before(words, i), find_by_form);
-        strv_take(&safe, hide(word, NULL, find_remembered));
+        AUTO_FREE char *word = hide_by_form(words[i], option_before(words, i));
+        strv_take(&safe, hide_remembered(word));
     }
     return safe;
 }
 
 char *secret_hide(const char *text)
 {
-    AUTO_FREE char *known = hide(text, NULL, find_remembered);
-    return hide(known, NULL, find_by_form);
+    AUTO_FREE char *known = hide_remembered(text);
+    return hide_by_form(known, NULL);
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): Jansson bounds the depth of what it parses */

@@ -8,21 +8,16 @@
 #include <sys/signalfd.h>
 #include <sys/syscall.h>
 
-#define NAMED(name) [SIG##name] = #name
-
-/* sigabbrev_np needs glibc 2.32. */
-static const char *const names[] = {
-    NAMED(HUP),    NAMED(INT),  NAMED(QUIT),  NAMED(ILL),  NAMED(TRAP), NAMED(ABRT),
-    NAMED(BUS),    NAMED(FPE),  NAMED(KILL),  NAMED(USR1), NAMED(SEGV), NAMED(USR2),
-    NAMED(PIPE),   NAMED(ALRM), NAMED(TERM),  NAMED(CHLD), NAMED(CONT), NAMED(STOP),
-    NAMED(TSTP),   NAMED(TTIN), NAMED(TTOU),  NAMED(URG),  NAMED(XCPU), NAMED(XFSZ),
-    NAMED(VTALRM), NAMED(PROF), NAMED(WINCH), NAMED(IO),   NAMED(PWR),  NAMED(SYS),
-};
+/* From 1 on, as Linux numbers them on x86-64 and aarch64. sigabbrev_np needs glibc 2.32. */
+#define NAMES                                                                                      \
+    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP " \
+    "TSTP TTIN TTOU URG XCPU XFSZ VTALRM PROF WINCH IO PWR SYS"
 
 struct label signal_name(int number)
 {
-    if (number > 0 && (size_t)number < COUNT_OF(names) && names[number])
-        return make_label("SIG%s", names[number]);
+    AUTO_STRV struct strv names = strv_split(NAMES, " ");
+    if (number > 0 && (size_t)number <= names.count)
+        return make_label("SIG%s", names.items[number - 1]);
     return make_label("signal %d", number);
 }
 
@@ -31,8 +26,8 @@ int signal_number(const char *typed)
     AUTO_FREE char *clean = parse_clean(typed);
     const char *name = strncasecmp(clean, "SIG", 3) == 0 ? clean + 3 : clean;
     int number;
-    for (number = 1; (size_t)number < COUNT_OF(names); number++)
-        if (names[number] && strcasecmp(name, names[number]) == 0)
+    for (number = 1; number <= SIGSYS; number++)
+        if (strcasecmp(name, signal_name(number).text + 3) == 0)
             return number;
     return parse_int(clean, 1, SIGRTMAX, &number) ? number : 0;
 }

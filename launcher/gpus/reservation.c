@@ -2,7 +2,6 @@
 
 #include "base/abstract_socket.h"
 #include "base/host.h"
-#include "base/parse.h"
 
 static struct reservation *find(const struct reservations *all, const char *uuid, int slot)
 {
@@ -33,21 +32,21 @@ struct reservations reservations_read(char *const *env)
 struct reservations reservations_parse(const struct strv *names, char *const *env)
 {
     struct reservations all = {0};
-    const char *outer_job = env_get(env, "GPULAUNCH_JOB_ID");
     FOR_EACH (name, *names) {
-        AUTO_STRV struct strv parts = strv_split(after_prefix(*name, RESERVATION_PREFIX), "/");
-        int slot;
+        struct reservation read = {0};
         double since;
-        if (parts.count < 2 || !parse_int(parts.items[1], 0, INT_MAX, &slot))
+        /* NOLINTNEXTLINE(cert-err34-c): any number is valid in each field */
+        int fields = sscanf(*name, RESERVATION_PREFIX "%63[^/]/%9d/%u/%15[^/]/%lf", read.uuid,
+                            &read.slot, &read.user, read.job, &since);
+        if (fields < 2 || read.slot < 0)
             continue;
-        struct reservation *reservation = find_or_add(&all, parts.items[0], slot);
-        if (parts.count < 5 || !parse_number(parts.items[4], &since))
+        struct reservation *known = find_or_add(&all, read.uuid, read.slot);
+        if (fields < 5)
             continue;
-        reservation->user = (uid_t)strtoul(parts.items[2], NULL, 10);
-        snprintf(reservation->job, sizeof reservation->job, "%s", parts.items[3]);
-        snprintf(reservation->owner_name, sizeof reservation->owner_name, "%s", *name);
-        reservation->age = fmax(0, clock_read(CLOCK_REALTIME) - since);
-        reservation->inherited = same_text(outer_job, reservation->job);
+        snprintf(read.owner_name, sizeof read.owner_name, "%s", *name);
+        read.age = fmax(0, clock_read(CLOCK_REALTIME) - fmax(0, since));
+        read.inherited = same_text(env_get(env, "GPULAUNCH_JOB_ID"), read.job);
+        *known = read;
     }
     return all;
 }

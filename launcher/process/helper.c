@@ -120,26 +120,25 @@ void helper_close(struct helper *helper)
     text_free(&helper->output);
 }
 
+static void ask(struct question *question)
+{
+    helper_start(&question->helper, &question->spec, &question->problem);
+    question->since = loop_now();
+    question->asked_at = clock_now();
+    if (question->request)
+        helper_send(&question->helper, json_incref(question->request));
+}
+
 void question_open(struct question *question, const struct helper_spec *spec, json_t *request)
 {
     /* A question asked after a stop signal is part of the shutdown, so it must finish. */
     *question = (struct question){.name = spec->name,
                                   .stoppable = !supervisor_stop_requests()->first,
                                   .spec = *spec,
-                                  .env = strv_copy(spec->env)};
+                                  .env = strv_copy(spec->env),
+                                  .request = request};
     question->spec.env = question->env.items;
-    helper_start(&question->helper, &question->spec, &question->problem);
-    question_ask_more(question, request);
-}
-
-void question_ask_more(struct question *question, json_t *request)
-{
-    question->since = loop_now();
-    question->asked_at = clock_now();
-    json_decref(question->request);
-    question->request = request;
-    if (request)
-        helper_send(&question->helper, json_incref(request));
+    ask(question);
 }
 
 json_t *question_await(struct question *question, const char *field, double timeout,
@@ -162,8 +161,7 @@ json_t *question_await(struct question *question, const char *field, double time
             return NULL;
         if (helper_was_killed(helper) && question->restarts++ < HELPER_RESTARTS) {
             helper_close(helper);
-            helper_start(helper, &question->spec, &question->problem);
-            question_ask_more(question, json_incref(question->request));
+            ask(question);
         } else if (!helper->child.running) {
             AUTO_FREE char *how = helper_describe_end(helper);
             error_set(err, EXIT_SETUP, "failed while %s: the helper %s", stage, how);

@@ -42,20 +42,18 @@ struct question {
     struct helper helper;
     const char *name; /* NULL unless it is open */
     bool stoppable;
-    struct helper_spec spec; /* with the last request, to start it again if it is killed */
+    struct helper_spec spec; /* with the request, to start it again if it is killed */
     struct strv env;
     json_t *request;
     int restarts;
     struct error problem; /* why it could not be started, or zero */
-    double since;         /* when it was last asked something, by loop_now */
+    double since;         /* when its helper was started, by loop_now */
     double asked_at;      /* the same, by clock_now */
     double seconds;       /* the total time that its answers took */
 };
 
 /* Takes ownership of `request`, which may be NULL. `question` must not move until it is closed. */
 void question_open(struct question *question, const struct helper_spec *spec, json_t *request);
-/* Sends another request, and takes ownership of it. */
-void question_ask_more(struct question *question, json_t *request);
 /* Waits for the message with this field, and returns the field. Fails on a crash, a stop signal, or
  * `timeout` seconds after it was asked. */
 json_t *question_await(struct question *question, const char *field, double timeout,

@@ -2,14 +2,7 @@
 
 #include "base/file.h"
 
-#include <linux/inet_diag.h>
-#include <linux/rtnetlink.h>
-#include <linux/sock_diag.h>
-#include <linux/tcp.h>
-#include <netinet/in.h>
 #include <sys/socket.h>
-
-#define OPEN_FOR_SENDING (1U << 1 | 1U << 8) /* ESTABLISHED and CLOSE_WAIT */
 
 struct job_process *snapshot_find(const struct job_snapshot *job, pid_t pid)
 {
@@ -63,52 +56,6 @@ const struct procs *process_threads(struct job_process *process)
     return &process->threads;
 }
 
-static struct tcp_socket parse_connection(struct nlmsghdr *header)
-{
-    struct inet_diag_msg *message = NLMSG_DATA(header);
-    struct tcp_info info = {0}; /* the kernel's may be shorter or longer */
-    ssize_t left = (ssize_t)NLMSG_PAYLOAD(header, sizeof *message);
-    for (struct rtattr *field = (void *)(message + 1); RTA_OK(field, left);
-         field = RTA_NEXT(field, left))
-        if (field->rta_type == INET_DIAG_INFO)
-            memcpy(&info, RTA_DATA(field), MIN(RTA_PAYLOAD(field), sizeof info));
-    return (struct tcp_socket){.inode = message->idiag_inode,
-                               .local_port = ntohs(message->id.idiag_sport),
-                               .remote_port = ntohs(message->id.idiag_dport),
-                               .sent = (double)info.tcpi_bytes_acked,
-                               .received = (double)info.tcpi_bytes_received,
-                               .idle = info.tcpi_last_data_sent / 1e3};
-}
-
-static void read_connections(struct job_snapshot *job, unsigned char family)
-{
-    struct {
-        struct nlmsghdr header;
-        struct inet_diag_req_v2 request;
-    } question = {
-        {.nlmsg_len = sizeof question,
-         .nlmsg_type = SOCK_DIAG_BY_FAMILY,
-         .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
-        {.sdiag_family = family,
-         .sdiag_protocol = IPPROTO_TCP,
-         .idiag_ext = 1 << (INET_DIAG_INFO - 1),
-         .idiag_states = OPEN_FOR_SENDING},
-    };
-    AUTO_CLOSE int fd =
-        socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
-    if (fd < 0 || send(fd, &question, sizeof question, 0) < 0)
-        return;
-    _Alignas(struct nlmsghdr) char bytes[32768];
-    for (ssize_t left; (left = recv(fd, bytes, sizeof bytes, 0)) > 0;) {
-        for (struct nlmsghdr *header = (void *)bytes; NLMSG_OK(header, left);
-             header = NLMSG_NEXT(header, left)) {
-            if (header->nlmsg_type != SOCK_DIAG_BY_FAMILY)
-                return;
-            *APPEND(job->connections, job->connection_count) = parse_connection(header);
-        }
-    }
-}
-
 /* An inode is the first member of a connection. */
 static int by_inode(const void *a, const void *b)
 {
@@ -124,8 +71,8 @@ static struct tcp_socket *find_connection(struct job_snapshot *job, const char *
         return NULL;
     if (!job->connections) {
         job->connections = xcalloc(1, sizeof *job->connections);
-        read_connections(job, AF_INET);
-        read_connections(job, AF_INET6);
+        tcp_find(&job->connections, &job->connection_count, AF_INET, NULL);
+        tcp_find(&job->connections, &job->connection_count, AF_INET6, NULL);
         qsort(job->connections, job->connection_count, sizeof *job->connections, by_inode);
     }
     unsigned inode = (unsigned)number_after(link, "[");

@@ -11,16 +11,9 @@
 #pragma once
 
 #include "base/proc.h"
+#include "base/tcp.h"
 
 #define WRITTEN_HISTORY 3 /* samples, a second apart */
-
-/* /proc/PID/io leaves out the bytes that go through a socket. */
-struct tcp_socket {
-    unsigned inode;
-    int local_port, remote_port;
-    double sent, received; /* bytes */
-    double idle;           /* seconds since it last sent data */
-};
 
 /* Where a process may be saving something: a file that is open for writing, or a connection. */
 struct job_output {
@@ -110,7 +103,7 @@ bool descends_from(const struct job_process *process, pid_t root);
 
 struct proc_io process_io(struct job_process *process);
 const struct procs *process_threads(struct job_process *process);
-/* The bytes that have gone through its connections, in both directions. */
+/* The bytes that have gone through its connections in both directions, which /proc/PID/io omits. */
 double process_traffic(struct job_snapshot *job, struct job_process *process);
 /* The list ends in an item with no link. */
 struct job_output *process_outputs(struct job_snapshot *job, struct job_process *process);

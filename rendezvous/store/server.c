@@ -4,18 +4,16 @@
 #include "base/file.h"
 #include "base/host.h"
 #include "base/spawn.h"
+#include "base/tcp.h"
 #include "rendezvous/net.h"
 #include "rendezvous/store/session.h"
 
-#include <linux/inet_diag.h>
-#include <linux/netlink.h>
-#include <linux/sock_diag.h>
 #include <net/if.h>
 #include <netinet/tcp.h>
 
 #define LISTENER_FD 4
 #define MEMORY_LIMIT ((size_t)4 << 30)
-#define SPARE_FILES 4 /* for the connection that is one too many, and for getifaddrs */
+#define SPARE_FILES 4 /* for the connection that is one too many, and for the check of its user */
 #define MOST_SAID 20
 #define SECONDS_BETWEEN_DOUBTS 1
 #define REPORT_ABSENT_EVERY 0.25 /* seconds */
@@ -40,8 +38,7 @@ static struct {
 
     bool one_node, clients_wait;
     json_t *addresses; /* as keys, or NULL */
-    int diag;          /* a sock_diag socket, on one node */
-    uid_t other_user;  /* the last that was found among the job's processes, or root */
+    long other_user;   /* the last that was found among the job's processes, or root */
 } server;
 
 /* Whom it serves. */
@@ -54,57 +51,36 @@ static void copy_address(__be32 *to, const union address *address)
         memcpy(to, &address->v6.sin6_addr, sizeof address->v6.sin6_addr);
 }
 
-/* Looks up the client's own socket, which is one hash lookup however many sockets there are. */
-static bool look_up(const union address *client, const union address *own, unsigned interface,
-                    uid_t *user)
+/* Returns the owner of the client's own socket, or -1. */
+static long look_up(const union address *client, const union address *own, unsigned interface)
 {
-    struct {
-        struct nlmsghdr header;
-        struct inet_diag_req_v2 request;
-    } question = {
-        {.nlmsg_len = sizeof question,
-         .nlmsg_type = SOCK_DIAG_BY_FAMILY,
-         .nlmsg_flags = NLM_F_REQUEST},
-        {.sdiag_family = (uint8_t)client->any.sa_family,
-         .sdiag_protocol = IPPROTO_TCP,
-         .id = {.idiag_sport = client->v6.sin6_port, /* at the same place in both families */
-                .idiag_dport = own->v6.sin6_port,
-                .idiag_if = interface,
-                .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}}},
-    };
-    copy_address(question.request.id.idiag_src, client);
-    copy_address(question.request.id.idiag_dst, own);
-    struct {
-        struct nlmsghdr header;
-        struct inet_diag_msg socket;
-    } answer;
-    if (send(server.diag, &question, sizeof question, 0) < 0 ||
-        recv(server.diag, &answer, sizeof answer, 0) != (ssize_t)sizeof answer ||
-        answer.header.nlmsg_type != SOCK_DIAG_BY_FAMILY)
-        return false;
-    /* Without a match, the kernel answers with a listener on that port. A socket that has been
-     * closed has no inode, and seems to be root's. */
-    *user = answer.socket.idiag_uid;
-    return answer.socket.idiag_state != TCP_LISTEN && answer.socket.idiag_inode != 0;
+    struct inet_diag_sockid id = {.idiag_sport = client->v6.sin6_port,
+                                  .idiag_dport = own->v6.sin6_port,
+                                  .idiag_if = interface,
+                                  .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}};
+    copy_address(id.idiag_src, client);
+    copy_address(id.idiag_dst, own);
+    AUTO_FREE struct tcp_socket *found = NULL;
+    tcp_find(&found, &(size_t){0}, client->any.sa_family, &id);
+    /* A listener has no remote port. A socket that has been closed seems to be root's. */
+    return found && found->remote_port && found->inode ? (long)found->user : -1;
 }
 
-static bool find_user(const union address *client, const union address *own, uid_t *user)
+static long find_user(const union address *client, const union address *own)
 {
-    if (look_up(client, own, 0, user))
-        return true;
+    long user = look_up(client, own, 0);
     /* A socket that is bound to an interface is found only under that one's index. */
-    struct if_nameindex *all = if_nameindex();
+    struct if_nameindex *all = user < 0 ? if_nameindex() : NULL;
     if (!all)
-        return false;
-    bool found = false;
-    for (const struct if_nameindex *at = all; at->if_index && !found; at++)
-        found = look_up(client, own, at->if_index, user);
+        return user;
+    for (const struct if_nameindex *at = all; at->if_index && user < 0; at++)
+        user = look_up(client, own, at->if_index);
     if_freenameindex(all);
-    return found;
+    return user;
 }
 
 /* A rank may have changed its user, as through setpriv or a rootless container. */
-static bool is_user_of_job(uid_t user)
+static bool is_user_of_job(long user)
 {
     if (user == 0 || user == geteuid() || user == server.other_user)
         return true;
@@ -135,15 +111,15 @@ static enum refusal check_access(struct client *client)
     }
     if (server.addresses)
         return REFUSAL_NONE;
-    uid_t user;
-    if (!find_user(&far, &near, &user)) {
+    long user = find_user(&far, &near);
+    if (user < 0) {
         /* What a client sent before it left would still be run. An old torch's client may do that,
          * so it is refused only where no rank's would. */
         if (server.clients_wait && poll(&(struct pollfd){fd, POLLRDHUP, 0}, 1, 0) == 1)
             return REFUSAL_LEFT;
         client->is_unchecked = true;
     } else if (!is_user_of_job(user)) {
-        client->who = make_label("user %.50s", user_name(user).text);
+        client->who = make_label("user %.50s", user_name((uid_t)user).text);
         return REFUSAL_OTHER_USER;
     }
     return REFUSAL_NONE;
@@ -279,9 +255,7 @@ static void read_settings(const json_t *settings)
     server.group.world_size = (int)field_int(settings, "world_size");
     server.clients_wait = field_bool(settings, "clients_wait");
     server.one_node = field_bool(settings, "one_node");
-    if (server.one_node)
-        server.diag =
-            socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
+
     AUTO_CLOSE int file = (int)field_int(settings, "addresses");
     if (file < 0)
         return;

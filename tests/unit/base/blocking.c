@@ -14,7 +14,6 @@ struct counter {
 };
 
 static sem_t began, released;
-static int callbacks;
 
 static void count(void *context)
 {
@@ -83,29 +82,25 @@ TEST(a_keeper_runs_again_without_being_asked)
     sem_wait(&released);
 }
 
-static void drop_itself(void *counter)
-{
-    callbacks++;
-    blocking_drop(counter);
-}
-
-TEST(the_end_of_a_call_wakes_the_loop_and_its_callback_may_drop_it)
+TEST(the_end_of_a_call_wakes_the_loop)
 {
     struct error err;
     ck_assert(loop_is_open() || loop_open(&err) == 0);
-    callbacks = 0;
     struct loop_timer limit = {0};
     loop_timer_set(&limit, LONG_ENOUGH);
-    struct counter *counter = new_counter(1);
-    counter->call.done = drop_itself;
+    struct counter *counter = new_counter(0);
     blocking_run(&counter->call);
-    while (!callbacks && limit.is_set)
+    ck_assert(!blocking_wait(&counter->call, 0));
+    sem_post(&counter->may_return);
+    do
         loop_sleep(INFINITY);
-    ck_assert(limit.is_set && callbacks == 1);
+    while (!blocking_wait(&counter->call, 0));
+    ck_assert(limit.is_set);
+    blocking_drop(counter);
     loop_timer_cancel(&limit);
 }
 
-TEST(without_threads_the_caller_runs_the_work_and_its_callback)
+TEST(without_threads_the_caller_runs_the_work)
 {
     pthread_attr_t usual, impossible;
     pthread_getattr_default_np(&usual);
@@ -113,9 +108,9 @@ TEST(without_threads_the_caller_runs_the_work_and_its_callback)
     pthread_attr_setstacksize(&impossible, SIZE_MAX / 4);
     ck_assert_int_eq(pthread_setattr_default_np(&impossible), 0);
     struct counter *counter = new_counter(1);
-    counter->call.done = drop_itself;
     ck_assert(!blocking_start(&counter->call) && blocking_wait(&counter->call, 0));
     blocking_run(&counter->call);
+    blocking_drop(counter);
     ck_assert(sem_trywait(&began) == 0 && sem_trywait(&released) == 0);
     ck_assert(!blocking_read("/no/such/file") && errno == ENOENT);
     pthread_setattr_default_np(&usual);

@@ -48,9 +48,9 @@ TEST(numbers_sizes_and_tails)
 TEST(a_channel_passes_over_bad_and_overlong_lines)
 {
     struct channel channel = {.fd = -1};
-    text_printf(&channel.unread, "nonsense\n[1]\n%*s", (int)CHANNEL_LINE_MAX + 1, "");
+    text_printf(&channel.unread, "nonsense\n[1]\n%*s", (int)CHANNEL_LINE_MAX + 100, "");
     ck_assert_ptr_null(channel_next(&channel));
-    ck_assert_uint_eq(channel.unread.length, 0);
+    ck_assert_uint_eq(channel.unread.length, CHANNEL_LINE_MAX + 1);
     text_printf(&channel.unread, "{\"tail\":1}\n{\"good\":2}\n{\"half");
     json_auto_t *message = channel_next(&channel);
     ck_assert_int_eq(field_int(message, "good"), 2);
