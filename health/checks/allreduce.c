@@ -61,7 +61,7 @@ double check_least_busbw(const struct gpu_set *gpus, const struct probe_result *
         nvlink =
             fmin(nvlink, NVLINK_EFFICIENCY * links_into(gpus, gpu) * nvlink_speed(gpu->capability));
         int64_t generation = gpu->pcie_max_generation;
-        int64_t width = result->ranks[i].pcie_width;
+        int64_t width = result->ranks.items[i].pcie_width;
         if (width <= 0) /* a launch does not read it */
             width = MIN(gpu->pcie_port_width, gpu->pcie_max_width);
         if (generation > 0 && generation < 16 && width > 0)
@@ -142,16 +142,16 @@ static struct label show_link(json_int_t generation, json_int_t lanes)
 /* Uses the link under load, because an idle GPU narrows and slows it to save power. Many slots and
  * cloud machines give less than the card could use, by design. So the limit is the port's, and if
  * that is unknown, the best link of the same model. */
-static void check_pcie(struct findings *findings, const struct gpu_set *gpus,
-                       const struct rank_result *ranks, size_t own)
+static void check_pcie(struct findings *findings, struct rank_results ranks,
+                       const struct rank_result *link)
 {
-    const struct gpu *gpu = gpus->items[own];
+    const struct gpu *gpu = link->gpu;
     int64_t lanes = 0;
     int64_t generation = LEAST_GENERATION;
-    for (size_t i = 0; i < gpus->count; i++) {
-        if (same_text(gpus->items[i]->name, gpu->name)) {
-            lanes = MAX(lanes, ranks[i].pcie_width);
-            generation = MAX(generation, ranks[i].pcie_generation);
+    FOR_EACH (other, ranks) {
+        if (same_text(other->gpu->name, gpu->name)) {
+            lanes = MAX(lanes, other->pcie_width);
+            generation = MAX(generation, other->pcie_generation);
         }
     }
     if (gpu->pcie_port_width > 0)
@@ -160,7 +160,6 @@ static void check_pcie(struct findings *findings, const struct gpu_set *gpus,
         generation = gpu->pcie_port_generation;
     lanes = MIN(lanes, gpu->pcie_max_width);
     generation = MIN(generation, gpu->pcie_max_generation);
-    const struct rank_result *link = &ranks[own];
     struct label seen = show_link(link->pcie_generation, link->pcie_width);
     if (gpu->numa_node)
         SKIP(findings, GPU_PCIE, "these GPUs reach the CPU through NVLink");
@@ -250,11 +249,11 @@ void check_allreduce(struct findings *findings, struct diagnosis *diagnosis,
              "it passes through PyTorch, but in our own probe %s", result->failure);
     PASS(findings, ALLREDUCE_SUMS, "every element of %s is right on %s",
          show_size((uint64_t)result->bytes).text, gpu_set_label(gpus).text);
-    for (size_t i = 0; i < gpus->count; i++) {
-        finding_list_gpu(&findings->items[FIND_ALLREDUCE_SUMS], gpus->items[i]);
-        check_pcie(findings, gpus, result->ranks, i);
+    FOR_EACH (rank, result->ranks) {
+        finding_list_gpu(&findings->items[FIND_ALLREDUCE_SUMS], rank->gpu);
+        check_pcie(findings, result->ranks, rank);
+        check_slowdown(findings, rank->gpu, rank->slowdown);
     }
-    check_gpus_under_load(findings, gpus, result->ranks);
     if (gpus->count > 1) {
         check_transport(findings, &diagnosis->plan, result);
         check_bandwidth(findings, diagnosis, result, least, why.data, floor);

@@ -35,8 +35,7 @@ struct host_facts {
     const char *problem;
     struct strv machine;           /* those of machine_facts.h */
     int64_t memlock, files, stack; /* a limit of -1 is unlimited */
-    bool opens_device;             /* some /dev/nvidia* file can be opened */
-    struct strv denied_devices;
+    bool has_devices;              /* there is a /dev/nvidiactl */
     struct pci_bus {
         bool found, acs_read;
         const char *iommu;
@@ -76,9 +75,8 @@ struct label show_cuda_version(int version);
 
 void check_driver(struct findings *findings, const struct facts *facts);
 void check_gpus(struct findings *findings, const struct facts *facts);
-/* `ranks` holds the results of a probe on `gpus`, with readings taken under load. */
-void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
-                           const struct rank_result *ranks);
+/* `reasons` are NVML's, of the idle GPU or under load. */
+void check_slowdown(struct findings *findings, const struct gpu *gpu, int64_t reasons);
 /* Adds two lines for each fault that the driver reports of its memory or its fabric. Returns the id
  * of a finding by which the card itself fails, or NULL. */
 const char *check_describe_faults(struct text *text, const struct gpu *gpu);
@@ -102,8 +100,7 @@ void check_deep(struct findings *findings, struct diagnosis *diagnosis,
                 const struct rdma_ports *ports);
 
 /* The helpers that read what the inventory and the probe do not. The first is sent
- * {"cudart": FILE, "nccl": FILE, "names": [...]}, and the second {"gpus": [{"bus_id", "minor"}]}.
- */
+ * {"cudart": FILE, "nccl": FILE, "names": [...]}, and the second {"buses": [BUS_ID...]}. */
 int software_helper_main(void);
 int host_helper_main(void);
 int name_helper_main(void);

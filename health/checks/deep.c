@@ -53,93 +53,90 @@ static struct label slot_of(const struct gpu *gpu)
 
 /* Pairs for which this is the same should be equally fast. It is "" where that is unknown: on the
  * boards before Ampere, pairs have two links, one, or a way through a third GPU. */
-static char *kind_of_pair(const struct gpu *one, const struct gpu *other)
+static struct label kind_of_pair(const struct gpu *one, const struct gpu *other)
 {
     int links = check_links_between(one, &(struct gpu_set){&other, 1});
     if (!links && one->capability < 80 && one->nvlinks_active > 0)
-        return xstrdup("");
+        return (struct label){0};
     if (gpu_has_nvlink_to(one, other))
-        return xformat("NVLink %d %s", links, one->name);
-    return xformat("%s %s %d %d", slot_of(one).text, slot_of(other).text,
-                   gpu_pcie_distance(one, other), gpu_has_p2p_to(one, other));
+        return make_label("NVLink %d %s", links, one->name);
+    return make_label("%s %s %d %d", slot_of(one).text, slot_of(other).text,
+                      gpu_pcie_distance(one, other), gpu_has_p2p_to(one, other));
 }
 
-static void check_pairs(struct findings *findings, const struct gpu_set *gpus,
-                        const struct rank_result *ranks)
+static void check_pairs(struct findings *findings, struct rank_results ranks)
 {
-    AUTO_STRV struct strv kinds = {0};
-    AUTO_FREE struct sibling *pairs = xcalloc(gpus->count * gpus->count, sizeof *pairs);
+    AUTO_FREE struct sibling *pairs = NULL;
+    size_t count = 0;
     json_t *list = json_array();
     json_object_set_new(findings->allreduce, "pairs", list);
     double least = LEAST_PAIR;
     AUTO_TEXT struct text text = {0};
-    text_printf(&text, "GB/s each way between each pair\n%6s", "GPU");
-    for (size_t i = 1; i < gpus->count; i++)
-        text_printf(&text, "%9d", gpus->items[i - 1]->index);
-    for (size_t i = 1; i < gpus->count; i++) {
-        text_printf(&text, "\n%6d", gpus->items[i]->index);
-        for (size_t j = 0; j < i; j++) {
-            double gbps = json_number_value(json_array_get(ranks[i].pairs, j));
-            char *kind = kind_of_pair(gpus->items[j], gpus->items[i]);
-            pairs[kinds.count] = (struct sibling){.kind = kind, .value = *kind ? gbps : -1};
-            strv_take(&kinds, kind);
-            if (!starts_with(kind, "NVLink"))
+    text_printf(&text, "GB/s each way between each pair\n   GPU");
+    FOR_ARRAY (rank, ranks.items, ranks.count - 1)
+        text_printf(&text, "%9d", rank->gpu->index);
+    FOR_ARRAY (rank, ranks.items + 1, ranks.count - 1) {
+        text_printf(&text, "\n%6d", rank->gpu->index);
+        for (const struct rank_result *peer = ranks.items; peer < rank; peer++) {
+            double gbps =
+                json_number_value(json_array_get(rank->pairs, (size_t)(peer - ranks.items)));
+            struct label kind = kind_of_pair(peer->gpu, rank->gpu);
+            *APPEND(pairs, count) = (struct sibling){kind, .value = *kind.text ? gbps : -1};
+            if (!starts_with(kind.text, "NVLink"))
                 least = LEAST_PCIE_PAIR;
             text_printf(&text, "%9.2f", gbps);
-            json_array_append_new(list, json_pack("{s[ii] sf}", "gpus", gpus->items[j]->index,
-                                                  gpus->items[i]->index, "busbw_gbps", gbps));
+            json_array_append_new(list, json_pack("{s[ii] sf}", "gpus", peer->gpu->index,
+                                                  rank->gpu->index, "busbw_gbps", gbps));
         }
     }
-    siblings_judge(pairs, kinds.count, least);
+    siblings_judge(pairs, count, least);
     const struct sibling *pair = pairs;
     uint64_t in_any = 0;
     uint64_t in_all = UINT64_MAX;
-    FOR_EACH (one, *gpus) {
-        for (const struct gpu **other = gpus->items; other < one; other++, pair++) {
+    FOR_EACH (rank, ranks) {
+        for (const struct rank_result *peer = ranks.items; peer < rank; peer++, pair++) {
             if (!pair->is_behind)
                 continue;
-            uint64_t both = gpu_bit(*one) | gpu_bit(*other);
+            uint64_t both = gpu_bit(rank->gpu) | gpu_bit(peer->gpu);
             in_any |= both;
             in_all &= both;
             text_printf(&text, "\nGPUs %d,%d: %.2f GB/s, while like pairs reach %.2f",
-                        (*other)->index, (*one)->index, pair->value, pair->usual);
+                        peer->gpu->index, rank->gpu->index, pair->value, pair->usual);
         }
     }
     struct finding *finding =
         finding_note(findings, FIND_DEEP_PAIRS, in_any ? STATUS_WARN : STATUS_PASS,
                      "see gpu.nvlink, gpu.pcie and nvidia-smi topo -m", "%s", text.data);
     /* A GPU that is in every slow pair is named alone. */
-    FOR_EACH (gpu, *gpus)
-        if (gpu_bit(*gpu) & in_any & (in_all ? in_all : in_any))
-            finding_list_gpu(finding, *gpu);
+    FOR_EACH (rank, ranks)
+        if (gpu_bit(rank->gpu) & (in_any & in_all ? in_all : in_any))
+            finding_list_gpu(finding, rank->gpu);
 }
 
-static void check_copies(struct findings *findings, const struct gpu_set *gpus,
-                         const struct rank_result *ranks)
+static void check_copies(struct findings *findings, struct rank_results ranks)
 {
-    AUTO_STRV struct strv kinds = {0};
-    AUTO_FREE struct sibling *copies = xcalloc(gpus->count, sizeof *copies);
-    for (size_t i = 0; i < gpus->count; i++) {
-        strv_addf(&kinds, "%s %d", slot_of(gpus->items[i]).text, ranks[i].copies_are_near);
-        copies[i] = (struct sibling){.kind = kinds.items[i],
-                                     .value = fmin(ranks[i].to_gpu_gbps, ranks[i].to_host_gbps)};
-    }
-    siblings_judge(copies, gpus->count, LEAST_COPY);
-    for (size_t i = 0; i < gpus->count; i++) {
+    AUTO_FREE struct sibling *copies = NULL;
+    size_t count = 0;
+    FOR_EACH (rank, ranks)
+        *APPEND(copies, count) =
+            (struct sibling){make_label("%s %d", slot_of(rank->gpu).text, rank->copies_are_near),
+                             .value = fmin(rank->to_gpu_gbps, rank->to_host_gbps)};
+    siblings_judge(copies, count, LEAST_COPY);
+    FOR_EACH (rank, ranks) {
+        struct sibling copy = copies[rank - ranks.items];
         struct label line = make_label("%.1f GB/s from the host, %.1f GB/s to it",
-                                       ranks[i].to_gpu_gbps, ranks[i].to_host_gbps);
-        if (copies[i].is_behind)
-            ON_GPU(WARN, findings, DEEP_COPIES, gpus->items[i],
-                   "see gpu.pcie, and nvidia-smi topo -m",
-                   "%s, while like GPUs reach %.1f both ways", line.text, copies[i].usual);
-        ON_GPU(PASS, findings, DEEP_COPIES, gpus->items[i], NULL, "%s", line.text);
+                                       rank->to_gpu_gbps, rank->to_host_gbps);
+        if (copy.is_behind)
+            ON_GPU(WARN, findings, DEEP_COPIES, rank->gpu, "see gpu.pcie, and nvidia-smi topo -m",
+                   "%s, while like GPUs reach %.1f both ways", line.text, copy.usual);
+        ON_GPU(PASS, findings, DEEP_COPIES, rank->gpu, NULL, "%s", line.text);
     }
 }
 
-static void check_links(struct findings *findings, struct diagnosis *diagnosis,
-                        const struct gpu_set *gpus)
+static void check_links(struct findings *findings, struct diagnosis *diagnosis)
 {
-    AUTO_PROBE_RESULT struct probe_result result = diagnosis_probe(diagnosis, gpus, "", PROBE_DEEP);
+    AUTO_PROBE_RESULT struct probe_result result =
+        diagnosis_probe(diagnosis, &diagnosis->plan.gpus, "", PROBE_DEEP);
     enum finding_id id = FIND_DEEP_COLLECTIVES;
     if (result.stage >= STAGE_PAIRS)
         id = result.stage == STAGE_PAIRS ? FIND_DEEP_PAIRS : FIND_DEEP_COPIES;
@@ -148,15 +145,15 @@ static void check_links(struct findings *findings, struct diagnosis *diagnosis,
                       make_label("see %s", finding_ids[id]).text);
         return;
     }
-    check_copies(findings, gpus, result.ranks);
-    if (gpus->count == 1)
+    check_copies(findings, result.ranks);
+    if (result.ranks.count == 1)
         return;
     const char *name;
     json_t *busbw;
-    json_object_foreach (result.ranks[0].collectives, name, busbw)
+    json_object_foreach (result.ranks.items->collectives, name, busbw)
         PASS(findings, DEEP_COLLECTIVES, "%s: bus bandwidth %.2f GB/s", name,
              json_number_value(busbw));
-    check_pairs(findings, gpus, result.ranks);
+    check_pairs(findings, result.ranks);
 }
 
 /* Returns "790.0 TFLOPS, 1700 MHz, 72 C, power limit 400 W (lowered from 700)". */
@@ -175,13 +172,15 @@ static char *describe_load(const struct rank_result *rank)
     return text.data;
 }
 
-static void judge_load(struct findings *findings, const struct gpu *gpu,
-                       const struct rank_result *rank, const struct sibling *speed)
+static void judge_load(struct findings *findings, const struct rank_result *rank,
+                       const struct sibling *speed)
 {
+    const struct gpu *gpu = rank->gpu;
     const char *remove = "remove it from --gpus, and have it tested or replaced; " SEE_XIDS;
     const char *cooling =
         "see gpu.slowdown, and nvidia-smi -q -d PERFORMANCE,TEMPERATURE,POWER,CLOCK";
     AUTO_FREE char *readings = describe_load(rank);
+    check_slowdown(findings, gpu, rank->slowdown);
     if (*rank->wrong) {
         ON_GPU(FAIL, findings, DEEP_COMPUTE, gpu, remove,
                "after %.0f s of load, a product was wrong in %s", rank->seconds, rank->wrong);
@@ -224,19 +223,20 @@ static void check_load(struct findings *findings, struct diagnosis *diagnosis,
         result.status = PROBE_NO_LIBRARY;
     if (!has_passed(findings, FIND_DEEP_COMPUTE, &result))
         return;
-    AUTO_FREE struct sibling *speeds = xcalloc(gpus.count, sizeof *speeds);
+    AUTO_FREE struct sibling *speeds = NULL;
+    size_t count = 0;
     double slowest = INFINITY;
-    for (size_t i = 0; i < gpus.count; i++) {
-        double tflops = *result.ranks[i].wrong ? -1 : result.ranks[i].tflops;
-        speeds[i] = (struct sibling){.kind = gpus.items[i]->name, .value = tflops};
+    FOR_EACH (rank, result.ranks) {
+        double tflops = *rank->wrong ? -1 : rank->tflops;
+        *APPEND(speeds, count) =
+            (struct sibling){make_label("%s", rank->gpu->name), .value = tflops};
         slowest = fmin(slowest, tflops);
     }
     json_object_set_new(findings->allreduce, "tflops",
                         slowest < 0 ? json_null() : json_real(slowest));
-    siblings_judge(speeds, gpus.count, LEAST_COMPUTE);
-    check_gpus_under_load(findings, &gpus, result.ranks);
-    for (size_t i = 0; i < gpus.count; i++)
-        judge_load(findings, gpus.items[i], &result.ranks[i], &speeds[i]);
+    siblings_judge(speeds, count, LEAST_COMPUTE);
+    FOR_EACH (rank, result.ranks)
+        judge_load(findings, rank, &speeds[rank - result.ranks.items]);
 }
 
 /* The GB/s that ports of this rate should give. It is 0 for GPUs on PCIe without GPUDirect RDMA,
@@ -308,7 +308,7 @@ void check_deep(struct findings *findings, struct diagnosis *diagnosis,
 {
     const struct gpu_set *gpus = &diagnosis->plan.gpus;
     if (!diagnosis->plan.python)
-        check_links(findings, diagnosis, gpus);
+        check_links(findings, diagnosis);
     struct rdma_use use = rdma_ports_use(ports, diagnosis->plan.settings);
     if (use.count > 0 && gpus->count > 1)
         check_loopback(findings, *diagnosis, gpus, use);

@@ -7,19 +7,21 @@
 
 /* The driver */
 
-static void check_devices(struct findings *findings, const struct facts *facts)
+/* Returns whether a file is denied. */
+static bool check_devices(struct findings *findings, const struct facts *facts)
 {
-    const struct strv *denied = &facts->host.denied_devices;
-    FOR_EACH (path, *denied) {
-        AUTO_ADVICE struct advice advice = driver_advice_on_file(*path);
+    char *const *known = facts->host.machine.items;
+    const char *denied = text_or(env_get(known, "blocked-device"), env_get(known, "denied-device"));
+    if (denied) {
+        AUTO_ADVICE struct advice advice = driver_advice_on_file(denied);
         FAULT(findings, DRIVER_DEVICES, advice.next_step, "%s", advice.cause);
-    }
-    /* NVML's own words are kept, since people search for them. */
-    if (denied->count && facts->inventory->driver != DRIVER_READY)
+        /* NVML's own words are kept, since people search for them. */
         FAULT(findings, DRIVER_DEVICES, NULL, "%s", facts->inventory->failure);
-    if (facts->host.opens_device)
+    }
+    if (facts->host.has_devices)
         PASS(findings, DRIVER_DEVICES, "the device files can be opened");
     SKIP(findings, DRIVER_DEVICES, "there is no /dev/nvidia* here");
+    return denied;
 }
 
 struct label show_cuda_version(int version)
@@ -51,7 +53,7 @@ static void check_runtime(struct findings *findings, const struct facts *facts)
 void check_driver(struct findings *findings, const struct facts *facts)
 {
     const struct inventory *inventory = facts->inventory;
-    check_devices(findings, facts);
+    bool is_denied = check_devices(findings, facts);
     if (inventory->driver == DRIVER_READY) {
         PASS(findings, DRIVER_PRESENT, "NVIDIA driver %s", inventory->driver_version);
         PASS(findings, DRIVER_MATCH, "its library and kernel module match");
@@ -65,7 +67,7 @@ void check_driver(struct findings *findings, const struct facts *facts)
         FAULT(findings, DRIVER_MATCH, advice.next_step, "%s\nkernel module: %s\nlibrary: %s",
               summary, or_empty(env_get(facts->host.machine.items, "module-version")),
               inventory->library);
-    else if (!facts->host.denied_devices.count)
+    else if (!is_denied)
         FAULT(findings, DRIVER_PRESENT, advice.next_step, "%s", summary);
     findings_skip(findings, "driver. gpu.", "needs a working driver");
 }
@@ -121,146 +123,141 @@ static void check_nvlink(struct findings *findings, const struct inventory *inve
     "check the fans, the airflow and the power supply: nvidia-smi -q -d "                          \
     "PERFORMANCE,TEMPERATURE,POWER"
 
-static const char *const passes[FINDING_COUNT] = {
-    [FIND_DRIVER_FABRIC] = "the NVSwitch fabric is ready",
-    [FIND_DRIVER_PERSISTENCE] = "persistence mode is on",
-    [FIND_GPU_ECC] = "no uncorrected memory error",
-    [FIND_GPU_REMAP] = "no bad memory is waiting to be replaced",
-    [FIND_GPU_RECOVERY] = "the driver asks for no recovery",
-    [FIND_GPU_SLOWDOWN] = "no thermal or power-brake slowdown",
-    [FIND_GPU_COMPUTE_MODE] = "several processes may use each",
+struct rule {
+    enum finding_id id;
+    enum status status;
+    bool applies;
+    const char *seen, *fix; /* "-i N" in a fix gets the GPU's index */
 };
 
-enum test { ABOVE, EQUALS, HAS_BITS, NOT_CONTAINED, EXCLUSIVE };
-
-#define READING(member) offsetof(struct gpu, member)
+enum { RULES = 18 };
 
 /* Failures come first, because later rules skip a GPU that has already failed. */
-static const struct rule {
-    enum finding_id id;
-    size_t reading;
-    enum test test;
-    long long value;
-    enum status status;
-    const char *seen, *fix; /* "-i N" in a fix gets the GPU's index */
-} rules[] = {
-    {FIND_DRIVER_FABRIC, READING(fabric_state), EQUALS, NV_FABRIC_NOT_STARTED, STATUS_FAIL,
-     "the fabric manager has not set it up", FABRIC_FIX},
-    {FIND_GPU_ECC, READING(ecc_uncorrected), NOT_CONTAINED, 0, STATUS_FAIL,
-     "uncorrected memory errors since the driver was loaded", RESET},
-    {FIND_GPU_REMAP, READING(remap_failed), ABOVE, 0, STATUS_FAIL,
-     "a bad memory row could not be remapped",
-     "have the card replaced: nvidia-smi -q -d ROW_REMAPPER"},
-    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_RESET, STATUS_FAIL,
-     "the driver asks for a reset", RESET},
-    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_REBOOT, STATUS_FAIL,
-     "the driver asks for a reboot", "sudo reboot"},
-    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_DRAIN_AND_RESET, STATUS_FAIL,
-     "the driver asks for its work to be drained and a reset", RESET},
-    {FIND_GPU_RECOVERY, READING(recovery), ABOVE, NV_ACTION_RECOVER_IMEX, STATUS_FAIL,
-     "the driver asks for a recovery action", "see 'GPU Recovery Action' in: nvidia-smi -q -i N"},
-    {FIND_GPU_COMPUTE_MODE, READING(compute_mode), EQUALS, NV_MODE_PROHIBITED, STATUS_FAIL,
-     "compute is prohibited", "sudo nvidia-smi -c DEFAULT -i N"},
-    {FIND_DRIVER_FABRIC, READING(fabric_state), EQUALS, NV_FABRIC_IN_PROGRESS, STATUS_WARN,
-     "the fabric manager is still setting it up",
-     "just after a boot, wait a minute; else " FABRIC_FIX},
-    {FIND_DRIVER_FABRIC, READING(fabric_error), ABOVE, 0, STATUS_WARN,
-     "the fabric manager reported an error for it, so NVLink may not work", FABRIC_FIX},
-    {FIND_DRIVER_FABRIC, READING(fabric_health), HAS_BITS, NV_FABRIC_DEGRADED, STATUS_WARN,
-     "its fabric has less bandwidth than it should, or an unhealthy route",
-     "see 'Fabric' in: nvidia-smi -q -i N"},
-    {FIND_GPU_ECC, READING(ecc_uncorrected), ABOVE, 0, STATUS_WARN,
-     "uncorrected memory errors since the driver was loaded, which the driver has contained",
-     "new jobs can use it; if the count grows, have the card checked: nvidia-smi -q -d ECC -i N"},
-    {FIND_GPU_REMAP, READING(remap_pending), ABOVE, 0, STATUS_WARN,
-     "a memory row will be remapped at the next reset", RESET},
-    {FIND_GPU_REMAP, READING(retirement_pending), ABOVE, 0, STATUS_WARN,
-     "a bad memory page stays in use until it is retired at the next reset", RESET},
-    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_DRAIN_P2P, STATUS_WARN,
-     "the driver asks for its P2P traffic to be drained",
-     "let the jobs that use it with other GPUs end, then check again"},
-    {FIND_GPU_RECOVERY, READING(recovery), EQUALS, NV_ACTION_RECOVER_IMEX, STATUS_WARN,
-     "the driver asks for its IMEX domain to be recovered",
-     "have the administrator look at it: nvidia-imex-ctl -N"},
-    {FIND_GPU_COMPUTE_MODE, READING(compute_mode), EXCLUSIVE, 0, STATUS_WARN,
-     "exclusive, so a second process on it will fail", "sudo nvidia-smi -c DEFAULT -i N"},
-    {FIND_DRIVER_PERSISTENCE, READING(persistence), EQUALS, 0, STATUS_WARN,
-     "persistence mode is off, which adds seconds to every start", "sudo nvidia-smi -pm 1"},
-    {FIND_GPU_SLOWDOWN, READING(slowdown), HAS_BITS, NV_SLOWED_BY_HEAT, STATUS_WARN,
-     "slowed down by heat", COOLING},
-    {FIND_GPU_SLOWDOWN, READING(slowdown), HAS_BITS, NV_SLOWED_BY_BRAKE, STATUS_WARN,
-     "slowed down by the power brake", COOLING},
-};
-
-static int64_t reading_of(const struct rule *rule, const struct gpu *gpu)
+static struct rule rule_for(const struct gpu *gpu, int number)
 {
-    return *(const int64_t *)((const char *)gpu + rule->reading);
+    int64_t recovery = gpu->recovery;
+    const struct rule rules[RULES] = {
+        {FIND_DRIVER_FABRIC, STATUS_FAIL, gpu->fabric_state == NV_FABRIC_NOT_STARTED,
+         "the fabric manager has not set it up", FABRIC_FIX},
+        /* Contained errors need no recovery action. */
+        {FIND_GPU_ECC, STATUS_FAIL, gpu->ecc_uncorrected > 0 && recovery != 0,
+         "uncorrected memory errors since the driver was loaded", RESET},
+        {FIND_GPU_REMAP, STATUS_FAIL, gpu->remap_failed > 0,
+         "a bad memory row could not be remapped",
+         "have the card replaced: nvidia-smi -q -d ROW_REMAPPER"},
+        {FIND_GPU_RECOVERY, STATUS_FAIL, recovery == NV_ACTION_RESET, "the driver asks for a reset",
+         RESET},
+        {FIND_GPU_RECOVERY, STATUS_FAIL, recovery == NV_ACTION_REBOOT,
+         "the driver asks for a reboot", "sudo reboot"},
+        {FIND_GPU_RECOVERY, STATUS_FAIL, recovery == NV_ACTION_DRAIN_AND_RESET,
+         "the driver asks for its work to be drained and a reset", RESET},
+        {FIND_GPU_RECOVERY, STATUS_FAIL, recovery > NV_ACTION_RECOVER_IMEX,
+         "the driver asks for a recovery action",
+         "see 'GPU Recovery Action' in: nvidia-smi -q -i N"},
+        {FIND_GPU_COMPUTE_MODE, STATUS_FAIL, gpu->compute_mode == NV_MODE_PROHIBITED,
+         "compute is prohibited", "sudo nvidia-smi -c DEFAULT -i N"},
+        {FIND_DRIVER_FABRIC, STATUS_WARN, gpu->fabric_state == NV_FABRIC_IN_PROGRESS,
+         "the fabric manager is still setting it up",
+         "just after a boot, wait a minute; else " FABRIC_FIX},
+        {FIND_DRIVER_FABRIC, STATUS_WARN, gpu->fabric_error > 0,
+         "the fabric manager reported an error for it, so NVLink may not work", FABRIC_FIX},
+        {FIND_DRIVER_FABRIC, STATUS_WARN, MAX(gpu->fabric_health, 0) & NV_FABRIC_DEGRADED,
+         "its fabric has less bandwidth than it should, or an unhealthy route",
+         "see 'Fabric' in: nvidia-smi -q -i N"},
+        {FIND_GPU_ECC, STATUS_WARN, gpu->ecc_uncorrected > 0,
+         "uncorrected memory errors since the driver was loaded, which the driver has contained",
+         "new jobs can use it; if the count grows, have the card checked: nvidia-smi -q -d ECC -i "
+         "N"},
+        {FIND_GPU_REMAP, STATUS_WARN, gpu->remap_pending > 0,
+         "a memory row will be remapped at the next reset", RESET},
+        {FIND_GPU_REMAP, STATUS_WARN, gpu->retirement_pending > 0,
+         "a bad memory page stays in use until it is retired at the next reset", RESET},
+        {FIND_GPU_RECOVERY, STATUS_WARN, recovery == NV_ACTION_DRAIN_P2P,
+         "the driver asks for its P2P traffic to be drained",
+         "let the jobs that use it with other GPUs end, then check again"},
+        {FIND_GPU_RECOVERY, STATUS_WARN, recovery == NV_ACTION_RECOVER_IMEX,
+         "the driver asks for its IMEX domain to be recovered",
+         "have the administrator look at it: nvidia-imex-ctl -N"},
+        {FIND_GPU_COMPUTE_MODE, STATUS_WARN, gpu_is_exclusive(gpu),
+         "exclusive, so a second process on it will fail", "sudo nvidia-smi -c DEFAULT -i N"},
+        {FIND_DRIVER_PERSISTENCE, STATUS_WARN, gpu->persistence == 0,
+         "persistence mode is off, which adds seconds to every start", "sudo nvidia-smi -pm 1"},
+    };
+    return rules[number];
 }
 
-static bool rule_matches(const struct rule *rule, int64_t value, const struct gpu *gpu)
+static char *fix_for(struct rule rule, const struct gpu *gpu)
 {
-    if (rule->test == EQUALS)
-        return value == rule->value;
-    if (rule->test == HAS_BITS)
-        return value > 0 && (value & rule->value);
-    if (rule->test == NOT_CONTAINED) /* contained errors need no recovery action */
-        return value > 0 && gpu->recovery != 0;
-    if (rule->test == EXCLUSIVE)
-        return gpu_is_exclusive(gpu);
-    return value > rule->value;
-}
-
-static char *fix_for(const struct rule *rule, const struct gpu *gpu)
-{
-    const char *number = strstr(rule->fix, "-i N");
+    const char *number = strstr(rule.fix, "-i N");
     if (!number)
-        return xstrdup(rule->fix);
-    return xformat("%.*s-i %d", (int)(number - rule->fix), rule->fix, gpu->index);
+        return xstrdup(rule.fix);
+    return xformat("%.*s-i %d", (int)(number - rule.fix), rule.fix, gpu->index);
 }
 
 const char *check_describe_faults(struct text *text, const struct gpu *gpu)
 {
     const char *failed = NULL;
-    bool named[FINDING_COUNT] = {0};
-    FOR_ARRAY (rule, rules, COUNT_OF(rules)) {
-        bool is_fault =
-            is_one_of(finding_ids[rule->id], "gpu.ecc gpu.remap gpu.recovery driver.fabric");
-        if (!is_fault || named[rule->id] || !rule_matches(rule, reading_of(rule, gpu), gpu))
+    /* The modes are no faults. */
+    bool named[FINDING_COUNT] = {[FIND_GPU_COMPUTE_MODE] = true, [FIND_DRIVER_PERSISTENCE] = true};
+    for (int number = 0; number < RULES; number++) {
+        struct rule rule = rule_for(gpu, number);
+        if (!rule.applies || named[rule.id])
             continue;
-        named[rule->id] = true;
+        named[rule.id] = true;
         AUTO_FREE char *fix = fix_for(rule, gpu);
-        text_item(text, "\n", "%s: %s (%s)\nnext: %s", gpu_label(gpu).text, rule->seen,
-                  finding_ids[rule->id], fix);
+        text_item(text, "\n", "%s: %s (%s)\nnext: %s", gpu_label(gpu).text, rule.seen,
+                  finding_ids[rule.id], fix);
         /* Without recovery actions, an old error that was contained looks the same. */
-        bool certain = rule->test != NOT_CONTAINED || gpu->recovery > 0;
-        bool card_fails = rule->status == STATUS_FAIL && rule->id != FIND_DRIVER_FABRIC;
-        if (!failed && certain && card_fails)
-            failed = finding_ids[rule->id];
+        bool certain = rule.id != FIND_GPU_ECC || gpu->recovery > 0;
+        if (!failed && certain && rule.status == STATUS_FAIL && rule.id != FIND_DRIVER_FABRIC)
+            failed = finding_ids[rule.id];
     }
     return failed;
 }
 
-/* `ranks`, if not NULL, holds a probe's readings for each GPU. */
-static void apply(struct findings *findings, const struct rule *rule, const struct gpu_set *gpus,
-                  const struct rank_result *ranks)
+/* All GPUs to which it applies share one line. */
+static void apply_rule(struct findings *findings, const struct gpu_set *gpus, int number)
 {
     AUTO_GPU_SET struct gpu_set affected = {0};
-    for (size_t i = 0; i < gpus->count; i++) {
-        const struct gpu *gpu = gpus->items[i];
-        int64_t value = ranks ? ranks[i].slowdown : reading_of(rule, gpu);
-        if (value < 0 || findings_fail_gpu(findings, gpu))
-            continue;
-        if (rule_matches(rule, value, gpu))
-            gpu_set_add(&affected, gpu);
-        else
-            finding_note(findings, rule->id, STATUS_PASS, NULL, "%s", passes[rule->id]);
+    FOR_EACH (gpu, *gpus)
+        if (rule_for(*gpu, number).applies && !findings_fail_gpu(findings, *gpu))
+            gpu_set_add(&affected, *gpu);
+    FOR_EACH (gpu, affected) {
+        struct rule rule = rule_for(*gpu, number);
+        AUTO_FREE char *fix = fix_for(rule, *gpu);
+        finding_list_gpu(finding_note(findings, rule.id, rule.status, fix, "%s: %s",
+                                      gpu_set_label(&affected).text, rule.seen),
+                         *gpu);
     }
-    FOR_EACH (member, affected) {
-        AUTO_FREE char *fix = fix_for(rule, *member);
-        finding_list_gpu(finding_note(findings, rule->id, rule->status, fix, "%s: %s",
-                                      gpu_set_label(&affected).text, rule->seen),
-                         *member);
-    }
+}
+
+void check_slowdown(struct findings *findings, const struct gpu *gpu, int64_t reasons)
+{
+    if (reasons < 0)
+        return;
+    if (reasons & NV_SLOWED_BY_HEAT)
+        ON_GPU(WARN, findings, GPU_SLOWDOWN, gpu, COOLING, "slowed down by heat");
+    if (reasons & NV_SLOWED_BY_BRAKE)
+        ON_GPU(WARN, findings, GPU_SLOWDOWN, gpu, COOLING, "slowed down by the power brake");
+    PASS(findings, GPU_SLOWDOWN, "no thermal or power-brake slowdown");
+}
+
+/* Passes what the GPU reports, unless a rule has applied. */
+static void pass_readings(struct findings *findings, const struct gpu *gpu)
+{
+    if (gpu->fabric_state >= 0)
+        PASS(findings, DRIVER_FABRIC, "the NVSwitch fabric is ready");
+    if (gpu->persistence >= 0)
+        PASS(findings, DRIVER_PERSISTENCE, "persistence mode is on");
+    if (gpu->ecc_uncorrected >= 0)
+        PASS(findings, GPU_ECC, "no uncorrected memory error");
+    if (gpu->remap_pending >= 0 || gpu->retirement_pending >= 0)
+        PASS(findings, GPU_REMAP, "no bad memory is waiting to be replaced");
+    if (gpu->recovery >= 0)
+        PASS(findings, GPU_RECOVERY, "the driver asks for no recovery");
+    if (gpu->compute_mode >= 0)
+        PASS(findings, GPU_COMPUTE_MODE, "several processes may use each");
+    check_slowdown(findings, gpu, gpu->slowdown);
 }
 
 static void check_presence(struct findings *findings, const struct facts *facts)
@@ -274,8 +271,8 @@ static void check_presence(struct findings *findings, const struct facts *facts)
         lost += status == STATUS_FAIL;
     }
     AUTO_GPU_SET struct gpu_set shown = {0};
-    for (size_t i = 0; i < facts->gpus->count; i++) {
-        const struct gpu *gpu = facts->gpus->items[i];
+    FOR_EACH (item, *facts->gpus) {
+        const struct gpu *gpu = *item;
         if (gpu->pci_ordinal >= 0 || gpu_has_mig(gpu))
             gpu_set_add(&shown, gpu);
         else
@@ -299,12 +296,11 @@ static void check_presence(struct findings *findings, const struct facts *facts)
 
 static void check_use(struct findings *findings, const struct gpu *gpu, bool forced)
 {
-    AUTO_FREE char *mig_off =
-        xformat("for NCCL, have MIG turned off: sudo nvidia-smi -mig 0 -i %d", gpu->index);
     if (gpu_has_mig(gpu))
-        finding_list_gpu(WARN(findings, GPU_MIG, mig_off,
-                              "GPU %d is in MIG mode, so no test runs on it", gpu->index),
-                         gpu);
+        ON_GPU(WARN, findings, GPU_MIG, gpu,
+               make_label("for NCCL, have MIG turned off: sudo nvidia-smi -mig 0 -i %d", gpu->index)
+                   .text,
+               "in MIG mode, so no test runs on it");
     PASS(findings, GPU_MIG, "MIG is off");
     if (!gpu_is_busy(gpu)) {
         if (gpu->processes.known || gpu->memory_used >= 0)
@@ -335,18 +331,12 @@ void check_gpus(struct findings *findings, const struct facts *facts)
     if (facts->inventory->driver != DRIVER_READY)
         return;
     check_presence(findings, facts);
-    FOR_ARRAY (rule, rules, COUNT_OF(rules))
-        apply(findings, rule, facts->gpus, NULL);
+    for (int number = 0; number < RULES; number++)
+        apply_rule(findings, facts->gpus, number);
     FOR_EACH (gpu, *facts->gpus) {
+        if (!findings_fail_gpu(findings, *gpu))
+            pass_readings(findings, *gpu);
         check_use(findings, *gpu, facts->forced);
         check_nvlink(findings, facts->inventory, *gpu);
     }
-}
-
-void check_gpus_under_load(struct findings *findings, const struct gpu_set *gpus,
-                           const struct rank_result *ranks)
-{
-    FOR_ARRAY (rule, rules, COUNT_OF(rules))
-        if (rule->id == FIND_GPU_SLOWDOWN)
-            apply(findings, rule, gpus, ranks);
 }

@@ -31,7 +31,7 @@ static const struct field bus_fields[] = {
 static const struct field host_fields[] = {
     FIELD(host_facts, problem), FIELD(host_facts, machine),
     FIELD(host_facts, memlock), FIELD(host_facts, files), FIELD(host_facts, stack),
-    FIELD(host_facts, opens_device), FIELD(host_facts, denied_devices),
+    FIELD(host_facts, has_devices),
     FIELD_LIST("buses", host_facts, buses, bus_count, bus_fields), {0}};
 static const struct field name_fields[] = {FIELD(name_facts, problem), FIELD(name_facts, address), {0}};
 const struct field facts_fields[] = {
@@ -156,14 +156,6 @@ static void read_bus(struct pci_bus *bus, const char *bus_id)
     }
 }
 
-static void try_device(const char *path)
-{
-    if (access(path, R_OK | W_OK) == 0)
-        facts.host.opens_device = true;
-    else if (errno == EACCES || errno == EPERM)
-        strv_add(&facts.host.denied_devices, path);
-}
-
 /* RLIM_INFINITY becomes -1. */
 static int64_t limit_of(__rlimit_resource_t resource)
 {
@@ -175,14 +167,10 @@ static int64_t limit_of(__rlimit_resource_t resource)
 int host_helper_main(void)
 {
     struct host_facts *host = &facts.host;
-    const json_t *gpus = json_object_get(channel_request(), "gpus");
-    try_device("/dev/nvidiactl");
-    try_device("/dev/nvidia-uvm");
-    for (size_t i = 0; i < json_array_size(gpus); i++) {
-        const json_t *gpu = json_array_get(gpus, i);
-        try_device(make_label("/dev/nvidia%lld", field_int(gpu, "minor")).text);
-        read_bus(APPEND(host->buses, host->bus_count), field_text(gpu, "bus_id"));
-    }
+    struct strv bus_ids = decode_texts(json_object_get(channel_request(), "buses"));
+    FOR_EACH (bus_id, bus_ids)
+        read_bus(APPEND(host->buses, host->bus_count), *bus_id);
+    host->has_devices = access("/dev/nvidiactl", F_OK) == 0;
     host->memlock = limit_of(RLIMIT_MEMLOCK);
     host->files = limit_of(RLIMIT_NOFILE);
     host->stack = limit_of(RLIMIT_STACK);

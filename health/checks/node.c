@@ -269,21 +269,20 @@ static void check_ports(struct findings *findings, const struct facts *facts)
         SKIP(findings, HOST_INFINIBAND, "reading /sys/class/infiniband took too long");
         return;
     }
-    AUTO_FREE struct sibling *rates = xcalloc(ports->count + 1, sizeof *rates);
-    for (size_t i = 0; i < ports->count; i++) {
-        const struct rdma_port *port = &ports->items[i];
-        rates[i].kind = port->kind.text;
-        rates[i].value = rdma_port_is_usable(port, facts->settings) ? port->rate : -1;
-    }
-    siblings_judge(rates, ports->count, 1);
-    for (size_t i = 0; i < ports->count; i++) {
-        const struct rdma_port *port = &ports->items[i];
-        if (rates[i].value >= 0 && rates[i].value != rates[i].usual)
+    AUTO_FREE struct sibling *rates = NULL;
+    size_t count = 0;
+    FOR_EACH (port, *ports)
+        *APPEND(rates, count) = (struct sibling){
+            port->kind, .value = rdma_port_is_usable(port, facts->settings) ? port->rate : -1};
+    siblings_judge(rates, count, 1);
+    FOR_EACH (port, *ports) {
+        struct sibling rate = rates[port - ports->items];
+        if (rate.value >= 0 && rate.value != rate.usual)
             WARN(findings, HOST_INFINIBAND,
                  "check the slower port's cable and its switch (ibstat); if it serves another "
                  "network, leave it out of NCCL_IB_HCA",
                  "port %s runs at %d Gb/s, and others of its model at %.0f Gb/s", port->name.text,
-                 port->rate, rates[i].usual);
+                 port->rate, rate.usual);
         if (!port->is_active && !rdma_port_excluded_by(port, facts->settings) &&
             should_be_active(port, facts))
             WARN(findings, HOST_INFINIBAND,
@@ -298,9 +297,8 @@ static void check_ports(struct findings *findings, const struct facts *facts)
     else if (use.wanted)
         WARN(findings, HOST_INFINIBAND, RDMA_DEVICE_FIX,
              "an RDMA port is active, but NCCL cannot use it between nodes: " RDMA_NO_DEVICE);
-    else if (use.excluded_by)
-        SKIP(findings, HOST_INFINIBAND, "%s=%s excludes the active ports", use.excluded_by->name,
-             use.excluded_by->value);
+    else if (*use.excluded_by.text)
+        SKIP(findings, HOST_INFINIBAND, "%s excludes the active ports", use.excluded_by.text);
     else
         SKIP(findings, HOST_INFINIBAND, "no InfiniBand or RoCE port is in use");
 }

@@ -77,8 +77,9 @@ struct node_table node_table_make(const json_t *rows)
         for (size_t node = 0; node < count; node++) {
             const json_t *figure =
                 json_array_get(json_object_get(json_array_get(rows, node), "figures"), i);
-            cells[node] = (struct sibling){.kind = field_text(figure, "kind"),
-                                           .value = figure ? field_number(figure, "value") : -1};
+            cells[node] = (struct sibling){
+                .kind = make_label("%x", text_checksum(field_text(figure, "kind"))),
+                .value = figure ? field_number(figure, "value") : -1};
             is_shown |= cells[node].value > 0;
         }
         table.any_slow |= siblings_judge(cells, count, columns[i].least) && i == BUSBW;

@@ -96,7 +96,7 @@ struct rdma_use rdma_ports_use(const struct rdma_ports *ports, const struct nccl
     FOR_EACH (port, *ports) {
         const char *name = rdma_port_excluded_by(port, settings);
         if (port->is_active && name)
-            use.excluded_by = nccl_settings_find(settings, name);
+            use.excluded_by = make_label("%s=%s", name, nccl_settings_get(settings, name));
         use.wanted += port->is_active && !name;
         if (rdma_port_is_usable(port, settings)) {
             use.count++;

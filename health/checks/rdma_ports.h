@@ -36,10 +36,10 @@ bool rdma_port_is_usable(const struct rdma_port *port, const struct nccl_setting
 
 /* What the active ports give NCCL. */
 struct rdma_use {
-    int wanted;        /* how many of them no setting excludes */
-    int count, rate;   /* of those that are usable, and their Gb/s together; -1 if unknown */
-    bool needs_plugin; /* one of those does */
-    const struct nccl_setting *excluded_by; /* what excludes one of the others, or NULL */
+    int wanted;               /* how many of them no setting excludes */
+    int count, rate;          /* of those that are usable, and their Gb/s together; -1 if unknown */
+    bool needs_plugin;        /* one of those does */
+    struct label excluded_by; /* the NAME=VALUE that excludes one of the others, or "" */
 };
 
 /* `ports` may be NULL. */

@@ -7,10 +7,10 @@ size_t siblings_judge(struct sibling *items, size_t count, double least)
     size_t behind = 0;
     FOR_ARRAY (item, items, count) {
         /* Most have the kind of the one before them, so a thousand nodes are sorted once. */
-        if (item == items || strcmp(item->kind, item[-1].kind) != 0) {
+        if (item == items || !same_text(item->kind.text, item[-1].kind.text)) {
             like = 0;
             FOR_ARRAY (other, items, count)
-                if (other->value >= 0 && strcmp(other->kind, item->kind) == 0)
+                if (other->value >= 0 && same_text(other->kind.text, item->kind.text))
                     values[like++] = other->value;
             qsort(values, like, sizeof *values, compare_doubles);
         }

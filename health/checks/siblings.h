@@ -1,11 +1,11 @@
 /* The one rule for a part that falls behind others of its kind: a GPU, a pair, a port or a node. */
 #pragma once
 
-#include "base/common.h"
+#include "base/text.h"
 
 struct sibling {
-    const char *kind; /* only those with the same text are compared; never NULL */
-    double value;     /* more is better; negative if it was not measured */
+    struct label kind; /* only those with the same text are compared */
+    double value;      /* more is better; negative if it was not measured */
     /* The results. */
     double usual; /* the median of its kind, and the higher of two in the middle */
     bool is_behind;

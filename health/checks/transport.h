@@ -20,7 +20,7 @@ struct tcp_reason transport_tcp_reason(const struct probe_result *result,
 /* What one node posts of a probe that passed. Its ports are needed only for TCP. */
 json_t *transport_describe(const struct probe_result *result, const struct rdma_use *ports);
 /* Combines the posts into {"network", "route", "warning", "fix"}, each a text that may be empty.
- * The route is the network in words. */
+ * The route is the network in words. Any other field comes from the first post that has it. */
 json_t *transport_reduce(const json_t *posts);
 /* Makes cluster.transport from that. */
 void check_cluster_transport(struct findings *findings, const json_t *answer);

@@ -287,7 +287,9 @@ char *nccl_version(const struct nccl *nccl);
 /* The distinct words after `marker` in a log, joined by spaces. A word stops at any of `ends`. */
 char *log_words_after(const char *log, const char *marker, const char *ends);
 
-/* These two are in nvml_helpers.c. The first starts NVML, and returns NULL if it finds no GPU. */
+/* These three are in nvml_helpers.c. The first starts NVML, and returns NULL if it finds no GPU. */
 nv_device nvml_open_device(const char *uuid);
+/* Moves this process to the CPUs near the GPU, if it can. `device` may be NULL. */
+bool nvml_move_near(nv_device device);
 /* Returns the readings of struct rank_result, which change under load. `device` may be NULL. */
 json_t *nvml_read_under_load(nv_device device);

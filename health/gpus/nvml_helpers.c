@@ -519,6 +519,11 @@ nv_device nvml_open_device(const char *uuid)
     return device;
 }
 
+bool nvml_move_near(nv_device device)
+{
+    return device && NVML(nvmlDeviceSetCpuAffinity, device);
+}
+
 static int64_t read_sensor(int (*function)(nv_device, int, unsigned *), nv_device device, int which)
 {
     unsigned value = 0;

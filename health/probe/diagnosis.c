@@ -294,29 +294,21 @@ static bool try_without_own_settings(struct search *search, bool in_files_too)
 }
 
 /* Those from `first` to `last` that can change anything on these GPUs. */
-static struct strv workarounds_between(const struct search *search, int first, int last)
-{
-    const struct gpu *gpu = search->gpus->items[0];
-    bool lacks_nvswitch =
-        gpu->capability >= 0 && (gpu->capability < 90 || gpu->nvlinks_active <= 0);
-    struct strv variables = {0};
-    for (int i = first; i <= last; i++)
-        if (!lacks_nvswitch || (i != MNNVL && i != NVLS))
-            strv_add(&variables, workarounds[i].variable);
-    return variables;
-}
-
 static bool try_together(struct search *search, int first, int last)
 {
-    AUTO_STRV struct strv group = workarounds_between(search, first, last);
+    const struct gpu *gpu = search->gpus->items[0];
+    if (gpu->capability >= 0 && (gpu->capability < 90 || gpu->nvlinks_active <= 0))
+        first = MAX(first, NVLS + 1); /* they have no NVSwitch */
+    AUTO_STRV struct strv group = {0};
+    for (int i = first; i <= last; i++)
+        strv_add(&group, workarounds[i].variable);
     return try_group(search, &group);
 }
 
 static bool try_one_by_one(struct search *search)
 {
-    AUTO_STRV struct strv each = workarounds_between(search, 0, WORKAROUNDS - 1);
-    FOR_EACH (candidate, each)
-        if (passes(search, *candidate))
+    for (int i = 0; i < WORKAROUNDS; i++)
+        if (try_together(search, i, i))
             return true;
     return passes(search, "NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1");
 }
@@ -362,9 +354,8 @@ static void try_all(struct search *search, const struct probe_result *failed)
 }
 
 /* "" if the facts leave none. */
-static char *permanent_fix_for(const struct search *search, const char *variable)
+static char *permanent_fix_for(const struct diagnosis *diagnosis, const char *variable)
 {
-    const struct diagnosis *diagnosis = search->diagnosis;
     AUTO_STRV struct strv facts = probe_facts(&diagnosis->plan);
     fact_set_if(&facts, "direct-p2p", diagnosis->direct_p2p);
     FOR_ARRAY (workaround, workarounds, WORKAROUNDS)
@@ -377,9 +368,9 @@ static void advise(const struct search *search, struct text *fix)
 {
     AUTO_STRV struct strv each = strv_split(search->found, " ");
     AUTO_TEXT struct text permanent_fix = {0};
-    for (size_t i = 0; i < each.count; i++) {
+    FOR_EACH (change, each) {
         const struct nccl_setting *own =
-            nccl_settings_find(search->diagnosis->plan.settings, each.items[i]);
+            nccl_settings_find(search->diagnosis->plan.settings, *change);
         if (own) {
             if (own->in_environment)
                 text_item(fix, "\n", "unset %s", own->name);
@@ -389,9 +380,9 @@ static void advise(const struct search *search, struct text *fix)
                       own->value, own->source);
             continue;
         }
-        const char *quote = strstr(each.items[i], "==") ? "'" : ""; /* zsh expands a bare =word */
-        text_printf(fix, "%s %s%s%s", i ? "" : "export", quote, each.items[i], quote);
-        AUTO_FREE char *advice = permanent_fix_for(search, each.items[i]);
+        const char *quote = strstr(*change, "==") ? "'" : ""; /* zsh expands a bare =word */
+        text_printf(fix, "%s %s%s%s", change == each.items ? "export" : "", quote, *change, quote);
+        AUTO_FREE char *advice = permanent_fix_for(search->diagnosis, *change);
         if (*advice)
             text_printf(&permanent_fix, "%s%s",
                         permanent_fix.length ? "; and " : "permanent fix: ", advice);

@@ -43,7 +43,7 @@ static json_t *size_row(json_int_t bytes, double seconds, const struct probe_res
 
 json_t *probe_summary(const struct probe_plan *plan, const struct probe_result *result)
 {
-    const struct rank_result *first = result->ranks;
+    const struct rank_result *first = result->ranks.items;
     /* One rank's all-reduce is a copy inside the card, and says nothing of any link. */
     bool has_links = result->busbw > 0;
     json_t *summary = json_pack("{so sI sn sn ss sO? sO? sb}", "gpus", gpu_set_indices(&plan->gpus),
@@ -92,6 +92,6 @@ void probe_result_free(struct probe_result *result)
     free(result->transports);
     free(result->log);
     text_free(&result->diagnostics);
-    free(result->ranks);
+    free(result->ranks.items);
     json_decref(result->documents);
 }

@@ -82,6 +82,7 @@ enum probe_status {
 
 /* What one rank measured. A reading that was not taken is -1, 0, "" or NULL. */
 struct rank_result {
+    const struct gpu *gpu;
     int64_t bytes;
     double seconds; /* for one all-reduce, on the slowest rank */
     const char *nccl_version;
@@ -99,6 +100,11 @@ struct rank_result {
     double first_tflops, tflops; /* at the start, and in the second half */
     int64_t clock_mhz, celsius, power_limit_mw, default_power_mw; /* near the end */
     int64_t new_ecc_errors, xid;
+};
+
+struct rank_results {
+    struct rank_result *items;
+    size_t count;
 };
 
 extern const struct field rank_result_fields[];
@@ -120,7 +126,7 @@ struct probe_result {
     struct label network;      /* such as "IB" or "Socket"; "" if unknown */
     char *transports;          /* such as "P2P/CUMEM NET/IB/0/GDRDMA" */
     char *log;                 /* of all ranks */
-    struct rank_result *ranks; /* one for each GPU of the plan; NULL unless all have finished */
+    struct rank_results ranks; /* one for each GPU of the plan, if all have finished */
     json_t *documents;         /* owns what `ranks` points to */
 };
 

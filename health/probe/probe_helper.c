@@ -406,11 +406,7 @@ static json_t *measure_copies(void)
     channel_announce("copies");
     greatest(0);
     /* The kernel takes new pages from the NUMA node of the CPU that asks. */
-    struct nvml nvml;
-    struct error ignored;
-    nv_device device = nvml_open_device(field_text(request, "uuid"));
-    bool is_near = device && nvml_load(&nvml, &ignored) == 0 && nvml.nvmlDeviceSetCpuAffinity &&
-                   nvml.nvmlDeviceSetCpuAffinity(device) == NV_SUCCESS;
+    bool is_near = nvml_move_near(nvml_open_device(field_text(request, "uuid")));
     void *pinned;
     CUDA_CALL(cudaMallocHost, &pinned, buffer_bytes);
     double down = 0;

@@ -164,8 +164,6 @@ json_t *multinode_reduce_facts(const json_t *posts)
 json_t *multinode_reduce_probe(const json_t *posts)
 {
     json_t *answer = transport_reduce(posts);
-    for (size_t node = 0; node < json_array_size(posts); node++)
-        json_object_update_missing(answer, json_array_get(posts, node));
     if (json_object_get(answer, "failure"))
         json_object_del(answer, "figures");
     return answer;
@@ -206,7 +204,7 @@ static void take_part(struct multinode *check, struct probe_span *span)
                      1);
         return;
     }
-    check->nccl_version = make_label("%s", result.ranks->nccl_version);
+    check->nccl_version = make_label("%s", result.ranks.items->nccl_version);
     if (!local->ports && transport_is_tcp(&result))
         local->ports = rdma_ports_await();
     struct rdma_use use = rdma_ports_use(local->ports, &local->settings);

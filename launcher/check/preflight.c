@@ -356,7 +356,7 @@ static void accept_result(struct local_check *check, const struct probe_result *
     check->summary = probe_summary(&check->plan, result);
     AUTO_FREE char *method =
         xformat("%s, NCCL %s%s", show_size((uint64_t)result->bytes).text,
-                result->ranks->nccl_version, check->plan.python ? " through PyTorch" : "");
+                result->ranks.items->nccl_version, check->plan.python ? " through PyTorch" : "");
     double floor = check->options->min_busbw;
     struct label which = gpu_set_label(gpus);
     struct label time = hold_describe_time(check->plan.hold, check->began);

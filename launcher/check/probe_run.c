@@ -109,11 +109,11 @@ static int start(struct run *run, struct error *err)
         if (helper_start(&rank->helper, &spec, err) < 0)
             return -1;
         helper_send(&rank->helper,
-                    json_pack("{si sf ss si si si ss sI sI so so so so}", "depth", plan->depth,
+                    json_pack("{si sf ss si si si so sI sI so so so so}", "depth", plan->depth,
                               "sustain", fmin(plan->timeout / 4, 30), "uuid", rank->gpu->uuid,
                               "rank", span.first_rank + device, "ranks", span.ranks, "device",
-                              device, "host", host.text, "bytes", PROBE_BYTES, "most_bytes",
-                              plan->bytes, "nccl", encode_text(plan->nccl), "cudart",
+                              device, "host", encode_text(host.text), "bytes", PROBE_BYTES,
+                              "most_bytes", plan->bytes, "nccl", encode_text(plan->nccl), "cudart",
                               encode_text(plan->cudart), "cublas", encode_text(plan->cublas),
                               "without", encode_texts(&plan->without)));
     }
@@ -263,23 +263,24 @@ static void conclude_pass(struct run *run)
 {
     struct probe_result *result = &run->result;
     struct text logs = {0};
-    size_t count = 0;
     result->documents = json_array();
     FOR_EACH (rank, *run) {
         AUTO_FREE char *log = read_log(rank);
         text_printf(&logs, "%s\n", or_empty(log));
         json_t *document = json_object_get(rank->last_message, "result");
         json_array_append(result->documents, document);
-        fields_read(APPEND(result->ranks, count), rank_result_fields, document);
+        struct rank_result *own = APPEND(result->ranks.items, result->ranks.count);
+        own->gpu = rank->gpu;
+        fields_read(own, rank_result_fields, document);
     }
     result->status = PROBE_PASSED;
     result->log = logs.data;
     AUTO_FREE char *network = log_words_after(logs.data, "Using network ", "\n");
     result->network = make_label("%s", network);
     result->transports = log_words_after(logs.data, "] via ", " \n");
-    double ranks = run->plan->span ? run->plan->span->ranks : (int)count;
-    result->bytes = result->ranks->bytes;
-    result->algbw = (double)result->bytes / fmax(result->ranks->seconds, 1e-9) / 1e9;
+    double ranks = run->plan->span ? run->plan->span->ranks : (int)run->count;
+    result->bytes = result->ranks.items->bytes;
+    result->algbw = (double)result->bytes / fmax(result->ranks.items->seconds, 1e-9) / 1e9;
     result->busbw = result->algbw * 2 * (ranks - 1) / ranks;
 }
 
@@ -308,11 +309,8 @@ static void watch(struct run *run)
         double end = deadline;
         if (plan->verify_timeout > 0 && last->stage == STAGE_VERIFY)
             end = fmin(end, stage_began + plan->verify_timeout);
-        bool is_stopped = probe_is_cancelled(plan->span) || supervisor_stop_requests()->first;
-        if (!failed && any_runs && !is_stopped && loop_now() < end) {
-            supervisor_wait(end);
+        if (!failed && any_runs && !probe_is_cancelled(plan->span) && supervisor_keep_waiting(end))
             continue;
-        }
         if (failed)
             conclude_failure(run, failed);
         else if (last->last_message)

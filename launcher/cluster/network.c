@@ -216,48 +216,48 @@ static json_t *try_choices(struct network network, int number)
     return failures;
 }
 
+/* Moves the library to the link's interface if its choice is loopback or virtual, or if `failure`
+ * says that a node could not reach another. */
+static void correct_choice(struct network network, enum library library, const char *failure)
+{
+    struct label link = link_interface(network);
+    union address of_link = interface_address(link.text);
+    union address address = choice_of(network, library);
+    struct label name = interface_of(&address);
+    bool is_virtual = interface_is_virtual(name.text) && !same_text(name.text, link.text);
+    bool is_unusable = !address_is_public(&address) || !*name.text || is_virtual;
+    bool may_be_at_fault = *failure && !address_equal(&address, &of_link);
+    if ((is_unusable || may_be_at_fault) && move_to_link(network, library))
+        say("setting %s=%s: %s", variables[library], link.text,
+            text_or(failure, "its own choice cannot reach other nodes"));
+}
+
 int network_choose_interfaces(struct network network, struct findings *findings)
 {
     if (!cluster_membership(network.cluster)->apart) {
         SKIP(findings, CLUSTER_NETWORK, "all launchers are on one machine");
         return 0;
     }
-    struct label link = link_interface(network);
-    union address of_link = interface_address(link.text);
-    for (enum library i = NCCL; i < LIBRARIES; i++) {
-        union address address = choice_of(network, i);
-        struct label name = interface_of(&address);
-        bool is_virtual = interface_is_virtual(name.text) && !same_text(name.text, link.text);
-        bool is_unusable = !address_is_public(&address) || !*name.text || is_virtual;
-        if (is_unusable && move_to_link(network, i))
-            say("setting %s=%s: its own choice, %s, cannot reach other nodes", variables[i],
-                link.text, text_or(name.text, "loopback"));
-    }
-    json_auto_t *failures = try_choices(network, 0);
-    if (json_object_size(failures)) {
-        for (enum library i = NCCL; i < LIBRARIES; i++) {
-            const json_t *failure = json_object_get(failures, variables[i]);
-            if (!failure)
-                continue;
-            union address address = choice_of(network, i);
-            if (!address_equal(&address, &of_link) && move_to_link(network, i))
-                say("setting %s=%s: %s", variables[i], link.text, field_text(failure, "text"));
-        }
+    json_auto_t *failures = NULL;
+    for (int turn = 0; turn < 2; turn++) {
+        for (enum library i = NCCL; i < LIBRARIES; i++)
+            correct_choice(network, i, field_text(json_object_get(failures, variables[i]), "text"));
         json_decref(failures);
-        failures = try_choices(network, 1);
+        failures = try_choices(network, turn);
+        if (!failures)
+            return -1;
+        if (!json_object_size(failures))
+            break;
     }
-    if (!failures)
-        return -1;
-    for (enum library i = NCCL; i < LIBRARIES; i++) {
-        const json_t *failure = json_object_get(failures, variables[i]);
-        if (!failure)
-            continue;
+    const char *variable;
+    const json_t *failure;
+    json_object_foreach (failures, variable, failure) {
         WARN(findings, CLUSTER_NETWORK, field_text(failure, "fix"), "%s, the address for %s",
-             field_text(failure, "text"), variables[i]);
+             field_text(failure, "text"), variable);
         WARN(findings, CLUSTER_NETWORK, NULL, "%s", field_text(failure, "cause"));
     }
     PASS(findings, CLUSTER_NETWORK, "each node reaches the next where NCCL and gloo will listen");
-    FOR_EACH (variable, *network.chosen)
-        PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", *variable);
+    FOR_EACH (setting, *network.chosen)
+        PASS(findings, CLUSTER_NETWORK, "a launch here sets %s", *setting);
     return 0;
 }

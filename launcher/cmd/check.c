@@ -101,13 +101,12 @@ static int choose_gpus(struct check *check, struct error *err)
 
 static void ask_host(struct check *check)
 {
-    json_t *gpus = json_array();
+    json_t *buses = json_array();
     FOR_EACH (gpu, check->gpus)
-        json_array_append_new(
-            gpus, json_pack("{ss si}", "bus_id", (*gpu)->bus_id, "minor", gpu_minor(*gpu)));
+        json_array_append_new(buses, encode_text((*gpu)->bus_id));
     question_open(&check->questions[HOST],
                   &(struct helper_spec){.name = "host", .env = check->local.env.items},
-                  json_pack("{so}", "gpus", gpus));
+                  json_pack("{so}", "buses", buses));
 }
 
 static void ask_software(struct check *check)

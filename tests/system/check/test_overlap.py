@@ -1,5 +1,6 @@
 """The ranks import while the check runs, and do nothing else until it has passed."""
 
+import os
 import re
 import signal
 
@@ -228,6 +229,27 @@ def test_the_check_comes_first_where_a_rank_cannot_be_held(lab, slow, why):
     ).groups()
     assert took == waited
     assert imports(lab) == 2
+
+
+def test_the_check_comes_first_for_a_script_in_a_fifo(lab, slow):
+    """Ranks that had to start again would find it empty."""
+    os.mkfifo(lab.path / "piped.py")
+    job = lab.launch("--gpus=0", "piped.py")
+    wait_until(lambda: slow.fault_played)
+    assert not any("\0RANK=" in proc_file(pid, "environ") for pid in lab.processes())
+    job.signal(signal.SIGTERM)
+    job.ends(143)
+
+
+def test_sigusr1_does_not_reach_a_held_rank_that_has_no_handler_yet(lab, slow):
+    first = "    import signal, stage; signal.signal(signal.SIGWINCH, lambda *_: stage.note('resized'))\n"
+    job = launch(lab, first=first)
+    await_held(lab)
+    job.signal(signal.SIGUSR1)
+    job.signal(signal.SIGWINCH)  # it is passed on after the other
+    lab.read("resized")
+    lab.tell("go")
+    job.ends(0)
 
 
 def test_a_held_rank_is_no_hang(lab, slow):

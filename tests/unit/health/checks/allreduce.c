@@ -32,7 +32,7 @@ TABLE_TEST(every_published_bandwidth_is_above_the_limit_at_a_launch, machines)
     }
     AUTO_TEXT struct text why = {0};
     double limit = check_least_busbw(
-        &gpus, &(struct probe_result){.bytes = PROBE_BYTES, .ranks = ranks}, &why);
+        &gpus, &(struct probe_result){.bytes = PROBE_BYTES, .ranks.items = ranks}, &why);
     ck_assert_double_eq_tol(limit, machines[_i].limit, 0.01);
     ck_assert(limit < 0.8 * machines[_i].healthy); /* most were measured at larger sizes */
 }

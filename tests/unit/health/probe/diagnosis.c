@@ -203,3 +203,24 @@ TEST(turning_p2p_off_is_found_in_time_also_where_nccl_starts_slowly)
         ck_assert_msg(found && now < 100, "start %d: %s at %g", start, found, now);
     }
 }
+
+/* After a first probe that passed at 10 GB/s. */
+static const struct {
+    struct probe_result again;
+    bool must_pass;
+    enum probe_status status;
+    double busbw;
+} seconds[] = {
+    {{.busbw = 20}, false, PROBE_PASSED, 20},
+    {{.busbw = 5}, true, PROBE_PASSED, 10},
+    {{.status = PROBE_WRONG_SUM}, false, PROBE_WRONG_SUM, 0},
+    {{.status = PROBE_HUNG}, false, PROBE_PASSED, 10},
+    {{.status = PROBE_HUNG}, true, PROBE_HUNG, 0},
+};
+
+TABLE_TEST(of_two_measurements_the_faster_counts_unless_sums_are_wrong, seconds)
+{
+    struct probe_result result = {.busbw = 10};
+    probe_confirm(&result, seconds[_i].again, seconds[_i].must_pass);
+    ck_assert(result.status == seconds[_i].status && result.busbw == seconds[_i].busbw);
+}
