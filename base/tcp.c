@@ -44,9 +44,10 @@ void tcp_find(struct tcp_socket **found, size_t *count, int family,
         question.request.id = *id;
     else
         question.header.nlmsg_flags |= NLM_F_DUMP;
-    AUTO_CLOSE int fd =
-        socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
-    if (fd < 0 || send(fd, &question, sizeof question, 0) < 0)
+    static int fd = -1; /* it is kept, since the store asks about each of its clients */
+    if (fd < 0)
+        fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
+    if (send(fd, &question, sizeof question, 0) < 0)
         return;
     _Alignas(struct nlmsghdr) char bytes[32768];
     for (ssize_t left; (left = recv(fd, bytes, sizeof bytes, 0)) > 0;) {
@@ -55,6 +56,8 @@ void tcp_find(struct tcp_socket **found, size_t *count, int family,
             if (header->nlmsg_type != SOCK_DIAG_BY_FAMILY)
                 return;
             *APPEND(*found, *count) = parse_connection(header);
+            if (id)
+                return;
         }
     }
 }
