@@ -162,9 +162,10 @@ struct open_file *proc_open_files(pid_t pid)
     size_t count = 0;
     errno = 0;
     DIR *folder = opendir(make_label("/proc/%d/fd", pid).text);
-    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+    int fd = folder ? dirfd(folder) : -1;
+    for (struct dirent *entry; fd >= 0 && (entry = readdir(folder));) {
         char link[PATH_MAX];
-        ssize_t length = readlinkat(dirfd(folder), entry->d_name, link, sizeof link);
+        ssize_t length = readlinkat(fd, entry->d_name, link, sizeof link);
         if (length >= 0)
             *APPEND(files, count) = (struct open_file){(int)strtol(entry->d_name, NULL, 10),
                                                        xstrndup(link, (size_t)length)};

@@ -157,15 +157,15 @@ static struct match secret_at(const char *text, const char *word, size_t length,
     AUTO_FREE char *name =
         starts_with(word + length, "://") ? xstrdup("://") : plain_name(word, length);
     bool names_secret = is_one_of(name, ALL_NAMES);
-    const char *space = word;
-    while (space > text && space[-1] == ' ')
-        space--;
+    char before = ' ';
+    for (const char *at = word; at > text && before == ' ';)
+        before = *--at;
     struct match secret = {0};
     FOR_ARRAY (rule, rules, COUNT_OF(rules)) {
         bool applies = (rule->is_form || names_secret) && (is_command || !rule->only_commands);
         if (!applies || !is_one_of(name, rule->names))
             continue;
-        secret = apply(rule, name, text, word, space > text ? space[-1] : ' ');
+        secret = apply(rule, name, text, word, before);
         if (secret.length || rule->is_last)
             break;
     }

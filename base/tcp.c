@@ -47,7 +47,7 @@ void tcp_find(struct tcp_socket **found, size_t *count, int family,
     static int fd = -1; /* it is kept, since the store asks about each of its clients */
     if (fd < 0)
         fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC | SOCK_NONBLOCK, NETLINK_SOCK_DIAG);
-    if (send(fd, &question, sizeof question, 0) < 0)
+    if (fd < 0 || send(fd, &question, sizeof question, 0) < 0)
         return;
     _Alignas(struct nlmsghdr) char bytes[32768];
     for (ssize_t left; (left = recv(fd, bytes, sizeof bytes, 0)) > 0;) {

@@ -1,5 +1,6 @@
 """The queue of --wait, on the stand-in NVML."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -105,21 +106,47 @@ def test_a_launch_without_wait_is_never_blocked(lab, node):
     end(large)
 
 
-def test_a_waiter_that_does_not_answer_blocks_nobody(lab, node):
-    """As in a paused container, whose processes cannot be seen."""
-    first = running(lab, "0")
-    large = queued(lab, "auto:4")
+@contextlib.contextmanager
+def replaced(lab, waiter):
+    """Ends the only waiter, and holds its ticket. Yields the socket on which it would listen."""
     job = queue(lab)[0]["job"]
     ticket = re.search(rf"@(gpulaunch/q/\w+/\w+/\w+/{job}/.*)", proc_file("net", "unix"))[1]
-    large.signal(signal.SIGINT)
-    large.process.communicate()
+    waiter.signal(signal.SIGINT)
+    waiter.process.communicate()
     with socket.socket(socket.AF_UNIX) as entry, socket.socket(socket.AF_UNIX) as listener:
         listener.bind(f"\0gpulaunch/waiter/{job}")
         listener.listen()
+        listener.settimeout(170)
         entry.bind(f"\0{ticket}")
+        yield listener
+
+
+def test_a_waiter_that_does_not_answer_blocks_nobody(lab, node):
+    """As in a paused container, whose processes cannot be seen."""
+    first = running(lab, "0")
+    with replaced(lab, queued(lab, "auto:4")):
         small = queued(lab, "auto")
         assert gpus_of(small) == "1"
     end(first, small)
+
+
+def test_one_that_answers_but_never_starts_is_passed(lab, node):
+    clock = Clock(lab)
+    first = running(lab, "0")
+    with replaced(lab, queued(lab, "0")) as listener:
+        end(first)
+        later = start(lab, "0", "--wait")
+        with listener.accept()[0] as call, contextlib.suppress(ConnectionError):
+            # It hangs up when it starts. Each skip makes the next ping due.
+            for _ in range(5000):
+                if not call.recv(4096):
+                    break
+                clock.skip(1.5)
+                call.send(b"a")
+            else:
+                pytest.fail("it was never passed")
+        assert gpus_of(later) == "0"
+    end(later)
 
 
 def test_a_killed_waiter_blocks_nobody(lab, node):
