@@ -63,6 +63,7 @@ static void connect_host(const struct config *config, struct host *host)
         host->state = HOST_CLOSED;
         return;
     }
+    job_sessions.count--; /* or the helper would not be spared when this launcher is killed */
     FOR_EACH (word, config->ssh)
         send_frame(host, FRAME_WORD, *word);
     send_frame(host, FRAME_WORD, host->listed->name);
@@ -113,7 +114,6 @@ static void take_hello(struct host *host, const char *text)
     host->state = HOST_GREETED;
     /* From now on the helper must outlive this process. */
     kill_pipe_release(&host->helper.child.kill_pipe);
-    other_groups_refresh();
     const char *version = field_text(host->hello, "version");
     if (same_text(version, GPULAUNCH_VERSION))
         return;
