@@ -39,10 +39,10 @@ TARGET(command_line)
     AUTO_OPTIONS struct options options = {0};
     AUTO_CONFIG struct config config = {0};
     struct error err = {0};
-    /* That option would have us open whatever the input names. */
+    /* Those options would have us open whatever the input names. */
     if (options_parse(&options, size % 3 ? COMMAND_RUN : (enum command)(size % COMMAND_COUNT),
                       args.items, env.items, &err) < 0 ||
-        (!options.values[OPT_SECRET_FILE] &&
+        (!options.values[OPT_SECRET_FILE] && !options.values[OPT_HOSTFILE] &&
          config_read(&config, &options, "gpulaunch", env.items, &err) < 0))
         REQUIRE(err.exit_code == EXIT_USAGE && *err.text);
 }
