@@ -10,6 +10,7 @@ import finding
 import joining
 import judging
 import launching
+import reaching
 import recording
 import recovering
 import running
@@ -27,6 +28,7 @@ HEADS = {
     blaming.__name__: ["Fault", "Jobs", "Right", "Named no rank", "Named an innocent rank"],
     warning.__name__: PAIRS,
     joining.__name__: PAIRS,
+    reaching.__name__: reaching.HEAD,
     judging.__name__: PAIRS,
     finding.__name__: finding.HEAD,
     sharing.__name__: PAIRS,
