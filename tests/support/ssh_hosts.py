@@ -128,7 +128,7 @@ class Host:
     def files(self):
         """What has been written into its home and its temporary folder."""
         found = [*self.home.rglob("*"), *self.tmp.glob("gpulaunch*")]
-        given = (".bashrc", "config")
+        given = (".bashrc", "config", ".pruned")
         return [f for f in found if f.name not in given and (f.parent == self.tmp or f.is_file())]
 
     def close(self):
@@ -233,13 +233,13 @@ class SshHosts:
     def become_idle(self):
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not self.processes())
-        assert self.processes() == {}
+        assert not (left := self.processes()), left
 
     def become_clean(self):
         """No process is left on any machine, and no file but the user's own record."""
         self.become_idle()
         left = [file for host in self.all for file in host.files()]
-        assert [file for file in left if self[0].home not in file.parents] == []
+        assert all(self[0].home in file.parents for file in left), left
 
     def close(self):
         for host in self.all:
