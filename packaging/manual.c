@@ -64,9 +64,11 @@ static void print_markdown_option(const struct option_spec *spec)
     }
     printf(spec->letter ? "`, `-%c`" : "`", spec->letter);
     AUTO_TEXT struct text commands = {0};
-    for (int id = 0; id < COMMAND_COUNT; id++)
-        if (option_applies(spec, (enum command)id) && id != COMMAND_RERUN) /* it is as run */
+    for (int id = 0; id < COMMAND_COUNT; id++) {
+        bool is_implied = id == COMMAND_RERUN && option_applies(spec, COMMAND_RUN);
+        if (option_applies(spec, (enum command)id) && !is_implied)
             text_item(&commands, ", ", "%s", command_specs[id].name);
+    }
     printf("%s%s | %s |", spec->flags & TORCHRUN ? " (T)" : "",
            spec->flags & NO_VARIABLE ? " (N)" : "",
            (spec->flags & ALL_TOO) == ALL_TOO ? "all" : commands.data);

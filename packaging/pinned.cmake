@@ -1,5 +1,16 @@
 # add_pinned_library(NAME) builds a static libuv, Jansson or Nettle from its pinned source, as the
 # target dep::NAME. It needs nothing but the compiler.
+#
+# The build calls it for a library whose header the system lacks (libuv1-dev, libjansson-dev and
+# nettle-dev in Debian). These settings change that, and pip takes them in CMAKE_ARGS:
+#
+#     -DCMAKE_PREFIX_PATH=$CONDA_PREFIX    finds conda's libraries
+#     -DGPULAUNCH_STATIC=ON                prefers the system's static libraries; pip sets it
+#     -DGPULAUNCH_PINNED=ON                uses the pinned sources, whatever the system has
+#
+# To build offline, put the archives in a folder, and name it in the variable GPULAUNCH_SOURCES.
+# Those of Debian 13's `apt-get source --download-only libuv1 jansson nettle` are accepted too.
+# packaging/release looks for them in build/deps/sources.
 include(${CMAKE_CURRENT_LIST_DIR}/download.cmake)
 
 macro(add_pinned_uv)
@@ -26,6 +37,7 @@ macro(add_pinned_jansson)
 endmacro()
 
 # Nettle's own build needs make and m4. Its hashes are plain C, which needs no configuring.
+# Only the files of HMAC-SHA256 are compiled, so code that uses more must add them to `parts`.
 macro(add_pinned_nettle)
   set(MAJOR_VERSION 3)
   set(MINOR_VERSION 10)

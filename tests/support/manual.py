@@ -1,18 +1,19 @@
 """The commands that the manual shows, for the tests that run them as written."""
 
 import re
+import textwrap
 
 from lab import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", *DOCS]
 COMMAND = r"\(?(?:gpulaunch|srun|pip|cmake|source|touch|umask|man|for \w+ in .*; do) .*|(?:samples|tests|packaging)/\S+.*"
 
 
 def commands_of(page, start):
-    """Those that begin so, indented or at the start of a table's row, without PLACEHOLDERS."""
-    text = page.read_text()
-    found = re.finditer(rf"(?m)^    (?:\$ )?({COMMAND})$|^\| `(gpulaunch [^`]+)` \| [A-Z]", text)
-    lines = [re.sub(r"\s+#.*", "", match[1] or match[2]) for match in found]
+    """The indented ones that begin so, without PLACEHOLDERS."""
+    found = re.findall(rf"(?m)^    (?:\$ )?({COMMAND})$", page.read_text())
+    lines = [re.sub(r"\s+#.*", "", line) for line in found]
     return [
         line
         for line in lines
@@ -24,3 +25,10 @@ def commands(start):
     found = [line for page in PAGES for line in commands_of(page, start)]
     assert found, start
     return list(dict.fromkeys(found))
+
+
+def output_of(line):
+    """What the first page that shows this command's output has below it."""
+    text = "\n".join(page.read_text() for page in PAGES)
+    block = re.search(rf"(?m)^    \$ {re.escape(line)}\n((?:    [^$].*\n|\n)+)", text)[1]
+    return textwrap.dedent(block).strip()

@@ -1,7 +1,7 @@
 """The same command lines under the real torchrun and under gpulaunch.
 
-The ranks' arguments must be equal, and their variables too, but for those that the page "Coming
-from torchrun" lists. Even those must be equal wherever the page does not explain a difference.
+The ranks' arguments must be equal, and their variables too, but for those that "Getting started"
+lists. Even those must be equal wherever the page does not explain a difference.
 """
 
 import json
@@ -12,8 +12,8 @@ import shlex
 import pytest
 from lab import ROOT, free_port
 
-PAGE = (ROOT / "docs/coming-from-torchrun.md").read_text()
-TABLE = PAGE.split("## The ranks' variables")[1].split("##")[0]
+PAGE = (ROOT / "docs/getting-started.md").read_text()
+TABLE = PAGE.split("### Variables that differ")[1].split("##")[0]
 LISTED = {
     name
     for row in TABLE.splitlines()
