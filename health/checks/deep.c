@@ -66,7 +66,7 @@ static struct label kind_of_pair(const struct gpu *one, const struct gpu *other)
 
 static void check_pairs(struct findings *findings, struct rank_results ranks)
 {
-    AUTO_FREE struct sibling *pairs = NULL;
+    AUTO_FREE struct sibling *pairs = xcalloc(ranks.count * ranks.count, sizeof *pairs);
     size_t count = 0;
     json_t *list = json_array();
     json_object_set_new(findings->allreduce, "pairs", list);
@@ -81,7 +81,7 @@ static void check_pairs(struct findings *findings, struct rank_results ranks)
             double gbps =
                 json_number_value(json_array_get(rank->pairs, (size_t)(peer - ranks.items)));
             struct label kind = kind_of_pair(peer->gpu, rank->gpu);
-            *APPEND(pairs, count) = (struct sibling){kind, .value = *kind.text ? gbps : -1};
+            pairs[count++] = (struct sibling){kind, .value = *kind.text ? gbps : -1};
             if (!starts_with(kind.text, "NVLink"))
                 least = LEAST_PCIE_PAIR;
             text_printf(&text, "%9.2f", gbps);
@@ -115,13 +115,12 @@ static void check_pairs(struct findings *findings, struct rank_results ranks)
 
 static void check_copies(struct findings *findings, struct rank_results ranks)
 {
-    AUTO_FREE struct sibling *copies = NULL;
-    size_t count = 0;
+    AUTO_FREE struct sibling *copies = xcalloc(ranks.count, sizeof *copies);
     FOR_EACH (rank, ranks)
-        *APPEND(copies, count) =
+        copies[rank - ranks.items] =
             (struct sibling){make_label("%s %d", slot_of(rank->gpu).text, rank->copies_are_near),
                              .value = fmin(rank->to_gpu_gbps, rank->to_host_gbps)};
-    siblings_judge(copies, count, LEAST_COPY);
+    siblings_judge(copies, ranks.count, LEAST_COPY);
     FOR_EACH (rank, ranks) {
         struct sibling copy = copies[rank - ranks.items];
         struct label line = make_label("%.1f GB/s from the host, %.1f GB/s to it",
@@ -223,18 +222,17 @@ static void check_load(struct findings *findings, struct diagnosis *diagnosis,
         result.status = PROBE_NO_LIBRARY;
     if (!has_passed(findings, FIND_DEEP_COMPUTE, &result))
         return;
-    AUTO_FREE struct sibling *speeds = NULL;
-    size_t count = 0;
+    AUTO_FREE struct sibling *speeds = xcalloc(result.ranks.count, sizeof *speeds);
     double slowest = INFINITY;
     FOR_EACH (rank, result.ranks) {
         double tflops = *rank->wrong ? -1 : rank->tflops;
-        *APPEND(speeds, count) =
+        speeds[rank - result.ranks.items] =
             (struct sibling){make_label("%s", rank->gpu->name), .value = tflops};
         slowest = fmin(slowest, tflops);
     }
     json_object_set_new(findings->allreduce, "tflops",
                         slowest < 0 ? json_null() : json_real(slowest));
-    siblings_judge(speeds, count, LEAST_COMPUTE);
+    siblings_judge(speeds, result.ranks.count, LEAST_COMPUTE);
     FOR_EACH (rank, result.ranks)
         judge_load(findings, rank, &speeds[rank - result.ranks.items]);
 }

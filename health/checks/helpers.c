@@ -75,6 +75,8 @@ static void read_cudart(const char *file)
 static void find_names(struct strv names)
 {
     int fd = open(software->nccl.path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return;
     size_t size = (size_t)lseek(fd, 0, SEEK_END);
     void *bytes = mmap(NULL, size, PROT_READ, MAP_PRIVATE, fd, 0);
     FOR_EACH (name, names)
@@ -127,7 +129,7 @@ static int acs_redirects(const char *bridge)
 {
     unsigned char config[4096 + ACS_CONTROL] = {0}; /* a capability begins within 4096 bytes */
     AUTO_CLOSE int fd = open(xformat("%s/config", bridge), O_RDONLY | O_CLOEXEC);
-    if (read(fd, config, sizeof config) < EXTENDED_CAPABILITIES)
+    if (fd < 0 || read(fd, config, sizeof config) < EXTENDED_CAPABILITIES)
         return -1;
     size_t at = EXTENDED_CAPABILITIES;
     for (int hops = 0; hops < 256 && at >= EXTENDED_CAPABILITIES; hops++) {

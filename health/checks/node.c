@@ -269,12 +269,11 @@ static void check_ports(struct findings *findings, const struct facts *facts)
         SKIP(findings, HOST_INFINIBAND, "reading /sys/class/infiniband took too long");
         return;
     }
-    AUTO_FREE struct sibling *rates = NULL;
-    size_t count = 0;
+    AUTO_FREE struct sibling *rates = xcalloc(ports->count + 1, sizeof *rates);
     FOR_EACH (port, *ports)
-        *APPEND(rates, count) = (struct sibling){
+        rates[port - ports->items] = (struct sibling){
             port->kind, .value = rdma_port_is_usable(port, facts->settings) ? port->rate : -1};
-    siblings_judge(rates, count, 1);
+    siblings_judge(rates, ports->count, 1);
     FOR_EACH (port, *ports) {
         struct sibling rate = rates[port - ports->items];
         if (rate.value >= 0 && rate.value != rate.usual)

@@ -2,8 +2,7 @@
  *
  * Each rank is a fresh process. It reads one request, then sends
  *     {"stage": NAME}                       before each step;
- *     {"offer": X}                          and waits for the greatest of all ranks' offers, or
- * else rank 0's;
+ *     {"offer": X}                          and waits for the greatest offer, or else rank 0's;
  *     {"error": TEXT} or {"result": {...}}  last.
  * The supervisor relays the offers and owns the deadline, so the ranks may block. CUDA and NCCL
  * are opened with dlopen, and only in these processes. So one binary builds without CUDA, tests the

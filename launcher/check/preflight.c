@@ -422,7 +422,8 @@ int preflight_allreduce(struct local_check *check, struct strv *fixes, struct er
     AUTO_TEXT struct text why = {0};
     double least = least_busbw(check, &links, &result, &why);
     double floor = check->options->min_busbw;
-    if (result.busbw > 0 && result.busbw < fmax(least, floor)) {
+    bool has_figure = result.status == PROBE_PASSED && check->plan.gpus.count > 1;
+    if (has_figure && result.busbw < fmax(least, floor)) {
         /* The ranks' imports may have slowed the probe down. Only wrong sums or --min-busbw can
          * make a launch fail after its first probe has passed. */
         hold_await_ranks(check->plan.hold, check->plan.timeout);
