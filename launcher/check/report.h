@@ -11,6 +11,7 @@
 int check_report(const struct config *config, const struct findings *findings,
                  struct result_file *junit, struct error *err);
 /* `documents` has, in the order of the nodes, {"host": its name as typed, "check": its document
- * from `check --json` or null, "problem": why there is none}. */
-int check_report_hosts(const struct config *config, const json_t *documents,
-                       struct result_file *junit, struct error *err);
+ * from `check --json` or null, "problem": why there is none}. They become "hosts" in the JSON, and
+ * are changed for that. */
+int check_report_hosts(const struct config *config, json_t *documents, struct result_file *junit,
+                       struct error *err);

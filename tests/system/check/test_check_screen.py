@@ -21,9 +21,10 @@ def test_a_line_for_each_part_fits_the_screen_and_verbose_lists_every_finding(la
     parts, *problems, _ = out.split("\n\n")
     titles = [line.split()[1] for line in parts.splitlines()]
     assert titles == ["driver", "GPUs", "software", "host", "all-reduce"]
-    assert "\nwarn  GPUs        see gpu.remap, gpu.pcie" in parts and "bus bandwidth" in parts
+    assert "\nwarn  GPUs        GPU 1: a memory row will be" in parts and "bus bandwidth" in parts
     assert all(problem.startswith("warn  ") and "\n      fix: " in problem for problem in problems)
     assert max(map(len, out.splitlines())) <= 72
     verbose = lab.launch(*command, "--verbose").ends(0).out
+    assert "comparison" not in lab.launch(*command, "--json").ends(0).out
     for id in check(lab, *command[1:], code=0).findings:
         assert re.search(rf"^(pass|skip|warn)  {id}\b", verbose, re.MULTILINE)

@@ -16,7 +16,9 @@ static json_t *host(const char *name, double busbw, json_t *own_finding)
     json_t *row = node_table_row(
         &(struct node_readings){"DGX", &(struct inventory){.items = &card, .count = 1},
                                 &(struct gpu_set){0}, true, .busbw = busbw});
-    return json_pack("{ss s{s[oooo] s{sf} so}}", "host", name, "check", "findings", own_finding,
+    return json_pack("{ss ss s{s[ooooo] s{sf} so}}", "host", name, "problem", "it has exited",
+                     "check", "findings", own_finding,
+                     finding("host.memlock", "warn", "too little", "raise it"),
                      finding("cluster.nodes", "fail", "node 1: gpu.ecc", "see its report"),
                      finding("cluster.match", "warn", "the driver differs", "use one image"),
                      finding("cluster.outliers", "warn", "behind: node 2\nits table", "look"),
@@ -32,7 +34,7 @@ static json_t *four_hosts(void)
 }
 
 /* Each test has a process of its own, so standard output need not be restored. */
-static char *report(const json_t *hosts, bool json)
+static char *report(json_t *hosts, bool json)
 {
     struct error err;
     AUTO_CLOSE int fd = memfd_create("out", 0);
@@ -51,8 +53,10 @@ TEST(the_screen_has_a_row_for_each_host_and_each_problem_once)
                              "fail     1  b         1           400.0  H200\n"
                              "warn     2  c         1   100.0 < 400.0  H200\n"
                              "warn     3  d         1           400.0  H200\n"
-                             "      after each < is the median of like nodes\n\n"
-                             "warn  cluster     see cluster.match, cluster.outliers\n\n"
+                             "      " NODE_TABLE_LEGEND "\n\n"
+                             "warn  cluster     the driver differs\n\n"
+                             "warn  host.memlock: all hosts: too little\n"
+                             "      fix: raise it\n\n"
                              "warn  cluster.match: the driver differs\n"
                              "      fix: use one image\n\n"
                              "warn  cluster.outliers: behind: node 2\n"
@@ -61,7 +65,7 @@ TEST(the_screen_has_a_row_for_each_host_and_each_problem_once)
                              "      d: GPU 2: contained\n"
                              "      fix: reset 1\n"
                              "      reset 2\n\n"
-                             "NOT OK: 1 failure, 2 warnings, 0 passed, 0 skipped, in 0 s\n");
+                             "NOT OK: 1 failure, 3 warnings, 0 passed, 0 skipped, in 0 s\n");
 }
 
 TEST(the_json_of_several_hosts_has_the_worst_of_each_finding)
@@ -74,6 +78,7 @@ TEST(the_json_of_several_hosts_has_the_worst_of_each_finding)
     ck_assert(json_is_false(json_object_get(document, "ok")));
     ck_assert(field_number(json_object_get(document, "allreduce"), "busbw_gbps") == 100);
     ck_assert(json_equal(json_object_get(document, "hosts"), hosts));
+    ck_assert_msg(!strstr(text, "comparison") && !strstr(text, "it has exited"), "%s", text);
 }
 
 TEST(a_host_without_findings_fails_the_check)
