@@ -121,13 +121,12 @@ static int check_record(const struct record *job, const struct strv *whole, stru
 {
     AUTO_FREE char *line = strv_join(whole, " ");
     AUTO_TEXT struct text gpus = {0};
-    FOR_EACH (gpu, job->gpus)
-        text_item(&gpus, ",", "%d", *gpu);
+    text_add_list(&gpus, NULL, &job->gpus);
     if (!*job->launched_by)
         return FAIL(err, EXIT_USAGE,
                     "an earlier release made its record, which has no options; add them to the "
                     "command above%s%s",
-                    gpus.data ? "; it ran on --gpus " : "", text_get(&gpus));
+                    gpus.length ? "; it ran on --gpus " : "", text_get(&gpus));
     if (read_from_stream(job))
         return FAIL(err, EXIT_USAGE,
                     "its script or an input came from a stream, and was not recorded; run the "
@@ -139,22 +138,48 @@ static int check_record(const struct record *job, const struct strv *whole, stru
     return 0;
 }
 
+/* Fails if the job may still run: itself, on one of its hosts, or as a rerun like this one. */
+static int check_has_ended(const struct record *job, const char *name,
+                           const struct options *options, struct error *err)
+{
+    AUTO_STRV struct strv command = strv_copy(job->command.items);
+    strv_add_all(&command, options->operands.items + 1);
+    bool may_differ = options->values[OPT_NAME] || options->env.count;
+    AUTO_RECORDS struct records live = {.env = environ};
+    records_read(&live, 0);
+    const struct record *found = job;
+    FOR_EACH (other, live.all) {
+        bool is_copy = !may_differ && same_text((*other)->repeats, job->id) &&
+                       sweep_same_command(&(*other)->command, &command);
+        if (is_copy || same_text((*other)->part_of, job->id))
+            found = *other;
+    }
+    if (record_is_live(found))
+        return FAIL(err, EXIT_USAGE,
+                    "%s is still %s, and a second run could overwrite its files; first run "
+                    "gpulaunch stop %s, or gpulaunch wait %s",
+                    name, job_state_names[found->state], found->id, found->id);
+    if (job->state == JOB_UNKNOWN && job->cause && !starts_with(job->id, *options->operands.items))
+        return FAIL(err, EXIT_USAGE,
+                    "%s may still run on its hosts; once it has ended there, give its id: "
+                    "gpulaunch rerun %s",
+                    name, job->id);
+    return 0;
+}
+
 /* Returns the job's command. */
 static int prepare(const struct record *job, struct strv *args, struct rerun_config *rerun,
                    const struct options *options, struct error *err)
 {
     char *const *typed = options->values;
     AUTO_FREE char *name = record_describe(job);
-    if (record_is_live(job))
+    if (*job->part_of)
         return FAIL(err, EXIT_USAGE,
-                    "%s is still %s, and a second run could overwrite its files; first run "
-                    "gpulaunch stop %s, or gpulaunch wait %s",
-                    name, job_state_names[job->state], job->id, job->id);
-    if (job->state == JOB_UNKNOWN && job->cause && !starts_with(job->id, *options->operands.items))
-        return FAIL(err, EXIT_USAGE,
-                    "%s may still run on its hosts; once it has ended there, give its id: "
-                    "gpulaunch rerun %s",
-                    name, job->id);
+                    "%s is only one host's part of a job; where that was started, run gpulaunch "
+                    "rerun %s",
+                    name, job->part_of);
+    if (check_has_ended(job, name, options, err) < 0)
+        return -1;
     *args = make_words(job, options);
     restore_variables(job, options);
     AUTO_STRV struct strv whole = whole_command(job, args);
@@ -236,7 +261,7 @@ static const struct record *fork_for_failed(struct records *records, struct erro
     int exit_code = 0, count = 0;
     FOR_EACH (member, members) {
         const struct record *job = *member;
-        if (job->state != JOB_FAILED && job->state != JOB_LOST)
+        if ((job->state != JOB_FAILED && job->state != JOB_LOST) || *job->part_of)
             continue;
         /* Hours may have passed, in which the user may have run it again. */
         records_read(records, 0);
@@ -246,12 +271,12 @@ static const struct record *fork_for_failed(struct records *records, struct erro
         int result = fork_and_wait();
         if (result < 0)
             return job;
-        exit_code = exit_code ? exit_code : result;
+        if (!exit_code)
+            exit_code = result;
         count++;
     }
     say("%d of the sweep's %zu jobs had failed or were lost; gpulaunch logs --all -n 1 %s shows "
-        "the "
-        "results",
+        "the results",
         count, members.count, members.items[0]->name);
     exit(exit_code);
 }

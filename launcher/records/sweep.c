@@ -24,14 +24,12 @@ static double open_until(const struct record *job)
     return fmax(job->created + SECONDS_TO_JOIN, end_of(job) + unseen);
 }
 
-static bool has_same_command(const struct record *a, const struct record *b)
+bool sweep_same_command(const struct strv *a, const struct strv *b)
 {
-    if (a->command.count != b->command.count || !same_text(a->folder, b->folder))
-        return false;
-    for (size_t i = a->command.count; i-- > 0;)
-        if (!same_text(a->command.items[i], b->command.items[i]))
-            return false;
-    return true;
+    bool is_same = a->count == b->count;
+    for (size_t i = a->count; is_same && i-- > 0;)
+        is_same = same_text(a->items[i], b->items[i]);
+    return is_same;
 }
 
 /* The place of the job that `later` is a rerun of; NULL if there is none, or none yet. */
@@ -54,7 +52,9 @@ static struct entry *find_place(struct entry *entries, struct entry *sweep,
         const struct record *holder = place->holder;
         if (!holder || place->sweep != sweep || end_of(holder) > later->job->created)
             continue;
-        if (repeated ? place != repeated : !has_same_command(holder, later->job))
+        bool is_same = sweep_same_command(&holder->command, &later->job->command) &&
+                       same_text(holder->folder, later->job->folder);
+        if (repeated ? place != repeated : !is_same)
             continue;
         if (holder->state != JOB_SUCCEEDED)
             return place;

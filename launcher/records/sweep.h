@@ -11,6 +11,7 @@
 /* The jobs that count in the sweep of `member`, which is one of `all`. They are in the order in
  * which their places were first taken. It does no I/O. */
 struct selection sweep_members(const struct selection *all, const struct record *member);
+bool sweep_same_command(const struct strv *a, const struct strv *b);
 /* The job of this name that was launched last, whose sweep the name means; or NULL. */
 struct record *sweep_latest(const struct records *records, const char *name);
 /* Reads the sweep that the first typed word names. It is empty if that fails. */

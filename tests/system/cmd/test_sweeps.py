@@ -253,6 +253,35 @@ def test_rerun_failed_takes_a_lost_job_but_none_that_was_stopped_or_repeated_mea
     assert ran(lab) == ["good 1 --slow", "bad 3 --fixed"]
 
 
+def test_rerun_starts_no_second_copy_of_a_live_rerun(lab):
+    sweep(lab, "bad 1")
+    first = show(lab)["id"]
+    live = run(lab, 0, "rerun", "--detach", first, "--", "--slow").out.strip()
+    lab.read("slow1")
+    assert f"gpulaunch stop {live}" in run(lab, 2, "rerun", first, "--", "--slow").err
+    run(lab, 0, "rerun", first, "--", "--fixed")
+    lab.tell("go")
+    run(lab, 1, "wait", live)
+    assert ran(lab) == ["bad 1 --slow", "bad 1 --fixed"]
+
+
+def test_rerun_of_a_lost_job_with_hosts_waits_for_its_parts_and_repeats_none_of_them(lab):
+    sweep(lab, "good 1", "bad 2")
+    whole, part = (job["id"] for job in sorted(jobs(lab), key=lambda job: job["command"][-1]))
+
+    def change(id, **fields):
+        file = records(lab) / f"{id}.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+
+    change(whole, state="running", ended=None)
+    change(part, part_of=whole, state="running", ended=None, host="gpu2", place="elsewhere")
+    assert f"gpulaunch stop {part}" in run(lab, 2, "rerun", whole).err
+    change(part, state="failed", ended=1)
+    assert f"gpulaunch rerun {whole}" in run(lab, 2, "rerun", part).err
+    run(lab, 0, "rerun", "--failed", "lr")
+    assert ran(lab) == ["good 1"]
+
+
 def test_logs_of_a_sweep(lab):
     sweep(lab, "good 1", "bad 2", "bar 3", options=["--detach", "--verbose"])
     teed = "--name=lr --nproc-per-node=2 -r3 --log-dir=l[o]gs train.py good '${local_rank}'"
