@@ -11,6 +11,7 @@
 #define INTERACTIVE_SHELLS SHELLS " dash ksh fish csh tcsh"
 
 #define FIRST_LINES 65536 /* bytes of a script that are read to learn its language */
+#define SECONDS_TO_FIND_TORCH 30
 
 /* The interpreter */
 
@@ -44,10 +45,13 @@ static bool finds_torch(const char *python, char *const *env)
                           NULL};
     struct spawn spawn = {python, (char **)argv, env, .fds = {SPAWN_NULL, SPAWN_NULL, SPAWN_NULL}};
     struct child child;
+    double deadline = clock_now() + SECONDS_TO_FIND_TORCH;
     signal(SIGCHLD, SIG_DFL); /* if it were ignored, the exit code would be lost */
     if (spawn_child(&spawn, &child, &(struct error){0}) < 0)
         return false;
-    waitpid(child.pid, &child.status, 0);
+    for (; waitpid(child.pid, &child.status, WNOHANG) == 0; poll(NULL, 0, 1))
+        if (clock_now() > deadline)
+            kill(child.pid, SIGKILL);
     child_release(&child);
     return status_exit_code(child.status) == 77;
 }

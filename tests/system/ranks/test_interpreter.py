@@ -6,7 +6,8 @@ import sysconfig
 import venv
 
 import pytest
-from lab import GPULAUNCH
+from clock import Clock
+from lab import GPULAUNCH, wait_until
 
 
 @pytest.mark.parametrize("source", ["system", "pth", "PYTHONPATH", "nowhere"])
@@ -23,3 +24,16 @@ def test_it_runs_the_ranks_wherever_its_torch_comes_from(lab, source):
     env = {"PYTHONPATH": outside if source == "PYTHONPATH" else None}
     job = lab.spawn(launcher, "--dry-run", lab.script("pass"), env=env).ends(0)
     assert (f" {folder}/bin/python -u" in job.out) == (source != "nowhere")
+
+
+def test_one_that_hangs_as_it_starts_is_passed_over(lab):
+    folder = lab.path / "venv"
+    venv.create(folder, symlinks=True)
+    launcher = shutil.copy(GPULAUNCH, folder / "bin")
+    hangs = f"import signal; open('{lab.path}/asked', 'w'); signal.pause()"
+    lab.write(f"{site.getsitepackages([str(folder)])[0]}/hangs.pth", hangs)
+    clock = Clock(lab)
+    job = lab.spawn(launcher, "--dry-run", lab.script("pass"))
+    wait_until(lambda: lab.has("asked"))
+    clock.skip(31)
+    assert f"{folder}/bin/python" not in job.ends(0).out
