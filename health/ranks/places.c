@@ -87,7 +87,9 @@ static const char *state_in_words(const struct rank *rank, const char *collectiv
 
 static struct label show_steps(const struct rank *rank)
 {
-    return make_label("%jd step%s", (intmax_t)rank->hook.work.steps,
+    /* One that is silent, or was killed, may have made more since its last heartbeat. */
+    bool is_old = counters_are_old(rank) || (!rank->alive && rank_signal(rank) == SIGKILL);
+    return make_label("%s%jd step%s", is_old ? "at least " : "", (intmax_t)rank->hook.work.steps,
                       plural((size_t)rank->hook.work.steps));
 }
 
@@ -152,14 +154,14 @@ bool places_add_uneven_steps(struct text *text, const struct evidence *all, bool
         if (has_stopped && !has_error && (!first || hook->work.steps < first->hook.work.steps))
             first = rank;
     }
-    if (!first || first->hook.work.steps <= 0)
+    if (!first || first->hook.work.steps <= 0 || all->separate_jobs)
         return false;
     FOR_RANKS (rank, *all) {
         /* On gloo a rank waits in its next backward pass. On NCCL it has made that step too. */
         int64_t more = MAX(0, rank->hook.work.steps) - first->hook.work.steps;
         bool in_next_pass = more == 0 && rank->call && !rank->in_call;
-        bool is_past_it = more > 0 && (rank->at_end.ahead || rank_may_wait_for_gpu(rank));
-        if (!in_next_pass && !is_past_it)
+        bool waits = rank->at_end.ahead || (calls_differ && rank_may_wait_for_gpu(rank));
+        if (!in_next_pass && !(more > 0 && waits))
             continue;
         /* A barrier may also be inside the loop. */
         bool may_be_inside = first->in_call && !rank_has_left(first);

@@ -320,6 +320,8 @@ static const struct {
      "\nrank 1 went to barrier after 25 steps, and rank 0 wants another"},
     /* It may be saving a checkpoint. */
     {{{GLOO(8), BACKWARD, IDLE}, {GLOO(7), OWN_CODE, IDLE}}, 25, ""},
+    /* Rank 0 has gone on alone, and needs nothing of rank 1. */
+    {{{WORLD(8), AT_SYNC, BUSY}, {WORLD(8), DESTROY, IDLE | LEFT}}, 99, ""},
     /* Rank 0 evaluates once more. */
     {{{GLOO(8), IN("all_reduce"), IDLE}, {GLOO(7), DESTROY, IDLE | LEFT}}, 25, ""},
     {{{GLOO(8), BACKWARD, IDLE}, {GLOO(8), IN("barrier"), RAISED}}, 25, ""},
@@ -338,6 +340,18 @@ TABLE_TEST(a_rank_with_fewer_batches_is_told_from_one_that_is_busy_or_has_failed
     ck_assert_str_eq(text_get(&text), loops[_i].words);
     for (int i = 0; i < 2; i++)
         rank_free(&ranks[i]);
+}
+
+TEST(the_last_step_count_of_a_silent_rank_is_not_given_as_exact)
+{
+    struct rank rank;
+    set_up(&rank, 0, &(struct situation){WORLD(8), OWN_CODE, SILENT | IDLE});
+    rank.hook.work.steps = 25;
+    AUTO_TEXT struct text text = {0};
+    struct evidence all = evidence_of((struct rank_list){&rank, &rank + 1}, MOMENT_NOW);
+    places_describe(&text, &all, NULL);
+    ck_assert_ptr_nonnull(strstr(text.data, ", after at least 25 steps"));
+    rank_free(&rank);
 }
 
 #define OWN(name) "train.py " name ","
