@@ -11,15 +11,14 @@ enum frame_kind {
     /* To a host. */
     FRAME_WORD = 'a',     /* one word of the command to start */
     FRAME_VARIABLE = 'v', /* NAME=VALUE, or a NAME to remove */
-    FRAME_START = 's',    /* the folder; or for the ssh helper, the remote shell's input */
+    FRAME_START = 's',    /* the folder */
     FRAME_SIGNAL = 'k',   /* one byte: its number */
     FRAME_ASK = 'q',      /* a line for the launcher's control socket */
     FRAME_PROCEED = 'g',  /* a line for host_node_meet */
     FRAME_DONE = 'd',     /* all has arrived, so the host's files may be removed */
     FRAME_PING = 'p',     /* it is sent back */
     /* From a host. */
-    FRAME_HERE = 'l',  /* the host is this machine */
-    FRAME_HELLO = 'h', /* {"version", "id", "variables"}, with a checksum for each variable */
+    FRAME_HELLO = 'h', /* {"version", "id", "is_here", "variables"}, with a checksum of each */
     FRAME_STDOUT = '1',
     FRAME_STDERR = '2',
     FRAME_NEWS = 'n', /* an object from the launcher; see launcher/cluster/host_node.h */

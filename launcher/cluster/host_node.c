@@ -1,15 +1,16 @@
 #include "launcher/cluster/host_node.h"
 
-#include "base/conn.h"
+#include "base/channel.h"
 #include "base/host.h"
 #include "launcher/cluster/frame.h"
 #include "launcher/process/supervisor.h"
 #include "rendezvous/net.h"
 
 #include <pthread.h>
+#include <sys/prctl.h>
 
 #define SECONDS_TO_CONNECT 8
-#define SECONDS_FOR_A_BETTER_ADDRESS 0.2
+#define MILLISECONDS_FOR_THE_BEST_ADDRESS 200
 
 struct host_node host_node;
 
@@ -20,15 +21,19 @@ void host_node_tell(json_t *news)
     frame_add_json(&frame, FRAME_NEWS, news);
     pthread_mutex_lock(&lock);
     if (host_node.id) /* the agent never blocks, so this does not */
-        send(NEWS_FD, frame.data, frame.length, MSG_NOSIGNAL);
+        send(AGENT_FD, frame.data, frame.length, MSG_NOSIGNAL);
     pthread_mutex_unlock(&lock);
 }
 
+/* The user knows the job by the id that it has on their machine. */
 static void tell_message(enum verbosity least, enum style style, const char *text)
 {
+    (void)least;
     AUTO_FREE char *safe = printable(text);
-    host_node_tell(
-        json_pack("{so si si}", "say", encode_text(safe), "least", least, "style", style));
+    char *id = strstr(safe, make_label(" %s", host_node.id).text);
+    if (id)
+        memcpy(id + 1, host_node.part_of, strnlen(host_node.part_of, strlen(host_node.id)));
+    host_node_tell(json_pack("{so si}", "say", encode_text(safe), "style", style));
 }
 
 void host_node_open(void)
@@ -40,8 +45,8 @@ void host_node_open(void)
     host_node.id = strsep(&rest, " ");
     host_node.part_of = strsep(&rest, " ");
     host_node.log = or_empty(rest);
-    fcntl(NEWS_FD, F_SETFD, FD_CLOEXEC);
-    fcntl(PROCEED_FD, F_SETFD, FD_CLOEXEC);
+    fcntl(AGENT_FD, F_SETFD, FD_CLOEXEC);
+    prctl(PR_SET_NAME, "gpulaunch"); /* otherwise ps shows "exe" */
     messages_sink = tell_message;
 }
 
@@ -64,7 +69,7 @@ static json_t *list_addresses(void)
 }
 
 /* Tries all addresses side by side, and returns the first in the list that answers, or NULL. */
-static const char *find_reachable(const struct strv *addresses, int port)
+static char *find_reachable(const struct strv *addresses, int port)
 {
     AUTO_FREE struct pollfd *calls = xcalloc(addresses->count + 1, sizeof *calls);
     for (size_t i = 0; i < addresses->count; i++) {
@@ -73,86 +78,69 @@ static const char *find_reachable(const struct strv *addresses, int port)
         calls[i].fd = address_is_local(&address) ? -1 : address_dial(address, port);
         calls[i].events = POLLOUT;
     }
-    const char *found = NULL;
-    double began = loop_now();
-    for (bool is_pending = true; is_pending && !found;) {
-        supervisor_wait(loop_now() + 0.001);
-        poll(calls, addresses->count, 10);
-        bool is_late = loop_now() > began + SECONDS_FOR_A_BETTER_ADDRESS;
-        is_pending = false;
-        for (size_t i = 0; i < addresses->count && !found; i++) {
-            if (calls[i].revents == POLLOUT && (is_late || !is_pending))
+    poll(calls, addresses->count > 0, MILLISECONDS_FOR_THE_BEST_ADDRESS);
+    char *found = NULL;
+    double deadline = loop_now() + SECONDS_TO_CONNECT;
+    do {
+        poll(calls, addresses->count, 0);
+        for (size_t i = addresses->count; i-- > 0;)
+            if (calls[i].revents == POLLOUT)
                 found = addresses->items[i];
-            else if (calls[i].revents & ~POLLOUT)
-                close_at(&calls[i].fd);
-            is_pending |= calls[i].fd >= 0;
-        }
-        is_pending &= loop_now() < began + SECONDS_TO_CONNECT && !supervisor_stop_requests()->first;
-    }
+    } while (!found && supervisor_keep_waiting(deadline));
     FOR_ARRAY (call, calls, addresses->count)
         close_at(&call->fd);
     return found;
 }
 
-static void on_proceed(struct conn *conn)
+/* Returns node 0's offer once all nodes have reached this stage, or NULL. */
+static json_t *pass_stage(json_t *news)
 {
-    if (conn->ended) /* the connection was lost before the start */
-        supervisor_request_stop();
-}
-
-/* Returns what node 0 has told of this stage, once all nodes have reached it; or NULL. */
-static json_t *pass_stage(struct conn *conn, json_t *news)
-{
+    static struct channel agent = {.fd = AGENT_FD};
     json_t *reply;
     host_node_tell(news);
-    while (!(reply = channel_next(&conn->channel)) && supervisor_keep_waiting(INFINITY))
-        ;
+    /* The loop cannot watch the socket, since host_node_tell needs it to block. */
+    while (!(reply = channel_next(&agent)) && supervisor_keep_waiting(loop_now() + 0.001))
+        if (poll(&(struct pollfd){AGENT_FD, POLLIN, 0}, 1, 20) > 0 && !channel_fill(&agent))
+            supervisor_request_stop(); /* the connection was lost before the start */
     return reply;
 }
 
 /* Returns the problem, or NULL. */
-static char *choose_endpoint(struct rdzv_settings *rdzv, const json_t *first)
+static char *choose_endpoint(struct rdzv_settings *rdzv, const json_t *offer)
 {
-    static struct label chosen;
-    rdzv->port = (int)field_int(first, "port");
+    static struct strv addresses;
+    rdzv->port = (int)field_int(offer, "port");
     rdzv->is_host = rdzv->node_rank == 0;
-    if (same_text(field_text(first, "place"), host_namespace_id(0).text))
+    if (same_text(field_text(offer, "place"), host_namespace_id(0).text))
         return NULL; /* the default is loopback */
-    AUTO_STRV struct strv addresses = decode_texts(json_object_get(first, "addresses"));
-    chosen = make_label("%s", or_empty(find_reachable(&addresses, rdzv->port)));
+    addresses = decode_texts(json_object_get(offer, "addresses"));
+    char *found = find_reachable(&addresses, rdzv->port);
     AUTO_FREE char *tried = strv_join(&addresses, ", ");
-    if (!*chosen.text)
+    if (!found)
         return xformat("it cannot connect to the first host, at port %d of %s\nlet the hosts "
                        "reach each other on all TCP ports; behind NAT, give --master-addr",
                        rdzv->port, text_or(tried, "no address"));
-    rdzv->host = chosen.text;
+    rdzv->host = found;
     return NULL;
 }
 
 void host_node_meet(const struct config *config, struct rdzv_settings *rdzv, size_t gpus)
 {
-    static const struct conn_kind kind = {sizeof(struct conn), .received = on_proceed};
     static bool has_met;
     if (!host_node.id || has_met)
         return;
     has_met = rdzv->signalled_together = true;
-    struct conn *conn = conn_open(PROCEED_FD, &kind, NULL);
-    if (!conn) {
-        supervisor_request_stop();
-        return;
-    }
     bool chooses = rdzv->most > 1 && !config->nodes.master.host;
     struct port port = PORT_NONE;
     struct error err = {0};
     if (chooses && rdzv->node_rank == 0)
         port_reserve(&port, MAX(config->nodes.master_port, 0), true, &err);
-    json_auto_t *first = pass_stage(
-        conn, json_pack("{si si sI ss so si so}", "stage", 1, "ranks", rdzv->local_ranks, "gpus",
-                        (json_int_t)gpus, "place", host_namespace_id(0).text, "addresses",
-                        list_addresses(), "port", port.number, "problem", encode_text(err.text)));
-    AUTO_FREE char *problem = first && chooses ? choose_endpoint(rdzv, first) : NULL;
-    if (first)
-        json_decref(pass_stage(conn, json_pack("{si ss?}", "stage", 2, "problem", problem)));
+    json_auto_t *offer = pass_stage(
+        json_pack("{si si sI so s{ss so si}}", "stage", 1, "ranks", rdzv->local_ranks, "gpus",
+                  (json_int_t)gpus, "problem", encode_text(err.text), "offer", "place",
+                  host_namespace_id(0).text, "addresses", list_addresses(), "port", port.number));
+    AUTO_FREE char *problem = offer && chooses ? choose_endpoint(rdzv, offer) : NULL;
+    if (offer)
+        json_decref(pass_stage(json_pack("{si ss?}", "stage", 2, "problem", problem)));
     port_release(&port);
-    conn_close(conn);
 }

@@ -3,8 +3,8 @@
  *
  * Each piece of news is an object with one of these fields:
  *
- *     say       one of our messages, with its "least" verbosity and its "style"
- *     stage     the node waits in host_node_meet
+ *     say       one of our messages, with its "style"
+ *     stage     the node waits in host_node_meet; it may have a "problem"
  *     view      the record has changed
  *     stall     a report for --notify, as is "restart"
  *     end       the node's result; later messages are only for the host's log */
@@ -12,12 +12,12 @@
 
 #include "launcher/config/config.h"
 
-enum { NEWS_FD = 3, PROCEED_FD = 4 };
+#define AGENT_FD 3 /* news goes out in frames, and the replies to "stage" come in as lines */
 
 /* From HOST_NODE_VARIABLE. The texts are NULL in any other launcher. */
 extern struct host_node {
     const char *id;
-    const char *part_of; /* the id of the whole job */
+    const char *part_of; /* the id of the whole job, or "" under `check` */
     const char *log;     /* the file that has this node's output, or "" */
 } host_node;
 

@@ -5,29 +5,27 @@
 #include "launcher/ranks/plan.h"
 #include "launcher/records/result_file.h"
 
-static struct hosts hosts;
-
 static int supervise(void *junit, struct error *err)
 {
     result_file_begin(junit);
-    AUTO_FREE char *table = hosts_start(&hosts);
-    while (hosts_step(&hosts))
+    AUTO_CAUSE struct cause cause = {0};
+    if (!hosts_start(&cause)) {
+        say_failure("%s", cause.message);
+        return cause.exit_code;
+    }
+    while (hosts_step())
         ;
     if (supervisor_check_stop(err) < 0)
         return -1;
-    if (table) {
-        say_failure("%s", table);
-        return EXIT_SETUP;
-    }
     json_auto_t *results = json_array();
     FOR_EACH (host, hosts) {
         struct label why = make_label("its check has exited with code %d", host->exit_code);
         json_array_append_new(results,
-                              json_pack("{ss so? ss}", "host", host->listed->name, "check",
+                              json_pack("{ss so? ss}", "host", host->name, "check",
                                         json_loads(text_get(&host->printed), 0, NULL), "problem",
                                         host->is_lost ? "the connection was lost" : why.text));
     }
-    return check_report_hosts(hosts.request.config, results, junit, err);
+    return check_report_hosts(request.config, results, junit, err);
 }
 
 int check_on_hosts(const struct config *config, struct error *err)
@@ -42,7 +40,7 @@ int check_on_hosts(const struct config *config, struct error *err)
         !(junit = result_file_check("--junit", config->check.junit, config->env, err)))
         return -1;
     program_find_python_to_check(config, &python, &why_none, err);
-    hosts.request = (struct request){config, "check", .python = python};
+    request = (struct request){config, .python = python};
     return front_run(&(struct supervision){supervise, junit, config->stop_signals,
                                            config->longest_shutdown, config->env, 0});
 }

@@ -4,17 +4,20 @@
  *     supervisor -- ssh helper -- ssh ---- agent -- launcher -- ranks
  *
  * The launchers form a static job among themselves, so they need no connection to this machine once
- * they have started. Until then they wait twice in host_node_meet: when they have their GPUs, and
- * when they have reached node 0. So all mistakes are listed before anything starts. */
+ * they have started. Until then they wait twice in host_node_meet: when they have their GPUs or are
+ * about to queue, and when they have reached node 0. So all mistakes are listed before anything
+ * starts. */
 #pragma once
 
-#include "launcher/hosts/messages.h"
+#include "base/cause.h"
+#include "launcher/hosts/notes.h"
 #include "launcher/hosts/request.h"
 #include "launcher/process/helper.h"
 #include "launcher/process/supervisor.h"
 
 struct host {
-    const struct listed_host *listed;
+    const char *name;
+    int slots;
     enum {
         HOST_WAITING, /* for its turn to connect */
         HOST_CONNECTING,
@@ -26,42 +29,30 @@ struct host {
     struct helper helper;
     int tries;
     double since; /* the start of the last try, or of the silence; by loop_awake */
-    bool is_here;
     bool is_silent;
     bool is_lost; /* the connection has ended, but the launcher may still run */
-    json_t *hello;
-    json_t *stage; /* its latest news of each kind, or NULL */
-    json_t *end;
+    json_t *told; /* the latest value of each field of its hello and its news */
     int exit_code;
     char *problem; /* why it cannot take part */
     struct source sources[2];
-    struct text printed; /* under `check`, its standard output */
+    struct text printed; /* its standard output, under `check` and --dry-run */
 };
 
-/* Its owner sets the first three members. It is never freed, since the supervisor then exits. */
-struct hosts {
-    struct request request;
-    /* For all news but messages and stages. It may be NULL. */
-    void (*on_news)(void *context, struct host *host, json_t *news);
-    void *context;
-
+/* It is never freed, since the supervisor then exits. */
+extern struct hosts {
     struct host *items;
     size_t count;
-    bool has_begun; /* all hosts have passed both stages */
-    bool is_ending;
-    struct stop_requests forwarded;
-    double ping_at;
-    struct host_messages messages;
-};
+    /* Set it once the job has begun. It may be NULL. */
+    void (*on_news)(struct host *host, const json_t *news);
+    struct notes messages;
+} hosts;
 
-/* Returns NULL once the job has begun on all hosts, or a dry run has ended. Otherwise nothing runs
- * any more, and it returns the table of the hosts that cannot take part, which is empty if the
- * launcher was told to stop. */
-char *hosts_start(struct hosts *hosts);
+/* Fill `request` first. Returns true once the job has begun on all hosts, or a dry run has ended.
+ * Otherwise nothing runs any more, and `cause` says why. */
+bool hosts_start(struct cause *cause);
 /* Waits for a moment, and serves the connections. Returns false once all are closed. */
-bool hosts_step(struct hosts *hosts);
+bool hosts_step(void);
 /* The first host that is not lost, or NULL. */
-struct host *hosts_leader(const struct hosts *hosts);
-/* Sends a question of launcher/job/control_server.h, whose answer comes as news. Returns false if
- * the host's launcher does not run. */
-bool host_ask(struct host *host, const char *question);
+struct host *hosts_leader(void);
+/* Sends a question of launcher/job/control_server.h, whose answer comes as news. */
+void host_ask(struct host *host, const char *question);

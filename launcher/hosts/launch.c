@@ -5,84 +5,74 @@
 #include "launcher/job/control_server.h"
 #include "launcher/job/notify.h"
 #include "launcher/job/status.h"
-#include "launcher/process/supervisor.h"
 
 #define SHOW_EVERY 2
 #define SECONDS_TO_ANSWER 10
 
-static struct hosts hosts;
+static struct job *job;
 
-/* The answers to `gpulaunch stacks`. */
-static struct {
-    char **of_host;
-    size_t awaited;
-    double deadline; /* 0 unless they have been asked for */
-} stacks;
-
-static void on_news(void *context, struct host *host, json_t *news)
+static void on_news(struct host *host, const json_t *news)
 {
-    struct job *job = context;
-    if (json_object_get(news, "stacks") || json_object_get(news, "state")) {
-        set_text(&stacks.of_host[host - hosts.items],
-                 text_or(field_text(news, "stacks"), field_text(news, "state")));
-        stacks.awaited -= stacks.awaited > 0;
-    }
-    if (host != hosts_leader(&hosts) || !hosts.has_begun || job->config->dry_run)
+    const json_t *view = json_object_get(news, "view");
+    bool is_queued = job->began < 0 && field_int(view, "state") == JOB_QUEUED;
+    if (host != hosts_leader() && !is_queued)
         return;
-    if (json_object_get(news, "view"))
-        job_status_follow(job, json_object_get(news, "view"));
-    else if (json_object_get(news, "time")) /* the answer to "show" */
+    if (view) {
+        notes_print(&hosts.messages, hosts.count, job->to_shell >= 0); /* before --detach returns */
+        job_status_follow(job, view);
+    } else if (json_object_get(news, "time")) { /* the answer to "show" */
         fields_read(&job->record, answer_fields, news);
-    else if (json_object_get(news, "stall"))
+    } else if (json_object_get(news, "stall")) {
         notify_stall(job, field_text(news, "stall"));
-    else if (json_object_get(news, "restart"))
+    } else if (json_object_get(news, "restart")) {
         notify_restart(job, field_text(news, "restart"));
+    }
 }
 
-static void gather_stacks(struct job *job)
+static void gather_stacks(void)
 {
-    if (!control_wants_stacks(job->control))
-        return;
-    if (stacks.deadline == 0) {
-        stacks.deadline = loop_awake() + SECONDS_TO_ANSWER;
-        stacks.awaited = 0;
+    static double deadline; /* 0 until the hosts have been asked */
+    if (deadline == 0) {
+        deadline = loop_awake() + SECONDS_TO_ANSWER;
         FOR_EACH (host, hosts) {
-            set_text(&stacks.of_host[host - hosts.items], "no answer");
-            stacks.awaited += host_ask(host, "stacks");
+            json_object_del(host->told, "stacks");
+            json_object_del(host->told, "state");
+            host_ask(host, "stacks");
         }
     }
-    if (stacks.awaited && loop_awake() < stacks.deadline)
-        return;
     AUTO_TEXT struct text text = {0};
-    FOR_EACH (host, hosts)
-        text_item(&text, "\n", "on %s:\n%s", host->listed->name,
-                  stacks.of_host[host - hosts.items]);
+    FOR_EACH (host, hosts) {
+        const char *answer =
+            text_or(field_text(host->told, "stacks"), field_text(host->told, "state"));
+        if (!*answer && host->state == HOST_RUNNING && loop_awake() < deadline)
+            return;
+        text_item(&text, "\n", "on %s:\n%s", host->name, text_or(answer, "no answer"));
+    }
     control_answer_stacks(job->control, text.data);
-    stacks.deadline = 0;
+    deadline = 0;
 }
 
 /* All nodes have the same cause, unless one has failed after the job, or has not heard of it. */
-static void take_results(struct job *job)
+static void take_results(struct cause *cause)
 {
-    const struct host *leader = hosts_leader(&hosts);
-    struct cause *cause = &job->cause;
     FOR_EACH (host, hosts) {
-        job_status_take_end(job, host->end, host == leader);
+        const json_t *end = json_object_get(host->told, "end");
+        job_status_take_end(job, end, host == hosts_leader());
         if (!cause->kind)
-            cause_from_json(cause, json_object_get(host->end, "cause"));
+            cause_from_json(cause, json_object_get(end, "cause"));
     }
     FOR_EACH (host, hosts)
         if (!cause->kind && host->exit_code)
             cause_set(cause, CAUSE_NODE, EXIT_SETUP, "the launcher on %s has exited with code %d",
-                      host->listed->name, host->exit_code);
+                      host->name, host->exit_code);
     /* A node may hear of the signal from another node first. */
     struct error stopped;
     if (cause_is_stop(cause) && supervisor_check_stop(&stopped) < 0)
         cause_set(cause, CAUSE_INTERRUPTED, stopped.exit_code, "%s", stopped.text);
-    if (leader)
+    if (hosts_leader())
         return;
-    const char *name = hosts.items->listed->name;
-    const char *id = field_text(hosts.items->hello, "id");
+    const char *name = hosts.items->name;
+    const char *id = field_text(hosts.items->told, "id");
     job->is_out_of_reach = true;
     cause_set(cause, CAUSE_NODE, EXIT_SETUP,
               "all connections were lost; the job goes on in the background while its hosts reach "
@@ -91,30 +81,39 @@ static void take_results(struct job *job)
               name, id, name, id);
 }
 
-static int run(struct job *job, struct error *err)
+static int run(struct job *launched, struct error *err)
 {
-    hosts =
-        (struct hosts){{job->config, job->id.text, .python = job->python}, on_news, .context = job};
-    stacks.of_host = (char **)xcalloc(job->config->hosts.count, sizeof *stacks.of_host);
+    (void)err;
+    job = launched;
+    request = (struct request){job->config, job->id.text, .python = job->python};
     if (!job->config->dry_run)
         job_status_starting(job);
-    AUTO_FREE char *table = hosts_start(&hosts);
-    if (table && !*table)
-        return supervisor_check_stop(err);
-    if (table)
-        cause_set(&job->cause, CAUSE_CHECK, EXIT_SETUP, "%s", table);
-    if (table || job->config->dry_run)
+    if (!hosts_start(&job->cause))
         return 0;
-    for (double show_at = 0; hosts_step(&hosts);) {
-        struct host *leader = hosts_leader(&hosts);
+    json_int_t ranks = 0;
+    AUTO_TEXT struct text plans = {0};
+    FOR_EACH (host, hosts) {
+        ranks += field_int(host->told, "ranks");
+        text_printf(&plans, "# on %s\n%s", host->name, text_get(&host->printed));
+    }
+    if (job->config->dry_run) {
+        output_print(plans.data);
+        return 0;
+    }
+    say("starting %lld rank%s on %zu host%s", ranks, plural((size_t)ranks), hosts.count,
+        plural(hosts.count));
+    hosts.on_news = on_news;
+    for (double show_at = 0; hosts_step();) {
+        struct host *leader = hosts_leader();
         if (leader && !leader->is_silent && loop_awake() >= show_at) {
             host_ask(leader, "show");
             show_at = loop_awake() + SHOW_EVERY;
         }
-        gather_stacks(job);
+        if (control_wants_stacks(job->control))
+            gather_stacks();
         notify_step(job);
     }
-    take_results(job);
+    take_results(&job->cause);
     return 0;
 }
 

@@ -4,17 +4,15 @@
 
 #include "launcher/config/config.h"
 
-struct request {
+extern struct request {
     const struct config *config;
-    const char *job_id;
+    const char *job_id; /* NULL under `check` */
     const char *python; /* NULL if each host finds its own */
-    struct label secret;
-};
+    json_t *of_a_login; /* the "variables" in the hello of another machine, or NULL */
+    bool is_node;       /* this machine is among the hosts */
+} request;
 
-/* Adds the frames that start this node. `other_variables` is NULL for another machine. For this
- * machine it is the "variables" of another host's hello, or an empty object if there is none. */
-void request_write(struct text *out, const struct request *request, size_t node,
-                   const json_t *other_variables);
+/* The frames that start this node, which may be this machine. */
+struct text request_write(size_t node, bool is_here);
 /* Says which of this shell's variables the other hosts do not get. */
-void request_say_kept_back(const struct config *config, bool is_node,
-                           const json_t *other_variables);
+void request_say_kept_back(void);

@@ -5,14 +5,15 @@
 #include "base/host.h"
 #include "base/spawn.h"
 #include "launcher/cluster/frame.h"
+#include "launcher/config/config.h"
 #include "rendezvous/net.h"
 
 #include <sys/prctl.h>
 
 #define SECONDS_FOR_A_NAME 3
-#define SECONDS_TO_SEND_THE_KILL 10
 #define SSH_FAILED 255
 #define AGENT "--gpulaunch-helper=agent"
+#define NO_PROGRAM "there is no program"
 
 /* Every login shell, csh and fish too, passes this to sh as it is. */
 #define REMOTE_COMMAND                                                                             \
@@ -26,20 +27,18 @@ static char *read_settings(const char *program, const struct strv *command, cons
     strv_add(&argv, "-G");
     strv_add(&argv, host);
     int ends[2];
-    if (pipe2(ends, O_CLOEXEC) < 0)
-        return NULL;
     struct child child;
-    int started = spawn_child(
-        &(struct spawn){program, argv.items, environ, .fds = {SPAWN_NULL, ends[1], SPAWN_NULL}},
-        &child, &(struct error){0});
+    if (pipe2(ends, O_CLOEXEC) < 0 ||
+        spawn_child(
+            &(struct spawn){program, argv.items, environ, .fds = {SPAWN_NULL, ends[1], SPAWN_NULL}},
+            &child, &(struct error){0}) < 0)
+        return xstrdup("");
     close(ends[1]);
     struct channel printed = {.fd = ends[0]};
     text_printf(&printed.unread, "\n");
     while (channel_fill(&printed))
         ;
-    close(ends[0]);
-    if (started == 0)
-        waitpid(child.pid, NULL, 0);
+    waitpid(child.pid, NULL, 0);
     child_release(&child);
     return printed.unread.data;
 }
@@ -72,75 +71,58 @@ static bool is_this_machine(const char *settings, const char *host)
     return is_local;
 }
 
-/* `words` has the command and then the host. Returns the descriptor for the agent's input, or -1.
- */
-static int start(struct child *child, const struct strv *words, const char *shell_input)
+/* This ssh uses a connection master, but never becomes one: the user's other sessions would end
+ * with it. Settings for a login are turned off, as scp does, unless a job may need the tunnel. */
+static void add_options(struct strv *argv, const char *settings)
 {
-    const char *host = words->items[words->count - 1];
-    AUTO_STRV struct strv argv = {0};
-    FOR_ARRAY (word, words->items, words->count - 1)
-        strv_add(&argv, *word);
-    AUTO_FREE char *program = path_find_program(*words->items, getenv("PATH"));
+    strv_add(argv, "-Tx");
+    strv_add(argv, "-oBatchMode=yes");
+    strv_add(argv, "-oControlMaster=no");
+    if (number_after(settings, "\nconnecttimeout ") <= 0)
+        strv_add(argv, "-oConnectTimeout=10");
+    if (strstr(settings, "\nremotecommand ")) /* an older ssh refuses this option */
+        strv_add(argv, "-oRemoteCommand=none");
+    if (!strstr(settings, "\nremoteforward "))
+        strv_add(argv, "-oClearAllForwardings=yes");
+}
+
+/* Returns the descriptor for the agent's input, or -1. */
+static int start(struct child *child, const json_t *order, struct error *err)
+{
+    const char *host = field_text(order, "host");
+    AUTO_STRV struct strv argv = decode_texts(json_object_get(order, "command"));
+    AUTO_STRV struct strv env = strv_copy(environ);
+    AUTO_FREE char *program = path_find_program(*argv.items, getenv("PATH"));
     bool is_ssh = program && same_text(path_name(program), "ssh");
     AUTO_FREE char *settings = is_ssh ? read_settings(program, &argv, host) : NULL;
-    bool is_here = is_this_machine(or_empty(settings), host);
-    if (is_here) {
-        AUTO_TEXT struct text frame = {0};
-        frame_add(&frame, FRAME_HERE, NULL, 0);
-        file_write_all(CHANNEL_FD, frame.data, frame.length);
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) < 0)
+        return FAIL(err, EXIT_SETUP, "cannot start; " SEE_LIMITS);
+    AUTO_CLOSE int input = ends[0];
+    if (is_this_machine(or_empty(settings), host)) {
+        env_set(&env, HOST_NODE_VARIABLE, "here");
         free_at(&program);
         strv_free(&argv);
         argv = strv_split("gpulaunch " AGENT, " ");
     } else if (!program) {
-        fprintf(stderr, "there is no program '%s' on this machine\n", *words->items);
-        return -1;
+        return FAIL(err, EXIT_SETUP,
+                    NO_PROGRAM " '%s' on this machine\ninstall ssh, or correct --ssh", *argv.items);
     } else {
-        AUTO_STRV struct strv options = strv_split("-T -oBatchMode=yes", " ");
-        if (number_after(settings, "\nconnecttimeout ") <= 0)
-            strv_add(&options, "-oConnectTimeout=10");
-        strv_add_all(&argv, is_ssh ? options.items : NULL);
+        if (is_ssh)
+            add_options(&argv, settings);
         strv_add(&argv, host);
         strv_add(&argv, REMOTE_COMMAND);
-    }
-    /* BatchMode does not reach a jump host's ssh, which could open a window for a password. */
-    AUTO_STRV struct strv env = strv_copy(environ);
-    if (!is_here)
+        /* BatchMode does not reach a jump host's ssh, which could open a window for a password. */
         env_set(&env, "SSH_ASKPASS_REQUIRE", "never");
-    int ends[2];
-    struct error err;
-    if (pipe2(ends, O_CLOEXEC) < 0)
-        return -1;
-    AUTO_CLOSE int input = ends[0];
-    if (spawn_child(&(struct spawn){program, argv.items, env.items, .fds = {input, CHANNEL_FD}},
-                    child, &err) < 0) {
-        fprintf(stderr, "%s\n", err.text);
-        return -1;
     }
-    if (!is_here)
-        file_write_all(ends[1], shell_input, strlen(shell_input));
+    struct spawn spawn = {program, argv.items, env.items, .fds = {input, CHANNEL_FD}};
+    if (spawn_child(&spawn, child, err) < 0)
+        return -1;
+    AUTO_FREE char *own_path = file_link("/proc/self/exe");
+    AUTO_FREE char *path = copy_until(field_text(order, "path"), "\n");
+    if (program)
+        dprintf(ends[1], "%s\n%s\n", or_empty(own_path), path);
     return ends[1];
-}
-
-static int relay(struct channel *channel, const struct child *child, int to_agent)
-{
-    sigset_t ended;
-    sigemptyset(&ended);
-    sigaddset(&ended, SIGCHLD);
-    struct pollfd sources[] = {{channel->fd, POLLIN, 0}, {signals_open(&ended), POLLIN, 0}};
-    int status;
-    for (int patience = -1; waitpid(child->pid, &status, WNOHANG) == 0;) {
-        if (poll(sources, COUNT_OF(sources), patience) == 0)
-            return SSH_FAILED;
-        signals_read(sources[1].fd, NULL);
-        if (sources[0].revents && channel_fill(channel) == 0) {
-            frame_add(&channel->unread, FRAME_SIGNAL, (char[]){SIGKILL}, 1);
-            sources[0].fd = -1;
-            patience = SECONDS_TO_SEND_THE_KILL * 1000;
-        }
-        file_write_all(to_agent, channel->unread.data, channel->unread.length);
-        text_free(&channel->unread);
-    }
-    return status_exit_code(status);
 }
 
 int ssh_helper_main(void)
@@ -149,62 +131,72 @@ int ssh_helper_main(void)
     prctl(PR_SET_PDEATHSIG, 0);
     signals_take_over();
     fcntl(CHANNEL_FD, F_SETFD, FD_CLOEXEC);
-    static struct channel channel = {.fd = CHANNEL_FD};
-    static struct frame frame;
-    static struct strv words;
-    while (frame.kind != FRAME_START) {
-        if (!frame_take(&channel.unread, &frame) && channel_fill(&channel) == 0)
-            return SSH_FAILED;
-        if (frame.kind == FRAME_WORD && frame.body.data)
-            strv_add(&words, frame.body.data);
-    }
+    json_auto_t *order = channel_request();
     struct child child;
-    AUTO_CLOSE int to_agent = start(&child, &words, frame.body.data);
-    if (to_agent < 0)
+    struct error err = {0};
+    int to_agent = order ? start(&child, order, &err) : -1;
+    if (to_agent < 0) {
+        fputs(err.text, stderr);
         return SSH_FAILED;
-    int exit_code = relay(&channel, &child, to_agent);
+    }
+    sigset_t ended;
+    sigemptyset(&ended);
+    sigaddset(&ended, SIGCHLD);
+    struct pollfd sources[] = {{CHANNEL_FD, POLLIN, 0}, {signals_open(&ended), POLLIN, 0}};
+    int status;
+    while (waitpid(child.pid, &status, WNOHANG) == 0) {
+        poll(sources, COUNT_OF(sources), -1);
+        signals_read(sources[1].fd, NULL);
+        struct channel channel = {.fd = CHANNEL_FD};
+        if (sources[0].revents && channel_fill(&channel) == 0) {
+            frame_add(&channel.unread, FRAME_SIGNAL, (char[]){SIGKILL}, 1);
+            sources[0].fd = -1;
+        }
+        file_write_all(to_agent, channel.unread.data, channel.unread.length);
+        text_free(&channel.unread);
+        if (sources[0].fd < 0) /* the agent may still wait for the rest of a frame */
+            close_at(&to_agent);
+    }
     child_release(&child); /* the proxy of a connection master stays in ssh's process group */
-    return exit_code;
+    return status_exit_code(status);
 }
 
-/* Parts of ssh's errors, the cause and the fix. The first row that matches wins. */
-#define CHECK_THE_HOST "check that the host is up, and its HostName and Port in ~/.ssh/config"
-static const char *const known_failures[][3] = {
-    {"IDENTIFICATION HAS CHANGED", "its host key has changed",
-     "if that is expected, run ssh-keygen -R HOST, and then ssh HOST"},
-    {"Host key verification failed", "its host key is unknown",
-     "run ssh HOST once, and confirm the key"},
-    {"Permission denied (|Too many authentication failures", "it accepts none of your keys",
-     "run ssh-copy-id HOST, or ssh-add for a key with a passphrase; check the user's name too"},
+/* Parts of ssh's errors; and the cause and the fix. The first row that matches wins. */
+#define CHECK_THE_HOST "\ncheck that the host is up, and its HostName and Port in ~/.ssh/config"
+static const char *const known_failures[][2] = {
+    {"IDENTIFICATION HAS CHANGED",
+     "its host key has changed\nif that is expected, run ssh-keygen -R HOST, and then ssh HOST"},
+    {"Host key verification failed",
+     "its host key is unknown\nrun ssh HOST once, and confirm the key"},
+    {"Permission denied (|Too many authentication failures",
+     "it accepts none of your keys\nrun ssh-copy-id HOST, or ssh-add for a key with a passphrase; "
+     "check the user's name too"},
     {"Could not resolve hostname|Name or service not known|failure in name resolution",
-     "it is unreachable: the name does not resolve",
-     "check the spelling, or give it a HostName in ~/.ssh/config"},
-    {"Connection refused", "it is unreachable: the connection was refused", CHECK_THE_HOST},
+     "it is unreachable: the name does not resolve\ncheck the spelling, or give it a HostName in "
+     "~/.ssh/config"},
+    {"Connection refused", "it is unreachable: the connection was refused" CHECK_THE_HOST},
     {"timed out|No route to host|Network is unreachable|open failed",
-     "it is unreachable: there is no answer", CHECK_THE_HOST},
-    {"there is no program", "it cannot be reached without the program of --ssh",
-     "install ssh on this machine, or correct --ssh"},
-    {AGENT, "it has an older release of gpulaunch",
-     "install gpulaunch " GPULAUNCH_VERSION " there"},
+     "it is unreachable: there is no answer" CHECK_THE_HOST},
+    {AGENT, "it has an older release of gpulaunch\ninstall gpulaunch " GPULAUNCH_VERSION " there"},
 };
 
-static const char *const *find_failure(const char *output)
+static const char *find_failure(const char *output)
 {
     FOR_ARRAY (row, known_failures, COUNT_OF(known_failures))
-        if (contains_any(output, **row))
-            return *row;
-    return NULL;
+        if (contains_any(output, (*row)[0]))
+            return (*row)[1];
+    return starts_with(output, NO_PROGRAM) ? output : NULL;
 }
 
 char *ssh_explain(const char *output, int exit_code)
 {
-    if (exit_code == EXIT_NOT_FOUND && strstr(last_lines(output, 1), "not found"))
-        return xstrdup("it has no gpulaunch\ninstall it there, at the same path as here or in a "
-                       "folder of this PATH");
-    const char *const *row = find_failure(exit_code == SSH_FAILED ? output : last_lines(output, 1));
-    if (row)
-        return xformat("%s\n%s", row[1], row[2]);
     AUTO_FREE char *last = copy_until(last_lines(output, 1), "\r\n");
+    const char *known = find_failure(exit_code == SSH_FAILED ? output : last);
+    if (exit_code == EXIT_NOT_FOUND && strstr(last, "not found"))
+        known = "it has no gpulaunch\ninstall it there, at the same path as here or in a folder of "
+                "this PATH";
+    if (known)
+        return xstrdup(known);
     return xformat("the connection ended with exit code %d%s%.300s\nmake ssh HOST gpulaunch "
                    "--version work without a question",
                    exit_code, *last ? ": " : "", last);

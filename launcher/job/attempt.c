@@ -137,7 +137,8 @@ int attempt_start(struct attempt *attempt, struct job *job, struct error *err)
                     own->nodes);
     text_printf(&start, " at %s:%d", own->master_addr, own->master_port);
     const char *cut = strlen(command) > 300 ? "..." : "";
-    say("%s: %.300s%s", job->config->exec ? "running" : start.data, command, cut);
+    (job->config->is_host_node ? say_verbose : say)(
+        "%s: %.300s%s", job->config->exec ? "running" : start.data, command, cut);
     writer_flush(0.02); /* so that our lines come before the ranks' */
 
     struct rank_watch *watch = &attempt->watch;

@@ -132,6 +132,8 @@ void notify_end(struct job *job)
             make_label("succeeded after %s", show_duration(record->ended - record->started).text);
     if (record->state == JOB_STOPPED)
         what = make_label("has ended");
+    if (record->state == JOB_UNKNOWN)
+        what = make_label("is out of reach");
     bool was_refused = !job->status.writer && cause->exit_code == EXIT_USAGE;
     if (job->notifier.sends_end && !was_refused)
         send_event(job, "end", what.text, or_empty(cause->message));

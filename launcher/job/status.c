@@ -125,7 +125,8 @@ static void update_view(struct job *job, enum job_state state, const char *waits
 static json_t *view_for_hosts(const struct record *record)
 {
     json_t *view = fields_write(record, followed_fields);
-    fields_add(view, json_pack("{si sO}", "state", record->state, "bad_nodes", record->bad_nodes));
+    fields_add(view, json_pack("{si sO so}", "state", record->state, "bad_nodes", record->bad_nodes,
+                               "log_folder", encode_text(record->log_folder)));
     return view;
 }
 
@@ -185,10 +186,11 @@ void job_status_starting(struct job *job)
     }
     record->local_ranks = job->config->hosts.count ? -1 : job->allocation.ranks;
     set_text(&record->log_folder, job->run_folder);
-    bool console_is_kept = writer_is_file(STDOUT_FILENO) && writer_is_file(STDERR_FILENO);
-    record->redirected =
-        job->run_folder &&
-        (!console_is_kept || logs_have_only_copy(&job->config->output, job->allocation.ranks));
+    bool console_is_kept =
+        has_text(host_node.log) || (writer_is_file(STDOUT_FILENO) && writer_is_file(STDERR_FILENO));
+    int ranks = record->local_ranks < 0 ? MAX_LOCAL_RANKS : record->local_ranks;
+    record->redirected = (job->run_folder || job->config->hosts.count) &&
+                         (!console_is_kept || logs_have_only_copy(&job->config->output, ranks));
     enter(job, JOB_STARTING, NULL);
 }
 
