@@ -63,9 +63,9 @@ static bool read_old_launchers_rank(struct process *process, char *const *env)
     return true;
 }
 
-static bool mentions(const struct text *content, const char *part)
+static bool mentions(struct text content, const char *part)
 {
-    return memmem(content->data, content->length, part, strlen(part));
+    return memmem(content.data, content.length, part, strlen(part));
 }
 
 static void read_origin(struct process *process)
@@ -77,9 +77,9 @@ static void read_origin(struct process *process)
         return;
     const char *end = content.data + content.length;
     bool is_padded = content.length > 2 && !end[-1] && !end[-2];
-    process->wiped = is_padded || !mentions(&content, "=");
+    process->wiped = is_padded || !mentions(content, "=");
     /* Most processes have neither, and splitting their variables would take most of the time. */
-    if (!mentions(&content, "RANK=") && !mentions(&content, "GPULAUNCH_JOB_ID="))
+    if (!mentions(content, "RANK=") && !mentions(content, "GPULAUNCH_JOB_ID="))
         return;
     AUTO_STRV struct strv variables = proc_split(&content);
     char *const *env = variables.items;
@@ -171,6 +171,7 @@ struct process_table process_table_read(const struct inventory *inventory, enum 
             if (!proc_read(*pid, &process->proc))
                 process->proc.state = 'Z';
         }
+        process->user = (uid_t)-1;
         if (process->proc.state != 'Z')
             read_origin(process);
         table.count++;
@@ -243,10 +244,13 @@ uint64_t process_gpus(const struct process *process)
     return used || !process->holds ? used : process->opened;
 }
 
-bool process_may_be_killed(const struct process *process)
-{
-    return process->kind == PROCESS_ORPHAN || process->kind == PROCESS_LEFTOVER;
-}
+/* What leftovers_classify is working on. */
+static struct scan {
+    const struct process_table *table, *before;
+    const struct inventory *inventory;
+    double seconds;
+    bool wants_second_look;
+} scan;
 
 static enum answer as_answer(bool is_so)
 {
@@ -255,9 +259,8 @@ static enum answer as_answer(bool is_so)
 
 static uid_t user_of(struct process *process)
 {
-    if (!process->has_user)
+    if (process->user == (uid_t)-1)
         process->user = process_user(process);
-    process->has_user = true;
     return process->user;
 }
 
@@ -305,10 +308,9 @@ static const char *may_have_other_launcher(struct process *top)
     struct process *above = top->parent;
     if (!above) {
         /* With hidepid, another user's process is not listed. A launcher has its ranks' user. */
-        bool is_other_users =
-            top->proc.parent > 0 && kill(top->proc.parent, 0) < 0 && errno == EPERM;
-        return is_other_users ? NULL
-                              : "its parent cannot be seen from here, and may be its launcher";
+        if (top->proc.parent > 0 && kill(top->proc.parent, 0) < 0 && errno == EPERM)
+            return NULL;
+        return "its parent cannot be seen from here, and may be its launcher";
     }
     if (user_of(above) != user_of(top))
         return NULL;
@@ -335,11 +337,10 @@ static bool has_passed_mark_on(const struct process *server, const struct proces
 
 /* The tmux, screen or ssh master that a job started, and from which this process may merely have
  * inherited the job's mark; or NULL. */
-static const struct process *find_server(const struct process_table *table,
-                                         const struct process *process)
+static const struct process *find_server(const struct process *process)
 {
     /* It may have outlived its window. */
-    const struct process *named = process_table_find(table, process->server);
+    const struct process *named = process_table_find(scan.table, process->server);
     if (named && has_passed_mark_on(named, process))
         return named;
     const struct process *above = process;
@@ -373,10 +374,10 @@ static enum answer read_lock(const struct process *process)
     return as_answer(held.count);
 }
 
-static void check_ours(const struct process_table *table, struct process *process)
+static void check_ours(struct process *process)
 {
     const struct process *launcher = process_launcher(process);
-    const struct process *server = find_server(table, process);
+    const struct process *server = find_server(process);
     process->has_lock = read_lock(process);
     if (process->has_lock == ANSWER_YES)
         set_kind(process, PROCESS_NORMAL, "its gpulaunch job %.16s is alive", process->job);
@@ -400,10 +401,10 @@ static void check_ours(const struct process_table *table, struct process *proces
 
 /* A dead rank's data loaders still carry its variables. Newer torchruns make each rank lead a
  * session, so there we recognize the loaders: their session has only one rank, and no leader. */
-static bool outlived_its_rank(const struct process_table *table, const struct process *process)
+static bool outlived_its_rank(const struct process *process)
 {
     pid_t session = process->proc.session;
-    const struct process *leader = process_table_find(table, session);
+    const struct process *leader = process_table_find(scan.table, session);
     bool has_leader = leader && (leader->proc.state != 'Z' || leader->proc.threads > 1);
     if (process->origin != ORIGIN_TORCHRUN || session <= 0 || has_leader)
         return false;
@@ -421,19 +422,18 @@ static bool outlived_its_rank(const struct process_table *table, const struct pr
 /* It has overwritten its variables, so it could belong to any job of its user. */
 static bool is_nameless(const struct process *process)
 {
-    bool has_no_mark = process->wiped && !process->origin;
-    return has_no_mark && process->holds && !process_launcher(process);
+    return process->wiped && !process->origin && process->holds && !process_launcher(process);
 }
 
 /* The first local rank of its job that no process has, or -1. */
-static int missing_rank(const struct process_table *table, const struct process *first)
+static int missing_rank(const struct process *first)
 {
     AUTO_NUMBERS struct numbers present = {0};
     for (const struct process *peer = first; peer; peer = peer->next_peer) {
         /* Ranks that disagree on their number were started by hand. */
         if (peer->local_size != first->local_size)
             return -1;
-        if (!numbers_has(&present, peer->local_rank) && !outlived_its_rank(table, peer))
+        if (!numbers_has(&present, peer->local_rank) && !outlived_its_rank(peer))
             numbers_add(&present, peer->local_rank);
     }
     for (int rank = 0; rank < first->local_size; rank++)
@@ -442,23 +442,15 @@ static int missing_rank(const struct process_table *table, const struct process 
     return -1;
 }
 
-struct scan {
-    struct process_table *table;
-    const struct inventory *inventory;
-    const struct process_table *before;
-    double seconds;
-    bool wants_second_look;
-};
-
 /* A rank may sleep while its kernels run. Load counts as the job's unless NVML lists only
  * processes that we know to be others. */
-static bool may_be_loading(const struct scan *scan, const struct process *member)
+static bool may_be_loading(const struct process *member)
 {
-    FOR_EACH (gpu, *scan->inventory) {
+    FOR_EACH (gpu, *scan.inventory) {
         if (!(process_gpus(member) & gpu_bit(gpu)) || gpu->load <= 0)
             continue;
         FOR_EACH (process, gpu->processes) {
-            const struct process *listed = process_find_listed(scan->table, process->pid);
+            const struct process *listed = process_find_listed(scan.table, process->pid);
             if (!listed || same_job(listed, member))
                 return true;
         }
@@ -469,42 +461,42 @@ static bool may_be_loading(const struct scan *scan, const struct process *member
 }
 
 /* The CPU time that it has used between the two tables; infinite if it may be working otherwise. */
-static double work_of(const struct scan *scan, const struct process *process)
+static double work_of(const struct process *process)
 {
-    const struct process *then = process_table_find(scan->before, process->proc.pid);
+    const struct process *then = process_table_find(scan.before, process->proc.pid);
     bool is_new = !then || !proc_is_same(&then->proc, &process->proc);
     bool sleeps = process->proc.state == 'S' && !process->stuck;
-    if (is_new || !sleeps || may_be_loading(scan, process))
+    if (is_new || !sleeps || may_be_loading(process))
         return INFINITY;
     return process->proc.cpu - then->proc.cpu;
 }
 
-static struct job_facts read_facts(const struct scan *scan, const struct process *first)
+static struct job_facts read_facts(const struct process *first)
 {
-    struct job_facts facts = {.are_known = true, .missing_rank = missing_rank(scan->table, first)};
+    struct job_facts facts = {.are_known = true, .missing_rank = missing_rank(first)};
     /* A rank's background child is adopted by others, and is still its job's. */
     for (const struct process *peer = first; peer && !facts.launcher; peer = peer->next_peer) {
         facts.launcher = process_launcher(peer);
-        facts.work += work_of(scan, peer);
+        facts.work += work_of(peer);
     }
     /* A process that is in the kernel hides its variables, so those that it had before count. */
-    const struct process *then = process_table_find(scan->before, first->proc.pid);
+    const struct process *then = process_table_find(scan.before, first->proc.pid);
     if (!then || !then->origin) {
         facts.work = INFINITY;
         return facts;
     }
     for (then = then->first_peer; then; then = then->next_peer) {
-        const struct process *now = process_table_find(scan->table, then->proc.pid);
+        const struct process *now = process_table_find(scan.table, then->proc.pid);
         if (now && !same_job(now, first))
-            facts.work += work_of(scan, now);
+            facts.work += work_of(now);
     }
     return facts;
 }
 
 /* Allows for the processes without variables, each of which might belong to this one's job. */
-static void add_doubts(const struct scan *scan, struct process *process, struct job_facts *facts)
+static void add_doubts(struct process *process, struct job_facts *facts)
 {
-    FOR_EACH (other, *scan->table) {
+    FOR_EACH (other, *scan.table) {
         if (!other->opaque && !other->wiped)
             continue;
         bool is_hidden_twin = other->opaque && same_text(other->proc.name, process->proc.name);
@@ -514,22 +506,22 @@ static void add_doubts(const struct scan *scan, struct process *process, struct 
             continue;
         facts->missing_rank = -1;
         if (!is_hidden_twin)
-            facts->work += work_of(scan, other);
+            facts->work += work_of(other);
     }
 }
 
-static void check_rank(struct scan *scan, struct process *process)
+static void check_rank(struct process *process)
 {
     struct process *first = process->first_peer;
     if (!first->facts.are_known)
-        first->facts = read_facts(scan, first);
+        first->facts = read_facts(first);
     struct job_facts facts = first->facts;
     if (facts.launcher) {
         set_kind(process, PROCESS_NORMAL, "its launcher, pid %d, is alive",
                  facts.launcher->proc.pid);
         return;
     }
-    add_doubts(scan, process, &facts);
+    add_doubts(process, &facts);
     const char *doubt = may_have_other_launcher(process);
     bool certain = process->origin == ORIGIN_TORCHRUN;
     const char *name = certain ? "torchrun" : "torch.distributed.launch";
@@ -543,39 +535,39 @@ static void check_rank(struct scan *scan, struct process *process)
                  "no %s is above it, but no rank is known to be missing, and it may have been "
                  "started by hand",
                  name);
-    } else if (facts.work <= scan->seconds * IDLE_CPU_SHARE) {
+    } else if (facts.work <= scan.seconds * IDLE_CPU_SHARE) {
         set_kind(process, PROCESS_LEFTOVER,
                  "its %s is gone, and its whole job has been idle for %s", name,
-                 show_duration(scan->seconds).text);
+                 show_duration(scan.seconds).text);
     } else {
         set_kind(process, PROCESS_ORPHAN,
                  "its %s is gone, but no rank is known to be missing, and the job is not idle",
                  name);
-        scan->wants_second_look = true;
+        scan.wants_second_look = true;
     }
 }
 
-static void classify(struct scan *scan, struct process *process)
+static void classify(struct process *process)
 {
     bool is_hidden_in_kernel = process->stuck && process->opaque && !process->unreadable;
     if (process->origin == ORIGIN_GPULAUNCH)
-        check_ours(scan->table, process);
+        check_ours(process);
     else if (process->origin)
-        check_rank(scan, process);
+        check_rank(process);
     else if (is_hidden_in_kernel && !process_launcher(process))
         set_kind(process, PROCESS_UNSURE,
                  "it is waiting in the kernel, so its variables were not read");
-    if (process_may_be_killed(process) && !process->holds)
+    if (process->kind >= PROCESS_ORPHAN && !process->holds)
         set_kind(process, PROCESS_UNSURE,
                  "%s; but it has no GPU's device file, so the pid that NVML lists may be another "
                  "process's, outside this container",
                  process->why);
 }
 
-static void check_nameless(const struct process_table *table, struct process *process)
+static void check_nameless(struct process *process)
 {
-    FOR_EACH (peer, *table)
-        if (!process->kind && process_may_be_killed(peer) && user_of(peer) == user_of(process))
+    FOR_EACH (peer, *scan.table)
+        if (!process->kind && peer->kind >= PROCESS_ORPHAN && user_of(peer) == user_of(process))
             set_kind(process, PROCESS_UNSURE,
                      "it has overwritten its variables, and may belong to the same job as pid %d",
                      peer->proc.pid);
@@ -584,12 +576,12 @@ static void check_nameless(const struct process_table *table, struct process *pr
 bool leftovers_classify(struct process_table *table, const struct inventory *inventory,
                         const struct process_table *before, double seconds)
 {
-    struct scan scan = {table, inventory, before, seconds, false};
+    scan = (struct scan){table, before, inventory, seconds, false};
     FOR_EACH (process, *table)
         if (process->holds || process->listed)
-            classify(&scan, process);
+            classify(process);
     FOR_EACH (process, *table)
         if (is_nameless(process))
-            check_nameless(table, process);
+            check_nameless(process);
     return scan.wants_second_look;
 }

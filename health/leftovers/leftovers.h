@@ -21,6 +21,7 @@ enum origin {
     ORIGIN_OLD_LAUNCHER, /* known only by a command line, which a person could also have typed */
 };
 
+/* In the order of what may be done to it. */
 enum process_kind {
     PROCESS_NORMAL = 0,
     PROCESS_UNSURE,   /* listed, and never killed */
@@ -53,8 +54,7 @@ struct process {
 
     /* Each of these is read from /proc only if a rule asks, and only once. */
     enum answer is_launcher, may_have_torch, has_lock;
-    bool has_user;
-    uid_t user;
+    uid_t user; /* -1 until then */
 
     /* In a first peer: what holds for the whole job, since its processes may be thousands. */
     struct job_facts {
@@ -96,8 +96,6 @@ const struct process *process_find_listed(const struct process_table *table, pid
  * process that shows nothing better. */
 uint64_t process_gpus(const struct process *process);
 
-/* Whether it may be killed after the user confirms, or gives its pid. */
-bool process_may_be_killed(const struct process *process);
 /* The nearest ancestor that is a launcher, srun or mpirun by its name, and that does not itself
  * belong to the process's job; or NULL. */
 const struct process *process_launcher(const struct process *process);

@@ -131,11 +131,9 @@ int command_stacks(const struct config *config, struct error *err)
     AUTO_RECORDS struct records records = {config->env, .typed = config->command};
     struct record *job =
         find_job(&records, "stacks", config->command.items[0], CHOOSE_RUNNING, err);
-    if (!job)
+    if (!job || check_reach(job, err) < 0)
         return -1;
     AUTO_FREE char *name = record_describe(job);
-    if (check_reach(job, err) < 0)
-        return -1;
     if (!record_is_live(job))
         return FAIL(err, 1, "%s is not running (%s); see gpulaunch logs %s", name,
                     job_state_names[job->state], job->id);

@@ -19,12 +19,13 @@ static void print_option(const struct option_spec *spec, const char *help)
     text_printf(&name, "--%s", spec->name);
     if (spec->value)
         text_printf(&name, spec->flags & OPTIONAL_VALUE ? "[=%s]" : " %s", spec->value);
-    bool is_long = name.length >= HELP_COLUMN - 1;
-    if (is_long)
+    if (name.length >= HELP_COLUMN - 1) {
         puts(name.data);
+        text_free(&name);
+    }
     AUTO_TEXT struct text lines = {0};
-    lines_add(&lines, make_label("%-*s", HELP_COLUMN, is_long ? "" : name.data).text, WIDTH,
-              SIZE_MAX, "%s", help);
+    lines_add(&lines, make_label("%-*s", HELP_COLUMN, text_get(&name)).text, WIDTH, SIZE_MAX, "%s",
+              help);
     fputs(lines.data, stdout);
 }
 
@@ -48,7 +49,7 @@ static char *help_for(const char *help, enum command command)
 static void print_commands(void)
 {
     puts("\nCommands:");
-    for (const struct command_spec *spec = command_specs; spec->name; spec++)
+    FOR_ARRAY (spec, command_specs, COMMAND_COUNT)
         if (spec->summary)
             printf("  %-8s%s\n", spec->name, spec->summary);
 }
@@ -57,16 +58,16 @@ static void print_options(enum command command)
 {
     bool long_list = command == ANY_COMMAND || command_specs[command].uses_gpus;
     const char *section = NULL;
-    for (int id = 0; id < OPTION_COUNT; id++) {
-        section = text_or(option_sections[id], section);
-        bool is_of_run = command == COMMAND_RERUN && !(option_specs[id].flags & RERUN_TOO);
-        if (is_of_run || !option_applies(&option_specs[id], command))
+    FOR_ARRAY (spec, option_specs, OPTION_COUNT) {
+        section = text_or(option_sections[spec - option_specs], section);
+        bool is_of_run = command == COMMAND_RERUN && !(spec->flags & RERUN_TOO);
+        if (is_of_run || !option_applies(spec, command))
             continue;
         if (section && long_list)
             printf("\n%s:\n", section);
         section = NULL;
-        AUTO_FREE char *help = help_for(option_specs[id].help, command);
-        print_option(&option_specs[id], text_or(help, option_specs[id].help));
+        AUTO_FREE char *help = help_for(spec->help, command);
+        print_option(spec, text_or(help, spec->help));
     }
     if (long_list)
         puts("\nA DURATION is 90, 0.5, 90s, 10m, 2h, 1h30m, 2d or HH:MM:SS. Most options can\n"
@@ -78,7 +79,7 @@ static void print_short_help(void)
 {
     printf("%s\nOptions go before the script. Those of torchrun work too.\n",
            command_specs[COMMAND_RUN].usage);
-    for (const struct option_spec *spec = option_specs; spec->name; spec++) {
+    FOR_ARRAY (spec, option_specs, OPTION_COUNT) {
         AUTO_FREE char *sentence = first_sentence(spec->help);
         if (spec->flags & COMMON)
             print_option(spec, sentence);
@@ -89,7 +90,9 @@ static void print_short_help(void)
 
 static void print_command_help(enum command command)
 {
-    printf("%s%s", command_specs[command].usage, command_specs[command].uses_gpus ? "" : "\n");
+    fputs(command_specs[command].usage, stdout);
+    if (!command_specs[command].uses_gpus)
+        puts("");
     print_options(command);
     if (command == COMMAND_RERUN)
         puts("gpulaunch help run lists the other options.");
@@ -98,7 +101,7 @@ static void print_command_help(enum command command)
 static void print_zsh(const char *commands)
 {
     puts("#compdef gpulaunch\n_arguments -S \\");
-    for (const struct option_spec *spec = option_specs; spec->name; spec++) {
+    FOR_ARRAY (spec, option_specs, OPTION_COUNT) {
         AUTO_FREE char *sentence = first_sentence(spec->help);
         AUTO_FREE char *entry = xformat(
             option_needs_value(spec) ? "--%s=[%s]:value:_files" : "--%s[%s]", spec->name, sentence);
@@ -114,7 +117,7 @@ static void print_zsh(const char *commands)
 static char *option_names(enum command command, const char *dashes)
 {
     struct text names = {0};
-    for (const struct option_spec *spec = option_specs; spec->name; spec++)
+    FOR_ARRAY (spec, option_specs, OPTION_COUNT)
         if (option_applies(spec, command))
             text_item(&names, " ", "%s%s", dashes, spec->name);
     return text_take(&names);

@@ -53,6 +53,8 @@ static json_t *list_processes(const struct gpu_usage *usage, const struct gpu *g
  * since a launch waits for that. */
 static char *find_fault(const struct inventory *inventory, const struct gpu *gpu)
 {
+    if (*gpu->fault)
+        return xstrdup(gpu->fault);
     struct findings findings = {0};
     struct gpu_set alone = {&gpu, 1};
     check_gpus(&findings, &(struct facts){.inventory = inventory, .gpus = &alone});
@@ -74,7 +76,7 @@ static json_t *gpu_to_json(const struct gpu_usage *usage, const struct reservati
                                                           encode_text(user_name(one->user).text),
                                                           "job", encode_text(one->job), "seconds",
                                                           (json_int_t)one->age));
-    AUTO_FREE char *fault = *gpu->fault ? xstrdup(gpu->fault) : find_fault(&usage->inventory, gpu);
+    AUTO_FREE char *fault = find_fault(&usage->inventory, gpu);
     const char *state = "idle";
     if (*gpu->fault || (!gpu->processes.known && gpu->memory_used < 0))
         state = "unknown";
@@ -92,74 +94,60 @@ static json_t *gpu_to_json(const struct gpu_usage *usage, const struct reservati
                      "reservations", reservations, "processes", list_processes(usage, gpu));
 }
 
-/* The lines of one GPU, each as its last four cells. */
-enum { USER, PID, AGE, REMARK, CELLS };
+/* What the lines of a GPU show, each like a process with a "command": its fault, the processes
+ * that `clean` may kill, the others, and the reservations of jobs that have no process there. */
+static json_t *list_holders(const json_t *row, bool *needs_cleaning)
+{
+    json_t *holders = json_array();
+    AUTO_STRV struct strv jobs = {0};
+    size_t marked = 0;
+    size_t i;
+    json_t *holder;
+    json_array_foreach (json_object_get(row, "processes"), i, holder) {
+        bool is_marked = field_bool(holder, "orphan") || field_bool(holder, "leftover");
+        json_array_insert(holders, is_marked ? marked++ : i, holder);
+        strv_add(&jobs, field_text(holder, "job"));
+    }
+    json_array_foreach (json_object_get(row, "reservations"), i, holder) {
+        const char *job = field_text(holder, "job");
+        json_object_set_new(holder, "command",
+                            encode_text(make_label("(reserved for job %s)", job).text));
+        if (!strv_has(&jobs, job))
+            json_array_append(holders, holder);
+    }
+    bool is_unexplained = !json_array_size(holders) && same_text(field_text(row, "state"), "busy");
+    *needs_cleaning |= marked || is_unexplained;
+    const char *remark = is_unexplained ? "(no process can be seen)" : field_text(row, "fault");
+    if (*remark || !json_array_size(holders))
+        json_array_insert_new(holders, 0, json_pack("{ss}", "command", remark));
+    return holders;
+}
 
-static void add_holder(struct strv *cells, const json_t *holder, char *remark)
+/* The last four cells of a line. `more` holders have no line. */
+static void add_holder(struct table *table, const json_t *holder, size_t more)
 {
     json_int_t pid = field_int(holder, "pid");
     json_int_t seconds = field_int(holder, "seconds");
-    strv_add(cells, text_or(field_text(holder, "user"), holder ? "?" : ""));
-    strv_add(cells, pid < 0 ? "" : make_label("%lld", pid).text);
-    strv_add(cells, seconds < 0 ? "" : show_span((double)seconds).text);
-    strv_take(cells, remark);
-}
-
-/* Adds those that `clean` may kill, or else the others. */
-static void add_processes(struct strv *cells, const json_t *row, bool marked, struct strv *jobs)
-{
-    size_t i;
-    json_t *process;
-    json_array_foreach (json_object_get(row, "processes"), i, process) {
-        const char *mark = field_bool(process, "orphan") ? "ORPHAN " : "";
-        if (field_bool(process, "leftover"))
-            mark = "LEFTOVER ";
-        const char *command =
-            text_or(field_text(process, "command"), "(gone, or outside this container)");
-        if (*command == '/') /* without the program's folder */
-            command = (char *)memrchr(command, '/', strcspn(command, " ")) + 1;
-        if (has_text(mark) == marked)
-            add_holder(cells, process, xformat("%s%s", mark, command));
-        strv_add(jobs, field_text(process, "job"));
+    const char *user = field_text(holder, "user");
+    const char *command = field_text(holder, "command");
+    const char *mark = field_bool(holder, "orphan") ? "ORPHAN " : "";
+    if (field_bool(holder, "leftover"))
+        mark = "LEFTOVER ";
+    if (*command == '/') /* without the program's folder */
+        command = (char *)memrchr(command, '/', strcspn(command, " ")) + 1;
+    if (pid >= 0 && !*user) {
+        user = "?";
+        command = "(gone, or outside this container)";
     }
-}
-
-/* Returns whether there is anything for `clean` to look at. */
-static bool add_gpu(struct table *table, const struct gpu *gpu, const json_t *row,
-                    size_t most_lines)
-{
-    AUTO_STRV struct strv cells = {0};
-    AUTO_STRV struct strv jobs = {0};
-    const char *state = field_text(row, "state");
-    if (*field_text(row, "fault"))
-        add_holder(&cells, NULL, xstrdup(field_text(row, "fault")));
-    size_t before = cells.count;
-    add_processes(&cells, row, true, &jobs);
-    bool any_marked = cells.count > before;
-    add_processes(&cells, row, false, &jobs);
-    size_t i;
-    json_t *reservation;
-    json_array_foreach (json_object_get(row, "reservations"), i, reservation)
-        if (!strv_has(&jobs, field_text(reservation, "job")))
-            add_holder(&cells, reservation,
-                       xformat("(reserved for job %s)", field_text(reservation, "job")));
-    bool is_unexplained = !cells.count && same_text(state, "busy");
-    if (!cells.count)
-        add_holder(&cells, NULL, xstrdup(is_unexplained ? "(no process can be seen)" : ""));
-
-    table_add(table, gpu->is_slice ? "%d %.12s" : "%d", gpu->index, gpu->uuid);
-    table_add(table, "%s", state);
-    table_add(table, "%s/%s", show_gibibytes(gpu->memory_used).text,
-              show_gibibytes(gpu->memory_total).text);
-    table_add(table, gpu->load < 0 ? "?" : "%d%%", (int)gpu->load);
-    size_t lines = cells.count / CELLS;
-    for (i = 0; i < MIN(lines, most_lines) * CELLS; i++) {
-        if (i && i % CELLS == USER)
-            table_add_cells(table, (const char *[]){"", "", "", "", NULL});
-        bool counts_rest = lines > most_lines && i == ((most_lines - 1) * CELLS) + PID;
-        table_add(table, counts_rest ? "%s +%zu" : "%s", cells.items[i], lines - most_lines);
-    }
-    return any_marked || is_unexplained;
+    AUTO_TEXT struct text pids = {0};
+    if (pid >= 0)
+        text_printf(&pids, "%lld", pid);
+    if (more)
+        text_item(&pids, " ", "+%zu", more);
+    table_add(table, "%s", user);
+    table_add(table, "%s", text_get(&pids));
+    table_add(table, "%s", seconds < 0 ? "" : show_span((double)seconds).text);
+    table_add(table, "%s%s", mark, command);
 }
 
 /* They get half of the screen. */
@@ -169,19 +157,31 @@ static void print_gpus(struct text *text, const struct inventory *inventory, con
     AUTO_TABLE struct table table = table_with_titles("GPU|STATE|GiB|LOAD|USER|PID|FOR|COMMAND");
     size_t most_lines = MAX(1, MIN(screen.lines / 2 / inventory->count, MOST_LINES_OF_GPU));
     bool needs_cleaning = false;
-    for (size_t i = 0; i < inventory->count; i++)
-        needs_cleaning |=
-            add_gpu(&table, &inventory->items[i], json_array_get(rows, i), most_lines);
+    FOR_EACH (gpu, *inventory) {
+        const json_t *row = json_array_get(rows, (size_t)(gpu - inventory->items));
+        json_auto_t *holders = list_holders(row, &needs_cleaning);
+        table_add(&table, gpu->is_slice ? "%d %.12s" : "%d", gpu->index, gpu->uuid);
+        table_add(&table, "%s", field_text(row, "state"));
+        table_add(&table, "%s/%s", show_gibibytes(gpu->memory_used).text,
+                  show_gibibytes(gpu->memory_total).text);
+        table_add(&table, gpu->load < 0 ? "?" : "%d%%", (int)gpu->load);
+        size_t last = MIN(json_array_size(holders), most_lines) - 1;
+        for (size_t i = 0; i < last; i++) {
+            add_holder(&table, json_array_get(holders, i), 0);
+            table_add_same(&table, 4, "");
+        }
+        add_holder(&table, json_array_get(holders, last), json_array_size(holders) - 1 - last);
+    }
     table_print(text, &table, screen.columns);
     if (needs_cleaning)
         text_printf(text, "gpulaunch clean shows what is left on the GPUs, and why.\n");
 }
 
-static char *make_screen(const struct inventory *inventory, const json_t *gpus, const json_t *queue,
+static void print_screen(const struct inventory *inventory, const json_t *gpus, const json_t *queue,
                          const struct selection *jobs, bool lists_all)
 {
     struct screen screen = terminal_size(STDOUT_FILENO, 200);
-    struct text text = {0};
+    AUTO_TEXT struct text text = {0};
     if (lists_all)
         screen.lines = INT_MAX;
     if (inventory->count)
@@ -195,23 +195,24 @@ static char *make_screen(const struct inventory *inventory, const json_t *gpus, 
         ps_jobs_print(&text, *jobs, queue, screen);
     else
         text_printf(&text, "You have no recorded jobs.\n");
-    return text.data;
+    output_print(text.data);
 }
 
-static char *make_json(const char *problem, json_t *gpus, json_t *queue,
+static void print_json(const char *problem, json_t *gpus, json_t *queue,
                        const struct selection *jobs)
 {
     json_t *listed = json_array();
     FOR_EACH (job, *jobs) {
         json_t *entry = record_to_listed(*job);
-        json_int_t place = (json_int_t)ps_queue_place(queue, (*job)->id);
-        json_object_set_new(entry, "queue_place", place ? json_integer(place) : json_null());
+        json_t *waiter = json_array_get(queue, ps_queue_place(queue, (*job)->id) - 1);
+        json_object_set_new(entry, "queue_place", encode_known(field_int(waiter, "place")));
         json_array_append_new(listed, entry);
     }
     json_auto_t *all = json_pack(
         "{si so so sO sO so}", "schema", 1, "host", encode_text(host_name()), "problem",
         encode_text(text_or(problem, NULL)), "gpus", gpus, "queue", queue, "jobs", listed);
-    return encode_document(all);
+    AUTO_FREE char *text = encode_document(all);
+    output_print(text);
 }
 
 static int run(void *context, struct error *err)
@@ -227,22 +228,22 @@ static int run(void *context, struct error *err)
     const struct inventory *inventory = &usage.inventory;
     AUTO_SNAPSHOT struct snapshot snapshot = snapshot_take(inventory, config->env);
     json_auto_t *queue = ps_queue_make(&snapshot, inventory);
-    if (!name && !config->check.json)
-        ps_add_waiters(&records, queue);
+
     AUTO_SELECTION struct selection named = records_named(&records, name);
     if (name && !named.count)
         return FAIL(err, EXIT_USAGE,
                     "you have no job named '%.100s'; gpulaunch ps lists your jobs; to launch a "
                     "script named ps, write ./ps",
                     name);
-    AUTO_SELECTION struct selection jobs = ps_jobs_order(&named, queue);
+    AUTO_SELECTION struct selection jobs =
+        ps_jobs_order(&named, queue, name || config->check.json ? NULL : &records);
     json_auto_t *gpus = json_array();
     FOR_EACH (gpu, *inventory)
         json_array_append_new(gpus, gpu_to_json(&usage, &snapshot.reserved, gpu));
-    AUTO_FREE char *text = config->check.json ? make_json(inventory->problem, gpus, queue, &jobs)
-                                              : make_screen(inventory, gpus, queue, &jobs,
-                                                            name || config->sharing.all);
-    output_print(text);
+    if (config->check.json)
+        print_json(inventory->problem, gpus, queue, &jobs);
+    else
+        print_screen(inventory, gpus, queue, &jobs, name || config->sharing.all);
     return 0;
 }
 

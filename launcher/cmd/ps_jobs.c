@@ -4,7 +4,7 @@
 
 #define BEHIND "behind earlier jobs"
 /* Columns. */
-#define WIDE 100 /* from there on, ENDED and a failure's rank are shown */
+#define WIDE 100 /* from there on, ENDED, a failure's rank and every remark are shown */
 #define LEAST_COMMAND 12
 #define LEAST_JOBS 3 /* rows, however low the screen is */
 
@@ -62,40 +62,37 @@ size_t ps_queue_place(const json_t *queue, const char *job)
     return 0;
 }
 
-void ps_add_waiters(struct records *records, const json_t *queue)
+struct selection ps_jobs_order(const struct selection *jobs, const json_t *queue,
+                               struct records *records)
 {
+    struct selection ordered = {0};
+    FOR_EACH (job, *jobs)
+        if (record_is_live(*job) && !ps_queue_place(queue, (*job)->id))
+            selection_add(&ordered, *job);
     size_t i;
     json_t *waiter;
     json_array_foreach (queue, i, waiter) {
-        if (selection_get(&records->all, field_text(waiter, "job")))
+        struct record *job = selection_get(jobs, field_text(waiter, "job"));
+        if (job && record_is_live(job))
+            selection_add(&ordered, job);
+    }
+    json_array_foreach (queue, i, waiter) {
+        const char *id = field_text(waiter, "job");
+        if (!records || selection_get(&records->all, id))
             continue;
-        records_keep(records,
-                     &(struct record){.id = xstrdup(field_text(waiter, "job")),
-                                      .name = xformat("(%s)", field_text(waiter, "user")),
-                                      .waits_for = xstrdup(field_text(waiter, "waits_for")),
-                                      .host = xstrdup(host_name()),
-                                      .state = JOB_QUEUED,
-                                      .created = clock_read(CLOCK_REALTIME) -
-                                                 field_number(waiter, "seconds"),
-                                      .steps_per_second = -1});
+        struct record other = {.id = xstrdup(id),
+                               .name = xformat("(%s)", field_text(waiter, "user")),
+                               .waits_for = xstrdup(field_text(waiter, "waits_for")),
+                               .host = xstrdup(host_name()),
+                               .created =
+                                   clock_read(CLOCK_REALTIME) - field_number(waiter, "seconds"),
+                               .state = JOB_QUEUED,
+                               .steps_per_second = -1};
+        selection_add(&ordered, records_keep(records, &other));
     }
-}
-
-struct selection ps_jobs_order(const struct selection *jobs, const json_t *queue)
-{
-    struct selection ordered = {0};
-    size_t last = json_array_size(queue) + 2;
-    AUTO_FREE size_t *groups = xcalloc(jobs->count, sizeof *groups);
-    for (size_t i = 0; i < jobs->count; i++) {
-        const struct record *job = jobs->items[i];
-        groups[i] = last;
-        if (record_is_live(job))
-            groups[i] = job->command.count ? ps_queue_place(queue, job->id) : last - 1;
-    }
-    for (size_t group = 0; group <= last; group++)
-        for (size_t i = 0; i < jobs->count; i++)
-            if (groups[i] == group)
-                selection_add(&ordered, jobs->items[i]);
+    FOR_EACH (job, *jobs)
+        if (!record_is_live(*job))
+            selection_add(&ordered, *job);
     return ordered;
 }
 
@@ -104,9 +101,6 @@ static void add_job(struct table *table, const struct record *job, size_t place,
 {
     double now = clock_read(CLOCK_REALTIME);
     double end = fmax(job->ended, job->last_seen);
-    struct label state = make_label(place ? "%s #%zu" : "%s", job_state_names[job->state], place);
-    if (job->state == JOB_RUNNING && job->stalled_since > 0)
-        state = make_label("stalled %s", show_span(now - job->stalled_since).text);
     bool is_here = same_text(job->host, host_name());
     AUTO_TEXT struct text where = {0};
     text_add_list(&where, NULL, &job->gpus);
@@ -116,15 +110,19 @@ static void add_job(struct table *table, const struct record *job, size_t place,
         text_item(&where, " ", "on %s", job->hosts.count ? *job->hosts.items : job->host);
     AUTO_FREE char *gpus = line_cut(text_or(where.data, "-"), width / 7, is_here);
     AUTO_FREE char *name = line_cut(text_or(job->name, "-"), MAX(LEAST_COMMAND, width / 6), false);
-    struct label time = show_span((end > 0 ? end : now) - fmax(job->created, job->started));
-    struct label ended = {"-"};
-    struct label speed = {"-"};
-    if (end > 0 && width >= WIDE)
-        ended = make_label("%s ago", show_span(now - end).text);
-    if (job->steps_per_second >= 0 && job->last_seen == 0)
-        speed = show_speed(job->steps_per_second);
-    table_add_cells(table, (const char *[]){job->id, name, state.text, gpus, time.text, ended.text,
-                                            speed.text, "", NULL});
+    table_add(table, "%s", job->id);
+    table_add(table, "%s", name);
+    if (job->state == JOB_RUNNING && job->stalled_since > 0)
+        table_add(table, "stalled %s", show_span(now - job->stalled_since).text);
+    else
+        table_add(table, place ? "%s #%zu" : "%s", job_state_names[job->state], place);
+    table_add(table, "%s", gpus);
+    table_add(table, "%s",
+              show_span((end > 0 ? end : now) - fmax(job->created, job->started)).text);
+    table_add_if(table, end > 0 && width >= WIDE, "%s ago", show_span(now - end).text);
+    table_add_if(table, job->steps_per_second >= 0 && job->last_seen == 0, "%s",
+                 show_speed(job->steps_per_second).text);
+    table_add_same(table, 1, "");
 }
 
 /* What matters most comes first, since the end may be cut. */
@@ -137,11 +135,12 @@ static char *make_remark(const struct record *job, const json_t *queue, size_t w
         text_printf(&remark, "%s", reason);
     if (record_is_live(job) && *job->waits_for)
         text_item(&remark, "; ", "waits for %s", job->waits_for);
-    const struct cause *cause = job->state == JOB_STOPPED ? NULL : job->cause;
-    if (cause && cause->rank >= 0 && width >= WIDE)
-        text_printf(&remark, "rank %d: ", cause->rank);
-    if (cause)
+    const struct cause *cause = job->cause;
+    if (cause && job->state != JOB_STOPPED) {
+        if (cause->rank >= 0 && width >= WIDE)
+            text_printf(&remark, "rank %d: ", cause->rank);
         text_printf(&remark, "%s", cause->summary);
+    }
     if (job->attempts > 1)
         text_item(&remark, "; ", "%d restart%s", job->attempts - 1,
                   plural((size_t)job->attempts - 1));
@@ -181,13 +180,15 @@ void ps_jobs_print(struct text *text, struct selection jobs, const json_t *queue
     for (size_t i = 0; i < jobs.count; i++) {
         const struct record *job = jobs.items[i];
         AUTO_FREE char *remark = make_remark(job, queue, room.columns);
-        /* The jobs of a sweep wait for the same, which is said once. */
-        bool is_repeated =
-            job->state == JOB_QUEUED && job->command.count && same_text(remark, above);
+        /* The jobs of a sweep wait for the same, which a narrow screen says once. */
+        bool is_repeated = room.columns < WIDE && job->state == JOB_QUEUED && job->command.count &&
+                           same_text(remark, above);
+        set_text(&above, remark);
+        if (is_repeated)
+            *remark = '\0';
         char **cell = &table.cells.items[((i + 2) * table.columns) - 1];
         free(*cell);
-        *cell = make_last_cell(&commands, i, is_repeated ? "" : remark, columns);
-        set_text(&above, remark);
+        *cell = make_last_cell(&commands, i, remark, columns);
     }
     table_print(text, &table, room.columns);
     if (jobs.count < all)

@@ -9,11 +9,11 @@
 json_t *ps_queue_make(const struct snapshot *snapshot, const struct inventory *inventory);
 /* From 1; 0 for a job that is not in it. */
 size_t ps_queue_place(const json_t *queue, const char *job);
-/* Adds a record with no command for each waiter that has none, such as another user's. */
-void ps_add_waiters(struct records *records, const json_t *queue);
-/* The jobs that run come first, then the user's queued ones, other waiters, and those that ended.
+/* The jobs that run come first, then the queued ones, and those that ended. With `records`, the
+ * queued ones are followed by a new record for each waiter that has none, such as another user's.
  */
-struct selection ps_jobs_order(const struct selection *jobs, const json_t *queue);
+struct selection ps_jobs_order(const struct selection *jobs, const json_t *queue,
+                               struct records *records);
 /* Adds the table of jobs, with one line for each of the first that fit. */
 void ps_jobs_print(struct text *text, struct selection jobs, const json_t *queue,
                    struct screen room);

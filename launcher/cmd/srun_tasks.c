@@ -18,11 +18,10 @@
 #define MICROSECONDS_BETWEEN_CALLS 50000 /* no event tells that an abstract name has been bound */
 
 /* In memory that the supervisor shares with the process that started it. */
-struct division {
-    const struct config *config;
+static struct division {
     int launchers, rank;
     char visible[4096]; /* the new CUDA_VISIBLE_DEVICES; "" if it stays */
-};
+} *division;
 
 static json_t *read_gpus(const struct config *config, struct error *err)
 {
@@ -42,10 +41,9 @@ static json_t *read_gpus(const struct config *config, struct error *err)
 }
 
 /* `kept` has positions among the GPUs that this task sees. */
-static void keep_gpus(struct division *division, const json_t *kept)
+static void keep_gpus(char *const *env, const json_t *kept)
 {
-    AUTO_STRV struct strv entries =
-        strv_split(env_get(division->config->env, "CUDA_VISIBLE_DEVICES"), ",");
+    AUTO_STRV struct strv entries = strv_split(env_get(env, "CUDA_VISIBLE_DEVICES"), ",");
     AUTO_TEXT struct text list = {0};
     for (size_t i = 0; i < json_array_size(kept); i++) {
         size_t position = (size_t)json_integer_value(json_array_get(kept, i));
@@ -57,10 +55,10 @@ static void keep_gpus(struct division *division, const json_t *kept)
     snprintf(division->visible, sizeof division->visible, "%s", text_get(&list));
 }
 
-static int exchange(struct division *division, struct cluster *cluster, struct error *err)
+static int exchange(const struct config *config, struct cluster *cluster, struct error *err)
 {
-    const struct slurm_job *slurm = &division->config->meeting.slurm;
-    json_auto_t *gpus = read_gpus(division->config, err);
+    const struct slurm_job *slurm = &config->meeting.slurm;
+    json_auto_t *gpus = read_gpus(config, err);
     if (!gpus)
         return -1;
     cluster_request_join(cluster);
@@ -76,7 +74,7 @@ static int exchange(struct division *division, struct cluster *cluster, struct e
     division->launchers = (int)field_int(result, "launchers");
     division->rank = (int)field_int(own, "rank");
     if (json_array_size(kept) < json_array_size(gpus))
-        keep_gpus(division, kept);
+        keep_gpus(config->env, kept);
     if (division->rank != 0)
         return 0;
     if (division->launchers < slurm->tasks)
@@ -90,12 +88,12 @@ static int exchange(struct division *division, struct cluster *cluster, struct e
 
 static int meet_tasks(void *context, struct error *err)
 {
-    struct division *division = context;
-    const struct slurm_job *slurm = &division->config->meeting.slurm;
+    const struct config *config = context;
+    const struct slurm_job *slurm = &config->meeting.slurm;
     /* In a heterogeneous step, several tasks of the first node can have SLURM_LOCALID=0. */
     AUTO_CLOSE int lock =
         slurm->node == 0 ? abstract_bind(make_label("slurm/%s", slurm->id.text).text) : -1;
-    struct rdzv_settings rdzv = division->config->meeting.rdzv;
+    struct rdzv_settings rdzv = config->meeting.rdzv;
     rdzv.purpose = "Slurm task";
     rdzv.once = true;
     rdzv.is_static = false;
@@ -103,19 +101,19 @@ static int meet_tasks(void *context, struct error *err)
     rdzv.node_rank = -1;
     struct cluster *cluster = cluster_new(&rdzv, NULL, task_gpus_divide);
     cluster_connect(cluster, &rdzv);
-    int result = exchange(division, cluster, err);
+    int result = exchange(config, cluster, err);
     cluster_free(cluster);
     return result;
 }
 
 int srun_tasks_divide(struct config *config, struct error *err)
 {
-    struct division *division =
+    division =
         mmap(NULL, sizeof *division, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (division == MAP_FAILED)
         return FAIL(err, EXIT_SETUP, "cannot start: %s; see ulimit -v", strerror(errno));
-    division->config = config;
-    int exit_code = command_supervise(config, meet_tasks, division);
+
+    int exit_code = command_supervise(config, meet_tasks, config);
     config_place_task(config, division->launchers, division->rank);
     if (*division->visible) {
         if (!config->own_env.items)
@@ -123,25 +121,22 @@ int srun_tasks_divide(struct config *config, struct error *err)
         env_set(&config->own_env, "CUDA_VISIBLE_DEVICES", "%s", division->visible);
         config->env = config->own_env.items;
     }
-    munmap(division, sizeof *division);
-    return exit_code;
-}
 
-static bool is_first_task(const struct proc *task, char *const *ours)
-{
-    AUTO_STRV struct strv env = proc_environment(task);
-    return strv_has(&env, "SLURM_LOCALID=0") &&
-           same_text(env_get(env.items, "SLURM_JOB_ID"), env_get(ours, "SLURM_JOB_ID")) &&
-           same_text(env_get(env.items, "SLURM_STEP_ID"), env_get(ours, "SLURM_STEP_ID"));
+    return exit_code;
 }
 
 static bool find_first_task(const struct config *config, struct proc *task)
 {
     AUTO_NUMBERS struct numbers all = proc_all();
-    FOR_EACH (pid, all)
-        if (proc_read(*pid, task) && task->parent == config->meeting.slurmstepd &&
-            is_first_task(task, config->env))
+    FOR_EACH (pid, all) {
+        if (!proc_read(*pid, task) || task->parent != config->meeting.slurmstepd)
+            continue;
+        AUTO_STRV struct strv env = proc_environment(task);
+        if (strv_has(&env, "SLURM_LOCALID=0") &&
+            same_text(env_get(env.items, "SLURM_JOB_ID"), env_get(config->env, "SLURM_JOB_ID")) &&
+            same_text(env_get(env.items, "SLURM_STEP_ID"), env_get(config->env, "SLURM_STEP_ID")))
             return true;
+    }
     return false;
 }
 

@@ -27,6 +27,15 @@ enum {
     LONGEST_SECRET = 4096, /* bytes */
 };
 
+/* What config_read_nodes is working on, and its parts. */
+static struct config *config;
+static struct node_options *given;
+static struct meeting_config *meeting;
+static const struct slurm_job *slurm;
+static struct rdzv_settings *rdzv;
+
+#define REJECT(...) config_reject(config, __VA_ARGS__)
+
 /* Slurm */
 
 /* As in `timeout 1h gpulaunch train.py`: our command line is the end of the wrapper's. */
@@ -50,13 +59,13 @@ static struct strv command_line(pid_t pid)
 
 /* Finds the task that slurmstepd started, among this process and its ancestors. Returns whether
  * that task runs nothing but us. Any other program may start several jobs. */
-static bool find_task(struct config *config)
+static bool find_task(void)
 {
     int task;
     if (!parse_int(env_get(config->env, "SLURM_TASK_PID"), 1, INT_MAX, &task))
         return false;
     if (task == getpid()) {
-        config->meeting.slurmstepd = getppid();
+        meeting->slurmstepd = getppid();
         return true;
     }
     AUTO_STRV struct strv ours = command_line(getpid());
@@ -70,7 +79,7 @@ static bool find_task(struct config *config)
         if (!is_container)
             runs_only_us = ends_in(words, ours);
         if (pid == task) {
-            config->meeting.slurmstepd = proc.parent;
+            meeting->slurmstepd = proc.parent;
             return runs_only_us;
         }
     }
@@ -78,9 +87,9 @@ static bool find_task(struct config *config)
 }
 
 /* The shell of srun --pty. The variable alone is inherited by the steps that start from there. */
-static bool is_interactive(char *const *env)
+static bool is_interactive(void)
 {
-    if (!env_get(env, "SLURM_PTY_PORT"))
+    if (!env_get(config->env, "SLURM_PTY_PORT"))
         return false;
     AUTO_CLOSE int terminal = open("/dev/tty", O_RDONLY | O_NONBLOCK | O_CLOEXEC);
     return terminal >= 0;
@@ -88,9 +97,9 @@ static bool is_interactive(char *const *env)
 
 /* A batch script inherits the variables of the step from which it was submitted. With hidepid,
  * slurmstepd's title is hidden, but such a cluster has cgroups. */
-static bool is_batch_script(pid_t slurmstepd)
+static bool is_batch_script(void)
 {
-    AUTO_STRV struct strv title = command_line(slurmstepd);
+    AUTO_STRV struct strv title = command_line(meeting->slurmstepd);
     if (title.count)
         return strstr(*title.items, ".batch");
     AUTO_FREE char *cgroup = file_read("/proc/self/cgroup");
@@ -98,33 +107,30 @@ static bool is_batch_script(pid_t slurmstepd)
 }
 
 /* Returns the first option that keeps --scheduler auto from using Slurm, or NULL. */
-static const char *option_that_places_nodes(const struct options *options)
+static const char *option_that_places_nodes(void)
 {
     for (int id = 0; id < OPTION_COUNT; id++)
-        if ((option_specs[id].flags & PLACES_NODES) && options->values[id])
-            return options->sources[id].text;
+        if ((option_specs[id].flags & PLACES_NODES) && config->options->values[id])
+            return config->options->sources[id].text;
     return NULL;
 }
 
 /* Makes srun's step the default of the rendezvous settings. */
-static void follow_slurm(struct config *config)
+static void follow_slurm(void)
 {
-    struct node_options *given = &config->nodes;
-    const struct slurm_job *slurm = &config->meeting.slurm;
-    struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    config->meeting.role = SLURM_LAUNCHER;
+    meeting->role = SLURM_LAUNCHER;
     if (!slurm->nodes)
-        config_reject(config, OPT_SCHEDULER,
-                      "SLURM_JOB_ID is not set; start gpulaunch with srun, and do not give a "
-                      "container --cleanenv or --containall");
+        REJECT(OPT_SCHEDULER,
+               "SLURM_JOB_ID is not set; start gpulaunch with srun, and do not give a "
+               "container --cleanenv or --containall");
     if (given->standalone || !config_is_valid(config))
         return;
     if (!slurm->tasks) {
         if (slurm->nodes > 1 && !given->count)
-            config_reject(config, OPT_SCHEDULER,
-                          "the allocation has %d nodes, but gpulaunch runs only on this one; write "
-                          "srun before the command",
-                          slurm->nodes);
+            REJECT(OPT_SCHEDULER,
+                   "the allocation has %d nodes, but gpulaunch runs only on this one; write "
+                   "srun before the command",
+                   slurm->nodes);
         return;
     }
     int count;
@@ -133,15 +139,15 @@ static void follow_slurm(struct config *config)
         given->count = NULL; /* --nnodes only repeats Slurm's count */
     bool by_hand = has_text(given->count) || given->rank >= 0;
     if (slurm->may_be_bound && !by_hand && !config->dry_run)
-        config->meeting.role = SLURM_UNDECIDED;
-    if (slurm->bound || config->meeting.role == SLURM_UNDECIDED) { /* each task is a launcher */
+        meeting->role = SLURM_UNDECIDED;
+    if (slurm->bound || meeting->role == SLURM_UNDECIDED) { /* each task is a launcher */
         rdzv->most = slurm->tasks;
         rdzv->node_rank = slurm->task;
     } else {
         rdzv->most = slurm->step_nodes;
         rdzv->node_rank = slurm->node;
         if (!slurm->first_on_node && given->rank < 0)
-            config->meeting.role = SLURM_IDLE_TASK;
+            meeting->role = SLURM_IDLE_TASK;
     }
     if (slurm->step_nodes > 1)
         rdzv->host = slurm->host;
@@ -158,10 +164,9 @@ static void follow_slurm(struct config *config)
 
 /* torchrun's options */
 
-static void settle_count(struct config *config)
+static void settle_count(void)
 {
-    struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    const char *count = config->nodes.count;
+    const char *count = given->count;
     rdzv->least = rdzv->most;
     if (!count)
         return;
@@ -169,13 +174,13 @@ static void settle_count(struct config *config)
     const char *colon = strchr(count, ':');
     if (!parse_int(least, 1, INT_MAX, &rdzv->least) ||
         !parse_int(colon ? colon + 1 : least, rdzv->least, INT_MAX, &rdzv->most))
-        config_reject(config, OPT_NNODES, "give a number of nodes, or MIN:MAX with 0 < MIN <= MAX");
-    else if (config->nodes.standalone && rdzv->least > 1)
-        config_reject(config, OPT_NNODES, "--standalone means one node; leave out one of the two");
-    else if (config->nodes.standalone)
+        REJECT(OPT_NNODES, "give a number of nodes, or MIN:MAX with 0 < MIN <= MAX");
+    else if (given->standalone && rdzv->least > 1)
+        REJECT(OPT_NNODES, "--standalone means one node; leave out one of the two");
+    else if (given->standalone)
         rdzv->most = 1;
     else if (rdzv->most > MAX_NODES)
-        config_reject(config, OPT_NNODES, "a job has at most %d nodes", MAX_NODES);
+        REJECT(OPT_NNODES, "a job has at most %d nodes", MAX_NODES);
     if (rdzv->is_static && rdzv->least < rdzv->most && config_is_valid(config)) {
         say_warning("--nnodes %s: a static job waits for all %d, as under torchrun; an elastic one "
                     "needs --rdzv-backend c10d",
@@ -184,37 +189,28 @@ static void settle_count(struct config *config)
     }
 }
 
-/* `launchers` is how many srun has started. */
-static void settle_node_rank(struct config *config, int launchers)
+static void settle_node_rank(void)
 {
-    struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    int given = config->nodes.rank;
-    if (given >= 0)
-        rdzv->node_rank = given;
+    if (given->rank >= 0)
+        rdzv->node_rank = given->rank;
     else if (rdzv->is_static && rdzv->node_rank < 0)
         rdzv->node_rank = 0;
     if (rdzv->node_rank < rdzv->most)
         return;
     if (!rdzv->is_static)
         rdzv->node_rank = -1; /* torchrun ignores it with c10d */
-    else if (given < 0)
-        config_reject(
-            config, OPT_NNODES,
-            "srun has started %d launchers; leave out --nnodes, or give srun as many nodes",
-            launchers);
+    else if (given->rank < 0)
+        REJECT(OPT_NNODES,
+               "srun has started more launchers; leave out --nnodes, or give srun as many nodes");
     else if (rdzv->most == 1)
-        config_reject(
-            config, OPT_NODE_RANK,
-            "a job on one node has only node 0; for several, give --nnodes and --master-addr");
+        REJECT(OPT_NODE_RANK,
+               "a job on one node has only node 0; for several, give --nnodes and --master-addr");
     else
-        config_reject(config, OPT_NODE_RANK, "the nodes are 0 to %d; see --nnodes", rdzv->most - 1);
+        REJECT(OPT_NODE_RANK, "the nodes are 0 to %d; see --nnodes", rdzv->most - 1);
 }
 
-static void settle_address(struct config *config)
+static void settle_address(void)
 {
-    const struct node_options *given = &config->nodes;
-    struct meeting_config *meeting = &config->meeting;
-    struct rdzv_settings *rdzv = &meeting->rdzv;
     enum option_id port_option = OPT_MASTER_ADDR;
     int port = given->master.port;
     if (given->endpoint.port >= 0 || (given->endpoint.host && !rdzv->is_static)) {
@@ -225,8 +221,7 @@ static void settle_address(struct config *config)
         port = given->master_port;
     }
     if (rdzv->most > 1 && port == 0)
-        config_reject(config, port_option,
-                      "port 0 is not allowed with several nodes; give a fixed port");
+        REJECT(port_option, "port 0 is not allowed with several nodes; give a fixed port");
     if (port >= 0)
         rdzv->port = port;
     else if (rdzv->port) /* from Slurm */
@@ -238,7 +233,8 @@ static void settle_address(struct config *config)
     const char *local = given->local.host;
     bool follows_step = rdzv->run_id;
     rdzv->host = text_or(host, rdzv->host);
-    rdzv->local_addr = rdzv->is_static ? NULL : local;
+    if (!rdzv->is_static)
+        rdzv->local_addr = local;
     rdzv->run_id = given->id ? given->id : text_or(rdzv->run_id, "none");
     if (!given->standalone)
         meeting->run_id = rdzv->run_id;
@@ -261,23 +257,22 @@ static void settle_address(struct config *config)
     "is_host store_type join_timeout timeout read_timeout last_call_timeout keep_alive_interval "  \
     "keep_alive_max_attempt link_timeout close_timeout heartbeat_timeout"
 
-static void check_setting(struct config *config, const char *key, const char *value)
+static void check_setting(const char *key, const char *value)
 {
     if (same_text(key, "is_host")) {
         bool is_host = strcasecmp(value, "t") == 0;
         if (!is_one_of(value, "t T f F") && !parse_bool(value, &is_host))
-            config_reject(config, OPT_RDZV_CONF, "is_host takes 1 or 0");
-        config->meeting.rdzv.is_host = is_host;
+            REJECT(OPT_RDZV_CONF, "is_host takes 1 or 0");
+        rdzv->is_host = is_host;
     } else if (same_text(key, "store_type")) {
         if (strcasecmp(value, "tcp") != 0)
-            config_reject(config, OPT_RDZV_CONF,
-                          "the nodes meet over TCP only; leave out store_type, and give HOST:PORT");
+            REJECT(OPT_RDZV_CONF,
+                   "the nodes meet over TCP only; leave out store_type, and give HOST:PORT");
     } else if (is_one_of(key, SETTINGS)) {
         bool may_be_zero = is_one_of(key, "last_call_timeout close_timeout heartbeat_timeout");
         double number;
         if (!parse_duration(value, &number) || (number == 0 && !may_be_zero))
-            config_reject(config, OPT_RDZV_CONF,
-                          "%s takes a number above 0; a time may have a unit", key);
+            REJECT(OPT_RDZV_CONF, "%s takes a number above 0; a time may have a unit", key);
     } else if (!is_one_of(key, "rank use_libuv")) {
         say_warning("--rdzv-conf: unknown setting '%s', ignored; the settings are: " SETTINGS, key);
     }
@@ -291,20 +286,19 @@ static double setting(struct strv settings, const char *key, double number)
 }
 
 /* On one node, only the form of the settings is checked. */
-static void read_settings(struct config *config)
+static void read_settings(void)
 {
-    struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    AUTO_STRV struct strv items = strv_split(config->nodes.settings, ",");
+    AUTO_STRV struct strv items = strv_split(given->settings, ",");
     AUTO_STRV struct strv settings = {0};
     FOR_EACH (item, items) {
         char *rest = *item + strspn(*item, " ");
         const char *name = strsep(&rest, "=");
         if (!*name || !has_text(rest)) {
-            config_reject(config, OPT_RDZV_CONF, "write KEY=VALUE,KEY=VALUE");
+            REJECT(OPT_RDZV_CONF, "write KEY=VALUE,KEY=VALUE");
         } else if (rdzv->most > 1) {
             AUTO_FREE char *key = parse_clean(name);
             AUTO_FREE char *value = parse_clean(rest);
-            check_setting(config, key, value);
+            check_setting(key, value);
             env_set(&settings, key, "%s", value);
         }
     }
@@ -347,21 +341,21 @@ static char *trimmed(const char *text)
 static size_t from_utf16(char *bytes, size_t length, size_t room)
 {
     AUTO_FREE char *copy = memcpy(xcalloc(length, 1), bytes, length);
-    char *in = copy;
+
     char *out = bytes;
     iconv_t converter = iconv_open("UTF-8", "UTF-16");
     if ((intptr_t)converter == -1)
         return length;
-    bool whole = iconv(converter, &in, &length, &out, &room) != (size_t)-1;
+    bool whole = iconv(converter, &(char *){copy}, &length, &out, &room) != SIZE_MAX;
     iconv_close(converter);
     *out = '\0';
     return whole ? (size_t)(out - bytes) : SIZE_MAX;
 }
 
-static char *read_secret_file(struct config *config)
+static char *read_secret_file(void)
 {
     char bytes[(2 * LONGEST_SECRET) + 4] = "";
-    FILE *file = fopen(or_empty(config->nodes.secret_file), "re");
+    FILE *file = fopen(or_empty(given->secret_file), "re");
     size_t length = file ? fread(bytes, 1, sizeof bytes - 1, file) : 0;
     const char *problem = !file || ferror(file) ? strerror(errno) : NULL;
     if (file)
@@ -371,16 +365,16 @@ static char *read_secret_file(struct config *config)
     char *secret = trimmed(bytes);
     bool is_text = length <= LONGEST_SECRET && strlen(bytes) >= length && *secret;
     if (problem || !is_text)
-        config_reject(config, OPT_SECRET_FILE,
-                      "%s; make one with: (umask 077; head -c 32 /dev/urandom | base64 >FILE)",
-                      text_or(problem, "it must contain text of 1 to 4096 bytes"));
+        REJECT(OPT_SECRET_FILE,
+               "%s; make one with: (umask 077; head -c 32 /dev/urandom | base64 >FILE)",
+               text_or(problem, "it must contain text of 1 to 4096 bytes"));
     return secret;
 }
 
-static const char *read_secret(struct config *config)
+static const char *read_secret(void)
 {
     if (config->options->values[OPT_SECRET_FILE])
-        return config_keep(config, read_secret_file(config));
+        return config_keep(config, read_secret_file());
     const char *inherited = env_get(config->env, SECRET_VARIABLE);
     if (!inherited)
         return NULL;
@@ -395,54 +389,36 @@ static const char *read_secret(struct config *config)
 
 #define IF_MEANT "; if that is meant, give --scheduler none"
 
-static void warn_of_separate_jobs(const struct config *config, bool is_direct)
+static void warn_of_separate_jobs(bool is_direct)
 {
-    const struct slurm_job *slurm = &config->meeting.slurm;
-    const char *option = option_that_places_nodes(config->options);
-    const char *why = is_direct ? "it runs as torchrun" : "srun did not start gpulaunch directly";
-    AUTO_TEXT struct text fix = {0};
-    if (config->nodes.standalone)
-        text_printf(&fix, "leave out --standalone");
-    else if (config->nodes.count)
-        text_printf(&fix, "leave out --nnodes");
-    if (!config->meeting.role)
-        text_item(&fix, " and ", "add --scheduler slurm");
-    if (!config->meeting.role && !is_direct && !option)
-        text_printf(&fix, ", or in a script, write exec before gpulaunch");
-    say_warning(
-        "each of srun's %d tasks on %d node%s starts a separate job, since %s; for one job, "
-        "%s" IF_MEANT,
-        slurm->tasks, slurm->step_nodes, plural((size_t)slurm->step_nodes),
-        option ? make_label("%s was given", option).text : why, text_get(&fix));
+    const char *option = option_that_places_nodes();
+    struct label why = {"it runs as torchrun"};
+    if (option)
+        why = make_label("%s was given", option);
+    else if (!is_direct)
+        why = make_label("srun did not start gpulaunch directly");
+    say_warning("each of srun's %d tasks starts a separate job, since %s; for one job, add "
+                "--scheduler slurm, and leave out --standalone and --nnodes" IF_MEANT,
+                slurm->tasks, why.text);
 }
 
-static void warn_in_step(const struct config *config, bool is_direct)
+static void warn_in_step(bool is_direct)
 {
-    const struct slurm_job *slurm = &config->meeting.slurm;
-    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
     int tasks = slurm->tasks;
     bool shares_nodes = tasks > slurm->step_nodes;
-    bool follows_step = config->meeting.role && !config->nodes.standalone;
-    bool has_idle_tasks = !slurm->bound && config->meeting.role && config->nodes.rank < 0;
+    bool follows_step = meeting->role && !given->standalone;
+    bool has_idle_tasks = !slurm->bound && meeting->role && given->rank < 0;
     if (rdzv->most == 1 && tasks > 1 && !follows_step)
-        warn_of_separate_jobs(config, is_direct);
+        warn_of_separate_jobs(is_direct);
     else if (shares_nodes && has_idle_tasks)
         say_warning(IDLE_TASKS);
     else if (shares_nodes && (!slurm->bound || rdzv->most < tasks))
-        say_warning("srun has started %d tasks on %d node%s, so a node has several launchers of "
-                    "this job; give srun --ntasks-per-node=1" IF_MEANT,
-                    tasks, slurm->step_nodes, plural((size_t)slurm->step_nodes));
+        say_warning("srun has started more tasks than nodes, so a node has several launchers of "
+                    "this job; give srun --ntasks-per-node=1" IF_MEANT);
     else if ((rdzv->most > 1 && rdzv->most < tasks) || rdzv->least > MAX(tasks, slurm->nodes))
         say_warning(
             "srun has started %d launcher%s, but the job takes %d; correct --nnodes" IF_MEANT,
             tasks, plural((size_t)tasks), rdzv->most);
-}
-
-static bool is_local(const char *host)
-{
-    union address address = address_parse(host);
-    return strcasecmp(host, "localhost") == 0 ||
-           (address.any.sa_family && !address_is_public(&address));
 }
 
 /* Only the first process warns. MPICH and Intel MPI use PMI's variables. */
@@ -458,32 +434,24 @@ static void warn_under_mpirun(char *const *env)
                     count);
 }
 
-/* torchrun's defaults suit only node 0, and nodes on one machine. */
-static void explain_defaults(const struct config *config)
+static void warn(bool is_direct)
 {
-    const struct node_options *given = &config->nodes;
-    if (given->rank < 0 && given->endpoint.host)
-        say("without --node-rank this is node 0; with --rdzv-backend c10d the nodes need no ranks");
-    if (given->rank > 0 && !given->endpoint.host && !given->master.host)
-        say("node 0 is expected at 127.0.0.1; if it is another machine, give --master-addr");
-}
-
-static void warn(const struct config *config, bool is_direct)
-{
-    const struct slurm_job *slurm = &config->meeting.slurm;
-    const struct rdzv_settings *rdzv = &config->meeting.rdzv;
     /* Inside another job, the outer launcher has warned already. */
-    if (same_text(config->nodes.scheduler, "none") || env_get(config->env, "GPULAUNCH_JOB_ID"))
+    if (same_text(given->scheduler, "none") || env_get(config->env, "GPULAUNCH_JOB_ID"))
         return;
     if (rdzv->most == 1 && slurm->tasks <= 1) /* srun's tasks can have PMI's variables too */
         warn_under_mpirun(config->env);
-    if (rdzv->most > 1 && rdzv->is_static && !config->meeting.role && !config->is_host_node)
-        explain_defaults(config);
+    /* torchrun's defaults suit only node 0, and nodes on one machine. */
+    bool by_hand = rdzv->most > 1 && rdzv->is_static && !meeting->role && !config->is_host_node;
+    if (by_hand && given->rank < 0 && given->endpoint.host)
+        say("without --node-rank this is node 0; with --rdzv-backend c10d the nodes need no ranks");
+    if (by_hand && given->rank > 0 && !given->endpoint.host && !given->master.host)
+        say("node 0 is expected at 127.0.0.1; if it is another machine, give --master-addr");
     if (!slurm->nodes)
         return;
     if (slurm->tasks) {
-        if (slurm->task <= 0 && config->meeting.role != SLURM_UNDECIDED)
-            warn_in_step(config, is_direct);
+        if (slurm->task <= 0 && meeting->role != SLURM_UNDECIDED)
+            warn_in_step(is_direct);
     } else if (rdzv->least > 1) {
         say_warning("the job takes %d nodes, but without srun, Slurm runs this command on one node "
                     "only; write srun before it" IF_MEANT,
@@ -495,66 +463,69 @@ static void warn(const struct config *config, bool is_direct)
     }
     bool all_are_here = slurm->step_nodes == 1 && slurm->tasks >= rdzv->least;
     bool spans_nodes = slurm->nodes > 1 && rdzv->most > 1 && !all_are_here;
-    if (spans_nodes && is_local(rdzv->host))
+    union address address = address_parse(rdzv->host);
+    bool is_local = strcasecmp(rdzv->host, "localhost") == 0 ||
+                    (address.any.sa_family && !address_is_public(&address));
+    if (spans_nodes && is_local)
         say_warning("the rendezvous address is %s, which is a local address, so Slurm's %d nodes "
                     "cannot reach each other; give the first node's name, or leave out all "
                     "rendezvous options",
                     rdzv->host, slurm->nodes);
 }
 
-void config_read_nodes(struct config *config)
+void config_read_nodes(struct config *unsettled)
 {
-    const struct node_options *given = &config->nodes;
-    struct meeting_config *meeting = &config->meeting;
-    struct rdzv_settings *rdzv = &meeting->rdzv;
+    config = unsettled;
+    given = &config->nodes;
+    meeting = &config->meeting;
+    slurm = &meeting->slurm;
+    rdzv = &meeting->rdzv;
     rdzv->once = config->command_id == COMMAND_CHECK;
     rdzv->purpose = rdzv->once ? "check" : "launch";
     rdzv->max_restarts = config->max_restarts;
     rdzv->notifies = config->notify;
     if (!command_specs[config->command_id].uses_gpus)
         return;
-    bool is_direct = find_task(config);
-    bool in_step = env_get(config->env, "SLURM_STEP_ID") && !is_batch_script(meeting->slurmstepd);
-    meeting->slurm =
-        slurm_read(config->env, in_step && (is_direct || !is_interactive(config->env)));
+    bool is_direct = find_task();
+    bool in_step = env_get(config->env, "SLURM_STEP_ID") && !is_batch_script();
+    meeting->slurm = slurm_read(config->env, in_step && (is_direct || !is_interactive()));
     if (!command_specs[config->command_id].has_nodes) /* exec only needs to know slurmstepd */
         return;
 
     if (!given->standalone && !is_one_of(given->backend, "static c10d"))
-        config_reject(
-            config, OPT_RDZV_BACKEND,
-            "etcd and other back ends are Python plug-ins; use c10d, which needs no server");
+        REJECT(OPT_RDZV_BACKEND,
+               "etcd and other back ends are Python plug-ins; use c10d, which needs no server");
     rdzv->is_static = !given->standalone && same_text(given->backend, "static");
     rdzv->host = "127.0.0.1";
     rdzv->most = rdzv->port_choices = rdzv->local_ranks = 1;
     rdzv->is_host = rdzv->node_rank = -1;
-    bool is_plain_step =
-        meeting->slurm.tasks && is_direct && !option_that_places_nodes(config->options);
+    bool is_plain_step = slurm->tasks && is_direct && !option_that_places_nodes();
     bool is_torchrun = same_text(path_name(config->invoked_as), "torchrun");
     bool may_choose = !is_torchrun && !same_text(given->scheduler, "none");
     if (same_text(given->scheduler, "slurm") || (may_choose && is_plain_step))
-        follow_slurm(config);
-    int launchers = rdzv->most;
-    settle_count(config);
-    settle_node_rank(config, launchers);
-    settle_address(config);
+        follow_slurm();
+
+    settle_count();
+    settle_node_rank();
+    settle_address();
     if (!config_is_valid(config))
         return;
-    read_settings(config);
+    read_settings();
     if (rdzv->most > 1)
-        rdzv->secret = read_secret(config);
+        rdzv->secret = read_secret();
     if (config_is_valid(config))
-        warn(config, is_direct);
+        warn(is_direct);
 }
 
-void config_place_task(struct config *config, int launchers, int rank)
+void config_place_task(struct config *unsettled, int launchers, int rank)
 {
-    struct rdzv_settings *rdzv = &config->meeting.rdzv;
-    config->meeting.role = rank < 0 ? SLURM_IDLE_TASK : SLURM_LAUNCHER;
+    meeting = &unsettled->meeting;
+    rdzv = &meeting->rdzv;
+    meeting->role = rank < 0 ? SLURM_IDLE_TASK : SLURM_LAUNCHER;
     rdzv->least = rdzv->most = launchers;
     rdzv->node_rank = rank;
     if (launchers == 1 && rdzv->is_static && rdzv->port_choices == 1) { /* the user gave a port */
-        config->meeting.address = rdzv->host;
-        config->meeting.port = rdzv->port;
+        meeting->address = rdzv->host;
+        meeting->port = rdzv->port;
     }
 }

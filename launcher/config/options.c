@@ -143,28 +143,29 @@ bool ends_in_blank(const char *word)
 
 /* The command line */
 
-struct parser {
+static struct parser {
     struct options *options;
+    enum command command;
     const char *word;  /* the option that is being read */
     char *const *rest; /* the words after it */
     struct error *err;
-};
+} parser;
 
 /* Where else to look. */
-static struct label see_help(enum command command)
+static struct label see_help(void)
 {
-    if (command == COMMAND_RUN)
+    if (parser.command == COMMAND_RUN)
         return make_label("the script's own options go after the script; see --help-all");
-    return make_label("see gpulaunch help %s", command_specs[command].name);
+    return make_label("see gpulaunch help %s", command_specs[parser.command].name);
 }
 
-static int unknown_option(struct parser *parser)
+static int unknown_option(void)
 {
-    AUTO_FREE char *name = long_name(parser->word);
+    AUTO_FREE char *name = long_name(parser.word);
     AUTO_FREE char *option = xformat("--%s", name);
-    AUTO_FREE char *hint = hint_for(option, text_or(strpbrk(parser->word, DIGITS), *parser->rest));
-    return FAIL(parser->err, EXIT_USAGE, "unknown option '%s'; %s", parser->word,
-                text_or(hint, see_help(parser->options->command).text));
+    AUTO_FREE char *hint = hint_for(option, text_or(strpbrk(parser.word, DIGITS), *parser.rest));
+    return FAIL(parser.err, EXIT_USAGE, "unknown option '%s'; %s", parser.word,
+                text_or(hint, see_help().text));
 }
 
 /* A dash alone, and a negative number, are values. */
@@ -175,13 +176,13 @@ static bool is_option(const char *word)
 
 /* The shell splits an unquoted `--gpus 1, 2, 3` into three words. Returns whether the first of
  * `words` is a further piece of `list`. */
-static bool continues_list(const char *list, char *const *words, enum command command)
+static bool continues_list(const char *list, char *const *words)
 {
     if (!*words)
         return false;
     /* After `clean --gpus 0,1` a number is a pid. */
     bool is_complete = *list && !strchr(",-", list[strlen(list) - 1]);
-    if (command == COMMAND_CLEAN && is_complete && strspn(*words, DIGITS))
+    if (parser.command == COMMAND_CLEAN && is_complete && strspn(*words, DIGITS))
         return false;
     /* A dash needs the end of its range, or else it is the script on standard input. */
     if (same_text(*words, "-"))
@@ -189,92 +190,91 @@ static bool continues_list(const char *list, char *const *words, enum command co
     if (!*words || same_text(*words, "-") || !gpu_list_continues(*words))
         return false;
     /* A launch's last word is its script. */
-    return words[1] || !command_specs[command].launches;
+    return words[1] || !command_specs[parser.command].launches;
 }
 
-static void set_value(struct options *options, int id, const char *value, struct label source)
+static void set_value(int id, const char *value, struct label source)
 {
-    set_text(&options->values[id], value);
-    options->sources[id] = source;
+    set_text(&parser.options->values[id], value);
+    parser.options->sources[id] = source;
     if (id == OPT_ENV)
-        strv_add(&options->env, value);
+        strv_add(&parser.options->env, value);
 }
 
 /* `value` is the one that the option's own word holds, or NULL. */
-static int take_value(struct parser *parser, int id, const char *value)
+static int take_value(int id, const char *value)
 {
     const struct option_spec *spec = &option_specs[id];
-    struct options *options = parser->options;
     if (!spec->value && value)
-        return FAIL(parser->err, EXIT_USAGE, "--%s is a switch and takes no value; leave out '=%s'",
+        return FAIL(parser.err, EXIT_USAGE, "--%s is a switch and takes no value; leave out '=%s'",
                     spec->name, value);
     if (!value && option_needs_value(spec)) {
-        value = *parser->rest++;
+        value = *parser.rest++;
         if (!value || (is_option(value) && !strchr(value, ' ') && id != OPT_RESTART_ARGS))
-            return FAIL(parser->err, EXIT_USAGE, "--%s needs a value: --%s %s", spec->name,
+            return FAIL(parser.err, EXIT_USAGE, "--%s needs a value: --%s %s", spec->name,
                         spec->name, spec->value);
     }
     AUTO_TEXT struct text whole = {0};
     text_printf(&whole, "%s", or_empty(value));
-    while (id == OPT_GPUS && continues_list(whole.data, parser->rest, options->command))
-        text_printf(&whole, " %s", *parser->rest++);
-    set_value(options, id, whole.data, make_label("--%s", spec->name));
+    while (id == OPT_GPUS && continues_list(whole.data, parser.rest))
+        text_printf(&whole, " %s", *parser.rest++);
+    set_value(id, whole.data, make_label("--%s", spec->name));
     return 0;
 }
 
 /* One word can hold several switches, and then one option with its value: -mt3 or -mt=3. */
-static int take_letters(struct parser *parser)
+static int take_letters(void)
 {
-    for (const char *letter = parser->word + 1; *letter && *letter != '\r'; letter++) {
+    for (const char *letter = parser.word + 1; *letter && *letter != '\r'; letter++) {
         int id = 0;
         while (id < OPTION_COUNT && option_specs[id].letter != *letter)
             id++;
         /* In a launch, -n and -np are meant as mpirun's. */
-        bool uses_gpus = command_specs[parser->options->command].uses_gpus;
+        bool uses_gpus = command_specs[parser.command].uses_gpus;
         if (id == OPTION_COUNT || (id == OPT_LINES && uses_gpus))
-            return unknown_option(parser);
+            return unknown_option();
         if (option_specs[id].value && letter[1] == '=')
-            return take_value(parser, id, letter + 2);
+            return take_value(id, letter + 2);
         if (option_specs[id].value)
-            return take_value(parser, id, text_or(letter + 1, NULL));
-        take_value(parser, id, NULL);
+            return take_value(id, text_or(letter + 1, NULL));
+        take_value(id, NULL);
     }
     return 0;
 }
 
-static int take_option(struct parser *parser)
+static int take_option(void)
 {
-    if (!starts_with(parser->word, "--"))
-        return take_letters(parser);
-    const char *value = after_prefix(strchr(parser->word, '='), "=");
-    int found = option_find(parser->word);
+    if (!starts_with(parser.word, "--"))
+        return take_letters();
+    const char *value = after_prefix(strchr(parser.word, '='), "=");
+    int found = option_find(parser.word);
     if (found >= 0)
-        return take_value(parser, found, value);
+        return take_value(found, value);
     /* Only torchrun's options may be abbreviated. */
-    AUTO_FREE char *name = long_name(parser->word);
+    AUTO_FREE char *name = long_name(parser.word);
     AUTO_TEXT struct text matches = {0};
-    for (int id = 0; *name && id < OPTION_COUNT; id++)
-        if ((option_specs[id].flags & TORCHRUN) && starts_with(option_specs[id].name, name))
-            text_item(&matches, " or ", "--%s", option_specs[id].name);
+    FOR_ARRAY (spec, option_specs, OPTION_COUNT)
+        if (*name && (spec->flags & TORCHRUN) && starts_with(spec->name, name))
+            text_item(&matches, " or ", "--%s", spec->name);
     if (!matches.data)
-        return unknown_option(parser);
+        return unknown_option();
     if (strchr(matches.data, ' '))
-        return FAIL(parser->err, EXIT_USAGE, "'%s' is ambiguous: write %s", parser->word,
+        return FAIL(parser.err, EXIT_USAGE, "'%s' is ambiguous: write %s", parser.word,
                     matches.data);
-    return take_value(parser, option_find(matches.data), value);
+    return take_value(option_find(matches.data), value);
 }
 
-static int refuse_option(const struct option_spec *spec, enum command command, struct error *err)
+static int refuse_option(const struct option_spec *spec)
 {
     if (option_applies(spec, COMMAND_RUN))
-        return FAIL(err, EXIT_USAGE, "%s does not take --%s; %s", command_specs[command].name,
-                    spec->name, see_help(command).text);
+        return FAIL(parser.err, EXIT_USAGE, "%s does not take --%s; %s",
+                    command_specs[parser.command].name, spec->name, see_help().text);
     AUTO_TEXT struct text takers = {0};
     for (enum command other = 0; other < COMMAND_COUNT; other++)
         if (option_applies(spec, other))
             text_item(&takers, " and ", "gpulaunch %s", command_specs[other].name);
-    return FAIL(err, EXIT_USAGE, "--%s is an option of %s; %s", spec->name, takers.data,
-                see_help(command).text);
+    return FAIL(parser.err, EXIT_USAGE, "--%s is an option of %s; %s", spec->name, takers.data,
+                see_help().text);
 }
 
 /* Variables */
@@ -314,10 +314,10 @@ struct strv option_variables(char *const *env)
     return found;
 }
 
-static int take_variable(struct options *options, int id, char *const *env, struct error *err)
+static int take_variable(int id, char *const *env)
 {
     const struct option_spec *spec = &option_specs[id];
-    enum command command = options->command;
+    enum command command = parser.command;
     if ((spec->flags & NO_VARIABLE) || (command != COMMAND_PS && id == OPT_ALL))
         return 0;
     /* Under rerun the launch reads them, once they are as the job had them. Under exec, PET_
@@ -334,12 +334,12 @@ static int take_variable(struct options *options, int id, char *const *env, stru
     bool on = true;
     if (!spec->value && *value) {
         if (!parse_bool(value, &on) && !parse_int(value, 1, 9999, &(int){0}))
-            return FAIL(err, EXIT_USAGE, "%s='%s' is neither on nor off; use 1 or 0", name.text,
-                        value);
+            return FAIL(parser.err, EXIT_USAGE, "%s='%s' is neither on nor off; use 1 or 0",
+                        name.text, value);
         value = "";
     }
     if (on)
-        set_value(options, id, value, name);
+        set_value(id, value, name);
     return 0;
 }
 
@@ -347,10 +347,10 @@ int options_parse(struct options *options, enum command command, char *const *ar
                   char *const *env, struct error *err)
 {
     *options = (struct options){.command = command, .operands = strv_copy(NULL)};
-    struct parser parser = {.options = options, .rest = args, .err = err};
+    parser = (struct parser){options, command, .rest = args, err};
     while ((parser.word = *parser.rest++) && !same_text(parser.word, "--")) {
         if (is_option(parser.word)) {
-            if (take_option(&parser) < 0)
+            if (take_option() < 0)
                 return -1;
             continue;
         }
@@ -367,8 +367,8 @@ int options_parse(struct options *options, enum command command, char *const *ar
     for (int id = 0; id < OPTION_COUNT; id++) {
         bool applies = option_applies(&option_specs[id], command);
         if (options->values[id] && !applies)
-            return refuse_option(&option_specs[id], command, err);
-        if (!options->values[id] && applies && take_variable(options, id, env, err) < 0)
+            return refuse_option(&option_specs[id]);
+        if (!options->values[id] && applies && take_variable(id, env) < 0)
             return -1;
     }
     return 0;

@@ -10,12 +10,14 @@ enum {
     LONGEST_LINGER = 1800,     /* while the leftovers of a successful job write files */
 };
 
-static bool is_given(const struct config *config, enum option_id id)
+static struct config *config; /* the one that config_read is filling */
+
+static bool is_given(enum option_id id)
 {
     return config->options->values[id];
 }
 
-static void settle_program(struct config *config)
+static void settle_program(void)
 {
     if (config->module && config->no_python)
         config_reject(config, OPT_NO_PYTHON,
@@ -30,7 +32,7 @@ static void settle_program(struct config *config)
         config->local_rank_option = NULL;
 }
 
-static void settle_auto_gpus(struct config *config)
+static void settle_auto_gpus(void)
 {
     AUTO_FREE char *list = parse_clean(config->gpus);
     if (strncasecmp(list, "auto", strlen("auto")) != 0)
@@ -49,7 +51,7 @@ static void settle_auto_gpus(struct config *config)
 }
 
 /* A variable is a default for all launches, so it may be of no use to this one. */
-static void settle_sharing(struct config *config)
+static void settle_sharing(void)
 {
     struct sharing_config *sharing = &config->sharing;
     if (sharing->wait < 0) {
@@ -65,7 +67,7 @@ static void settle_sharing(struct config *config)
         sharing->detach = false;
 }
 
-static void settle_signals(struct config *config)
+static void settle_signals(void)
 {
     AUTO_STRV struct strv names = strv_split(config->signal_list, ", ");
     sigset_t *signals = &config->stop_signals;
@@ -84,17 +86,17 @@ static void settle_signals(struct config *config)
     sigaddset(signals, SIGQUIT);
 }
 
-static void settle_timeouts(struct config *config)
+static void settle_timeouts(void)
 {
     bool uses_gpus = command_specs[config->command_id].uses_gpus;
-    if (!uses_gpus && !is_given(config, OPT_CHECK_TIMEOUT))
+    if (!uses_gpus && !is_given(OPT_CHECK_TIMEOUT))
         config->check.timeout = SHORT_DRIVER_TIMEOUT;
     /* As under torchrun, a bad value turns this limit off. */
     parse_duration(env_get(config->env, "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"),
                    &config->limits.stuck);
 
     const char *inherited = env_get(config->env, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT");
-    bool given = is_given(config, OPT_SHUTDOWN_TIMEOUT);
+    bool given = is_given(OPT_SHUTDOWN_TIMEOUT);
     bool inherits = uses_gpus && has_text(inherited) && !given;
     if (inherits && config_is_valid(config) &&
         !parse_duration(inherited, &config->shutdown_timeout))
@@ -102,15 +104,15 @@ static void settle_timeouts(struct config *config)
                   "TORCH_ELASTIC_SHUTDOWN_TIMEOUT='%s': give a number of seconds", inherited);
     if (given || has_text(inherited))
         config->longest_shutdown = config->shutdown_timeout;
-    if (is_given(config, OPT_LINGER))
+    if (is_given(OPT_LINGER))
         config->longest_linger = config->linger;
 }
 
-static void settle_restarts(struct config *config)
+static void settle_restarts(void)
 {
     if (!config_is_valid(config))
         return;
-    if (config_is_typed(config, OPT_RESTART_ON) && !is_given(config, OPT_MAX_RESTARTS))
+    if (config_is_typed(config, OPT_RESTART_ON) && !is_given(OPT_MAX_RESTARTS))
         say_warning("--restart-on does nothing without --max-restarts N, so the job will not be "
                     "restarted");
     /* With c10d, a change of nodes starts the ranks again without a restart. */
@@ -128,7 +130,7 @@ static void settle_restarts(struct config *config)
 }
 
 /* The script may have such an option of its own, so this is only a hint. */
-static void review_arguments(const struct config *config)
+static void review_arguments(void)
 {
     bool has_chosen = config->count != COUNT_DEFAULT || config->gpus || config->meeting.role ||
                       config->is_host_node;
@@ -143,7 +145,7 @@ static void review_arguments(const struct config *config)
     }
 }
 
-static void settle_output(struct config *config)
+static void settle_output(void)
 {
     const char *inherited = env_get(config->env, "TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE");
     config->output.prefix =
@@ -154,10 +156,10 @@ static void settle_output(struct config *config)
         config->verbosity = VERBOSITY_VERBOSE;
     else if (!config->quiet)
         config->verbosity = VERBOSITY_NORMAL;
-    messages_set_verbosity(config->verbosity);
+    messages_verbosity = config->verbosity;
 }
 
-static void settle_env(struct config *config)
+static void settle_env(void)
 {
     FOR_EACH (entry, config->options->env) {
         AUTO_FREE char *typed = copy_until(*entry, "=");
@@ -185,7 +187,7 @@ static void settle_env(struct config *config)
     config->env = config->own_env.items;
 }
 
-static void settle_hosts(struct config *config)
+static void settle_hosts(void)
 {
     int count;
     bool repeats_count =
@@ -201,9 +203,10 @@ static void settle_hosts(struct config *config)
                   "other hosts cannot read a script from standard input; save it as a file");
 }
 
-int config_read(struct config *config, const struct options *options, const char *invoked_as,
+int config_read(struct config *empty, const struct options *options, const char *invoked_as,
                 char *const *env, struct error *err)
 {
+    config = empty;
     *config = (struct config){
         .command_id = options->command,
         .invoked_as = invoked_as,
@@ -218,14 +221,14 @@ int config_read(struct config *config, const struct options *options, const char
         .error = err,
     };
     err->exit_code = 0;
-    settle_env(config);
+    settle_env();
     config_read_values(config);
     if (!config_is_valid(config))
         return -1;
-    settle_program(config);
-    settle_output(config); /* before the nodes, which tell each other of --notify */
+    settle_program();
+    settle_output(); /* before the nodes, which tell each other of --notify */
     if (config->hosts.count)
-        settle_hosts(config);
+        settle_hosts();
     else
         config_read_nodes(config);
     if (!config->hosts.count && config_is_typed(config, OPT_SSH))
@@ -233,12 +236,12 @@ int config_read(struct config *config, const struct options *options, const char
                       "it is used only with --hosts or --hostfile; add one of them");
     if (!config->ssh.count)
         config_reject(config, OPT_SSH, "give a command, such as 'ssh -p 2222'");
-    settle_auto_gpus(config);
-    settle_sharing(config);
-    settle_signals(config);
-    settle_timeouts(config);
-    settle_restarts(config);
-    review_arguments(config);
+    settle_auto_gpus();
+    settle_sharing();
+    settle_signals();
+    settle_timeouts();
+    settle_restarts();
+    review_arguments();
     for (enum option_id id = 0; id < OPTION_COUNT; id++)
         if (config_is_typed(config, id) && id != OPT_ENV)
             option_add_word(&config->typed_options, id, options->values[id]);

@@ -45,9 +45,9 @@ struct target {
 static void write_queue(void *context);
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct target out = {.call.work = write_queue, .fd = STDOUT_FILENO};
-static struct target err = {.call.work = write_queue, .fd = STDERR_FILENO};
-static struct target *const targets[] = {&out, &err};
+static struct target targets[] = {{.call.work = write_queue, .fd = STDOUT_FILENO},
+                                  {.call.work = write_queue, .fd = STDERR_FILENO}};
+static struct target *const out = &targets[0], *const err = &targets[1];
 
 static struct {
     bool one_target;   /* both streams go to the same file */
@@ -55,8 +55,8 @@ static struct {
     char *_Atomic loss;
     bool stdout_was_closed;
     int print_error; /* of output_print */
-    enum verbosity verbosity;
-} console = {.verbosity = VERBOSITY_NORMAL};
+
+} console;
 
 /* The file of --detach. */
 static struct {
@@ -78,36 +78,33 @@ static struct {
     struct loop_timer timer;
 } progress;
 
+enum verbosity messages_verbosity = VERBOSITY_NORMAL;
 void (*messages_sink)(enum verbosity least, enum style style, const char *text);
 
 void say_as(enum verbosity least, enum style style, const char *text)
 {
-    if (console.verbosity < least)
+    if (messages_verbosity < least)
         return;
     AUTO_FREE char *public = secret_hide(text);
     if (messages_sink) {
         messages_sink(least, style, public);
         return;
     }
-    const char *label = style == STYLE_WARNING ? "warning: " : "";
     AUTO_FREE char *safe = printable(public);
     AUTO_STRV struct strv lines = strv_split(safe, "\n");
     AUTO_TEXT struct text all = {0};
     const char *plain = terminal_style(STDERR_FILENO, STYLE_PLAIN);
-    for (size_t i = 0; i < lines.count; i++) {
-        bool is_verdict = !i && style != STYLE_BOLD;
-        text_printf(&all, "%sgpulaunch:%s %s", terminal_style(STDERR_FILENO, style), plain,
-                    is_verdict ? terminal_style(STDERR_FILENO, STYLE_BOLD) : "");
-        text_printf(&all, "%s%s%s\n", i ? "  " : label, lines.items[i], plain);
+    FOR_EACH (line, lines) {
+        text_printf(&all, "%sgpulaunch:%s ", terminal_style(STDERR_FILENO, style), plain);
+        if (line > lines.items)
+            text_printf(&all, "  ");
+        else if (style != STYLE_BOLD) /* a verdict */
+            text_printf(&all, "%s%s", terminal_style(STDERR_FILENO, STYLE_BOLD),
+                        style == STYLE_WARNING ? "warning: " : "");
+        text_printf(&all, "%s%s\n", *line, plain);
     }
-    progress.is_on = false;
     writer_write(STDERR_FILENO, &(struct source){.prefix = ""}, all.data, all.length,
                  WRITE_OWN_LINE);
-}
-
-void messages_set_verbosity(enum verbosity verbosity)
-{
-    console.verbosity = verbosity;
 }
 
 #define DEFINE_SAY(name, least, style)                                                             \
@@ -124,12 +121,6 @@ DEFINE_SAY(say_verbose, VERBOSITY_VERBOSE, STYLE_BOLD)
 DEFINE_SAY(say_success, VERBOSITY_NORMAL, STYLE_GOOD)
 DEFINE_SAY(say_failure, VERBOSITY_QUIET, STYLE_BAD)
 
-/* A line with no source is erased by the next write. */
-static void draw_line(const char *line)
-{
-    writer_write(STDERR_FILENO, NULL, line, strlen(line), WRITE_OWN_LINE);
-}
-
 static void show_progress(void *unused)
 {
     (void)unused;
@@ -141,7 +132,7 @@ static void show_progress(void *unused)
     if (seconds < PROGRESS_AFTER)
         return;
     /* Erasing a line that others write to would erase their output too. */
-    if (err.shared_with_ranks || !terminal_is_ours()) {
+    if (err->shared_with_ranks || !terminal_is_ours()) {
         say("%s", progress.step);
         progress.was_said = true;
         return;
@@ -149,7 +140,8 @@ static void show_progress(void *unused)
     AUTO_FREE char *whole =
         xformat("gpulaunch: [%s] %s", show_duration(seconds).text, progress.step);
     AUTO_FREE char *line = line_cut(whole, terminal_size(STDERR_FILENO, 80).columns - 1, true);
-    draw_line(line);
+    /* A line with no source is erased by the next write. */
+    writer_write(STDERR_FILENO, NULL, line, strlen(line), WRITE_OWN_LINE);
 }
 
 void say_progress(const char *format, ...)
@@ -161,7 +153,7 @@ void say_progress(const char *format, ...)
         set_text(&progress.step, step);
         progress.was_said = false;
     }
-    if (console.verbosity != VERBOSITY_NORMAL || !is_terminal(STDERR_FILENO))
+    if (messages_verbosity != VERBOSITY_NORMAL || !is_terminal(STDERR_FILENO))
         return;
     if (!atomic_exchange(&progress.is_on, true))
         progress.began = clock_now();
@@ -172,8 +164,8 @@ void say_progress(const char *format, ...)
 /* Before others write to the terminal. */
 static void erase_progress(void)
 {
-    if (err.shows_progress) {
-        draw_line("");
+    if (err->shows_progress) {
+        writer_write(STDERR_FILENO, NULL, "", 0, WRITE_OWN_LINE);
         writer_flush(1);
     }
 }
@@ -222,7 +214,7 @@ static void open_log(struct log_file *file)
     if (file_make_folders_with(folder, file->private_folder) < 0)
         return;
     /* The file of --detach may be in /tmp, where another user could have put a file or a link. */
-    bool was_open = file->opened.st_mode != 0;
+    bool was_open = file->opened.st_mode;
     int flags = O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC;
     if (file->is_console)
         flags |= was_open ? O_NOFOLLOW | O_NONBLOCK : O_EXCL;
@@ -321,7 +313,7 @@ void writer_set_idle(bool idle)
 {
     detached.is_idle = idle;
     if (detached.is_used)
-        blocking_start(&err.call);
+        blocking_start(&err->call);
 }
 
 static void note_file(const char *path)
@@ -370,15 +362,6 @@ static bool is_at_line_start(const struct target *target)
     return end == 0 || (pread(fd, &last, 1, end - 1) == 1 && last == '\n');
 }
 
-/* A piece ends with a whole line, since ranks that are not captured write to the same stream. */
-static size_t next_piece(const struct target *target, const char *bytes, size_t left)
-{
-    if (target->path || left <= PIECE)
-        return left;
-    const char *newline = memchr(bytes + PIECE, '\n', left - PIECE);
-    return newline ? (size_t)(newline - bytes) + 1 : left;
-}
-
 static void write_chunk(struct target *target, const struct chunk *chunk)
 {
     const struct text *text = &chunk->text;
@@ -392,7 +375,12 @@ static void write_chunk(struct target *target, const struct chunk *chunk)
     if (chunk->after_ranks && !is_at_line_start(target))
         put(target, "\n", 1);
     for (size_t at = 0, piece; at < text->length; at += piece) {
-        piece = next_piece(target, text->data + at, text->length - at);
+        piece = text->length - at;
+        /* A piece ends with a whole line, since ranks that are not captured write here too. */
+        size_t least = MIN(piece, PIECE);
+        const char *newline = memchr(text->data + at + least, '\n', piece - least);
+        if (newline && !target->path)
+            piece = (size_t)(newline - text->data) + 1 - at;
         if (put(target, text->data + at, piece) < 0 && is_needed)
             output_note_loss("cannot write to %s: %s", text_or(detached.file.path, "the console"),
                              strerror(errno));
@@ -440,22 +428,20 @@ static void write_queue(void *context)
 
 static struct target *target_of(int fd)
 {
-    return console.one_target || fd == STDERR_FILENO ? &err : &out;
+    return console.one_target || fd == STDERR_FILENO ? err : out;
 }
 
 void writer_inspect(void)
 {
-    struct stat streams[2] = {0};
-    for (int i = 0; i < 2; i++) {
-        struct target *target = targets[i];
-        if (fstat(target->fd, &streams[i]) == 0 && S_ISREG(streams[i].st_mode) &&
-            streams[i].st_nlink)
+    struct stat info = {0};
+    FOR_ARRAY (target, targets, 2) {
+        free_at(&target->path);
+        if (fstat(target->fd, &info) == 0 && S_ISREG(info.st_mode) && info.st_nlink)
             target->path = file_link("/proc/self/fd/%d", target->fd);
         if (target->path)
             note_file(target->path);
     }
-    console.one_target =
-        streams[0].st_dev == streams[1].st_dev && streams[0].st_ino == streams[1].st_ino;
+    console.one_target = file_is_open_as(&info, STDOUT_FILENO);
 }
 
 bool writer_is_file(int fd)
@@ -478,7 +464,7 @@ void writer_share(int fd)
     if (fd >= 0)
         target_of(fd)->shared_with_ranks = target_of(fd)->after_ranks = true;
     else
-        out.shared_with_ranks = err.shared_with_ranks = false;
+        out->shared_with_ranks = err->shared_with_ranks = false;
     pthread_mutex_unlock(&lock);
 }
 
@@ -525,7 +511,7 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
                   enum write_mode mode)
 {
     struct target *target = target_of(fd);
-    if (fd == STDOUT_FILENO) /* a command's result, or the ranks' output */
+    if (source) /* any other output ends the progress line */
         progress.is_on = false;
     if (!has_room(target, mode))
         return false;
@@ -553,36 +539,32 @@ bool writer_write(int fd, struct source *source, const char *bytes, size_t lengt
 bool writer_flush(double seconds)
 {
     double deadline = clock_now() + seconds;
-    return blocking_wait(&out.call, seconds) && blocking_wait(&err.call, deadline - clock_now());
+    return blocking_wait(&out->call, seconds) && blocking_wait(&err->call, deadline - clock_now());
 }
 
 struct backlog writer_backlog(void)
 {
-    struct backlog backlog = {out.unwritten[true] + err.unwritten[true], INFINITY};
-    for (int i = 0; i < 2; i++)
-        if (queued(targets[i]))
-            backlog.stalled_for = fmin(backlog.stalled_for, clock_now() - targets[i]->written_at);
+    struct backlog backlog = {out->unwritten[true] + err->unwritten[true], INFINITY};
+    FOR_ARRAY (target, targets, 2)
+        if (queued(target))
+            backlog.stalled_for = fmin(backlog.stalled_for, clock_now() - target->written_at);
     return backlog;
-}
-
-static void discard(struct target *target)
-{
-    FOR_ARRAY (chunk, target->chunks, target->count) {
-        if (chunk->mode == WRITE_OWN_LINE) {
-            chunk->after_ranks = true;
-        } else {
-            target->unwritten[is_only_copy(chunk->mode)] -= chunk->text.length;
-            text_free(&chunk->text);
-            target->after_ranks = true;
-        }
-    }
 }
 
 void writer_discard(void)
 {
     pthread_mutex_lock(&lock);
-    discard(&out);
-    discard(&err);
+    FOR_ARRAY (target, targets, 2) {
+        FOR_ARRAY (chunk, target->chunks, target->count) {
+            if (chunk->mode == WRITE_OWN_LINE) {
+                chunk->after_ranks = true;
+            } else {
+                target->unwritten[is_only_copy(chunk->mode)] -= chunk->text.length;
+                text_free(&chunk->text);
+                target->after_ranks = true;
+            }
+        }
+    }
     pthread_mutex_unlock(&lock);
 }
 

@@ -10,7 +10,7 @@
 
 enum verbosity { VERBOSITY_QUIET = 0, VERBOSITY_NORMAL = 1, VERBOSITY_VERBOSE = 2 };
 
-void messages_set_verbosity(enum verbosity verbosity);
+extern enum verbosity messages_verbosity;
 
 /* Our own messages go to standard error. Each line starts with "gpulaunch: ", control characters
  * are escaped, and secrets are hidden. Any thread may call these. */
@@ -25,7 +25,7 @@ void say_failure(const char *format, ...) PRINTF_LIKE(1, 2);
 void say_as(enum verbosity least, enum style style, const char *text);
 /* If set, it gets each message in place of standard error. */
 extern void (*messages_sink)(enum verbosity least, enum style style, const char *text);
-/* Names the step that is in progress, until the next call or any other message. If that
+/* Names the step that is in progress, until the next call or any other output. If that
  * lasts for a few seconds, a terminal shows it on one line, with the time. Only for the main
  * thread. Outside the supervisor, call it again about once a second. */
 void say_progress(const char *format, ...) PRINTF_LIKE(1, 2);

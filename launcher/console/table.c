@@ -25,33 +25,30 @@ static size_t columns_of(uint32_t c)
     return wide ? 2 : 1;
 }
 
+/* Passes over the characters that fit into `most` columns, and returns the columns left. */
+static size_t advance(const char **line, size_t most)
+{
+    uint32_t character;
+    for (size_t length;
+         **line && (length = utf8_decode(*line, &character)) && columns_of(character) <= most;
+         *line += length)
+        most -= columns_of(character);
+    return most;
+}
+
 size_t line_columns(const char *line)
 {
-    size_t columns = 0;
-    uint32_t character;
-    for (size_t length; *line && (length = utf8_decode(line, &character)); line += length)
-        columns += columns_of(character);
-    return columns;
+    return SIZE_MAX - advance(&line, SIZE_MAX);
 }
 
-size_t line_fit(const char *line, size_t most)
-{
-    size_t at = 0;
-    uint32_t character;
-    for (size_t length; line[at] && (length = utf8_decode(line + at, &character)); at += length) {
-        if (columns_of(character) > most)
-            break;
-        most -= columns_of(character);
-    }
-    return at;
-}
-
-/* As line_fit, but it ends at a space unless that wastes half of the room. */
+/* The number of its first bytes that fit. They end at a space unless that wastes half of them. */
 static size_t line_break(const char *line, size_t most)
 {
-    size_t length = line_fit(line, most);
+    const char *end = line;
+    advance(&end, most);
+    size_t length = (size_t)(end - line);
     const char *space = memrchr(line, ' ', length + 1);
-    return line[length] && space && space > line + (length / 2) ? (size_t)(space - line) : length;
+    return *end && space && space > line + (length / 2) ? (size_t)(space - line) : length;
 }
 
 char *line_cut(const char *raw, size_t most, bool keep_start)
@@ -63,9 +60,9 @@ char *line_cut(const char *raw, size_t most, bool keep_start)
     size_t kept = most - MIN(most, strlen(CUT));
     if (keep_start)
         return xformat("%.*s" CUT, (int)line_break(line, kept), line);
-    const char *end = line + line_fit(line, columns - kept);
-    if (line_columns(end) > kept) /* the cut fell inside a wide character */
-        end += line_fit(end, 2);
+    const char *end = line;
+    if (advance(&end, columns - kept)) /* the cut fell inside a wide character */
+        advance(&end, 2);
     size_t rest_of_word = strchr(IN_A_PIECE, end[-1]) ? strspn(end, IN_A_PIECE) : 0;
     return xformat(CUT "%s", rest_of_word <= strlen(end) / 2 ? end + rest_of_word : end);
 }
@@ -99,16 +96,16 @@ struct table table_with_titles(const char *titles)
     return (struct table){cells.count, cells};
 }
 
-void table_add(struct table *table, const char *format, ...)
+void table_add_if(struct table *table, bool is_known, const char *format, ...)
 {
     FORMAT_ARGUMENTS(raw, format);
-    strv_take(&table->cells, line_make(raw));
+    strv_take(&table->cells, line_make(is_known ? raw : "-"));
 }
 
-void table_add_cells(struct table *table, const char *const *cells)
+void table_add_same(struct table *table, int count, const char *cell)
 {
-    for (; *cells; cells++)
-        table_add(table, "%s", *cells);
+    while (count-- > 0)
+        strv_add(&table->cells, cell);
 }
 
 /* With the spaces after it, or 0 if it is left out. */
@@ -135,24 +132,20 @@ size_t table_room(const struct table *table, size_t width)
 void table_print(struct text *text, const struct table *table, size_t width)
 {
     AUTO_FREE size_t *widths = xcalloc(table->columns, sizeof *widths);
-    size_t room = table_room(table, width);
     for (size_t column = 0; column < table->columns; column++)
         widths[column] = column_width(table, column);
-    for (size_t row = 0; row < table->cells.count; row += table->columns) {
+    size_t room = table_room(table, width);
+    enum style style = STYLE_BOLD;
+    for (size_t row = 0; row < table->cells.count; row += table->columns, style = STYLE_PLAIN) {
         AUTO_TEXT struct text line = {0};
-        size_t gap = 0;
-        for (size_t column = 0; column < table->columns; column++) {
+        for (size_t column = 0, start = 0; column < table->columns; start += widths[column++]) {
             size_t most = column + 1 < table->columns ? widths[column] : room;
             AUTO_FREE char *cell = line_cut(table->cells.items[row + column], most, true);
-            if (*cell && widths[column]) {
-                text_printf(&line, "%*s%s", (int)gap, "", cell);
-                gap = most - line_columns(cell);
-            } else {
-                gap += widths[column];
-            }
+            if (*cell && widths[column])
+                text_printf(&line, "%*s%s", (int)(start - line_columns(text_get(&line))), "", cell);
         }
-        text_printf(text, "%s%s%s\n", terminal_style(STDOUT_FILENO, row ? STYLE_PLAIN : STYLE_BOLD),
-                    text_get(&line), terminal_style(STDOUT_FILENO, STYLE_PLAIN));
+        text_printf(text, "%s%s%s\n", terminal_style(STDOUT_FILENO, style), text_get(&line),
+                    terminal_style(STDOUT_FILENO, STYLE_PLAIN));
     }
 }
 
@@ -188,9 +181,9 @@ void differences_add_command(struct differences *differences, const struct strv 
     if (!differences->counts)
         differences->counts = json_object();
     const char *script = path_name(*words->items);
-    if (!json_object_get(differences->counts, script))
-        json_object_set_new(differences->counts, script, json_object());
     json_t *counts = json_object_get(differences->counts, script);
+    if (!counts)
+        json_object_set_new(differences->counts, script, counts = json_object());
     /* Each new count comes from the old ones, so a word that is repeated counts once. */
     json_t *raised = json_pack("{sf}", ALL_ROWS, field_number(counts, ALL_ROWS) + 1);
     FOR_EACH (word, *words) {
@@ -202,38 +195,48 @@ void differences_add_command(struct differences *differences, const struct strv 
     fields_add(counts, raised);
 }
 
-/* The words that at most `most` rows have, or only such pieces of them. */
-static char *keep_rare(const struct strv *words, const json_t *counts, int most, bool in_pieces)
+/* Adds the words that at most `most` rows have, or only such pieces of them. */
+static void add_rare(struct text *text, const struct strv *words, const json_t *counts, int most,
+                     bool in_pieces)
 {
-    struct text text = {0};
     FOR_EACH (word, *words) {
         if (field_number(counts, *word) > most)
             continue;
         AUTO_STRV struct strv pieces = split_pieces(*word);
         FOR_EACH (piece, pieces)
             if (in_pieces && field_number(counts, *piece) <= most)
-                text_printf(&text, CUT "%s", *piece);
+                text_printf(text, CUT "%s", *piece);
         if (!in_pieces)
-            text_item(&text, " ", "%s", *word);
+            text_item(text, " ", "%s", *word);
     }
-    return text.data;
 }
 
 /* What the fewest rows share tells most about this one, so it is left out last. */
 char *differences_fit(const struct differences *differences, size_t row, size_t columns)
 {
+    enum { SCRIPT_AND_WORDS, SCRIPT_AND_PIECES, WORDS, PIECES };
     const struct strv *words = &differences->rows[row];
     const char *script = path_name(*words->items);
     const json_t *counts = json_object_get(differences->counts, script);
     AUTO_FREE char *line = strv_join(words, " ");
     int all = (int)field_number(counts, ALL_ROWS);
-    if (line_columns(line) > columns && field_number(counts, *words->items) == all)
-        set_text(&line, line + (script - *words->items)); /* without the folder that all share */
+    bool shares_folder = field_number(counts, *words->items) == all;
+    if (line_columns(line) > columns && shares_folder)
+        set_text(&line, line + (script - *words->items));
+    /* The script's name tells rows apart only if the list has other scripts. */
+    bool names_script = shares_folder && json_object_size(differences->counts) > 1;
     for (int most = all - 1; most > 0; most /= 2) {
-        for (int in_pieces = 0; in_pieces < 2 && line_columns(line) > columns; in_pieces++) {
-            AUTO_FREE char *kept = keep_rare(words, counts, most, in_pieces);
-            if (kept && strlen(kept) < strlen(line))
-                set_text(&line, kept);
+        for (int form = names_script ? 0 : WORDS; form <= PIECES && line_columns(line) > columns;
+             form++) {
+            AUTO_TEXT struct text kept = {0};
+            if (form < WORDS)
+                text_printf(&kept, "%s ", script);
+            if (form == SCRIPT_AND_WORDS)
+                text_printf(&kept, CUT);
+            size_t before = kept.length;
+            add_rare(&kept, words, counts, most, form % 2);
+            if (kept.length > before && kept.length < strlen(line))
+                set_text(&line, kept.data);
         }
     }
     return line_cut(line, columns, true);

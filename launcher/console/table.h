@@ -14,20 +14,20 @@ struct table {
 
 /* The titles are separated by '|'. */
 struct table table_with_titles(const char *titles);
-void table_add(struct table *table, const char *format, ...) PRINTF_LIKE(2, 3);
-/* `cells` ends in NULL. */
-void table_add_cells(struct table *table, const char *const *cells);
+
+/* Adds "-" unless `is_known`. */
+void table_add_if(struct table *table, bool is_known, const char *format, ...) PRINTF_LIKE(3, 4);
+#define table_add(table, ...) table_add_if(table, true, __VA_ARGS__)
+void table_add_same(struct table *table, int count, const char *cell);
 /* What is left of `width` for the last column, which is never nothing. */
 size_t table_room(const struct table *table, size_t width);
 /* The last column is cut to that. A column that has only "" and "-" is left out. */
 void table_print(struct text *text, const struct table *table, size_t width);
 void table_free(struct table *table);
 
-/* Any bytes as one safe line. The next two take such a line. */
+/* Any bytes as one safe line. The next takes such a line. */
 char *line_make(const char *raw);
 size_t line_columns(const char *line);
-/* The number of its first bytes that fit into `most` columns. */
-size_t line_fit(const char *line, size_t most);
 /* A safe line that fits, with "..." for what is cut from its end, or else from its start. */
 char *line_cut(const char *raw, size_t most, bool keep_start);
 /* Breaks a text at spaces into at most `most` lines, and cuts the last. The first begins with

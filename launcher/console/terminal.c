@@ -40,7 +40,9 @@ const char *terminal_style(int fd, enum style style)
     static const char *const codes[] = {"\033[m", "\033[1m", "\033[1;32m", "\033[1;35m",
                                         "\033[1;31m"};
     bool is_dumb = same_text(text_or(getenv("TERM"), "dumb"), "dumb");
-    return terminals[fd] && !is_dumb && !has_text(getenv("NO_COLOR")) ? codes[style] : "";
+    if (!terminals[fd] || is_dumb || has_text(getenv("NO_COLOR")))
+        return "";
+    return codes[style];
 }
 
 bool terminal_is_ours(void)

@@ -140,6 +140,18 @@ def test_a_crash_before_the_first_step_has_no_speed_and_no_leak(lab):
     assert not re.search("RAM of|holds it back|Not measured|Steps", said)
 
 
+def test_a_rank_that_has_not_used_cuda_shares_a_row_with_its_gpu(lab):
+    record = json.loads((ROOT / "tests/system/records/schema-1-measured.json").read_text())
+    usage = record["measured"]["usage"]
+    rank = usage["ranks"][0]
+    usage["ranks"] = [rank | {"rank": number, "gpu": None} for number in (0, 1)]
+    for indexes, rows in ((4, 6), ["0 4", "1 6"]), ((4,), ["0 -", "1 -", "- 4"]):
+        usage["gpus"] = [{"host": rank["host"], "index": index} for index in indexes]
+        (records(lab) / f"{record['id']}.json").write_text(json.dumps(record))
+        table = screen(lab).partition("\nRANK")[2].splitlines()[1:]
+        assert [" ".join(line.split()[:2]) for line in table] == rows
+
+
 def test_a_job_on_several_hosts_that_is_out_of_reach(lab):
     lab.launch("--name=far", "--no-python", "false").ends(1)
     (file,) = records(lab).glob("*.json")
@@ -164,6 +176,7 @@ def test_ps_fits_the_screen_and_drops_old_jobs_first(lab, node):
     assert out.count("\n") == 13 and max(map(len, out.splitlines())) <= 80, out
     assert re.search(r" lr +queued #2 .* s +--lr 0.003\n", out) and "which --all lists" in out
     assert run(lab, 0, "ps", "--all", env=size).out.count("baseline") == 10
+    assert run(lab, 0, "ps", env={"COLUMNS": 130}).out.count("(waits for GPU 0") == 2
     run(lab, 0, "stop", "--all")
 
 

@@ -219,3 +219,26 @@ def test_every_option_of_the_newest_torchrun_is_ours_too(lab):
 def test_bash_completion(lab):
     line = 'eval "$("$0" --print-completion bash)"; _gpulaunch gpulaunch --nproc; echo "${COMPREPLY[@]}"'
     assert lab.spawn("bash", "-c", line, GPULAUNCH).ends(0).out == "--nproc-per-node\n"
+
+
+def test_env_reaches_the_ranks_of_sruns_bound_tasks(lab, node):
+    """Both tasks have GPU 1, so one of them gets a new CUDA_VISIBLE_DEVICES."""
+    step = {
+        "SLURM_JOB_ID": 77, "SLURM_STEP_ID": 0, "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_STEP_NUM_NODES": 1, "SLURM_STEP_NUM_TASKS": 2, "SLURM_NODEID": 0,
+        "SLURM_GPUS_ON_NODE": 3,
+    }  # fmt: skip
+    script = lab.script("note(f'rate{RANK}', os.environ['RATE'])")
+    tasks = [
+        lab.spawn(
+            *("sh", "-c", 'export SLURM_TASK_PID=$$; exec "$@"', "sh"),
+            *(GPULAUNCH, "--no-check", "--env=RATE=0.1", script),
+            env=step
+            | {"SLURM_PROCID": task, "SLURM_LOCALID": task}
+            | {"SLURM_STEP_GPUS": gpus, "CUDA_VISIBLE_DEVICES": gpus},
+        )
+        for task, gpus in enumerate(["0,1", "1,2"])
+    ]
+    for task in tasks:
+        task.ends(0, alone=False)
+    assert [lab.read(f"rate{rank}") for rank in range(3)] == ["0.1"] * 3

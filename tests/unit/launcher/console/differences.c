@@ -14,6 +14,12 @@ static const struct {
     {25, {SWEEP "_lr1_cos.py", SWEEP "_lr2_cos.py"}, {"...lr1", "...lr2"}},
     {20, {"/home/ann/detector/tools/train.py --amp"}, {"train.py --amp"}},
     {20, {SWEEP ".py", SWEEP ".py"}, {"job.py --config...", "job.py --config..."}},
+    /* Among other scripts, a row keeps its own if there is room. */
+    {24,
+     {SWEEP ".py --lr 1", SWEEP ".py --lr 2", "b.py"},
+     {"job.py ... --lr 1", "job.py ... --lr 2", "b.py"}},
+    {11, {"sh -c exit_1", "sh -c exit_2", "b.py"}, {"sh ...1", "sh ...2", "b.py"}},
+    {7, {SWEEP ".py --lr 1", SWEEP ".py --lr 2", "b.py"}, {"--lr 1", "--lr 2", "b.py"}},
     /* An older job of the same script must not hide what a sweep varies. */
     {16,
      {SWEEP ".py --lr 0.1", SWEEP ".py --lr 0.003", "tools/job.py"},
