@@ -10,7 +10,7 @@ enum { GPUS, BUSBW, PORTS, RATE, TFLOPS, COLUMNS };
 static const struct {
     const char *title;
     int decimals;
-    double least; /* of the median of like nodes */
+    double least; /* of the median of the nodes of its model */
 } columns[COLUMNS] = {
     [GPUS] = {"GPUs", 0, 1},        [BUSBW] = {"own busbw GB/s", 1, 0.8},
     [PORTS] = {"RDMA ports", 0, 1}, [RATE] = {"their Gb/s", 0, 1},
@@ -115,7 +115,8 @@ json_t *node_table_reduce(const json_t *rows)
 {
     AUTO_NODE_TABLE struct node_table table = node_table_make(rows);
     AUTO_TEXT struct text text = {0};
-    text_printf(&text, "%sbehind like nodes", table.behind.count ? "" : "no node is ");
+    text_printf(&text, "%sweaker than other nodes of the same model",
+                table.behind.count ? "" : "no node is ");
     if (table.behind.count) {
         text_printf(&text, ": ");
         text_add_list(&text, "node", &table.behind);

@@ -16,7 +16,7 @@ struct node_readings {
 };
 
 #define AUTO_NODE_TABLE __attribute__((cleanup(node_table_free)))
-#define NODE_TABLE_LEGEND "after each < is the median of like nodes"
+#define NODE_TABLE_LEGEND "after each < is the median of the nodes of that model"
 
 struct node_table {
     struct strv lines; /* the heading, and then one for each node */
