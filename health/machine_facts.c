@@ -3,18 +3,8 @@
 #include "base/file.h"
 #include "health/known_errors.h"
 
-#include <glob.h>
 #include <sys/resource.h>
 #include <sys/statvfs.h>
-
-static struct strv find_files(const char *pattern)
-{
-    glob_t found = {0};
-    glob(pattern, 0, NULL, &found);
-    struct strv paths = strv_copy(found.gl_pathv);
-    globfree(&found);
-    return paths;
-}
 
 /* 0 if it can be used. EACCES comes from the file's mode, and EPERM from a device cgroup. */
 static int access_error(const char *path)
@@ -34,7 +24,7 @@ static void add_device(struct strv *facts, const char *path)
 /* Slurm denies a job the GPUs of other jobs, so there is a fault only if no GPU can be opened. */
 static void add_gpu_files(struct strv *facts)
 {
-    AUTO_STRV struct strv paths = find_files("/dev/nvidia[0-9]*");
+    AUTO_STRV struct strv paths = file_glob("/dev", "nvidia[0-9]*");
     const char *denied = NULL;
     bool blocked = false;
     FOR_EACH (path, paths) {
@@ -67,7 +57,7 @@ static void add_driver(struct strv *facts)
 
 struct strv machine_rdma_ports(void)
 {
-    return find_files("/sys/class/infiniband/*/ports/*");
+    return file_glob("/sys/class/infiniband", "*/ports/*");
 }
 
 static void add_link_layer(struct strv *facts)
@@ -118,11 +108,8 @@ void machine_facts_add(struct strv *facts)
 /* A library's name ends in its version, as in libnvidia-ml.so.535.104.05. */
 static bool is_older_than(const char *library, const char *module_version)
 {
-    const char *suffix = strstr(path_name(library), ".so.");
-    if (!suffix || !module_version)
-        return false;
-    const char *version = suffix + strlen(".so.");
-    return strchr(version, '.') && strverscmp(version, module_version) < 0;
+    const char *version = or_empty(after_prefix(strstr(path_name(library), ".so."), ".so."));
+    return module_version && strchr(version, '.') && strverscmp(version, module_version) < 0;
 }
 
 struct advice driver_advice(const char *failure, const char *library)

@@ -89,8 +89,7 @@ static bool lags_on_nccl(const struct search *search, const struct rank *rank, b
 static bool lags_inside_a_call(const struct rank *rank)
 {
     bool only_behind = rank->blocking.behind && !rank->blocking.ahead;
-    bool has_pairs = json_object_get(rank->hook.counters, "pairs");
-    return rank->call && !rank->in_call && only_behind && !has_pairs;
+    return rank->call && !rank->in_call && only_behind && !rank_counters(rank, "pairs");
 }
 
 static void classify(struct search *search, const struct rank *rank)
@@ -249,14 +248,14 @@ static bool waiters_are_a_group(const struct evidence *all)
         if (rank->call && (!is_comparable(rank->call) || strstr(rank->call, "group")))
             return false;
         if (waits(all, rank))
-            waiters_groups = json_object_get(rank->hook.counters, kind);
+            waiters_groups = rank_counters(rank, kind);
     }
     const char *key;
     json_t *value;
     json_object_foreach (waiters_groups, key, value) {
         bool matches = true;
         for (const struct rank *rank = all->first; matches && rank < all->end; rank++) {
-            bool is_member = field_int(json_object_get(rank->hook.counters, kind), key) >= 0;
+            bool is_member = field_int(rank_counters(rank, kind), key) >= 0;
             matches = is_member == waits(all, rank);
         }
         if (matches)
@@ -323,9 +322,7 @@ static bool waits_elsewhere(const struct evidence *all, const struct rank *rank,
     if (destroys_world_group(rank))
         return true;
     /* gloo counts sends too, so after one to a third rank its counter proves nothing. */
-    const json_t *counters = rank->hook.counters;
-    if (all->count > 2 && json_object_get(counters, "pairs") &&
-        json_object_get(counters, "blocking"))
+    if (all->count > 2 && rank_counters(rank, "pairs") && rank_counters(rank, "blocking"))
         return false;
     /* If it is not behind the barrier, one of its calls has met that. This is a mismatch, unless
      * the call was a barrier too, which it did not wait for. */
@@ -340,8 +337,8 @@ static bool waits_elsewhere(const struct evidence *all, const struct rank *rank,
 
 static void add_group_keys(json_t *keys, const struct rank *rank)
 {
-    json_object_update(keys, json_object_get(rank->hook.counters, "nccl"));
-    json_object_update(keys, json_object_get(rank->hook.counters, "blocking"));
+    json_object_update(keys, rank_counters(rank, "nccl"));
+    json_object_update(keys, rank_counters(rank, "blocking"));
 }
 
 const struct rank *hang_find_failed(const struct evidence *all)
@@ -414,6 +411,11 @@ static struct suspects find_suspects(const struct rank *first, const struct rank
     return suspects;
 }
 
+static struct root_cause blame(enum root_cause_kind kind, const struct rank *who)
+{
+    return (struct root_cause){kind, .who = who};
+}
+
 static struct root_cause explain_timeout(const struct evidence *all, const struct rank *waiter)
 {
     struct hang hang = hang_find(all);
@@ -424,7 +426,7 @@ static struct root_cause explain_timeout(const struct evidence *all, const struc
         return (struct root_cause){RANK_TIMED_OUT, waiter, {hang.kind, .unfinished = true}};
     if (who->alive || hang.kind == HANG_DIFFERENT)
         return (struct root_cause){RANK_AWAITED, who, hang};
-    return (struct root_cause){who->process.status ? RANK_FAILED : RANK_LEFT, .who = who};
+    return blame(who->process.status ? RANK_FAILED : RANK_LEFT, who);
 }
 
 /* `needy` has lost a peer. A rank that shares no unfinished call with the others may leave at any
@@ -451,18 +453,18 @@ static struct root_cause explain_leaving(const struct evidence *all, const struc
         }
     }
     if (with_error)
-        return (struct root_cause){RANK_FAILED, .who = with_error};
+        return blame(RANK_FAILED, with_error);
     /* The stages of a pipeline finish at different times. */
     if (all->any_pairs || gone < staying)
-        return (struct root_cause){RANK_LEFT, .who = first};
+        return blame(RANK_LEFT, first);
     if (staying == 1 && gone > 1)
-        return (struct root_cause){RANK_WENT_ON, .who = needy};
+        return blame(RANK_WENT_ON, needy);
     /* An extra evaluation looks like a missing batch, but has no backward pass. */
     const char *call = stack_collective(json_object_get(needy->hook.exception, "frames"));
     bool left_early = first && (!first->hook.destroyed || same_text(call, "backward"));
     if (gone == staying && left_early)
-        return (struct root_cause){RANK_LEFT, .who = first};
-    return (struct root_cause){RANK_UNEXPLAINED, .who = needy};
+        return blame(RANK_LEFT, first);
+    return blame(RANK_UNEXPLAINED, needy);
 }
 
 struct root_cause root_cause_find(const struct evidence *all)
@@ -476,14 +478,14 @@ struct root_cause root_cause_find(const struct evidence *all)
             return root;
     }
     if (suspects.own || !secondary)
-        return (struct root_cause){RANK_FAILED, .who = suspects.own};
+        return blame(RANK_FAILED, suspects.own);
     /* The peers of a rank with a mismatch may report their errors before we see its end. */
     FOR_RANKS (rank, *all)
         if (rank_secondary_error(rank) == SECONDARY_MISMATCH)
-            return (struct root_cause){RANK_UNEXPLAINED, .who = rank};
+            return blame(RANK_UNEXPLAINED, rank);
     /* In a job of one rank, no error is the result of another rank's. */
     if (all->count == 1 && secondary->hook.group.world_size <= 1)
-        return (struct root_cause){RANK_FAILED, .who = secondary};
+        return blame(RANK_FAILED, secondary);
     /* At a timeout gloo closes its connections, and a peer may report that first. */
     if (suspects.timed_out) {
         struct root_cause root = explain_timeout(all, suspects.timed_out);
@@ -496,7 +498,7 @@ struct root_cause root_cause_find(const struct evidence *all)
     bool left_first = left && (left->hook.left_at == 0 || began(left) < began(secondary));
     if (left_first && rank_secondary_error(secondary) != SECONDARY_RERAISED)
         return explain_leaving(all, secondary);
-    return (struct root_cause){RANK_UNEXPLAINED, .who = secondary};
+    return blame(RANK_UNEXPLAINED, secondary);
 }
 
 struct first_failure first_failure_weigh(struct rank_list ranks)

@@ -60,7 +60,7 @@ static json_t *counters_of(const struct rank *rank, const char *kind, bool at_en
 {
     if (at_end && rank->hook.last_counters)
         return json_object_get(rank->hook.last_counters, kind);
-    return json_object_get(rank->hook.counters, kind);
+    return rank_counters(rank, kind);
 }
 
 /* Sets `queued` or `blocking`. Counters that are old put no other rank ahead. */
@@ -152,7 +152,7 @@ static const struct rank *find_odd_count(const struct evidence *all, const char 
 {
     json_auto_t *counts = json_object();
     FOR_RANKS (rank, *all) {
-        json_int_t own = field_int(counters_of(rank, "nccl", false), key);
+        json_int_t own = field_int(rank_counters(rank, "nccl"), key);
         if (own < 0 || counters_are_old(rank))
             return NULL;
         groups_add(counts, make_label("%lld", own).text, all, rank);
@@ -166,7 +166,7 @@ static const struct rank *find_out_of_order(const struct evidence *all)
 {
     const char *key;
     json_t *value;
-    json_object_foreach (counters_of(all->first, "nccl", false), key, value) {
+    json_object_foreach (rank_counters(all->first, "nccl"), key, value) {
         const struct rank *odd = find_odd_count(all, key);
         if (odd && odd->queued.ahead && odd->queued.behind)
             return odd;
@@ -196,7 +196,6 @@ struct evidence evidence_of(struct rank_list ranks, enum moment moment)
     }
     all.any_queued_at_end = compare(ranks, true);
     all.any_queued = compare(ranks, false);
-    if (all.any_queued)
-        all.out_of_order = find_out_of_order(&all);
+    all.out_of_order = find_out_of_order(&all);
     return all;
 }

@@ -3,6 +3,7 @@
 #include "base/secret.h"
 
 #define MOST_PLACES 6
+#define MOST_FRAMES 4
 #define MOST_FORMS 4 /* of one collective */
 
 void places_add_lines(struct text *text, const char *raw, int lines, int width)
@@ -27,7 +28,8 @@ void places_add_exception(struct text *text, const json_t *exception, int lines,
     places_add_lines(text, words, lines, width);
 }
 
-void places_add_stacks(struct text *text, const struct rank *rank, int most_frames)
+/* Adds the rank's stack, and that of the thread or the worker that it waits for. */
+static void add_stacks(struct text *text, const struct rank *rank)
 {
     const struct rank_hook *hook = &rank->hook;
     const struct rank_sample *sample = &rank->sample;
@@ -35,18 +37,18 @@ void places_add_stacks(struct text *text, const struct rank *rank, int most_fram
     const json_t *frames = is_current ? hook->stack : sample->outside_stack;
     if (rank_failed_in_call(rank))
         frames = json_object_get(hook->exception, "frames");
-    stack_describe(text, frames, most_frames);
+    stack_describe(text, frames, MOST_FRAMES);
     if (!frames && has_text(sample->process))
         text_printf(text, "\n  %.300s", sample->process);
     bool waits = rank_is_leaving(rank) || stack_in_data_loader(hook->stack);
     if (hook->awaits && waits && !sample->silent) {
         text_printf(text, "\n  %.200s%s", hook->awaits, hook->awaited_stack ? " is at:" : "");
-        stack_describe(text, hook->awaited_stack, most_frames);
+        stack_describe(text, hook->awaited_stack, MOST_FRAMES);
     }
     if (hook->handling) {
         text_printf(text, "\n  it came there from an except or finally block, after ");
         places_add_exception(text, hook->handling, 2, 200);
-        stack_describe(text, json_object_get(hook->handling, "frames"), most_frames);
+        stack_describe(text, json_object_get(hook->handling, "frames"), MOST_FRAMES);
     }
 }
 
@@ -66,10 +68,10 @@ static const char *state_in_words(const struct rank *rank, const char *collectiv
         return "stopped in a debugger";
     if (rank->load.reads_keyboard)
         return "waiting for the keyboard";
+    if (!hook->beating && rank->sample.outside_stack)
+        return "not in a process group";
     if (!hook->beating)
-        return rank->sample.outside_stack
-                   ? "not in a process group"
-                   : "no stack: it has not imported torch, or runs without the hook";
+        return "no stack: it has not imported torch, or runs without the hook";
     if (!hook->stack)
         return "no stack";
     if (stack_in_data_loader(hook->stack))
@@ -82,7 +84,9 @@ static const char *state_in_words(const struct rank *rank, const char *collectiv
         return "waiting for its GPU";
     if (rank_spins(rank))
         return "waiting for its GPU, or busy in one native call";
-    return rank->queued.behind ? "has not launched the others' collective" : "not in a collective";
+    if (rank->queued.behind)
+        return "has not launched the others' collective";
+    return "not in a collective";
 }
 
 static struct label show_steps(const struct rank *rank)
@@ -93,7 +97,7 @@ static struct label show_steps(const struct rank *rank)
                       plural((size_t)rank->hook.work.steps));
 }
 
-static void describe_place(struct text *text, const struct rank *rank)
+void places_add_place(struct text *text, const struct rank *rank)
 {
     const json_t *exception = rank->hook.exception;
     const char *collective = rank->queued.behind && !rank->in_call ? NULL : rank->call;
@@ -120,7 +124,7 @@ static void describe_place(struct text *text, const struct rank *rank)
         text_printf(text, ", after %s", show_steps(rank).text);
     bool has_error = rank->hook.crash || exception || rank->aborted_by;
     if (rank->alive || has_error)
-        places_add_stacks(text, rank, 4);
+        add_stacks(text, rank);
 }
 
 void places_describe(struct text *text, const struct evidence *all, const struct rank *named)
@@ -128,7 +132,7 @@ void places_describe(struct text *text, const struct evidence *all, const struct
     json_auto_t *places = json_object();
     FOR_RANKS (rank, *all) {
         AUTO_TEXT struct text place = {0};
-        describe_place(&place, rank);
+        places_add_place(&place, rank);
         groups_add(places, place.data, all, rank);
     }
     groups_describe(text, "\n", places, all, MOST_PLACES, named);
@@ -197,7 +201,9 @@ static const char *difference(const json_t *a, const json_t *b)
         return NULL;
     if (differ_in(a, b, "dtype"))
         return "passed different dtypes";
-    return differ_in(a, b, "elements") ? "passed different sizes" : NULL;
+    if (differ_in(a, b, "elements"))
+        return "passed different sizes";
+    return NULL;
 }
 
 const struct rank *places_add_advice(struct text *text, const struct evidence *all,

@@ -12,8 +12,8 @@
 /* Adds the ranks, grouped by place. The group of `named`, which may be NULL, is shown however many
  * groups there are. */
 void places_describe(struct text *text, const struct evidence *all, const struct rank *named);
-/* Adds the rank's stack, and that of the thread or the worker that it waits for. */
-void places_add_stacks(struct text *text, const struct rank *rank, int most_frames);
+/* Adds what one rank does, and its stacks. */
+void places_add_place(struct text *text, const struct rank *rank);
 /* Adds "TYPE: TEXT", cut to that many lines and columns. */
 void places_add_exception(struct text *text, const json_t *exception, int lines, int width);
 void places_add_lines(struct text *text, const char *raw, int lines, int width);

@@ -229,15 +229,14 @@ int py_spy_helper_main(void)
     struct label command =
         make_label("py-spy dump --nonblocking --json --pid %lld 2>&1", field_int(request, "pid"));
     FILE *pipe = popen(command.text, "r"); /* NOLINT(cert-env33-c): its one variable is a number */
-    AUTO_TEXT struct text output = {0};
-    char bytes[4096];
-    for (size_t length; pipe && (length = fread(bytes, 1, sizeof bytes, pipe));)
-        text_add(&output, bytes, length);
+    AUTO_FREE char *output = NULL;
+    if (pipe && getdelim(&output, &(size_t){0}, '\0', pipe) < 0)
+        free_at(&output);
     int status = pipe ? pclose(pipe) : 0;
-    json_auto_t *stack = parse_py_spy(text_get(&output));
+    json_auto_t *stack = parse_py_spy(or_empty(output));
     if (json_array_size(stack))
         return channel_send(CHANNEL_FD, json_pack("{sO}", "stack", stack)) < 0;
-    AUTO_FREE char *reason = copy_until(text_get(&output), "\n");
+    AUTO_FREE char *reason = copy_until(or_empty(output), "\n");
     AUTO_FREE char *problem = xformat("py-spy could not read it: %.150s", reason);
     if (WEXITSTATUS(status) == EXIT_NOT_FOUND)
         set_text(&problem, "for its Python stack, pip install py-spy");

@@ -23,8 +23,25 @@ const struct field rank_moment_fields[] = {HOOK(beating),
                                            ROW("sleeps", load.sleeps),
                                            {0}};
 
+/* The hook's messages carry these as they are. Each stays until a message has another value. */
+static const struct field noted_fields[] = {HOOK(threads),
+                                            HOOK(awaits),
+                                            HOOK(awaited_stack),
+                                            HOOK(failure),
+                                            HOOK(handling),
+                                            HOOK(propagating),
+                                            HOOK(crash),
+                                            HOOK(usage_error),
+                                            HOOK(local_rank_option),
+                                            HOOK(async_barrier),
+                                            HOOK(debugging),
+                                            ROW("debugger", hook.has_debugger),
+                                            HOOK(visible),
+                                            {0}};
+
 /* A rank in a node's report is one flat object. */
 static const struct field fields[] = {FIELDS_OF(rank_moment_fields),
+                                      FIELDS_OF(noted_fields),
                                       ROW("rank", number),
                                       OWN(is_child),
                                       FIELD_AS(rank, name, FIELD_OR_EMPTY),
@@ -43,15 +60,9 @@ static const struct field fields[] = {FIELDS_OF(rank_moment_fields),
                                       HOOK(forming),
                                       HOOK(last_counters),
                                       HOOK(launched_at),
-                                      HOOK(async_barrier),
                                       HOOK(answered),
-                                      HOOK(awaits),
-                                      HOOK(awaited_stack),
                                       HOOK(exception),
                                       HOOK(provisional),
-                                      HOOK(propagating),
-                                      HOOK(crash),
-                                      HOOK(usage_error),
                                       HOOK(failed_at),
                                       HOOK(left_at),
                                       HOOK(destroyed),
@@ -126,21 +137,6 @@ void rank_keep(json_t **kept, json_t *value)
     *kept = value;
 }
 
-/* The hook's messages carry these as they are. Each stays until a message has another value. */
-static const struct field noted_fields[] = {HOOK(threads),
-                                            HOOK(awaits),
-                                            HOOK(awaited_stack),
-                                            HOOK(failure),
-                                            HOOK(handling),
-                                            HOOK(propagating),
-                                            HOOK(crash),
-                                            HOOK(usage_error),
-                                            HOOK(local_rank_option),
-                                            HOOK(async_barrier),
-                                            HOOK(debugging),
-                                            HOOK(visible),
-                                            {0}};
-
 static void note_fields(struct rank *rank, const json_t *message)
 {
     for (const struct field *field = noted_fields; field->name; field++) {
@@ -153,7 +149,6 @@ static void note_fields(struct rank *rank, const json_t *message)
 void rank_free(struct rank *rank)
 {
     fields_free(rank, fields);
-    fields_free(rank, noted_fields);
     json_decref(rank->hook.place);
 }
 
@@ -345,7 +340,6 @@ bool rank_note(struct rank *rank, const json_t *message, pid_t sender, double no
     const json_t *prompt = json_object_get(message, "prompt");
     hook->has_prompted |= prompt != NULL;
     hook->has_keyboard |= field_bool(prompt, "keyboard");
-    hook->has_debugger |= field_bool(message, "debugger");
     if (field_bool(message, "cuda"))
         hook->uses_torch = hook->uses_cuda = true;
     hook->longer_timeout =
@@ -473,9 +467,14 @@ int rank_forming_call(const struct rank *rank)
     return (int)MAX(0, MIN(INT_MAX, field_int(forming, "call")));
 }
 
+json_t *rank_counters(const struct rank *rank, const char *kind)
+{
+    return json_object_get(rank->hook.counters, kind);
+}
+
 json_int_t rank_queued(const struct rank *rank)
 {
-    json_t *groups = json_object_get(rank->hook.counters, "nccl");
+    json_t *groups = rank_counters(rank, "nccl");
     double sum = 0;
     const char *key;
     json_t *value;
@@ -489,8 +488,7 @@ json_int_t rank_queued(const struct rank *rank)
  * Python, which the hook learns from a pending call of the interpreter. */
 bool rank_may_wait_for_gpu(const struct rank *rank)
 {
-    if (!json_object_get(rank->hook.counters, "nccl") || rank->hook.runs_python ||
-        rank_has_finished(rank))
+    if (!rank_counters(rank, "nccl") || rank->hook.runs_python || rank_has_finished(rank))
         return false;
     return !(rank->load.sleeps || rank->sample.suspended) || stack_in_synchronize(rank->hook.stack);
 }

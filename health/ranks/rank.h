@@ -36,8 +36,8 @@
  *     "cuda", "debugger": BOOL;  "visible": TEXT;  "longer_timeout": SECONDS
  * The hook's server adds "crash", from health/ranks/python_stack.h.
  *
- * To add a message, describe it here and note it in rank_note or noted_fields. If other nodes need
- * it, add it to the table of fields in rank.c. */
+ * To add a message, describe it here and note it in rank_note or noted_fields. Other nodes get the
+ * latter, and the table of fields in rank.c. */
 #pragma once
 
 #include "base/spawn.h"
@@ -275,6 +275,8 @@ bool rank_has_group(const struct rank *rank);
 bool rank_trains(const struct rank *rank);
 /* The number of the call in which it waits to form a group; 0 if it is in none. */
 int rank_forming_call(const struct rank *rank);
+/* Those of one kind, as health/ranks/evidence.h lists them; or NULL. */
+json_t *rank_counters(const struct rank *rank, const char *kind);
 /* How many collectives it has launched in NCCL groups; -1 if it has no such group. */
 json_int_t rank_queued(const struct rank *rank);
 /* Whether it may be waiting for its GPU, as far as its training thread shows. */

@@ -9,6 +9,7 @@
 #define LONGEST_MESSAGE 16384
 #define LINES_PER_ROLE 4
 #define SAME_ORDER "\nnext: make every rank call the same collectives in the same order"
+#define MORE_TIME "\nnext: if that is expected to take so long, "
 #define SAME_CALLS                                                                                 \
     "\nnext: make every rank run the same collectives, and the same number of batches"
 
@@ -81,9 +82,7 @@ static bool is_member(const json_t *group, int rank)
 {
     const json_t *runs = json_object_get(group, "ranks");
     for (size_t i = 0; i < json_array_size(runs); i++) {
-        int first = 0;
-        int last = 0;
-        int step = 0;
+        int first = 0, last = 0, step = 0;
         json_unpack(json_array_get(runs, i), "[iii]", &first, &last, &step);
         bool in_range = first >= 0 && rank >= first && rank <= last;
         if (in_range && step > 0 && (rank - first) % step == 0)
@@ -230,7 +229,7 @@ static const struct rank *describe_hang(struct text *text, const struct reports 
     AUTO_TEXT struct text lines = {0};
     if (hang.kind == HANG_SAME && (hang.all_blocked || hang.unfinished))
         advice_add_lines(&lines, &advice);
-    const struct rank *odd = places_add_advice(text, all, lines.length ? lines.data : fallback);
+    const struct rank *odd = places_add_advice(text, all, text_or(lines.data, fallback));
     return hang.who ? hang.who : odd;
 }
 
@@ -283,20 +282,15 @@ struct story {
     size_t summary_at; /* where the words that summarise it begin; 0 if the first line serves */
 };
 
-static const char *advise_more_time(const struct rank *rank)
-{
-    if (rank->hook.works)
-        return "\nnext: if that is expected to take so long, raise --nccl-timeout";
-    return "\nnext: if that is expected to take so long, give init_process_group a longer timeout";
-}
-
 static void add_how_it_ended(struct text *text, const struct rank *rank)
 {
     AUTO_FREE char *how = status_describe(rank->process.status);
     if (rank->status_unknown)
         text_printf(text, "ended without an error message, as it does when it is killed");
+    else if (rank->process.running)
+        text_printf(text, "could not be killed");
     else
-        text_printf(text, "%s", rank->process.running ? "could not be killed" : how);
+        text_printf(text, "%s", how);
 }
 
 /* The code with which the rank ended, or would have if it had not been stopped. */
@@ -388,28 +382,6 @@ static void describe_failure(struct story *story, const struct rank *rank)
     }
 }
 
-/* Returns the advice. */
-static const char *describe_awaited(struct story *story, const struct evidence *all,
-                                    struct root_cause root)
-{
-    struct text *text = &story->text;
-    const struct rank *who = root.who;
-    const char *advice = advise_more_time(who);
-    if (root.hang.kind == HANG_DIFFERENT) {
-        text_printf(text, "waited in another collective than the other ranks, until a timeout");
-        advice = SAME_ORDER;
-    } else {
-        text_printf(text, "was stuck, and the other ranks timed out waiting for it");
-        if (who->sample.suspended)
-            text_printf(text, "; it was paused by a signal");
-        if (stack_in_data_loader(who->hook.stack))
-            text_printf(text, "; it was waiting for a DataLoader worker");
-    }
-    places_add_stacks(text, who, 6);
-    places_add_uneven_steps(text, all, root.hang.kind == HANG_DIFFERENT);
-    return who->sample.suspended ? "" : advice;
-}
-
 /* Returns the rank at fault, or NULL. The last two kinds blame no rank for its own failure, though
  * the flight recorders may single one out. */
 static const struct rank *tell(struct story *story, const struct reports *reports,
@@ -418,6 +390,11 @@ static const struct rank *tell(struct story *story, const struct reports *report
     const struct evidence *all = &reports->all;
     const struct rank *who = root.who;
     const char *advice = who->advice;
+    bool calls_differ = root.hang.kind == HANG_DIFFERENT;
+    const char *at_timeout = who->hook.works ? MORE_TIME "raise --nccl-timeout"
+                                             : MORE_TIME "give init_process_group a longer timeout";
+    if (calls_differ)
+        at_timeout = SAME_ORDER;
     struct text *text = &story->text;
     text_printf(text, "%s on %s ", who->name, who->host);
     switch (root.kind) {
@@ -449,22 +426,27 @@ static const struct rank *tell(struct story *story, const struct reports *report
         break;
     }
     case RANK_AWAITED:
-        if (!who->hook.handling) {
-            places_add_advice(text, all, describe_awaited(story, all, root));
-            return who;
+        if (who->hook.handling) {
+            text_printf(text, "failed first: it ");
+            add_error(story, who->hook.handling);
+            add_never_printed(text, who);
+            break;
         }
-        text_printf(text, "failed first: it ");
-        add_error(story, who->hook.handling);
-        add_never_printed(text, who);
-        break;
+        text_printf(text, "%s\nrank %d: ",
+                    calls_differ
+                        ? "waited in another collective than the other ranks, until a timeout"
+                        : "was stuck, and the other ranks timed out waiting for it",
+                    who->number);
+        places_add_place(text, who);
+        places_add_uneven_steps(text, all, calls_differ);
+        places_add_advice(text, all, who->sample.suspended ? "" : at_timeout);
+        return who;
     case RANK_TIMED_OUT:
         story->exception = rank_exception(who);
         text_printf(text, story->exception ? "timed out waiting for other ranks"
                                            : "was aborted by NCCL's watchdog at its timeout");
-        if (root.hang.kind == HANG_DIFFERENT)
-            advice = SAME_ORDER;
-        else if (who->aborted_by)
-            advice = advise_more_time(who);
+        if (calls_differ || who->aborted_by)
+            advice = at_timeout;
         return describe_hang(text, reports, root.hang, advice);
     case RANK_UNEXPLAINED:
         text_printf(text, "had the first error, which may not be its own fault: ");
@@ -479,21 +461,20 @@ static const struct rank *tell(struct story *story, const struct reports *report
     return who;
 }
 
+#define STORE_SIGNS "DistStoreError|DistNetworkError|TCPStore|Broken pipe|Connection reset by peer"
+
 /* Whether the rank's failure shows nothing but a lost connection. */
 static bool may_have_needed_store(const struct rank *rank)
 {
-    const char *signs =
-        "DistStoreError|DistNetworkError|TCPStore|Broken pipe|Connection reset by peer";
     const json_t *exception = rank_exception(rank);
-    const char *type = field_text(exception, "type");
-    const char *words =
-        exception ? field_text(exception, "text") : last_lines(or_empty(rank->output), 60);
-    bool has_sign = contains_any(type, signs) || contains_any(words, signs);
-    if (has_sign && !starts_with(text_or(type, words), "BrokenPipeError"))
+    AUTO_FREE char *words =
+        exception ? xformat("%s: %s", field_text(exception, "type"), field_text(exception, "text"))
+                  : xstrdup(last_lines(or_empty(rank->output), 60));
+    if (contains_any(words, STORE_SIGNS) && !starts_with(words, "BrokenPipeError"))
         return true;
     /* Without the hook and its output, an error of Python or of C++ looks the same as these. */
     int code = status_exit_code(rank->process.status);
-    bool says_nothing = !exception && !*words && rank->hook.exit_code < 0;
+    bool says_nothing = !*words && rank->hook.exit_code < 0;
     bool is_plain_error = code == 1 || code == EXIT_SIGNAL_BASE + SIGABRT;
     return (says_nothing && is_plain_error) || rank_secondary_error(rank);
 }
@@ -542,10 +523,11 @@ static const struct rank *find_cause(struct cause *cause, const struct reports *
     const struct rank *at_fault = tell(&story, reports, root);
     /* Another rank gives the exit code if the root cause has no error of its own. */
     int exit_code = own_exit_code(root.kind == RANK_UNEXPLAINED ? root.who : failed);
-    if (root.kind == RANK_AWAITED)
+    if (story.kind == CAUSE_HANG)
+        exit_code = EXIT_TIMEOUT;
+    else if (root.kind == RANK_AWAITED)
         exit_code = 1;
-    cause_set(cause, story.kind, story.kind == CAUSE_HANG ? EXIT_TIMEOUT : exit_code, "%s",
-              story.text.data);
+    cause_set(cause, story.kind, exit_code, "%s", story.text.data);
     cause->host = xstrdup(root.who->host);
     if (story.summary_at)
         cause->summary = copy_until(story.text.data + story.summary_at, "\n");
@@ -692,9 +674,7 @@ json_t *failure_report(const json_t *node_reports)
     AUTO_TEXT struct text message = {0};
     text_printf(&message, "%s", or_empty(cause.message));
     json_t *each = json_array();
-    bool final = false;
-    bool may_differ = false;
-    bool had_same_place = false;
+    bool final = false, may_differ = false, had_same_place = false;
     const struct rank *rank = reports.ranks.first;
     FOR_ARRAY (node, reports.nodes, reports.node_count) {
         json_t *roles = json_array();

@@ -122,7 +122,9 @@ static void add_hosts(struct text *page, const struct report *report)
     add_entry(page, STATUS_NONE, "", 0, 1, *line);
     FOR_ARRAY (host, report->hosts, report->count)
         add_entry(page, host->verdict, "", 0, 1, *++line);
-    text_printf(page, table.behind.count ? "      " NODE_TABLE_LEGEND "\n\n" : "\n");
+    if (table.behind.count)
+        text_printf(page, "      " NODE_TABLE_LEGEND "\n");
+    text_printf(page, "\n");
 }
 
 static void add_finding(struct text *page, const char *id, const struct finding *finding)

@@ -19,9 +19,10 @@ static void add_typed_option(struct strv *words, enum option_id id, const char *
     AUTO_FREE char *here = getcwd(NULL, 0);
     unsigned flags = option_specs[id].flags;
     bool is_path = (flags & FILE_NAME) || ((flags & SEARCHED_FILE) && strchr(value, '/'));
-    bool is_relative = is_path && here && !strchr("/~", *value);
-    AUTO_FREE char *full = is_relative ? xformat("%s/%s", here, value) : NULL;
-    option_add_word(words, id, text_or(full, value));
+    AUTO_FREE char *full = NULL;
+    if (is_path && here && !strchr("/~", *value))
+        value = full = xformat("%s/%s", here, value);
+    option_add_word(words, id, value);
 }
 
 static bool names_hosts(const struct options *options)
@@ -91,7 +92,9 @@ static void restore_variables(const struct record *job, const struct options *op
 static struct strv whole_command(const struct record *job, const struct strv *words)
 {
     AUTO_STRV struct strv variables = option_variables(environ);
-    struct strv whole = strv_split(variables.count ? "env" : "", " ");
+    struct strv whole = {0};
+    if (variables.count)
+        strv_add(&whole, "env");
     strv_add_all(&whole, variables.items);
     strv_add(&whole, "gpulaunch");
     if (was_exec(job))

@@ -8,6 +8,7 @@
 
 #define MILLISECONDS_BETWEEN_LOOKS 200
 #define IDS_SHOWN 5
+#define NO_CODE ", so its exit code is not known"
 
 /* The jobs whose results count. Those of `asked` that are also in `sweeps` stand for their sweeps.
  * `outer` is the job that this process is in, which cannot end first; or NULL. */
@@ -41,11 +42,10 @@ static void await_result(struct record *job, char *const *env)
             job->last_seen = clock_read(CLOCK_REALTIME);
         }
     }
-    if (job->ended == 0)
-        say_failure("%s %s, so its exit code is not known", name,
-                    job->state == JOB_LOST
-                        ? "is lost: its launcher was killed, or its host rebooted"
-                        : "no longer has a current record");
+    if (job->state == JOB_LOST)
+        say_failure("%s is lost: its launcher was killed, or its host rebooted" NO_CODE, name);
+    else if (job->ended == 0)
+        say_failure("%s no longer has a current record" NO_CODE, name);
     else if (job->state == JOB_UNKNOWN && job->cause)
         say_failure("%s: %s", name, job->cause->message);
     else if (job->exit_code)

@@ -31,7 +31,9 @@ static char *python_in(const char *prefix)
         return NULL;
     AUTO_FREE char *bin = xformat("%s/bin", prefix);
     char *path = path_find_program("python", bin);
-    return path ? path : path_find_program("python3", bin);
+    if (path)
+        return path;
+    return path_find_program("python3", bin);
 }
 
 /* A virtual environment can also get torch from the system's or the user's packages, or through a
@@ -363,7 +365,9 @@ int program_find_python_to_check(const struct config *config, char **python, cha
     if (config->no_python || (*python = find_python(config, err)))
         return 0;
     *why_none = xstrdup(err->text);
-    return config->python ? -1 : 0;
+    if (config->python)
+        return -1;
+    return 0;
 }
 
 /* The dynamic loader searches for a name without a slash. */
@@ -397,8 +401,8 @@ char *plan_substitute(const char *template, const struct strv *values)
             text_printf(&result, "%s", value);
             template = start + length + braced;
         } else {
-            text_add(&result, template, 1);
-            template += starts_with(template, "$$") ? 2 : 1;
+            template += starts_with(template, "$$");
+            text_add(&result, template++, 1);
         }
     }
     return text_take(&result);
@@ -480,7 +484,9 @@ char *plan_prefix(const struct plan *plan, int local_rank)
 
 char *plan_error_file(const struct plan *plan, int local_rank)
 {
-    return plan->error_dir ? xformat("%s/%d/error.json", plan->error_dir, local_rank) : xstrdup("");
+    if (!plan->error_dir)
+        return xstrdup("");
+    return xformat("%s/%d/error.json", plan->error_dir, local_rank);
 }
 
 static struct strv rank_command(const struct plan *plan, int local_rank)

@@ -11,7 +11,6 @@
 #define ID_PATTERN "[0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f][0-9a-f]"
 /* Reading. */
 #define SHORTEST_PREFIX 4 /* of an id; otherwise `stop 2`, meant as GPU 2, could stop a job */
-#define LARGEST_RECORD (64 << 20)
 #define STALE_SECONDS (5 * RECORD_REWRITE_SECONDS)
 /* Writing. */
 #define SECONDS_FOR_THE_DISK 3
@@ -131,13 +130,9 @@ static double load(struct record *record, const char *folder, const char *id,
                    const struct filter *filter)
 {
     AUTO_FREE char *path = xformat("%s/%s.json", folder, id);
-    /* O_NONBLOCK: a FIFO in the file's place must not block us. */
-    AUTO_CLOSE int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    AUTO_FREE char *text = file_read("%s", path);
     struct stat info;
-    if (fd < 0 || fstat(fd, &info) < 0 || info.st_size > LARGEST_RECORD)
-        return -1;
-    AUTO_FREE char *text = xcalloc((size_t)info.st_size + 1, 1);
-    if (read(fd, text, (size_t)info.st_size) < 0 || (filter && !is_wanted(filter, id, text)))
+    if (!text || (filter && !is_wanted(filter, id, text)) || stat(path, &info) < 0)
         return -1;
     json_auto_t *object = filter ? record_parse_start(text, NULL) : json_loads(text, 0, NULL);
     record_free(record);
@@ -163,7 +158,9 @@ static enum job_state true_state(const struct record *record, double written)
     if (same_text(record->host, host_name()) && !host_same_boot(record->place) &&
         age > clock_read(CLOCK_BOOTTIME))
         return JOB_LOST;
-    return age < STALE_SECONDS ? record->state : JOB_UNKNOWN;
+    if (age >= STALE_SECONDS)
+        return JOB_UNKNOWN;
+    return record->state;
 }
 
 /* `result` changes only on success. */

@@ -51,7 +51,9 @@ static int own_descriptor(const char *path, const struct stat *info)
         return (int)strtol(path_name(path), NULL, 10);
     if (!same_text(path, "/dev/stderr") && file_is_open_as(info, STDOUT_FILENO))
         return STDOUT_FILENO;
-    return file_is_open_as(info, STDERR_FILENO) ? STDERR_FILENO : -1;
+    if (file_is_open_as(info, STDERR_FILENO))
+        return STDERR_FILENO;
+    return -1;
 }
 
 static const char *extension(const char *path)
@@ -167,7 +169,9 @@ static int write_content(const struct result_file *file, int fd)
 {
     AUTO_CLOSE int own = fd;
     bool is_written = fd >= 0 && file_write_all(fd, file->content, strlen(file->content)) == 0;
-    return is_written && close(take_fd(&own)) == 0 ? 0 : errno;
+    if (is_written && close(take_fd(&own)) == 0)
+        return 0;
+    return errno;
 }
 
 static int create(const struct result_file *file, const char *path)
@@ -197,9 +201,9 @@ static int publish(const struct result_file *file, const char *path)
     int cause = create(file, draft);
     if (cause)
         return cause;
-    /* Some file systems have no hard links. */
+    /* Some file systems have no hard links. If the file exists, this fails in the same way. */
     if (link(draft, path) < 0)
-        cause = errno == EEXIST ? EEXIST : create(file, path);
+        cause = create(file, path);
     unlink(draft);
     return cause;
 }
@@ -210,7 +214,9 @@ static int fill_if_empty(const struct result_file *file)
     if (fd < 0)
         return errno == ENOENT ? publish(file, file->target) : errno;
     flock(fd, LOCK_EX);
-    return lseek(fd, 0, SEEK_END) ? EEXIST : write_content(file, take_fd(&fd));
+    if (lseek(fd, 0, SEEK_END))
+        return EEXIST;
+    return write_content(file, take_fd(&fd));
 }
 
 static int write_result(struct result_file *file)
@@ -218,7 +224,8 @@ static int write_result(struct result_file *file)
     if (file->own_fd >= 0)
         return write_content(file, fcntl(file->own_fd, F_DUPFD_CLOEXEC, 0));
     if (file->is_stream)
-        return file_write(file->path, O_APPEND | O_NONBLOCK, file->content) < 0 ? errno : 0;
+        return write_content(
+            file, open(file->path, O_WRONLY | O_APPEND | O_CLOEXEC | O_NONBLOCK | O_NOCTTY));
     int cause = fill_if_empty(file);
     const char *end = extension(file->target);
     struct label count = {""};

@@ -13,7 +13,9 @@ struct entry {
 
 static double end_of(const struct record *job)
 {
-    return record_is_live(job) ? INFINITY : fmax(job->ended, job->last_seen);
+    if (record_is_live(job))
+        return INFINITY;
+    return fmax(job->ended, job->last_seen);
 }
 
 /* Until when another launch joins this job's sweep. */
