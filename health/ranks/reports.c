@@ -9,7 +9,6 @@
 #define LONGEST_MESSAGE 16384
 #define LINES_PER_ROLE 4
 #define SAME_ORDER "\nnext: make every rank call the same collectives in the same order"
-#define MORE_TIME "\nnext: if that is expected to take so long, "
 #define SAME_CALLS                                                                                 \
     "\nnext: make every rank run the same collectives, and the same number of batches"
 
@@ -282,6 +281,15 @@ struct story {
     size_t summary_at; /* where the words that summarise it begin; 0 if the first line serves */
 };
 
+static const char *advise_at_timeout(struct root_cause root)
+{
+    if (root.hang.kind == HANG_DIFFERENT)
+        return SAME_ORDER;
+    if (root.who->hook.works)
+        return "\nnext: if that is expected to take so long, raise --nccl-timeout";
+    return "\nnext: if that is expected to take so long, give init_process_group a longer timeout";
+}
+
 static void add_how_it_ended(struct text *text, const struct rank *rank)
 {
     AUTO_FREE char *how = status_describe(rank->process.status);
@@ -391,10 +399,6 @@ static const struct rank *tell(struct story *story, const struct reports *report
     const struct rank *who = root.who;
     const char *advice = who->advice;
     bool calls_differ = root.hang.kind == HANG_DIFFERENT;
-    const char *at_timeout = who->hook.works ? MORE_TIME "raise --nccl-timeout"
-                                             : MORE_TIME "give init_process_group a longer timeout";
-    if (calls_differ)
-        at_timeout = SAME_ORDER;
     struct text *text = &story->text;
     text_printf(text, "%s on %s ", who->name, who->host);
     switch (root.kind) {
@@ -439,14 +443,14 @@ static const struct rank *tell(struct story *story, const struct reports *report
                     who->number);
         places_add_place(text, who);
         places_add_uneven_steps(text, all, calls_differ);
-        places_add_advice(text, all, who->sample.suspended ? "" : at_timeout);
+        places_add_advice(text, all, who->sample.suspended ? "" : advise_at_timeout(root));
         return who;
     case RANK_TIMED_OUT:
         story->exception = rank_exception(who);
         text_printf(text, story->exception ? "timed out waiting for other ranks"
                                            : "was aborted by NCCL's watchdog at its timeout");
         if (calls_differ || who->aborted_by)
-            advice = at_timeout;
+            advice = advise_at_timeout(root);
         return describe_hang(text, reports, root.hang, advice);
     case RANK_UNEXPLAINED:
         text_printf(text, "had the first error, which may not be its own fault: ");

@@ -161,7 +161,7 @@ static char *as_screen(const struct report *report)
 {
     struct text page = {0};
     const struct finding *findings = report->findings.items;
-    int verbosity = report->config->verbosity;
+    enum verbosity verbosity = report->config->verbosity;
     if (report->documents && verbosity != VERBOSITY_QUIET)
         add_hosts(&page, report);
     FOR_ARRAY (group, groups, COUNT_OF(groups))

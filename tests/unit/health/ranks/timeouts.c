@@ -232,3 +232,17 @@ TEST(the_summary_of_a_failure_leaves_out_who_and_where)
     json_auto_t *exited = report_on(2, 3 << 8);
     ck_assert_str_eq(field_text(exited, "summary"), "exited with code 3");
 }
+
+TEST(the_rank_that_the_others_waited_for_has_its_place_and_its_step_count)
+{
+    start();
+    beats(1, 1, 1, 7, SLEEPS, "SUCCESS");
+    ranks[1].hook.work.steps = 25;
+    beats(0, 1, TIMEOUT, 8, WAITS, "SUCCESS");
+    beats(0, TIMEOUT + 1, TIMEOUT + 2, 8, WAITS, "TIMEOUT");
+    json_auto_t *report = report_on(TIMEOUT + 2, SIGABRT);
+    const char *message = field_text(report, "message");
+    ck_assert_msg(
+        strstr(message, "\nrank 1: has not launched the others' collective, after 25 steps"), "%s",
+        message);
+}
