@@ -17,7 +17,7 @@ void channel_announce(const char *stage)
 
 int channel_fill(struct channel *channel)
 {
-    char bytes[16384];
+    char bytes[65536]; /* with less, the store's large values need many more turns of the loop */
     ssize_t length = read(channel->fd, bytes, sizeof bytes);
     if (length < 0)
         return errno == EAGAIN || errno == EINTR ? -1 : 0;

@@ -25,7 +25,7 @@ static bool awaits_peer(const struct conn *conn)
     return conn->kind->is_paced && conn->unsent.length;
 }
 
-static void flush(struct conn *conn)
+void conn_flush(struct conn *conn)
 {
     struct text *unsent = &conn->unsent;
     if (unsent->length) {
@@ -56,7 +56,7 @@ bool conn_read(struct conn *conn)
     if (length == 0) {
         conn->ended = true;
         stop_sending(conn, errno);
-        flush(conn);
+        conn_flush(conn);
     }
     conn->kind->received(conn);
     if (conn->ended && conn->server)
@@ -68,7 +68,7 @@ static void on_ready(void *context)
 {
     struct conn *conn = context;
     bool has_waited = awaits_peer(conn);
-    flush(conn);
+    conn_flush(conn);
     if (!has_waited)
         conn_read(conn);
     else if (!conn->unsent.length)
@@ -105,7 +105,7 @@ void conn_write(struct conn *conn, const char *bytes, size_t length)
     if (conn->ended)
         return;
     text_add(&conn->unsent, bytes, length);
-    flush(conn);
+    conn_flush(conn);
 }
 
 void conn_send(struct conn *conn, json_t *message)

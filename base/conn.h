@@ -46,6 +46,8 @@ void *conn_open(int fd, const struct conn_kind *kind, void *context);
 bool conn_read(struct conn *conn);
 /* Never blocks: the loop sends what the socket does not take. A failure shows as the end. */
 void conn_write(struct conn *conn, const char *bytes, size_t length);
+/* The same for bytes that its user has moved into `unsent`. */
+void conn_flush(struct conn *conn);
 /* Sends one line of JSON. Takes ownership of `message`. */
 void conn_send(struct conn *conn, json_t *message);
 /* Drops what the socket has not taken yet. `conn` may be NULL. Its memory lasts until the end of

@@ -383,8 +383,14 @@ struct strv proc_environment(const struct proc *proc)
 
 char *proc_command(const struct proc *proc)
 {
-    enum { SHOWN = 100 };
-    AUTO_STRV struct strv typed = proc_words(proc);
+    enum { SHOWN = 100, SEARCHED = 2048 };
+    /* It may be anyone's, and have megabytes in which the search for secrets is slow. */
+    AUTO_TEXT struct text content = proc_read_memory(proc, "cmdline");
+    if (content.length > SEARCHED) {
+        content.length = SEARCHED;
+        content.data[SEARCHED] = '\0';
+    }
+    AUTO_STRV struct strv typed = proc_split(&content);
     AUTO_STRV struct strv words = secret_hide_in_words(typed.items);
     AUTO_TEXT struct text all = {0};
     for (size_t i = 0; i < words.count && all.length <= SHOWN; i++) {

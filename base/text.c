@@ -295,11 +295,8 @@ struct label show_gibibytes(int64_t bytes)
 
 void strv_take(struct strv *vector, char *item)
 {
-    size_t used = vector->count + 1; /* with the NULL; the room doubles at each power of two */
-    if (!(used & (used - 1)))
-        vector->items = xrealloc(vector->items, 2 * used * sizeof *vector->items);
+    vector->items = grow_by_one(vector->items, vector->count + 1, sizeof item); /* for the NULL */
     vector->items[vector->count++] = item;
-    vector->items[vector->count] = NULL;
 }
 
 void strv_add(struct strv *vector, const char *item)

@@ -3,6 +3,8 @@
 #include "base/abstract_socket.h"
 #include "base/host.h"
 
+#define MOST_SLOTS 256 /* any user can bind slots, and must not delay a launch that way */
+
 static struct reservation *find(const struct reservations *all, const char *uuid, int slot)
 {
     FOR_EACH (reservation, *all)
@@ -101,9 +103,13 @@ bool reservation_try(struct reserved_gpus *held, const struct gpu_set *gpus,
 
 void reservation_join(struct reserved_gpus *held, const struct gpu_set *gpus, const char *job_id)
 {
-    AUTO_RESERVATIONS struct reservations taken = {0};
-    while (!reservation_try(held, gpus, &taken, job_id))
-        ;
+    /* One at a time, since GPUs without a UUID would compete with each other for a slot. */
+    FOR_EACH (gpu, *gpus) {
+        AUTO_RESERVATIONS struct reservations taken = {0};
+        while (taken.count < MOST_SLOTS &&
+               !reservation_try(held, &(struct gpu_set){gpu, 1}, &taken, job_id))
+            ;
+    }
 }
 
 void reservation_release(struct reserved_gpus *held)

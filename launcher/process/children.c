@@ -228,7 +228,6 @@ static void add_kill_pipe(const struct proc *member)
         if (other->member.group == member->group)
             return;
     /* Each pipe takes two descriptors; leave enough for the job. */
-
     struct other_group group = {.member = *member};
     if (other_count >= MIN((size_t)sysconf(_SC_OPEN_MAX) / 8, MOST_KILL_PIPES) ||
         kill_pipe_open(&group.kill_pipe) < 0)

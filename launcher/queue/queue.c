@@ -34,6 +34,7 @@ static struct {
     struct ticket own;
     struct queue_standing standing; /* at the last look */
     size_t place, length;           /* the same; the place counts from 0 */
+    uint64_t earlier;               /* the same: a checksum of the tickets before this one */
     char *published;                /* the name of the ticket; NULL unless the job has joined */
     int ticket_fd;
     struct conn_server callers;
@@ -188,8 +189,13 @@ static struct call *reach(struct tickets *tickets, struct ticket *other, const c
 static void find_place(struct tickets *tickets)
 {
     size_t place = tickets_put(tickets, &queue.own);
-    if (place != queue.place || !queue.standing.is_behind)
+    /* Each earlier waiter may keep GPUs in its turn, so the time restarts whenever one moves on. */
+    uint64_t earlier = 0;
+    FOR_ARRAY (ticket, tickets->items, place)
+        earlier += (uint64_t)ticket->job + ticket->since;
+    if (earlier != queue.earlier || !queue.standing.is_behind)
         queue.behind_since = loop_now();
+    queue.earlier = earlier;
     queue.place = place;
     queue.length = tickets->count;
     bool has_followed = queue.ahead;

@@ -131,9 +131,9 @@ static enum refusal check_access(struct client *client)
 static void say(enum refusal topic, bool doubtful, const char *text)
 {
     static struct strv said[REFUSAL_COUNT];
-    static double quiet_until;
-    if (doubtful && loop_now() >= quiet_until)
-        quiet_until = loop_now() + SECONDS_BETWEEN_DOUBTS;
+    static double quiet_until[REFUSAL_COUNT];
+    if (doubtful && loop_now() >= quiet_until[topic])
+        quiet_until[topic] = loop_now() + SECONDS_BETWEEN_DOUBTS;
     else if (!doubtful && !strv_has(&said[topic], text) && said[topic].count < MOST_SAID)
         strv_add(&said[topic], text);
     else
@@ -210,8 +210,10 @@ static void serve(struct client *client)
         if (session->refusal)
             say_refused(client, session->refusal,
                         !session->validated || session->refusal == REFUSAL_LEFT);
-        conn_write(conn, text_get(&session->output), session->output.length);
-        text_free(&session->output);
+        /* With a copy, malloc would return and fetch pages for each part of a large value. */
+        conn->unsent = session->output;
+        session->output = (struct text){0};
+        conn_flush(conn);
         conn->ended |= session->refusal != REFUSAL_NONE;
     }
     table.used += conn->unsent.length - client->counted;

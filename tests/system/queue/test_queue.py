@@ -8,6 +8,7 @@ import re
 import signal
 import socket
 import subprocess
+import time
 
 import pytest
 from clock import Clock
@@ -108,7 +109,7 @@ def test_a_launch_without_wait_is_never_blocked(lab, node):
 
 @contextlib.contextmanager
 def replaced(lab, waiter):
-    """Ends the only waiter, and holds its ticket. Yields the socket on which it would listen."""
+    """Ends the only waiter, and holds its ticket. Yields its listener and that ticket."""
     job = queue(lab)[0]["job"]
     ticket = re.search(rf"@(gpulaunch/q/\w+/\w+/\w+/{job}/.*)", proc_file("net", "unix"))[1]
     waiter.signal(signal.SIGINT)
@@ -118,7 +119,7 @@ def replaced(lab, waiter):
         listener.listen()
         listener.settimeout(170)
         entry.bind(f"\0{ticket}")
-        yield listener
+        yield listener, entry
 
 
 def test_a_waiter_that_does_not_answer_blocks_nobody(lab, node):
@@ -131,20 +132,30 @@ def test_a_waiter_that_does_not_answer_blocks_nobody(lab, node):
 
 
 def test_one_that_answers_but_never_starts_is_passed(lab, node):
+    """The time counts from the last change of its ticket, as when it begins to keep GPUs."""
     clock = Clock(lab)
     first = running(lab, "0")
-    with replaced(lab, queued(lab, "0")) as listener:
+    with (
+        replaced(lab, queued(lab, "0")) as (listener, entry),
+        socket.socket(socket.AF_UNIX) as renewed,
+    ):
         end(first)
         later = start(lab, "0", "--wait")
         with listener.accept()[0] as call, contextlib.suppress(ConnectionError):
             # It hangs up when it starts. Each skip makes the next ping due.
-            for _ in range(5000):
+            for step in range(5000):
+                if step == 100:
+                    renewed_at = time.monotonic()
+                    renewed.bind(entry.getsockname().removesuffix(b"/0/0/0") + b"/1/0/0")
+                if step == 120:  # not at once, since one reading of the names could miss both
+                    entry.close()
                 if not call.recv(4096):
                     break
                 clock.skip(1.5)
                 call.send(b"a")
             else:
                 pytest.fail("it was never passed")
+        assert 1.5 * (step - 100) + time.monotonic() - renewed_at > 600
         assert gpus_of(later) == "0"
     end(later)
 

@@ -45,6 +45,7 @@ def test_scanners_and_half_sent_requests_cost_the_job_nothing(lab):
 )
 def test_a_client_that_is_not_understood_explains_a_failure(lab, first, words):
     job, port, _ = start(lab, f"{WAITS}; sys.exit(1)")
+    Client(port, TLS_HELLO if first == OLD_CLIENT else OLD_CLIENT).read(100)  # a stranger
     Client(port, first).read(100)
     lab.tell("go")
     assert words in job.ends(1).err

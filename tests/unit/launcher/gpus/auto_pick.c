@@ -44,3 +44,14 @@ TEST(auto_takes_only_free_gpus_and_one_island_where_one_is_enough)
             ck_assert(!(taken & 0x55) || !(taken & 0xaa));
     }
 }
+
+TEST(gpus_that_cannot_be_told_apart_each_get_a_slot)
+{
+    struct label uuid = make_label("GPU-test-%d", getpid());
+    struct gpu gpu = {.uuid = uuid.text};
+    struct reserved_gpus held = {0};
+    reservation_join(&held, &(struct gpu_set){(const struct gpu *[]){&gpu, &gpu}, 2}, "1a2b3c4d");
+    ck_assert_uint_eq(held.count, 4);
+    reservation_release(&held);
+    free(held.items);
+}
