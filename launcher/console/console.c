@@ -55,7 +55,6 @@ static struct {
     char *_Atomic loss;
     bool stdout_was_closed;
     int print_error; /* of output_print */
-
 } console;
 
 /* The file of --detach. */
