@@ -18,44 +18,31 @@ static char *cut_name(char *item)
     return colon + 1;
 }
 
-static char *expand(struct strv *names, const char *pattern, const struct host_list *hosts)
+/* A scheduler's file, such as $PBS_NODEFILE, repeats a host for each rank. */
+static char *add(struct host_list *hosts, struct listed_host given, bool is_file)
 {
-    if (!hostlist_expand(pattern, MAX_NODES - hosts->count, names))
+    AUTO_STRV struct strv names = {0};
+    if (!hostlist_expand(given.name, MAX_NODES - hosts->count, &names))
         return xformat("'%.100s' is not a host, or a range of hosts such as gpu[01-16]; a job has "
                        "at most %d",
-                       pattern, MAX_NODES);
-    FOR_EACH (name, *names)
+                       given.name, MAX_NODES);
+    FOR_EACH (name, names) {
         if (!consists_of(*name, LETTERS DIGITS "._-+@:%") || is_one_of(*name, "-* @* *@") ||
             strstr(*name, "@-"))
             return xformat("'%.100s' is not the name of a host; write HOST or USER@HOST, and keep "
                            "ssh's options in ~/.ssh/config",
                            *name);
-    return NULL;
-}
-
-static struct listed_host *find(const struct host_list *hosts, const char *name)
-{
-    FOR_EACH (host, *hosts)
-        if (same_text(host->name, name))
-            return host;
-    return NULL;
-}
-
-static char *add_item(struct host_list *hosts, char *item)
-{
-    const char *gpus = cut_name(item);
-    AUTO_STRV struct strv names = {0};
-    char *problem = expand(&names, item, hosts);
-    if (problem)
-        return problem;
-    if (gpus && !*gpus)
-        return xformat("'%s:' names no GPUs; write HOST:0-3, or leave out the colon", item);
-    FOR_EACH (name, names) {
-        const struct listed_host *earlier = find(hosts, *name);
-        if (earlier && !(earlier->gpus && gpus && !same_text(earlier->gpus, gpus)))
+        struct listed_host *earlier = NULL;
+        FOR_EACH (host, *hosts)
+            if (same_text(host->name, *name))
+                earlier = host;
+        if (earlier && is_file)
+            earlier->slots = MIN(MAX(earlier->slots, 1) + MAX(given.slots, 1), MOST_SLOTS + 1);
+        else if (earlier && (!earlier->gpus || !given.gpus || same_text(earlier->gpus, given.gpus)))
             return xformat("%s is named twice; name it once, or each time with other GPUs", *name);
-        *APPEND(hosts->items, hosts->count) =
-            (struct listed_host){xstrdup(*name), copy_or_null(gpus), 0};
+        else
+            *APPEND(hosts->items, hosts->count) =
+                (struct listed_host){xstrdup(*name), copy_or_null(given.gpus), given.slots};
     }
     return NULL;
 }
@@ -78,7 +65,11 @@ char *host_list_parse(struct host_list *hosts, const char *typed)
             is_gpu && strchr(item.data, ':') && !strchr(next, ':') && gpu_list_continues(next);
         if (next && (has_more_gpus || (bracket && !strchr(bracket, ']'))))
             continue;
-        char *problem = add_item(hosts, item.data);
+        char *gpus = cut_name(item.data);
+        if (same_text(gpus, ""))
+            return xformat("'%s:' names no GPUs; write HOST:0-3, or leave out the colon",
+                           item.data);
+        char *problem = add(hosts, (struct listed_host){item.data, gpus, 0}, false);
         if (problem)
             return problem;
         text_free(&item);
@@ -86,18 +77,7 @@ char *host_list_parse(struct host_list *hosts, const char *typed)
     return NULL;
 }
 
-/* The words after the host, or after its colon. As for Open MPI, max_slots counts only alone. */
-static bool read_slots(const char *after_colon, char *const *words, int *slots)
-{
-    int most = 0;
-    bool is_valid = !after_colon || parse_int(after_colon, 1, MOST_SLOTS, slots);
-    for (; is_valid && *words; words += 2)
-        is_valid = is_one_of(*words, "slots max_slots max-slots") &&
-                   parse_int(words[1], 1, MOST_SLOTS, **words == 's' ? slots : &most);
-    *slots = *slots ? *slots : most;
-    return is_valid;
-}
-
+/* As for Open MPI, max_slots counts only alone. */
 static char *add_line(struct host_list *hosts, const char *line)
 {
     AUTO_FREE char *code = copy_until(line, "#");
@@ -106,23 +86,16 @@ static char *add_line(struct host_list *hosts, const char *line)
     if (!words.count)
         return NULL;
     const char *after_colon = cut_name(*words.items);
-    AUTO_STRV struct strv names = {0};
     int slots = 0;
-    char *problem = expand(&names, *words.items, hosts);
-    if (problem)
-        return problem;
-    if (!read_slots(after_colon, words.items + 1, &slots))
+    int most = 0;
+    bool is_valid = !after_colon || parse_int(after_colon, 1, MOST_SLOTS, &slots);
+    for (char **word = words.items + 1; is_valid && *word; word += 2)
+        is_valid = is_one_of(*word, "slots max_slots max-slots") &&
+                   parse_int(word[1], 1, MOST_SLOTS, **word == 's' ? &slots : &most);
+    if (!is_valid)
         return xformat("'%.100s' is not HOST, HOST slots=N or HOST:N, with N from 1 to %d", clean,
                        MOST_SLOTS);
-    /* A scheduler's file, such as $PBS_NODEFILE, repeats a host for each rank. */
-    FOR_EACH (name, names) {
-        struct listed_host *earlier = find(hosts, *name);
-        if (earlier)
-            earlier->slots = MIN(MAX(earlier->slots, 1) + MAX(slots, 1), MOST_SLOTS + 1);
-        else
-            *APPEND(hosts->items, hosts->count) = (struct listed_host){xstrdup(*name), NULL, slots};
-    }
-    return NULL;
+    return add(hosts, (struct listed_host){*words.items, NULL, slots ? slots : most}, true);
 }
 
 char *host_list_parse_file(struct host_list *hosts, const char *content)

@@ -121,7 +121,7 @@ static void take_message(struct host *host, enum style style, const char *text)
     else if (style != STYLE_GOOD && style != STYLE_BAD)
         notes_add(&hosts.messages, host->name, style, text);
     else if (host == hosts_leader())
-        notes_add(&hosts.messages, NULL, style, text);
+        say_as(VERBOSITY_QUIET, style, text);
 }
 
 static void take_news(struct host *host, const char *text)

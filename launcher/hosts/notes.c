@@ -15,19 +15,19 @@ void notes_add(struct notes *notes, const char *host, enum style style, const ch
 {
     struct note *note = NULL;
     FOR_EACH (earlier, *notes)
-        if (host && same_text(earlier->text, text))
+        if (same_text(earlier->text, text))
             note = earlier;
     if (!note)
         *(note = APPEND(notes->items, notes->count)) =
             (struct note){xstrdup(text), style, .due = clock_now() + SECONDS_FOR_OTHERS};
-    text_item(&note->names, ",", "%s", or_empty(host));
-    note->hosts += host != NULL;
+    text_item(&note->names, ",", "%s", host);
+    note->hosts++;
 }
 
 void notes_print(struct notes *notes, size_t hosts, bool at_once)
 {
     for (struct note *note = notes->items; notes->count;) {
-        if (!note->hosts || note->hosts >= hosts)
+        if (note->hosts >= hosts)
             text_free(&note->names);
         else if (!at_once && clock_now() < note->due)
             return;

@@ -8,7 +8,6 @@ struct notes {
     size_t count;
 };
 
-/* `host` is NULL for what is said of the whole job. */
 void notes_add(struct notes *notes, const char *host, enum style style, const char *text);
 /* Prints and removes them in order, with the hosts' names unless all `hosts` have said it. Unless
  * `at_once`, the other hosts get a moment to say the same. */

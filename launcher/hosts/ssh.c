@@ -43,23 +43,17 @@ static char *read_settings(const char *program, const struct strv *command, cons
     return printed.unread.data;
 }
 
-static char *setting(const char *settings, const char *name)
-{
-    struct label key = make_label("\n%s ", name);
-    return copy_until(or_empty(after_prefix(strstr(settings, key.text), key.text)), "\n");
-}
-
 /* Another port of this machine may lead to a container or, through a tunnel, to another machine. */
 static bool is_this_machine(const char *settings, const char *host)
 {
-    AUTO_FREE char *name = setting(settings, "hostname");
-    AUTO_FREE char *user = setting(settings, "user");
-    if (!*name)
+    const char *rest = after_prefix(strstr(settings, "\nhostname "), "\nhostname ");
+    if (!rest)
         return interface_is_local(host);
+    AUTO_FREE char *name = copy_until(rest, "\n");
     user_name_may_block = true;
     bool is_usual_port = strstr(settings, "\nport 22\n") || same_text(host, host_name());
     if (!is_usual_port || contains_any(settings, "\nproxyjump |\nproxycommand ") ||
-        !same_text(user, user_name(geteuid()).text))
+        !strstr(settings, make_label("\nuser %s\n", user_name(geteuid()).text).text))
         return false;
     if (interface_is_local(name))
         return true;

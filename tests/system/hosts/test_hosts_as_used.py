@@ -38,6 +38,13 @@ def test_a_job_that_waits_for_one_host_says_so_under_its_own_id(lab, hosts):
     hosts.become_idle()
 
 
+def test_a_failure_is_reported_before_its_restart(lab, hosts):
+    hosts.start(2)
+    script = lab.script("sys.exit(7) if RANK else forever()")
+    err = hosts.launch("--hosts=gpu1,gpu2", "--max-restarts=1", script).ends(7).err
+    assert err.count("failed first") == 2 and "failed first" in err.rpartition("restarting")[0]
+
+
 def test_a_dry_run_shows_the_hosts_in_order(lab, hosts):
     hosts.start(1)
     out = hosts.launch("--dry-run", "--hosts=gpu1,gpu0", lab.script("pass")).ends(0).out
