@@ -177,6 +177,10 @@ int host_helper_main(void)
     host->files = limit_of(RLIMIT_NOFILE);
     host->stack = limit_of(RLIMIT_STACK);
     machine_facts_add(&host->machine);
+    if (access("/dev/shm", F_OK) < 0) {
+        strv_add(&host->machine, "shm-state=there is no /dev/shm");
+        strv_add(&host->machine, "shm-small=");
+    }
     answer("host");
 }
 

@@ -2,7 +2,8 @@
  *
  * Each rank is a fresh process. It reads one request, then sends
  *     {"stage": NAME}                       before each step;
- *     {"offer": X}                          and waits for the greatest offer, or else rank 0's;
+ *     {"offer": X, "sum": Y}                and waits for the greatest X, or else rank 0's,
+ *                                           and the sum of all Y;
  *     {"error": TEXT} or {"result": {...}}  last.
  * The supervisor relays the offers and owns the deadline, so the ranks may block. CUDA and NCCL
  * are opened with dlopen, and only in these processes. So one binary builds without CUDA, tests the
@@ -83,7 +84,7 @@ enum probe_status {
 struct rank_result {
     const struct gpu *gpu;
     int64_t bytes;
-    double seconds; /* for one all-reduce, on the slowest rank */
+    double seconds; /* for one all-reduce, as the mean of the ranks' medians */
     const char *nccl_version;
     json_t *nccl, *cudart, *sizes; /* only passed on to the reports */
     /* From PROBE_TABLE on. */

@@ -1,7 +1,8 @@
 /* One rank of the probe. It verifies every element of an all-reduce, then measures like nccl-tests:
  * warm up, barrier, queue all rounds, and wait once. The job's ranks import meanwhile, and may
  * preempt this process or a peer before a launch. That lengthens only one round, so each is timed
- * on the GPU, and the median is taken. nccl-tests does that with --per_iter_timing.
+ * on the GPU, and the median is taken. nccl-tests does that with --per_iter_timing. It reports the
+ * mean of the ranks, and so do we, since our limits come from its published figures.
  *
  * With PROBE_LOAD it starts no NCCL, and runs the load test in place of all that. */
 #include "base/channel.h"
@@ -97,20 +98,25 @@ static void await_stream(void)
     check_cuda("cudaStreamQuery", result);
 }
 
-/* Returns the greatest of all ranks' offers, or rank 0's if they are no numbers. */
-static json_t *gather(json_t *offer)
+/* Returns one field of the answer to all ranks' offers. */
+static json_t *gather(json_t *offer, const char *field)
 {
-    channel_send(CHANNEL_FD, json_pack("{so}", "offer", offer));
+    channel_send(CHANNEL_FD, json_pack("{so sf}", "offer", offer, "sum", json_real_value(offer)));
     json_t *reply = channel_request();
     if (!reply)
         _exit(1);
-    return json_object_get(reply, "offer");
+    return json_object_get(reply, field);
 }
 
 /* The greatest of all ranks' values. It is also a barrier. */
 static double greatest(double value)
 {
-    return json_number_value(gather(json_real(value)));
+    return json_number_value(gather(json_real(value), "offer"));
+}
+
+static double mean(double value)
+{
+    return json_number_value(gather(json_real(value), "sum")) / ranks;
 }
 
 static void load_libraries(void)
@@ -169,7 +175,7 @@ static void connect_ranks(void)
         FOR_ARRAY (byte, id.bytes, COUNT_OF(id.bytes))
             json_array_append_new(offer, json_integer(*byte));
     }
-    offer = gather(offer);
+    offer = gather(offer, "offer");
     for (size_t i = 0; i < sizeof id.bytes; i++)
         id.bytes[i] = (unsigned char)json_integer_value(json_array_get(offer, i));
     NCCL_CALL(ncclCommInitRank, &comm, ranks, id, rank);
@@ -327,7 +333,7 @@ static json_t *measure_smaller_sizes(void)
     json_t *rows = json_array();
     for (size_t bytes = 4096; bytes < buffer_bytes; bytes *= 16)
         json_array_append_new(rows, json_pack("{sI sf}", "bytes", (json_int_t)bytes, "seconds",
-                                              greatest(measure(ALL_REDUCE, bytes))));
+                                              mean(measure(ALL_REDUCE, bytes))));
     return rows;
 }
 
@@ -429,7 +435,7 @@ static json_t *measure_all(void)
     greatest(0); /* a barrier, since the ranks finish verifying at different times */
     if (capacity > buffer_bytes && greatest(timed(ALL_REDUCE, buffer_bytes, 1)) < FAST_ROUND)
         buffer_bytes = capacity;
-    double seconds = greatest(measure(ALL_REDUCE, buffer_bytes));
+    double seconds = mean(measure(ALL_REDUCE, buffer_bytes));
     AUTO_FREE char *version = nccl_version(&nccl);
     json_t *result = json_pack("{sI sf ss so so}", "bytes", (json_int_t)buffer_bytes, "seconds",
                                seconds, "nccl_version", version, "nccl",

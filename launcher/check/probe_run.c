@@ -147,13 +147,16 @@ static const struct probe_rank *collect(struct run *run)
 json_t *multinode_reduce_offers(const json_t *posts)
 {
     json_t *best = NULL;
+    double sum = 0;
     size_t i;
-    json_t *post;
-    json_array_foreach (posts, i, post)
-        if (json_is_object(post) &&
-            (!best || field_number(post, "offer") > field_number(best, "offer")))
-            best = post;
-    return json_incref(best);
+    const json_t *post;
+    json_array_foreach (posts, i, post) {
+        json_t *offer = json_object_get(post, "offer");
+        if (!best || (offer && json_number_value(offer) > json_number_value(best)))
+            best = offer;
+        sum += field_number(post, "sum");
+    }
+    return json_pack("{sO? sf}", "offer", best, "sum", sum);
 }
 
 static void relay_offers(struct run *run)

@@ -16,5 +16,5 @@ struct probe_span {
 struct probe_result probe_run(const struct probe_plan *plan);
 /* Whether another node has ended the probe, or the round. `span` may be NULL. */
 bool probe_is_cancelled(const struct probe_span *span);
-/* Chooses among the offers of ranks, and as the endpoint's reducer among those of nodes. */
+/* Combines the offers of ranks, and as the endpoint's reducer those of nodes. */
 json_t *multinode_reduce_offers(const json_t *posts);

@@ -52,6 +52,7 @@ def probe_one_gpu_twice():
                 return result["bytes"], result["bytes"] / result["seconds"] / 1e9
             is_id = isinstance(words[0]["offer"], list)
             best = words[0] if is_id else max(words, key=lambda word: word["offer"])
+            best["sum"] = sum(word["sum"] for word in words)
             for _, stream in probes:
                 print(json.dumps(best), file=stream, flush=True)
     finally:

@@ -19,10 +19,10 @@ def send(**message: object) -> None:
     print(json.dumps(message), file=CHANNEL, flush=True)
 
 
-def gather(offer: object) -> Any:
-    """Returns the greatest of all ranks' offers, or rank 0's if they are no numbers."""
-    send(offer=offer)
-    return json.loads(CHANNEL.readline())["offer"]
+def gather(offer: object, field: str = "offer") -> Any:
+    """Returns one field of the answer to all ranks' offers."""
+    send(offer=offer, sum=offer)
+    return json.loads(CHANNEL.readline())[field]
 
 
 def join(request: dict[str, Any]) -> None:
@@ -99,7 +99,7 @@ def probe(request: dict[str, Any]) -> None:
         return
 
     def timed(rounds: int) -> float:
-        """Returns the median seconds of a round on the slowest GPU, as probe_helper.c does."""
+        """Returns the median seconds of a round on the GPU, as probe_helper.c does."""
         new_event: Any = torch.cuda.Event
         events = [new_event(enable_timing=True) for _ in range(rounds + 1)]
         events[0].record()
@@ -108,11 +108,12 @@ def probe(request: dict[str, Any]) -> None:
             event.record()
         torch.cuda.synchronize()
         times = sorted(float(events[i].elapsed_time(events[i + 1])) for i in range(rounds))
-        return float(gather(max(times[(rounds - 1) // 2] / 1e3, 1e-9)))
+        return max(times[(rounds - 1) // 2] / 1e3, 1e-9)
 
     send(stage="measure")
     data.zero_()
-    seconds = timed(max(2, min(20, int(1 / timed(1)))))
+    rounds = max(2, min(20, int(1 / gather(timed(1)))))
+    seconds = gather(timed(rounds), "sum") / request["ranks"]
     send(result={"bytes": count * 4, "seconds": seconds, "nccl_version": nccl_version()})
     dist.destroy_process_group()
 

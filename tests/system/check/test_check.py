@@ -245,6 +245,7 @@ def test_a_gpu_too_new_for_a_real_torch_whose_own_nccl_works(lab, healthy):
     ("id", "setup"),
     [
         ("host.shm", "mount -t tmpfs -o size=64m none /dev/shm"),
+        ("host.shm", f"{PRIVATE_DEV} && rm /dev/shm"),
         ("host.memlock", "ulimit -S -l 64"),
         ("host.files", "ulimit -S -n 256"),
         ("host.stack", "ulimit -S -s 2048"),

@@ -39,6 +39,7 @@ def check(lab, sites, code, *options):
 def test_the_all_reduce_spans_the_nodes_and_differences_are_named(lab, sites):
     sites[1].set(driver="550.54", nccl_version=22005)
     sites[2].env["NCCL_P2P_DISABLE"] = "1"
+    sites[2].fault("speed", 7, on=1)  # one rank of six, which doubles their mean time
     lab.tell("done")
     nodes, jobs = launch(lab, sites)
     all_end(jobs, 0)
@@ -47,7 +48,7 @@ def test_the_all_reduce_spans_the_nodes_and_differences_are_named(lab, sites):
         assert "NCCL differs" in job.err
         assert "NCCL_P2P_DISABLE differs: unset on nodes 0,1, 1 on node 2" in job.err
     assert nodes.report(1)["cluster"]["nodes"] == 3
-    assert nodes.report(1)["cluster"]["busbw_gbps"] == pytest.approx(100, rel=0.05)
+    assert nodes.report(1)["cluster"]["busbw_gbps"] == pytest.approx(50, rel=0.05)
 
 
 @pytest.mark.parametrize(

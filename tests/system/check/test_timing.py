@@ -18,6 +18,12 @@ def test_a_preempted_probe_reports_the_bandwidth_of_the_gpus(lab, node):
     assert measured["busbw_gbps"] == pytest.approx(120, rel=0.001)
 
 
+def test_the_time_is_the_mean_of_the_ranks_as_in_nccl_tests(lab, node):
+    node.fault("speed", 3, on=1)
+    measured = measure_while_preempted(lab, node, env=FAKE_CLOCK)
+    assert measured["busbw_gbps"] == pytest.approx(60, rel=0.001)
+
+
 @pytest.mark.torch
 @pytest.mark.needs("idle-machine")  # torch's timed waits may spin on the imaginary clock
 def test_so_does_the_probe_through_pytorch(lab, node):
