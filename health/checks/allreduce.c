@@ -211,7 +211,7 @@ static void check_failure(struct findings *findings, struct diagnosis *diagnosis
     struct gpu_set at_fault = diagnosis_narrow(diagnosis, gpus, 0, &text);
     diagnosis->direct_p2p = findings->items[FIND_HOST_ACS].status == STATUS_PASS &&
                             findings->items[FIND_HOST_IOMMU].status == STATUS_PASS;
-    AUTO_FREE char *variables = workaround_find(diagnosis, gpus, result, &fix);
+    AUTO_FREE char *variables = workaround_find(diagnosis, result, &fix);
     AUTO_ADVICE struct advice advice = probe_advice(&diagnosis->plan, result->failure);
     if (!variables) {
         if (*advice.cause)

@@ -4,6 +4,7 @@
 #include "health/checks/findings.h"
 #include "health/checks/rdma_ports.h"
 #include "health/probe/diagnosis.h"
+#include "rendezvous/net.h"
 
 #define FABRIC_FIX "sudo systemctl restart nvidia-fabricmanager  # its version must be the driver's"
 #define SEE_XIDS "sudo dmesg | grep -i xid"
@@ -44,10 +45,6 @@ struct host_facts {
     size_t bus_count;
 };
 
-struct name_facts { /* what this host's name resolves to */
-    const char *problem, *address;
-};
-
 struct facts {
     char *const *env;
     const struct inventory *inventory;
@@ -57,17 +54,15 @@ struct facts {
     bool forced;                /* busy ones are probed too */
     int expected_gpus;          /* 0 if not stated */
     const struct nccl_settings *settings;
-    const struct strv *interfaces;
     struct rdma_ports *ports;          /* NULL if they could not be read */
-    const char *predicted_interface;   /* by NCCL's rules; NULL for none */
+    struct resolved name;              /* this host's */
     const struct libraries *libraries; /* find_libraries.py */
     struct torch_facts torch;          /* read only if `libraries` has a torch */
     struct software_facts software;
     struct host_facts host;
-    struct name_facts name;
 };
 
-/* Reads the last four members from an object that has each helper's answer under its name. */
+/* Reads the last three members from an object that has each helper's answer under its name. */
 extern const struct field facts_fields[];
 
 /* "12.4" for 12040. */
@@ -103,4 +98,3 @@ void check_deep(struct findings *findings, struct diagnosis *diagnosis,
  * {"cudart": FILE, "nccl": FILE, "names": [...]}, and the second {"buses": [BUS_ID...]}. */
 int software_helper_main(void);
 int host_helper_main(void);
-int name_helper_main(void);

@@ -1,14 +1,12 @@
 /* The helpers that read a node for `gpulaunch check`, as a rank would find it. A helper has the
- * user's own limits, and may wait for a name server, a library or a sleeping device. Each answers
+ * user's own limits, and may wait for a library or a sleeping device. Each answers
  * once and exits, so it frees nothing. */
 #include "base/channel.h"
 #include "base/file.h"
-#include "base/host.h"
 #include "health/checks/checks.h"
 #include "health/gpus/nvidia.h"
 #include "health/machine_facts.h"
 
-#include <netdb.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
@@ -33,12 +31,10 @@ static const struct field host_fields[] = {
     FIELD(host_facts, memlock), FIELD(host_facts, files), FIELD(host_facts, stack),
     FIELD(host_facts, has_devices),
     FIELD_LIST("buses", host_facts, buses, bus_count, bus_fields), {0}};
-static const struct field name_fields[] = {FIELD(name_facts, problem), FIELD(name_facts, address), {0}};
 const struct field facts_fields[] = {
     FIELD_STRUCT("torch", facts, torch, torch_fields),
     FIELD_STRUCT("software", facts, software, software_fields),
-    FIELD_STRUCT("host", facts, host, host_fields),
-    FIELD_STRUCT("name", facts, name, name_fields), {0}};
+    FIELD_STRUCT("host", facts, host, host_fields), {0}};
 /* clang-format on */
 
 /* A helper fills its own part of these. */
@@ -182,20 +178,4 @@ int host_helper_main(void)
         strv_add(&host->machine, "shm-small=");
     }
     answer("host");
-}
-
-int name_helper_main(void)
-{
-    struct addrinfo *found;
-    static char address[NI_MAXHOST];
-    channel_announce("asking the name server");
-    int result =
-        getaddrinfo(host_name(), NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
-    if (result == 0)
-        getnameinfo(found->ai_addr, found->ai_addrlen, address, sizeof address, NULL, 0,
-                    NI_NUMERICHOST);
-    else
-        facts.name.problem = gai_strerror(result);
-    facts.name.address = address;
-    answer("name");
 }

@@ -327,8 +327,9 @@ void check_host(struct findings *findings, const struct facts *facts)
     /* gloo listens at the name's address, or else on loopback. Both work on one node, and on
      * several the launcher sets GLOO_SOCKET_IFNAME itself (see cluster.network). But a torchrun
      * with c10d makes the name its MASTER_ADDR, so it cannot start if the name does not resolve. */
-    if (*facts->name.address)
-        PASS(findings, HOST_NAME, "%s is %s", host_name(), facts->name.address);
+    if (facts->name.count)
+        PASS(findings, HOST_NAME, "%s is %s", host_name(),
+             address_text(facts->name.addresses).text);
     else
         finding_note(findings, FIND_HOST_NAME, unless_alone(facts),
                      "add the name to /etc/hosts, with this node's address or with 127.0.1.1",
@@ -354,14 +355,14 @@ static bool is_virtual(const char *name)
     return is_one_of(name, "lo docker* br-* veth* virbr* cni* flannel* tun* tailscale*");
 }
 
-static struct label interface_fix(const struct facts *facts)
+static struct label interface_fix(struct strv names, const char *predicted)
 {
-    FOR_EACH (name, *facts->interfaces)
+    FOR_EACH (name, names)
         if (!is_virtual(*name))
             return make_label("export NCCL_SOCKET_IFNAME='=%s'", *name);
-    if (facts->predicted_interface)
+    if (predicted)
         return make_label("bring up a real interface");
-    if (!strv_has(facts->interfaces, "lo"))
+    if (!strv_has(&names, "lo"))
         return make_label("no interface is up; for one node: sudo ip link set lo up");
     return make_label("export NCCL_SOCKET_IFNAME='=lo'  # enough for one node");
 }
@@ -373,15 +374,17 @@ static void check_interface(struct findings *findings, const struct facts *facts
         setting ? xformat("NCCL_SOCKET_IFNAME='%s', from %s", setting->value, setting->source)
                 : xstrdup("NCCL's own choice");
     const char *confirmed = facts->software.interface;
-    const char *chosen = text_or(confirmed, facts->predicted_interface);
+    AUTO_STRV struct strv names = interface_list();
+    const char *predicted = interface_nccl_choice(setting ? setting->value : "", &names);
+    const char *chosen = text_or(confirmed, predicted);
+    struct label fix = interface_fix(names, predicted);
     if (*facts->software.bootstrap_problem || !chosen)
-        FAULT(findings, SETTINGS_INTERFACE, interface_fix(facts).text,
-              "NCCL finds no network interface with %s\n%s", origin,
-              facts->software.bootstrap_problem);
+        FAULT(findings, SETTINGS_INTERFACE, fix.text, "NCCL finds no network interface with %s\n%s",
+              origin, facts->software.bootstrap_problem);
     else if (is_virtual(chosen))
-        finding_note(
-            findings, FIND_SETTINGS_INTERFACE, unless_alone(facts), interface_fix(facts).text,
-            "%s (%s) is loopback or virtual, so other nodes cannot reach it", chosen, origin);
+        finding_note(findings, FIND_SETTINGS_INTERFACE, unless_alone(facts), fix.text,
+                     "%s (%s) is loopback or virtual, so other nodes cannot reach it", chosen,
+                     origin);
     else
         PASS(findings, SETTINGS_INTERFACE, "%s (%s; %s)", chosen, origin,
              *confirmed ? "confirmed by the library" : "by NCCL's rules");

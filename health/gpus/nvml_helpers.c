@@ -136,19 +136,18 @@ static int64_t read_processes(nv_device device, struct gpu *gpu)
     FOR_EACH (job, compute)
         if (lists(&graphics, *job))
             drawing += MAX(job->bytes, 0);
-    for (size_t i = 0; i < compute.count; i++) {
-        struct gpu_process process = compute.items[i];
-        if (is_mps_server(process, clients.known)) {
-            server += MAX(process.bytes, 0);
+    FOR_EACH (process, compute) {
+        if (is_mps_server(*process, clients.known)) {
+            server += MAX(process->bytes, 0);
             gpu->mps = true;
-        } else if (!lists(&graphics, process) || process.bytes > LARGEST_DESKTOP_PROGRAM ||
+        } else if (!lists(&graphics, *process) || process->bytes > LARGEST_DESKTOP_PROGRAM ||
                    drawing > ALL_DESKTOP_PROGRAMS) {
-            *APPEND(jobs.items, jobs.count) = process;
+            *APPEND(jobs.items, jobs.count) = *process;
         }
     }
-    for (size_t i = 0; jobs.known && i < clients.count; i++)
-        if (!lists(&jobs, clients.items[i]))
-            *APPEND(jobs.items, jobs.count) = clients.items[i];
+    FOR_EACH (client, clients)
+        if (jobs.known && !lists(&jobs, *client))
+            *APPEND(jobs.items, jobs.count) = *client;
     FOR_EACH (graphic, graphics)
         if (!lists(&jobs, *graphic))
             desktop += MAX(graphic->bytes, 0);
@@ -593,9 +592,9 @@ static void wait_for_xids(void)
             result = nvml.nvmlEventSetWait_v2(events, &event, SECONDS_BETWEEN_LOOKS * 1000);
         if (result != NV_SUCCESS && result != NV_TIMEOUT)
             sleep(1);
-        for (size_t i = 0; result == NV_SUCCESS && i < watched_count; i++)
-            if (watched[i].device == event.device && event.type == NV_XID_EVENT)
-                send_reading(&watched[i], "xid", json_integer((json_int_t)event.data));
+        FOR_ARRAY (gpu, watched, watched_count)
+            if (result == NV_SUCCESS && gpu->device == event.device && event.type == NV_XID_EVENT)
+                send_reading(gpu, "xid", json_integer((json_int_t)event.data));
     }
 }
 

@@ -407,24 +407,20 @@ static char *conclude(struct search *search, bool confirm, struct text *fix)
                                             : "no known workaround helped");
         return NULL;
     }
-    if (confirm) {
-        AUTO_PROBE_RESULT struct probe_result control =
-            diagnosis_probe(search->diagnosis, search->gpus, "", PROBE_PLAIN);
-        if (control.status == PROBE_PASSED) {
-            text_printf(fix,
-                        "it passed when it was run again unchanged, so the fault is intermittent");
-            free(search->found);
-            return NULL;
-        }
+    search->unfinished = false;
+    if (confirm && passes(search, "")) {
+        text_printf(fix, "it passed when it was run again unchanged, so the fault is intermittent");
+        free(search->found);
+        return NULL;
     }
     advise(search, fix);
     return search->found;
 }
 
-char *workaround_find(struct diagnosis *diagnosis, const struct gpu_set *gpus,
-                      const struct probe_result *failed, struct text *fix)
+char *workaround_find(struct diagnosis *diagnosis, const struct probe_result *failed,
+                      struct text *fix)
 {
-    struct search search = {.diagnosis = diagnosis, .gpus = gpus};
+    struct search search = {.diagnosis = diagnosis, .gpus = &diagnosis->plan.gpus};
     try_all(&search, failed);
     return conclude(&search, !diagnosis->reproduced, fix);
 }

@@ -27,7 +27,6 @@ struct local_check {
     const struct allocation *allocation;
     struct question *library_search; /* the job's, which may be open already */
     bool is_due;                     /* its all-reduce can run, and has not yet */
-    bool has_searched;               /* for the libraries */
     double began;                    /* when the GPUs were read, by loop_now */
     struct error *err;               /* where preflight.c puts its verdict */
     int outcome;                     /* -1 once that is a failure */

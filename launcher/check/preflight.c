@@ -151,9 +151,8 @@ static void choose_idle_gpus(struct local_check *check)
 
 int preflight_find_libraries(struct local_check *check)
 {
-    if (!check->python || check->has_searched)
+    if (!check->python || check->libraries.document)
         return 0;
-    check->has_searched = true;
     if (!check->library_search->name)
         query_libraries(check->library_search, check->python, check->env.items);
     local_check_set_libraries(
@@ -213,7 +212,7 @@ static char *find_workaround(const struct local_check *check, const struct probe
         diagnosis.fixed_setting = "NCCL_SOCKET_IFNAME";
     if (probe_hung_in_first_allreduce(failed))
         return workaround_find_quickly(&diagnosis, failed, advice);
-    return workaround_find(&diagnosis, &check->plan.gpus, failed, advice);
+    return workaround_find(&diagnosis, failed, advice);
 }
 
 static void apply(struct local_check *check, const char *found, struct strv *fixes,

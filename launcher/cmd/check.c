@@ -1,5 +1,6 @@
 /* `gpulaunch check`: reads the node through helpers, makes the findings, and reports them. The
  * readings that do not depend on each other run side by side. */
+#include "base/host.h"
 #include "health/checks/checks.h"
 #include "health/embedded.h"
 #include "launcher/check/multinode.h"
@@ -11,14 +12,13 @@
 #include "launcher/job/nodes.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/ranks/plan.h"
-#include "rendezvous/net.h"
 
 #define DNS_TIMEOUT 5
 
-enum topic { LIBRARIES, TORCH, NAME, HOST, SOFTWARE, TOPICS };
+enum topic { LIBRARIES, TORCH, HOST, SOFTWARE, TOPICS };
 
-static const char *const topic_names[TOPICS] = {"torch's libraries", "import torch",
-                                                "the host's name", "the host", "NCCL and CUDA"};
+static const char *const topic_names[TOPICS] = {"torch's libraries", "import torch", "the host",
+                                                "NCCL and CUDA"};
 
 struct check {
     const struct config *config;
@@ -34,7 +34,6 @@ struct check {
     struct inventory inventory;
     struct allocation allocation;
     struct gpu_set gpus;
-    struct strv interfaces;
     json_t *answers; /* by the name of each helper; it owns the strings of `facts` */
 };
 
@@ -43,11 +42,9 @@ static json_t *finish(struct check *check, enum topic topic, enum finding_id tim
 {
     struct error err;
     struct question *question = &check->questions[topic];
-    double timeout = check->config->check.timeout;
     const char *name = question->name;
     say_progress("checking %s", topic_names[topic]);
-    json_t *answer =
-        question_finish(question, topic == NAME ? fmin(timeout, DNS_TIMEOUT) : timeout, &err);
+    json_t *answer = question_finish(question, check->config->check.timeout, &err);
     check->findings.items[timed].seconds = question->seconds;
     if (!answer)
         answer = json_pack("{so}", "problem", encode_text(err.text));
@@ -73,9 +70,9 @@ static int choose_gpus(struct check *check, struct error *err)
     const struct config *config = check->config;
     struct inventory *inventory = &check->inventory;
     say_progress("reading the GPUs");
-    check->findings.items[FIND_DRIVER_PRESENT].seconds =
-        query_gpus(inventory, &(struct gpu_query){config->env, config->check.timeout, INVENTORY_ALL,
-                                                  .in_order = true, .keeps_driver = true});
+    query_gpus(inventory, &(struct gpu_query){config->env, config->check.timeout, INVENTORY_ALL,
+                                              .in_order = true, .keeps_driver = true});
+    check->findings.items[FIND_DRIVER_PRESENT].seconds = loop_now() - check->began;
     if (supervisor_check_stop(err) < 0)
         return -1;
     struct allocation *allocation = &check->allocation;
@@ -137,19 +134,15 @@ static int read_facts(struct check *check, struct error *err)
         .expected_gpus = config->check.expected_gpus,
         .libraries = &local->libraries,
         .settings = &local->settings,
-        .interfaces = &check->interfaces,
+        .name.problem = "the name server does not answer",
     };
     if (check->python)
         ask_python(check);
-    question_open(&check->questions[NAME],
-                  &(struct helper_spec){.name = "name", .env = config->env}, NULL);
     if (choose_gpus(check, err) < 0)
         return -1;
     result_file_begin(check->junit); /* the command line is now known to be good */
-    check->interfaces = interface_list();
-    facts->predicted_interface = interface_nccl_choice(
-        nccl_settings_get(&local->settings, "NCCL_SOCKET_IFNAME"), &check->interfaces);
     ask_host(check);
+    struct resolver *resolver = resolver_start(host_name());
     facts->ports = local->ports = rdma_ports_await();
     if (check->python)
         local_check_set_libraries(local,
@@ -157,7 +150,9 @@ static int read_facts(struct check *check, struct error *err)
     ask_software(check);
     finish(check, SOFTWARE, FIND_SOFTWARE_NCCL);
     finish(check, HOST, FIND_HOST_SHM);
-    finish(check, NAME, FIND_HOST_NAME);
+    if (blocking_await(&resolver->call, fmin(config->check.timeout, DNS_TIMEOUT)))
+        facts->name = resolver->result;
+    resolver_drop(&resolver);
     if (*local->libraries.torch)
         finish(check, TORCH, FIND_SOFTWARE_IMPORT);
     fields_read(facts, facts_fields, check->answers);
@@ -165,10 +160,7 @@ static int read_facts(struct check *check, struct error *err)
 }
 
 /* If one of these fails, no all-reduce is possible. */
-static const enum finding_id needed_findings[] = {
-    FIND_DRIVER_PRESENT, FIND_DRIVER_MATCH,    FIND_DRIVER_RUNTIME,
-    FIND_DRIVER_DEVICES, FIND_DRIVER_FABRIC,   FIND_SOFTWARE_CUDART,
-    FIND_SOFTWARE_NCCL,  FIND_SOFTWARE_SHADOW, FIND_SETTINGS_INTERFACE};
+#define NEEDED_FINDINGS "driver.* software.cudart software.nccl* settings.interface"
 
 /* Returns the reason if none was run. */
 static char *run_allreduce(struct check *check)
@@ -177,9 +169,10 @@ static char *run_allreduce(struct check *check)
     struct findings *findings = &check->findings;
     struct local_check *local = &check->local;
     struct probe_plan *plan = &local->plan;
-    FOR_ARRAY (id, needed_findings, COUNT_OF(needed_findings))
-        if (findings->items[*id].status == STATUS_FAIL)
-            return xformat("see %s", finding_ids[*id]);
+    for (int id = 0; id < FINDING_COUNT; id++)
+        if (findings->items[id].status == STATUS_FAIL &&
+            is_one_of(finding_ids[id], NEEDED_FINDINGS))
+            return xformat("see %s", finding_ids[id]);
     FOR_EACH (gpu, check->gpus)
         if ((*gpu)->pci_ordinal >= 0 && !findings_fail_gpu(findings, *gpu)) /* CUDA shows it */
             local_check_add_gpu(local, *gpu);
@@ -193,7 +186,8 @@ static char *run_allreduce(struct check *check)
     local_check_ask_torch(local, &result);
     if (result.status == PROBE_NO_LIBRARY || result.status == PROBE_INTERRUPTED)
         return xstrdup(text_or(result.failure, "interrupted"));
-    struct diagnosis diagnosis = allreduce_diagnosis(plan, &check->interfaces, check->began);
+    AUTO_STRV struct strv interfaces = interface_list();
+    struct diagnosis diagnosis = allreduce_diagnosis(plan, &interfaces, check->began);
     check_allreduce(findings, &diagnosis, &result, config->min_busbw);
     local->summary = json_incref(findings->allreduce);
     findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;

@@ -21,7 +21,7 @@ static const struct {
 } helpers[] = {
     {"inventory", inventory_helper_main}, {"monitor", monitor_helper_main},
     {"probe", probe_helper_main},         {"software", software_helper_main},
-    {"host", host_helper_main},           {"name", name_helper_main},
+    {"host", host_helper_main},           
     {"stack", py_spy_helper_main},        {"store", store_helper_main},
     {"notify", notify_helper_main},       {"ssh", ssh_helper_main},
     {"agent", agent_helper_main},

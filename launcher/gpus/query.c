@@ -18,36 +18,32 @@ void query_ask(struct question *question, char *const *env, json_t *request)
 }
 
 /* CUDA maps the GPUs' files as a job does, so it gets a helper that ends at once. */
-static json_t *ask_cuda(const struct gpu_query *query, bool all_cards, double timeout,
-                        double *seconds)
+static json_t *ask_cuda(const struct gpu_query *query, bool all_cards, double timeout)
 {
     struct question question;
     query_ask(&question, query->env, json_pack("{sb}", "all_cards", all_cards));
     json_t *order = question_await(&question, "order", timeout, &(struct error){0});
     question_close(&question);
-    *seconds += question.seconds;
     return order;
 }
 
-double query_order(struct inventory *inventory, const struct gpu_query *query)
+void query_order(struct inventory *inventory, const struct gpu_query *query)
 {
-    double seconds = 0;
     const char *inherited = env_get(query->env, "CUDA_VISIBLE_DEVICES");
     if (inventory->count < 2 || same_text(inherited, ""))
-        return seconds;
-    json_auto_t *answer = ask_cuda(query, true, fmin(query->timeout, SECONDS_FOR_CUDA), &seconds);
+        return;
+    json_auto_t *answer = ask_cuda(query, true, fmin(query->timeout, SECONDS_FOR_CUDA));
     if (json_is_null(answer)) /* there is no CUDA to ask */
-        return seconds;
+        return;
     AUTO_STRV struct strv order = decode_texts(answer);
     inventory_set_order(inventory, &order);
     /* CUDA opens every GPU, so even a GPU outside the job can make it hang. A guess at what the
      * inherited numbers mean could then put the job on someone else's GPU. */
     bool has_numbers = inherited && !contains_any(inherited, "GPU-|MIG-");
     if (!order.count && has_numbers && !supervisor_stop_requests()->first) {
-        json_auto_t *visible = ask_cuda(query, false, query->timeout, &seconds);
+        json_auto_t *visible = ask_cuda(query, false, query->timeout);
         inventory->inherited_order = decode_texts(visible);
     }
-    return seconds;
 }
 
 /* A GPU that any process has open cannot be reset, so none is kept without need, or if one of them
@@ -77,7 +73,7 @@ void query_release_driver(void)
     kept = NULL;
 }
 
-double query_gpus(struct inventory *inventory, const struct gpu_query *query)
+void query_gpus(struct inventory *inventory, const struct gpu_query *query)
 {
     struct error err;
     struct question *question = xcalloc(1, sizeof *question);
@@ -93,16 +89,14 @@ double query_gpus(struct inventory *inventory, const struct gpu_query *query)
         answer = json_pack("{so}", "problem", encode_text(err.text));
     }
     inventory_from_json(inventory, answer);
-    double seconds = question->seconds;
     if (query->in_order)
-        seconds += query_order(inventory, query);
+        query_order(inventory, query);
     if (query->keeps_driver)
         query_release_driver();
     if (query->keeps_driver && is_worth_keeping(inventory))
         kept = question;
     else
         close_reading(question);
-    return seconds;
 }
 
 void query_libraries(struct question *question, const char *python, char *const *env)

@@ -19,10 +19,10 @@ struct gpu_query {
         keeps_driver; /* the GPUs stay started until the next such query, or query_release_driver */
 };
 
-/* If the driver hangs or crashes, the inventory says so. Returns the seconds that it took. */
-double query_gpus(struct inventory *inventory, const struct gpu_query *query);
-/* What `in_order` does, for an inventory that was read without it. Returns the seconds. */
-double query_order(struct inventory *inventory, const struct gpu_query *query);
+/* If the driver hangs or crashes, the inventory says so. */
+void query_gpus(struct inventory *inventory, const struct gpu_query *query);
+/* What `in_order` does, for an inventory that was read without it. */
+void query_order(struct inventory *inventory, const struct gpu_query *query);
 /* Opens a question to the helper that reads NVML, and takes ownership of the request. */
 void query_ask(struct question *question, char *const *env, json_t *request);
 /* The end of SCOPE_JOB does this too. */

@@ -78,18 +78,17 @@ def describe(torch: str) -> dict[str, object]:
     cuda = versions.get("cuda", "")
     loaded = trace(f"{torch}/lib/libtorch_cuda.so") if cuda else {}
     first = trace(f"{torch}/lib/libtorch_global_deps.so") if cuda else {}
-    nccl = pick(first, "libnccl") or pick(loaded, "libnccl")
-    cudart = pick(first, "libcudart") or pick(loaded, "libcudart")
+
+    def find(folder: str, stem: str) -> str | None:
+        path = pick(first, stem) or pick(loaded, stem)
+        return from_wheels(folder, stem, cuda) if path == "" else path
+
+    nccl = find("nccl", "libnccl")
     # New releases load NVIDIA's wheels by hand, which comes before RPATH but after LD_PRELOAD.
     preloads = re.search(r"_preload_cuda_deps\((required=False)?\)", read(f"{torch}/__init__.py"))
     forced = "libnccl" in os.environ.get("LD_PRELOAD", "") or pick(first, "libnccl")
-    if nccl == "" or (nccl and preloads and not forced):
+    if nccl and preloads and not forced:
         nccl = from_wheels("nccl", "libnccl", cuda) or nccl
-    if cudart == "":
-        cudart = from_wheels("cuda_runtime", "libcudart", cuda)
-    cublas = pick(first, "libcublas") or pick(loaded, "libcublas")
-    if cublas == "":
-        cublas = from_wheels("cublas", "libcublas", cuda)
     return {
         "torch": torch,
         "torch_version": versions.get("__version__", ""),
@@ -97,8 +96,8 @@ def describe(torch: str) -> dict[str, object]:
         "nccl": nccl or "",
         "nccl_wanted": wanted_nccl(torch),
         "nccl_built_in": bool(cuda) and nccl is None,
-        "cudart": cudart or "",
-        "cublas": cublas or "",
+        "cudart": find("cuda_runtime", "libcudart") or "",
+        "cublas": find("cublas", "libcublas") or "",
     }
 
 

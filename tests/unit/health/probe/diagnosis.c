@@ -47,6 +47,7 @@ TEST(any_bad_gpu_or_pair_is_found_within_the_budget)
         curable = random_below(2);
         now = TIMEOUT;
         struct diagnosis diagnosis = {.plan.timeout = TIMEOUT,
+                                      .plan.gpus = all,
                                       .run = run,
                                       .now = read_now,
                                       .plan.settings = &(struct nccl_settings){0},
@@ -55,7 +56,7 @@ TEST(any_bad_gpu_or_pair_is_found_within_the_budget)
         AUTO_TEXT struct text story = {0};
         AUTO_GPU_SET struct gpu_set at_fault = diagnosis_narrow(&diagnosis, &all, 0, &story);
         AUTO_FREE char *found =
-            workaround_find(&diagnosis, &all, &(struct probe_result){.status = PROBE_HUNG}, &story);
+            workaround_find(&diagnosis, &(struct probe_result){.status = PROBE_HUNG}, &story);
         ck_assert_msg(mask_of(&at_fault) == (bad_together ? bad_together : 0xff), "seed %u: %s",
                       seed, story.data);
         ck_assert_msg(now <= diagnosis.deadline && (found != NULL) == curable, "seed %u: %s", seed,
@@ -87,6 +88,7 @@ TEST(a_fault_that_does_not_come_back_gets_no_workaround)
 {
     const struct gpu_set one = {(const struct gpu *[]){&(struct gpu){.capability = -1}}, 1};
     struct diagnosis diagnosis = {.plan.timeout = TIMEOUT,
+                                  .plan.gpus = one,
                                   .run = always_passes,
                                   .now = read_now,
                                   .plan.settings = &(struct nccl_settings){0},
@@ -94,7 +96,7 @@ TEST(a_fault_that_does_not_come_back_gets_no_workaround)
                                   .interfaces = &(struct strv){0}};
     AUTO_TEXT struct text fix = {0};
     ck_assert_ptr_null(
-        workaround_find(&diagnosis, &one, &(struct probe_result){.status = PROBE_ERROR}, &fix));
+        workaround_find(&diagnosis, &(struct probe_result){.status = PROBE_ERROR}, &fix));
     ck_assert_ptr_nonnull(strstr(fix.data, "intermittent"));
 }
 
