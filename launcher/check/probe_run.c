@@ -337,7 +337,8 @@ struct probe_result probe_run(const struct probe_plan *plan)
     struct run run = {plan, ranks, .result.status = PROBE_ERROR};
     say_verbose("checking with NCCL '%s' and CUDA runtime '%s' (empty: the loader's)",
                 plan->python ? "built into torch" : plan->nccl, plan->cudart);
-    say_progress("%s on %s, for up to %s", plan->depth == PROBE_LOAD ? "load test" : "all-reduce",
+    say_progress("running %s on %s, which may take up to %s",
+                 plan->depth == PROBE_LOAD ? "the load test" : "an all-reduce",
                  gpu_set_label(&plan->gpus).text, show_duration(plan->timeout).text);
     if (supervisor_check_stop(&err) < 0 || start(&run, &err) < 0)
         run.result.failure = xstrdup(err.text);
