@@ -9,6 +9,7 @@
 #include "launcher/cmd/commands.h"
 #include "launcher/console/console.h"
 #include "launcher/gpus/query.h"
+#include "launcher/hosts/commands.h"
 #include "launcher/job/nodes.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/ranks/plan.h"
@@ -248,6 +249,8 @@ static void make_findings(struct check *check, struct cluster *cluster)
 static int supervise(void *context, struct error *err)
 {
     struct check *check = context;
+    if (check->config->hosts.count)
+        return check_on_hosts(check->config, check->python, check->junit, err);
     check->began = loop_now();
     check->answers = json_object();
     local_check_open(&check->local, check->config, &check->inventory, check->python);
@@ -283,9 +286,11 @@ static int find_files(struct check *check, struct error *err)
     if (config->check.junit &&
         !(check->junit = result_file_check("--junit", config->check.junit, config->env, err)))
         return -1;
-    if (program_check_libraries(&config->check, err) < 0)
+    bool is_here = !config->hosts.count; /* or else the files need not be on this machine */
+    if (is_here && program_check_libraries(&config->check, err) < 0)
         return -1;
-    if (program_find_python_to_check(config, &check->python, &check->why_no_python, err) < 0)
+    if (program_find_python_to_check(config, &check->python, &check->why_no_python, err) < 0 &&
+        is_here)
         return FAIL(err, EXIT_USAGE, "%s", err->text);
     return 0;
 }

@@ -71,8 +71,8 @@ static int run_command(char *const *argv, struct error *err)
     user_name_may_block = command == COMMAND_PS || command == COMMAND_CLEAN;
     secret_remember(config.meeting.rdzv.secret);
     unsetenv(HOST_NODE_VARIABLE);
-    if (config.hosts.count)
-        return (spec->launches ? launch_on_hosts : check_on_hosts)(&config, err);
+    if (config.hosts.count && spec->launches)
+        return launch_on_hosts(&config, err);
     bool tasks_meet = config.meeting.role == SLURM_UNDECIDED;
     int exit_code = tasks_meet ? srun_tasks_divide(&config, err) : 0;
     if (exit_code != 0)

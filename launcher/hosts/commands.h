@@ -2,7 +2,10 @@
 #pragma once
 
 #include "launcher/config/config.h"
+#include "launcher/records/result_file.h"
 
 /* On this machine it is a job with no ranks, whose record follows that of the first host. */
 int launch_on_hosts(const struct config *config, struct error *err);
-int check_on_hosts(const struct config *config, struct error *err);
+/* Call it in the supervisor. `python` and `junit` may be NULL. */
+int check_on_hosts(const struct config *config, const char *python, struct result_file *junit,
+                   struct error *err);
