@@ -8,6 +8,7 @@
 #include "base/json.h"
 
 enum frame_kind {
+    FRAME_NONE = 0,
     /* To a host. */
     FRAME_WORD = 'a',     /* one word of the command to start */
     FRAME_VARIABLE = 'v', /* NAME=VALUE, or a NAME to remove */

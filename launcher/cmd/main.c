@@ -19,11 +19,15 @@ static const struct {
     const char *name;
     int (*main)(void);
 } helpers[] = {
-    {"inventory", inventory_helper_main}, {"monitor", monitor_helper_main},
-    {"probe", probe_helper_main},         {"software", software_helper_main},
-    {"host", host_helper_main},           
-    {"stack", py_spy_helper_main},        {"store", store_helper_main},
-    {"notify", notify_helper_main},       {"ssh", ssh_helper_main},
+    {"inventory", inventory_helper_main},
+    {"monitor", monitor_helper_main},
+    {"probe", probe_helper_main},
+    {"software", software_helper_main},
+    {"host", host_helper_main},
+    {"stack", py_spy_helper_main},
+    {"store", store_helper_main},
+    {"notify", notify_helper_main},
+    {"ssh", ssh_helper_main},
     {"agent", agent_helper_main},
 };
 

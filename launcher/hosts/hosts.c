@@ -325,8 +325,9 @@ static bool pass_stage(int stage, struct cause *cause)
 bool hosts_start(struct cause *cause)
 {
     FOR_EACH (listed, request.config->hosts)
-        *APPEND(hosts.items, hosts.count) = (struct host){
-            listed->name, listed->slots, .told = json_object(), .sources = {{""}, {""}}};
+        *APPEND(hosts.items, hosts.count) =
+            (struct host){listed->name, listed->slots, .told = json_object(),
+                          .sources = {{.prefix = ""}, {.prefix = ""}}};
     supervisor_signal_ranks = signal_hosts;
     supervisor_on_pause(on_pause, NULL);
     if (!pass_stage(1, cause) || !pass_stage(2, cause)) {
