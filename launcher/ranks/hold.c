@@ -61,6 +61,14 @@ static void look_for_failure(void *context)
         rank->name, error.length ? ": " : "", text_get(&error));
 }
 
+/* It would kill a rank whose script has set no handler yet. Nor is it kept for later: a handler
+ * that runs as soon as it is set could save an untrained model over the checkpoint. */
+static void drop_signal(int signal)
+{
+    say_warning("%s was not passed on, since the ranks still wait for the check",
+                signal_name(signal).text);
+}
+
 bool hold_open(struct hold *hold, struct plan *plan)
 {
     static const struct conn_kind kind = {
@@ -71,7 +79,7 @@ bool hold_open(struct hold *hold, struct plan *plan)
         return false;
     plan->hold_address = hold->address.text;
     hold->state = HOLD_HOLDS;
-    supervisor_signal_ranks = NULL;
+    supervisor_signal_ranks = drop_signal;
     hold->next_look = (struct loop_timer){.fire = look_for_failure, hold};
     look_for_failure(hold);
     return true;

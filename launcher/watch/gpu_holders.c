@@ -121,10 +121,15 @@ void gpu_holders_list_servers(void)
             continue;
         AUTO_TEXT struct text text = {0};
         proc_describe(&text, top.pid, false);
-        text_printf(&text, " is left running: %s",
-                    is_shared_server(&top)
-                        ? "the job started this server, but your other work may use it"
-                        : "it may be your other work, from a server that the job started");
+        if (is_shared_server(&top))
+            text_printf(&text,
+                        " is left running: the job started this %.*s server, but your other work "
+                        "may use it",
+                        (int)strcspn(top.name, ":-"), top.name);
+        else
+            text_printf(
+                &text,
+                " is left running: it may be your other work, from a server that the job started");
         AUTO_PROCS struct procs family = proc_descendants(top.pid, NULL);
         *APPEND(family.items, family.count) = top;
         FOR_EACH (member, family) {
