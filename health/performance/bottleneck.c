@@ -49,7 +49,7 @@ bool usage_measures(const struct usage_rows *usage, int cause)
 /* The ranks that one cause holds back. */
 struct affected {
     struct numbers ranks;
-    double sum, largest; /* of their shares */
+    double mean, largest; /* of their shares */
     /* The rank with the largest share, and its node. */
     const struct rank_row *row;
     const struct usage_rows *node;
@@ -68,7 +68,7 @@ static struct affected find_affected(int cause, const struct usage_rows *nodes, 
             if (share <= least)
                 continue;
             numbers_add(&affected.ranks, row->rank & 0xffffff);
-            affected.sum += share;
+            affected.mean += (share - affected.mean) / (double)affected.ranks.count;
             if (share > affected.largest) {
                 affected.largest = share;
                 affected.row = row;
@@ -77,11 +77,6 @@ static struct affected find_affected(int cause, const struct usage_rows *nodes, 
         }
     }
     return affected;
-}
-
-static double mean_share(const struct affected *affected)
-{
-    return affected->sum / (double)affected->ranks.count;
 }
 
 /* "Ranks 0,2", or "120 ranks" if the list is long. */
@@ -102,7 +97,7 @@ static void add_cause(struct text *text, int cause, const struct affected *affec
         who = make_label("All ranks");
     text_item(text, ". ",
               count == 1 ? "%s spends %.0f %% of its time " : "%s spend %.0f %% of their time ",
-              who.text, 100 * mean_share(affected));
+              who.text, 100 * affected->mean);
 
     int cpus = affected->node->cpus;
     double workers = fmax(0, affected->row->workers) * affected->node->local_ranks;
@@ -140,7 +135,7 @@ static void add_stragglers(struct text *text, const struct affected *late)
             numbers_add(&others, rank);
     struct label who = others.count ? name_ranks("Rank", &others) : make_label("The other ranks");
     text_printf(text, "%s wait%s %.0f %% of the time for %s", who.text,
-                others.count == 1 ? "s" : "", 100 * mean_share(late),
+                others.count == 1 ? "s" : "", 100 * late->mean,
                 name_ranks("rank", &late->ranks).text);
     if (!late->row->awaited_at)
         return;
@@ -177,7 +172,7 @@ static json_t *describe(const struct affected *affected)
         worst = CAUSE_STRAGGLER;
     return json_pack("{ss so so ss}", "cause", bottleneck_causes[worst], "ranks",
                      fields_write(&affected[worst].ranks, number_fields), "share",
-                     encode_rounded(mean_share(&affected[worst]), 3), "message", text.data);
+                     encode_rounded(affected[worst].mean, 3), "message", text.data);
 }
 
 json_t *bottleneck_find(const json_t *usages)
@@ -185,9 +180,8 @@ json_t *bottleneck_find(const json_t *usages)
     size_t count = json_array_size(usages);
     AUTO_FREE struct usage_rows *nodes = xcalloc(count, sizeof *nodes);
     AUTO_FREE struct looks *offers = xcalloc(count, sizeof *offers);
-    json_auto_t *all = json_pack("{s[] s[]}", "ranks", "gpus");
-    json_t *ranks = json_object_get(all, "ranks");
-    json_t *gpus = json_object_get(all, "gpus");
+    json_auto_t *ranks = json_array();
+    json_auto_t *gpus = json_array();
     bool is_small = true;
     for (size_t i = 0; i < count; i++) {
         const json_t *usage = json_array_get(usages, i);
@@ -215,6 +209,6 @@ json_t *bottleneck_find(const json_t *usages)
 
     if (is_small && json_array_size(ranks) <= MOST_RANKS_SHARED &&
         json_array_size(gpus) <= 2UL * MOST_RANKS_SHARED)
-        json_object_update(found, all);
+        fields_add(found, json_pack("{sO sO}", "ranks", ranks, "gpus", gpus));
     return found;
 }

@@ -75,7 +75,6 @@ static int prepare(struct attempt *attempt, struct job *job, struct error *err)
 
     watch_open(watch);
     watch->settings = strv_copy(job->env.items);
-    env_merge(&watch->settings, &job->fixes);
     nccl_settings_export(&job->checked.settings, &watch->settings);
     env_merge(&watch->settings, &job->interfaces);
     return supervisor_check_stop(err);
@@ -327,10 +326,10 @@ static void error_file_write_cause(const struct cause *cause, const struct plan 
     if (local_rank >= 0 && local_rank < plan->membership.local_ranks)
         record = error_file_load(plan, local_rank);
     if (!json_object_get(record, "message")) {
-        AUTO_FREE char *stamp = xformat("%lld", (long long)time(NULL));
         json_decref(record);
         record = json_pack("{s{so s{ss ss}}}", "message", "message", encode_text(cause->message),
-                           "extraInfo", "py_callstack", "", "timestamp", stamp);
+                           "extraInfo", "py_callstack", "", "timestamp",
+                           make_label("%lld", (long long)time(NULL)).text);
     }
     json_object_set_new(json_object_get(record, "message"), "errorCode",
                         json_integer(cause->exit_code));
@@ -358,12 +357,12 @@ void attempt_find_cause(struct attempt *attempt)
     error_file_read(attempt);
 
     gpu_monitor_step(&watch->monitor);
-    for (size_t i = 0; i < watch->monitor.count; i++) {
-        const struct gpu *gpu = job->allocation.used.items[i];
-        const char *finding = watch->monitor.items[i].finding;
-        if (!finding)
+    FOR_EACH (watched, watch->monitor) {
+        if (!watched->finding)
             continue;
-        bad_nodes_add(job->bad_nodes, finding, &(struct gpu_set){&gpu, 1}, job->config->env);
+        const struct gpu *gpu = watched->gpu;
+        bad_nodes_add(job->bad_nodes, watched->finding, &(struct gpu_set){&gpu, 1},
+                      job->config->env);
         if (!strv_has(&job->bad_gpus, gpu->uuid))
             strv_add(&job->bad_gpus, gpu->uuid);
     }

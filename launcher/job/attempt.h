@@ -5,6 +5,7 @@
 #include "launcher/job/stop_signals.h"
 #include "launcher/watch/file_timer.h"
 #include "launcher/watch/gpu_holders.h"
+#include "launcher/watch/hang_check.h"
 
 struct attempt {
     struct job *job; /* NULL before its start, and once it is closed */
@@ -15,6 +16,7 @@ struct attempt {
     struct capture *capture;
     struct file_timer *timer;
     struct rank_watch watch;
+    struct hang_check hang_check;
     struct gpu_holders holders;
     struct activity activity;
     struct shutdown shutdown;

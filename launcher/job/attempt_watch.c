@@ -6,7 +6,6 @@
 #include "launcher/job/notify.h"
 #include "launcher/job/status.h"
 #include "launcher/process/supervisor.h"
-#include "launcher/watch/hang_check.h"
 
 #define SECONDS_BEFORE_SAYING_FINISHED 2
 #define SECONDS_AFTER_SIGINT 10
@@ -34,7 +33,8 @@ static void check_store(struct attempt *attempt)
 {
     struct store *store = &attempt->store;
     store_watch(store);
-    if (!store->gone || !(store->death || port_has_pending_connection(&attempt->job->port)))
+    if (store->stage != STORE_GONE ||
+        !(store->death || port_has_pending_connection(&attempt->job->port)))
         return;
     /* Only a rank that is joining counts: a waiting connection could be a port scanner's. */
     FOR_EACH (rank, attempt->ranks)
@@ -49,23 +49,24 @@ static void check_store(struct attempt *attempt)
 static void release_unused_gpus(struct attempt *attempt)
 {
     struct job *job = attempt->job;
-    const struct allocation *allocation = &job->allocation;
-    bool keeps_all = allocation->chosen || job->config->sharing.wait >= 0;
+    bool keeps_all = job->allocation.chosen || job->config->sharing.wait >= 0;
     if (keeps_all || job->has_settled || clock_now() < job->timeline.since + SECONDS_TO_SETTLE)
         return;
     job->has_settled = true;
     const struct job_snapshot *all = children_snapshot();
-    for (size_t gpu = 0; gpu < allocation->used.count; gpu++) {
-        const struct rank *rank = &attempt->ranks.items[gpu];
-        bool used = !allocation->pooled && (rank->uses_gpu || rank->hook.uses_cuda);
+    const struct gpu_monitor *monitor = &attempt->watch.monitor;
+    FOR_EACH (watched, *monitor) {
+        bool used = false;
+        FOR_EACH (rank, attempt->ranks)
+            used |= rank->gpu == watched->gpu && (rank->uses_gpu || rank->hook.uses_cuda);
         FOR_EACH (process, *all)
-            used |= gpu_monitor_find(&attempt->watch.monitor, process->proc.pid) == (int)gpu;
+            used |= gpu_monitor_find(monitor, process->proc.pid) == watched;
         if (!used)
-            reservation_release_gpu(&job->reserved, allocation->used.items[gpu]->uuid);
+            reservation_release_gpu(&job->reserved, watched->gpu->uuid);
     }
 }
 
-static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
+static void watch_ranks(struct attempt *attempt)
 {
     struct job *job = attempt->job;
     struct rank_watch *watch = &attempt->watch;
@@ -86,7 +87,7 @@ static void watch_ranks(struct attempt *attempt, struct hang_check *hang_check)
     attempt->failed = watch_step(watch);
     attempt->failed_before_signal |= watch->death_seen && !supervisor_stop_requests()->first;
     if (!watch->death_seen && !watch->abort_reason.kind && watch->collecting_since == 0) {
-        AUTO_FREE char *warning = hang_check_step(hang_check, watch, job->cluster);
+        AUTO_FREE char *warning = hang_check_step(&attempt->hang_check, watch, job->cluster);
         if (warning)
             notify_stall(job, warning);
     }
@@ -190,13 +191,11 @@ static void say_what_happens(const struct attempt *attempt, unsigned actions)
             who.data, show_duration(shutdown->linger).text);
     else if (actions & ACTION_SAY_LINGERING)
         say("the ranks are done; waiting up to %s (--linger) for %s", left.text, who.data);
-    if (actions & ACTION_SAY_LINGER_OVER && activity->writing)
-        say_warning("stopping what the ranks left running while it still writes, after --linger "
-                    "%s: %s",
-                    show_duration(shutdown->longest_linger).text, who.data);
-    else if (actions & ACTION_SAY_LINGER_OVER)
-        say_warning("stopping what the ranks left running, after --linger %s: %s",
-                    show_duration(shutdown->linger).text, who.data);
+    double linger = activity->writing ? shutdown->longest_linger : shutdown->linger;
+    if (actions & ACTION_SAY_LINGER_OVER)
+        say_warning("stopping what the ranks left running%s, after --linger %s: %s",
+                    activity->writing ? " while it still writes" : "", show_duration(linger).text,
+                    who.data);
     if (actions & ACTION_SAY_WAITING)
         say_always("waiting up to %s (--shutdown-timeout) for %s to exit after %s; press Ctrl-C %s "
                    "to kill now",
@@ -289,13 +288,12 @@ void attempt_cancel(struct attempt *attempt, double seconds)
 
 void attempt_watch(struct attempt *attempt)
 {
-    struct hang_check hang_check = {0};
     struct observation seen;
     do {
         gpu_monitor_step(&attempt->watch.monitor);
         enum phase phase = attempt->shutdown.phase;
         if (phase == PHASE_RUNNING || (phase == PHASE_LINGERING && attempt->shutdown.adopted))
-            watch_ranks(attempt, &hang_check);
+            watch_ranks(attempt);
         performance_step(&attempt->job->performance, &attempt->watch.monitor);
         measured_share(attempt->job, false);
         seen = observe(attempt);

@@ -94,8 +94,7 @@ PRINTF_LIKE(2, 3) static void give_up(struct store *store, const char *format, .
         "PyTorch's store %s\nthe job continues unless a rank needs it to form a process group",
         how);
     helper_close(&store->helper);
-    store->stage = STORE_NONE;
-    store->gone = true;
+    store->stage = STORE_GONE;
 }
 
 static void handle_exit(struct store *store)

@@ -11,12 +11,13 @@
 #include "rendezvous/net.h"
 
 enum store_stage {
-    STORE_NONE = 0,  /* this node hosts none, or it has ended */
+    STORE_NONE = 0,  /* this node hosts none */
     STORE_PYTHON,    /* store.py runs, on our socket */
     STORE_OWN_PORT,  /* it runs again, and lets torch bind the port */
     STORE_CHOSEN,    /* ours starts once `resolver` has its answer */
     STORE_NATIVE,    /* ours runs */
     STORE_NOT_FOUND, /* the ranks' Python has no torch, which matters only if a rank connects */
+    STORE_GONE,
 };
 
 struct store {
@@ -31,8 +32,7 @@ struct store {
     char *doubtful;            /* why it last refused what may have been a rank */
     double doubtful_at;
     json_t *absent; /* the ranks that others waited for in their first group, or NULL */
-    bool gone;
-    char *death; /* how it was killed, if it was */
+    char *death;    /* how it was killed, if it was */
 };
 
 /* `plan` and `port` must outlive the store. */

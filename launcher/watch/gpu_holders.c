@@ -94,8 +94,7 @@ void gpu_holders_step(struct gpu_holders *holders, struct gpu_monitor *monitor, 
         bool is_settled = own->holds || (process->parent && process->parent->notes.holder.holds);
         if (!is_settled || (!command_runs && !holders->any)) {
             /* In a container NVML's pids may be the host's, so they need an open device file. */
-            struct gpu_files files =
-                gpu_files_read(proc, gpu_monitor_find(monitor, proc->pid) >= 0);
+            struct gpu_files files = gpu_files_read(proc, gpu_monitor_find(monitor, proc->pid));
             holders->any |= !command_runs && files.may_hold;
             own->holds |= files.holds;
         }

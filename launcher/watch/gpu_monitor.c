@@ -16,17 +16,19 @@ static const struct field use_fields[] = {
 static void start_helper(struct gpu_monitor *monitor)
 {
     struct helper_spec spec = {.name = "monitor", .scope = SCOPE_ATTEMPT, .env = monitor->env};
+    const struct gpu_set *used = &monitor->plan->allocation->used;
     monitor->started_at = loop_now();
-    if (helper_start(&monitor->helper, &spec, &(struct error){0}) == 0)
-        helper_send(&monitor->helper, json_incref(monitor->request));
+    helper_start(&monitor->helper, &spec, &(struct error){0});
+    helper_send(&monitor->helper,
+                json_pack("{so so so}", "uuids", gpu_set_uuids(used), "indices",
+                          gpu_set_indices(used), "others", gpu_set_uuids(&monitor->others)));
 }
 
 void gpu_monitor_start(struct gpu_monitor *monitor, const struct inventory *inventory)
 {
     const struct allocation *allocation = monitor->plan->allocation;
-    const struct gpu_set *used = monitor->used = &allocation->used;
-    monitor->count = used->count;
-    monitor->items = xcalloc(used->count, sizeof *monitor->items);
+    FOR_EACH (gpu, allocation->used)
+        APPEND(monitor->items, monitor->count)->gpu = *gpu;
     monitor->link_errors = json_object();
     FOR_EACH (gpu, *inventory) {
         bool own = gpu->is_slice || *gpu->fault || !env_get(monitor->env, "CUDA_VISIBLE_DEVICES");
@@ -35,9 +37,7 @@ void gpu_monitor_start(struct gpu_monitor *monitor, const struct inventory *inve
         if (!own)
             gpu_set_add(&monitor->others, gpu);
     }
-    monitor->request = json_pack("{so so so}", "uuids", gpu_set_uuids(used), "indices",
-                                 gpu_set_indices(used), "others", gpu_set_uuids(&monitor->others));
-    if (used->count)
+    if (monitor->count)
         start_helper(monitor);
 }
 
@@ -55,30 +55,17 @@ static char *describe_changed_variable(const struct gpu_monitor *monitor, const 
                    given, own ? own : "(unset)");
 }
 
-/* `gpu` points into monitor->others. */
-static void warn_of_other_gpu(struct gpu_monitor *monitor, const struct gpu **gpu,
+static void warn_of_other_gpu(struct gpu_monitor *monitor, const struct gpu *gpu,
                               const struct proc *proc)
 {
     AUTO_TEXT struct text text = {0};
     AUTO_FREE char *reason = describe_changed_variable(monitor, proc);
     proc_describe(&text, proc->pid, false);
-    text_printf(&text, " has taken %s, but the job has only ", gpu_label(*gpu).text);
+    text_printf(&text, " has taken %s, but the job has only ", gpu_label(gpu).text);
     gpu_set_describe(&text, &monitor->plan->allocation->visible);
     say_warning("%s\n%s", text.data,
                 text_or(reason, "its script probably sets CUDA_VISIBLE_DEVICES; remove that line"));
-    *gpu = NULL;
-}
-
-static void note_other_gpu(struct gpu_monitor *monitor, const struct gpu **gpu,
-                           struct gpu_processes processes)
-{
-    FOR_EACH (process, processes) {
-        if (!*gpu || (process->bytes >= 0 && process->bytes < LEAST_CONTEXT))
-            continue;
-        const struct job_process *own = snapshot_find(children_snapshot(), process->pid);
-        if (own && own->of_attempt)
-            warn_of_other_gpu(monitor, gpu, &own->proc);
-    }
+    monitor->others.count = 0;
 }
 
 void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder)
@@ -87,25 +74,22 @@ void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc 
     if (!monitor->others.count || !(reason = describe_changed_variable(monitor, holder)))
         return;
     uint64_t mapped = gpu_files_read(holder, true).mapped;
-    FOR_EACH (gpu, monitor->others) {
-        if (*gpu && mapped & gpu_device_bit(*gpu))
-            warn_of_other_gpu(monitor, gpu, holder);
-    }
+    FOR_EACH (gpu, monitor->others)
+        if (mapped & gpu_device_bit(*gpu))
+            warn_of_other_gpu(monitor, *gpu, holder);
 }
 
-static void note_xid(struct gpu_monitor *monitor, size_t position, json_int_t xid)
+static void note_xid(struct gpu_monitor *monitor, struct watched_gpu *watched, json_int_t xid)
 {
     const struct known_xid *known = known_xid_find(xid);
-    struct watched_gpu *gpu = &monitor->items[position];
-    gpu->finding = text_or(gpu->finding, known->finding);
+    watched->finding = text_or(watched->finding, known->finding);
     monitor->has_gpu_fault |= !known->spares_gpu;
     AUTO_STRV struct strv in_force = strv_copy(monitor->env);
     AUTO_FREE char *advice = advice_fill(known->advice, &in_force);
     AUTO_TEXT struct text line = {0};
     if (monitor->plan->membership.nodes > 1)
         text_printf(&line, "%s: ", host_name());
-    text_printf(&line, "%s reported Xid %lld: %s", gpu_label(monitor->used->items[position]).text,
-                xid, advice);
+    text_printf(&line, "%s reported Xid %lld: %s", gpu_label(watched->gpu).text, xid, advice);
     if (monitor->xids.length < LONGEST_XIDS && !strstr(text_get(&monitor->xids), line.data)) {
         text_printf(&monitor->xids, "\n%s", line.data);
         say_warning("%s", line.data);
@@ -113,13 +97,14 @@ static void note_xid(struct gpu_monitor *monitor, size_t position, json_int_t xi
 }
 
 /* Notes which ranks use a GPU, and warns if several have memory on one. */
-static void note_processes(struct gpu_monitor *monitor, int position)
+static void note_processes(struct gpu_monitor *monitor, const struct watched_gpu *watched)
 {
+    int position = (int)(watched - monitor->items);
     AUTO_NUMBERS struct numbers guests = {0};
     size_t present = 0;
     FOR_EACH (rank, *monitor->ranks) {
         bool is_present = false;
-        FOR_EACH (process, monitor->items[position].listed) {
+        FOR_EACH (process, watched->listed) {
             if (process->pid <= 0 || getpgid(process->pid) != rank->process.pid)
                 continue;
             rank->uses_gpu = true;
@@ -137,8 +122,8 @@ static void note_processes(struct gpu_monitor *monitor, int position)
     text_add_list(&who, "rank", &guests);
     say_warning_once("%s belongs to rank %d, but %s also took memory there\ncall "
                      "torch.cuda.set_device(LOCAL_RANK) first, and give torch.load a map_location",
-                     gpu_label(monitor->used->items[position]).text,
-                     monitor->ranks->items[position].number, who.data);
+                     gpu_label(watched->gpu).text, monitor->ranks->items[position].number,
+                     who.data);
 }
 
 char *gpu_monitor_link_errors(const struct gpu_monitor *monitor)
@@ -171,8 +156,14 @@ static void note_message(struct gpu_monitor *monitor, const json_t *message)
     struct gpu_processes processes = gpu_processes_from_json(json_object_get(message, "processes"));
     AUTO_FREE struct gpu_process *unused = processes.items;
     size_t other = (size_t)field_int(message, "other");
-    if (other < monitor->others.count)
-        note_other_gpu(monitor, &monitor->others.items[other], processes);
+    FOR_EACH (process, processes) {
+        bool has_context = process->bytes < 0 || process->bytes >= LEAST_CONTEXT;
+        if (other >= monitor->others.count || !has_context)
+            continue;
+        const struct job_process *own = snapshot_find(children_snapshot(), process->pid);
+        if (own && own->of_attempt)
+            warn_of_other_gpu(monitor, monitor->others.items[other], &own->proc);
+    }
 
     size_t position = (size_t)field_int(message, "gpu");
     if (position >= monitor->count)
@@ -180,7 +171,7 @@ static void note_message(struct gpu_monitor *monitor, const json_t *message)
     struct watched_gpu *gpu = &monitor->items[position];
     json_int_t xid = field_int(message, "xid");
     if (xid >= 0)
-        note_xid(monitor, position, xid);
+        note_xid(monitor, gpu, xid);
     const json_t *use = json_object_get(message, "use");
     if (use) {
         fields_read(gpu, use_fields, use);
@@ -189,7 +180,7 @@ static void note_message(struct gpu_monitor *monitor, const json_t *message)
     if (processes.known) {
         unused = gpu->listed.items;
         gpu->listed = processes;
-        note_processes(monitor, (int)position);
+        note_processes(monitor, gpu);
     }
 }
 
@@ -212,14 +203,14 @@ void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor)
     }
 }
 
-int gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid)
+const struct watched_gpu *gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid)
 {
-    int found = -1;
+    const struct watched_gpu *found = NULL;
     int64_t most = INT64_MIN;
     FOR_EACH (gpu, *monitor) {
         FOR_EACH (process, gpu->listed) {
             if (process->pid == pid && process->bytes > most) {
-                found = (int)(gpu - monitor->items);
+                found = gpu;
                 most = process->bytes;
             }
         }
@@ -232,7 +223,6 @@ void gpu_monitor_close(struct gpu_monitor *monitor)
     helper_close(&monitor->helper);
     text_free(&monitor->xids);
     gpu_set_free(&monitor->others);
-    json_decref(monitor->request);
     json_decref(monitor->link_errors);
     FOR_EACH (gpu, *monitor)
         free(gpu->listed.items);

@@ -7,6 +7,7 @@
 
 /* One of the job's GPUs. A number that could not be read is -1. */
 struct watched_gpu {
+    const struct gpu *gpu;
     double read_at; /* by clock_now; 0 for never */
     int64_t load, memory_used, memory_total, slowdown;
     struct gpu_processes listed; /* by NVML's last answer */
@@ -19,17 +20,15 @@ struct gpu_monitor {
     struct ranks *ranks;
     char *const *env;
 
-    const struct gpu_set *used;
-    struct watched_gpu *items; /* one for each of those */
+    struct watched_gpu *items; /* one for each GPU that the job uses */
     size_t count;
-    /* The GPUs that CUDA_VISIBLE_DEVICES hides. One becomes NULL after a warning about it. */
+    /* The GPUs that CUDA_VISIBLE_DEVICES hides. It is emptied after a warning about one. */
     struct gpu_set others;
     struct text xids;    /* a line for each kind of event on each GPU; each begins with a newline */
     bool has_gpu_fault;  /* an Xid that a script cannot cause */
     json_t *link_errors; /* for each counter, how much it has "grown", and "at" what time */
 
     struct helper helper;
-    json_t *request;
     double started_at;
 };
 
@@ -40,8 +39,8 @@ void gpu_monitor_step(struct gpu_monitor *monitor);
 void gpu_monitor_restart_if_killed(struct gpu_monitor *monitor);
 /* Warns if the process uses a GPU outside the job's. In a container NVML cannot show that. */
 void gpu_monitor_review_mappings(struct gpu_monitor *monitor, const struct proc *holder);
-/* The position of the job's GPU on which NVML last listed most of this pid's memory, or -1. */
-int gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid);
+/* The job's GPU on which NVML last listed most of this pid's memory, or NULL. */
+const struct watched_gpu *gpu_monitor_find(const struct gpu_monitor *monitor, pid_t pid);
 /* A line for each error counter that has grown. Each begins with a newline. */
 char *gpu_monitor_link_errors(const struct gpu_monitor *monitor);
 /* Takes a zeroed monitor. */

@@ -298,13 +298,13 @@ static void advise(struct text *text, const struct rank_watch *watch, const stru
         advise_by_rules(text, known_error_signal(signal), watch, rank);
     else if (error == SECONDARY_TIMEOUT)
         advise_by_rules(text, &more_time, watch, rank);
-    else if (signal == SIGABRT && error == SECONDARY_MISMATCH)
-        text_printf(text,
-                    "\ncause: gloo aborts like this when the ranks pass different sizes or dtypes, "
-                    "or call different collectives%s",
-                    advice_on_capture(config, rank));
     else if (signal == SIGABRT)
-        text_printf(text, "%s", advice_on_capture(config, rank));
+        text_printf(text, "%s%s",
+                    error == SECONDARY_MISMATCH
+                        ? "\ncause: gloo aborts like this when the ranks pass different sizes or "
+                          "dtypes, or call different collectives"
+                        : "",
+                    advice_on_capture(config, rank));
     else if (signal == SIGSEGV || signal == SIGILL || signal == SIGFPE)
         text_printf(text, "\ncause: native code crashed%s", advice_on_crash(config, rank));
 }

@@ -27,8 +27,7 @@ static void reset_rank(struct rank_performance *rank, int number, int64_t memory
                                               .memory_peak = memory_peak,
                                               .awaited = -1,
                                               .memory_limit = -1,
-                                              .memory_seconds_left = -1},
-                                      .gpu = -1};
+                                              .memory_seconds_left = -1}};
 }
 
 void performance_begin_attempt(struct performance *performance, const struct plan *plan)
@@ -42,7 +41,7 @@ void performance_begin_attempt(struct performance *performance, const struct pla
             row = performance->gpus[i].row; /* for its peaks */
         row.memory_used = -1;
         row.memory_total = gpu->memory_total;
-        gpus[i] = (struct gpu_performance){row, .load = -1};
+        gpus[i] = (struct gpu_performance){row, .load = -1, .mean_load = -1};
     }
     free(performance->gpus);
     performance->gpus = gpus;
@@ -75,7 +74,7 @@ static struct rank_performance *find_rank(struct performance *performance, int n
         else
             end = middle;
     }
-    APPEND(performance->items, performance->count)->gpu = -1;
+    APPEND(performance->items, performance->count)->pid = 0;
     struct rank_performance *rank = &performance->items[at];
     memmove(rank + 1, rank, (performance->count - 1 - at) * sizeof *rank);
     reset_rank(rank, number, -1);
@@ -134,17 +133,16 @@ static void note_progress(struct performance *performance, double now)
             looks_free(&rank->looks);
         }
         FOR_ARRAY (gpu, performance->gpus, performance->gpu_count)
-            gpu->load_sum = gpu->load_count = 0;
+            gpu->load_count = 0;
     }
     progress_note(&performance->progress, &best, now);
 }
 
 static void sample_rank(const struct progress *progress, struct rank_performance *rank,
-                        const struct work *work, const struct gpu_monitor *monitor, double now)
+                        const struct work *work, const struct watched_gpu *gpu, double now)
 {
     struct sample *sample = &rank->sample;
     double *counters = sample->seconds;
-    const struct watched_gpu *gpu = rank->gpu < 0 ? NULL : &monitor->items[rank->gpu];
     if (gpu && sample->time > 0 && gpu->read_at > fmax(0, now - GPU_READING_LASTS)) {
         double seconds = now - sample->time;
         if (gpu->load >= 0) {
@@ -170,6 +168,7 @@ static void sample_rank(const struct progress *progress, struct rank_performance
     }
 
     struct rank_row *row = &rank->row;
+    row->gpu = gpu ? gpu->gpu->index : -1;
     int64_t memory = (int64_t)proc_memory(rank->pid);
     if (memory >= 0)
         row->memory = memory;
@@ -207,13 +206,13 @@ static void sample_ranks(struct performance *performance, const struct gpu_monit
             continue;
         /* Its GPU is the one on which NVML lists it, or else the one that goes with its rank. */
         rank->pid = rank_pid(trainer);
-        rank->gpu = gpu_monitor_find(monitor, rank->pid);
+        const struct watched_gpu *gpu = gpu_monitor_find(monitor, rank->pid);
         bool has_gpu =
             monitor->plan->allocation->chosen || trainer->uses_gpu || trainer->hook.uses_cuda;
         bool has_its_own = trainer->gpu || count == monitor->count;
-        if (rank->gpu < 0 && has_gpu && (has_its_own || monitor->count == 1))
-            rank->gpu = has_its_own ? (int)(trainer - trainers.first) : 0;
-        sample_rank(&performance->progress, rank, work, monitor, now);
+        if (!gpu && has_gpu && (has_its_own || monitor->count == 1))
+            gpu = &monitor->items[has_its_own ? trainer - trainers.first : 0];
+        sample_rank(&performance->progress, rank, work, gpu, now);
     }
 
     if (now < performance->children_read_at + (CHILDREN_INTERVAL * least / SAMPLE_INTERVAL))
@@ -231,11 +230,11 @@ static void sample_ranks(struct performance *performance, const struct gpu_monit
 }
 
 /* A reading from after its rank has left would hide what the job used. */
-static bool is_in_use(const struct performance *performance, size_t gpu)
+static bool is_in_use(const struct performance *performance, int index)
 {
     bool any = false;
     FOR_EACH (rank, *performance) {
-        if (rank->gpu == (int)gpu)
+        if (rank->row.gpu == index)
             return rank->active;
         any |= rank->active;
     }
@@ -250,9 +249,9 @@ void performance_step(struct performance *performance, const struct gpu_monitor 
     for (size_t i = 0; i < monitor->count; i++) {
         const struct watched_gpu *use = &monitor->items[i];
         struct gpu_performance *gpu = &performance->gpus[i];
-        if (use->read_at <= gpu->read_at || !is_in_use(performance, i))
-            continue;
         struct gpu_row *row = &gpu->row;
+        if (use->read_at <= gpu->read_at || !is_in_use(performance, row->index))
+            continue;
         gpu->read_at = use->read_at;
         row->memory_used = use->memory_used;
         row->memory_total = use->memory_total;
@@ -260,8 +259,8 @@ void performance_step(struct performance *performance, const struct gpu_monitor 
         row->load_peak = MAX(row->load_peak, use->load);
         double load = (double)use->load;
         if (load >= 0) {
-            gpu->load_sum += load;
-            gpu->load += (load - gpu->load) / fmin(++gpu->load_count, LOAD_READINGS);
+            gpu->mean_load += (load - gpu->mean_load) / ++gpu->load_count;
+            gpu->load += (load - gpu->load) / fmin(gpu->load_count, LOAD_READINGS);
         }
     }
 }
@@ -290,14 +289,11 @@ struct looks performance_median(const struct performance *performance)
     return looks_median(all, performance->count);
 }
 
-static struct rank_row make_row(const struct performance *performance,
-                                const struct rank_performance *rank, struct delay delay,
+static struct rank_row make_row(const struct rank_performance *rank, struct delay delay,
                                 bool is_live)
 {
     struct rank_row row = rank->row;
     row.host = xstrdup(host_name());
-    if (rank->gpu >= 0)
-        row.gpu = performance->gpus[rank->gpu].row.index;
     if (row.memory < 0)
         row.children_memory = -1;
 
@@ -337,11 +333,8 @@ static struct rank_row make_row(const struct performance *performance,
 
 /* All ranks of a node take from the same memory, so they have one forecast. A row keeps its growth
  * only if that matters to the forecast. */
-static void add_forecast(struct usage_rows *usage, double seen_for, bool is_live)
+static void add_forecast(struct usage_rows *usage, double total, double seen_for)
 {
-    double total = 0;
-    FOR_ARRAY (row, usage->ranks, usage->rank_count)
-        total += (double)row->memory_growth;
     struct host_memory memory = {.left = -1};
     if (total > 0)
         memory = host_limits_memory();
@@ -350,7 +343,7 @@ static void add_forecast(struct usage_rows *usage, double seen_for, bool is_live
     FOR_ARRAY (row, usage->ranks, usage->rank_count) {
         if (is_near && (double)row->memory_growth >= total / 10 / usage->local_ranks) {
             row->memory_limit = memory.left_under;
-            row->memory_seconds_left = is_live ? left : -1;
+            row->memory_seconds_left = left;
         } else {
             row->memory_growth = -1;
         }
@@ -367,21 +360,22 @@ json_t *performance_usage(const struct performance *performance, bool is_live)
     FOR_ARRAY (gpu, performance->gpus, performance->gpu_count) {
         struct gpu_row row = gpu->row;
         row.host = xstrdup(host_name());
-        row.load = llround(gpu->load);
-        if (!is_live && gpu->load_count > 0)
-            row.load = llround(gpu->load_sum / gpu->load_count);
+        row.load = llround(is_live ? gpu->load : gpu->mean_load);
         *APPEND(usage.gpus, usage.gpu_count) = row;
     }
     struct looks reference = performance->reference;
     if (!reference.count)
         reference = performance_median(performance);
-    double seen_for = 0; /* the growth of memory */
+    double growth = 0; /* of all ranks' memory */
+    double seen_for = 0;
     FOR_EACH (rank, *performance) {
         struct delay delay = straggler_judge(&rank->looks, &reference, usage.world_size);
-        struct rank_row row = make_row(performance, rank, delay, is_live);
+        struct rank_row row = make_row(rank, delay, is_live);
         double seconds;
-        row.memory_growth = (int64_t)samples_memory_growth(&rank->samples, &seconds);
-        if (row.memory_growth > 0)
+        double rate = samples_memory_growth(&rank->samples, &seconds);
+        row.memory_growth = (int64_t)rate;
+        growth += rate;
+        if (rate > 0)
             seen_for = fmax(seen_for, seconds);
         if (row.bottlenecks.count && usage.cpus < 0) { /* only the advice needs it */
             struct cpus allowed = cpus_allowed();
@@ -389,7 +383,7 @@ json_t *performance_usage(const struct performance *performance, bool is_live)
         }
         *APPEND(usage.ranks, usage.rank_count) = row;
     }
-    add_forecast(&usage, seen_for, is_live);
+    add_forecast(&usage, growth, seen_for);
     json_t *object = fields_write(&usage, node_usage_fields);
     fields_free(&usage, node_usage_fields);
     return object;

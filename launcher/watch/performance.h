@@ -9,12 +9,11 @@ struct gpu_performance {
     struct gpu_row row; /* without its host and its load */
     double read_at;
     double load; /* of the last few seconds */
-    double load_sum, load_count;
+    double mean_load, load_count;
 };
 
 struct rank_performance {
     struct rank_row row; /* without what make_row adds */
-    int gpu;             /* its position among the job's, or -1 */
     pid_t pid;           /* of the process that was last sampled */
     bool active;
     /* These add up all the processes that had this rank in this attempt. */

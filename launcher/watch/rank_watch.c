@@ -192,8 +192,7 @@ static bool collect_py_spy(struct rank_watch *watch)
                 describe_process(rank, problem);
             }
         }
-        read->done |= answer || !read->helper.child.running;
-        all_done &= read->done;
+        all_done &= !read->helper.child.running;
     }
     return all_done;
 }
@@ -517,7 +516,6 @@ void watch_close(struct rank_watch *watch)
     gpu_monitor_close(&watch->monitor);
     watch->hook.frozen = true;
     conn_server_close(&watch->hook.server);
-    close_py_spy(watch);
     strv_free(&watch->settings);
     cause_free(&watch->abort_reason);
 }

@@ -16,7 +16,6 @@ struct outside_read {
     struct helper helper;
     pid_t python; /* the rank's */
     pid_t pid;    /* the same, or one of its workers */
-    bool done;
 };
 
 /* Its owner sets the first five members. It must stay in place. */

@@ -7,7 +7,6 @@ with EINTR, and native code does not always retry them.
 from __future__ import annotations
 
 import _socket
-import contextlib
 import itertools
 import os
 import re
@@ -22,16 +21,26 @@ import gpulaunch_groups as groups
 import gpulaunch_process as process
 import gpulaunch_steps as steps
 from gpulaunch_looks import Looks, describe_place, shared_counts
-from gpulaunch_report import Place, clean, describe_stack, on_socket, send, thread_stacks
+from gpulaunch_report import (
+    Place,
+    clean,
+    describe_stack,
+    ignoring_errors,
+    on_socket,
+    send,
+    thread_stacks,
+)
 
 FORK_WARNING = r"This process \(pid=\d+\) is multi-threaded"
 POLLIN = 1
+
+marker: set[bool] = set()
 
 
 class Beats:
     pid = 0  # of the process that has the thread
     trainer = 0  # the thread that formed the first group, or else the one that imported torch
-    finished = False
+    finished = has_marked = False
     exit_code: int | None = None  # of the last call of sys.exit
     inside_torch = process.allocate_lock()  # the thread holds it while it calls torch
 
@@ -75,7 +84,7 @@ def run(work: Callable[[], None]) -> None:
 
 def allow_py_spy() -> None:
     """Under Yama, a process names whose descendants may read its memory. A fork forgets that."""
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         # The first field of the credentials is the pid.
         launcher = on_socket("getsockopt", _socket.SOL_SOCKET, _socket.SO_PEERCRED)
         ctypes = sys.modules["ctypes"]
@@ -84,7 +93,7 @@ def allow_py_spy() -> None:
 
 def before_fork() -> None:
     """From Python 3.12 on, fork warns of other threads. It must not warn of ours alone."""
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         filters: Any = warnings.filters
         filters[:] = [
             entry for entry in filters if getattr(entry[1], "pattern", "") != FORK_WARNING
@@ -130,7 +139,7 @@ def next_question(seconds: float, looks: Looks, is_compared: bool) -> bytes:
 
 
 def look(looks: Looks) -> None:
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         stack = training_stack()  # first, since torch gives the GIL back for each counter
         with Beats.inside_torch:
             counts = [] if Beats.finished else shared_counts(groups.counters())
@@ -140,28 +149,22 @@ def look(looks: Looks) -> None:
     looks.skip_missed()
 
 
-class MainThread:
-    """Tells whether the main thread runs Python code, or stays in one native call, as it does while
-    it waits for a GPU. To query the stream instead would call CUDA inside the user's rank.
+def main_thread_has_run() -> bool:
+    """Tells whether it has run Python code since the last call, or stays in one native call, as it
+    does while it waits for a GPU. To query the stream instead would call CUDA inside the user's rank.
 
     Python runs a pending call in the main thread, between two instructions. Ours is the C function
-    PySet_Clear, so the set is empty again once the main thread has run any Python code.
+    PySet_Clear, so `marker` is empty again once the main thread has run any Python code.
     """
-
-    marker: set[bool] = set()  # noqa: RUF012
-    has_asked = False
-
-    @classmethod
-    def has_run_since_last_call(cls) -> bool:
-        if cls.marker or Beats.trainer != threading.main_thread().ident:
-            return False
-        has_run, cls.has_asked = cls.has_asked, True
-        cls.marker.add(True)
-        with contextlib.suppress(Exception):
-            ctypes = sys.modules["ctypes"]
-            api = ctypes.pythonapi
-            api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(cls.marker))
-        return has_run
+    if marker or Beats.trainer != threading.main_thread().ident:
+        return False
+    has_run, Beats.has_marked = Beats.has_marked, True
+    marker.add(True)
+    with ignoring_errors:
+        ctypes = sys.modules["ctypes"]
+        api = ctypes.pythonapi
+        api.Py_AddPendingCall(api.PySet_Clear, ctypes.py_object(marker))
+    return has_run
 
 
 def training_stack() -> list[Place]:
@@ -207,7 +210,7 @@ def beat() -> None:
             counts = groups.counters()
             watchdog = groups.watchdog(counts.get("nccl", {}))
         if "nccl" in counts and not question:  # a question may come right after a heartbeat
-            runs_python = MainThread.has_run_since_last_call()
+            runs_python = main_thread_has_run()
         # With no counter to show progress, a busy rank is spared the cost of its stack.
         busy = not counts and time.process_time() - worked > interval / 2
         worked = time.process_time()
@@ -226,7 +229,10 @@ def beat() -> None:
         )
         looks.taken.clear()
         if b"recorder" in question:
-            send_recorded()
+            recorded = {}
+            with Beats.inside_torch, ignoring_errors:
+                recorded = {} if Beats.finished else groups.recorded()
+            send(recorded=recorded)
         if counts != last:
             last, launched_at = counts, time.monotonic()
         # Torch may end the rank soon after a timeout, and its error must get out before that.
@@ -234,13 +240,6 @@ def beat() -> None:
         is_near_timeout = "nccl" in counts and groups.Groups.timeout and abs(to_timeout) < 2
         seconds = min(interval, 0.2) if is_near_timeout else interval
         question = next_question(seconds, looks, bool(shared_counts(counts)))
-
-
-def send_recorded() -> None:
-    recorded = {}
-    with Beats.inside_torch, contextlib.suppress(Exception):
-        recorded = {} if Beats.finished else groups.recorded()
-    send(recorded=recorded)
 
 
 def answer_for_worker() -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
 import io
 import linecache
@@ -14,7 +13,7 @@ from types import CodeType
 from typing import Any
 
 from gpulaunch_process import Process
-from gpulaunch_report import clean, describe_stack, places_of, send
+from gpulaunch_report import clean, describe_stack, ignoring_errors, places_of, send
 
 MOST_TEXT = 8000
 FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)\n(?:    .*\n)*', re.MULTILINE)
@@ -105,7 +104,7 @@ def describe_one(error: BaseException, is_final: bool) -> dict[str, Any]:
         "text": text_of(error),
         "frames": places_of(frames_of(error)),
     }
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         if report["type"] == "CheckpointException":
             unwrap_checkpoint(report, error)
         unwrap_text(report)
@@ -129,7 +128,7 @@ def error_before(error: BaseException) -> BaseException | None:
     earlier = error.__context__
     if error.__cause__ or not earlier or error.__suppress_context__:
         return error.__cause__
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         is_torchs = "/torch/" in frames_of(error)[-1][0].f_code.co_filename
         handler, entry = frames_of(earlier)[0][0], error.__traceback__
         while entry and entry.tb_frame is not handler:
@@ -214,6 +213,6 @@ def is_propagating(error: BaseException) -> bool:
 
 def report_handling(error: BaseException) -> None:
     propagating = False
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         propagating = is_propagating(error)
     send(handling=describe_error(error), propagating=propagating)

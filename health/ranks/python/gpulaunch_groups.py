@@ -14,6 +14,8 @@ from weakref import WeakKeyDictionary
 MOST_RECORDED = 64
 MOST_RUNS = 32
 
+ignoring_errors = contextlib.suppress(Exception)
+
 
 class Groups:
     c10d: Any = None
@@ -59,7 +61,7 @@ def backends_of(group: Any) -> dict[str, Any]:
     found = {}
     for backend in [group._get_backend(device) for device in devices] if devices else [group]:
         name = type(backend).__name__
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             name = backend.name() or name
         if "NCCL" in type(backend).__name__ and "nccl" not in name:
             name = "nccl"
@@ -75,7 +77,7 @@ def counters() -> dict[str, Any]:
     """Returns the number of collectives launched in each group. It is empty with no group."""
     counts: dict[str, Any] = {}
     for group, key in all_groups():
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             shared = not hasattr(group, "size") or group.size() > 1
             for name, backend in backends_of(group).items():
                 try:
@@ -101,7 +103,7 @@ def watchdog(counts: dict[str, int]) -> dict[str, object]:
     watchdog has found in any group. Torch shows that error only from 2.7 on."""
     launched, timeouts, errors = {}, [], []
     for group, key in all_groups():
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             launched[key] = counts[key] + transfers.get(group, 0)
             for backend in backends_named(group, "nccl"):
                 if launched[key] != Groups.launched.get(key, 0):
@@ -133,10 +135,10 @@ def dumps() -> list[bytes]:
     # Which of these functions exist depends on the release.
     for name in names:
         backend = [] if name == "gloo" else [name]
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             found.append(native._dump_fr_trace_json(True, False, *backend))
     if any("nccl" in name for name in names):
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             found.append(native._dump_nccl_trace_json(True, False))
     return found
 

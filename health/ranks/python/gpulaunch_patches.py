@@ -6,7 +6,6 @@ The functions named on_* are hooks for `wrap`. In one that has a `yield`, the re
 from __future__ import annotations
 
 import _socket
-import contextlib
 import functools
 import inspect
 import os
@@ -20,7 +19,7 @@ import gpulaunch_groups as groups
 import gpulaunch_process as process
 from gpulaunch_groups import Groups, counters, transfers
 from gpulaunch_process import Call, get_ident, wrap
-from gpulaunch_report import clean, send
+from gpulaunch_report import clean, ignoring_errors, send
 
 TIMEOUT = timedelta(seconds=float(process.TIMEOUT))  # --nccl-timeout, or zero
 AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
@@ -137,7 +136,7 @@ def describe_group(call: Call) -> dict[str, object]:
     if call.get(5, "store") is None and url.startswith("tcp://") and port.isdecimal():
         group = {"host": clean(host), "port": int(port)}
     for position, name in (4, "rank"), (3, "world_size"):
-        with contextlib.suppress(Exception):
+        with ignoring_errors:
             value = call.get(position, name, -1)
             if value == -1:
                 value = in_url.get(name) or os.environ[name.upper()]
@@ -264,7 +263,7 @@ def on_transfer(peer_argument: str, call: Call) -> Hook:
 
 def patch_c10d(module: Any) -> None:
     Groups.c10d = module
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         Groups.release = tuple(map(int, sys.modules["torch"].__version__.split(".")[:2]))
     wrap(module, "init_process_group", on_init)
     wrap(module, "new_group", on_new_group)

@@ -21,6 +21,7 @@ import gpulaunch_process as process
 
 MOST_FRAMES = 60
 Place = Tuple[str, int, str]  # file, line and function
+ignoring_errors = contextlib.suppress(Exception)  # it has no state, so threads can share it
 
 
 def on_socket(method: str, *arguments: object) -> Any:
@@ -37,7 +38,7 @@ def on_socket(method: str, *arguments: object) -> Any:
 def send(**message: object) -> None:
     if not process.is_active():
         return
-    with contextlib.suppress(Exception):
+    with ignoring_errors:
         if not process.is_connected():
             process.connect()
         message.update(rank=int(process.LOCAL_RANK), time=time.monotonic())
