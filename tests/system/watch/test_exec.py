@@ -40,12 +40,13 @@ def test_a_trainer_that_the_user_has_stopped_is_no_failure(lab, server):
 @pytest.mark.parametrize("nvml_shows_it", [True, False])
 def test_a_gpu_outside_the_jobs_own_is_named(lab, server, nvml_shows_it):
     own = trainer(lab, "own", 2, "wait_for('go')", GIB)
-    astray = trainer(lab, "astray", 0, "wait_for('go')", GIB * nvml_shows_it)
-    line = f"{own} & CUDA_VISIBLE_DEVICES=0,1 {astray}; wait"
+    astray = [trainer(lab, f"astray{n}", n, "wait_for('go')", GIB * nvml_shows_it) for n in (0, 1)]
+    line = f"{own} & export CUDA_VISIBLE_DEVICES=0,1; {' & '.join(astray)}; wait"
     job = server.launch("exec", "--no-check", "--gpus=2,3", "sh", "-c", line)
     job.says(
-        r"astray.py\) has taken GPU 0, but the job has only GPUs 2,3\n.*changed .* to '0,1'; DeepSpeed"
+        r"astray(.).py\) has taken GPU \1, but the job has only GPUs 2,3\n.*changed .* to '0,1'; DeepSpeed"
     )
+    wait_until(lambda: lab.has("astray0") and lab.has("astray1"))
     lab.tell("go")
     assert job.ends(0, alone=False).err.count("has taken") == 1
 
