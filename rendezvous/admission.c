@@ -109,15 +109,19 @@ char *admission_compare_script(const struct rdzv_settings *rdzv, const json_t *n
     return NULL;
 }
 
-/* The words from the first that differs from `other_line` on, with a value's option. */
+/* The words from the first that differs from `other_line` to the last, with a value's option. */
 static char *differing_words(const char *line, const char *other_line)
 {
     AUTO_STRV struct strv words = strv_split(line, " ");
     AUTO_STRV struct strv other = strv_split(other_line, " ");
     size_t first = 0;
     size_t end = words.count;
-    while (first < end && same_text(words.items[first], other.items[first]))
+    size_t other_end = other.count;
+    while (first < MIN(end, other_end) && same_text(words.items[first], other.items[first]))
         first++;
+    for (; first < MIN(end, other_end); end--)
+        if (!same_text(words.items[end - 1], other.items[--other_end]))
+            break;
     if (first == end)
         return xstrdup("nothing in that place");
     if (first > 0 && *words.items[first] != '-' && *words.items[first - 1] == '-')

@@ -68,7 +68,7 @@ static const struct {
     {admission_compare_script, "{\"checksum\": 8}", "copy the same file"},
     {admission_compare_script, "{\"checksum\": 0}", NULL},
     {admission_compare_arguments, "{}", NULL},
-    {admission_compare_arguments, "{\"arguments\": \"--lr 2 --amp\"}", "has '--lr 2 --amp', but"},
+    {admission_compare_arguments, "{\"arguments\": \"--lr 2 --amp\"}", "has '--lr 2', but"},
     {admission_compare_arguments, "{\"arguments\": \"--lr 1\"}", "has nothing in that place"},
     {admission_compare_arguments, "{\"arguments\": \"--lr 1 --amp --amp\"}", "has '--amp', but"},
     {admission_compare_arguments, "{\"arguments\": \"x\", \"script\": \"eval.py\"}", NULL},
