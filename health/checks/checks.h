@@ -4,7 +4,6 @@
 #include "health/checks/findings.h"
 #include "health/checks/rdma_ports.h"
 #include "health/probe/diagnosis.h"
-#include "rendezvous/net.h"
 
 #define FABRIC_FIX "sudo systemctl restart nvidia-fabricmanager  # its version must be the driver's"
 #define SEE_XIDS "sudo dmesg | grep -i xid"
@@ -54,8 +53,11 @@ struct facts {
     bool forced;                /* busy ones are probed too */
     int expected_gpus;          /* 0 if not stated */
     const struct nccl_settings *settings;
-    struct rdma_ports *ports;          /* NULL if they could not be read */
-    struct resolved name;              /* this host's */
+    struct rdma_ports *ports; /* NULL if they could not be read */
+    struct strv interfaces;
+    const char *predicted_interface; /* by NCCL's rules; NULL for none */
+    struct label address;            /* to which this host's name resolves, or "" */
+    const char *why_no_address;
     const struct libraries *libraries; /* find_libraries.py */
     struct torch_facts torch;          /* read only if `libraries` has a torch */
     struct software_facts software;

@@ -327,15 +327,14 @@ void check_host(struct findings *findings, const struct facts *facts)
     /* gloo listens at the name's address, or else on loopback. Both work on one node, and on
      * several the launcher sets GLOO_SOCKET_IFNAME itself (see cluster.network). But a torchrun
      * with c10d makes the name its MASTER_ADDR, so it cannot start if the name does not resolve. */
-    if (facts->name.count)
-        PASS(findings, HOST_NAME, "%s is %s", host_name(),
-             address_text(facts->name.addresses).text);
+    if (*facts->address.text)
+        PASS(findings, HOST_NAME, "%s is %s", host_name(), facts->address.text);
     else
         finding_note(findings, FIND_HOST_NAME, unless_alone(facts),
                      "add the name to /etc/hosts, with this node's address or with 127.0.1.1",
                      "%s does not resolve: %s\ngpulaunch's own ranks do not need it, but torchrun "
                      "--standalone does, also under gpulaunch exec",
-                     host_name(), facts->name.problem);
+                     host_name(), facts->why_no_address);
     check_ports(findings, facts);
     if (!*facts->host.problem) {
         check_limits(findings, facts);
@@ -355,14 +354,14 @@ static bool is_virtual(const char *name)
     return is_one_of(name, "lo docker* br-* veth* virbr* cni* flannel* tun* tailscale*");
 }
 
-static struct label interface_fix(struct strv names, const char *predicted)
+static struct label interface_fix(const struct facts *facts)
 {
-    FOR_EACH (name, names)
+    FOR_EACH (name, facts->interfaces)
         if (!is_virtual(*name))
             return make_label("export NCCL_SOCKET_IFNAME='=%s'", *name);
-    if (predicted)
+    if (facts->predicted_interface)
         return make_label("bring up a real interface");
-    if (!strv_has(&names, "lo"))
+    if (!strv_has(&facts->interfaces, "lo"))
         return make_label("no interface is up; for one node: sudo ip link set lo up");
     return make_label("export NCCL_SOCKET_IFNAME='=lo'  # enough for one node");
 }
@@ -374,10 +373,8 @@ static void check_interface(struct findings *findings, const struct facts *facts
         setting ? xformat("NCCL_SOCKET_IFNAME='%s', from %s", setting->value, setting->source)
                 : xstrdup("NCCL's own choice");
     const char *confirmed = facts->software.interface;
-    AUTO_STRV struct strv names = interface_list();
-    const char *predicted = interface_nccl_choice(setting ? setting->value : "", &names);
-    const char *chosen = text_or(confirmed, predicted);
-    struct label fix = interface_fix(names, predicted);
+    const char *chosen = text_or(confirmed, facts->predicted_interface);
+    struct label fix = interface_fix(facts);
     if (*facts->software.bootstrap_problem || !chosen)
         FAULT(findings, SETTINGS_INTERFACE, fix.text, "NCCL finds no network interface with %s\n%s",
               origin, facts->software.bootstrap_problem);

@@ -13,6 +13,7 @@
 #include "launcher/job/nodes.h"
 #include "launcher/process/supervisor.h"
 #include "launcher/ranks/plan.h"
+#include "rendezvous/net.h"
 
 #define DNS_TIMEOUT 5
 
@@ -135,13 +136,16 @@ static int read_facts(struct check *check, struct error *err)
         .expected_gpus = config->check.expected_gpus,
         .libraries = &local->libraries,
         .settings = &local->settings,
-        .name.problem = "the name server does not answer",
+        .interfaces = interface_list(),
+        .why_no_address = "the name server does not answer",
     };
     if (check->python)
         ask_python(check);
     if (choose_gpus(check, err) < 0)
         return -1;
     result_file_begin(check->junit); /* the command line is now known to be good */
+    facts->predicted_interface = interface_nccl_choice(
+        nccl_settings_get(&local->settings, "NCCL_SOCKET_IFNAME"), &facts->interfaces);
     ask_host(check);
     struct resolver *resolver = resolver_start(host_name());
     facts->ports = local->ports = rdma_ports_await();
@@ -151,8 +155,10 @@ static int read_facts(struct check *check, struct error *err)
     ask_software(check);
     finish(check, SOFTWARE, FIND_SOFTWARE_NCCL);
     finish(check, HOST, FIND_HOST_SHM);
-    if (blocking_await(&resolver->call, fmin(config->check.timeout, DNS_TIMEOUT)))
-        facts->name = resolver->result;
+    if (blocking_await(&resolver->call, fmin(config->check.timeout, DNS_TIMEOUT))) {
+        facts->address = address_text(resolver->result.addresses);
+        facts->why_no_address = resolver->result.problem;
+    }
     resolver_drop(&resolver);
     if (*local->libraries.torch)
         finish(check, TORCH, FIND_SOFTWARE_IMPORT);
@@ -187,8 +193,7 @@ static char *run_allreduce(struct check *check)
     local_check_ask_torch(local, &result);
     if (result.status == PROBE_NO_LIBRARY || result.status == PROBE_INTERRUPTED)
         return xstrdup(text_or(result.failure, "interrupted"));
-    AUTO_STRV struct strv interfaces = interface_list();
-    struct diagnosis diagnosis = allreduce_diagnosis(plan, &interfaces, check->began);
+    struct diagnosis diagnosis = allreduce_diagnosis(plan, &check->facts.interfaces, check->began);
     check_allreduce(findings, &diagnosis, &result, config->min_busbw);
     local->summary = json_incref(findings->allreduce);
     findings->items[FIND_ALLREDUCE_SUMS].seconds = loop_now() - began;

@@ -75,7 +75,7 @@ static struct findings check_a_host(const char *letters, const char *lines, cons
                                .ports = ports,
                                .software.nccl_version = "",
                                .host = {"", .machine = {(char *[]){(char *)fact, NULL}, 1}},
-                               .name.count = 1});
+                               .address = {"192.0.2.1"}});
     return findings;
 }
 
