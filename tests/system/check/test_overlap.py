@@ -242,12 +242,10 @@ def test_the_check_comes_first_for_a_script_in_a_fifo(lab, slow):
 
 
 def test_sigusr1_does_not_reach_a_held_rank_that_has_no_handler_yet(lab, slow):
-    first = "    import signal, stage; signal.signal(signal.SIGWINCH, lambda *_: stage.note('resized'))\n"
-    job = launch(lab, first=first)
+    job = launch(lab)
     await_held(lab)
     job.signal(signal.SIGUSR1)
-    job.signal(signal.SIGWINCH)  # it is passed on after the other
-    lab.read("resized")
+    job.says("SIGUSR1 was not passed on")
     lab.tell("go")
     job.ends(0)
 
