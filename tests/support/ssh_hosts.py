@@ -73,7 +73,7 @@ class Host:
         self.gpus = FakeNode(self.folder / "gpus", FAKES, count)
         self.gpus.set(busbw=100)
         for gpu in range(count):
-            self.gpus.gpu(gpu, minor=gpu, uuid=f"GPU-{self.name}-{gpu}", **HEALTHY_CARD)
+            self.gpus.gpu(gpu, minor=gpu, uuid=f"GPU-a{self.number}-{gpu}", **HEALTHY_CARD)
         self.run(f"mount --bind {self.gpus.path} gpus")
 
     def serve(self, wrapper=()):

@@ -106,7 +106,7 @@ def test_a_bad_list_or_command_line_is_refused_and_nothing_is_tried(lab, launch)
 
 def test_an_ssh_command_that_does_not_exist_is_named(lab):
     job = lab.launch("--ssh=./absent", "--hosts=a,b", lab.script(WHERE))
-    assert "--ssh" in job.ends(125).err
+    assert "./absent" in job.ends(125).err
 
 
 def test_a_dry_run_starts_nothing(lab):

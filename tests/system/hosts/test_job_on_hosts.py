@@ -155,11 +155,11 @@ def test_two_jobs_on_the_same_hosts_leave_each_other_alone(lab, hosts):
     second.ends(0)
 
 
-@EITHER_WAY
 @pytest.mark.parametrize("victim", ["gpulaunch", "gl-warden", "gl-supervisor", "process group"])
-def test_nothing_stays_after_sigkill(lab, hosts, listed, victim):
+def test_nothing_stays_after_sigkill(lab, hosts, victim):
     hosts.start(2)
-    job = hosts.launch(listed, lab.script(SAVES))
+    listed = "gpu0,gpu2" if victim == "gl-supervisor" else "gpu1,gpu2"
+    job = hosts.launch("--hosts", listed, lab.script(SAVES))
     lab.rank_pids(2)
     if victim == "process group":
         os.killpg(job.pid, signal.SIGKILL)

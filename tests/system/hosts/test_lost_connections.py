@@ -55,7 +55,7 @@ def test_such_a_job_can_be_stopped_on_a_host(lab, hosts):
     job = start(lab, hosts, "--name=big")
     hosts[1].reset(), hosts[2].reset()
     job.ends(125, alone=False)
-    hosts.run(0, "stop", "--all", on=1)
+    hosts.run(0, "stop", "big", on=1)
     hosts.become_idle()
 
 
@@ -113,4 +113,14 @@ def test_ctrl_c_ends_the_command_although_a_connection_hangs(lab, hosts):
     wait_until(lambda: not job.running or job.signal(signal.SIGINT))
     job.ends(130, alone=False)
     hosts[2].resume()
+    hosts.become_idle()
+
+
+def test_the_stop_after_sigkill_waits_for_a_connection_that_hangs(lab, hosts):
+    job = start(lab, hosts)
+    hosts[1].hang(), hosts[2].hang()
+    supervisor = hosts.launcher(job)["gl-supervisor"]
+    job.signal(signal.SIGKILL)
+    wait_until(lambda: supervisor not in hosts[0].processes())
+    hosts[1].resume(), hosts[2].resume()
     hosts.become_idle()

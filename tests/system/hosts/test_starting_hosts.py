@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 from checkup import FAKE_CLOCK
 from cuda_torch import ON_NCCL, PRELOAD
-from lab import GPULAUNCH, TORCH_PRELUDE, proc_file
+from lab import GPULAUNCH, TORCH_PRELUDE, proc_file, wait_until
 
 pytestmark = pytest.mark.needs("ssh")
 
@@ -199,13 +199,25 @@ def test_one_table_has_every_host_that_cannot_take_part(lab, hosts):
     hosts.become_clean()
 
 
-def test_a_host_that_never_answers_is_listed(lab, hosts):
-    """Its kernel accepts the connection, and its sshd says nothing."""
-    hosts.start(2)
+def test_a_host_that_never_answers_is_listed(lab, hosts, is_whole):
+    """One's kernel accepts the connection, and its sshd says nothing. Another's login starts a
+    different shell, which is only noticed after half a minute."""
+    hosts.start(3)
     hosts[2].sshd.send_signal(signal.SIGSTOP)
-    job = hosts.launch("--hosts=gpu1,gpu2", lab.script("note('started')")).ends(125)
-    assert "gpu2" in job.err and not lab.has("started")
+    hosts[3].at_login("exec sh" * is_whole)
+    job = hosts.launch("--hosts=gpu[1-3]", lab.script("note('started')")).ends(125, limit=30)
+    assert "gpu2" in job.err and ("gpu3" in job.err or not is_whole)
+    assert not lab.has("started")
     hosts.become_clean()
+
+
+def test_what_a_login_starts_stays_and_no_ssh_master_does(lab, hosts):
+    hosts.start(1)
+    hosts.configure(f"ControlMaster auto\nControlPersist 1h\nControlPath {lab.path}/mux")
+    hosts[1].at_login("sleep 1000 &")  # it keeps the connection's output open
+    job = hosts.launch("--hosts=gpu1", "--quiet", "--no-python", "true").ends(0, alone=False)
+    assert job.err == ""
+    wait_until(lambda: hosts.processes() == {"m1": dict.fromkeys(hosts[1].named("sleep"), "sleep")})
 
 
 def test_many_hosts_pass_a_jump_host_with_sshds_default_limit(lab, hosts, is_whole):
