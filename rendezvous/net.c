@@ -426,12 +426,16 @@ bool port_describe_user(struct text *text, int number)
     return false;
 }
 
-char *port_describe_holder(int number)
+char *port_describe_failure(int number)
 {
-    struct text text = {0};
-    if (port_describe_user(&text, number))
-        return text.data;
+    if (errno != EADDRINUSE)
+        return xformat("port %d cannot be used (%s)", number, strerror(errno));
+    AUTO_TEXT struct text user = {0};
     /* A socket that is only bound is in neither table. */
-    AUTO_CLOSE int lock = lock_port(number);
-    return xstrdup(lock < 0 ? "another gpulaunch job" : "a process that is not listening yet");
+    if (!port_describe_user(&user, number)) {
+        AUTO_CLOSE int lock = lock_port(number);
+        text_printf(&user,
+                    lock < 0 ? "another gpulaunch job" : "a process that is not listening yet");
+    }
+    return xformat("port %d is in use by %s", number, user.data);
 }

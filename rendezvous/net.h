@@ -104,5 +104,5 @@ bool port_has_pending_connection(const struct port *port);
 void port_release(struct port *port);
 /* Adds who listens on it or has a connection from it. False if nobody does. */
 bool port_describe_user(struct text *text, int number);
-/* Who holds a busy port, as far as this user may see. */
-char *port_describe_holder(int number);
+/* Why port_reserve has just failed, by errno, and who holds the port as far as this user sees. */
+char *port_describe_failure(int number);

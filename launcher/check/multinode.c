@@ -63,8 +63,7 @@ static int exchange_facts(struct multinode *check)
                   !local_check_torch(local), "needs_torch", check->gpus && local->plan.python);
     json_object_update(post, check->demands);
     json_decref(check->facts);
-    check->facts = cluster_agree(check->cluster, cluster_key("facts", check->exchanges++).text,
-                                 post, check->err);
+    check->facts = cluster_agree(cluster_key("facts", check->exchanges++).text, post, check->err);
     check->hosts = (int)field_int(check->facts, "hosts");
     check->through_torch |= on_any_node(check, "needs_torch");
     return check->facts ? 0 : -1;
@@ -199,7 +198,7 @@ static void take_part(struct multinode *check, struct probe_span *span)
         AUTO_FREE char *failure =
             xformat("on node %d (%s), %s", check->node, host_name(), or_empty(result.failure));
         /* The first failure is answered at once, which ends the others' wait. */
-        cluster_post(check->cluster, span->key.text,
+        cluster_post(span->key.text,
                      json_pack("{si so}", "status", result.status, "failure", encode_text(failure)),
                      1);
         return;
@@ -214,7 +213,7 @@ static void take_part(struct multinode *check, struct probe_span *span)
                                   (json_int_t)result.bytes, "algbw_gbps", result.algbw,
                                   "busbw_gbps", result.busbw, "through_pytorch",
                                   check->through_torch));
-    cluster_post(check->cluster, span->key.text, post, span->nodes);
+    cluster_post(span->key.text, post, span->nodes);
 }
 
 /* NULL if the round is stopped, or some node has no GPU for it. */
@@ -222,8 +221,7 @@ static json_t *probe(struct multinode *check, struct node_set hosts)
 {
     if (check->hosts < 2)
         return NULL;
-    struct probe_span span = {check->cluster, cluster_key("probe", ++check->probes),
-                              .first_rank = -1};
+    struct probe_span span = {cluster_key("probe", ++check->probes), .first_rank = -1};
     for (int node = 0; node < check->nodes; node++) {
         if (!node_set_has(hosts, number_at(check, "host_numbers", node)))
             continue;
@@ -234,7 +232,7 @@ static json_t *probe(struct multinode *check, struct node_set hosts)
     }
     if (span.first_rank >= 0)
         take_part(check, &span);
-    return cluster_await(check->cluster, span.key.text, check->err);
+    return cluster_await(span.key.text, check->err);
 }
 
 static void probe_all(struct multinode *check)
@@ -278,10 +276,9 @@ static void note_fault(struct multinode *check, enum finding_id id, enum status 
             node++;
         if (node == check->node) {
             bad_nodes_add(local->bad_nodes, finding_ids[id], &local->plan.gpus, local->config->env);
-            cluster_post(check->cluster, "at-fault",
-                         json_pack("{so}", "host", encode_text(host_name())), 1);
+            cluster_post("at-fault", json_pack("{so}", "host", encode_text(host_name())), 1);
         }
-        json_auto_t *name = cluster_await(check->cluster, "at-fault", check->err);
+        json_auto_t *name = cluster_await("at-fault", check->err);
         text_printf(report, "\nthe fault is in node %d (%s): the other nodes pass without it", node,
                     field_text(name, "host"));
         fix = "leave that node out; on it, see host.infiniband and settings.interface of gpulaunch "
@@ -299,16 +296,15 @@ static void note_fault(struct multinode *check, enum finding_id id, enum status 
 
 static struct network network_of(const struct multinode *check)
 {
-    return (struct network){check->cluster, check->local->env.items, &check->local->settings,
-                            check->interfaces, check->err};
+    return (struct network){check->local->env.items, &check->local->settings, check->interfaces,
+                            check->err};
 }
 
 static bool passes_on_link_interface(struct multinode *check)
 {
     bool changed = network_move_nccl_to_link(network_of(check));
-    json_auto_t *any =
-        cluster_agree(check->cluster, "reach/link",
-                      changed ? json_pack("{sb}", "changed", true) : json_object(), check->err);
+    json_auto_t *any = cluster_agree(
+        "reach/link", changed ? json_pack("{sb}", "changed", true) : json_object(), check->err);
     bool helps = field_bool(any, "changed") && passes_now(check);
     if (changed && helps) {
         say("setting NCCL_SOCKET_IFNAME=%s: the all-reduce fails on NCCL's own choice",
@@ -395,14 +391,14 @@ static void compare_nodes(struct multinode *check)
                                 local->summary,
                                 busbw > 0 ? busbw : -1,
                                 rdma_ports_use(local->ports, &local->settings)};
-    json_auto_t *table = cluster_agree(check->cluster, "table/0", node_table_row(&own), check->err);
+    json_auto_t *table = cluster_agree("table/0", node_table_row(&own), check->err);
     if (field_bool(table, "any_slow")) {
         if (busbw > 0) {
             AUTO_PROBE_RESULT struct probe_result again = allreduce_run_again(&local->plan);
             own.busbw = again.status == PROBE_PASSED ? fmax(busbw, again.busbw) : -1;
         }
         json_decref(table);
-        table = cluster_agree(check->cluster, "table/1", node_table_row(&own), check->err);
+        table = cluster_agree("table/1", node_table_row(&own), check->err);
     }
     check->findings.comparison = node_table_row(&own);
     if (table)
@@ -425,8 +421,8 @@ static char *describe_setup(const struct local_check *local)
 static int test_each_node(struct multinode *check)
 {
     AUTO_FREE char *before = describe_setup(check->local);
-    if (cluster_is_stopping(check->cluster))
-        return cluster_interrupt(check->cluster, check->err);
+    if (cluster_is_stopping())
+        return cluster_interrupt(check->err);
     bool has_failed = check->test_gpus(check->context, check->err) < 0;
     check->gpus = 0;
     if (!has_failed) /* or else the plan's GPUs may be those of an inventory that is gone */
@@ -473,7 +469,7 @@ static int test_all_nodes(struct multinode *check)
 static int run(struct multinode *check)
 {
     struct findings *findings = &check->findings;
-    const struct membership *own = cluster_membership(check->cluster);
+    const struct membership *own = cluster_membership();
     check->nodes = own->nodes;
     check->node = own->node_rank;
     check->others_leave = own->grown && !own->newcomer;
@@ -503,10 +499,10 @@ static int run(struct multinode *check)
     AUTO_FREE char *lacking =
         xformat("no idle GPU has passed its own check on %s", field_text(check->facts, "lacking"));
     findings_skip(findings, "cluster.sums cluster.transport cluster.bandwidth", lacking);
-    if (cluster_state(check->cluster).interrupted)
+    if (cluster_state().interrupted)
         return -1;
     /* No node ends the job over these findings before every node has them. */
-    json_auto_t *done = cluster_agree(check->cluster, "done", json_object(), check->err);
+    json_auto_t *done = cluster_agree("done", json_object(), check->err);
     return done ? 0 : -1;
 }
 
@@ -514,11 +510,11 @@ static int run(struct multinode *check)
  * wait until that stops the round. */
 static int fail_launch(const struct multinode *check)
 {
-    if (!check->others_leave || !rdzv_is_elastic(cluster_settings(check->cluster)))
+    if (!check->others_leave || !rdzv_is_elastic(cluster_settings()))
         return -1;
-    while (!cluster_is_stopping(check->cluster))
+    while (!cluster_is_stopping())
         supervisor_wait(INFINITY);
-    return cluster_interrupt(check->cluster, check->err);
+    return cluster_interrupt(check->err);
 }
 
 /* Warns of each finding that is not good, unless it prevents the launch. */
@@ -556,7 +552,7 @@ static int review(struct multinode *check)
 
 int multinode_choose_interfaces(struct multinode *check)
 {
-    if (!cluster_has_others(check->cluster))
+    if (!cluster_has_others())
         return 0;
     return network_choose_interfaces(network_of(check), &check->findings);
 }
@@ -564,7 +560,7 @@ int multinode_choose_interfaces(struct multinode *check)
 int multinode_check_launch(struct multinode *check, json_t **summary)
 {
     struct local_check *local = check->local;
-    if (!cluster_has_others(check->cluster))
+    if (!cluster_has_others())
         return 0;
     if (local->is_due && preflight_find_libraries(local) < 0)
         return -1;
@@ -587,10 +583,9 @@ void multinode_free(struct multinode *check)
     json_decref(check->result);
 }
 
-void multinode_check_full(struct cluster *cluster, struct local_check *local,
-                          struct findings *findings)
+void multinode_check_full(struct local_check *local, struct findings *findings)
 {
-    if (!cluster_has_others(cluster))
+    if (!cluster_has_others())
         return;
     struct error err;
     AUTO_STRV struct strv interfaces = {0};
@@ -598,25 +593,21 @@ void multinode_check_full(struct cluster *cluster, struct local_check *local,
     for (int id = 0; id < FINDING_COUNT; id++)
         if (findings->items[id].status == STATUS_FAIL)
             text_item(&faults, ", ", "%s", finding_ids[id]);
-    AUTO_MULTINODE struct multinode check = {cluster,
-                                             local,
-                                             &interfaces,
-                                             .err = &err,
-                                             .findings = *findings,
+    AUTO_MULTINODE struct multinode check = {local, &interfaces, .err = &err, .findings = *findings,
                                              .demands = json_pack("{sb sb ss}", "must_pass", true,
                                                                   "thorough", true, "faults",
                                                                   text_get(&faults))};
-    cluster_request_join(cluster);
-    bool is_done = cluster_await_round(cluster, INFINITY, &err) > 0 &&
+    cluster_request_join();
+    bool is_done = cluster_await_round(INFINITY, &err) > 0 &&
                    multinode_choose_interfaces(&check) == 0 && run(&check) == 0;
     *findings = check.findings;
     check.findings = (struct findings){0};
     if (is_done) {
         PASS(findings, CLUSTER_JOIN, "%d nodes have joined; this is node %d", check.nodes,
              check.node);
-        cluster_idle(cluster, true);
-        json_decref(cluster_end_round(cluster, json_object()));
-    } else if (cluster_state(cluster).succeeded) {
+        cluster_idle(true);
+        json_decref(cluster_end_round(json_object()));
+    } else if (cluster_state().succeeded) {
         WARN(findings, CLUSTER_JOIN, "give --nnodes the exact number of nodes",
              "the others were checked without this node, which joined too late or was not needed");
     } else {

@@ -11,9 +11,8 @@
 
 #define AUTO_MULTINODE __attribute__((cleanup(multinode_free)))
 
-/* Its owner sets the first six members. */
+/* Its owner sets the first five members. */
 struct multinode {
-    struct cluster *cluster;
     struct local_check *local;
     struct strv *interfaces; /* keeps the variables that we chose, from round to round */
     /* Runs the node's own all-reduce if it is due, which may change `local`. It is NULL for
@@ -43,8 +42,7 @@ int multinode_choose_interfaces(struct multinode *check);
 int multinode_check_launch(struct multinode *check, json_t **summary);
 void multinode_free(struct multinode *check);
 /* For `gpulaunch check`: joins, checks and leaves. A failure to join is a finding too. */
-void multinode_check_full(struct cluster *cluster, struct local_check *local,
-                          struct findings *findings);
+void multinode_check_full(struct local_check *local, struct findings *findings);
 
 /* The endpoint's reducers for those steps. */
 json_t *multinode_reduce_facts(const json_t *posts);

@@ -93,7 +93,7 @@ static int start(struct run *run, struct error *err)
     struct label host = {"127.0.0.1"};
     if (plan->span) {
         span = *plan->span;
-        host = cluster_own_address(span.cluster);
+        host = cluster_own_address();
     }
     FOR_EACH (gpu, plan->gpus) {
         int device = (int)run->count++;
@@ -170,9 +170,9 @@ static void relay_offers(struct run *run)
     if (span) {
         struct label key = make_label("offers/%s/%d", span->key.text, run->exchanges);
         if (!run->has_posted)
-            cluster_post(span->cluster, key.text, json_incref(best), span->nodes);
+            cluster_post(key.text, json_incref(best), span->nodes);
         json_decref(best);
-        best = cluster_take(span->cluster, key.text);
+        best = cluster_take(key.text);
     }
     run->has_posted = !best;
     if (!best)
@@ -187,8 +187,7 @@ static void relay_offers(struct run *run)
 
 bool probe_is_cancelled(const struct probe_span *span)
 {
-    return span && (cluster_is_stopping(span->cluster) ||
-                    cluster_has_answer(span->cluster, span->key.text));
+    return span && (cluster_is_stopping() || cluster_has_answer(span->key.text));
 }
 
 /* A rank that has made an offer, or has finished, only waits for the others. */

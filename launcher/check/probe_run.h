@@ -6,7 +6,6 @@
 
 /* This node's part in a probe on several. */
 struct probe_span {
-    struct cluster *cluster;
     struct label key; /* under which the nodes post their results */
     int nodes, ranks; /* that take part */
     int first_rank;

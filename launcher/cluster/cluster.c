@@ -21,8 +21,7 @@
 #define SECONDS_TO_DISCONNECT 3
 #define CLOCK_DRIFT 1e-4 /* an upper bound for two quartz clocks */
 
-struct cluster {
-    struct search search; /* first, so that its callbacks find the cluster */
+static struct cluster {
     const struct rdzv_settings *given;
     bool has_others;
     bool wants_round; /* this node has asked to join one */
@@ -51,181 +50,176 @@ struct cluster {
     json_t *answers; /* by key */
     bool has_alarmed;
     json_t *result; /* the answer to "ended" */
-};
+} cluster;
 
 /* Sending. */
 
-static void send_bad_nodes(struct cluster *cluster)
+static void send_bad_nodes(void)
 {
-    struct link *link = cluster->search.link;
-    while (link && cluster->bad_nodes_sent < json_array_size(cluster->bad_nodes))
-        link_send(link, "bad",
-                  json_pack("{sO}", "node",
-                            json_array_get(cluster->bad_nodes, cluster->bad_nodes_sent++)));
+    struct link *link = search.link;
+    while (link && cluster.bad_nodes_sent < json_array_size(cluster.bad_nodes))
+        link_send(
+            link, "bad",
+            json_pack("{sO}", "node", json_array_get(cluster.bad_nodes, cluster.bad_nodes_sent++)));
 }
 
 /* Takes ownership of `fields`. Without a link, it does nothing else. */
-static void send_message(struct cluster *cluster, const char *kind, json_t *fields)
+static void send_message(const char *kind, json_t *fields)
 {
-    send_bad_nodes(cluster);
+    send_bad_nodes();
     /* The other nodes print what we send, and do not know this node's secrets. */
     json_t *safe = json_deep_copy(fields);
     json_decref(fields);
     secret_hide_in_json(safe);
-    json_object_set_new(safe, "round", json_integer(cluster->membership.round));
-    link_send(cluster->search.link, kind, safe);
+    json_object_set_new(safe, "round", json_integer(cluster.membership.round));
+    link_send(search.link, kind, safe);
 }
 
-static int link_fd(const struct cluster *cluster)
+static int link_fd(void)
 {
-    return cluster->search.link ? cluster->search.link->conn.channel.fd : -1;
+    return search.link ? search.link->conn.channel.fd : -1;
 }
 
 /* It has what the endpoint compares between the nodes, and what node 0's store needs. */
-static void send_ready(struct cluster *cluster)
+static void send_ready(void)
 {
-    if (!cluster->wants_round || !cluster->search.link)
+    if (!cluster.wants_round || !search.link)
         return;
     AUTO_FREE char *addresses = interface_all_addresses();
-    union address near = address_near(link_fd(cluster));
-    union address far = address_far(link_fd(cluster));
+    union address near = address_near(link_fd());
+    union address far = address_far(link_fd());
     AUTO_FREE char *route = address_describe_route(&near, &far);
-    json_t *fields = admission_command(&cluster->search.rdzv);
+    json_t *fields = admission_command(&search.rdzv);
     fields_add(fields, json_pack("{ss ss sb}", "addresses", addresses, "route", route, "temporary",
                                  address_is_temporary(&near)));
-    send_message(cluster, "ready", fields);
+    send_message("ready", fields);
 }
 
 /* QUIT_UNFIT: starting the node again would not help. */
 enum quit_kind { QUIT_DONE, QUIT_STOPPED, QUIT_UNFIT };
 
 /* `why` follows the node's name in a message. */
-static void quit(struct cluster *cluster, enum quit_kind kind, const char *why)
+static void quit(enum quit_kind kind, const char *why)
 {
-    if (!cluster->has_quit)
-        send_message(cluster, "quit",
-                     json_pack("{so sb sb}", "text", encode_text(why), "unfit", kind == QUIT_UNFIT,
-                               "stopped", kind == QUIT_STOPPED));
-    cluster->has_quit = true;
-    search_stop(&cluster->search);
+    if (!cluster.has_quit)
+        send_message("quit", json_pack("{so sb sb}", "text", encode_text(why), "unfit",
+                                       kind == QUIT_UNFIT, "stopped", kind == QUIT_STOPPED));
+    cluster.has_quit = true;
+    search_stop();
 }
 
-static void quit_if_stopped(struct cluster *cluster)
+static void quit_if_stopped(void *unused)
 {
+    (void)unused;
     int signal = supervisor_stop_requests()->first;
     if (signal)
-        quit(cluster, QUIT_STOPPED, make_label("was stopped by %s", signal_name(signal).text).text);
+        quit(QUIT_STOPPED, make_label("was stopped by %s", signal_name(signal).text).text);
 }
 
 /* If the other nodes heard from us of a signal that is on its way to them, their ranks would get
  * SIGTERM first. */
-static void forward_stop(void *context)
+static void forward_stop(void)
 {
-    struct cluster *cluster = context;
     const struct stop_requests *stop = supervisor_stop_requests();
-    bool all_get_it = stop->from_slurm || cluster->search.rdzv.signalled_together;
+    bool all_get_it = stop->from_slurm || search.rdzv.signalled_together;
     double left = stop->began + SECONDS_FOR_A_SIGNAL - loop_now();
     if (all_get_it && stop->first && left > 0)
-        loop_timer_set(&cluster->stop_timer, left);
+        loop_timer_set(&cluster.stop_timer, left);
     else
-        quit_if_stopped(cluster);
+        quit_if_stopped(NULL);
 }
 
 /* Keeping the link. */
 
 static void print_notice(const char *text, bool is_warning)
 {
-    if (is_warning)
-        say_warning("%s", text);
-    else
-        say("%s", text);
+    (is_warning ? say_warning : say)("%s", text);
 }
 
 /* Sends a ping when one is due, and judges the endpoint's silence. */
-static void keep_link(void *context)
+static void keep_link(void *unused)
 {
-    struct cluster *cluster = context;
-    struct search *search = &cluster->search;
-    struct link *link = search->link;
+    (void)unused;
+    struct link *link = search.link;
     if (!link)
         return;
-    double interval = fmin(LONGEST_PING_INTERVAL, search->rdzv.silence / PINGS_IN_A_SILENCE);
-    double left = cluster->pinged_at + interval - loop_awake();
+    double interval = fmin(LONGEST_PING_INTERVAL, search.rdzv.silence / PINGS_IN_A_SILENCE);
+    double left = cluster.pinged_at + interval - loop_awake();
     bool is_new = link->wire.counts[true] < QUICK_PINGS;
-    if (!cluster->awaits_pong && (is_new || left <= 0)) {
-        cluster->pinged_at = loop_awake();
-        cluster->pinged_clock = clock_now();
-        cluster->awaits_pong = true;
+    if (!cluster.awaits_pong && (is_new || left <= 0)) {
+        cluster.pinged_at = loop_awake();
+        cluster.pinged_clock = clock_now();
+        cluster.awaits_pong = true;
         link_send(
             link, "ping",
-            json_pack("{sf sb}", "still", fmin(cluster->still, 1e9), "writing", cluster->writing));
+            json_pack("{sf sb}", "still", fmin(cluster.still, 1e9), "writing", cluster.writing));
     }
-    loop_timer_set(&cluster->ping_timer, cluster->awaits_pong ? CHECK_EVERY : left);
-    if (search->has_server)
+    loop_timer_set(&cluster.ping_timer, cluster.awaits_pong ? CHECK_EVERY : left);
+    if (search.has_server)
         return;
-    bool is_ending = cluster->state.stopping || search->is_over;
-    bool may_train = !is_ending && !cluster->has_alarmed && !cluster->has_quit;
+    bool is_ending = cluster.state.stopping || search.is_over;
+    bool may_train = !is_ending && !cluster.has_alarmed && !cluster.has_quit;
     AUTO_FREE char *text = NULL;
-    if (link_check(link, &search->rdzv, "the endpoint's node", may_train ? cluster->still : -1,
+    if (link_check(link, &search.rdzv, "the endpoint's node", may_train ? cluster.still : -1,
                    &text))
-        search_lose_endpoint(search, text);
+        search_lose_endpoint(text);
     else if (text)
         print_notice(text, link->is_silent);
 }
 
 /* Receiving. */
 
-static void handle_pong(struct cluster *cluster, const json_t *pong)
+static void handle_pong(const json_t *pong)
 {
-    struct link *link = cluster->search.link;
+    struct link *link = search.link;
     double clock = clock_now();
-    double error = (clock - cluster->pinged_clock) / 2;
-    cluster->clock_error += CLOCK_DRIFT * (cluster->pinged_at - link->heard_at);
-    if (error < cluster->clock_error) {
-        cluster->clock_error = error;
-        cluster->clock_offset = field_number(pong, "clock") - (clock - error);
+    double error = (clock - cluster.pinged_clock) / 2;
+    cluster.clock_error += CLOCK_DRIFT * (cluster.pinged_at - link->heard_at);
+    if (error < cluster.clock_error) {
+        cluster.clock_error = error;
+        cluster.clock_offset = field_number(pong, "clock") - (clock - error);
     }
-    link->heard_at = cluster->pinged_at;
-    cluster->awaits_pong = false;
-    cluster->state.others_write = field_bool(pong, "writing");
-    loop_timer_set(&cluster->ping_timer, 0);
+    link->heard_at = cluster.pinged_at;
+    cluster.awaits_pong = false;
+    cluster.state.others_write = field_bool(pong, "writing");
+    loop_timer_set(&cluster.ping_timer, 0);
 }
 
-static void handle_welcome(struct cluster *cluster)
+static void handle_welcome(void)
 {
-    cluster->pinged_at = cluster->search.link->heard_at;
-    cluster->awaits_pong = false;
-    cluster->still = cluster->clock_error = INFINITY;
-    cluster->bad_nodes_sent = 0;
-    send_ready(cluster);
-    loop_timer_set(&cluster->ping_timer, 0);
+    cluster.pinged_at = search.link->heard_at;
+    cluster.awaits_pong = false;
+    cluster.still = cluster.clock_error = INFINITY;
+    cluster.bad_nodes_sent = 0;
+    send_ready();
+    loop_timer_set(&cluster.ping_timer, 0);
 }
 
-static void handle_start(struct cluster *cluster, json_t *start)
+static void handle_start(json_t *start)
 {
-    cluster->start = json_incref(start);
-    fields_read(&cluster->membership, membership_fields, start);
-    cluster->state.was_node_one = cluster->membership.node_rank == 1;
+    cluster.start = json_incref(start);
+    fields_read(&cluster.membership, membership_fields, start);
+    cluster.state.was_node_one = cluster.membership.node_rank == 1;
     /* A static job has one port, and NAT may forward only that. Use the address that worked. */
-    union address endpoint = address_far(link_fd(cluster));
-    cluster->master = address_text(&endpoint);
-    if (cluster->search.rdzv.is_static && address_is_public(&endpoint))
-        cluster->membership.master_addr = cluster->master.text;
+    union address endpoint = address_far(link_fd());
+    cluster.master = address_text(&endpoint);
+    if (search.rdzv.is_static && address_is_public(&endpoint))
+        cluster.membership.master_addr = cluster.master.text;
 }
 
-static void handle_round_message(struct cluster *cluster, const char *kind, const json_t *message)
+static void handle_round_message(const char *kind, const json_t *message)
 {
-    struct round_status *state = &cluster->state;
+    struct round_status *state = &cluster.state;
     json_t *value = json_object_get(message, "value");
     if (same_text(kind, "answer")) {
-        json_object_set(cluster->answers, field_text(message, "key"), value);
+        json_object_set(cluster.answers, field_text(message, "key"), value);
     } else if (same_text(kind, "stop") && !state->stopping) {
         state->stopping = true;
         state->secondary = field_bool(message, "secondary");
     } else if (same_text(kind, "quiet")) {
         state->others_run = false;
-    } else if (same_text(kind, "result") && !cluster->result) {
-        cluster->result = json_incref(value);
+    } else if (same_text(kind, "result") && !cluster.result) {
+        cluster.result = json_incref(value);
         json_int_t next = field_int(message, "next_action");
         if (next == NEXT_RESTART || next == NEXT_NEW_NODES)
             state->next_action = (enum next_action)next;
@@ -233,189 +227,170 @@ static void handle_round_message(struct cluster *cluster, const char *kind, cons
     }
 }
 
-static void handle_message(struct search *search, json_t *message)
+static void handle_message(json_t *message)
 {
-    struct cluster *cluster = (struct cluster *)search;
     const char *kind = field_text(message, "is");
     if (same_text(kind, "pong")) {
-        handle_pong(cluster, message);
+        handle_pong(message);
     } else if (same_text(kind, "welcome")) {
-        cluster->is_in_time = !field_bool(message, "has_begun");
-        handle_welcome(cluster);
-    } else if (same_text(kind, "notice") && !cluster->has_quit) {
+        cluster.is_in_time = !field_bool(message, "has_begun");
+        handle_welcome();
+    } else if (same_text(kind, "notice") && !cluster.has_quit) {
         print_notice(field_text(message, "text"), field_bool(message, "warning"));
     } else if (same_text(kind, "bad")) {
-        send_bad_nodes(cluster);
-        cluster->bad_nodes_sent +=
-            array_add_once(cluster->bad_nodes, json_object_get(message, "node"));
-    } else if (same_text(kind, "start") && !cluster->start) {
-        handle_start(cluster, message);
-    } else if (same_text(kind, "end") && !search->is_over) {
-        search->is_over = true;
-        cause_from_json(&search->ending, json_object_get(message, "value"));
-        search_stop(search);
-    } else if (cluster->start && field_int(message, "round") == cluster->membership.round) {
-        handle_round_message(cluster, kind, message);
+        send_bad_nodes();
+        cluster.bad_nodes_sent +=
+            array_add_once(cluster.bad_nodes, json_object_get(message, "node"));
+    } else if (same_text(kind, "start") && !cluster.start) {
+        handle_start(message);
+    } else if (same_text(kind, "end") && !search.is_over) {
+        search.is_over = true;
+        cause_from_json(&search.ending, json_object_get(message, "value"));
+        search_stop();
+    } else if (cluster.start && field_int(message, "round") == cluster.membership.round) {
+        handle_round_message(kind, message);
     }
 }
 
 /* Connecting and leaving. */
 
-static void make_alone(struct cluster *cluster, const struct rdzv_settings *rdzv, json_t *bad_nodes,
-                       server_reducer *reduce)
+void cluster_open(const struct rdzv_settings *rdzv, json_t *bad_nodes, server_reducer *reduce)
 {
-    *cluster = (struct cluster){
-        .search = {*rdzv, reduce, .on_message = handle_message},
+    json_decref(cluster.answers);
+    search = (struct search){*rdzv, reduce, .on_message = handle_message};
+    cluster = (struct cluster){
         .given = rdzv,
-        .stop_timer = {.fire = forward_stop, .context = cluster},
-        .ping_timer = {.fire = keep_link, .context = cluster, .when_suspended = true},
+        .stop_timer = {.fire = quit_if_stopped},
+        .ping_timer = {.fire = keep_link, .when_suspended = true},
         .bad_nodes = bad_nodes,
         .answers = json_object(),
     };
 }
 
-struct cluster *cluster_new(const struct rdzv_settings *rdzv, json_t *bad_nodes,
-                            server_reducer *reduce)
+void cluster_connect(const struct rdzv_settings *rdzv)
 {
-    struct cluster *cluster = xcalloc(1, sizeof *cluster);
-    make_alone(cluster, rdzv, bad_nodes, reduce);
-    return cluster;
-}
-
-void cluster_connect(struct cluster *cluster, const struct rdzv_settings *rdzv)
-{
-    if (rdzv->most <= 1 || cluster->has_others)
+    if (rdzv->most <= 1 || cluster.has_others)
         return;
-    cluster->has_others = true;
-    cluster->search.rdzv = *rdzv;
-    search_begin(&cluster->search);
-    cluster->own_name = resolver_start(host_name());
-    supervisor_on_stop(forward_stop, cluster);
-    forward_stop(cluster); /* a signal may have come already */
+    cluster.has_others = true;
+    search.rdzv = *rdzv;
+    search_begin();
+    cluster.own_name = resolver_start(host_name());
+    supervisor_on_stop = forward_stop;
+    forward_stop(); /* a signal may have come already */
 }
 
-bool cluster_has_others(const struct cluster *cluster)
+bool cluster_has_others(void)
 {
-    return cluster->has_others;
+    return cluster.has_others;
 }
 
-void cluster_leave(struct cluster *cluster, const struct error *why)
+void cluster_leave(const struct error *why)
 {
-    if (!cluster->has_others)
+    if (!cluster.has_others)
         return;
-    bool is_awaited = !cluster->wants_round && !rdzv_is_elastic(&cluster->search.rdzv);
-    if (is_awaited && !cluster_is_stopping(cluster)) {
+    bool is_awaited = !cluster.wants_round && !rdzv_is_elastic(&search.rdzv);
+    if (is_awaited && !cluster_is_stopping()) {
         say("this node cannot run the job; waiting up to %d s to tell the others",
             SECONDS_TO_REPORT_FAILURE);
-        cluster_request_join(cluster);
-        cluster_await_round(cluster, loop_now() + SECONDS_TO_REPORT_FAILURE, &(struct error){0});
+        cluster_request_join();
+        cluster_await_round(loop_now() + SECONDS_TO_REPORT_FAILURE, &(struct error){0});
     }
     if (supervisor_stop_requests()->first)
         return; /* cluster_disconnect says so */
     AUTO_FREE char *reason = xformat("cannot continue: %s", why->text);
-    quit(cluster, QUIT_UNFIT, reason);
+    quit(QUIT_UNFIT, reason);
 }
 
-static void forget_round(struct cluster *cluster)
+static void forget_round(void)
 {
-    json_decref(cluster->start);
-    json_decref(cluster->result);
-    cluster->start = cluster->result = NULL;
-    json_object_clear(cluster->answers);
-    cluster->membership = (struct membership){0};
-    cluster->has_alarmed = cluster->writing = false;
-    struct round_status *state = &cluster->state;
+    json_decref(cluster.start);
+    json_decref(cluster.result);
+    cluster.start = cluster.result = NULL;
+    json_object_clear(cluster.answers);
+    cluster.membership = (struct membership){0};
+    cluster.has_alarmed = cluster.writing = false;
+    struct round_status *state = &cluster.state;
     state->stopping = state->secondary = state->idle = state->interrupted = false;
     state->next_action = NEXT_END;
 }
 
-void cluster_disconnect(struct cluster *cluster)
+void cluster_disconnect(void)
 {
-    if (!cluster->has_others)
+    if (!cluster.has_others)
         return;
-    struct search *search = &cluster->search;
-    while (!cluster->has_quit && supervisor_stop_requests()->from_slurm)
+    while (!cluster.has_quit && supervisor_stop_requests()->from_slurm)
         supervisor_wait(INFINITY);
-    quit_if_stopped(cluster);
-    quit(cluster, QUIT_DONE, "has left");
+    quit_if_stopped(NULL);
+    quit(QUIT_DONE, "has left");
     /* Closing first could reset a connection, and the peer would lose the result. */
     double deadline = loop_now() + SECONDS_TO_DISCONNECT;
-    while (search->has_server && server_has_peers() && loop_now() < deadline)
+    while (search.has_server && server_has_peers() && loop_now() < deadline)
         supervisor_wait(deadline);
-    supervisor_on_stop(NULL, NULL);
-    loop_timer_cancel(&cluster->stop_timer);
-    loop_timer_cancel(&cluster->ping_timer);
-    search_close(search);
-    resolver_drop(&cluster->own_name);
-    forget_round(cluster);
-    json_decref(cluster->answers);
-    make_alone(cluster, cluster->given, cluster->bad_nodes, search->reduce);
-}
-
-void cluster_free(struct cluster *cluster)
-{
-    cluster_disconnect(cluster);
-    json_decref(cluster->answers);
-    free(cluster);
+    supervisor_on_stop = NULL;
+    loop_timer_cancel(&cluster.stop_timer);
+    loop_timer_cancel(&cluster.ping_timer);
+    search_close();
+    resolver_drop(&cluster.own_name);
+    forget_round();
+    cluster_open(cluster.given, cluster.bad_nodes, search.reduce);
 }
 
 /* What is known. */
 
-struct round_status cluster_state(const struct cluster *cluster)
+struct round_status cluster_state(void)
 {
-    const struct search *search = &cluster->search;
-    struct round_status state = cluster->state;
-    if (!cluster->has_others) {
+    struct round_status state = cluster.state;
+    if (!cluster.has_others) {
         /* A node that has never connected knows of the others only by its number. */
-        state.is_endpoint = search->rdzv.most <= 1 || search->rdzv.node_rank <= 0;
+        state.is_endpoint = search.rdzv.most <= 1 || search.rdzv.node_rank <= 0;
         state.has_joined = state.has_result = true;
         return state;
     }
-    state.is_endpoint = search->has_server;
-    state.has_joined = search->endpoint_name;
-    state.has_result = cluster->result;
-    state.over = search->is_over;
-    state.succeeded = state.over && !search->ending.kind;
-    state.lost_endpoint = search->lost_endpoint;
-    state.cut_off = state.lost_endpoint && rdzv_is_elastic(&search->rdzv);
-    if (!search->link)
+    state.is_endpoint = search.has_server;
+    state.has_joined = search.endpoint_name;
+    state.has_result = cluster.result;
+    state.over = search.is_over;
+    state.succeeded = state.over && !search.ending.kind;
+    state.lost_endpoint = search.lost_endpoint;
+    state.cut_off = state.lost_endpoint && rdzv_is_elastic(&search.rdzv);
+    if (!search.link)
         state.others_run = state.others_write = false;
     return state;
 }
 
-const struct rdzv_settings *cluster_settings(const struct cluster *cluster)
+const struct rdzv_settings *cluster_settings(void)
 {
-    return &cluster->search.rdzv;
+    return &search.rdzv;
 }
 
-const struct membership *cluster_membership(const struct cluster *cluster)
+const struct membership *cluster_membership(void)
 {
-    return &cluster->membership;
+    return &cluster.membership;
 }
 
-struct label cluster_own_address(const struct cluster *cluster)
+struct label cluster_own_address(void)
 {
-    union address near = address_near(link_fd(cluster));
+    union address near = address_near(link_fd());
     if (address_is_public(&near))
         return address_text(&near);
-    return make_label("%s", cluster->membership.endpoint_addr); /* this is the endpoint's machine */
+    return make_label("%s", cluster.membership.endpoint_addr); /* this is the endpoint's machine */
 }
 
-union address cluster_resolve_own_name(const struct cluster *cluster)
+union address cluster_resolve_own_name(void)
 {
     double deadline = loop_now() + SECONDS_FOR_A_NAME;
     const struct resolved *found;
-    while (!(found = resolver_result(cluster->own_name))) {
-        if (loop_now() >= deadline || cluster_is_stopping(cluster))
+    while (!(found = resolver_result(cluster.own_name))) {
+        if (loop_now() >= deadline || cluster_is_stopping())
             return (union address){0};
         supervisor_wait(deadline);
     }
     return found->addresses[0];
 }
 
-double cluster_clock_shift(const struct cluster *cluster)
+double cluster_clock_shift(void)
 {
-    return cluster->search.has_server ? 0 : cluster->clock_offset;
+    return search.has_server ? 0 : cluster.clock_offset;
 }
 
 /* Exchanges. */
@@ -426,81 +401,80 @@ struct label cluster_key(const char *name, int number)
 }
 
 /* Does the endpoint's part in a cluster of one. Takes ownership of `value`. */
-static json_t *reduce_alone(const struct cluster *cluster, const char *key, json_t *value)
+static json_t *reduce_alone(const char *key, json_t *value)
 {
     json_auto_t *posts = json_pack("[o]", value);
-    json_t *answer = cluster->search.reduce(key, posts);
+    json_t *answer = search.reduce(key, posts);
     json_object_set(answer, "own", json_array_get(json_object_get(answer, "each"), 0));
     json_object_del(answer, "each");
     return answer;
 }
 
-void cluster_post(struct cluster *cluster, const char *key, json_t *value, int among)
+void cluster_post(const char *key, json_t *value, int among)
 {
-    if (cluster->has_others)
-        send_message(cluster, "post",
-                     json_pack("{ss so si}", "key", key, "value", value, "among", among));
+    if (cluster.has_others)
+        send_message("post", json_pack("{ss so si}", "key", key, "value", value, "among", among));
     else
-        json_object_set_new(cluster->answers, key, reduce_alone(cluster, key, value));
+        json_object_set_new(cluster.answers, key, reduce_alone(key, value));
 }
 
-void cluster_share(struct cluster *cluster, const char *key, json_t *value)
+void cluster_share(const char *key, json_t *value)
 {
-    cluster_post(cluster, key, value, AMONG_LATEST);
+    cluster_post(key, value, AMONG_LATEST);
 }
 
-bool cluster_has_answer(const struct cluster *cluster, const char *key)
+bool cluster_has_answer(const char *key)
 {
-    return json_object_get(cluster->answers, key);
+    return json_object_get(cluster.answers, key);
 }
 
-json_t *cluster_take(struct cluster *cluster, const char *key)
+json_t *cluster_take(const char *key)
 {
-    json_t *answer = json_incref(json_object_get(cluster->answers, key));
-    json_object_del(cluster->answers, key);
+    json_t *answer = json_incref(json_object_get(cluster.answers, key));
+    json_object_del(cluster.answers, key);
     return answer;
 }
 
-json_t *cluster_await(struct cluster *cluster, const char *key, struct error *err)
+json_t *cluster_await(const char *key, struct error *err)
 {
     json_t *answer;
-    while (!(answer = cluster_take(cluster, key)) && !cluster_is_stopping(cluster))
+    while (!(answer = cluster_take(key)) && !cluster_is_stopping())
         supervisor_wait(INFINITY);
     if (!answer)
-        cluster_interrupt(cluster, err);
+        cluster_interrupt(err);
     return answer;
 }
 
-json_t *cluster_agree(struct cluster *cluster, const char *key, json_t *value, struct error *err)
+json_t *cluster_agree(const char *key, json_t *value, struct error *err)
 {
-    cluster_post(cluster, key, value, 0);
-    return cluster_await(cluster, key, err);
+    cluster_post(key, value, 0);
+    return cluster_await(key, err);
 }
 
 /* The start of a round. */
 
-bool cluster_may_have_begun(const struct cluster *cluster)
+bool cluster_may_have_begun(void)
 {
     double deadline = loop_now() + SECONDS_FOR_A_WELCOME;
-    while (!cluster->search.link && !cluster->search.is_over && supervisor_keep_waiting(deadline))
+    while (!search.link && !search.is_over && supervisor_keep_waiting(deadline))
         ;
-    return !cluster->is_in_time;
+    return !cluster.is_in_time;
 }
 
-void cluster_request_join(struct cluster *cluster)
+void cluster_request_join(void)
 {
-    if (!cluster->has_others)
+    if (!cluster.has_others)
         return;
-    forget_round(cluster);
-    cluster->wants_round = cluster->state.others_run = true;
-    send_ready(cluster);
+    forget_round();
+    cluster.wants_round = cluster.state.others_run = true;
+    send_ready();
 }
 
-int cluster_await_round(struct cluster *cluster, double deadline, struct error *err)
+int cluster_await_round(double deadline, struct error *err)
 {
-    while (cluster->has_others && !cluster->start) {
-        if (cluster_is_stopping(cluster))
-            return cluster_interrupt(cluster, err);
+    while (cluster.has_others && !cluster.start) {
+        if (cluster_is_stopping())
+            return cluster_interrupt(err);
         if (loop_now() >= deadline)
             return 0;
         say_progress("waiting for the other nodes");
@@ -509,43 +483,40 @@ int cluster_await_round(struct cluster *cluster, double deadline, struct error *
     return 1;
 }
 
-bool cluster_is_stopping(const struct cluster *cluster)
+bool cluster_is_stopping(void)
 {
-    return cluster->state.stopping || cluster->search.is_over || supervisor_stop_requests()->first;
+    return cluster.state.stopping || search.is_over || supervisor_stop_requests()->first;
 }
 
-int cluster_interrupt(struct cluster *cluster, struct error *err)
+int cluster_interrupt(struct error *err)
 {
-    cluster->state.interrupted = cluster->has_others;
+    cluster.state.interrupted = cluster.has_others;
     if (supervisor_check_stop(err) < 0)
         return -1;
-    const struct cause *ending = &cluster->search.ending;
+    const struct cause *ending = &search.ending;
     const char *why = ending->kind ? ending->message : NULL;
     return FAIL(err, EXIT_SETUP, "%s", text_or(why, "another node has stopped the job"));
 }
 
 /* Node 0 takes the store's port, and all nodes learn it. A static job has only one port, so the
  * endpoint hands over its own. */
-static int agree_on_port(struct cluster *cluster, struct port *port, bool listening,
-                         struct error *err)
+static int agree_on_port(struct port *port, bool listening, struct error *err)
 {
-    const struct rdzv_settings *rdzv = &cluster->search.rdzv;
-    if (cluster->membership.node_rank != 0) {
+    const struct rdzv_settings *rdzv = &search.rdzv;
+    if (cluster.membership.node_rank != 0) {
         port_release(port);
         port->number = 0;
     } else if (rdzv->is_static) {
         server_stop_listening();
         if (port_reserve(port, rdzv->port, listening, err) < 0) {
-            AUTO_FREE char *holder = port_describe_holder(rdzv->port);
-            return FAIL(err, EXIT_SETUP, "%s; port %d was taken by %s", err->text, rdzv->port,
-                        holder);
+            AUTO_FREE char *why = port_describe_failure(rdzv->port);
+            return FAIL(err, EXIT_SETUP, "the ranks cannot meet: %s", why);
         }
     } else if (port_reserve(port, 0, listening, err) < 0) {
         return -1;
     }
-    json_auto_t *answer =
-        cluster_agree(cluster, "port", json_pack("{si}", "port", port->number), err);
-    cluster->membership.master_port = rdzv->is_static ? rdzv->port : (int)field_int(answer, "port");
+    json_auto_t *answer = cluster_agree("port", json_pack("{si}", "port", port->number), err);
+    cluster.membership.master_port = rdzv->is_static ? rdzv->port : (int)field_int(answer, "port");
     return answer ? 0 : -1;
 }
 
@@ -556,16 +527,10 @@ static int reserve_port(struct port *port, int wanted, bool listening, struct er
         wanted = port->number;
     if (port_reserve(port, wanted, listening, err) == 0)
         return 0;
-    int cause = errno;
-    if (!wanted || port_reserve(port, 0, listening, err) < 0)
+    AUTO_FREE char *why = wanted ? port_describe_failure(wanted) : NULL;
+    if (!why || port_reserve(port, 0, listening, err) < 0)
         return -1;
-    AUTO_FREE char *holder = port_describe_holder(wanted);
-    if (cause == EADDRINUSE)
-        say_warning("port %d is in use by %s; this job takes port %d", wanted, holder,
-                    port->number);
-    else
-        say_warning("port %d cannot be used (%s); this job takes port %d", wanted, strerror(cause),
-                    port->number);
+    say_warning("%s; this job takes port %d", why, port->number);
     return 0;
 }
 
@@ -580,18 +545,18 @@ static const char *master_addr(const struct config *config)
     return "127.0.0.1";
 }
 
-int cluster_place(struct cluster *cluster, const struct config *config, int ranks,
-                  struct port *port, struct membership *own, struct error *err)
+int cluster_place(const struct config *config, int ranks, struct port *port, struct membership *own,
+                  struct error *err)
 {
-    const struct rdzv_settings *rdzv = &cluster->search.rdzv;
+    const struct rdzv_settings *rdzv = &search.rdzv;
     bool listening = config->program != PROGRAM_NATIVE;
-    if (cluster->has_others) {
-        int result = agree_on_port(cluster, port, listening, err);
-        *own = cluster->membership;
+    if (cluster.has_others) {
+        int result = agree_on_port(port, listening, err);
+        *own = cluster.membership;
         own->local_ranks = ranks;
         return result;
     }
-    int restarts = cluster->membership.round++;
+    int restarts = cluster.membership.round++;
     int nodes = MAX(rdzv->most, 1); /* exec has no rendezvous settings */
     int node = MAX(rdzv->node_rank, 0);
     *own = (struct membership){.round = restarts + 1,
@@ -618,42 +583,42 @@ int cluster_place(struct cluster *cluster, const struct config *config, int rank
 
 /* The ranks' run, and the end of a round. */
 
-void cluster_set_stalled_for(struct cluster *cluster, double seconds)
+void cluster_set_stalled_for(double seconds)
 {
-    cluster->still = cluster->state.idle ? INFINITY : seconds;
+    cluster.still = cluster.state.idle ? INFINITY : seconds;
 }
 
-void cluster_set_writing(struct cluster *cluster, bool writing)
+void cluster_set_writing(bool writing)
 {
-    cluster->writing = writing;
+    cluster.writing = writing;
 }
 
-void cluster_report_failure(struct cluster *cluster, bool secondary)
+void cluster_report_failure(bool secondary)
 {
-    if (!cluster->has_alarmed)
-        send_message(cluster, "alarm", json_pack("{sb}", "secondary", secondary));
-    cluster->has_alarmed = true;
+    if (!cluster.has_alarmed)
+        send_message("alarm", json_pack("{sb}", "secondary", secondary));
+    cluster.has_alarmed = true;
 }
 
-void cluster_idle(struct cluster *cluster, bool finished)
+void cluster_idle(bool finished)
 {
-    if (!cluster->has_others || cluster->state.idle)
+    if (!cluster.has_others || cluster.state.idle)
         return;
-    send_message(cluster, "idle", json_pack("{sb}", "finished", finished));
-    cluster->state.idle = true;
-    cluster->still = INFINITY;
+    send_message("idle", json_pack("{sb}", "finished", finished));
+    cluster.state.idle = true;
+    cluster.still = INFINITY;
 }
 
-json_t *cluster_end_round(struct cluster *cluster, json_t *node_report)
+json_t *cluster_end_round(json_t *node_report)
 {
-    if (!cluster->has_others)
-        return reduce_alone(cluster, "ended", node_report);
-    cluster_idle(cluster, false);
-    send_message(cluster, "ended", json_pack("{so}", "value", node_report));
+    if (!cluster.has_others)
+        return reduce_alone("ended", node_report);
+    cluster_idle(false);
+    send_message("ended", json_pack("{so}", "value", node_report));
     double say_at = loop_now() + SECONDS_BEFORE_A_NOTICE;
-    while (!cluster->result) {
-        if (cluster->search.is_over)
-            return cause_to_json(&cluster->search.ending);
+    while (!cluster.result) {
+        if (search.is_over)
+            return cause_to_json(&search.ending);
         if (supervisor_stop_requests()->first)
             return NULL;
         if (loop_now() >= say_at) {
@@ -662,15 +627,15 @@ json_t *cluster_end_round(struct cluster *cluster, json_t *node_report)
         }
         supervisor_wait(say_at);
     }
-    return json_incref(cluster->result);
+    return json_incref(cluster.result);
 }
 
-enum next_action cluster_next_action(struct cluster *cluster, bool failed, bool final)
+enum next_action cluster_next_action(bool failed, bool final)
 {
-    struct round_status *state = &cluster->state;
-    if (!cluster->has_others) {
+    struct round_status *state = &cluster.state;
+    if (!cluster.has_others) {
         state->next_action =
-            restart_rule(failed, final, state->next_restart, cluster->search.rdzv.max_restarts);
+            restart_rule(failed, final, state->next_restart, search.rdzv.max_restarts);
         state->next_restart += state->next_action == NEXT_RESTART;
     }
     return state->next_action;

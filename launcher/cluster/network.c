@@ -51,9 +51,9 @@ int network_check_interfaces(const struct config *config, struct error *err)
     return 0;
 }
 
-static struct label link_interface(struct network network)
+static struct label link_interface(void)
 {
-    union address own = address_parse(cluster_own_address(network.cluster).text);
+    union address own = address_parse(cluster_own_address().text);
     return interface_of(&own);
 }
 
@@ -67,7 +67,7 @@ static const char *value_for(struct network network, enum library library)
 
 static bool move_to_link(struct network network, enum library library)
 {
-    struct label name = link_interface(network);
+    struct label name = link_interface();
     if (!*name.text || *value_for(network, library))
         return false;
     AUTO_STRV struct strv names = interface_list();
@@ -83,8 +83,8 @@ bool network_move_nccl_to_link(struct network network)
 {
     AUTO_STRV struct strv names = interface_list();
     const char *own = interface_nccl_choice("", &names);
-    bool differs = own && !same_text(own, link_interface(network).text);
-    return cluster_membership(network.cluster)->apart && differs && move_to_link(network, NCCL);
+    bool differs = own && !same_text(own, link_interface().text);
+    return cluster_membership()->apart && differs && move_to_link(network, NCCL);
 }
 
 /* The address that the library will hand to its peers. */
@@ -96,7 +96,7 @@ static union address choice_of(struct network network, enum library library)
         return interface_address(interface_nccl_choice(value, &names));
     }
     if (!*value) /* gloo uses the host name's address, or else loopback */
-        return cluster_resolve_own_name(network.cluster);
+        return cluster_resolve_own_name();
     AUTO_FREE char *first = copy_until(value, ",");
     return interface_address(first);
 }
@@ -167,7 +167,7 @@ static void on_connected(void *context)
 }
 
 /* Returns the failures, by variable. */
-static json_t *try_next_node(const struct cluster *cluster, const json_t *next_node)
+static json_t *try_next_node(const json_t *next_node)
 {
     struct trial trials[LIBRARIES];
     int port = (int)field_int(next_node, "port");
@@ -180,7 +180,7 @@ static json_t *try_next_node(const struct cluster *cluster, const json_t *next_n
     json_t *failures = json_object();
     double deadline = loop_now() + SECONDS_TO_REACH;
     for (int i = 0; i < LIBRARIES; i++) {
-        while (trials[i].watch && loop_now() < deadline && !cluster_is_stopping(cluster))
+        while (trials[i].watch && loop_now() < deadline && !cluster_is_stopping())
             supervisor_wait(deadline);
         loop_unwatch(&trials[i].watch);
         close_at(&trials[i].fd);
@@ -195,7 +195,6 @@ static json_t *try_next_node(const struct cluster *cluster, const json_t *next_n
  * choice could not be reached. */
 static json_t *try_choices(struct network network, int number)
 {
-    struct cluster *cluster = network.cluster;
     struct port port = PORT_NONE;
     port_reserve(&port, 0, true, network.err);
     json_t *others = json_object();
@@ -206,12 +205,11 @@ static json_t *try_choices(struct network network, int number)
         json_object_set_new(own, variables[i], encode_text(address_text(&address).text));
         json_object_set_new(others, variables[i], other_interfaces(&address));
     }
-    json_auto_t *next =
-        cluster_agree(cluster, cluster_key("addresses", number).text, own, network.err);
+    json_auto_t *next = cluster_agree(cluster_key("addresses", number).text, own, network.err);
     json_t *failures = NULL;
     if (next)
-        failures = cluster_agree(cluster, cluster_key("reach", number).text,
-                                 try_next_node(cluster, json_object_get(next, "own")), network.err);
+        failures = cluster_agree(cluster_key("reach", number).text,
+                                 try_next_node(json_object_get(next, "own")), network.err);
     port_release(&port);
     return failures;
 }
@@ -220,7 +218,7 @@ static json_t *try_choices(struct network network, int number)
  * says that a node could not reach another. */
 static void correct_choice(struct network network, enum library library, const char *failure)
 {
-    struct label link = link_interface(network);
+    struct label link = link_interface();
     union address of_link = interface_address(link.text);
     union address address = choice_of(network, library);
     struct label name = interface_of(&address);
@@ -234,7 +232,7 @@ static void correct_choice(struct network network, enum library library, const c
 
 int network_choose_interfaces(struct network network, struct findings *findings)
 {
-    if (!cluster_membership(network.cluster)->apart) {
+    if (!cluster_membership()->apart) {
         SKIP(findings, CLUSTER_NETWORK, "all launchers are on one machine");
         return 0;
     }

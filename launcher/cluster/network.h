@@ -13,7 +13,6 @@
 int network_check_interfaces(const struct config *config, struct error *err);
 
 struct network {
-    struct cluster *cluster;
     char *const *env; /* the ranks' */
     const struct nccl_settings *settings;
     struct strv *chosen; /* the variables that we set; they are kept from round to round */

@@ -12,12 +12,12 @@
 #include "rendezvous/link.h"
 #include "rendezvous/server.h"
 
-struct search {
+extern struct search {
     /* The owner sets these. The endpoint's values are written into `rdzv`. */
     struct rdzv_settings rdzv;
     server_reducer *reduce;
     /* Each message on `link`, from the "welcome" on. A second "welcome" means a new endpoint. */
-    void (*on_message)(struct search *search, json_t *message);
+    void (*on_message)(json_t *message);
 
     bool has_server;     /* this is the endpoint */
     struct link *link;   /* NULL before this node has joined, and once it is lost */
@@ -39,13 +39,13 @@ struct search {
     struct text tried; /* in this pass over the addresses */
     char *last_tried;
     char *cannot_listen; /* why node 0 of a static job does not */
-};
+} search;
 
-/* It does not wait, and `search` must stay in place. */
-void search_begin(struct search *search);
+/* It does not wait. */
+void search_begin(void);
 /* Tries no further address. The link and the server stay. */
-void search_stop(struct search *search);
+void search_stop(void);
 /* Closes the link, and ends the job. `why` is a phrase as from link_describe_break. */
-void search_lose_endpoint(struct search *search, const char *why);
+void search_lose_endpoint(const char *why);
 /* Closes the link and the server, and frees all. */
-void search_close(struct search *search);
+void search_close(void);

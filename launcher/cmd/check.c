@@ -227,7 +227,7 @@ static void apply_strictness(struct findings *findings, const struct check_confi
         require_test(findings, FIND_ALLREDUCE_BANDWIDTH, "--min-busbw");
 }
 
-static void make_findings(struct check *check, struct cluster *cluster)
+static void make_findings(struct check *check)
 {
     const struct check_config *config = &check->config->check;
     struct findings *findings = &check->findings;
@@ -246,7 +246,7 @@ static void make_findings(struct check *check, struct cluster *cluster)
     findings_skip(findings, "gpu.pcie", "could not be read under load");
     findings_skip(findings, "driver. gpu.", "these GPUs do not report it");
     check->local.plan.depth = PROBE_PLAIN;
-    multinode_check_full(cluster, &check->local, findings);
+    multinode_check_full(&check->local, findings);
     apply_strictness(findings, config);
     findings->seconds = loop_now() - check->began;
 }
@@ -268,13 +268,13 @@ static int supervise(void *context, struct error *err)
     if (result == 0) {
         struct rdzv_settings rdzv = check->config->meeting.rdzv;
         host_node_meet(check->config, &rdzv, 0);
-        struct cluster *cluster = cluster_new(&rdzv, NULL, nodes_reduce);
-        cluster_connect(cluster, &rdzv);
-        make_findings(check, cluster);
+        cluster_open(&rdzv, NULL, nodes_reduce);
+        cluster_connect(&rdzv);
+        make_findings(check);
         result = supervisor_check_stop(err);
         if (result == 0)
             result = check_report(check->config, &check->findings, check->junit, err);
-        cluster_free(cluster);
+        cluster_disconnect();
     }
     query_release_driver();
     return result; /* the supervisor exits now, so `check` is not freed */

@@ -55,20 +55,20 @@ static void keep_gpus(char *const *env, const json_t *kept)
     snprintf(division->visible, sizeof division->visible, "%s", text_get(&list));
 }
 
-static int exchange(const struct config *config, struct cluster *cluster, struct error *err)
+static int exchange(const struct config *config, struct error *err)
 {
     const struct slurm_job *slurm = &config->meeting.slurm;
     json_auto_t *gpus = read_gpus(config, err);
     if (!gpus)
         return -1;
-    cluster_request_join(cluster);
-    if (cluster_await_round(cluster, INFINITY, err) < 0)
+    cluster_request_join();
+    if (cluster_await_round(INFINITY, err) < 0)
         return -1;
     json_auto_t *result = cluster_end_round(
-        cluster, json_pack("{si si sO si}", "node", slurm->node, "task", slurm->task, "gpus", gpus,
-                           "allocated", json_is_string(json_array_get(gpus, 0)) ? slurm->gpus : 0));
-    if (!cluster_state(cluster).has_result)
-        return cluster_interrupt(cluster, err);
+        json_pack("{si si sO si}", "node", slurm->node, "task", slurm->task, "gpus", gpus,
+                  "allocated", json_is_string(json_array_get(gpus, 0)) ? slurm->gpus : 0));
+    if (!cluster_state().has_result)
+        return cluster_interrupt(err);
     const json_t *own = json_object_get(result, "own");
     const json_t *kept = json_object_get(own, "kept");
     division->launchers = (int)field_int(result, "launchers");
@@ -99,10 +99,10 @@ static int meet_tasks(void *context, struct error *err)
     rdzv.is_static = false;
     rdzv.is_host = lock >= 0;
     rdzv.node_rank = -1;
-    struct cluster *cluster = cluster_new(&rdzv, NULL, task_gpus_divide);
-    cluster_connect(cluster, &rdzv);
-    int result = exchange(config, cluster, err);
-    cluster_free(cluster);
+    cluster_open(&rdzv, NULL, task_gpus_divide);
+    cluster_connect(&rdzv);
+    int result = exchange(config, err);
+    cluster_disconnect();
     return result;
 }
 

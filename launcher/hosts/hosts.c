@@ -245,9 +245,8 @@ static void forward_stop(const struct stop_requests *stop)
     begin_end();
 }
 
-static void on_pause(void *unused)
+static void on_pause(void)
 {
-    (void)unused;
     if (loop_is_paused())
         say_warning("Ctrl-Z does not pause a job on --hosts; it goes on, and fg returns to it");
 }
@@ -329,7 +328,7 @@ bool hosts_start(struct cause *cause)
             (struct host){listed->name, listed->slots, .told = json_object(),
                           .sources = {{.prefix = ""}, {.prefix = ""}}};
     supervisor_signal_ranks = signal_hosts;
-    supervisor_on_pause(on_pause, NULL);
+    supervisor_on_pause = on_pause;
     if (!pass_stage(1, cause) || !pass_stage(2, cause)) {
         while (hosts_step())
             ;

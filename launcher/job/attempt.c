@@ -23,7 +23,7 @@ static void make_plan(struct attempt *attempt, struct job *job)
                  .job_id = job->id.text,
                  .run_id = job->run_id,
                  .membership = job->membership,
-                 .max_restarts = job_max_restarts(job),
+                 .max_restarts = job_max_restarts(),
                  .run_folder = job->run_folder,
                  .overrides = strv_copy(job->fixes.items)},
         .shutdown = {.grace = config->shutdown_timeout,
@@ -131,7 +131,7 @@ int attempt_start(struct attempt *attempt, struct job *job, struct error *err)
     AUTO_FREE char *command = show_command(&first.argv);
     AUTO_TEXT struct text start = {0};
     text_printf(&start, "starting %d rank%s", own->local_ranks, plural((size_t)own->local_ranks));
-    if (cluster_has_others(job->cluster))
+    if (cluster_has_others())
         text_printf(&start, " of %d, as node %d of %d,", own->world_size, own->node_rank,
                     own->nodes);
     text_printf(&start, " at %s:%d", own->master_addr, own->master_port);
@@ -191,7 +191,7 @@ static json_t *make_node_report(const struct attempt *attempt, struct rank_list 
                                  .last_error_place =
                                      job->config->restart_on_fault ? job->last_error_place : 0,
                                  .may_differ = watch->monitor.has_gpu_fault || has_progressed};
-    return node_report_make(watch, ranks, report, cluster_clock_shift(job->cluster));
+    return node_report_make(watch, ranks, report, cluster_clock_shift());
 }
 
 /* Judges one node's report without the others'. */
@@ -208,8 +208,8 @@ static void combine_reports(const struct attempt *attempt)
     struct job *job = attempt->job;
     const struct rank_watch *watch = &attempt->watch;
     json_auto_t *report = make_node_report(attempt, ranks_ours(watch->ranks));
-    json_auto_t *shared = cluster_end_round(job->cluster, json_incref(report));
-    bool complete = shared && cluster_state(job->cluster).has_result;
+    json_auto_t *shared = cluster_end_round(json_incref(report));
+    bool complete = shared && cluster_state().has_result;
     int signal = supervisor_stop_requests()->first;
     /* A rank that failed before the stop signal is still the cause. */
     bool by_signal = attempt->shutdown.ending == ENDING_SIGNAL && !attempt->failed_before_signal;
@@ -245,7 +245,7 @@ static void look_at_children(const struct attempt *attempt)
     const struct rank_watch *watch = &attempt->watch;
     struct cause *cause = &attempt->job->cause;
     bool is_of_a_rank = cause->kind >= CAUSE_EXIT && cause->kind <= CAUSE_HANG;
-    if (!is_of_a_rank || cluster_has_others(attempt->job->cluster))
+    if (!is_of_a_rank || cluster_has_others())
         return;
     bool is_of_a_child =
         watch->abort_reason.kind ? watch->aborted_children : ranks_children_explain(watch->ranks);

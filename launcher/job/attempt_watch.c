@@ -12,17 +12,17 @@
 #define MOST_RANKS_SHOWN 8
 
 /* Reports a failure here to the other nodes. Returns whether our ranks must stop. */
-static bool sync_failure(struct cluster *cluster, struct rank_watch *watch)
+static bool sync_failure(struct rank_watch *watch)
 {
     /* If the ranks have never reported, we cannot know that they make no progress. */
     struct last_progress last = watch_progress(watch);
-    cluster_set_stalled_for(cluster, last.is_armed ? loop_now() - last.moved_at : 0);
+    cluster_set_stalled_for(last.is_armed ? loop_now() - last.moved_at : 0);
     /* After a hang, as after a secondary error, other nodes' ranks are asked before they stop. */
     if (watch->abort_reason.kind)
-        cluster_report_failure(cluster, watch->abort_reason.kind == CAUSE_HANG);
+        cluster_report_failure(watch->abort_reason.kind == CAUSE_HANG);
     else if (watch->death_seen)
-        cluster_report_failure(cluster, first_failure_weigh(ranks_ours(watch->ranks)).is_secondary);
-    struct round_status state = cluster_state(cluster);
+        cluster_report_failure(first_failure_weigh(ranks_ours(watch->ranks)).is_secondary);
+    struct round_status state = cluster_state();
     if (state.over || !state.stopping)
         return state.over;
     return !state.secondary || watch_collect_errors(watch);
@@ -87,7 +87,7 @@ static void watch_ranks(struct attempt *attempt)
     attempt->failed = watch_step(watch);
     attempt->failed_before_signal |= watch->death_seen && !supervisor_stop_requests()->first;
     if (!watch->death_seen && !watch->abort_reason.kind && watch->collecting_since == 0) {
-        AUTO_FREE char *warning = hang_check_step(&attempt->hang_check, watch, job->cluster);
+        AUTO_FREE char *warning = hang_check_step(&attempt->hang_check, watch);
         if (warning)
             notify_stall(job, warning);
     }
@@ -95,21 +95,20 @@ static void watch_ranks(struct attempt *attempt)
     if (!ranks_running(watch->ranks))
         attempt->failed |= watch->death_seen || watch->abort_reason.kind;
     if (!supervisor_stop_requests()->first)
-        attempt->failed |= sync_failure(job->cluster, watch);
+        attempt->failed |= sync_failure(watch);
     check_store(attempt);
     gpu_monitor_restart_if_killed(&watch->monitor);
 }
 
 static void observe_cluster(struct attempt *attempt, struct observation *seen)
 {
-    struct cluster *cluster = attempt->job->cluster;
-    struct round_status state = cluster_state(cluster);
+    struct round_status state = cluster_state();
     bool running = attempt->shutdown.phase == PHASE_RUNNING;
     bool stopping = attempt->shutdown.phase == PHASE_STOPPING;
     bool has_processes = seen->ranks || (stopping && seen->orphans);
     if (!has_processes && !state.idle) {
         bool finished = running && !watch_any_failed(&attempt->watch);
-        cluster_idle(cluster, finished);
+        cluster_idle(finished);
         attempt->finished_at = finished ? seen->now : 0;
     }
     bool is_healthy = running && !seen->failed && !seen->signal;
@@ -121,7 +120,7 @@ static void observe_cluster(struct attempt *attempt, struct observation *seen)
         attempt->finished_at = 0;
     }
     /* The ranks here may be waiting for the one that writes the checkpoint. */
-    cluster_set_writing(cluster, stopping && (seen->writing || seen->saving));
+    cluster_set_writing(stopping && (seen->writing || seen->saving));
     seen->writing |= stopping && state.others_write;
     if (state.cut_off)
         seen->ctrl_cs = 2;
@@ -180,7 +179,7 @@ static void say_what_happens(const struct attempt *attempt, unsigned actions)
     if (count > MOST_RANKS_SHOWN)
         text_printf(&who, " and %d more ranks", count - MOST_RANKS_SHOWN);
     children_describe_orphans(&who);
-    if (!who.length && cluster_has_others(attempt->job->cluster) && actions & ACTION_SAY_WAITING)
+    if (!who.length && cluster_has_others() && actions & ACTION_SAY_WAITING)
         text_printf(&who, "the other nodes' ranks, which use this node's store,");
     if (!who.length)
         return;

@@ -198,9 +198,9 @@ static void announce_queued(struct job *job, size_t place)
         wanted = NULL;
         ranks = allocation_count_ranks(job->config, sharing->auto_count);
     }
-    if (job->config->meeting.rdzv.is_static && !cluster_has_others(job->cluster)) {
+    if (job->config->meeting.rdzv.is_static && !cluster_has_others()) {
         nodes_meet(job, ranks);
-        cluster_request_join(job->cluster);
+        cluster_request_join();
         joined_before_waiting = true;
     }
     size_t count = (size_t)sharing->auto_count;
@@ -240,12 +240,12 @@ static int wait_in_queue(struct job *job, double began, struct error *err)
         if (isfinite(driver_deadline))
             supervisor_pause(fmin(RETRY_THE_DRIVER_AFTER, deadline - loop_now()));
         else
-            while (!cluster_is_stopping(job->cluster) && queue_sleep(deadline))
+            while (!cluster_is_stopping() && queue_sleep(deadline))
                 ;
         if (supervisor_check_stop(err) < 0)
             return -1;
-        if (cluster_is_stopping(job->cluster))
-            return cluster_interrupt(job->cluster, err);
+        if (cluster_is_stopping())
+            return cluster_interrupt(err);
 
         enum pick pick = try_once(job, true, err);
         if (pick == PICKED) {
@@ -288,7 +288,7 @@ int gpus_take(struct job *job, struct error *err)
     if (!job->allocation.used.count)
         query_release_driver();
     if (result < 0) /* a node that leaves before its round has begun would be waited for */
-        cluster_await_round(job->cluster, loop_now() + SECONDS_TO_TELL_OTHERS, &(struct error){0});
+        cluster_await_round(loop_now() + SECONDS_TO_TELL_OTHERS, &(struct error){0});
     return result;
 }
 
@@ -303,7 +303,7 @@ void gpus_use(struct job *job)
 
 bool gpus_are_provisional(const struct job *job)
 {
-    return job->config->sharing.wait >= 0 && !job->attempts && cluster_has_others(job->cluster);
+    return job->config->sharing.wait >= 0 && !job->attempts && cluster_has_others();
 }
 
 /* The other nodes are late, so the job shows as queued. */
@@ -323,13 +323,12 @@ static int join_round(struct job *job, struct error *err)
     double end = job_deadline(job);
     timeline_enter(&job->timeline, TIME_QUEUED);
     if (!joined_before_waiting)
-        cluster_request_join(job->cluster);
-    int placed =
-        cluster_await_round(job->cluster, fmin(end, loop_now() + SECONDS_FOR_OTHER_NODES), err);
+        cluster_request_join();
+    int placed = cluster_await_round(fmin(end, loop_now() + SECONDS_FOR_OTHER_NODES), err);
     if (placed)
         return placed;
     stand_by(job);
-    placed = cluster_await_round(job->cluster, end, err);
+    placed = cluster_await_round(end, err);
     if (!placed)
         return FAIL(err, EXIT_TIMEOUT, "--time-limit has run out");
     return placed;
@@ -344,10 +343,10 @@ static enum gathering retake(struct job *job, struct error *err)
     enum pick pick = try_once(job, false, err);
     /* An elastic job may have stopped its ranks for this node, and must not wait for it. */
     bool leaves = pick == PICK_LATER && rdzv_is_elastic(&job->config->meeting.rdzv) &&
-                  !cluster_state(job->cluster).is_endpoint;
+                  !cluster_state().is_endpoint;
     if (leaves) {
         say("this node's GPUs were taken while it waited for the other nodes");
-        cluster_disconnect(job->cluster);
+        cluster_disconnect();
     }
     if (finish_taking(job, pick, 0, err) < 0)
         return GPUS_FAILED;
@@ -364,17 +363,15 @@ static enum gathering retake(struct job *job, struct error *err)
  * seconds of the wait for them. Returns 1 if no node had to, 0 if one did, or -1. */
 static int agree(struct job *job, int turn, bool retook, double patience, struct error *err)
 {
-    struct cluster *cluster = job->cluster;
     struct label key = cluster_key("gpus", turn);
     /* The answer has the field if any node's post has it. */
-    cluster_post(cluster, key.text, retook ? json_pack("{sb}", "retook", true) : json_object(), 0);
+    cluster_post(key.text, retook ? json_pack("{sb}", "retook", true) : json_object(), 0);
     double deadline = loop_now() + patience;
-    while (loop_now() < deadline && !cluster_has_answer(cluster, key.text) &&
-           !cluster_is_stopping(cluster))
+    while (loop_now() < deadline && !cluster_has_answer(key.text) && !cluster_is_stopping())
         supervisor_wait(deadline);
     if (loop_now() >= deadline)
         stand_by(job);
-    json_auto_t *answer = cluster_await(cluster, key.text, err);
+    json_auto_t *answer = cluster_await(key.text, err);
     if (!answer)
         return -1;
     return !field_bool(answer, "retook");
@@ -385,7 +382,7 @@ static int agree(struct job *job, int turn, bool retook, double patience, struct
 enum gathering gpus_gather(struct job *job, struct error *err)
 {
     enum gathering result = GPUS_KEPT;
-    if (!cluster_has_others(job->cluster))
+    if (!cluster_has_others())
         return result;
     if (join_round(job, err) < 0)
         return GPUS_FAILED;
@@ -533,7 +530,7 @@ bool gpus_move_after_check(struct job *job, struct gpu_moves *moves, struct erro
     const char *verdict = suspects.count == 1 && others_work ? "has gone bad" : "may be faulty";
     struct error ignored; /* the failed check stays the cause */
     bool moved;
-    if (sharing->wait <= 0 || job->attempts || cluster_has_others(job->cluster)) {
+    if (sharing->wait <= 0 || job->attempts || cluster_has_others()) {
         /* A job that has run, or that other nodes wait for, only takes an idle GPU. */
         moved = gpus_renew(job, verdict, &ignored) > 0;
     } else {

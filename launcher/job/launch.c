@@ -166,7 +166,7 @@ static int review_before_joining(struct job *job, struct error *err)
     if (review_gpus(job, err) < 0)
         return -1;
     bool is_elastic = rdzv_is_elastic(&job->config->meeting.rdzv);
-    if (job->checked.is_due && is_elastic && !job->attempts && cluster_may_have_begun(job->cluster))
+    if (job->checked.is_due && is_elastic && !job->attempts && cluster_may_have_begun())
         return test_gpus(job, err);
     return 0;
 }
@@ -191,8 +191,7 @@ static int join(struct job *job, struct error *err)
 
 static int find_place(struct job *job, struct error *err)
 {
-    return cluster_place(job->cluster, job->config, job->allocation.ranks, &job->port,
-                         &job->membership, err);
+    return cluster_place(job->config, job->allocation.ranks, &job->port, &job->membership, err);
 }
 
 /* The ranks will start again, so their imports may finish what they download or compile. */
@@ -206,9 +205,9 @@ static void dismiss(void *context)
 /* The ranks start as soon as their numbers and variables are known, and import meanwhile. */
 static int check(struct job *job, struct attempt *attempt, struct error *err)
 {
-    AUTO_MULTINODE struct multinode nodes = {
-        .cluster = job->cluster, &job->checked, &job->interfaces, test_gpus, job, err};
-    bool is_alone = !cluster_has_others(job->cluster);
+    AUTO_MULTINODE struct multinode nodes = {&job->checked, &job->interfaces, test_gpus, job,
+                                             .err = err};
+    bool is_alone = !cluster_has_others();
     if (!is_alone)
         job->checked.began = loop_now(); /* the wait for the other nodes is no part of it */
     if (multinode_choose_interfaces(&nodes) < 0 || find_place(job, err) < 0)
@@ -253,7 +252,7 @@ static int run_attempt(struct job *job, json_t *versions, struct error *err)
 /* Says why the job ends although it has restarts left. */
 static void explain_repetition(struct job *job)
 {
-    bool has_restarts = cluster_state(job->cluster).next_restart < job_max_restarts(job);
+    bool has_restarts = cluster_state().next_restart < job_max_restarts();
     if (!job->error_repeated || !job->cause.kind || !has_restarts)
         return;
     AUTO_FREE char *message = job->cause.message;
@@ -268,8 +267,7 @@ static int decide(struct job *job, struct error *err)
 {
     const struct cause *cause = &job->cause;
     bool out_of_time = cause->kind == CAUSE_TIME_LIMIT;
-    enum next_action next =
-        cluster_next_action(job->cluster, cause->kind, out_of_time || job->error_repeated);
+    enum next_action next = cluster_next_action(cause->kind, out_of_time || job->error_repeated);
     if (next == NEXT_END) {
         explain_repetition(job);
         return 0;
@@ -281,10 +279,9 @@ static int decide(struct job *job, struct error *err)
         error_set(err, EXIT_SETUP, "%s", job->no_restart);
         if (!cause->kind)
             return -1;
-        say_always("%s: %s",
-                   cluster_has_others(job->cluster) ? "leaving the job" : "not restarting",
+        say_always("%s: %s", cluster_has_others() ? "leaving the job" : "not restarting",
                    err->text);
-        cluster_leave(job->cluster, err); /* the others go on, and this node keeps its own cause */
+        cluster_leave(err); /* the others go on, and this node keeps its own cause */
         return 0;
     }
     job->last_error_place = job->error_place;
@@ -296,8 +293,8 @@ static int decide(struct job *job, struct error *err)
     }
     job->quick_failures = job->attempt_seconds < QUICK_FAILURE ? job->quick_failures + 1 : 0;
     say_failure("%s", cause->message);
-    say_always("restarting the ranks (restart %d of %d)", cluster_state(job->cluster).next_restart,
-               job_max_restarts(job));
+    say_always("restarting the ranks (restart %d of %d)", cluster_state().next_restart,
+               job_max_restarts());
     notify_restart(job, cause->message);
     return 1;
 }
@@ -334,7 +331,7 @@ static int back_off(struct job *job, struct error *err)
         job_status_refresh(job);
     double until = clock_now() + pause;
     while (loop_now() < job_deadline(job)) {
-        if (clock_now() >= until || cluster_state(job->cluster).over)
+        if (clock_now() >= until || cluster_state().over)
             return 0;
         if (supervisor_check_stop(err) < 0)
             return -1;
@@ -444,7 +441,7 @@ static int supervise(void *context, struct error *err)
     if (job->run(job, err) < 0)
         note_failure(job, err);
     notify_choose_last_sender(job);
-    cluster_disconnect(job->cluster);
+    cluster_disconnect();
     supervisor_kill_children(SCOPE_ATTEMPT, 5);
     reservation_release(&job->reserved);
     port_release(&job->port);

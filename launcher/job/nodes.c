@@ -36,7 +36,7 @@ json_t *nodes_reduce(const char *key, const json_t *posts)
 
 void nodes_open(struct job *job)
 {
-    job->cluster = cluster_new(&job->config->meeting.rdzv, job->bad_nodes, nodes_reduce);
+    cluster_open(&job->config->meeting.rdzv, job->bad_nodes, nodes_reduce);
 }
 
 void nodes_meet(struct job *job, int ranks)
@@ -54,14 +54,14 @@ void nodes_meet(struct job *job, int ranks)
     rdzv.arguments = arguments.items;
     rdzv.python = job->python_identity;
     host_node_meet(job->config, &rdzv, job->allocation.visible.count);
-    cluster_connect(job->cluster, &rdzv);
+    cluster_connect(&rdzv);
 }
 
 int nodes_take_result(struct job *job, struct error *err)
 {
-    if (!cluster_state(job->cluster).interrupted)
+    if (!cluster_state().interrupted)
         return -1;
-    json_auto_t *result = cluster_end_round(job->cluster, json_object());
+    json_auto_t *result = cluster_end_round(json_object());
     if (supervisor_check_stop(err) < 0)
         return -1;
     job_take_result(job, result);
@@ -75,5 +75,5 @@ void nodes_leave(struct job *job, const struct error *why)
     if (why->exit_code == EXIT_SETUP && !job->config->dry_run && !job->config->is_host_node &&
         !rdzv_is_elastic(&job->config->meeting.rdzv))
         nodes_meet(job, 1);
-    cluster_leave(job->cluster, why);
+    cluster_leave(why);
 }

@@ -5,9 +5,9 @@
 
 /* How the endpoint answers each kind of post: a server_reducer. */
 json_t *nodes_reduce(const char *key, const json_t *posts);
-/* Makes job->cluster, as a cluster of one. */
+/* Makes this node a cluster of one. */
 void nodes_open(struct job *job);
-/* Connects job->cluster, unless it is connected or the job has one node. It does not wait. */
+/* Connects to the other nodes, unless it is connected or the job has one node. It does not wait. */
 void nodes_meet(struct job *job, int ranks);
 /* After a step has failed before the ranks started. If that was only because another node stopped
  * the round, takes the round's result as the attempt's, and returns 0. Else returns -1. */

@@ -66,7 +66,7 @@ static void send_event(struct job *job, const char *event, const char *what, con
 void notify_stall(struct job *job, const char *report)
 {
     host_node_tell(json_pack("{so}", "stall", encode_text(report)));
-    if (job->config->notify && cluster_state(job->cluster).is_endpoint)
+    if (job->config->notify && cluster_state().is_endpoint)
         send_event(job, "stall", "has stalled", report);
 }
 
@@ -75,7 +75,7 @@ void notify_restart(struct job *job, const char *why)
     if (job->config->is_host_node)
         job_status_refresh(job);
     host_node_tell(json_pack("{so}", "restart", encode_text(why)));
-    if (job->config->notify && cluster_state(job->cluster).is_endpoint)
+    if (job->config->notify && cluster_state().is_endpoint)
         send_event(job, "restart", "is restarting", why);
 }
 
@@ -104,7 +104,7 @@ void notify_step(struct job *job)
 void notify_choose_last_sender(struct job *job)
 {
     int given_rank = job->config->meeting.rdzv.node_rank;
-    struct round_status state = cluster_state(job->cluster);
+    struct round_status state = cluster_state();
     bool is_next = given_rank <= 1;
     if (given_rank < 0)
         is_next = !state.has_joined || state.was_node_one;

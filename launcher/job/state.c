@@ -12,9 +12,9 @@ char *job_describe_time_limit(const struct job *job)
                    show_duration(job->config->sharing.time_limit).text);
 }
 
-int job_max_restarts(const struct job *job)
+int job_max_restarts(void)
 {
-    return cluster_settings(job->cluster)->max_restarts;
+    return cluster_settings()->max_restarts;
 }
 
 void job_make_env(struct job *job)

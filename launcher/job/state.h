@@ -52,9 +52,6 @@ struct job {
     struct strv env;      /* the variables that all ranks share */
     double check_began;   /* when the GPUs were last read, by loop_now */
 
-    /* nodes.c. */
-    struct cluster *cluster; /* one node is a cluster of one */
-
     /* launch.c, for the check and for restarts. */
     struct question library_search;
     struct local_check checked;
@@ -97,7 +94,7 @@ struct job {
 double job_deadline(const struct job *job);
 char *job_describe_time_limit(const struct job *job);
 /* On several nodes, the endpoint's value applies. */
-int job_max_restarts(const struct job *job);
+int job_max_restarts(void);
 /* Makes job->env, for the GPUs of job->allocation. */
 void job_make_env(struct job *job);
 /* Takes the cause and this node's roles from an object of failure_report. */

@@ -300,7 +300,7 @@ void measured_begin_attempt(struct job *job, const struct plan *plan)
 
 static void take_shared(struct job *job)
 {
-    json_t *answer = cluster_take(job->cluster, USAGE_KEY);
+    json_t *answer = cluster_take(USAGE_KEY);
     if (answer) {
         json_decref(job->status.shared_usage);
         job->status.shared_usage = answer;
@@ -311,13 +311,13 @@ static void take_shared(struct job *job)
 
 void measured_share(struct job *job, bool is_last)
 {
-    if (!cluster_has_others(job->cluster))
+    if (!cluster_has_others())
         return;
     take_shared(job);
-    job->performance.clock_shift = cluster_clock_shift(job->cluster);
+    job->performance.clock_shift = cluster_clock_shift();
     if (!is_last && loop_now() < job->status.share_at)
         return;
-    const struct membership *membership = cluster_membership(job->cluster);
+    const struct membership *membership = cluster_membership();
     job->status.share_at =
         loop_now() + fmax(SHARE_INTERVAL, (double)membership->nodes / NODES_A_SECOND);
     if (!job->performance.count)
@@ -333,7 +333,7 @@ void measured_share(struct job *job, bool is_last)
         struct looks median = performance_median(&job->performance);
         json_object_set_new(usage, "reference", looks_to_json(&median));
     }
-    cluster_share(job->cluster, USAGE_KEY, usage);
+    cluster_share(USAGE_KEY, usage);
 }
 
 void measured_end_attempt(struct job *job)

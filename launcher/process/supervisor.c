@@ -15,11 +15,6 @@
 #define WAIT_AFTER_A_STOP 10 /* the longest wait for a disk or the console after a stop signal */
 #define WAIT_AFTER_ANOTHER 1 /* the same, if one comes during the wait, or after two Ctrl-Cs */
 
-struct callback {
-    void (*call)(void *context);
-    void *context;
-};
-
 static struct {
     const struct supervision *supervision;
     int commands;
@@ -31,9 +26,10 @@ static struct {
         bool relayed; /* the front's copy has come since */
     } from_slurm[NSIG];
     bool gave_up_on_console;
-    struct callback on_pause, on_stop;
 } self;
 
+void (*supervisor_on_pause)(void);
+void (*supervisor_on_stop)(void);
 void (*supervisor_signal_ranks)(int signal) = children_signal_ranks;
 
 sigset_t supervision_signals(const struct supervision *supervision)
@@ -84,8 +80,8 @@ static void request_stop(int signal)
     self.stop.latest = signal;
     self.stop.count++;
     loop_pause_clock(false);
-    if (self.on_stop.call)
-        self.on_stop.call(self.on_stop.context);
+    if (supervisor_on_stop)
+        supervisor_on_stop();
 }
 
 void supervisor_request_stop(void)
@@ -125,23 +121,13 @@ static void handle_relayed_signal(int signal)
         /* The kernel discards SIGTSTP in a group that has no terminal. */
         children_signal_job(signal == SIGTSTP ? SIGSTOP : SIGCONT);
         loop_pause_clock(signal == SIGTSTP);
-        if (self.on_pause.call)
-            self.on_pause.call(self.on_pause.context);
+        if (supervisor_on_pause)
+            supervisor_on_pause();
     } else if (signal == SIGWINCH) {
         children_signal_job(signal);
     } else if (!ranks_have_it(signal) && supervisor_signal_ranks) {
         supervisor_signal_ranks(signal); /* sent to the group, it would kill DataLoader workers */
     }
-}
-
-void supervisor_on_pause(void (*changed)(void *context), void *context)
-{
-    self.on_pause = (struct callback){changed, context};
-}
-
-void supervisor_on_stop(void (*asked)(void *context), void *context)
-{
-    self.on_stop = (struct callback){asked, context};
 }
 
 /* The front or the warden was killed, so kill the whole job now. */

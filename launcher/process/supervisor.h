@@ -37,10 +37,10 @@ struct stop_requests {
 };
 
 int supervisor_main(const struct supervision *supervision, int commands, int warden_pipe);
-/* `changed`, which may be NULL, is called after Ctrl-Z and when the job is continued. */
-void supervisor_on_pause(void (*changed)(void *context), void *context);
-/* `asked`, which may be NULL, is called after each request to stop. */
-void supervisor_on_stop(void (*asked)(void *context), void *context);
+/* Unless it is NULL, it is called after Ctrl-Z and when the job is continued. */
+extern void (*supervisor_on_pause)(void);
+/* The same, after each request to stop. */
+extern void (*supervisor_on_stop)(void);
 /* Gets each other signal that is meant for the ranks, such as SIGUSR1. If it is NULL, they are
  * dropped, as while the check holds ranks whose scripts have set no handlers yet. */
 extern void (*supervisor_signal_ranks)(int signal);

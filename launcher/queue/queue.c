@@ -305,9 +305,8 @@ void queue_arrive(const char *job_id)
     queue.own.job = (uint32_t)strtoul(job_id, NULL, 16);
 }
 
-static void publish(void *unused)
+static void publish(void)
 {
-    (void)unused;
     struct ticket shown = queue.own;
     if (loop_is_paused())
         shown.flags |= TICKET_SUSPENDED;
@@ -326,18 +325,18 @@ size_t queue_join(bool absent)
     if (!queue.published) {
         conn_listen(&queue.callers, abstract_bind(make_label(WAITER_NAME, queue.own.job).text),
                     &incoming, NULL);
-        supervisor_on_pause(publish, NULL);
+        supervisor_on_pause = publish;
     }
     queue.own = queue_renew(queue.own, &queue.standing);
     if (absent)
         queue.own.flags = TICKET_ABSENT;
-    publish(NULL);
+    publish();
     return queue.place + 1;
 }
 
 void queue_leave(void)
 {
-    supervisor_on_pause(NULL, NULL);
+    supervisor_on_pause = NULL;
     close_at(&queue.ticket_fd);
     free_at(&queue.published);
     queue.own.flags = 0;

@@ -58,8 +58,7 @@ static bool nodes_are_silent(const struct hang_check *check)
     return loop_now() > check->began + SECONDS_FOR_NODES;
 }
 
-static json_t *make_report(const struct hang_check *check, struct rank_watch *watch,
-                           const struct cluster *cluster)
+static json_t *make_report(const struct hang_check *check, struct rank_watch *watch)
 {
     watch_refresh(watch);
     struct last_progress last = watch_progress(watch);
@@ -69,7 +68,7 @@ static json_t *make_report(const struct hang_check *check, struct rank_watch *wa
                                                  .limit = check->limit,
                                                  .question = check->question,
                                                  .late_call = check->late_call},
-                            cluster_clock_shift(cluster));
+                            cluster_clock_shift());
 }
 
 /* Returns as hang_check_step does. */
@@ -116,17 +115,17 @@ static char *take_answer(struct hang_check *check, struct rank_watch *watch, con
     return xstrdup(report);
 }
 
-char *hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster)
+char *hang_check_step(struct hang_check *check, struct rank_watch *watch)
 {
     if (check->phase < HANG_CHECK_GATHERING) {
         struct label key = cluster_key("hang-request", check->number);
         bool wanted = choose_question(check, watch);
         if (wanted && check->phase == HANG_CHECK_IDLE) {
-            cluster_post(cluster, key.text, fields_write(check, request_fields), 1);
+            cluster_post(key.text, fields_write(check, request_fields), 1);
             check->phase = HANG_CHECK_ASKED;
             check->began = loop_now();
         }
-        json_auto_t *request = cluster_take(cluster, key.text);
+        json_auto_t *request = cluster_take(key.text);
         if (request)
             fields_read(check, request_fields, request);
         else if (!wanted || !nodes_are_silent(check))
@@ -140,11 +139,11 @@ char *hang_check_step(struct hang_check *check, struct rank_watch *watch, struct
 
     struct label key = cluster_key("hang", check->number);
     if (check->phase == HANG_CHECK_GATHERING)
-        cluster_post(cluster, key.text, make_report(check, watch, cluster), 0);
+        cluster_post(key.text, make_report(check, watch), 0);
     check->phase = HANG_CHECK_REPORTED;
-    json_auto_t *answer = cluster_take(cluster, key.text);
+    json_auto_t *answer = cluster_take(key.text);
     if (!answer && nodes_are_silent(check)) {
-        json_auto_t *alone = json_pack("[o]", make_report(check, watch, cluster));
+        json_auto_t *alone = json_pack("[o]", make_report(check, watch));
         answer = hang_report(alone);
     }
     if (!answer)

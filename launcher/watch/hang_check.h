@@ -23,4 +23,4 @@ struct hang_check {
 };
 
 /* Call while the ranks run. If it has just shown the report of a stall, it returns a copy. */
-char *hang_check_step(struct hang_check *check, struct rank_watch *watch, struct cluster *cluster);
+char *hang_check_step(struct hang_check *check, struct rank_watch *watch);
