@@ -207,14 +207,18 @@ static struct host_list read_hostfile(struct value value)
     struct host_list hosts = value.config->hosts;
     if (!value.text)
         return hosts;
-    AUTO_FREE char *content = file_read("%s", or_empty(read_path(value)));
+    AUTO_TEXT struct text content = {0};
+    int result = file_read_into(&content, or_empty(read_path(value)), (size_t)16 << 20);
+    FOR_ARRAY (byte, content.data, content.length)
+        if (!*byte) /* it would end the list in silence */
+            *byte = '?';
     AUTO_FREE char *problem = NULL;
     if (hosts.count)
         problem = xstrdup("--hosts names the hosts too; leave out one of the two");
-    else if (!content)
+    else if (result < 0)
         problem = xformat("%s; give a file with one host on each line", strerror(errno));
     else
-        problem = host_list_parse_file(&hosts, content);
+        problem = host_list_parse_file(&hosts, text_get(&content));
     if (problem)
         reject(value, problem);
     return hosts;

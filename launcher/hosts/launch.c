@@ -11,9 +11,21 @@
 
 static struct job *job;
 
+static void note_log_folder(const struct host *host)
+{
+    const char *folder = field_text(json_object_get(host->told, "view"), "log_folder");
+    AUTO_FREE char *entry = xformat("%s:%s", host->name, folder);
+    if (!*folder || strv_has(&job->record.host_logs, entry))
+        return;
+    strv_add(&job->record.host_logs, entry);
+    job_status_refresh(job);
+}
+
 static void on_news(struct host *host, const json_t *news)
 {
     const json_t *view = json_object_get(news, "view");
+    if (view)
+        note_log_folder(host);
     bool is_queued = job->began < 0 && field_int(view, "state") == JOB_QUEUED;
     if (host != hosts_leader() && !is_queued)
         return;

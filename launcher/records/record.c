@@ -56,7 +56,8 @@ static const struct field listed_fields[] = {
     FIELD_ROUNDED(record, steps_per_second, 9), {0}};
 static const struct field stored_fields[] = {
     FIELDS_OF(listed_fields), TEXT(python), TEXT(place), TEXT(launched_by), TEXT(gpus_from),
-    TEXT(repeats), TEXT(part_of), PLAIN(gpu_uuids), PLAIN(options), PLAIN(variables), MOMENT(stalled_since),
+    TEXT(repeats), TEXT(part_of), PLAIN(host_logs), PLAIN(gpu_uuids), PLAIN(options),
+    PLAIN(variables), MOMENT(stalled_since),
     PLAIN(redirected), PLAIN(survivors), PLAIN(local_ranks), PLAIN(nodes), {0}};
 
 const struct field answer_fields[] = {

@@ -76,6 +76,7 @@ struct record {
 
     /* With --hosts, the job on this machine has their names, and each host's node has its id. */
     struct strv hosts;
+    struct strv host_logs; /* HOST:FOLDER for each that has a log folder */
     char *part_of;
 
     /* How it ended. */

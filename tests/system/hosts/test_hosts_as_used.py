@@ -22,6 +22,17 @@ def test_settings_for_a_login_do_no_harm(lab, hosts):
     assert job.ends(0).err.count("starting") == 1 and "starting 2 ranks on 2 hosts" in job.err
 
 
+def test_logs_prints_the_ranks_files_or_names_their_hosts(lab, hosts):
+    hosts.start(1)
+    options = ["--hosts=gpu0,gpu1", "--redirects=3", lab.script("print('words of', RANK)")]
+    hosts.launch("--log-dir=logs", *options).ends(0)
+    assert sorted(re.findall("words of (.)", hosts.run(0, "logs").out)) == ["0", "1"]
+    hosts.launch("--log-dir=tmp/logs", *options).ends(0)
+    logs = hosts.run(1, "logs")
+    assert "words of 0" in logs.out and f"gpu1:{lab.path}/tmp/logs/" in logs.err
+    assert "gpu0:" not in logs.err
+
+
 def test_a_job_that_waits_for_one_host_says_so_under_its_own_id(lab, hosts):
     hosts.start(2, gpus=1)
     script = lab.script("note(sys.argv[1]); wait_for('go')")
