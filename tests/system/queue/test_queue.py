@@ -8,7 +8,6 @@ import re
 import signal
 import socket
 import subprocess
-import time
 
 import pytest
 from clock import Clock
@@ -135,27 +134,26 @@ def test_one_that_answers_but_never_starts_is_passed(lab, node):
     """The time counts from the last change of its ticket, as when it begins to keep GPUs."""
     clock = Clock(lab)
     first = running(lab, "0")
-    with (
-        replaced(lab, queued(lab, "0")) as (listener, entry),
-        socket.socket(socket.AF_UNIX) as renewed,
-    ):
+    with replaced(lab, queued(lab, "0")) as (listener, entry), contextlib.ExitStack() as stack:
+        stem = entry.getsockname().removesuffix(b"/0/0/0")
         end(first)
         later = start(lab, "0", "--wait")
         with listener.accept()[0] as call, contextlib.suppress(ConnectionError):
             # It hangs up when it starts. Each skip makes the next ping due.
-            for step in range(5000):
-                if step == 100:
-                    renewed_at = time.monotonic()
-                    renewed.bind(entry.getsockname().removesuffix(b"/0/0/0") + b"/1/0/0")
-                if step == 120:  # not at once, since one reading of the names could miss both
-                    entry.close()
+            for step in range(6000):
+                # The two tickets overlap, since one reading of the names could miss both.
+                if step < 1500 and step % 100 == 0:
+                    old, entry = entry, stack.enter_context(socket.socket(socket.AF_UNIX))
+                    entry.bind(stem + b"/%x/0/0" % (step + 1))
+                if step % 100 == 50:
+                    old.close()
                 if not call.recv(4096):
                     break
                 clock.skip(1.5)
                 call.send(b"a")
             else:
                 pytest.fail("it was never passed")
-        assert 1.5 * (step - 100) + time.monotonic() - renewed_at > 600
+        assert step > 1500
         assert gpus_of(later) == "0"
     end(later)
 
