@@ -78,7 +78,7 @@ NO_NAMES = ["-oProxyCommand=true", "-v@a", "ann@-v", "a;b", "$(a)", "a[1-", "a[3
 
 def test_a_bad_line_is_named_and_nothing_is_tried(lab, launch):
     numbers = ["b slots=0", "b slots=two", "b slots=", "b slots=99999999999", "b:x", "b gpus=2"]
-    for line in [*NO_NAMES, *numbers, "b c"]:
+    for line in [*NO_NAMES, *numbers, "b c", "b\0c"]:
         lab.write("hostfile", f"# first\na slots=1\n{line}\n")
         job = launch("--hostfile", "hostfile")
         assert job.wait() == 2 and "line 3" in job.err, (line, job.err)
