@@ -99,9 +99,11 @@ static json_t *pass_stage(json_t *news)
     json_t *reply;
     host_node_tell(news);
     /* The loop cannot watch the socket, since host_node_tell needs it to block. */
-    while (!(reply = channel_next(&agent)) && supervisor_keep_waiting(loop_now() + 0.001))
+    while (!(reply = channel_next(&agent)) && !supervisor_stop_requests()->first) {
         if (poll(&(struct pollfd){AGENT_FD, POLLIN, 0}, 1, 20) > 0 && !channel_fill(&agent))
             supervisor_request_stop(); /* the connection was lost before the start */
+        supervisor_wait(loop_now());
+    }
     return reply;
 }
 
