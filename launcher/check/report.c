@@ -267,7 +267,7 @@ static int deliver(const struct report *report, struct result_file *junit, struc
     writer_write(STDOUT_FILENO, &(struct source){.prefix = ""}, text, strlen(text),
                  WRITE_ONLY_COPY_NOW);
     supervisor_flush_output();
-    AUTO_FREE char *xml = as_junit(report);
+    AUTO_FREE char *xml = junit ? as_junit(report) : NULL;
     if (junit && result_file_write(junit, xml, err) < 0)
         return FAIL(err, EXIT_USAGE, "%s", err->text);
     return findings_count(&report->findings, STATUS_FAIL) > 0;

@@ -26,9 +26,8 @@ void host_node_tell(json_t *news)
 }
 
 /* The user knows the job by the id that it has on their machine. */
-static void tell_message(enum verbosity least, enum style style, const char *text)
+static void tell_message(enum style style, const char *text)
 {
-    (void)least;
     AUTO_FREE char *safe = printable(text);
     char *id = strstr(safe, make_label(" %s", host_node.id).text);
     if (id)

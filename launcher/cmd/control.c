@@ -118,10 +118,9 @@ int command_show(const struct config *config, struct error *err)
     return 0;
 }
 
-/* A job of --hosts that has lost all its connections may still be running there. */
 static int check_reach(const struct record *job, struct error *err)
 {
-    if (job->state == JOB_UNKNOWN && job->cause)
+    if (record_is_out_of_reach(job))
         return FAIL(err, EXIT_SETUP, "%s", job->cause->message);
     return 0;
 }

@@ -162,7 +162,7 @@ static int check_has_ended(const struct record *job, const char *name,
                     "%s is still %s, and a second run could overwrite its files; first run "
                     "gpulaunch stop %s, or gpulaunch wait %s",
                     name, job_state_names[found->state], found->id, found->id);
-    if (job->state == JOB_UNKNOWN && job->cause && !starts_with(job->id, *options->operands.items))
+    if (record_is_out_of_reach(job) && !starts_with(job->id, *options->operands.items))
         return FAIL(err, EXIT_USAGE,
                     "%s may still run on its hosts; once it has ended there, give its id: "
                     "gpulaunch rerun %s",

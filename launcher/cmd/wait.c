@@ -46,7 +46,7 @@ static void await_result(struct record *job, char *const *env)
         say_failure("%s is lost: its launcher was killed, or its host rebooted" NO_CODE, name);
     else if (job->ended == 0)
         say_failure("%s no longer has a current record" NO_CODE, name);
-    else if (job->state == JOB_UNKNOWN && job->cause)
+    else if (record_is_out_of_reach(job))
         say_failure("%s: %s", name, job->cause->message);
     else if (job->exit_code)
         say_failure("%s ended with exit code %d: %s", name, job->exit_code,

@@ -64,8 +64,6 @@ struct meeting_config {
     pid_t slurmstepd; /* 0 unless it is known to be our ancestor */
 };
 
-#define MAX_LOCAL_RANKS 4096
-
 /* Bits, numbered as the streams' descriptors are. */
 enum { STREAM_OUT = 1, STREAM_ERR = 2 };
 

@@ -1,11 +1,10 @@
 #include "launcher/config/host_list.h"
 
 #include "base/parse.h"
+#include "launcher/config/options.h"
 #include "rendezvous/net.h"
 #include "rendezvous/round.h"
 #include "rendezvous/slurm.h"
-
-#define MOST_SLOTS 4096
 
 /* Ends `item` after the host's name, and returns what follows its colon, or NULL. */
 static char *cut_name(char *item)
@@ -37,7 +36,7 @@ static char *add(struct host_list *hosts, struct listed_host given, bool is_file
             if (same_text(host->name, *name))
                 earlier = host;
         if (earlier && is_file)
-            earlier->slots = MIN(MAX(earlier->slots, 1) + MAX(given.slots, 1), MOST_SLOTS + 1);
+            earlier->slots = MIN(MAX(earlier->slots, 1) + MAX(given.slots, 1), MAX_LOCAL_RANKS + 1);
         else if (earlier && (!earlier->gpus || !given.gpus || same_text(earlier->gpus, given.gpus)))
             return xformat("%s is named twice; name it once, or each time with other GPUs", *name);
         else
@@ -88,13 +87,13 @@ static char *add_line(struct host_list *hosts, const char *line)
     const char *after_colon = cut_name(*words.items);
     int slots = 0;
     int most = 0;
-    bool is_valid = !after_colon || parse_int(after_colon, 1, MOST_SLOTS, &slots);
+    bool is_valid = !after_colon || parse_int(after_colon, 1, MAX_LOCAL_RANKS, &slots);
     for (char **word = words.items + 1; is_valid && *word; word += 2)
         is_valid = is_one_of(*word, "slots max_slots max-slots") &&
-                   parse_int(word[1], 1, MOST_SLOTS, **word == 's' ? &slots : &most);
+                   parse_int(word[1], 1, MAX_LOCAL_RANKS, **word == 's' ? &slots : &most);
     if (!is_valid)
         return xformat("'%.100s' is not HOST, HOST slots=N or HOST:N, with N from 1 to %d", clean,
-                       MOST_SLOTS);
+                       MAX_LOCAL_RANKS);
     return add(hosts, (struct listed_host){*words.items, NULL, slots ? slots : most}, true);
 }
 

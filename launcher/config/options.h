@@ -7,6 +7,8 @@
 
 #include "base/parse.h"
 
+#define MAX_LOCAL_RANKS 4096
+
 enum command {
 #define COMMAND(id, ...) COMMAND_##id,
 #include "launcher/config/commands.def"

@@ -78,7 +78,7 @@ static struct {
 } progress;
 
 enum verbosity messages_verbosity = VERBOSITY_NORMAL;
-void (*messages_sink)(enum verbosity least, enum style style, const char *text);
+void (*messages_sink)(enum style style, const char *text);
 
 void say_as(enum verbosity least, enum style style, const char *text)
 {
@@ -86,7 +86,7 @@ void say_as(enum verbosity least, enum style style, const char *text)
         return;
     AUTO_FREE char *public = secret_hide(text);
     if (messages_sink) {
-        messages_sink(least, style, public);
+        messages_sink(style, public);
         return;
     }
     AUTO_FREE char *safe = printable(public);

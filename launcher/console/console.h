@@ -24,7 +24,7 @@ void say_failure(const char *format, ...) PRINTF_LIKE(1, 2);
 /* All of the above go through this. STYLE_WARNING adds the label "warning: ". */
 void say_as(enum verbosity least, enum style style, const char *text);
 /* If set, it gets each message in place of standard error. */
-extern void (*messages_sink)(enum verbosity least, enum style style, const char *text);
+extern void (*messages_sink)(enum style style, const char *text);
 /* Names the step that is in progress, until the next call or any other output. If that
  * lasts for a few seconds, a terminal shows it on one line, with the time. Only for the main
  * thread. Outside the supervisor, call it again about once a second. */

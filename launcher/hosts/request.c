@@ -17,10 +17,12 @@ struct request request;
 
 static bool is_passed(const char *name, char *entry)
 {
+    if (env_get(request.config->given_env.items, name))
+        return true;
+    if (!is_one_of(name, OF_THE_JOB) || is_one_of(name, OF_ONE_HOST))
+        return false;
     AUTO_STRV struct strv hidden = secret_hide_in_words((char *[]){entry, NULL});
-    return env_get(request.config->given_env.items, name) ||
-           (is_one_of(name, OF_THE_JOB) && !is_one_of(name, OF_ONE_HOST) &&
-            same_text(*hidden.items, entry));
+    return same_text(*hidden.items, entry);
 }
 
 /* An option from a variable stays in it, since some mean more when they are typed. */

@@ -334,6 +334,11 @@ bool record_is_live(const struct record *record)
     return record->state <= JOB_RUNNING;
 }
 
+bool record_is_out_of_reach(const struct record *record)
+{
+    return record->state == JOB_UNKNOWN && record->cause;
+}
+
 char *record_describe(const struct record *record)
 {
     if (has_text(record->name))

@@ -127,6 +127,8 @@ void cut_off_add_json(struct cut_off *cut_off, const json_t *array);
 json_t *cut_off_to_json(const struct cut_off *cut_off);
 
 bool record_is_live(const struct record *record);
+/* A job of --hosts that has lost all its connections may still be running there. */
+bool record_is_out_of_reach(const struct record *record);
 /* "job 1a2b3c4d (name)". */
 char *record_describe(const struct record *record);
 /* "9.8", "120" or "0.033". */
